@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := $(shell find proxy -name '*.py') setup.py
+
+.PHONY: demo test bench lint reference install clean
+
+demo: install
+	$(BIN)/pgweir demo
+
+# The first command installs PostgreSQL if it is missing, once, before the tests start in parallel.
+test: install
+	$(BIN)/python -c 'from pgweir.demo.postgres import announce; announce()'
+	$(BIN)/pytest -n 2 $(ARGS)
+
+bench: install
+	$(BIN)/python bench/run.py $(ARGS)
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=proxy $(BIN)/lint-imports --no-cache
+
+reference: .venv/tools
+	PYTHONPATH=proxy $(BIN)/python -m pgweir.config.reference config/pgweir.schema.json docs/configuration.md
+
+install: .venv/installed
+
+clean:
+	rm -rf .venv build dist proxy/*.egg-info
+
+.venv/tools: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -c 'import tomllib; t = tomllib.load(open("pyproject.toml", "rb")); p = t["project"]; \
+		print(*t["build-system"]["requires"], *p["dependencies"], *p["optional-dependencies"]["dev"], sep="\n")' > $@.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --requirement $@.txt
+	touch $@
+
+# Not editable, so that what runs is what a wheel holds.
+.venv/installed: .venv/tools $(SOURCES)
+	@echo "Compiling pgweir, which takes a minute..."
+	rm -rf build/lib* build/bdist*
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-build-isolation --no-deps --force-reinstall .
+	touch $@

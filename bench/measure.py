@@ -1,0 +1,68 @@
+"""One timed pgbench run."""
+
+import re
+import statistics
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from pgweir.demo.postgres import Postgres
+
+LATENCY_SAMPLE = 0.1
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    arguments: tuple[str, ...]
+    clients: int = 64
+    through_pgbouncer: bool = True
+    direct: bool = True
+
+
+@dataclass(frozen=True)
+class Sample:
+    tps: float
+    p50_ms: float
+    p99_ms: float
+    cpu_us: float  # the pooler's, user and system, per transaction
+    memory_mb: float
+
+
+def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, seconds: int) -> Sample:
+    """CPU is counted from the moment when every client has logged in, so logins are left out on all sides."""
+    pooler = psutil.Process(pid) if pid else None
+    with tempfile.TemporaryDirectory() as logs:
+        command = [str(postgres.programs / "pgbench"), "--no-vacuum", f"--client={workload.clients}", "--jobs=1"]
+        command += [f"--time={seconds + 1}", "--progress=1", "--log", f"--sampling-rate={LATENCY_SAMPLE}"]
+        command += [f"--log-prefix={logs}/log", *workload.arguments, postgres.url(port=port)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as pgbench:
+            assert pgbench.stdout is not None
+            said, marks = [], []
+            for line in pgbench.stdout:
+                said.append(line)
+                if progress := re.match(r"progress: ([\d.]+) s, ([\d.]+) tps", line):
+                    marks.append((float(progress[1]), float(progress[2]), _cpu(pooler), _memory(pooler)))
+        if pgbench.returncode or len(marks) < 2:
+            raise RuntimeError("pgbench failed:\n" + "".join(said))
+        latencies = [int(line.split()[2]) for log in Path(logs).iterdir() for line in log.read_text().splitlines()]
+    transactions = sum((marks[at][0] - marks[at - 1][0]) * marks[at][1] for at in range(1, len(marks)))
+    percentiles = statistics.quantiles(latencies, n=100)
+    return Sample(
+        tps=transactions / (marks[-1][0] - marks[0][0]),
+        p50_ms=percentiles[49] / 1e3,
+        p99_ms=percentiles[98] / 1e3,
+        cpu_us=(marks[-1][2] - marks[0][2]) * 1e6 / transactions,
+        memory_mb=max(mark[3] for mark in marks),
+    )
+
+
+def _cpu(process: psutil.Process | None) -> float:
+    return sum(process.cpu_times()[:2]) if process else 0.0
+
+
+def _memory(process: psutil.Process | None) -> float:
+    return process.memory_info().rss / 1e6 if process else 0.0

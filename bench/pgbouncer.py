@@ -1,0 +1,70 @@
+"""PgBouncer as a child process, set up to do the same job as pgweir."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Self
+
+from pgweir.demo.postgres import Postgres, free_port
+
+SETTINGS = """
+[databases]
+postgres = host=127.0.0.1 port={server_port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = {directory}/users.txt
+pool_mode = transaction
+default_pool_size = {pool_size}
+max_client_conn = 2000
+log_connections = 0
+log_disconnections = 0
+"""
+
+
+def find_pgbouncer() -> str:
+    program = shutil.which("pgbouncer", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
+    if program is None:
+        sys.exit("PgBouncer is not installed. Run: sudo apt-get install pgbouncer")
+    return program
+
+
+def pgbouncer_version() -> str:
+    said = subprocess.run([find_pgbouncer(), "--version"], capture_output=True, text=True, check=True)
+    return said.stdout.splitlines()[0]
+
+
+class PgBouncer:
+    def __init__(self, postgres: Postgres, pool_size: int) -> None:
+        self.port = free_port()
+        self._directory = Path(tempfile.mkdtemp(prefix="pgbouncer-", dir="/tmp"))
+        settings = self._directory / "pgbouncer.ini"
+        settings.write_text(
+            SETTINGS.format(server_port=postgres.port, port=self.port, directory=self._directory, pool_size=pool_size)
+        )
+        (self._directory / "users.txt").write_text(f'"postgres" "{postgres.password}"\n')
+        command = [find_pgbouncer(), "--quiet", str(settings)]
+        if os.geteuid() == 0:  # it refuses to run as root
+            shutil.chown(self._directory, "nobody")
+            command += ["--user", "nobody"]
+        self.process = subprocess.Popen(command)
+
+    def __enter__(self) -> Self:
+        while self.process.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return self
+            time.sleep(0.02)
+        sys.exit("PgBouncer did not start")
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self._directory)

@@ -1,0 +1,3 @@
+"""pgweir: a PostgreSQL transaction-pooling proxy."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,82 @@
+"""Wiring the parts together, and running them until a signal comes."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import signal
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Final
+
+from pgweir import __version__
+from pgweir.admin.metrics import Metrics
+from pgweir.client import connection
+from pgweir.client.login import Reception
+from pgweir.cluster.cluster import Cluster
+from pgweir.config.address import Address
+from pgweir.config.model import Config
+from pgweir.net.sockets import Listener
+from pgweir.pool.slot import Reason
+
+log: Final = logging.getLogger("pgweir")
+
+STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
+
+
+class StartError(Exception):
+    pass
+
+
+def version() -> str:
+    build = "not compiled" if connection.__file__.endswith(".py") else "compiled"
+    return f"pgweir {__version__} ({build})"
+
+
+async def serve(config: Config) -> None:
+    _raise_file_limit()
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    cluster = Cluster(config)
+    reception = Reception(cluster)
+    listeners = [Listener(address, reception.serve) for address in config.listen_addresses()]
+    with contextlib.ExitStack() as stack:
+        for listener in listeners:
+            with _opening(listener.address):
+                await listener.open()
+            stack.callback(listener.close)
+        if config.metrics is not None:
+            with _opening(config.metrics):
+                http = Metrics(cluster, reception).serve(config.metrics)
+            log.info("metrics on http://%s/metrics", replace(config.metrics, port=http.server_port))
+        log.info("%s listening on %s", version(), ", ".join(str(listener.address) for listener in listeners))
+        await stop.wait()
+    log.info("shutting down")
+    reception.dismiss_all()
+    await _close_pools(cluster)
+
+
+async def _close_pools(cluster: Cluster) -> None:
+    pools = [service.pool for service in cluster.services.values()]
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(STOP_DEADLINE):
+            while any(pool.slots for pool in pools):
+                for pool in pools:
+                    pool.retire_all(Reason.SHUTDOWN)
+                await asyncio.sleep(0.02)
+
+
+@contextlib.contextmanager
+def _opening(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartError(f"cannot listen on {address}: {error.strerror or error}") from None
+
+
+def _raise_file_limit() -> None:
+    """Each client is a file descriptor, and the usual soft limit is only 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

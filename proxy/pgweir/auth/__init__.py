@@ -1,0 +1,1 @@
+"""Authentication exchanges. No I/O."""

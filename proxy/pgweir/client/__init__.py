@@ -1,0 +1,1 @@
+"""Accepting clients, their login, and their side of the relay."""

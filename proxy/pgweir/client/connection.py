@@ -1,0 +1,281 @@
+"""A client that has logged in: the relay between its socket and whichever server it has borrowed."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Final, cast
+
+from pgweir.cluster.admission import INTERRUPTED, Admitted
+from pgweir.cluster.cluster import Service
+from pgweir.net.link import Link, Receiver
+from pgweir.pool.queue import Ticket
+from pgweir.pool.slot import Reason, Slot
+from pgweir.server.connection import Borrower, ServerConnection
+from pgweir.server.errand import Errand
+from pgweir.session.replies import NOTHING
+from pgweir.session.requests import Host, Refused, RequestScanner
+from pgweir.session.state import Backend, Session
+from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
+from pgweir.wire.errors import PROTOCOL_VIOLATION, QUERY_CANCELED, PgError, own_error
+from pgweir.wire.framing import ProtocolError
+from pgweir.wire.frontend import TERMINATE_MESSAGE
+
+log: Final = logging.getLogger("pgweir")
+
+MAX_BACKLOG: Final = 1 << 18  # read ahead from a client that has to wait
+MAX_UNREAD: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
+SWITCH_ATTEMPTS: Final = 3
+CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
+
+
+class Client(Ticket, Receiver, Borrower, Host):
+    def __init__(self, link: Link, service: Service, admitted: Admitted, on_end: Callable[[], None]) -> None:
+        super().__init__(admitted.flavor, admitted.settings)
+        self._link = link
+        self._service = service
+        self._pool = service.pool
+        self._on_end = on_end
+        self._session = Session(service.commons, admitted.settings, admitted.reported)
+        self._requests = RequestScanner(self._session, self)
+        self._server: ServerConnection | None = None
+        self._session_mode = service.settings.pool_mode == "session"
+        self._answers: list[bytes] = []
+        self._needs_server = False
+        self._switch_failures = 0
+        self._cancel_due = False  # a cancel came while the server was being made ready
+        self._leaving = False  # its socket has closed, behind requests and a Terminate
+        self._unread = 0
+        self._ended = False
+
+    # The client's socket
+
+    def received(self, data: bytes) -> None:
+        if self._ended:
+            return
+        requests = self._requests
+        server = self._server
+        requests.held_up = (self.waiting or not self._link.writable) if server is None else server.errand is not None
+        try:
+            output = requests.scan(data)
+            if requests.refused is not Refused.NO and not requests.mid_message:
+                requests.finish_refusal(self._link.has_unread())
+        except ProtocolError as error:
+            self._reject(own_error(PROTOCOL_VIOLATION, str(error)))
+            return
+        except PgError as error:
+            self._reject(error)
+            return
+        if self._answers:
+            self._send_answers()
+        server = self._server
+        if server is not None:
+            if server.replies.probe_due and not requests.half_sent:
+                output += requests.take_probe(server.backend)
+            if output:
+                server.link.write(output)
+        if requests.terminated or (self._leaving and not requests.stalled):
+            self._end(b"", False)
+        elif self._needs_server:
+            self._needs_server = False
+            self._pace()
+            self._pool.enqueue(self)
+        else:
+            if server is not None and server.replies.kind == NOTHING:
+                self._settle(server)
+            self._pace()
+
+    def writable_changed(self) -> None:
+        server = self._server
+        if server is not None and server.errand is None:
+            server.link.set_reading(self._link.writable)
+        if self._link.writable and self._requests.stalled:
+            asyncio.get_running_loop().call_soon(self.received, b"")
+
+    def disconnected(self) -> None:
+        # On a direct connection, what is sent ahead of Terminate runs even if nobody waits for it.
+        if not self._ended and self._requests.stalled and self._requests.held().endswith(TERMINATE_MESSAGE):
+            self._leaving = True
+            self.writable_changed()
+        else:
+            self._end(b"", False)
+
+    # The server
+
+    def replied(self, data: bytes) -> None:
+        server = self._server
+        if server is None:
+            return
+        if self._leaving:
+            self._unread += len(data)
+            if self._unread > MAX_UNREAD:
+                self._end(b"", False)
+                return
+        elif data:
+            self._link.write(data)
+        replies = server.replies
+        if (replies.quiet or replies.probe_due) and not server.scanner.fatal:
+            self._settle(server)
+            if self._requests.stalled or replies.probe_due:
+                self.received(b"")
+
+    def server_writable_changed(self) -> None:
+        self._pace()
+
+    def server_lost(self, last_words: bytes) -> None:
+        ready = self._requests.backend is not None
+        self._detach()
+        if ready:
+            self._end(last_words, False)
+        else:
+            self._try_another(last_words)
+
+    def describe(self) -> tuple[bytes, str]:
+        name = self._session.reported.get(b"application_name", b"")
+        replies = cast(ServerConnection, self._server).replies
+        if replies.kind != NOTHING:
+            return name, "active"
+        if replies.status == IN_FAILED_TRANSACTION:
+            return name, "idle in failed transaction"
+        if replies.status != IDLE or not replies.at_rest:
+            return name, "idle in transaction"
+        return name, "idle in session mode" if self._session_mode else "idle"
+
+    # The pool
+
+    def granted(self, slot: Slot) -> None:
+        self._attach(slot)
+        self.received(b"")
+
+    def refused(self, error: Exception) -> None:
+        self._link.write(cast(PgError, error).response())
+        self._requests.refused = Refused.STARTING
+        self.received(b"")
+
+    # The scanner
+
+    def borrow(self) -> Backend | None:
+        slot = self._pool.take(self)
+        if slot is None:
+            self._needs_server = True
+        else:
+            self._attach(slot)
+        return self._requests.backend
+
+    def must_queue(self) -> bool:
+        return self._pool.exhausted
+
+    def should_yield(self) -> bool:
+        server = self._server
+        return server is not None and not self._session_mode and self._pool.wants_back(server.slot)
+
+    def answer(self, replies: bytes) -> None:
+        self._answers.append(replies)
+
+    # Other connections, and signals
+
+    def cancel(self) -> asyncio.Task[None] | None:
+        """Returns the task that carries the cancel to a server, if it has to go to one."""
+        server = self._server
+        if self.waiting:
+            self._pool.withdraw(self)
+            self.refused(CANCELED)
+        elif server is not None and self._requests.backend is None:
+            self._cancel_due = True
+        elif server is not None and server.replies.kind != NOTHING:
+            return server.cancel()
+        return None
+
+    def dismiss(self, error: PgError) -> None:
+        self._end(error.fatal(), False)
+
+    def _attach(self, slot: Slot) -> None:
+        server = cast(ServerConnection, slot.connection)
+        self._server = server
+        server.borrower = self
+        if server.backend.settings is self._session.settings:
+            self._begin(server)
+        else:
+            server.switch(self._session.settings, self._switched)
+
+    def _begin(self, server: ServerConnection) -> None:
+        session = self._session
+        server.scanner.session = session
+        self._requests.backend = server.backend
+        self._switch_failures = 0
+        if server.backend.reported is not session.reported:
+            self._answers.append(session.catch_up(server.backend.reported))
+        if not self._link.writable:
+            server.link.set_reading(False)
+
+    def _switched(self, errand: Errand) -> None:
+        server = cast(ServerConnection, self._server)
+        failure = errand.failure
+        if failure is None and not self._cancel_due:
+            self._begin(server)
+            self.received(b"")
+            return
+        self._detach()
+        if failure is None:
+            server.release()
+            self._try_another(b"")
+        elif failure.code.startswith(INTERRUPTED):  # by the last client's statement_timeout, perhaps
+            server.discard(Reason.UNUSABLE)
+            self._try_another(failure.fatal())
+        else:
+            server.release()
+            self._service.admission.forget()
+            text = b"pgweir: this session's settings can no longer be applied: " + failure.text
+            self._reject(PgError(failure.code, text))
+
+    def _try_another(self, last_words: bytes) -> None:
+        """Nothing of the client's has been sent, so it is safe to start again."""
+        self._switch_failures += 1
+        if self._cancel_due:
+            self._cancel_due = False
+            self._switch_failures = 0
+            self.refused(CANCELED)
+        elif self._switch_failures < SWITCH_ATTEMPTS:
+            self.received(b"")
+        else:
+            self._end(last_words, False)
+
+    def _settle(self, server: ServerConnection) -> None:
+        if server.replies.status != IDLE or not server.at_rest or self._requests.half_sent:
+            return
+        if not self._session_mode and not self._session.unkept:
+            self._detach()
+            server.release()
+
+    def _detach(self) -> None:
+        self._server = None
+        self._requests.detach()
+
+    def _pace(self) -> None:
+        server = self._server
+        backed_up = self._requests.stalled and self._requests.backlog > MAX_BACKLOG
+        self._link.set_reading(not backed_up and (server is None or server.link.writable))
+
+    def _send_answers(self) -> None:
+        self._link.write(b"".join(self._answers))
+        self._answers.clear()
+
+    def _reject(self, error: PgError) -> None:
+        log.warning("database %s: ended a client's connection: %s", self._service.name, error)
+        self._end(error.fatal(), True)
+
+    def _end(self, last_words: bytes, torn: bool) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        server = self._server
+        if last_words and (server is None or not server.scanner.half_sent):
+            self._answers.append(last_words)
+            self._send_answers()
+        self._link.close()
+        self._pool.withdraw(self)
+        self._on_end()
+        if server is not None:
+            self._detach()
+            server.reclaim(torn or self._requests.half_sent, self._session_mode)

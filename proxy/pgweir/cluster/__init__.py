@@ -1,0 +1,1 @@
+"""The configured databases, their pools, and the budget that they share."""

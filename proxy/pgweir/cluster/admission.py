@@ -1,0 +1,112 @@
+"""Checking a client's start-up parameters, and deciding how they will follow it.
+
+Most are replayed as settings on whichever connection the client borrows. Those that cannot be (a
+role, a setting that only a start-up packet may give, a switch other than `-c`) make a *flavor*:
+the client is served by connections that were opened with them.
+"""
+
+import asyncio
+import re
+from dataclasses import dataclass
+from typing import Final
+
+from pgweir.cluster.trial import Trial
+from pgweir.pool.pool import Pool
+from pgweir.session.settings import NO_SETTINGS, Reported, Settings, reported_of, settings_of
+from pgweir.wire.errors import PgError
+from pgweir.wire.startup import Pairs, read_options, write_pairs
+
+REMEMBERED: Final = 4096
+ATTEMPTS: Final = 3
+APPLICATION_NAME: Final = b"application_name"
+# If replayed, RESET would take these back to the login role.
+IDENTITY: Final = frozenset([b"role", b"session_authorization"])
+BAD_PARAMETER: Final = ("22023", "42704")  # a start-up packet would get the same error
+INTERRUPTED: Final = ("08", "57")
+_ALWAYS_VALID_NAME: Final = re.compile(rb"[ -~]{0,63}")
+
+
+@dataclass(frozen=True)
+class Admitted:
+    flavor: bytes
+    settings: Settings
+    reported: Reported
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._valid: dict[Pairs, Admitted] = {}
+        self._checking: dict[Pairs, asyncio.Task[Admitted]] = {}
+
+    def server_reports(self, reported: Reported) -> None:
+        """A connection with no flavor has just logged in."""
+        plain = self._valid.get(())
+        if plain is not None and plain.reported != reported:
+            self._valid.clear()  # the server was upgraded or reconfigured
+        self._valid[()] = Admitted(b"", NO_SETTINGS, reported)
+
+    def forget(self) -> None:
+        self._valid = {key: admitted for key, admitted in self._valid.items() if not key}
+
+    async def admit(self, pool: Pool, parameters: Pairs) -> Admitted:
+        # Applications often put a process id in their name, which must not make each login a new case.
+        name = dict(parameters).get(APPLICATION_NAME)
+        if name is None or not _ALWAYS_VALID_NAME.fullmatch(name):
+            return await self._checked(pool, parameters)
+        admitted = await self._checked(pool, tuple(pair for pair in parameters if pair[0] != APPLICATION_NAME))
+        return Admitted(
+            admitted.flavor,
+            settings_of({**dict(admitted.settings.pairs), APPLICATION_NAME: name}),
+            reported_of({**admitted.reported, APPLICATION_NAME: name}),
+        )
+
+    async def _checked(self, pool: Pool, parameters: Pairs) -> Admitted:
+        admitted = self._valid.pop(parameters, None)
+        if admitted is None:
+            if parameters not in self._checking:
+                self._checking[parameters] = asyncio.create_task(_check(pool, parameters))
+                self._checking[parameters].add_done_callback(lambda _: self._checking.pop(parameters))
+            admitted = await self._checking[parameters]
+        self._valid[parameters] = admitted
+        if len(self._valid) > REMEMBERED:
+            del self._valid[next(key for key in self._valid if key)]
+        return admitted
+
+
+async def _check(pool: Pool, parameters: Pairs) -> Admitted:
+    values = _as_settings(parameters)
+    if values is not None and not IDENTITY & values.keys():
+        settings = settings_of(values)
+        outcome = await _try(pool, b"", settings)
+        if not isinstance(outcome, PgError):
+            return Admitted(b"", settings, outcome)
+        if outcome.code in BAD_PARAMETER:
+            raise outcome
+    flavor = write_pairs(parameters)
+    outcome = await _try(pool, flavor, NO_SETTINGS)
+    if isinstance(outcome, PgError):
+        raise outcome
+    return Admitted(flavor, NO_SETTINGS, outcome)
+
+
+async def _try(pool: Pool, flavor: bytes, settings: Settings) -> Reported | PgError:
+    """Returns the server's objection to the settings, and raises any other failure."""
+    attempts = 0
+    while True:
+        trial = Trial(flavor, settings)
+        attempts += 1
+        try:
+            return await trial.run(pool)
+        except PgError as error:
+            if trial.reached_server and not error.code.startswith(INTERRUPTED):
+                return error
+            if not trial.reached_server or attempts == ATTEMPTS:
+                raise
+
+
+def _as_settings(parameters: Pairs) -> dict[bytes, bytes] | None:
+    """In PostgreSQL's order: a parameter of its own beats the same setting in `options`."""
+    options = read_options(dict(parameters).get(b"options", b""))
+    if options is None:
+        return None
+    return {name.lower(): value for name, value in options + parameters if name != b"options"}

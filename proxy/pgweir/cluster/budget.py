@@ -1,0 +1,83 @@
+"""One cap on the connections of all pools to one server.
+
+Moving room between pools costs a reconnect, so it moves only to even out shares, to use what has
+lain idle, or to feed a pool that is getting nothing.
+"""
+
+from typing import Final
+
+from pgweir.pool.pool import PATIENCE, Pool, Quota
+from pgweir.pool.slot import Slot
+
+UNWANTED_AFTER: Final = 1.0  # seconds idle after which any pool may have a connection's room
+AUTO_MARGIN: Final = 3  # left for administrators and monitoring
+
+
+class Budget(Quota):
+    def __init__(self, limit: int | None) -> None:
+        """With no limit given, one connection is allowed, through which the server's own limit is learnt."""
+        super().__init__()
+        self.automatic = limit is None
+        self.limit = limit or 1
+        self.used = 0
+        self.pools: list[Pool] = []
+        self._wanting: dict[Pool, None] = {}  # in the order in which they get their turn
+
+    def fit_to(self, unreserved: int) -> None:
+        self.limit = max(unreserved - AUTO_MARGIN, 1)
+        self._share_out()
+
+    def full(self) -> bool:
+        return self.used >= self.limit
+
+    def take(self) -> bool:
+        if self.full():
+            return False
+        self.used += 1
+        return True
+
+    def give_back(self, heir: Pool | None) -> None:
+        self.used -= 1
+        if heir is not None:
+            self._give_turn(heir)
+        self._share_out()
+
+    def make_room(self, pool: Pool, now: float) -> bool:
+        donors = [other for other in self.pools if other is not pool and other.idle]
+        for donor in sorted(donors, key=_idle_since):
+            slot = donor.idle[0]
+            if now - slot.since >= UNWANTED_AFTER or not pool.size or _uneven(donor, pool) or pool.starving(now):
+                donor.give_up(slot, pool)
+                return True
+        self._wanting[pool] = None
+        self.contended = True
+        return False
+
+    def claimant(self, pool: Pool, slot: Slot, now: float) -> Pool | None:
+        # A new connection serves its own waiters for a while, or many pools would do nothing but reconnect.
+        settled_in = pool.waiters.first is None or now - slot.opened_at >= PATIENCE
+        for other in list(self._wanting):
+            if not other.wants_room(now):
+                del self._wanting[other]
+            elif other is not pool and (_uneven(pool, other) or (settled_in and other.starving(now))):
+                return other
+        self.contended = len(self._wanting) > 0
+        return None
+
+    def _share_out(self) -> None:
+        for pool in list(self._wanting):
+            if self.used >= self.limit:
+                break
+            self._give_turn(pool)
+
+    def _give_turn(self, pool: Pool) -> None:
+        self._wanting.pop(pool, None)  # if it wants more, it joins again at the back
+        pool.serve()
+
+
+def _uneven(donor: Pool, taker: Pool) -> bool:
+    return donor.size > taker.size + 1
+
+
+def _idle_since(pool: Pool) -> float:
+    return pool.idle[0].since

@@ -1,0 +1,124 @@
+"""Carrying out a pool's decisions on a real server."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from collections.abc import Callable
+from typing import Final, cast
+
+from pgweir.cluster.budget import Budget
+from pgweir.cluster.shortage import explain_timeout
+from pgweir.config.model import Database
+from pgweir.net.tasks import spawn
+from pgweir.pool.pool import Pool
+from pgweir.pool.ports import Driver, Limits
+from pgweir.pool.slot import Reason, Slot, State
+from pgweir.server.connection import ServerConnection
+from pgweir.server.errand import Errand
+from pgweir.server.login import log_in
+from pgweir.session.settings import NO_SETTINGS, Reported
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
+from pgweir.wire.framing import ProtocolError
+from pgweir.wire.startup import read_pairs
+
+log: Final = logging.getLogger("pgweir")
+
+# Classes of SQLSTATE that waiting may cure: the server is starting, stopping, full or unreachable.
+PASSING: Final = ("08", "53", "57", "58", "XX")
+
+
+class ServerDriver(Driver):
+    def __init__(self, name: str, settings: Database, budget: Budget, on_login: Callable[[Reported], None]) -> None:
+        self.name = name
+        self.opened = 0
+        self.failed = 0
+        self.closed: Counter[Reason] = Counter()
+        self._settings = settings
+        self._budget = budget
+        self._on_login = on_login
+        self._loop = asyncio.get_running_loop()
+        self._time = self._loop.time
+        self._timer: asyncio.TimerHandle | None = None
+        self._ping_deadline = min(max(settings.pool_timeout / 3, 0.25), 3.0)
+        limits = Limits(
+            settings.pool_size,
+            settings.max_overflow,
+            settings.pool_recycle,
+            settings.pool_timeout,
+            settings.pool_pre_ping,
+        )
+        self.pool = Pool(limits, self, budget)
+        budget.pools.append(self.pool)
+
+    def now(self) -> float:
+        return self._time()
+
+    def random(self) -> float:
+        return random.random()
+
+    def wake_at(self, when: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(when + 0.001, self.pool.wake)  # the loop counts in milliseconds
+
+    def open(self, slot: Slot) -> None:
+        spawn(self._open(slot))
+
+    def ping(self, slot: Slot) -> None:
+        server = cast(ServerConnection, slot.connection)
+        deadline = self._loop.call_later(self._ping_deadline, server.link.abort)
+
+        def answered(errand: Errand) -> None:
+            deadline.cancel()
+            if errand.failure is None:
+                server.release()
+            elif slot.state is State.PINGING:
+                self.closed[Reason.PING_FAILED] += 1
+                server.link.abort()
+
+        server.run(b"", answered)
+
+    def close(self, slot: Slot, reason: Reason) -> None:
+        self.closed[reason] += 1
+        log.debug("database %s: closing a server connection: %s", self.name, reason.value)
+        cast(ServerConnection, slot.connection).close()
+
+    def timeout_error(self, waited: float) -> Exception:
+        return explain_timeout(self.name, self._settings, self.pool, self._budget, waited, self.now())
+
+    async def _open(self, slot: Slot) -> None:
+        url = self._settings.url
+        try:
+            login = await log_in(url, read_pairs(slot.flavor) if slot.flavor else (), self._budget.automatic)
+        except PgError as error:
+            self._open_failed(slot, error, not error.code.startswith(PASSING))
+            return
+        except (OSError, ProtocolError, UnicodeError) as error:
+            cause = str(error) or f"no answer within {url.connect_timeout:g} s"
+            self._open_failed(slot, own_error(CONNECTION_FAILURE, f"cannot connect to {url.address}: {cause}"), False)
+            return
+        if login.stream.ended.is_set():
+            self._open_failed(slot, own_error(CONNECTION_FAILURE, f"{url.address} closed the connection"), False)
+            return
+        if self.pool.last_failure is not None:
+            log.info("database %s: connected to %s again", self.name, url.address)
+        self.opened += 1
+        server = ServerConnection(login, self.pool, slot, self._settings.max_prepared_statements)
+        slot.connection = server
+        slot.affinity = NO_SETTINGS
+        if not slot.flavor:
+            self._on_login(server.backend.reported)
+        login.stream.hand_over(server)
+        if server.alive:
+            self.pool.opened(slot)
+        if self._budget.automatic:
+            self._budget.fit_to(login.unreserved_slots)
+
+    def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
+        self.failed += 1
+        if str(error) != str(self.pool.last_failure):
+            log.warning("database %s: %s", self.name, str(error).removeprefix("pgweir: "))
+        self.pool.open_failed(slot, error, hopeless)

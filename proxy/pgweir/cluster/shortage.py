@@ -1,0 +1,50 @@
+"""Telling a developer why no connection came."""
+
+from collections import Counter
+from typing import Final, cast
+
+from pgweir.cluster.budget import Budget
+from pgweir.config.model import Database
+from pgweir.pool.pool import Pool
+from pgweir.pool.slot import State
+from pgweir.server.connection import ServerConnection
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
+
+HOLDERS_SHOWN: Final = 5
+
+
+def explain_timeout(name: str, settings: Database, pool: Pool, budget: Budget, waited: float, now: float) -> PgError:
+    """All of it goes in the primary message, since many drivers show nothing else."""
+    states = Counter(slot.state.value for slot in pool.slots)
+    counts = ", ".join(f"{count} {state}" for state, count in states.items()) or "none open"
+    parts = [
+        f'no server connection for database "{name}" after waiting {waited:.1f} s',
+        f"connections: {counts} (pool_size {settings.pool_size}, max_overflow {settings.max_overflow})",
+        f"clients waiting: {pool.waiters.length}",
+    ]
+    if budget.full() and len(pool.slots) < pool.limits.most and states[State.OPENING.value] < budget.used:
+        parts.append(
+            f"max_server_connections ({budget.limit}) is reached, {budget.used - len(pool.slots)} by other pools"
+        )
+    if holders := _holders(pool, now):
+        parts.append(f"longest holders: {holders}")
+    hint = "End the holders' transactions sooner, or raise pool_size, max_overflow or pool_timeout."
+    if pool.last_failure is not None:
+        parts.append(f"last connect failure: {str(pool.last_failure).removeprefix('pgweir: ')}")
+        hint = "pgweir keeps trying to connect."
+    return own_error(TOO_MANY_CONNECTIONS, "; ".join(parts), hint)
+
+
+def _holders(pool: Pool, now: float) -> str:
+    """Grouped, so that one application that holds many connections stands out."""
+    groups: dict[tuple[bytes, str], list[float]] = {}
+    for slot in sorted(pool.slots, key=lambda slot: slot.since):
+        borrower = cast(ServerConnection, slot.connection).borrower if slot.state is State.LENT else None
+        if borrower is not None:
+            groups.setdefault(borrower.describe(), []).append(now - slot.since)
+    shown = []
+    for (application, doing), held in list(groups.items())[:HOLDERS_SHOWN]:
+        who = f'"{application.decode(errors="replace")}"' if application else "(no application_name)"
+        several = f"{len(held)} connections, up to " if len(held) > 1 else ""
+        shown.append(f"{who} {doing} ({several}{held[0]:.1f} s)")
+    return ", ".join(shown)

@@ -1,0 +1,56 @@
+"""Where a socket is."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from typing import Final
+
+DEFAULT_PORT: Final = 6432
+LOOPBACK: Final = "127.0.0.1"
+_HOST_AND_PORT: Final = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.%\w]+)\]|(?P<host>[\w.*-]*)):)?(?P<port>[0-9]{1,5})")
+_SOCKET_FILE: Final = re.compile(r"(?P<directory>.*)/\.s\.PGSQL\.(?P<port>[0-9]{1,5})")
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str  # a name, an IP address, or the directory of a Unix socket
+    port: int
+
+    @property
+    def is_unix(self) -> bool:
+        return self.host.startswith("/")
+
+    @property
+    def socket_path(self) -> str:
+        return f"{self.host.rstrip('/')}/.s.PGSQL.{self.port}"
+
+    @property
+    def server(self) -> Address:
+        """The same for every spelling of a server on this machine."""
+        if self.is_unix or self.host.lower() in ("localhost", LOOPBACK, "::1"):
+            return Address("localhost", self.port)
+        return Address(self.host.lower(), self.port)
+
+    def __str__(self) -> str:
+        if self.is_unix:
+            return self.socket_path
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def read_address(text: str) -> Address:
+    """A directory comes back with port 0, since its socket is named after another address's port."""
+    if text.startswith("/"):
+        named = _SOCKET_FILE.fullmatch(text)
+        return Address(named["directory"] or "/", int(named["port"])) if named else Address(text, 0)
+    found = _HOST_AND_PORT.fullmatch(text)
+    if not found or int(found["port"]) > 65535:
+        raise ValueError("not an address. Write host:port, such as 127.0.0.1:6432 or [::1]:6432")
+    if found["ipv6"]:
+        try:
+            ipaddress.IPv6Address(found["ipv6"])
+        except ValueError:
+            raise ValueError("not an IPv6 address. Write it like [::1]:6432") from None
+    host = found["ipv6"] or found["host"]
+    return Address(LOOPBACK if host is None else "0.0.0.0" if host in ("", "*") else host, int(found["port"]))

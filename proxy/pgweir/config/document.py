@@ -1,0 +1,48 @@
+"""Settings as they were written, each with the place that it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pgweir.config.url import redact
+
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True, order=True)
+class Origin:
+    source: str  # a file, a flag or a variable
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else self.source
+
+
+@dataclass(frozen=True, order=True)
+class Mistake:
+    origin: Origin
+    key: str
+    problem: str  # what is wrong, then what to do
+
+    def __str__(self) -> str:
+        return redact(": ".join(filter(None, [str(self.origin), self.key, self.problem]))) + "."
+
+
+class ConfigError(Exception):
+    def __init__(self, mistakes: list[Mistake]) -> None:
+        self.mistakes = sorted(set(mistakes))
+        super().__init__("\n".join(map(str, self.mistakes)))
+
+
+@dataclass
+class Document:
+    data: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, Origin] = field(default_factory=dict)
+    mistakes: list[Mistake] = field(default_factory=list)
+    unreadable: set[KeyPath] = field(default_factory=set)  # already reported, so not worth validating
+
+    def report(self, path: KeyPath, problem: str, origin: Origin | None = None) -> None:
+        nearest = path
+        while nearest and nearest not in self.origins:
+            nearest = nearest[:-1]
+        origin = origin or self.origins[nearest]
+        self.mistakes.append(Mistake(origin, ".".join(map(str, path)) if origin.line else "", problem))

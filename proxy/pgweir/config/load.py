@@ -1,0 +1,139 @@
+"""Putting the file, the variables and the flags together, and finding every mistake in them."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
+from pgweir.config.model import Config, Database, PoolSettings
+from pgweir.config.url import EXAMPLE, read_url
+from pgweir.config.yaml_file import read_yaml
+
+TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("defaults", "databases")]
+FLAGGED: Final = [*TOP_LEVEL, *PoolSettings.model_fields]  # each has a flag and a variable
+NO_PRE_PING: Final = "PGWEIR_NO_POOL_PRE_PING"
+
+Given = dict[str, tuple[object, Origin]]
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return "PGWEIR_" + name.upper()
+
+
+def load(flags: Mapping[str, object], environment: Mapping[str, str]) -> Config:
+    """`flags` may hold "url", "config" and anything in FLAGGED. Raises ConfigError."""
+    given = _given(flags, environment)
+    if "config" in given:
+        document = read_yaml(Path(str(given.pop("config")[0])), environment)
+    elif "url" in given:
+        document = Document(origins={(): given["url"][1]})
+    else:
+        problem = f"no database to serve. Give a URL such as {EXAMPLE.replace(':password', '')}, or --config FILE"
+        raise ConfigError([Mistake(Origin("pgweir"), "", problem)])
+    _override(document, given)
+    if isinstance(databases := document.data.get("databases"), dict):
+        for name in databases.keys() & {"*", ""}:
+            document.report(("databases", name), "is not a database's name. List each database by its name")
+    try:
+        config = Config.model_validate(document.data)
+    except ValidationError as error:
+        for detail in error.errors():
+            if detail["loc"] not in document.unreadable:
+                document.report(detail["loc"], _explain(detail))
+        raise ConfigError(document.mistakes) from None
+    if document.mistakes:
+        raise ConfigError(document.mistakes)
+    return config
+
+
+def _given(flags: Mapping[str, object], environment: Mapping[str, str]) -> Given:
+    given: Given = {}
+    if negated := environment.get(NO_PRE_PING):
+        try:
+            given["pool_pre_ping"] = (not _read_switch(negated), Origin(NO_PRE_PING))
+        except ValidationError:
+            given["pool_pre_ping"] = (negated, Origin(NO_PRE_PING))  # reported along with the rest
+    for name in ["url", "config", *FLAGGED]:
+        if flags.get(name) is not None:
+            given[name] = (flags[name], Origin("URL" if name == "url" else flag_of(name)))
+        elif environment.get(variable_of(name)):  # templates often leave a variable empty to mean unset
+            given[name] = (environment[variable_of(name)], Origin(variable_of(name)))
+    return given
+
+
+def _read_switch(text: str) -> bool:
+    return PoolSettings.model_validate({"pool_pre_ping": text}).pool_pre_ping
+
+
+def _override(document: Document, given: Given) -> None:
+    if document.data.get("defaults") is None:
+        document.data["defaults"] = {}
+    for name, (value, origin) in given.items():
+        if name == "url":
+            _put(document, ("databases", _database_name(str(value)), "url"), value, origin)
+        elif name in TOP_LEVEL:
+            _put(document, (name,), value, origin)
+        else:
+            _put(document, ("defaults", name), value, origin)
+            databases = document.data.get("databases")
+            for database in databases.values() if isinstance(databases, dict) else []:
+                if isinstance(database, dict):
+                    database.pop(name, None)
+
+
+def _database_name(url: str) -> str:
+    try:
+        return read_url(url.strip()).database.decode(errors="replace")
+    except ValueError:
+        return "url"  # validation says what is wrong
+
+
+def _put(document: Document, path: tuple[str, ...], value: object, origin: Origin) -> None:
+    section: Any = document.data
+    for key in path[:-1]:
+        if section.get(key) is None:
+            section[key] = {}
+        section = section[key]
+        if not isinstance(section, dict):
+            return  # validation says what is wrong
+    section[path[-1]] = value
+    document.origins[path] = origin
+    # A variable that the file names need not be set, once its setting is overridden.
+    if path in document.unreadable:
+        document.unreadable.remove(path)
+        document.mistakes = [mistake for mistake in document.mistakes if mistake.key != ".".join(path)]
+
+
+def _explain(detail: ErrorDetails) -> str:
+    kind, path = detail["type"], detail["loc"]
+    if kind == "value_error":
+        return str(detail["ctx"]["error"])
+    if kind == "extra_forbidden":
+        return _explain_unknown(path)
+    if kind == "literal_error":
+        return f"not one of the choices. Write {detail['ctx']['expected']}"
+    if path == ("databases",):
+        return 'needs at least one database. Under "databases:", write its name, and under that "url: ..."'
+    if kind == "missing":
+        return 'is missing. Add "url: postgresql://..." under the database\'s name'
+    example = "pool_size: 5" if path == ("defaults",) else "url: postgresql://..."
+    return f'must be a mapping. Put indented lines such as "{example}" under it'
+
+
+def _explain_unknown(path: KeyPath) -> str:
+    key = str(path[-1])
+    known = list([Config.model_fields, PoolSettings.model_fields, Database.model_fields][len(path) - 1])
+    if key in Config.model_fields:
+        return "does not belong here. Move it to the top level"
+    if key in Database.model_fields:
+        return "does not belong here. Move it under a database's name" + ("" if key == "url" else ', or "defaults:"')
+    close = difflib.get_close_matches(key[:100], known, n=1)
+    return f"unknown key. Write {close[0]}" if close else f"unknown key. Remove it, or use one of: {', '.join(known)}"

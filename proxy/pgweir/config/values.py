@@ -1,0 +1,120 @@
+"""The kinds of value that settings take, and how each may be written."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Final, Literal, TypeVar
+
+from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
+
+from pgweir.config.address import Address, read_address
+from pgweir.config.url import ServerUrl, read_url
+
+T = TypeVar("T")
+
+LARGEST: Final = 1_000_000
+LONGEST: Final = 10 * 365 * 86400
+UNITS: Final = {
+    name: seconds
+    for names, seconds in [
+        ("ms msec millisecond milliseconds", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+    ]
+    for name in names.split()
+}
+_AMOUNT: Final = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *"
+_WITH_UNIT: Final = re.compile(_AMOUNT + "([a-z]+) *")
+_WHOLE: Final = re.compile(r"[+-]?[0-9]{1,12}(\.0*)?")
+
+
+def _text(value: object) -> str:
+    if value is None:
+        raise ValueError("has no value. Give it one, or remove the line")
+    if isinstance(value, dict | list):
+        raise ValueError("takes a single value, not a list or a mapping. Write it after the colon")
+    return str(value).strip()
+
+
+def _word(value: object) -> str:
+    return _text(value).lower()
+
+
+def _whole_number(least: int, also: str = "") -> Callable[[object], int]:
+    def read(value: object) -> int:
+        text = _text(value)
+        if not _WHOLE.fullmatch(text) or not least <= float(text) <= LARGEST:
+            raise ValueError(f"not a valid count. Write {also}a whole number from {least} to {LARGEST}")
+        return int(float(text))
+
+    return read
+
+
+def _duration(value: object) -> float:
+    text = _word(value).removeprefix("+")
+    if re.fullmatch(_AMOUNT, text):
+        text += "s"
+    parts = _WITH_UNIT.findall(text) if len(text) < 100 else []
+    if not parts or _WITH_UNIT.sub("", text) or any(unit not in UNITS for _, unit in parts):
+        raise ValueError("not a duration. Write seconds (0 or more), or add a unit: 500ms, 30s, 5m, 1h, 1d")
+    seconds = sum(float(amount) * UNITS[unit] for amount, unit in parts)
+    if seconds > LONGEST:
+        raise ValueError("too long. Write at most 3650d")
+    return seconds
+
+
+def _lifetime(value: object) -> float:
+    return -1 if re.fullmatch(r"-1(\.0*)?", _text(value)) else _duration(value)
+
+
+def _switch(value: object) -> bool:
+    word = _word(value)
+    if word not in ("true", "t", "yes", "y", "on", "1", "false", "f", "no", "n", "off", "0"):
+        raise ValueError("not a switch. Write true or false")
+    return word in ("true", "t", "yes", "y", "on", "1")
+
+
+def _cap(value: object) -> int | Literal["auto"]:
+    return "auto" if _word(value) == "auto" else _whole_number(1, "auto, or ")(value)
+
+
+def _addresses(value: object) -> list[Address]:
+    texts = value if isinstance(value, list) else _text(value).split(",")
+    addresses = [read_address(_text(text)) for text in texts]
+    if not addresses or any(addresses.count(address) > 1 for address in addresses):
+        raise ValueError("needs one or more addresses, each given once. Write it like 127.0.0.1:6432")
+    return addresses
+
+
+def _tcp_address(value: object) -> Address | None:
+    address = None if value is None else read_address(_text(value))
+    if address is not None and address.is_unix:
+        raise ValueError("cannot be a Unix socket. Write host:port, such as 127.0.0.1:9127")
+    return address
+
+
+def _or_text(*schemas: dict[str, Any]) -> WithJsonSchema:
+    """Any value may be quoted, or be a ${VARIABLE}."""
+    return WithJsonSchema({"anyOf": [*schemas, {"type": "string"}]})
+
+
+def _integer(least: int) -> dict[str, Any]:
+    return {"type": "integer", "minimum": least, "maximum": LARGEST}
+
+
+Count = Annotated[int, PlainValidator(_whole_number(0)), _or_text(_integer(0))]
+PositiveCount = Annotated[int, PlainValidator(_whole_number(1)), _or_text(_integer(1))]
+CountOrUnlimited = Annotated[int, PlainValidator(_whole_number(-1)), _or_text(_integer(-1))]
+Cap = Annotated[int | Literal["auto"], PlainValidator(_cap), _or_text(_integer(1))]
+Duration = Annotated[float, PlainValidator(_duration), _or_text({"type": "number", "minimum": 0})]
+Lifetime = Annotated[float, PlainValidator(_lifetime), _or_text({"type": "number", "minimum": 0}, {"const": -1})]
+Switch = Annotated[bool, PlainValidator(_switch), _or_text({"type": "boolean"})]
+Choice = Annotated[T, BeforeValidator(_word)]
+Url = Annotated[ServerUrl, PlainValidator(lambda value: read_url(_text(value))), WithJsonSchema({"type": "string"})]
+Addresses = Annotated[
+    list[Address],
+    PlainValidator(_addresses),
+    _or_text({"type": "integer"}, {"type": "array", "minItems": 1, "items": {"type": ["string", "integer"]}}),
+]
+TcpAddress = Annotated[Address | None, PlainValidator(_tcp_address), _or_text({"type": ["integer", "null"]})]

@@ -1,0 +1,119 @@
+"""Reading a YAML file. Scalars stay text, so quoting never changes what a setting means."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final
+
+import yaml
+
+from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
+from pgweir.config.variables import substitute
+
+MAX_BYTES: Final = 1 << 20
+MAX_DEPTH: Final = 16
+MAX_VALUES: Final = 100_000  # counting each use of an alias
+_MERGE: Final = "tag:yaml.org,2002:merge"
+_NULL: Final = "tag:yaml.org,2002:null"
+
+
+def read_yaml(path: Path, environment: Mapping[str, str]) -> Document:
+    reader = _Reader(str(path), environment)
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise reader.refusal(0, f"cannot be read: {error.strerror}. Check the path and its permissions") from None
+    if len(content) > MAX_BYTES:
+        raise reader.refusal(0, f"is larger than {MAX_BYTES >> 20} MiB. Check that it is the right file")
+    return reader.read(content)
+
+
+class _Reader:
+    def __init__(self, source: str, environment: Mapping[str, str]) -> None:
+        self._source = source
+        self._environment = environment
+        self._document = Document(origins={(): Origin(source, 1)})
+        self._values = 0
+
+    def refusal(self, line: int, problem: str) -> ConfigError:
+        return ConfigError([Mistake(Origin(self._source, line), "", problem)])
+
+    def read(self, content: bytes) -> Document:
+        try:
+            self._check_nesting(content)
+            root = yaml.compose(content, yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            # The library's own message quotes the line, which may hold a password.
+            line = 0 if error.problem_mark is None else error.problem_mark.line + 1
+            problem = ", ".join(filter(None, [error.context, error.problem]))
+            fix = "Indent with spaces, not tabs" if "\\t" in problem else "Check the indentation, colons and quotes"
+            raise self.refusal(line, f"not valid YAML: {problem}. {fix}") from None
+        except yaml.reader.ReaderError as error:
+            line = content.count(b"\n", 0, error.position) + 1
+            raise self.refusal(line, "has a character that is not UTF-8 text. Save the file as UTF-8") from None
+        data = None if root is None else self._convert(root, (), 0)
+        if not isinstance(data, dict | None):
+            raise self.refusal(1, 'is not a mapping of settings. Write lines of the form "key: value"')
+        self._document.data = data or {}
+        return self._document
+
+    def _check_nesting(self, content: bytes) -> None:
+        depth = 0
+        for event in yaml.parse(content, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            self._check_size(event.start_mark.line + 1, depth)
+
+    def _check_size(self, line: int, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise self.refusal(line, f"is nested more than {MAX_DEPTH} deep. Check its brackets and aliases")
+        if self._values > MAX_VALUES:
+            raise self.refusal(line, f"expands to more than {MAX_VALUES} values. Use fewer aliases")
+
+    def _convert(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
+        self._values += 1
+        self._check_size(node.start_mark.line + 1, depth)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path, depth)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._convert(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
+        if node.tag == _NULL:
+            return None
+        try:
+            return substitute(node.value, self._environment)
+        except ValueError as error:
+            self._document.report(path, str(error))
+            self._document.unreadable.add(path)
+            return None
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
+            origin = Origin(self._source, key_node.start_mark.line + 1)
+            if key_node.tag == _MERGE:
+                parents = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
+                for parent in reversed(parents):
+                    if not isinstance(merged := self._convert(parent, path, depth + 1), dict):
+                        raise self.refusal(origin.line, "<< merges something that is not a mapping. Write <<: *anchor")
+                    inherited |= merged
+                continue
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self.refusal(origin.line, "has a key that is not a plain name. Check its brackets and colons")
+            key = self._key(key_node.value, path, origin)
+            if key in own:
+                first = self._document.origins[*path, key].line
+                self._document.report((*path, key), f"is already set on line {first}. Remove one of the two", origin)
+                continue
+            self._document.origins[*path, key] = origin
+            own[key] = self._convert(value_node, (*path, key), depth + 1)
+        return inherited | own
+
+    def _key(self, text: str, path: KeyPath, origin: Origin) -> str:
+        """Letter case matters only in a database's name, as it does to PostgreSQL."""
+        if path != ("databases",):
+            return text.strip().lower()
+        try:
+            return substitute(text, self._environment)
+        except ValueError as error:
+            self._document.report((*path, text), str(error), origin)
+            return text

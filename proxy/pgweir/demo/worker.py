@@ -1,0 +1,51 @@
+"""One process of the demo's application. Like most, it keeps every connection that it has opened."""
+
+import asyncio
+import contextlib
+import random
+import sys
+import time
+from collections import Counter
+from typing import Final
+
+import asyncpg
+
+CONNECTIONS: Final = 5
+ACCOUNTS: Final = 1000
+THINK: Final = 0.02  # seconds of other work between transactions
+RETRY: Final = 0.25
+
+
+async def main(url: str, seconds: float) -> None:
+    """Speaks to the demo in lines: it starts on the first that it reads, and leaves on the second."""
+    tally: Counter[str] = Counter()
+    print("ready", flush=True)
+    sys.stdin.readline()
+    until = time.monotonic() + seconds
+    async with contextlib.AsyncExitStack() as kept_open:
+        await asyncio.gather(*(_handle_requests(url, until, tally, kept_open) for _ in range(CONNECTIONS)))
+        print(tally["transactions"], tally["refused"], flush=True)
+        sys.stdin.readline()
+
+
+async def _handle_requests(url: str, until: float, tally: Counter[str], kept_open: contextlib.AsyncExitStack) -> None:
+    connection = None
+    while time.monotonic() < until:
+        if connection is None:
+            try:
+                connection = await asyncpg.connect(url)
+            except asyncpg.TooManyConnectionsError:
+                tally["refused"] += 1
+                await asyncio.sleep(RETRY)
+                continue
+            kept_open.push_async_callback(connection.close)
+        async with connection.transaction():
+            account = random.randint(1, ACCOUNTS)
+            await connection.execute("UPDATE accounts SET balance = balance + 1 WHERE id = $1", account)
+            await connection.fetchval("SELECT balance FROM accounts WHERE id = $1", account)
+        tally["transactions"] += 1
+        await asyncio.sleep(random.uniform(0, 2 * THINK))
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], float(sys.argv[2])))

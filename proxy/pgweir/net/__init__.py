@@ -1,0 +1,1 @@
+"""Sockets, behind a small interface."""

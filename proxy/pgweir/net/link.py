@@ -1,0 +1,44 @@
+"""All that the relay knows of a socket."""
+
+from mypy_extensions import trait
+
+
+@trait
+class Receiver:
+    def received(self, data: bytes) -> None:
+        raise NotImplementedError
+
+    def writable_changed(self) -> None:
+        """`Link.writable` has changed: stop or restart whatever feeds this link."""
+        raise NotImplementedError
+
+    def disconnected(self) -> None:
+        """Nothing more will be received. Called once, and never from inside a call to the link."""
+        raise NotImplementedError
+
+
+class Link:
+    def __init__(self, receiver: Receiver) -> None:
+        self.receiver = receiver
+        self.writable = True  # False while the peer is behind with reading
+
+    def write(self, data: bytes) -> None:
+        """Never blocks, and does nothing on a link that has ended."""
+        raise NotImplementedError
+
+    def set_reading(self, reading: bool) -> None:
+        raise NotImplementedError
+
+    def has_unread(self) -> bool:
+        """Whether bytes have reached this machine that the receiver has not been given."""
+        raise NotImplementedError
+
+    def write_eof(self) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Send what was written, then end."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Pool policy. It knows nothing of PostgreSQL, and is handed its clock and randomness."""

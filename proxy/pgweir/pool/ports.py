@@ -1,0 +1,50 @@
+"""What a pool is given: its limits, and the means to act on the world."""
+
+import math
+
+from mypy_extensions import mypyc_attr
+
+from pgweir.pool.slot import Reason, Slot
+
+UNLIMITED = 1 << 30
+
+
+class Limits:
+    """Takes the settings as users write them, where 0 and -1 have special meanings."""
+
+    def __init__(self, size: int, overflow: int, recycle: float, timeout: float, pre_ping: bool) -> None:
+        self.kept = size or UNLIMITED
+        self.most = UNLIMITED if size == 0 or overflow < 0 else size + overflow
+        self.recycle = math.inf if recycle < 0 else recycle
+        self.timeout = timeout
+        self.ping_after = 1.0 if pre_ping else math.inf
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Driver:
+    """Does a pool's I/O. It reports each outcome later, never from inside the call that asked for it."""
+
+    def now(self) -> float:
+        raise NotImplementedError
+
+    def random(self) -> float:
+        raise NotImplementedError
+
+    def wake_at(self, when: float) -> None:
+        """Call `Pool.wake` then, in place of any earlier request."""
+        raise NotImplementedError
+
+    def open(self, slot: Slot) -> None:
+        """Answer with `Pool.opened` or `Pool.open_failed`."""
+        raise NotImplementedError
+
+    def ping(self, slot: Slot) -> None:
+        """Answer with `Pool.release`, or with `Pool.closed` if the connection is dead."""
+        raise NotImplementedError
+
+    def close(self, slot: Slot, reason: Reason) -> None:
+        """Answer with `Pool.closed` once the other end has let go."""
+        raise NotImplementedError
+
+    def timeout_error(self, waited: float) -> Exception:
+        raise NotImplementedError

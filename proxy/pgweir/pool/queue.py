@@ -1,0 +1,68 @@
+"""The line of waiters."""
+
+from __future__ import annotations
+
+from mypy_extensions import mypyc_attr
+
+from pgweir.pool.slot import Slot
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Ticket:
+    """Someone who borrows connections. Each wait ends in one of the two calls, unless it is withdrawn."""
+
+    def __init__(self, flavor: bytes, affinity: object) -> None:
+        self.flavor = flavor
+        self.affinity = affinity
+        self.waiting = False
+        self.since = 0.0
+        self.ahead: Ticket | None = None
+        self.behind: Ticket | None = None
+
+    def granted(self, slot: Slot) -> None:
+        raise NotImplementedError
+
+    def refused(self, error: Exception) -> None:
+        raise NotImplementedError
+
+
+class Queue:
+    """Linked through the tickets, so that joining and leaving allocate nothing and take constant time."""
+
+    def __init__(self) -> None:
+        self.first: Ticket | None = None
+        self.last: Ticket | None = None
+        self.length = 0
+
+    def append(self, ticket: Ticket) -> None:
+        ticket.waiting = True
+        ticket.ahead = self.last
+        if self.last is None:
+            self.first = ticket
+        else:
+            self.last.behind = ticket
+        self.last = ticket
+        self.length += 1
+
+    def remove(self, ticket: Ticket) -> None:
+        ahead, behind = ticket.ahead, ticket.behind
+        if ahead is None:
+            self.first = behind
+        else:
+            ahead.behind = behind
+        if behind is None:
+            self.last = ahead
+        else:
+            behind.ahead = ahead
+        ticket.waiting = False
+        ticket.ahead = None
+        ticket.behind = None
+        self.length -= 1
+
+    def tickets(self) -> list[Ticket]:
+        found = []
+        ticket = self.first
+        while ticket is not None:
+            found.append(ticket)
+            ticket = ticket.behind
+        return found

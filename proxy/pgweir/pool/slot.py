@@ -1,0 +1,38 @@
+"""A pool's record of one connection."""
+
+from enum import Enum
+
+
+class State(Enum):
+    OPENING = "opening"
+    IDLE = "idle"
+    PINGING = "pinging"
+    LENT = "active"
+    CLOSING = "closing"
+    GONE = "gone"
+
+
+class Reason(Enum):
+    """Why a connection was closed."""
+
+    RECYCLED = "recycled"
+    OVERFLOW_UNUSED = "overflow_unused"
+    PING_FAILED = "ping_failed"
+    RETIRED = "retired"  # it was open when another failed its ping
+    REPLACED = "replaced"  # a waiter needs another flavor
+    GIVEN_UP = "given_up"  # another pool needs the room
+    UNUSABLE = "unusable"  # left in a state that cannot be cleaned
+    LOST = "lost"
+    SHUTDOWN = "shutdown"
+
+
+class Slot:
+    def __init__(self, flavor: bytes) -> None:
+        self.flavor = flavor  # fixed at opening; only a ticket of the same flavor can use the slot
+        self.affinity: object = None  # a ticket with the same affinity is cheaper to serve
+        self.connection: object = None
+        self.state = State.OPENING
+        self.opened_at = 0.0
+        self.due_at = 0.0
+        self.due_reason = Reason.RECYCLED
+        self.since = 0.0  # when it was last lent or returned

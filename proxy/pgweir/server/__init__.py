@@ -1,0 +1,1 @@
+"""Connecting to PostgreSQL, and its side of the relay."""

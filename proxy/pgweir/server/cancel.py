@@ -1,0 +1,25 @@
+"""Asking PostgreSQL to cancel what a connection is running."""
+
+import asyncio
+from typing import Final
+
+from pgweir.config.address import Address
+from pgweir.net.sockets import dial
+from pgweir.wire.startup import CANCEL_REQUEST, packet
+
+DEADLINE: Final = 10.0
+
+
+async def send_cancel(address: Address, key: bytes) -> bool:
+    """True once the backend has been signalled: the server closes the socket only after that."""
+    try:
+        async with asyncio.timeout(DEADLINE):
+            stream, _ = await dial(address)
+            try:
+                stream.link.write(packet(CANCEL_REQUEST, key))
+                await stream.ended.wait()
+            finally:
+                stream.link.abort()
+    except OSError:
+        return False
+    return True

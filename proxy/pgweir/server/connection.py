@@ -1,0 +1,228 @@
+"""One connection to PostgreSQL, from its login to its end."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from mypy_extensions import trait
+
+from pgweir.net.link import Link, Receiver
+from pgweir.net.tasks import spawn
+from pgweir.pool.pool import Pool
+from pgweir.pool.slot import Reason, Slot, State
+from pgweir.server.cancel import send_cancel
+from pgweir.server.errand import Errand
+from pgweir.server.login import Login
+from pgweir.session.replies import NOTHING
+from pgweir.session.responses import ResponseScanner
+from pgweir.session.settings import Settings, reported_of
+from pgweir.session.state import Backend
+from pgweir.wire import frontend as fe
+from pgweir.wire.backend import IDLE
+from pgweir.wire.errors import CONNECTION_FAILURE, PROTOCOL_VIOLATION, PgError, own_error
+from pgweir.wire.framing import HEADER, ProtocolError
+
+log: Final = logging.getLogger("pgweir")
+
+FIRST_CANCEL: Final = 0.2  # seconds that abandoned work gets to end by itself
+CLOSE_DEADLINE: Final = 2.0
+MAX_CANCELS: Final = 4  # in flight at once
+LOST: Final = own_error(
+    CONNECTION_FAILURE,
+    "the server connection was lost",
+    "An open transaction is rolled back. A statement or COMMIT in flight may or may not have taken effect.",
+)
+
+
+@trait
+class Borrower:
+    def replied(self, data: bytes) -> None:
+        """Here are replies, or none, but the connection's state may have changed."""
+        raise NotImplementedError
+
+    def server_writable_changed(self) -> None:
+        raise NotImplementedError
+
+    def server_lost(self, last_words: bytes) -> None:
+        raise NotImplementedError
+
+    def describe(self) -> tuple[bytes, str]:
+        """Its application_name, and what it is doing with the connection."""
+        raise NotImplementedError
+
+
+class ServerConnection(Receiver):
+    def __init__(self, login: Login, pool: Pool, slot: Slot, max_statements: int) -> None:
+        self.link: Link = login.stream.link
+        self.backend = Backend(reported_of(login.reported), max_statements)
+        self.replies = self.backend.replies
+        self.scanner = ResponseScanner(self.backend)
+        self.slot = slot
+        self.borrower: Borrower | None = None
+        self.errand: Errand | None = None
+        self.alive = True
+        self._login = login
+        self._pool = pool
+        self._cancels = 0
+        self._cancel_astray = False  # one may still arrive, so the connection is not lent again
+        self._torn = False  # a message was left half-written
+        self._reclaiming = False
+        self._reset_due = False
+
+    @property
+    def at_rest(self) -> bool:
+        return self.replies.at_rest and self._cancels == 0 and not self.scanner.mid_message
+
+    def received(self, data: bytes) -> None:
+        if not self.alive:
+            return
+        try:
+            output = self.scanner.scan(data)
+        except ProtocolError as error:
+            self._lose(own_error(PROTOCOL_VIOLATION, str(error)))
+            return
+        errand = self.errand
+        if self.scanner.fatal:
+            if self.borrower is not None and errand is None:
+                self.borrower.replied(output)
+            self._lose(PgError.read(self.scanner.fatal[HEADER:]))
+        elif errand is not None:
+            if errand.finished:
+                self.errand = None
+                errand.then(errand)
+        elif self.borrower is not None:
+            self.borrower.replied(output)
+        elif self._reclaiming:
+            self._reclaim()
+
+    def writable_changed(self) -> None:
+        if self.borrower is not None:
+            self.borrower.server_writable_changed()
+
+    def disconnected(self) -> None:
+        self._lose(LOST)
+        self._pool.closed(self.slot)
+
+    def run(self, sql: bytes, then: Callable[[Errand], None]) -> None:
+        """Only while at rest. If the connection is lost, a borrower hears of that instead of `then`."""
+        self.errand = Errand(then)
+        self.scanner.session = None
+        self.replies.push(fe.QUERY, self.errand)
+        self.link.set_reading(True)
+        self.link.write(fe.query(sql))
+
+    def switch(self, settings: Settings, then: Callable[[Errand], None]) -> None:
+        """Apply `settings` in a transaction of their own, which no ROLLBACK of a client's can undo."""
+
+        def switched(errand: Errand) -> None:
+            self.backend.settings = settings if errand.failure is None else None
+            then(errand)
+
+        self.run(settings.sql, switched)
+
+    def release(self) -> None:
+        self.borrower = None
+        self.scanner.session = None
+        self.replies.barrier = False
+        if self._cancel_astray:
+            self.discard(Reason.UNUSABLE)
+        elif self.alive:
+            self.link.set_reading(True)
+            self.slot.affinity = self.backend.settings
+            self._pool.release(self.slot)
+
+    def reclaim(self, torn: bool, reset: bool) -> None:
+        """Take the connection from a client that has gone. `reset`: it left session state behind."""
+        self.borrower = None
+        self.scanner.session = None
+        self._torn = torn
+        self._reset_due = reset
+        self._reclaiming = True
+        self.link.set_reading(True)
+        if self.errand is not None:
+            self.backend.settings = None
+            self.errand.then = self._tidied
+        else:
+            self._reclaim()
+
+    def discard(self, reason: Reason) -> None:
+        self._pool.discard(self.slot, reason)
+
+    def close(self) -> None:
+        """The slot stays taken until the server hangs up, since only then is its backend gone."""
+        self.alive = False
+        self.borrower = None
+        if not self._torn:  # more bytes could complete the torn message
+            self.link.write(fe.TERMINATE_MESSAGE)
+        self.link.write_eof()
+        self.link.set_reading(True)
+        spawn(self._see_out())
+
+    def cancel(self) -> asyncio.Task[None] | None:
+        """Until the task ends the connection stays with its borrower, so the cancel can hit nobody else."""
+        if self._cancels >= MAX_CANCELS:
+            return None
+        self._cancels += 1
+        return spawn(self._cancel())
+
+    async def _cancel(self) -> None:
+        if not await send_cancel(self._login.address, self._login.cancel_key):
+            self._cancel_astray = True
+        self._cancels -= 1
+        self.received(b"")
+
+    async def _see_out(self) -> None:
+        busy = self.replies.kind != NOTHING and not self.scanner.fatal
+        patience = FIRST_CANCEL if busy else CLOSE_DEADLINE
+        while self.slot.state is not State.GONE:
+            await asyncio.sleep(patience)
+            patience = min(patience * 2, CLOSE_DEADLINE)
+            if not self._gone() and not (busy and await send_cancel(self._login.address, self._login.cancel_key)):
+                self.link.abort()
+
+    def _gone(self) -> bool:
+        return self.slot.state is State.GONE
+
+    def _reclaim(self) -> None:
+        # An open batch cannot be ended without the risk of committing half of it.
+        if self._torn or not self.replies.at_rest:
+            self.discard(Reason.UNUSABLE)
+        elif not self.at_rest:
+            return
+        elif self.replies.status != IDLE:
+            self.run(b"ROLLBACK", self._tidied)
+        elif self._reset_due:
+            self._reset_due = False
+            self.run(b"DISCARD ALL", self._tidied)
+        else:
+            self._reclaiming = False
+            self.release()
+
+    def _tidied(self, errand: Errand) -> None:
+        if errand.failure is None:
+            self._reclaim()
+        else:
+            self.discard(Reason.UNUSABLE)
+
+    def _lose(self, error: PgError) -> None:
+        if not self.alive:
+            return
+        log.warning("lost a connection to %s: %s", self._login.address, error)
+        borrower, errand = self.borrower, self.errand
+        told = (self.scanner.fatal != b"" and errand is None) or self.scanner.half_sent
+        self.alive = False
+        self.borrower = None
+        self.errand = None
+        self._torn = True
+        if self.slot.state is State.PINGING:
+            self.link.abort()
+        else:
+            self.discard(Reason.LOST)
+        if borrower is not None:
+            borrower.server_lost(b"" if told else error.fatal())
+        elif errand is not None:
+            errand.failure = error
+            errand.then(errand)

@@ -1,0 +1,1 @@
+"""What pgweir knows of each client and server connection. No I/O."""

@@ -1,0 +1,395 @@
+"""Making a client's prepared statements exist on whichever connection it has.
+
+A client's Parse always reaches a server, under a name of pgweir's, so its errors and its shape are
+the real ones. On another connection the statement is found by its text, or else parsed again and
+described; if its shape has changed, it is refused before it runs, as PostgreSQL would refuse it.
+
+Tables change as soon as a request is sent, and are put right if it fails. Within one batch that is
+safe, since a failure skips the rest. A later batch waits until those changes are acknowledged.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from pgweir.session.replies import HIDDEN, Note, Refusal, Substitute
+from pgweir.session.state import LEFTOVER, Backend, Session
+from pgweir.session.statements import (
+    MAX_NAME,
+    MAX_STATEMENT_BYTES,
+    MAX_STATEMENTS,
+    NEVER_PREPARED,
+    Prepared,
+    Shape,
+    Statement,
+    fresh_name,
+)
+from pgweir.sql.sieve import shape_may_vary
+from pgweir.wire import backend as be
+from pgweir.wire import errors
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import PgError, own_error
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, Scanner, int32, message, string_end
+
+MAX_UNNAMED: Final = 16 << 20  # a larger unnamed statement streams through, and is not kept
+NO_DATA_MESSAGE: Final = message(be.NO_DATA, b"")
+CLOSE_NOTHING: Final = fe.close_statement(NEVER_PREPARED)
+MUST_FAIL: Final = fe.describe_statement(NEVER_PREPARED)
+SHAPE_CHANGED: Final = PgError(
+    errors.FEATURE_NOT_SUPPORTED,
+    b"cached plan must not change result type",
+    b"RRevalidateCachedQuery\0",  # drivers look for this routine, and then prepare again
+)
+TOO_MANY: Final = own_error(
+    errors.LIMIT_EXCEEDED,
+    f"a client may keep {MAX_STATEMENTS} prepared statements, of {MAX_STATEMENT_BYTES >> 20} MiB in all",
+    "Close the statements that are no longer needed.",
+)
+NOT_KEPT: Final = own_error(
+    errors.LIMIT_EXCEEDED,
+    f"an unnamed statement of over {MAX_UNNAMED >> 20} MiB lasts only until the end of its first transaction",
+    "Parse it again, or give it a name.",
+)
+
+
+class Translator:
+    """Each public method handles one message for a `Scanner`, and returns the verdict."""
+
+    def __init__(self, session: Session, out: Scanner) -> None:
+        self.session = session
+        self.out = out
+        self.batch = 0
+        self.bound: Statement | None = None  # by the latest Bind
+        self.unacknowledged = 0  # changes to the named statements
+        self._changed_in = -1
+        self._unnamed: Statement | None = None  # as last sent
+        self._unnamed_in = -1
+        self._unnamed_replayed = False
+        self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
+
+    def read(self, data: bytes, start: int, name_end: int, end: int) -> Statement:
+        """The statement in a whole Parse."""
+        session = self.session
+        suspect = session.commons.sieve.catches(data, name_end + 1, end)
+        if name_end == start + HEADER:
+            return Statement(b"", data[name_end + 1 : end], suspect)
+        statement = Statement(_name(data, start + HEADER, name_end), data[name_end + 1 : end], suspect)
+        statement.share(session.context)
+        return statement
+
+    def will_keep(self, data: bytes, start: int, end: int) -> bool:
+        """Whether this Parse is within the limits, and so is worth buffering."""
+        if data[start + HEADER] == 0:
+            return end - start <= MAX_UNNAMED
+        return self.session.statements.has_room(end - start)
+
+    def parse(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+        name_end = string_end(data, start + HEADER, min(end, len(data)))
+        if name_end == start + HEADER:
+            kept = end - start <= MAX_UNNAMED
+            self._send_unnamed(backend, self.read(data, start, name_end, end) if kept else Statement(b"", b"", True))
+            self.session.unkept = not kept
+            return PASS
+        if self._unsure():
+            return self.wait(backend)
+        table = self.session.statements
+        if not table.has_room(end - start):
+            return self.refuse(backend, TOO_MANY)
+        statement = self.read(data, start, name_end, end)
+        if statement.name in table.by_name:
+            # PostgreSQL parses first, so a mistake in the text is reported ahead of the name.
+            scratch = fresh_name()
+            self.send(backend, fe.parse(scratch, statement.definition), HIDDEN)
+            self.send(backend, fe.close_statement(scratch), HIDDEN)
+            text = b'prepared statement "%b" already exists' % data[start + HEADER : name_end]
+            return self.refuse(backend, PgError(errors.DUPLICATE_STATEMENT, text))
+        table.add(statement)
+        self._prepare(backend, statement, replay=False)
+        return DROP
+
+    def bind(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+        limit = min(end, len(data))
+        name_start = string_end(data, start + HEADER, limit) + 1
+        name_end = string_end(data, name_start, limit)
+        self._unnamed_portal = name_end == start + HEADER + 1
+        if name_start == name_end:
+            verdict = self._restore_unnamed(backend)
+            if verdict == PASS:
+                self.session.unkept = False
+                backend.replies.push(fe.BIND)
+            return verdict
+        if self._unsure():
+            return self.wait(backend)
+        statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
+        if statement is None:
+            return self.refuse(backend, _missing(data[name_start:name_end]))
+        entry = self._find(backend, statement)
+        if entry is None:
+            return self._after_miss(backend, statement)
+        self.bound = statement
+        length = end - start - 1 + len(entry.name) - (name_end - name_start)
+        self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
+        backend.replies.push(fe.BIND)
+        return PASS
+
+    def describe(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+        name_start = start + HEADER + 1
+        name_end = string_end(data, name_start, end)
+        if data[start + HEADER] != fe.STATEMENT:
+            bound = self.bound
+            learning = bound is not None and not bound.rows and self._unnamed_portal and name_start == name_end
+            backend.replies.push(fe.DESCRIBE, Described(bound, None, False) if learning else None)
+            return PASS
+        if name_start == name_end:
+            verdict = self._restore_unnamed(backend)
+            if verdict == PASS:
+                backend.replies.push(fe.DESCRIBE, Described(self.bound, None, False))
+                self.bound = None
+            return verdict
+        if self._unsure():
+            return self.wait(backend)
+        statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
+        if statement is None:
+            return self.refuse(backend, _missing(data[name_start:name_end]))
+        if statement.rows == NO_DATA_MESSAGE:  # PostgreSQL answers this from memory, even in a failed transaction
+            self.send(backend, CLOSE_NOTHING, Substitute(statement.parameters + statement.rows))
+            return DROP
+        entry = self._find(backend, statement)
+        if entry is None:
+            return self._after_miss(backend, statement)
+        self.send(backend, fe.describe_statement(entry.name), None)
+        return DROP
+
+    def close(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+        name_start = start + HEADER + 1
+        name_end = string_end(data, name_start, end)
+        if data[start + HEADER] != fe.STATEMENT:
+            backend.replies.push(fe.CLOSE)
+            return PASS
+        if name_start == name_end:
+            self._send_unnamed(backend, None)
+            return PASS
+        if self._unsure():
+            return self.wait(backend)
+        statement = self.session.statements.remove(_name(data, name_start, name_end))
+        self.send(backend, CLOSE_NOTHING, None if statement is None else Closed(self, statement))
+        return DROP
+
+    def send(self, backend: Backend, request: bytes, note: Note | None) -> None:
+        self.out.insert(request)
+        backend.replies.push(request[0], note)
+
+    def refuse(self, backend: Backend, error: PgError) -> int:
+        self.send(backend, MUST_FAIL, Refusal(error))
+        return DROP
+
+    def wait(self, backend: Backend) -> int:
+        backend.replies.barrier = True
+        return STALL
+
+    def changing(self) -> None:
+        self.unacknowledged += 1
+        self._changed_in = self.batch
+
+    def _unsure(self) -> bool:
+        return self.unacknowledged > 0 and self._changed_in != self.batch
+
+    def _find(self, backend: Backend, statement: Statement) -> Prepared | None:
+        entry = backend.statements.use(statement.key)
+        if entry is None:
+            return None
+        if entry.rows and statement.rows:
+            usable = statement.matches(entry) or (
+                entry.parsed_for is statement and shape_may_vary(statement.definition)
+            )
+        else:
+            usable = entry.parsed_for is statement
+        if not usable:
+            return None
+        entry.alias = statement.name
+        return entry
+
+    def _after_miss(self, backend: Backend, statement: Statement) -> int:
+        entry = backend.statements.use(statement.key)
+        if entry is not None and entry.parsed_for is statement:
+            entry.parsed_for = None  # the next try looks again: the table may have been changed back
+            return self.refuse(backend, SHAPE_CHANGED)
+        if statement.context and statement.context != self.session.context:
+            statement.share(b"")
+        self._prepare(backend, statement, replay=True)
+        return self.wait(backend)
+
+    def _prepare(self, backend: Backend, statement: Statement, replay: bool) -> None:
+        entry = Prepared(statement)
+        cache = backend.statements
+        cache.add(entry)
+        for name in cache.doomed:
+            self.send(backend, fe.close_statement(name), Evicted(backend, name))
+        cache.doomed.clear()
+        self.send(backend, fe.parse(entry.name, _resolved(statement)), Parsed(self, backend, statement, entry, replay))
+        self.send(backend, fe.describe_statement(entry.name), Described(statement, entry, True))
+
+    def _send_unnamed(self, backend: Backend, statement: Statement | None) -> None:
+        self._unnamed = statement
+        self._unnamed_in = self.batch
+        self._unnamed_replayed = False
+        self.session.unkept = False
+        backend.replies.push(fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement))
+
+    def _restore_unnamed(self, backend: Backend) -> int:
+        """PASS once the server's unnamed statement is sure to be this client's, which is then `bound`."""
+        if self._unnamed_in == self.batch:
+            self.bound = self._unnamed
+            return PASS
+        if not backend.replies.quiet and (backend.unnamed is not self.session.unnamed or self._unnamed_differs()):
+            return self.wait(backend)
+        statement = self.session.unnamed
+        if statement is None:
+            return self.refuse(backend, PgError(errors.NO_SUCH_STATEMENT, b"unnamed prepared statement does not exist"))
+        if backend.unnamed is statement:
+            self.bound = statement
+            self._unnamed = statement
+            return PASS
+        if not statement.definition:
+            return self.refuse(backend, NOT_KEPT)
+        if self._unnamed_replayed and backend.unnamed is LEFTOVER:
+            self._unnamed_replayed = False
+            return self.refuse(backend, SHAPE_CHANGED)
+        self._unnamed_replayed = True
+        self.send(backend, fe.parse(b"", _resolved(statement)), HIDDEN)
+        self.send(backend, fe.describe_statement(b""), Restored(self, backend, statement))
+        return self.wait(backend)
+
+    def _unnamed_differs(self) -> bool:
+        return self._unnamed is not self.session.unnamed or self._unnamed is None
+
+    def unnamed_restored(self) -> None:
+        self._unnamed_replayed = False
+
+
+class Parsed(Note):
+    def __init__(
+        self, owner: Translator, backend: Backend, statement: Statement, entry: Prepared, replay: bool
+    ) -> None:
+        super().__init__(hidden=replay)
+        self._owner = owner
+        self._backend = backend
+        self._statement = statement
+        self._entry = entry
+        owner.changing()
+
+    def done(self) -> None:
+        self._owner.unacknowledged -= 1
+        self._owner.session.commons.known.add(self._statement)
+
+    def undo(self, skipped: bool) -> None:
+        self._owner.unacknowledged -= 1
+        self._backend.statements.forget(self._entry)
+        if not self.hidden:
+            self._owner.session.statements.remove(self._statement.name)
+
+
+class Closed(Note):
+    def __init__(self, owner: Translator, statement: Statement) -> None:
+        super().__init__(reads=False)
+        self._owner = owner
+        self._statement = statement
+        owner.changing()
+
+    def done(self) -> None:
+        self._owner.unacknowledged -= 1
+
+    def undo(self, skipped: bool) -> None:
+        self._owner.unacknowledged -= 1
+        self._owner.session.statements.add(self._statement)
+
+
+class Evicted(Note):
+    def __init__(self, backend: Backend, name: bytes) -> None:
+        super().__init__(hidden=True)
+        self._backend = backend
+        self._name = name
+
+    def undo(self, skipped: bool) -> None:
+        self._backend.statements.doomed.append(self._name)
+
+
+class Described(Note):
+    """Learns a shape. A statement keeps the first that it is given: that is what its client was told."""
+
+    def __init__(self, statement: Shape | None, entry: Shape | None, hidden: bool) -> None:
+        super().__init__(hidden)
+        self._statement = statement
+        self._entry = entry
+
+    def reply(self, kind: int, message: bytes) -> bytes:
+        _learn(self._statement, kind, message)
+        _learn(self._entry, kind, message)
+        return b"" if self.hidden else message
+
+
+class Unnamed(Note):
+    def __init__(self, session: Session, backend: Backend, statement: Statement | None) -> None:
+        super().__init__(reads=False)
+        self._session = session
+        self._backend = backend
+        self._statement = statement
+
+    def done(self) -> None:
+        self._session.unnamed = self._statement
+        self._backend.unnamed = self._statement
+
+    def undo(self, skipped: bool) -> None:
+        self._session.unkept = False
+        if not skipped:  # PostgreSQL drops the old one before it parses the new
+            self._session.unnamed = None
+            self._backend.unnamed = LEFTOVER
+
+
+class Restored(Note):
+    def __init__(self, owner: Translator, backend: Backend, statement: Statement) -> None:
+        super().__init__(hidden=True)
+        self._owner = owner
+        self._backend = backend
+        self._statement = statement
+        self._shape = Shape()
+        backend.unnamed = LEFTOVER
+
+    def reply(self, kind: int, message: bytes) -> bytes:
+        _learn(self._shape, kind, message)
+        return b""
+
+    def done(self) -> None:
+        statement = self._statement
+        if not statement.rows or statement.matches(self._shape) or shape_may_vary(statement.definition):
+            self._backend.unnamed = statement
+            self._owner.unnamed_restored()
+
+    def undo(self, skipped: bool) -> None:
+        self._owner.unnamed_restored()
+
+
+def _learn(shape: Shape | None, kind: int, description: bytes) -> None:
+    if shape is not None:
+        if kind == be.PARAMETER_DESCRIPTION:
+            shape.parameters = shape.parameters or description
+        else:
+            shape.rows = shape.rows or description
+
+
+def _resolved(statement: Statement) -> bytes:
+    """Its definition with the parameter types that the client was told, since it encodes values for those."""
+    if not statement.parameters:
+        return statement.definition
+    return statement.definition[: statement.definition.index(0) + 1] + statement.parameters[HEADER:]
+
+
+def _name(data: bytes, start: int, end: int) -> bytes:
+    return data[start : min(end, start + MAX_NAME)]
+
+
+def _missing(name: bytes) -> PgError:
+    # Drivers look for this routine, and then prepare again.
+    return PgError(
+        errors.NO_SUCH_STATEMENT, b'prepared statement "%b" does not exist' % name, b"RFetchPreparedStatement\0"
+    )

@@ -1,0 +1,172 @@
+"""The replies that a server connection still owes.
+
+Every request that is written to a server is pushed here, and popped by its last reply. A request
+that pgweir added or changed carries a `Note`, which edits its replies and keeps or undoes what the
+request was meant to do.
+
+After an error in the extended protocol the server skips everything up to Sync, so the queue does
+too. If that Sync has not been sent yet, the queue is `skipping`, and requests are not sent at all.
+
+During copy-in the server ignores Sync, but only until the COPY fails, and nothing says how far it
+had read by then. Such Syncs are `doubtful`. If the COPY fails, a probe counts how many were answered.
+"""
+
+from typing import Final
+
+from pgweir.wire import frontend
+from pgweir.wire.backend import IDLE
+from pgweir.wire.errors import PgError
+from pgweir.wire.framing import ProtocolError
+
+NOTHING: Final = 0
+PROBE: Final = 1
+SPARE: Final = 64  # entries kept allocated between transactions
+
+
+class Note:
+    def __init__(self, hidden: bool = False, reads: bool = True) -> None:
+        self.hidden = hidden  # pgweir sent the request, so the client sees no reply but an error
+        self.reads = reads  # `reply` is called with each reply but rows
+
+    def reply(self, kind: int, message: bytes) -> bytes:
+        """What the client gets in place of `message`."""
+        return b"" if self.hidden else message
+
+    def row(self, message: bytes) -> None:
+        """Called only on a hidden note."""
+
+    def error(self, message: bytes) -> bytes:
+        return message
+
+    def done(self) -> None:
+        pass
+
+    def undo(self, skipped: bool) -> None:
+        """The request failed, or was `skipped` because an earlier one did."""
+
+
+HIDDEN: Final = Note(hidden=True)
+
+
+class Substitute(Note):
+    """Rides on a harmless request, so that an invented reply keeps its place and is skipped like any other."""
+
+    def __init__(self, replacement: bytes) -> None:
+        super().__init__()
+        self._replacement = replacement
+
+    def reply(self, kind: int, message: bytes) -> bytes:
+        return self._replacement
+
+
+class Refusal(Note):
+    """Rides on a request that must fail. The server has to see a failure, or it would commit half a batch."""
+
+    def __init__(self, reason: PgError) -> None:
+        super().__init__(hidden=True)
+        self._reason = reason
+
+    def error(self, message: bytes) -> bytes:
+        return self._reason.response()
+
+
+class Replies:
+    def __init__(self) -> None:
+        self.kind = NOTHING  # of the oldest request
+        self.note: Note | None = None
+        self.status = IDLE
+        self.synced = True  # the last reply was ReadyForQuery
+        self.flushed = True  # the server will send all that it owes without further prompting
+        self.skipping = False
+        self.barrier = False  # hold the client's next request until `quiet`
+        self.copy_in = False
+        self.copy_ends = 0  # CopyDone and CopyFail that are sent, and whose COPY has not ended
+        self.doubtful = 0
+        self.probing = False
+        self.probe_due = False  # the probe is in the queue, and has yet to be written
+        self._kinds: list[int] = []
+        self._notes: list[Note | None] = []
+        self._first = 0
+        self._end = 0
+
+    @property
+    def at_rest(self) -> bool:
+        """Nothing is owed and no batch is open, though a transaction may be."""
+        return self.kind == NOTHING and self.synced and not self.skipping
+
+    @property
+    def quiet(self) -> bool:
+        """Nothing more will arrive until the client sends something."""
+        return self.kind == NOTHING or (self.copy_in and self.copy_ends == 0)
+
+    def push(self, kind: int, note: Note | None = None) -> None:
+        self.flushed = kind == frontend.SYNC or kind == frontend.QUERY or kind == frontend.FUNCTION_CALL
+        if self.kind == NOTHING:
+            self.kind = kind
+            self.note = note
+            return
+        if self._end == len(self._kinds):
+            self._kinds.append(kind)
+            self._notes.append(note)
+        else:
+            self._kinds[self._end] = kind
+            self._notes[self._end] = note
+        self._end += 1
+
+    def pop(self) -> None:
+        note = self.note
+        self._advance()
+        if note is not None:
+            note.done()
+
+    def fail_batch(self) -> None:
+        """The oldest request failed: drop it and what the server will skip."""
+        notes = []
+        while self.kind != NOTHING and self.kind != frontend.SYNC:
+            notes.append(self.note)
+            self._advance()
+        self.synced = False
+        self.skipping = self.kind == NOTHING
+        for index in range(len(notes) - 1, -1, -1):
+            note = notes[index]
+            if note is not None:
+                note.undo(index > 0)
+
+    def begin_copy_in(self) -> None:
+        self.copy_in = True
+        for index in range(self._first, self._end):
+            if self._kinds[index] != frontend.SYNC:
+                raise ProtocolError("unexpected message during COPY from stdin")
+            self._notes[index] = None
+            self.doubtful += 1
+        self._first = self._end = 0
+
+    def end_copy_in(self, failed: bool) -> None:
+        if failed and self.doubtful:
+            self.skipping = False
+            self.probing = self.probe_due = self.barrier = True
+            self.push(PROBE)
+            self.flushed = True
+        self.copy_in = False
+        self.copy_ends = max(self.copy_ends - 1, 0)
+        self.doubtful = 0
+
+    def _advance(self) -> None:
+        first = self._first
+        if first == self._end:
+            self.kind = NOTHING
+            self.note = None
+            self.copy_ends = 0
+            return
+        self.kind = self._kinds[first]
+        self.note = self._notes[first]
+        self._notes[first] = None
+        first += 1
+        if first > SPARE and first * 2 >= self._end:
+            del self._kinds[:first]
+            del self._notes[:first]
+            self._end -= first
+            first = 0
+        elif first == self._end:
+            first = self._end = 0
+        self._first = first

@@ -1,0 +1,240 @@
+"""What becomes of each message that a client sends."""
+
+from enum import Enum
+from typing import Final
+
+from mypy_extensions import trait
+
+from pgweir.session.prepared import CLOSE_NOTHING, Translator
+from pgweir.session.replies import NOTHING
+from pgweir.session.state import Backend, Session
+from pgweir.wire import backend as be
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import CONNECTION_FAILURE, own_error
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message, string_end
+
+SMALL_MESSAGE: Final = 10_000 + 1  # PostgreSQL's PQ_SMALL_MESSAGE_LIMIT, and the type byte
+LARGE_QUERY: Final = 1 << 20  # a longer simple query streams through
+PROBE_MESSAGES: Final = fe.SYNC_MESSAGE + CLOSE_NOTHING + fe.SYNC_MESSAGE
+PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
+
+
+@trait
+class Host:
+    """What the scanner needs of the client's connection."""
+
+    def borrow(self) -> Backend | None:
+        """A connection that is ready for this client. If there is none, scan again when there is."""
+        raise NotImplementedError
+
+    def must_queue(self) -> bool:
+        """Whether a connection can come only from another client."""
+        raise NotImplementedError
+
+    def should_yield(self) -> bool:
+        """Whether the client has had its connection for long, and the pool wants it back."""
+        raise NotImplementedError
+
+    def answer(self, replies: bytes) -> None:
+        raise NotImplementedError
+
+
+class Refused(Enum):
+    """How far the client is through a request that never reached a server."""
+
+    NO = 0
+    STARTING = 1
+    UNTIL_SYNC = 2
+    ENDED = 3  # its last message is being dropped
+    FOLLOWED = 4  # more was sent behind it, in the belief that it would run
+
+
+class RequestScanner(Scanner):
+    def __init__(self, session: Session, host: Host) -> None:
+        super().__init__()
+        self.session = session
+        self.backend: Backend | None = None
+        self.held_up = False  # the client may not go on for now, with or without a server
+        self.refused = Refused.NO
+        self.terminated = False
+        self._host = host
+        self._translator = Translator(session, self)
+        self._between_batches = True
+        self._answered_parse = False
+        self._suspect_portals: set[bytes] = set()
+
+    def handle(self, kind: int, data: bytes, start: int, end: int) -> int:
+        _check_length(kind, end - start)
+        if end > len(data) and kind != fe.COPY_DATA and len(data) - start < SMALL_MESSAGE:
+            return self.need(min(end - start, SMALL_MESSAGE))
+        if self.held_up:
+            return STALL
+        if self.refused is not Refused.NO and self._drops_refused(kind):
+            return DROP
+        backend = self.backend
+        if backend is not None and backend.replies.probe_due:
+            self.insert(self.take_probe(backend))
+        if kind == fe.COPY_DATA or kind == fe.COPY_DONE or kind == fe.COPY_FAIL or kind == fe.FLUSH:
+            return DROP if backend is None else self._unanswered(backend, kind)
+        if backend is not None:
+            verdict = self._admit(backend, kind)
+            if verdict != PASS:
+                return self._flushing(backend, verdict)
+        if kind == fe.TERMINATE:
+            self.terminated = True
+            return STALL
+        if end > len(data) and self._wanted_whole(kind, data, start, end):
+            return self.need(end - start)
+        if backend is None:
+            if self._answers_alone(kind, data, start, end):
+                return DROP
+            backend = self._host.borrow()
+            if backend is None:
+                return STALL
+        return self._flushing(backend, self._request(backend, kind, data, start, end))
+
+    def take_probe(self, backend: Backend) -> bytes:
+        backend.replies.probe_due = False
+        return PROBE_MESSAGES
+
+    def finish_refusal(self, more_on_its_way: bool) -> None:
+        """Call between messages, when all that has been received is scanned."""
+        if self.refused is Refused.ENDED:
+            self._host.answer(be.READY_AND_IDLE)
+        if self.refused is Refused.ENDED or self.refused is Refused.FOLLOWED:
+            self.refused = Refused.FOLLOWED if more_on_its_way else Refused.NO
+
+    def detach(self) -> None:
+        self.backend = None
+        self.session.tainted = False
+        self._translator.bound = None
+        if self._suspect_portals:
+            self._suspect_portals.clear()
+
+    def _request(self, backend: Backend, kind: int, data: bytes, start: int, end: int) -> int:
+        replies = backend.replies
+        translator = self._translator
+        self._between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
+        if self._between_batches:
+            translator.batch += 1
+            replies.skipping = False
+            if replies.copy_in:
+                replies.doubtful += 1
+                return PASS
+            if kind == fe.QUERY and (end > len(data) or self.session.commons.sieve.catches(data, start + HEADER, end)):
+                self._suspect(backend)
+            replies.push(kind)
+            return PASS
+        if kind == fe.BIND:
+            verdict = translator.bind(backend, data, start, end)
+            bound = translator.bound
+            if verdict == PASS and bound is not None and bound.suspect:
+                self._suspect_portals.add(_portal(data, start, end))
+            return verdict
+        if kind == fe.EXECUTE:
+            if self._suspect_portals and _portal(data, start, end) in self._suspect_portals:
+                self._suspect_portals.remove(_portal(data, start, end))
+                self._suspect(backend)
+            replies.push(kind)
+            return PASS
+        if kind == fe.PARSE:
+            return translator.parse(backend, data, start, end)
+        if kind == fe.DESCRIBE:
+            return translator.describe(backend, data, start, end)
+        return translator.close(backend, data, start, end)
+
+    def _suspect(self, backend: Backend) -> None:
+        self.session.tainted = True
+        backend.settings = None
+        backend.replies.barrier = True  # it may deallocate statements that the next request counts on
+
+    def _admit(self, backend: Backend, kind: int) -> int:
+        """PASS if the server can be sent a request now."""
+        replies = backend.replies
+        if replies.kind != NOTHING:
+            if kind == fe.SYNC:
+                return STALL if replies.copy_ends or replies.probing else PASS
+            # A client that never stops pipelining would never give its connection back.
+            if kind == fe.TERMINATE or (
+                self._between_batches and replies.status == be.IDLE and self._host.should_yield()
+            ):
+                replies.barrier = True
+            if not replies.quiet:
+                if replies.barrier:
+                    return STALL
+            elif kind != fe.TERMINATE:
+                raise ProtocolError(f"unexpected message type {chr(kind)!r} during COPY from stdin")
+        replies.barrier = False
+        return DROP if replies.skipping and kind != fe.SYNC and kind != fe.TERMINATE else PASS
+
+    def _flushing(self, backend: Backend, verdict: int) -> int:
+        """The server sends nothing until it is asked to, so a wait for its replies begins with Flush."""
+        if verdict == STALL and not backend.replies.flushed:
+            backend.replies.flushed = True
+            self.insert(fe.FLUSH_MESSAGE)
+        return verdict
+
+    def _unanswered(self, backend: Backend, kind: int) -> int:
+        replies = backend.replies
+        if replies.kind == NOTHING:
+            return DROP
+        if kind == fe.COPY_DONE or kind == fe.COPY_FAIL:
+            replies.copy_ends += 1
+            replies.barrier = True
+            replies.flushed = False  # a Flush or Sync that came during the COPY was ignored
+        return PASS
+
+    def _wanted_whole(self, kind: int, data: bytes, start: int, end: int) -> bool:
+        if kind == fe.QUERY:
+            return end - start <= LARGE_QUERY
+        return kind == fe.PARSE and self._translator.will_keep(data, start, end)
+
+    def _answers_alone(self, kind: int, data: bytes, start: int, end: int) -> bool:
+        if kind == fe.SYNC:
+            self._host.answer(PARSED_AND_IDLE if self._answered_parse else be.READY_AND_IDLE)
+            self._answered_parse = False
+            return True
+        if kind != fe.PARSE or data[start + HEADER] == 0 or data[end : end + HEADER] != fe.SYNC_MESSAGE:
+            return False
+        # One thread may drive many clients, and block on this Parse while its others hold every connection.
+        if not self._host.must_queue() or not self._translator.will_keep(data, start, end):
+            return False
+        statement = self._translator.read(data, start, string_end(data, start + HEADER, end), end)
+        if statement.name in self.session.statements.by_name or not self.session.commons.known.has(statement):
+            return False
+        self.session.statements.add(statement)
+        self._answered_parse = True
+        return True
+
+    def _drops_refused(self, kind: int) -> bool:
+        if self.refused is Refused.ENDED:
+            self.finish_refusal(True)
+        if kind == fe.TERMINATE:
+            return False
+        if self.refused is Refused.FOLLOWED:
+            if kind in (fe.SYNC, fe.FLUSH, fe.COPY_DATA, fe.COPY_DONE, fe.COPY_FAIL):
+                return False
+            # If the refused request was BEGIN, these would commit one by one.
+            raise own_error(CONNECTION_FAILURE, "a request was refused, so those pipelined behind it cannot run")
+        simple = self.refused is Refused.STARTING and (kind == fe.QUERY or kind == fe.FUNCTION_CALL)
+        self.refused = Refused.ENDED if simple or kind == fe.SYNC else Refused.UNTIL_SYNC
+        return True
+
+
+def _check_length(kind: int, size: int) -> None:
+    if kind == fe.BIND or kind == fe.PARSE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
+        valid = size > HEADER
+    elif kind == fe.EXECUTE or kind == fe.DESCRIBE or kind == fe.CLOSE or kind == fe.COPY_FAIL:
+        valid = HEADER < size <= SMALL_MESSAGE
+    elif kind == fe.SYNC or kind == fe.FLUSH or kind == fe.COPY_DONE or kind == fe.TERMINATE:
+        valid = size == HEADER
+    elif kind == fe.COPY_DATA:
+        valid = True
+    else:
+        raise ProtocolError(f"invalid frontend message type {kind}")
+    if not valid:
+        raise ProtocolError("invalid message length")
+
+
+def _portal(data: bytes, start: int, end: int) -> bytes:
+    return data[start + HEADER : string_end(data, start + HEADER, min(end, len(data)))]

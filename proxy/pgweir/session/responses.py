@@ -1,0 +1,188 @@
+"""Matching a server's messages to the requests that they answer."""
+
+import re
+from typing import Final
+
+from pgweir.session.replies import HIDDEN, NOTHING, PROBE, Note
+from pgweir.session.settings import reported_of
+from pgweir.session.state import Backend, Session
+from pgweir.session.statements import PREFIX
+from pgweir.wire import backend as be
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import NO_SUCH_STATEMENT, PgError, is_fatal
+from pgweir.wire.framing import DROP, HEADER, PASS, ProtocolError, Scanner, message
+
+LARGE_ERROR: Final = 1 << 16  # an error can quote a whole value, so past this it streams
+_OWN_NAME: Final = re.compile(PREFIX + rb"\d+")
+
+
+class ResponseScanner(Scanner):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self.backend = backend
+        self.replies = backend.replies
+        self.session: Session | None = None  # whose requests are being answered; None during pgweir's own
+        self.fatal = b""  # the server's last words
+        self._worked = False
+        self._probe_answers = 0
+        self._probe_in_batch = False
+
+    def handle(self, kind: int, data: bytes, start: int, end: int) -> int:
+        replies = self.replies
+        request = replies.kind
+        note = replies.note
+        if kind == be.DATA_ROW or kind == be.COPY_DATA:
+            if request != fe.EXECUTE and request != fe.QUERY:
+                raise _unexpected(kind)
+            if note is None or not note.hidden:
+                return PASS
+        elif kind == be.NOTICE_RESPONSE:
+            return DROP if note is not None and note.hidden else PASS
+        elif kind == be.FUNCTION_CALL_RESPONSE and request == fe.FUNCTION_CALL:
+            return PASS
+        elif kind == be.ERROR_RESPONSE:
+            return self._error(data, start, end)
+        if end > len(data):
+            return self.need(end - start)
+        if kind == be.PARAMETER_STATUS:
+            return self._parameter_status(data[start + HEADER : end])
+        if kind == be.NOTIFICATION_RESPONSE:
+            return PASS
+        if request == PROBE:
+            return self._probe(kind, data[end - 1])
+        last = self._is_last(kind, request)
+        if kind == be.READY_FOR_QUERY:
+            self._ready(request, data[end - 1])
+        elif kind == be.COMMAND_COMPLETE:
+            self._command_complete(data, start + HEADER, end)
+        verdict = PASS if note is None or not note.reads else self._consult(note, kind, data[start:end], end)
+        if last:
+            replies.synced = kind == be.READY_FOR_QUERY
+            replies.pop()
+        return verdict
+
+    def _is_last(self, kind: int, request: int) -> bool:
+        """Whether this reply ends the request. One that cannot belong to it means that the count is lost."""
+        if kind == be.READY_FOR_QUERY:
+            if request == fe.SYNC or request == fe.QUERY or request == fe.FUNCTION_CALL:
+                return True
+        elif request == fe.EXECUTE or request == fe.QUERY:
+            if kind == be.COMMAND_COMPLETE or kind == be.EMPTY_QUERY_RESPONSE or kind == be.PORTAL_SUSPENDED:
+                self._worked = True
+                return request == fe.EXECUTE
+            if kind == be.COPY_IN_RESPONSE:
+                self.replies.begin_copy_in()
+                return False
+            if kind in (be.ROW_DESCRIPTION, be.DATA_ROW, be.COPY_OUT_RESPONSE, be.COPY_DATA, be.COPY_DONE):
+                return False
+        elif request == fe.DESCRIBE:
+            if kind == be.ROW_DESCRIPTION or kind == be.NO_DATA or kind == be.PARAMETER_DESCRIPTION:
+                return kind != be.PARAMETER_DESCRIPTION
+        elif (
+            (request == fe.PARSE and kind == be.PARSE_COMPLETE)
+            or (request == fe.BIND and kind == be.BIND_COMPLETE)
+            or (request == fe.CLOSE and kind == be.CLOSE_COMPLETE)
+        ):
+            return True
+        raise _unexpected(kind)
+
+    def _consult(self, note: Note, kind: int, reply: bytes, end: int) -> int:
+        if kind == be.DATA_ROW:
+            note.row(reply)
+            return DROP
+        return self._swap(reply, note.reply(kind, reply), end)
+
+    def _swap(self, original: bytes, replacement: bytes, end: int) -> int:
+        if replacement is not original:
+            self.replace_start(end, replacement)
+        return PASS
+
+    def _ready(self, request: int, status: int) -> None:
+        self.replies.status = status
+        session = self.session
+        if request == fe.QUERY:  # a simple query destroys the unnamed statement
+            self.backend.unnamed = None
+            if session is not None:
+                session.unnamed = None
+                session.unkept = False
+        if status == be.IDLE:
+            if session is not None and (self._worked or request == fe.FUNCTION_CALL):
+                session.commons.transactions += 1
+            self._worked = False
+
+    def _command_complete(self, data: bytes, start: int, end: int) -> None:
+        if self.replies.copy_in:
+            self.replies.end_copy_in(False)
+        # Of all tags, only SET, RESET, DISCARD and DEALLOCATE matter here.
+        if end - start < 4 or not (data[start] == ord("D") or data[start + 2] in (ord("T"), ord("S"))):
+            return
+        tag = data[start : end - 1]
+        session = self.session
+        if tag == b"DEALLOCATE ALL" or tag == b"DISCARD ALL":
+            self.backend.statements.clear()
+            if session is not None:
+                session.statements.clear()
+        if tag == b"SET" or tag == b"RESET" or tag == b"DISCARD ALL":
+            self.backend.settings = None
+
+    def _parameter_status(self, body: bytes) -> int:
+        name, value = be.read_parameter_status(body)
+        self.backend.reported = reported_of({**self.backend.reported, name: value})
+        if self.session is None:
+            return DROP
+        self.session.reported = self.backend.reported
+        return PASS
+
+    def _error(self, data: bytes, start: int, end: int) -> int:
+        replies = self.replies
+        request = replies.kind
+        note = replies.note
+        wanted = end - start if note is not None else min(end - start, LARGE_ERROR)
+        if start + wanted > len(data):
+            return self.need(wanted)
+        error = data[start : start + wanted]
+        if request == NOTHING or request == PROBE or is_fatal(error):
+            self.fatal = error
+            return PASS
+        if start + wanted == end:
+            self._swap(error, self._reword(error if note is None else note.error(error)), end)
+        self._worked = True
+        extended = request != fe.QUERY and request != fe.FUNCTION_CALL and request != fe.SYNC
+        if extended:
+            replies.fail_batch()
+        if replies.copy_in:
+            self._probe_in_batch = extended
+            replies.end_copy_in(True)
+        return PASS
+
+    def _reword(self, error: bytes) -> bytes:
+        """Give statements the names that the client knows them by."""
+        if PREFIX not in error:
+            return error
+        cache = self.backend.statements
+        body = _OWN_NAME.sub(lambda found: cache.alias_of(found[0]), error[HEADER:])
+        if PgError.read(body).code == NO_SUCH_STATEMENT:
+            cache.evict_all()  # something deallocated them unseen
+        return message(be.ERROR_RESPONSE, body)
+
+    def _probe(self, kind: int, status: int) -> int:
+        """The probe is Sync, Close, Sync. Each ReadyForQuery ahead of its own two is the client's."""
+        replies = self.replies
+        if kind == be.READY_FOR_QUERY:
+            self._ready(fe.SYNC, status)
+            self._probe_answers += 1
+            return DROP
+        if kind != be.CLOSE_COMPLETE:
+            raise _unexpected(kind)
+        self.insert(message(be.READY_FOR_QUERY, bytes([replies.status])) * (self._probe_answers - 1))
+        # If none of the client's Syncs was answered, then for the client the failed batch is still open.
+        replies.skipping = self._probe_in_batch and self._probe_answers == 1
+        replies.probing = False
+        self._probe_answers = 0
+        replies.pop()
+        replies.push(fe.SYNC, HIDDEN)
+        return DROP
+
+
+def _unexpected(kind: int) -> ProtocolError:
+    return ProtocolError(f"the server sent a message of type {chr(kind)!r} out of turn")

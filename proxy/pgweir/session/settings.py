@@ -1,0 +1,54 @@
+"""Sets of run-time settings, interned so that "does this connection match?" is one comparison."""
+
+import hashlib
+from functools import lru_cache
+from typing import Final
+
+from pgweir.sql.quoting import literal
+from pgweir.wire.startup import Pairs, write_pairs
+
+INTERNED: Final = 4096  # past this, equal sets may be distinct objects, which costs time but is not wrong
+
+# These change what a statement's text means, so a statement is shared only where they agree.
+PARSE_SETTINGS: Final = frozenset(
+    b"array_nulls backslash_quote client_encoding datestyle intervalstyle lc_monetary role row_security search_path "
+    b"session_authorization standard_conforming_strings timezone timezone_abbreviations transform_null_equals "
+    b"xmloption".split()
+)
+
+# RESET ALL leaves the first two alone. The role comes second, since the first statement clears it.
+RESET_SETTINGS: Final = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL"
+
+Reported = dict[bytes, bytes]  # what ParameterStatus has said; shared, so never changed in place
+
+
+class Settings:
+    """The values that differ from those that a server connection started with, by lower-case name."""
+
+    def __init__(self, pairs: Pairs) -> None:
+        self.pairs = pairs
+        parsing = write_pairs(tuple(pair for pair in pairs if pair[0] in PARSE_SETTINGS))
+        self.context = hashlib.blake2b(parsing, digest_size=16).digest()
+        calls = [b"pg_catalog.set_config(%b,%b,false)" % (literal(name), literal(value)) for name, value in pairs]
+        self.sql = RESET_SETTINGS + (b";SELECT " + b",".join(calls) if calls else b"")
+
+
+def settings_of(values: dict[bytes, bytes]) -> Settings:
+    return _intern_settings(tuple(sorted(values.items()))) if values else NO_SETTINGS
+
+
+def reported_of(values: Reported) -> Reported:
+    return _intern_reported(tuple(sorted(values.items())))
+
+
+@lru_cache(maxsize=INTERNED)
+def _intern_settings(pairs: Pairs) -> Settings:
+    return Settings(pairs)
+
+
+@lru_cache(maxsize=INTERNED)
+def _intern_reported(pairs: Pairs) -> Reported:
+    return dict(pairs)
+
+
+NO_SETTINGS: Final = Settings(())

@@ -1,0 +1,151 @@
+"""Prepared statements: as a client knows them, and as a server connection holds them."""
+
+import itertools
+import secrets
+from typing import Final
+
+from pgweir.wire.backend import read_columns
+
+MAX_NAME: Final = 63  # PostgreSQL compares no more of a name than this
+MAX_STATEMENTS: Final = 100_000  # per client
+MAX_STATEMENT_BYTES: Final = 128 << 20  # per client
+MAX_CACHED_BYTES: Final = 16 << 20  # per server connection
+MAX_KNOWN: Final = 4096  # per pool
+
+# Random, so that no name of a client's can be mistaken for one of these.
+PREFIX: Final = b"pgweir_" + secrets.token_hex(4).encode() + b"_"
+NEVER_PREPARED: Final = PREFIX + b"none"
+_serials: Final = itertools.count(1)
+
+
+def fresh_name() -> bytes:
+    return PREFIX + b"%d" % next(_serials)
+
+
+class Shape:
+    """What Describe said of a statement. Either part is empty until it is known."""
+
+    def __init__(self) -> None:
+        self.parameters = b""  # the whole ParameterDescription
+        self.rows = b""  # the whole RowDescription or NoData
+
+    def matches(self, other: "Shape") -> bool:
+        if self.parameters and self.parameters != other.parameters:
+            return False
+        return self.rows == other.rows or read_columns(self.rows) == read_columns(other.rows)
+
+
+class Statement(Shape):
+    def __init__(self, name: bytes, definition: bytes, suspect: bool) -> None:
+        super().__init__()
+        self.name = name
+        self.definition = definition  # as in Parse; empty if it was too large to keep
+        self.suspect = suspect  # running it may change the session
+        self.context = b""  # the settings that it was parsed under; empty if it must not be shared
+        self.key = b""
+
+    def share(self, context: bytes) -> None:
+        self.context = context
+        self.key = context + self.definition if context else fresh_name()
+
+
+class StatementTable:
+    """One client's named statements."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[bytes, Statement] = {}
+        self._bytes = 0
+
+    def has_room(self, size: int) -> bool:
+        return len(self.by_name) < MAX_STATEMENTS and self._bytes + size <= MAX_STATEMENT_BYTES
+
+    def add(self, statement: Statement) -> None:
+        self.by_name[statement.name] = statement
+        self._bytes += len(statement.definition)
+
+    def remove(self, name: bytes) -> Statement | None:
+        statement = self.by_name.pop(name, None)
+        if statement is not None:
+            self._bytes -= len(statement.definition)
+        return statement
+
+    def clear(self) -> None:
+        self.by_name.clear()
+        self._bytes = 0
+
+
+class Prepared(Shape):
+    def __init__(self, statement: Statement) -> None:
+        super().__init__()
+        self.name = fresh_name()
+        self.key = statement.key
+        self.size = len(statement.definition)
+        self.parsed_for: Statement | None = statement
+        self.alias = statement.name  # what its latest user calls it
+
+
+class StatementCache:
+    """The statements on one server connection, least recently used first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.doomed: list[bytes] = []  # still on the server, and to be closed with the next Parse
+        self._capacity = capacity
+        self._by_key: dict[bytes, Prepared] = {}
+        self._bytes = 0
+
+    def use(self, key: bytes) -> Prepared | None:
+        entry = self._by_key.pop(key, None)
+        if entry is not None:
+            self._by_key[key] = entry
+        return entry
+
+    def add(self, entry: Prepared) -> None:
+        outdated = self._by_key.get(entry.key)
+        if outdated is not None:
+            self.evict(outdated)
+        while self._by_key and (len(self._by_key) >= self._capacity or self._bytes + entry.size > MAX_CACHED_BYTES):
+            self.evict(next(iter(self._by_key.values())))
+        self._by_key[entry.key] = entry
+        self._bytes += entry.size
+
+    def evict(self, entry: Prepared) -> None:
+        if self.forget(entry):
+            self.doomed.append(entry.name)
+
+    def forget(self, entry: Prepared) -> bool:
+        if self._by_key.get(entry.key) is not entry:
+            return False
+        del self._by_key[entry.key]
+        self._bytes -= entry.size
+        return True
+
+    def evict_all(self) -> None:
+        for entry in list(self._by_key.values()):
+            self.evict(entry)
+
+    def clear(self) -> None:
+        self._by_key.clear()
+        self.doomed.clear()
+        self._bytes = 0
+
+    def alias_of(self, name: bytes) -> bytes:
+        for entry in self._by_key.values():
+            if entry.name == name:
+                return entry.alias
+        return name
+
+
+class KnownTexts:
+    """The statements that a pool's server has lately accepted."""
+
+    def __init__(self) -> None:
+        self._hashes: dict[int, None] = {}
+
+    def add(self, statement: Statement) -> None:
+        self._hashes.pop(hash(statement.key), None)
+        self._hashes[hash(statement.key)] = None
+        if len(self._hashes) > MAX_KNOWN:
+            del self._hashes[next(iter(self._hashes))]
+
+    def has(self, statement: Statement) -> bool:
+        return hash(statement.key) in self._hashes

@@ -1,0 +1,64 @@
+"""The one fast look that every statement gets."""
+
+import re
+from typing import Final
+
+from mypy_extensions import i64
+
+WORDS: Final = frozenset([b"set_config", b"reset", b"discard", b"deallocate"])
+_BUCKETS: Final = 1 << 14
+_SEMICOLON: Final = 59
+# Each byte's lower-case form if it can be part of a word, and zero if not.
+_FOLDED: Final = re.sub(rb"[^a-z0-9_\x80-\xff]", b"\0", bytes(range(256)).lower())
+_VARYING: Final = re.compile(rb"\s*(fetch|execute)\b", re.IGNORECASE)
+
+
+class Sieve:
+    """Says whether a text has a word that may change the session, in a string or a comment or not."""
+
+    def __init__(self, words: frozenset[bytes]) -> None:
+        self._words = words
+        buckets = bytearray(_BUCKETS)
+        for word in words | {b"set"}:
+            bucket = 0
+            for byte in word:
+                bucket = (bucket * 31 + byte) % _BUCKETS
+            buckets[bucket] = 1
+        self._buckets = bytes(buckets)
+
+    def catches(self, data: bytes, start: i64, end: i64) -> bool:
+        """The text runs from `start` to its terminator, which lies before `end`."""
+        folded = _FOLDED
+        buckets = self._buckets
+        bucket: i64 = 0
+        word = start
+        opening = True  # a statement may begin here, so SET is not UPDATE's
+        doubt = False  # a comment may hide where statements begin
+        at = start
+        while at < end:
+            byte: i64 = data[at]
+            letter: i64 = folded[byte]
+            at += 1
+            if letter:
+                bucket = (bucket * 31 + letter) & (_BUCKETS - 1)
+                continue
+            if at - word > 1:
+                if buckets[bucket]:
+                    found = data[word : at - 1].lower()
+                    if found in self._words or (found == b"set" and (opening or doubt)):
+                        return True
+                opening = False
+                bucket = 0
+            if byte == 0:
+                break
+            if byte == _SEMICOLON:
+                opening = True
+            elif opening and byte > 32:
+                doubt = True
+            word = at
+        return False
+
+
+def shape_may_vary(text: bytes) -> bool:
+    """FETCH and EXECUTE return whatever their cursor or statement does at the time."""
+    return _VARYING.match(text) is not None

@@ -1,0 +1,1 @@
+"""PostgreSQL's message formats and framing. No I/O."""

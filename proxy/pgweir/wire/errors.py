@@ -1,0 +1,57 @@
+"""ErrorResponse, as an exception that can be read from the wire and written to it."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from pgweir.wire.backend import ERROR_RESPONSE
+from pgweir.wire.framing import message
+
+CONNECTION_FAILURE: Final = "08006"
+PROTOCOL_VIOLATION: Final = "08P01"
+FEATURE_NOT_SUPPORTED: Final = "0A000"
+NO_SUCH_STATEMENT: Final = "26000"
+INVALID_AUTHORIZATION: Final = "28000"
+INVALID_PASSWORD: Final = "28P01"
+NO_SUCH_DATABASE: Final = "3D000"
+DUPLICATE_STATEMENT: Final = "42P05"
+TOO_MANY_CONNECTIONS: Final = "53300"
+LIMIT_EXCEEDED: Final = "54000"
+QUERY_CANCELED: Final = "57014"
+ADMIN_SHUTDOWN: Final = "57P01"
+
+
+class PgError(Exception):
+    """Texts stay bytes, since they are in whatever encoding the session uses."""
+
+    def __init__(self, code: str, text: bytes, extra: bytes = b"") -> None:
+        super().__init__(f"{text.decode(errors='replace')} (SQLSTATE {code})")
+        self.code = code
+        self.text = text
+        self.extra = extra  # further fields, such as detail and hint, as they are on the wire
+
+    @staticmethod
+    def read(body: bytes) -> PgError:
+        fields = {field[:1]: field[1:] for field in body.split(b"\0") if field}
+        extra = b"".join(key + value + b"\0" for key, value in fields.items() if key not in b"SVCM")
+        return PgError(fields.get(b"C", b"").decode("latin-1"), fields.get(b"M", b""), extra)
+
+    def response(self, severity: bytes = b"ERROR") -> bytes:
+        code = self.code.encode("latin-1")
+        return message(ERROR_RESPONSE, b"S%b\0V%b\0C%b\0M%b\0%b\0" % (severity, severity, code, self.text, self.extra))
+
+    def fatal(self) -> bytes:
+        return self.response(b"FATAL")
+
+
+def own_error(code: str, text: str, hint: str = "") -> PgError:
+    """An error of pgweir's own. It is plain ASCII, which every client encoding can read."""
+    return PgError(code, printable("pgweir: " + text), b"H" + printable(hint) + b"\0" if hint else b"")
+
+
+def printable(text: str) -> bytes:
+    return text.encode("unicode_escape")
+
+
+def is_fatal(response: bytes) -> bool:
+    return b"\0VFATAL\0" in response or b"\0VPANIC\0" in response

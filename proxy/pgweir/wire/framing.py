@@ -1,0 +1,136 @@
+"""Finding messages in a byte stream, and passing them on in runs."""
+
+from typing import Final
+
+from librt.strings import read_i32_be
+from mypy_extensions import mypyc_attr
+
+HEADER: Final = 5  # a type byte and a length
+MAX_LENGTH: Final = 0x3FFFFFFF  # PostgreSQL's own limit: one allocation
+
+# What `Scanner.handle` may decide about a message.
+PASS: Final = 0  # forward it, streaming whatever part has not arrived
+DROP: Final = 1  # leave it out, likewise
+MORE: Final = 2  # come back when more of it has arrived; say so with `Scanner.need`
+STALL: Final = 3  # come back at the next scan, and touch nothing behind it until then
+
+
+class ProtocolError(Exception):
+    """The peer broke the protocol, so its connection cannot go on."""
+
+
+def int32(value: int) -> bytes:
+    return value.to_bytes(4, "big")
+
+
+def message(kind: int, body: bytes) -> bytes:
+    return bytes([kind]) + int32(len(body) + 4) + body
+
+
+def string_end(data: bytes, start: int, limit: int) -> int:
+    """The position of the terminator of the string at `start`."""
+    at = start
+    while at < limit:
+        if data[at] == 0:
+            return at
+        at += 1
+    raise ProtocolError("invalid string in message")
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Scanner:
+    """Shows each message's start to `handle`, and returns the bytes to forward.
+
+    Input that nobody edits comes back as the very same object. Nothing is allocated on the word of a
+    length field: only bytes that have arrived are held.
+    """
+
+    def __init__(self) -> None:
+        self.stalled = False
+        self.backlog = 0  # bytes held for a later scan
+        self._held: list[bytes] = []
+        self._needed = 0  # the backlog at which another scan is worth it
+        self._rest = 0  # bytes still to come of a message that is streaming
+        self._dropping = False
+        self._data = b""
+        self._at = 0  # the start of the message being handled
+        self._run = 0  # the start of the input that is neither in `_parts` nor left out
+        self._parts: list[bytes] = []
+
+    def handle(self, kind: int, data: bytes, start: int, end: int) -> int:
+        """Decide about the message at data[start:end]. `end` may lie past the end of `data`."""
+        raise NotImplementedError
+
+    @property
+    def half_sent(self) -> bool:
+        """Part of a message has been forwarded, so nothing else may be written after it."""
+        return self._rest > 0 and not self._dropping
+
+    @property
+    def mid_message(self) -> bool:
+        return self._rest > 0 or self.backlog > 0
+
+    def need(self, size: int) -> int:
+        """For `handle`: wait until `size` bytes of this message are here."""
+        self._needed = size
+        return MORE
+
+    def insert(self, data: bytes) -> None:
+        """For `handle`: forward `data` ahead of this message."""
+        self._cut(self._at, self._at)
+        self._parts.append(data)
+
+    def replace_start(self, upto: int, data: bytes) -> None:
+        """For `handle`: forward `data` in place of this message's bytes before position `upto`."""
+        self._cut(self._at, upto)
+        self._parts.append(data)
+
+    def held(self) -> bytes:
+        return b"".join(self._held)
+
+    def scan(self, data: bytes) -> bytes:
+        if self.backlog:
+            if data:
+                self._held.append(data)
+                self.backlog += len(data)
+            if self.backlog < self._needed:
+                return b""
+            data = self._held.pop() if len(self._held) == 1 else b"".join(self._held)
+            self._held.clear()
+            self.backlog = 0
+        size = len(data)
+        self.stalled = False
+        self._needed = 0
+        self._data = data
+        at = self._rest
+        self._run = at if self._dropping else 0
+        while size - at >= HEADER:
+            length = int(read_i32_be(data, at + 1))
+            if length < 4 or length > MAX_LENGTH:
+                raise ProtocolError("invalid message length")
+            end = at + 1 + length
+            self._at = at
+            verdict = self.handle(data[at], data, at, end)
+            if verdict == DROP:
+                self._cut(at, end)
+            elif verdict != PASS:
+                self.stalled = verdict == STALL
+                break
+            self._dropping = verdict == DROP
+            at = end
+        self._data = b""
+        self._rest = at - size if at > size else 0
+        if at < size:
+            self._held.append(data[at:])
+            self.backlog = size - at
+        if not self._parts:
+            return data if self._run == 0 and at >= size else data[self._run : at]
+        self._parts.append(data[self._run : at])
+        output = b"".join(self._parts)
+        self._parts.clear()
+        return output
+
+    def _cut(self, start: int, end: int) -> None:
+        if self._run < start:
+            self._parts.append(self._data[self._run : start])
+        self._run = end

@@ -1,0 +1,78 @@
+"""The packets that open a connection. They have a length but no type byte."""
+
+import re
+from dataclasses import dataclass
+from typing import Final
+
+from pgweir.wire.backend import NEGOTIATE_PROTOCOL_VERSION
+from pgweir.wire.framing import ProtocolError, int32, message
+
+PROTOCOL_3_0: Final = 3 << 16
+CANCEL_REQUEST: Final = 80877102
+SSL_REQUEST: Final = 80877103
+GSSENC_REQUEST: Final = 80877104
+MAX_PACKET: Final = 10_000  # PostgreSQL's MAX_STARTUP_PACKET_LENGTH
+
+Pairs = tuple[tuple[bytes, bytes], ...]
+
+_WORD: Final = re.compile(rb"(?:\\.|[^\s\\])+", re.DOTALL)
+_ESCAPE: Final = re.compile(rb"\\(.)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class StartupMessage:
+    user: bytes
+    database: bytes
+    replication: bool
+    parameters: Pairs  # run-time settings, and `options`
+    extensions: tuple[bytes, ...]  # the names of `_pq_.` options
+
+
+def read_pairs(body: bytes) -> Pairs:
+    words = body.split(b"\0")
+    if len(words) % 2 or words[-2:] != [b"", b""] or not all(words[:-2:2]):
+        raise ProtocolError("invalid startup packet layout")
+    return tuple(zip(words[:-2:2], words[1:-2:2], strict=True))
+
+
+def write_pairs(pairs: Pairs) -> bytes:
+    return b"".join(name + b"\0" + value + b"\0" for name, value in pairs) + b"\0"
+
+
+def read_startup(body: bytes) -> StartupMessage:
+    """`body` is what follows the protocol version."""
+    pairs = read_pairs(body)
+    named = dict(pairs)
+    user = named.get(b"user", b"")
+    extensions = tuple(name for name, _ in pairs if name.startswith(b"_pq_."))
+    others = {b"user", b"database", b"replication", *extensions}
+    return StartupMessage(
+        user=user,
+        database=named.get(b"database") or user,
+        replication=named.get(b"replication", b"0").lower() not in (b"0", b"off", b"false", b"f", b"no", b"n"),
+        parameters=tuple(pair for pair in pairs if pair[0] not in others),
+        extensions=extensions,
+    )
+
+
+def read_options(options: bytes) -> Pairs | None:
+    """The settings in an `options` parameter, or None if it holds anything but `-c` and `--` switches."""
+    words = iter([_ESCAPE.sub(rb"\1", word) for word in _WORD.findall(options)])
+    settings = []
+    for word in words:
+        if word[:2] not in (b"-c", b"--"):
+            return None
+        name, equals, value = (next(words, b"") if word == b"-c" else word[2:]).partition(b"=")
+        if not equals:
+            return None
+        settings.append((name.replace(b"-", b"_"), value))
+    return tuple(settings)
+
+
+def packet(code: int, body: bytes) -> bytes:
+    return int32(len(body) + 8) + int32(code) + body
+
+
+def negotiate_version(extensions: tuple[bytes, ...]) -> bytes:
+    names = b"".join(name + b"\0" for name in extensions)
+    return message(NEGOTIATE_PROTOCOL_VERSION, int32(PROTOCOL_3_0) + int32(len(extensions)) + names)
