@@ -12,8 +12,9 @@ HOT = [
     "cluster/driver.py",
     "cluster/trial.py",
     "net/link.py",
+    "net/poller.py",
+    "net/socket_link.py",
     "net/stream.py",
-    "net/transport.py",
     "pool/*.py",
     "server/connection.py",
     "server/errand.py",
@@ -31,4 +32,4 @@ else:
 
     paths = [str(path) for pattern in HOT for path in sorted(Path("proxy/pgweir").glob(pattern))]
     paths = [path for path in paths if not path.endswith("__init__.py")]
-    setup(ext_modules=mypycify(paths, group_name="pgweir.native", opt_level="2", debug_level="0"))
+    setup(ext_modules=mypycify(paths, group_name="pgweir.native", opt_level="3", debug_level="0"))

@@ -2,75 +2,128 @@
 
 import asyncio
 import errno
+import logging
 import os
 import socket
 from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any, Final
 
 from pgweir.config.address import Address
 from pgweir.net.stream import Stream
 from pgweir.net.tasks import spawn
 
-BACKLOG = 4096
+log: Final = logging.getLogger("pgweir")
+
+BACKLOG: Final = 4096
+ACCEPT_BATCH: Final = 32  # so that a rush of logins does not hold up the relay
+ACCEPT_PAUSE: Final = 0.5
+NEXT_ADDRESS_AFTER: Final = 3.0  # seconds, where a name has more addresses to try
 # A silent peer is given up after about two minutes, so that it cannot hold a connection for hours.
-KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+KEEPALIVE: Final = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
 
 async def dial(address: Address) -> tuple[Stream, Address]:
     """Look the host up and connect. Also returns the address that answered."""
-    loop = asyncio.get_running_loop()
-    stream = Stream()
     if address.is_unix:
-        await loop.create_unix_connection(stream.link.as_protocol, address.socket_path)
-        return stream, address
-    transport, _ = await loop.create_connection(stream.link.as_protocol, address.host, address.port)
-    _keep_alive(transport.get_extra_info("socket"))
-    peer = transport.get_extra_info("peername")
-    return stream, Address(peer[0], peer[1]) if peer else address
+        return await _connect(socket.AF_UNIX, address.socket_path), address
+    *others, last = await _look_up(address)
+    for family, place in others:
+        try:
+            async with asyncio.timeout(NEXT_ADDRESS_AFTER):
+                return await _connect(family, place), Address(*place[:2])
+        except OSError:
+            continue
+    return await _connect(*last), Address(*last[1][:2])
+
+
+async def _look_up(address: Address) -> list[tuple[int, Any]]:
+    found = await asyncio.get_running_loop().getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys((family, place) for family, _, _, _, place in found))
+
+
+async def _connect(family: int, place: Any) -> Stream:
+    sock = socket.socket(family)
+    try:
+        _tune(sock)
+        await asyncio.get_running_loop().sock_connect(sock, place)
+    except BaseException:
+        sock.close()
+        raise
+    return Stream(sock)
 
 
 class Listener:
     def __init__(self, address: Address, serve: Callable[[Stream], Coroutine[None, None, None]]) -> None:
         self.address = address
         self._serve = serve
-        self._server: asyncio.Server | None = None
+        self._sockets: list[socket.socket] = []
+        self._loop = asyncio.get_running_loop()
 
     async def open(self) -> None:
-        loop = asyncio.get_running_loop()
         if self.address.is_unix:
             path = self.address.socket_path
-            _refuse_if_in_use(path)
-            self._server = await loop.create_unix_server(self._accept, path, backlog=BACKLOG)
+            _remove_stale(path)
+            self._listen(socket.AF_UNIX, path)
             Path(path).chmod(0o777)  # as PostgreSQL does: the directory and the login decide who gets in
-        else:
-            self._server = await loop.create_server(self._accept, self.address.host, self.address.port, backlog=BACKLOG)
-            for listening in self._server.sockets:
-                _keep_alive(listening)  # accepted sockets inherit it
-            self.address = Address(self.address.host, self._server.sockets[0].getsockname()[1])
+            return
+        places = await _look_up(self.address)
+        for index, (family, place) in enumerate(places):
+            try:
+                self._listen(family, (place[0], self.address.port, *place[2:]))
+            except OSError as error:
+                # "localhost" often has an IPv6 address on a machine that has no IPv6.
+                unusable = error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+                if not unusable or (index == len(places) - 1 and not self._sockets):
+                    raise
+            else:
+                self.address = Address(self.address.host, self._sockets[0].getsockname()[1])
 
     def close(self) -> None:
-        if self._server is not None:
-            self._server.close()
-            if self.address.is_unix:
-                Path(self.address.socket_path).unlink(missing_ok=True)
+        for sock in self._sockets:
+            self._loop.remove_reader(sock.fileno())
+            sock.close()
+        if self.address.is_unix:
+            Path(self.address.socket_path).unlink(missing_ok=True)
 
-    def _accept(self) -> asyncio.Protocol:
-        def start() -> None:
-            spawn(self._serve(stream))
+    def _listen(self, family: int, place: Any) -> None:
+        sock = socket.create_server(place, family=family, backlog=BACKLOG)
+        sock.setblocking(False)
+        self._sockets.append(sock)
+        self._resume(sock)
 
-        stream = Stream(start)
-        return stream.link.as_protocol()
+    def _resume(self, listening: socket.socket) -> None:
+        if listening.fileno() >= 0:
+            self._loop.add_reader(listening.fileno(), self._accept, listening)
+
+    def _accept(self, listening: socket.socket) -> None:
+        for _ in range(ACCEPT_BATCH):
+            try:
+                sock, _ = listening.accept()
+                _tune(sock)
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:  # out of file descriptors, most likely
+                log.warning("cannot accept a connection on %s: %s", self.address, error.strerror)
+                self._loop.remove_reader(listening.fileno())
+                self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
+                return
+            spawn(self._serve(Stream(sock)))
 
 
-def _keep_alive(sock: socket.socket) -> None:
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in KEEPALIVE.items():
-        if hasattr(socket, name):
-            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+def _tune(sock: socket.socket) -> None:
+    sock.setblocking(False)
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in KEEPALIVE.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def _refuse_if_in_use(path: str) -> None:
-    """asyncio replaces an existing socket file even when a live server is behind it."""
+def _remove_stale(path: str) -> None:
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(path) == 0:
             raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+    if Path(path).is_socket():
+        Path(path).unlink()

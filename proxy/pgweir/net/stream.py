@@ -1,18 +1,19 @@
 """Reading a link from a coroutine, for the exchanges that come before the relay."""
 
 import asyncio
-from collections.abc import Callable
+import socket
 from typing import Final
 
 from pgweir.net.link import Receiver
-from pgweir.net.transport import TransportLink
+from pgweir.net.poller import poller_of
+from pgweir.net.socket_link import SocketLink
 
 READ_AHEAD: Final = 1 << 16  # more than any login message
 
 
 class Stream(Receiver):
-    def __init__(self, on_connect: Callable[[], None] | None = None) -> None:
-        self.link = TransportLink(self, on_connect)
+    def __init__(self, sock: socket.socket) -> None:
+        self.link = SocketLink(sock, poller_of(asyncio.get_running_loop()), self)
         self.ended = asyncio.Event()
         self._buffer = b""
         self._changed = asyncio.Event()

@@ -12,6 +12,8 @@ from __future__ import annotations
 
 from typing import Final
 
+from mypy_extensions import i64
+
 from pgweir.session.replies import HIDDEN, Note, Refusal, Substitute
 from pgweir.session.state import LEFTOVER, Backend, Session
 from pgweir.session.statements import (
@@ -58,16 +60,16 @@ class Translator:
     def __init__(self, session: Session, out: Scanner) -> None:
         self.session = session
         self.out = out
-        self.batch = 0
+        self.batch: i64 = 0
         self.bound: Statement | None = None  # by the latest Bind
-        self.unacknowledged = 0  # changes to the named statements
-        self._changed_in = -1
+        self.unacknowledged: i64 = 0  # changes to the named statements
+        self._changed_in: i64 = -1
         self._unnamed: Statement | None = None  # as last sent
-        self._unnamed_in = -1
+        self._unnamed_in: i64 = -1
         self._unnamed_replayed = False
         self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
 
-    def read(self, data: bytes, start: int, name_end: int, end: int) -> Statement:
+    def read(self, data: bytes, start: i64, name_end: i64, end: i64) -> Statement:
         """The statement in a whole Parse."""
         session = self.session
         suspect = session.commons.sieve.catches(data, name_end + 1, end)
@@ -77,13 +79,13 @@ class Translator:
         statement.share(session.context)
         return statement
 
-    def will_keep(self, data: bytes, start: int, end: int) -> bool:
+    def will_keep(self, data: bytes, start: i64, end: i64) -> bool:
         """Whether this Parse is within the limits, and so is worth buffering."""
         if data[start + HEADER] == 0:
             return end - start <= MAX_UNNAMED
         return self.session.statements.has_room(end - start)
 
-    def parse(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+    def parse(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
         name_end = string_end(data, start + HEADER, min(end, len(data)))
         if name_end == start + HEADER:
             kept = end - start <= MAX_UNNAMED
@@ -107,7 +109,7 @@ class Translator:
         self._prepare(backend, statement, replay=False)
         return DROP
 
-    def bind(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+    def bind(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
         limit = min(end, len(data))
         name_start = string_end(data, start + HEADER, limit) + 1
         name_end = string_end(data, name_start, limit)
@@ -132,7 +134,7 @@ class Translator:
         backend.replies.push(fe.BIND)
         return PASS
 
-    def describe(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+    def describe(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
         name_start = start + HEADER + 1
         name_end = string_end(data, name_start, end)
         if data[start + HEADER] != fe.STATEMENT:
@@ -160,7 +162,7 @@ class Translator:
         self.send(backend, fe.describe_statement(entry.name), None)
         return DROP
 
-    def close(self, backend: Backend, data: bytes, start: int, end: int) -> int:
+    def close(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
         name_start = start + HEADER + 1
         name_end = string_end(data, name_start, end)
         if data[start + HEADER] != fe.STATEMENT:
@@ -179,11 +181,11 @@ class Translator:
         self.out.insert(request)
         backend.replies.push(request[0], note)
 
-    def refuse(self, backend: Backend, error: PgError) -> int:
+    def refuse(self, backend: Backend, error: PgError) -> i64:
         self.send(backend, MUST_FAIL, Refusal(error))
         return DROP
 
-    def wait(self, backend: Backend) -> int:
+    def wait(self, backend: Backend) -> i64:
         backend.replies.barrier = True
         return STALL
 
@@ -209,7 +211,7 @@ class Translator:
         entry.alias = statement.name
         return entry
 
-    def _after_miss(self, backend: Backend, statement: Statement) -> int:
+    def _after_miss(self, backend: Backend, statement: Statement) -> i64:
         entry = backend.statements.use(statement.key)
         if entry is not None and entry.parsed_for is statement:
             entry.parsed_for = None  # the next try looks again: the table may have been changed back
@@ -236,7 +238,7 @@ class Translator:
         self.session.unkept = False
         backend.replies.push(fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement))
 
-    def _restore_unnamed(self, backend: Backend) -> int:
+    def _restore_unnamed(self, backend: Backend) -> i64:
         """PASS once the server's unnamed statement is sure to be this client's, which is then `bound`."""
         if self._unnamed_in == self.batch:
             self.bound = self._unnamed
@@ -322,7 +324,7 @@ class Described(Note):
         self._statement = statement
         self._entry = entry
 
-    def reply(self, kind: int, message: bytes) -> bytes:
+    def reply(self, kind: i64, message: bytes) -> bytes:
         _learn(self._statement, kind, message)
         _learn(self._entry, kind, message)
         return b"" if self.hidden else message
@@ -355,7 +357,7 @@ class Restored(Note):
         self._shape = Shape()
         backend.unnamed = LEFTOVER
 
-    def reply(self, kind: int, message: bytes) -> bytes:
+    def reply(self, kind: i64, message: bytes) -> bytes:
         _learn(self._shape, kind, message)
         return b""
 
@@ -369,7 +371,7 @@ class Restored(Note):
         self._owner.unnamed_restored()
 
 
-def _learn(shape: Shape | None, kind: int, description: bytes) -> None:
+def _learn(shape: Shape | None, kind: i64, description: bytes) -> None:
     if shape is not None:
         if kind == be.PARAMETER_DESCRIPTION:
             shape.parameters = shape.parameters or description
@@ -384,7 +386,7 @@ def _resolved(statement: Statement) -> bytes:
     return statement.definition[: statement.definition.index(0) + 1] + statement.parameters[HEADER:]
 
 
-def _name(data: bytes, start: int, end: int) -> bytes:
+def _name(data: bytes, start: i64, end: i64) -> bytes:
     return data[start : min(end, start + MAX_NAME)]
 
 

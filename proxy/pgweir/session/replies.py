@@ -13,6 +13,8 @@ had read by then. Such Syncs are `doubtful`. If the COPY fails, a probe counts h
 
 from typing import Final
 
+from mypy_extensions import i64
+
 from pgweir.wire import frontend
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import PgError
@@ -28,7 +30,7 @@ class Note:
         self.hidden = hidden  # pgweir sent the request, so the client sees no reply but an error
         self.reads = reads  # `reply` is called with each reply but rows
 
-    def reply(self, kind: int, message: bytes) -> bytes:
+    def reply(self, kind: i64, message: bytes) -> bytes:
         """What the client gets in place of `message`."""
         return b"" if self.hidden else message
 
@@ -55,7 +57,7 @@ class Substitute(Note):
         super().__init__()
         self._replacement = replacement
 
-    def reply(self, kind: int, message: bytes) -> bytes:
+    def reply(self, kind: i64, message: bytes) -> bytes:
         return self._replacement
 
 
@@ -72,22 +74,22 @@ class Refusal(Note):
 
 class Replies:
     def __init__(self) -> None:
-        self.kind = NOTHING  # of the oldest request
+        self.kind: i64 = NOTHING  # of the oldest request
         self.note: Note | None = None
-        self.status = IDLE
+        self.status: i64 = IDLE
         self.synced = True  # the last reply was ReadyForQuery
         self.flushed = True  # the server will send all that it owes without further prompting
         self.skipping = False
         self.barrier = False  # hold the client's next request until `quiet`
         self.copy_in = False
-        self.copy_ends = 0  # CopyDone and CopyFail that are sent, and whose COPY has not ended
+        self.copy_ends: i64 = 0  # CopyDone and CopyFail that are sent, and whose COPY has not ended
         self.doubtful = 0
         self.probing = False
         self.probe_due = False  # the probe is in the queue, and has yet to be written
         self._kinds: list[int] = []
         self._notes: list[Note | None] = []
-        self._first = 0
-        self._end = 0
+        self._first: i64 = 0
+        self._end: i64 = 0
 
     @property
     def at_rest(self) -> bool:
@@ -99,7 +101,7 @@ class Replies:
         """Nothing more will arrive until the client sends something."""
         return self.kind == NOTHING or (self.copy_in and self.copy_ends == 0)
 
-    def push(self, kind: int, note: Note | None = None) -> None:
+    def push(self, kind: i64, note: Note | None = None) -> None:
         self.flushed = kind == frontend.SYNC or kind == frontend.QUERY or kind == frontend.FUNCTION_CALL
         if self.kind == NOTHING:
             self.kind = kind

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Final
 
-from mypy_extensions import trait
+from mypy_extensions import i64, trait
 
 from pgweir.session.prepared import CLOSE_NOTHING, Translator
 from pgweir.session.replies import NOTHING
@@ -63,7 +63,7 @@ class RequestScanner(Scanner):
         self._answered_parse = False
         self._suspect_portals: set[bytes] = set()
 
-    def handle(self, kind: int, data: bytes, start: int, end: int) -> int:
+    def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         _check_length(kind, end - start)
         if end > len(data) and kind != fe.COPY_DATA and len(data) - start < SMALL_MESSAGE:
             return self.need(min(end - start, SMALL_MESSAGE))
@@ -111,7 +111,7 @@ class RequestScanner(Scanner):
         if self._suspect_portals:
             self._suspect_portals.clear()
 
-    def _request(self, backend: Backend, kind: int, data: bytes, start: int, end: int) -> int:
+    def _request(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         replies = backend.replies
         translator = self._translator
         self._between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
@@ -148,7 +148,7 @@ class RequestScanner(Scanner):
         backend.settings = None
         backend.replies.barrier = True  # it may deallocate statements that the next request counts on
 
-    def _admit(self, backend: Backend, kind: int) -> int:
+    def _admit(self, backend: Backend, kind: i64) -> i64:
         """PASS if the server can be sent a request now."""
         replies = backend.replies
         if replies.kind != NOTHING:
@@ -167,14 +167,14 @@ class RequestScanner(Scanner):
         replies.barrier = False
         return DROP if replies.skipping and kind != fe.SYNC and kind != fe.TERMINATE else PASS
 
-    def _flushing(self, backend: Backend, verdict: int) -> int:
+    def _flushing(self, backend: Backend, verdict: i64) -> i64:
         """The server sends nothing until it is asked to, so a wait for its replies begins with Flush."""
         if verdict == STALL and not backend.replies.flushed:
             backend.replies.flushed = True
             self.insert(fe.FLUSH_MESSAGE)
         return verdict
 
-    def _unanswered(self, backend: Backend, kind: int) -> int:
+    def _unanswered(self, backend: Backend, kind: i64) -> i64:
         replies = backend.replies
         if replies.kind == NOTHING:
             return DROP
@@ -184,12 +184,12 @@ class RequestScanner(Scanner):
             replies.flushed = False  # a Flush or Sync that came during the COPY was ignored
         return PASS
 
-    def _wanted_whole(self, kind: int, data: bytes, start: int, end: int) -> bool:
+    def _wanted_whole(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
         if kind == fe.QUERY:
             return end - start <= LARGE_QUERY
         return kind == fe.PARSE and self._translator.will_keep(data, start, end)
 
-    def _answers_alone(self, kind: int, data: bytes, start: int, end: int) -> bool:
+    def _answers_alone(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
         if kind == fe.SYNC:
             self._host.answer(PARSED_AND_IDLE if self._answered_parse else be.READY_AND_IDLE)
             self._answered_parse = False
@@ -206,7 +206,7 @@ class RequestScanner(Scanner):
         self._answered_parse = True
         return True
 
-    def _drops_refused(self, kind: int) -> bool:
+    def _drops_refused(self, kind: i64) -> bool:
         if self.refused is Refused.ENDED:
             self.finish_refusal(True)
         if kind == fe.TERMINATE:
@@ -221,7 +221,7 @@ class RequestScanner(Scanner):
         return True
 
 
-def _check_length(kind: int, size: int) -> None:
+def _check_length(kind: i64, size: i64) -> None:
     if kind == fe.BIND or kind == fe.PARSE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
         valid = size > HEADER
     elif kind == fe.EXECUTE or kind == fe.DESCRIBE or kind == fe.CLOSE or kind == fe.COPY_FAIL:
@@ -236,5 +236,5 @@ def _check_length(kind: int, size: int) -> None:
         raise ProtocolError("invalid message length")
 
 
-def _portal(data: bytes, start: int, end: int) -> bytes:
+def _portal(data: bytes, start: i64, end: i64) -> bytes:
     return data[start + HEADER : string_end(data, start + HEADER, min(end, len(data)))]

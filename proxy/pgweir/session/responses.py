@@ -3,6 +3,8 @@
 import re
 from typing import Final
 
+from mypy_extensions import i64
+
 from pgweir.session.replies import HIDDEN, NOTHING, PROBE, Note
 from pgweir.session.settings import reported_of
 from pgweir.session.state import Backend, Session
@@ -27,7 +29,7 @@ class ResponseScanner(Scanner):
         self._probe_answers = 0
         self._probe_in_batch = False
 
-    def handle(self, kind: int, data: bytes, start: int, end: int) -> int:
+    def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         replies = self.replies
         request = replies.kind
         note = replies.note
@@ -61,7 +63,7 @@ class ResponseScanner(Scanner):
             replies.pop()
         return verdict
 
-    def _is_last(self, kind: int, request: int) -> bool:
+    def _is_last(self, kind: i64, request: i64) -> bool:
         """Whether this reply ends the request. One that cannot belong to it means that the count is lost."""
         if kind == be.READY_FOR_QUERY:
             if request == fe.SYNC or request == fe.QUERY or request == fe.FUNCTION_CALL:
@@ -86,18 +88,18 @@ class ResponseScanner(Scanner):
             return True
         raise _unexpected(kind)
 
-    def _consult(self, note: Note, kind: int, reply: bytes, end: int) -> int:
+    def _consult(self, note: Note, kind: i64, reply: bytes, end: i64) -> i64:
         if kind == be.DATA_ROW:
             note.row(reply)
             return DROP
         return self._swap(reply, note.reply(kind, reply), end)
 
-    def _swap(self, original: bytes, replacement: bytes, end: int) -> int:
+    def _swap(self, original: bytes, replacement: bytes, end: i64) -> i64:
         if replacement is not original:
             self.replace_start(end, replacement)
         return PASS
 
-    def _ready(self, request: int, status: int) -> None:
+    def _ready(self, request: i64, status: i64) -> None:
         self.replies.status = status
         session = self.session
         if request == fe.QUERY:  # a simple query destroys the unnamed statement
@@ -110,7 +112,7 @@ class ResponseScanner(Scanner):
                 session.commons.transactions += 1
             self._worked = False
 
-    def _command_complete(self, data: bytes, start: int, end: int) -> None:
+    def _command_complete(self, data: bytes, start: i64, end: i64) -> None:
         if self.replies.copy_in:
             self.replies.end_copy_in(False)
         # Of all tags, only SET, RESET, DISCARD and DEALLOCATE matter here.
@@ -125,7 +127,7 @@ class ResponseScanner(Scanner):
         if tag == b"SET" or tag == b"RESET" or tag == b"DISCARD ALL":
             self.backend.settings = None
 
-    def _parameter_status(self, body: bytes) -> int:
+    def _parameter_status(self, body: bytes) -> i64:
         name, value = be.read_parameter_status(body)
         self.backend.reported = reported_of({**self.backend.reported, name: value})
         if self.session is None:
@@ -133,7 +135,7 @@ class ResponseScanner(Scanner):
         self.session.reported = self.backend.reported
         return PASS
 
-    def _error(self, data: bytes, start: int, end: int) -> int:
+    def _error(self, data: bytes, start: i64, end: i64) -> i64:
         replies = self.replies
         request = replies.kind
         note = replies.note
@@ -165,7 +167,7 @@ class ResponseScanner(Scanner):
             cache.evict_all()  # something deallocated them unseen
         return message(be.ERROR_RESPONSE, body)
 
-    def _probe(self, kind: int, status: int) -> int:
+    def _probe(self, kind: i64, status: i64) -> i64:
         """The probe is Sync, Close, Sync. Each ReadyForQuery ahead of its own two is the client's."""
         replies = self.replies
         if kind == be.READY_FOR_QUERY:
@@ -184,5 +186,5 @@ class ResponseScanner(Scanner):
         return DROP
 
 
-def _unexpected(kind: int) -> ProtocolError:
+def _unexpected(kind: i64) -> ProtocolError:
     return ProtocolError(f"the server sent a message of type {chr(kind)!r} out of turn")

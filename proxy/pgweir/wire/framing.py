@@ -3,7 +3,7 @@
 from typing import Final
 
 from librt.strings import read_i32_be
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64
 
 HEADER: Final = 5  # a type byte and a length
 MAX_LENGTH: Final = 0x3FFFFFFF  # PostgreSQL's own limit: one allocation
@@ -23,11 +23,11 @@ def int32(value: int) -> bytes:
     return value.to_bytes(4, "big")
 
 
-def message(kind: int, body: bytes) -> bytes:
+def message(kind: i64, body: bytes) -> bytes:
     return bytes([kind]) + int32(len(body) + 4) + body
 
 
-def string_end(data: bytes, start: int, limit: int) -> int:
+def string_end(data: bytes, start: i64, limit: i64) -> i64:
     """The position of the terminator of the string at `start`."""
     at = start
     while at < limit:
@@ -37,7 +37,6 @@ def string_end(data: bytes, start: int, limit: int) -> int:
     raise ProtocolError("invalid string in message")
 
 
-@mypyc_attr(allow_interpreted_subclasses=True)
 class Scanner:
     """Shows each message's start to `handle`, and returns the bytes to forward.
 
@@ -47,17 +46,17 @@ class Scanner:
 
     def __init__(self) -> None:
         self.stalled = False
-        self.backlog = 0  # bytes held for a later scan
+        self.backlog: i64 = 0  # bytes held for a later scan
         self._held: list[bytes] = []
-        self._needed = 0  # the backlog at which another scan is worth it
-        self._rest = 0  # bytes still to come of a message that is streaming
+        self._needed: i64 = 0  # the backlog at which another scan is worth it
+        self._rest: i64 = 0  # bytes still to come of a message that is streaming
         self._dropping = False
         self._data = b""
-        self._at = 0  # the start of the message being handled
-        self._run = 0  # the start of the input that is neither in `_parts` nor left out
+        self._at: i64 = 0  # the start of the message being handled
+        self._run: i64 = 0  # the start of the input that is neither in `_parts` nor left out
         self._parts: list[bytes] = []
 
-    def handle(self, kind: int, data: bytes, start: int, end: int) -> int:
+    def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         """Decide about the message at data[start:end]. `end` may lie past the end of `data`."""
         raise NotImplementedError
 
@@ -70,7 +69,7 @@ class Scanner:
     def mid_message(self) -> bool:
         return self._rest > 0 or self.backlog > 0
 
-    def need(self, size: int) -> int:
+    def need(self, size: i64) -> i64:
         """For `handle`: wait until `size` bytes of this message are here."""
         self._needed = size
         return MORE
@@ -80,7 +79,7 @@ class Scanner:
         self._cut(self._at, self._at)
         self._parts.append(data)
 
-    def replace_start(self, upto: int, data: bytes) -> None:
+    def replace_start(self, upto: i64, data: bytes) -> None:
         """For `handle`: forward `data` in place of this message's bytes before position `upto`."""
         self._cut(self._at, upto)
         self._parts.append(data)
@@ -98,14 +97,14 @@ class Scanner:
             data = self._held.pop() if len(self._held) == 1 else b"".join(self._held)
             self._held.clear()
             self.backlog = 0
-        size = len(data)
+        size: i64 = len(data)
         self.stalled = False
         self._needed = 0
         self._data = data
         at = self._rest
         self._run = at if self._dropping else 0
         while size - at >= HEADER:
-            length = int(read_i32_be(data, at + 1))
+            length = i64(read_i32_be(data, at + 1))
             if length < 4 or length > MAX_LENGTH:
                 raise ProtocolError("invalid message length")
             end = at + 1 + length
@@ -123,14 +122,14 @@ class Scanner:
         if at < size:
             self._held.append(data[at:])
             self.backlog = size - at
-        if not self._parts:
+        if len(self._parts) == 0:
             return data if self._run == 0 and at >= size else data[self._run : at]
         self._parts.append(data[self._run : at])
         output = b"".join(self._parts)
         self._parts.clear()
         return output
 
-    def _cut(self, start: int, end: int) -> None:
+    def _cut(self, start: i64, end: i64) -> None:
         if self._run < start:
             self._parts.append(self._data[self._run : start])
         self._run = end

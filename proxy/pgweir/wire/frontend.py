@@ -1,26 +1,29 @@
-"""Messages that a client sends, under the names that PostgreSQL's manual gives them."""
+"""Messages that a client sends, under the names that PostgreSQL's manual gives them.
+
+The type bytes are written as numbers, which the compiler can put in line.
+"""
 
 from typing import Final
 
 from pgweir.wire.framing import message
 
-BIND: Final = ord("B")
-CLOSE: Final = ord("C")
-COPY_DATA: Final = ord("d")
-COPY_DONE: Final = ord("c")
-COPY_FAIL: Final = ord("f")
-DESCRIBE: Final = ord("D")
-EXECUTE: Final = ord("E")
-FLUSH: Final = ord("H")
-FUNCTION_CALL: Final = ord("F")
-PARSE: Final = ord("P")
-PASSWORD: Final = ord("p")
-QUERY: Final = ord("Q")
-SYNC: Final = ord("S")
-TERMINATE: Final = ord("X")
+BIND: Final = 0x42  # B
+CLOSE: Final = 0x43  # C
+COPY_DATA: Final = 0x64  # d
+COPY_DONE: Final = 0x63  # c
+COPY_FAIL: Final = 0x66  # f
+DESCRIBE: Final = 0x44  # D
+EXECUTE: Final = 0x45  # E
+FLUSH: Final = 0x48  # H
+FUNCTION_CALL: Final = 0x46  # F
+PARSE: Final = 0x50  # P
+PASSWORD: Final = 0x70  # p
+QUERY: Final = 0x51  # Q
+SYNC: Final = 0x53  # S
+TERMINATE: Final = 0x58  # X
 
 # The first byte of a Describe or Close that is about a statement, not a portal.
-STATEMENT: Final = ord("S")
+STATEMENT: Final = 0x53  # S
 
 FLUSH_MESSAGE: Final = message(FLUSH, b"")
 SYNC_MESSAGE: Final = message(SYNC, b"")

@@ -1,0 +1,142 @@
+"""A link over a non-blocking socket. It costs less per message than an asyncio transport does."""
+
+import contextlib
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Final
+
+from pgweir.net.link import Link, Receiver
+from pgweir.net.poller import READ, WRITE, Poller, Watcher
+
+CHUNK: Final = 1 << 16
+HIGH_WATER: Final = 1 << 16
+LINGER: Final = 10.0  # seconds that a peer gets to read our last words
+
+
+class SocketLink(Link, Watcher):
+    def __init__(self, sock: socket.socket, poller: Poller, receiver: Receiver) -> None:
+        super().__init__(receiver)
+        self._socket = sock
+        self._recv: Callable[[int], bytes] = sock.recv
+        self._send: Callable[[bytes | memoryview], int] = sock.send
+        self._poller = poller
+        self._events = 0
+        self._unsent: deque[memoryview] | None = None
+        self._unsent_bytes = 0
+        self._reading = True
+        self._writing = True
+        self._closing = False
+        self._closed = False
+        self._watch()
+
+    def ready(self, events: int) -> None:
+        if self._unsent is not None and events != READ:
+            self._flush(self._unsent)
+        if self._reading and events != WRITE:
+            try:
+                data = self._recv(CHUNK)
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            if data:
+                self.receiver.received(data)
+            else:
+                self._shut()
+                self._ended()  # at once, or a dead connection could be lent in the meantime
+
+    def write(self, data: bytes) -> None:
+        if not self._writing:
+            return
+        sent = 0
+        if self._unsent is None:
+            try:
+                sent = self._send(data)
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._writing = False  # the peer's last words may still be there to read
+                return
+            if sent == len(data):
+                return
+            self._unsent = deque()
+            self._watch()
+        self._unsent.append(memoryview(data)[sent:])
+        self._unsent_bytes += len(data) - sent
+        if self.writable and self._unsent_bytes > HIGH_WATER:
+            self.writable = False
+            self.receiver.writable_changed()
+
+    def set_reading(self, reading: bool) -> None:
+        if reading != self._reading and not self._closing:
+            self._reading = reading
+            self._watch()
+
+    def has_unread(self) -> bool:
+        try:
+            return self._socket.recv(1, socket.MSG_PEEK) != b""
+        except OSError:
+            return False
+
+    def write_eof(self) -> None:
+        self._writing = False
+        if self._unsent is None:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        if self._unsent is None:
+            self.abort()
+        elif not self._closing:
+            self.set_reading(False)
+            self._closing = True
+            self._writing = False
+            self._poller.loop.call_later(LINGER, self.abort)
+
+    def abort(self) -> None:
+        if not self._closed:
+            self._shut()
+            self._poller.loop.call_soon(self._ended)
+
+    def _shut(self) -> None:
+        self._closed = self._closing = True
+        self._reading = self._writing = False
+        self._unsent = None
+        self._watch()
+        self._socket.close()
+
+    def _ended(self) -> None:
+        self.writable = True  # nothing should wait for a peer that is gone
+        self.receiver.disconnected()
+
+    def _flush(self, unsent: deque[memoryview]) -> None:
+        try:
+            while unsent:
+                sent = self._send(unsent[0])
+                self._unsent_bytes -= sent
+                if sent < len(unsent[0]):
+                    unsent[0] = unsent[0][sent:]
+                    return
+                unsent.popleft()
+        except BlockingIOError:
+            return
+        except OSError:
+            self._writing = False
+        self._unsent = None
+        self._unsent_bytes = 0
+        self._watch()
+        if self._closing:
+            self.abort()
+            return
+        if not self._writing:
+            self.write_eof()
+        if not self.writable:
+            self.writable = True
+            self.receiver.writable_changed()
+
+    def _watch(self) -> None:
+        events = (READ if self._reading else 0) | (0 if self._unsent is None else WRITE)
+        if events != self._events:
+            self._poller.watch(self._socket.fileno(), self, self._events, events)
+            self._events = events
