@@ -44,7 +44,7 @@ class _Reader:
             root = yaml.compose(content, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             # The library's own message quotes the line, which may hold a password.
-            line = 0 if error.problem_mark is None else error.problem_mark.line + 1
+            line = getattr(error.problem_mark, "line", 0) + 1
             problem = ", ".join(filter(None, [error.context, error.problem]))
             fix = "Indent with spaces, not tabs" if "\\t" in problem else "Check the indentation, colons and quotes"
             raise self.refusal(line, f"not valid YAML: {problem}. {fix}") from None

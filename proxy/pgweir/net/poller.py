@@ -24,6 +24,9 @@ class Watcher:
         """Any bit but READ and WRITE means that the socket has failed or hung up."""
         raise NotImplementedError
 
+    def send_postponed(self) -> None:
+        raise NotImplementedError
+
     def abort(self) -> None:
         raise NotImplementedError
 
@@ -33,6 +36,8 @@ class Poller:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        self.in_batch = False
+        self.postponed: list[Watcher] = []  # each sends when the batch ends
 
     def watch(self, fd: int, watcher: Watcher, before: int, events: int) -> None:
         self.loop.remove_reader(fd)
@@ -66,10 +71,17 @@ class Epoll(Poller):
 
     def _dispatch(self) -> None:
         watchers = self._watchers
-        for fd, events in self._poll(0, BATCH):
+        batch = self._poll(0, BATCH)
+        # A send runs so much kernel code that it empties the CPU's caches, so sends are made together.
+        self.in_batch = True
+        for fd, events in batch:
             watcher = watchers[fd]
             if watcher is not None:
                 _notify(watcher, events)
+        self.in_batch = False
+        for sender in self.postponed:
+            sender.send_postponed()
+        self.postponed.clear()
 
 
 def _notify(watcher: Watcher, events: int) -> None:

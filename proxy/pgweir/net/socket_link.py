@@ -10,6 +10,7 @@ from pgweir.net.link import Link, Receiver
 from pgweir.net.poller import READ, WRITE, Poller, Watcher
 
 CHUNK: Final = 1 << 16
+SMALL: Final = 1 << 12
 HIGH_WATER: Final = 1 << 16
 LINGER: Final = 10.0  # seconds that a peer gets to read our last words
 
@@ -22,6 +23,7 @@ class SocketLink(Link, Watcher):
         self._send: Callable[[bytes | memoryview], int] = sock.send
         self._poller = poller
         self._events = 0
+        self._postponed: bytes | None = None
         self._unsent: deque[memoryview] | None = None
         self._unsent_bytes = 0
         self._reading = True
@@ -47,6 +49,21 @@ class SocketLink(Link, Watcher):
                 self._ended()  # at once, or a dead connection could be lent in the meantime
 
     def write(self, data: bytes) -> None:
+        if self._postponed is not None:
+            self.send_postponed()
+        if self._poller.in_batch and len(data) <= SMALL:
+            self._postponed = data
+            self._poller.postponed.append(self)
+        else:
+            self._write(data)
+
+    def send_postponed(self) -> None:
+        data = self._postponed
+        if data is not None:
+            self._postponed = None
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
         if not self._writing:
             return
         sent = 0
@@ -80,12 +97,14 @@ class SocketLink(Link, Watcher):
             return False
 
     def write_eof(self) -> None:
+        self.send_postponed()
         self._writing = False
         if self._unsent is None:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
+        self.send_postponed()
         if self._unsent is None:
             self.abort()
         elif not self._closing:
