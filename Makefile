@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(shell find proxy -name '*.py') setup.py
 
-.PHONY: demo test bench lint reference install clean
+.PHONY: demo test test-package bench lint reference install clean
 
 demo: install
 	$(BIN)/pgweir demo
@@ -10,7 +10,10 @@ demo: install
 # The first command installs PostgreSQL if it is missing, once, before the tests start in parallel.
 test: install
 	$(BIN)/python -c 'from pgweir.demo.postgres import announce; announce()'
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-package: install
+	$(BIN)/pytest -m package $(ARGS)
 
 bench: install
 	$(BIN)/python bench/run.py $(ARGS)

@@ -16,7 +16,7 @@ from pgweir.client.login import Reception
 from pgweir.cluster.cluster import Cluster
 from pgweir.config.address import Address
 from pgweir.config.model import Config
-from pgweir.net.sockets import Listener
+from pgweir.net.sockets import Listener, describe_failure
 from pgweir.pool.slot import Reason
 
 log: Final = logging.getLogger("pgweir")
@@ -72,7 +72,7 @@ def _opening(address: Address) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StartError(f"cannot listen on {address}: {error.strerror or error}") from None
+        raise StartError(f"cannot listen on {address}: {describe_failure(error)}") from None
 
 
 def _raise_file_limit() -> None:

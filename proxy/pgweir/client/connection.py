@@ -10,7 +10,6 @@ from typing import Final, cast
 from pgweir.cluster.admission import INTERRUPTED, Admitted
 from pgweir.cluster.cluster import Service
 from pgweir.net.link import Link, Receiver
-from pgweir.pool.queue import Ticket
 from pgweir.pool.slot import Reason, Slot
 from pgweir.server.connection import Borrower, ServerConnection
 from pgweir.server.errand import Errand
@@ -18,8 +17,7 @@ from pgweir.session.replies import NOTHING
 from pgweir.session.requests import Host, Refused, RequestScanner
 from pgweir.session.state import Backend, Session
 from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
-from pgweir.wire.errors import PROTOCOL_VIOLATION, QUERY_CANCELED, PgError, own_error
-from pgweir.wire.framing import ProtocolError
+from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
 from pgweir.wire.frontend import TERMINATE_MESSAGE
 
 log: Final = logging.getLogger("pgweir")
@@ -30,7 +28,7 @@ SWITCH_ATTEMPTS: Final = 3
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
-class Client(Ticket, Receiver, Borrower, Host):
+class Client(Host, Receiver, Borrower):
     def __init__(self, link: Link, service: Service, admitted: Admitted, on_end: Callable[[], None]) -> None:
         super().__init__(admitted.flavor, admitted.settings)
         self._link = link
@@ -61,11 +59,8 @@ class Client(Ticket, Receiver, Borrower, Host):
             output = requests.scan(data)
             if requests.refused is not Refused.NO and not requests.mid_message:
                 requests.finish_refusal(self._link.has_unread())
-        except ProtocolError as error:
-            self._reject(own_error(PROTOCOL_VIOLATION, str(error)))
-            return
-        except PgError as error:
-            self._reject(error)
+        except Exception as error:  # whatever it is, it must not reach the pool, which may be the caller
+            self._reject(as_pg_error(error))
             return
         if self._answers:
             self._send_answers()

@@ -12,6 +12,7 @@ from typing import Final, cast
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.shortage import explain_timeout
 from pgweir.config.model import Database
+from pgweir.net.sockets import describe_failure
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.ports import Driver, Limits
@@ -21,7 +22,6 @@ from pgweir.server.errand import Errand
 from pgweir.server.login import log_in
 from pgweir.session.settings import NO_SETTINGS, Reported
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
-from pgweir.wire.framing import ProtocolError
 from pgweir.wire.startup import read_pairs
 
 log: Final = logging.getLogger("pgweir")
@@ -96,8 +96,8 @@ class ServerDriver(Driver):
         except PgError as error:
             self._open_failed(slot, error, not error.code.startswith(PASSING))
             return
-        except (OSError, ProtocolError, UnicodeError) as error:
-            cause = str(error) or f"no answer within {url.connect_timeout:g} s"
+        except Exception as failure:  # the slot must be given back, whatever went wrong
+            cause = describe_failure(failure) or f"no answer within {url.connect_timeout:g} s"
             self._open_failed(slot, own_error(CONNECTION_FAILURE, f"cannot connect to {url.address}: {cause}"), False)
             return
         if login.stream.ended.is_set():

@@ -61,7 +61,7 @@ class _Reader:
         depth = 0
         for event in yaml.parse(content, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            self._check_size(event.start_mark.line + 1, depth)
+            self._check_size(event.start_mark.line + 1 if event.start_mark else 0, depth)
 
     def _check_size(self, line: int, depth: int) -> None:
         if depth > MAX_DEPTH:

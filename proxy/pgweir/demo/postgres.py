@@ -120,7 +120,7 @@ class Postgres:
         self.process: subprocess.Popen[Any] | None = None
         self._data = self.directory / "data"
         self._hba = hba
-        self._settings = {"listen_addresses": "localhost", "fsync": "off", "lc_messages": "C", **(settings or {})}
+        self._settings = {"listen_addresses": "127.0.0.1,::1", "fsync": "off", "lc_messages": "C", **(settings or {})}
 
     def __enter__(self) -> Self:
         try:

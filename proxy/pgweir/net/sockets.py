@@ -37,6 +37,13 @@ async def dial(address: Address) -> tuple[Stream, Address]:
     return await _connect(*last), Address(*last[1][:2])
 
 
+def describe_failure(error: Exception) -> str:
+    """In the system's own words, which asyncio replaces with its own."""
+    if isinstance(error, OSError) and error.errno:
+        return str(error.strerror) if isinstance(error, socket.gaierror) else os.strerror(error.errno)
+    return str(error)
+
+
 async def _look_up(address: Address) -> list[tuple[int, Any]]:
     found = await asyncio.get_running_loop().getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     return list(dict.fromkeys((family, place) for family, _, _, _, place in found))

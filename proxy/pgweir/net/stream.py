@@ -39,6 +39,7 @@ class Stream(Receiver):
             await self._changed.wait()
         data = self._buffer[:size]
         self._buffer = self._buffer[size:]
+        self.link.set_reading(len(self._buffer) < READ_AHEAD)
         return data
 
     async def read_sized(self, least: int, most: int) -> bytes:

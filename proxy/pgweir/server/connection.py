@@ -22,8 +22,8 @@ from pgweir.session.settings import Settings, reported_of
 from pgweir.session.state import Backend
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
-from pgweir.wire.errors import CONNECTION_FAILURE, PROTOCOL_VIOLATION, PgError, own_error
-from pgweir.wire.framing import HEADER, ProtocolError
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, as_pg_error, own_error
+from pgweir.wire.framing import HEADER
 
 log: Final = logging.getLogger("pgweir")
 
@@ -81,8 +81,8 @@ class ServerConnection(Receiver):
             return
         try:
             output = self.scanner.scan(data)
-        except ProtocolError as error:
-            self._lose(own_error(PROTOCOL_VIOLATION, str(error)))
+        except Exception as error:
+            self._lose(as_pg_error(error))
             return
         errand = self.errand
         if self.scanner.fatal:

@@ -3,8 +3,9 @@
 from enum import Enum
 from typing import Final
 
-from mypy_extensions import i64, trait
+from mypy_extensions import i64, mypyc_attr
 
+from pgweir.pool.queue import Ticket
 from pgweir.session.prepared import CLOSE_NOTHING, Translator
 from pgweir.session.replies import NOTHING
 from pgweir.session.state import Backend, Session
@@ -19,8 +20,8 @@ PROBE_MESSAGES: Final = fe.SYNC_MESSAGE + CLOSE_NOTHING + fe.SYNC_MESSAGE
 PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
 
 
-@trait
-class Host:
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Host(Ticket):
     """What the scanner needs of the client's connection."""
 
     def borrow(self) -> Backend | None:

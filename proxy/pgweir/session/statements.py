@@ -19,7 +19,7 @@ _serials: Final = itertools.count(1)
 
 
 def fresh_name() -> bytes:
-    return PREFIX + b"%d" % next(_serials)
+    return PREFIX + f"{next(_serials):08}".encode()
 
 
 class Shape:

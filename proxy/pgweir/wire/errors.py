@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Final
 
 from pgweir.wire.backend import ERROR_RESPONSE
-from pgweir.wire.framing import message
+from pgweir.wire.framing import ProtocolError, message
 
 CONNECTION_FAILURE: Final = "08006"
 PROTOCOL_VIOLATION: Final = "08P01"
@@ -19,6 +20,7 @@ TOO_MANY_CONNECTIONS: Final = "53300"
 LIMIT_EXCEEDED: Final = "54000"
 QUERY_CANCELED: Final = "57014"
 ADMIN_SHUTDOWN: Final = "57P01"
+INTERNAL_ERROR: Final = "XX000"
 
 
 class PgError(Exception):
@@ -47,6 +49,15 @@ class PgError(Exception):
 def own_error(code: str, text: str, hint: str = "") -> PgError:
     """An error of pgweir's own. It is plain ASCII, which every client encoding can read."""
     return PgError(code, printable("pgweir: " + text), b"H" + printable(hint) + b"\0" if hint else b"")
+
+
+def as_pg_error(error: Exception) -> PgError:
+    if isinstance(error, PgError):
+        return error
+    if isinstance(error, ProtocolError):
+        return own_error(PROTOCOL_VIOLATION, str(error))
+    logging.getLogger("pgweir").error("internal error", exc_info=error)
+    return own_error(INTERNAL_ERROR, "internal error; see its log")
 
 
 def printable(text: str) -> bytes:

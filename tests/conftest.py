@@ -1,0 +1,49 @@
+import itertools
+
+import pytest
+
+from pgweir.demo.postgres import Postgres
+from support.rig import Rig
+
+PASSWORD = "t0p-s3cret"
+HBA = """
+host all by_trust 127.0.0.1/32 trust
+host all by_password 127.0.0.1/32 password
+host all by_md5 127.0.0.1/32 md5
+"""
+names = (f"db{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres(PASSWORD, {"max_connections": 120, "autovacuum": "off"}, HBA) as server:
+        yield server
+
+
+@pytest.fixture
+def rig(postgres):
+    made = Rig(postgres, next(names))
+    with made.stack:
+        yield made
+
+
+@pytest.fixture
+def own_rig():
+    """On a server that the test may stop."""
+    with Postgres(PASSWORD, {"max_connections": 20}) as server:
+        made = Rig(server, "own")
+        with made.stack:
+            yield made
+
+
+@pytest.fixture(scope="module")
+def module_rig(postgres):
+    made = Rig(postgres, next(names))
+    with made.stack:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def pair(module_rig):
+    """A rig and a pool of two, shared by a module's tests."""
+    return module_rig, module_rig.serve(pool_size=2, pool_timeout=10, max_prepared_statements=20)

@@ -1,0 +1,56 @@
+"""A TCP forwarder on loopback that can be made to fail as a network does."""
+
+import contextlib
+import socket
+import threading
+
+
+class Cable:
+    def __init__(self, port):
+        self._target = ("127.0.0.1", port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._sockets = []
+        self._silenced = set()
+        self.accepted = 0
+        self.passing = threading.Event()  # while clear, new connections are accepted and then kept waiting
+        self.passing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.passing.set()
+        self._sockets.append(self._listener)
+        self.cut()
+
+    def silence(self):
+        """Lose every packet of the connections that are open now."""
+        self._silenced.update(self._sockets)
+
+    def cut(self):
+        for sock in self._sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            sock.close()
+        self._sockets = []
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                self.accepted += 1
+                self.passing.wait()
+                far = socket.create_connection(self._target)
+                self._sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if source not in self._silenced:
+                    sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)

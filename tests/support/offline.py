@@ -1,0 +1,30 @@
+"""The two scanners of one client and one server, with no sockets."""
+
+import re
+
+from pgweir.session.requests import Host, RequestScanner
+from pgweir.session.responses import ResponseScanner
+from pgweir.session.settings import NO_SETTINGS
+from pgweir.session.state import Backend, Commons, Session
+
+COMMONS = Commons()
+
+
+class Alone(Host):
+    def should_yield(self):
+        return False
+
+
+class Relay:
+    def __init__(self):
+        self.session = Session(COMMONS, NO_SETTINGS, {})
+        self.backend = Backend({}, 10)
+        self.requests = RequestScanner(self.session, Alone(b"", None))
+        self.requests.backend = self.backend
+        self.responses = ResponseScanner(self.backend)
+        self.responses.session = self.session
+
+    @staticmethod
+    def anonymous(data):
+        """Without the serial numbers in pgweir's statement names."""
+        return re.sub(rb"(pgweir_\w{8}_)\d+", rb"\1", data)

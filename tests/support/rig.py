@@ -1,0 +1,90 @@
+"""A database of a test's own, and pgweir in front of it."""
+
+import contextlib
+import time
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from pgweir.demo.process import Pgweir
+from support.wire import PATIENCE, Wire
+
+
+def eventually(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return outcome
+
+
+class Proxy(Pgweir):
+    def __init__(self, rig, *arguments, environment=None):
+        super().__init__(*arguments, "--metrics", "127.0.0.1:0", environment=environment)
+        self._rig = rig
+
+    def __exit__(self, *_):
+        self.stop()
+        log = self.log
+        super().__exit__()
+        assert "Traceback" not in log and " ERROR " not in log, log
+        assert self._rig.postgres.password not in log
+
+    @property
+    def url(self):
+        return self._rig.postgres.url(self._rig.name, self.port)
+
+    def connect(self, database=None, **parameters):
+        url = self._rig.postgres.url(database or self._rig.name, self.port)
+        return self._rig.stack.enter_context(Wire(url, **parameters))
+
+    def scrape(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=PATIENCE) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        found = [each.value for each in self.scrape() if each.name == name and labels.items() <= each.labels.items()]
+        assert found, f"no metric {name} with {labels}"
+        return sum(found)
+
+    def wait_for_waiters(self, count):
+        eventually(lambda: self.metric("pgweir_clients_waiting") == count)
+
+
+class Rig:
+    def __init__(self, postgres, name):
+        self.postgres, self.name = postgres, name
+        self.url = postgres.url(name)
+        self.stack = contextlib.ExitStack()
+        with Wire(postgres.url()) as creator:
+            creator.rows(f"create database {name}")
+        self.admin = self.connect(application_name="admin")
+
+    def connect(self, **parameters):
+        return self.stack.enter_context(Wire(self.url, **parameters))
+
+    def start(self, *arguments, environment=None):
+        return self.stack.enter_context(Proxy(self, *arguments, environment=environment))
+
+    def serve(self, url=None, **settings):
+        """With no overflow, unless the test asks for it."""
+        flags = {f"PGWEIR_{name.upper()}": str(value) for name, value in {"max_overflow": 0, **settings}.items()}
+        return self.start(url or self.url, environment=flags)
+
+    def backends(self, condition="true"):
+        """The process ids of the connections to this database, but for the test's own."""
+        rows = self.admin.rows(
+            "select pid from pg_stat_activity where datname = current_database() and pid <> pg_backend_pid()"
+            f" and backend_type = 'client backend' and {condition}"
+        )
+        return {pid for (pid,) in rows}
+
+    def wait_for_sleeper(self):
+        return eventually(lambda: self.backends("wait_event = 'PgSleep'"))
+
+    def terminate(self, pids):
+        for pid in pids:
+            self.admin.rows(f"select pg_terminate_backend({pid})")
+        eventually(lambda: not self.backends() & set(pids))

@@ -1,0 +1,90 @@
+"""The command line, run as a user runs it."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pgweir.demo.postgres import free_port
+from support.rig import eventually
+from support.wire import Wire
+
+ROOT = Path(__file__).parent.parent
+URL = "postgresql://app:hunter2@127.0.0.1:1/shop"
+
+
+def pgweir(*arguments):
+    done = subprocess.run([sys.executable, "-m", "pgweir", *arguments], capture_output=True, text=True, check=False)
+    assert "hunter2" not in done.stdout + done.stderr and "Traceback" not in done.stderr
+    return done
+
+
+def test_the_version_says_which_build_runs():
+    from_source = "proxy" in os.environ.get("PYTHONPATH", "")
+    assert pgweir("--version").stdout.endswith("(not compiled)\n" if from_source else " (compiled)\n")
+
+
+def test_check_shows_the_settings_in_force():
+    done = pgweir("check", URL, "--pool-recycle", "1h", "--no-pool-pre-ping", "--max-overflow", "-1")
+    assert done.returncode == 0
+    for line in ("pool_recycle: 3600", "pool_pre_ping: False", "max_overflow: -1"):
+        assert line in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["check"], "no database to serve"),
+        (["serve", "--config", "missing\x1b.yaml"], r"missing\x1b.yaml: cannot be read"),
+        (["serve", URL, "--pool-size", "x", "--pool-timeout", "y"], "--pool-timeout: not a duration"),
+        (["serve", URL, URL], "unexpected extra argument"),
+        ([URL], "No such command"),
+    ],
+)
+def test_mistakes(arguments, said):
+    done = pgweir(*arguments)
+    assert done.returncode != 0 and said in done.stderr
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        for arguments in (["--listen", address], ["--listen", "0", "--metrics", address]):
+            done = pgweir("serve", URL, *arguments)
+            assert (done.returncode, done.stderr) == (
+                1,
+                f"pgweir: cannot listen on {address}: Address already in use\n",
+            )
+
+
+def test_the_demo():
+    done = pgweir("demo", "--processes", "9", "--seconds", "2")
+    table = {row[0]: (int(row[1]), int(row[2])) for row in re.findall(r"(\w+)[\w ,]+\W+(\d+) +\W +(\d+)", done.stdout)}
+    assert table["refused"][0] > 0 == table["refused"][1]
+    assert table["server"][1] <= 15 < table["server"][0]
+    assert table["left"][1] <= 5 < table["left"][0]
+
+
+@pytest.mark.package
+@pytest.mark.timeout(600)
+def test_a_wheel_built_from_git_serves_outside_the_checkout(rig, tmp_path):
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    run(sys.executable, "-m", "venv", "env")
+    programs, port = tmp_path / "env/bin", free_port()
+    run(programs / "pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
+    run(programs / "pip", "install", *tmp_path.glob("*.whl"))
+    assert run(programs / "pgweir", "--version").endswith(" (compiled)\n")
+    command = [programs / "pgweir", "serve", rig.url, "--listen", str(port)]
+    with (tmp_path / "log").open("w") as log, subprocess.Popen(command, cwd=tmp_path, stderr=log) as process:
+        try:
+            eventually(lambda: "listening" in (tmp_path / "log").read_text())
+            with Wire(rig.postgres.url(rig.name, port)) as client:
+                assert client.value("select 1") == "1"
+        finally:
+            process.terminate()

@@ -1,0 +1,212 @@
+"""Reading settings, and reporting mistakes in them."""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from pgweir.config import reference
+from pgweir.config.address import Address
+from pgweir.config.document import ConfigError
+from pgweir.config.load import load
+from pgweir.config.url import read_url
+
+ROOT = Path(__file__).parent.parent
+URL = "postgresql://app:hunter2@db/shop"
+CLEAN = f"""\
+listen: 127.0.0.1:7000
+defaults:
+  pool_size: 7
+  pool_pre_ping: false
+databases:
+  Shop:
+    url: {URL}
+    pool_recycle: 90
+    pool_mode: session
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, flags=(), **environment):
+        path = tmp_path / "pgweir.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load({"config": path, **dict(flags)}, environment)
+
+    return read
+
+
+def mistakes(read, *arguments, **environment):
+    with pytest.raises(ConfigError) as caught:
+        read(*arguments, **environment)
+    assert "hunter2" not in str(caught.value)
+    return [str(mistake).rpartition("pgweir.yaml")[2] for mistake in caught.value.mistakes]
+
+
+def test_defaults():
+    config = load({"url": URL}, {})
+    shop = config.databases["shop"]
+    assert (config.listen, config.metrics, config.max_server_connections) == (
+        [Address("127.0.0.1", 6432)],
+        None,
+        "auto",
+    )
+    assert (shop.pool_size, shop.max_overflow, shop.pool_recycle, shop.pool_timeout) == (5, 10, 3600, 30)
+    assert (shop.pool_pre_ping, shop.pool_mode) == (True, "transaction")
+    assert "hunter2" not in repr(config)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        "---\n" + CLEAN.replace("\n", "  # remark\n\n"),
+        CLEAN.replace("7\n", '"7"\n').replace("false", '"False"'),
+        CLEAN.replace("7\n", "07\n").replace("false", "OFF").replace("session", "Session"),
+        CLEAN.replace("pool_size", "POOL_SIZE").replace("databases", "Databases"),
+        CLEAN.replace("90", "1m 30s").replace("127.0.0.1:7000", "[7000]"),
+        CLEAN.replace("90", "1.5MIN").replace("pool_mode: session", "<<: {pool_mode: session, pool_recycle: 1}"),
+        CLEAN.replace("7\n", "${SIZE:-7}\n"),
+    ],
+)
+def test_a_file_as_people_write_it(read, content):
+    shop = read(CLEAN).databases["Shop"]
+    assert (shop.pool_size, shop.pool_pre_ping, shop.pool_recycle, shop.pool_mode) == (7, False, 90, "session")
+    assert read(content) == read(CLEAN)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(read):
+    variables = {"PGWEIR_POOL_RECYCLE": "2", "PGWEIR_POOL_SIZE": "2", "PGWEIR_LISTEN": "", "PGWEIR_PORT": "tcp://x"}
+    config = read(CLEAN, {"pool_size": "3"}, **variables)
+    assert (config.databases["Shop"].pool_size, config.databases["Shop"].pool_recycle) == (3, 2)
+    assert config.listen[0].port == 7000
+    assert not load({}, {"PGWEIR_URL": URL, "PGWEIR_NO_POOL_PRE_PING": "1"}).databases["shop"].pool_pre_ping
+
+
+def test_a_variable_holds_any_password(read):
+    password = "p@ss/w:rd%41 #${x}\n'"
+    assert read(CLEAN.replace("hunter2", "${PW}"), PW=password).databases["Shop"].url.password == password.encode()
+
+
+def test_every_mistake_has_its_line_and_a_fix(read):
+    content = f"""\
+listen: nowhere
+pool_size: 3
+defaults:
+  pool_sise: 1
+  pool_timeout: soon
+  pool_timeout: 5
+databases:
+  a:
+    url: {URL}?sslcert=x
+    max_overflow: -2
+    pool_mode: statement
+  b:
+    pool_pre_ping:
+  c: {URL}
+  d:
+    url: ${{UNSET}}
+"""
+    expected = [
+        ":1: listen: not an address. Write host:port",
+        ":2: pool_size: does not belong here. Move it under",
+        ":4: defaults.pool_sise: unknown key. Write pool_size.",
+        ":5: defaults.pool_timeout: not a duration. Write seconds",
+        ":6: defaults.pool_timeout: is already set on line 5. Remove one",
+        ':9: databases.a.url: URL parameter "sslcert" is not supported. Remove it',
+        ":10: databases.a.max_overflow: not a valid count. Write a whole number from -1",
+        ":11: databases.a.pool_mode: not one of the choices. Write 'transaction' or 'session'",
+        ':12: databases.b.url: is missing. Add "url:',
+        ":13: databases.b.pool_pre_ping: has no value. Give it one",
+        ":14: databases.c: must be a mapping. Put indented lines",
+        ":16: databases.d.url: UNSET is not set. Export it",
+    ]
+    found = mistakes(read, content)
+    assert [line[: len(start)] for line, start in zip(found, expected, strict=True)] == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "needs at least one database"),
+        ("- a\n", "is not a mapping"),
+        (f"databases:\n\tshop: {URL}\n", ":2: not valid YAML"),
+        (f"databases:\n  shop: {{url: '{URL}\n", "not valid YAML"),
+        (b"# caf\xe9\n", ":1: has a character that is not UTF-8"),
+        ("a: " + "[" * 100_000, "nested more than 16 deep"),
+        ("a: &a [*a]", "nested more than 16 deep"),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 20}]\n" for n in range(9)), "expands to more"),
+        ("#" * (1 << 21), "larger than 1 MiB"),
+        (f"databases:\n  {URL}:\n", "must be a mapping"),
+    ],
+    ids=range(10),
+)
+def test_a_file_that_cannot_be_read(read, content, cause):
+    assert cause in mistakes(read, content)[0]
+
+
+def test_a_mistake_in_a_flag_or_variable_names_it(read):
+    found = mistakes(read, CLEAN, {"pool_size": "many"}, PGWEIR_METRICS="/tmp")
+    assert [line.partition(":")[0] for line in found] == ["--pool-size", "PGWEIR_METRICS"]
+
+
+@pytest.mark.parametrize(
+    ("text", "address", "user", "password", "database"),
+    [
+        ("postgres://u:p@", Address("localhost", 5432), b"u", b"p", b"u"),
+        ("postgresql+asyncpg://u%40x:a:b?c%2F@[::1]:6000/d%20b", Address("::1", 6000), b"u@x", b"a:b?c/", b"d b"),
+        ("postgresql://u:p@%2Frun%2Fpostgresql/d", Address("/run/postgresql", 5432), b"u", b"p", b"d"),
+        (
+            "postgresql:///d?host=/tmp&port=1&user=u&password=a+b@&sslmode=disable",
+            Address("/tmp", 1),
+            b"u",
+            b"a+b@",
+            b"d",
+        ),
+    ],
+)
+def test_urls(text, address, user, password, database):
+    url = read_url(text)
+    assert (url.address, url.user, url.password, url.database) == (address, user, password, database)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("host=db password=hunter2", "not a PostgreSQL URL"),
+        ("postgresql://u:x@hunter2@db/d", "@ out of place"),
+        ("postgresql://u:1/?hunter2=@db/d", "@ out of place"),
+        ("postgresql://u:hunter2%@db/d", "percent-escape"),
+        ("postgresql://u:hunter2@db:http/d", "port is not a whole number"),
+        ("postgresql://u:hunter2@a,b/d", "several hosts"),
+        ("postgresql://u:hunter2@db/d?sslmode=require", '"sslmode"'),
+        ("postgresql://u@db/d", "no password"),
+    ],
+)
+def test_bad_urls(text, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        read_url(text)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_the_schema_and_the_reference_are_in_step_with_the_model():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert "| `pool_size` | `5` |" in page
+    assert page == reference.with_tables(page), "run `make reference`"
+    assert (ROOT / "config/pgweir.schema.json").read_text() == reference.json_schema(), "run `make reference`"
+
+
+def test_the_example_is_valid_by_both():
+    example = ROOT / "config/pgweir.yaml"
+    assert set(load({"config": example}, {"APP_PASSWORD": "a", "REPORTS_PASSWORD": "b"}).databases) == {
+        "app",
+        "reports",
+    }
+    schema = json.loads(reference.json_schema())
+    jsonschema.validate(yaml.safe_load(example.read_text()), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(CLEAN.replace("pool_size", "pool_sise")), schema)

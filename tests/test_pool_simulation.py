@@ -1,0 +1,189 @@
+"""Pools under one budget, on a virtual clock, with seeded random clients and faults."""
+
+import heapq
+import itertools
+import random
+
+import pytest
+
+from pgweir.cluster.budget import Budget
+from pgweir.pool.pool import OVERFLOW_GRACE, Pool
+from pgweir.pool.ports import Driver, Limits
+from pgweir.pool.queue import Ticket
+from pgweir.pool.slot import Reason, State
+
+
+class World:
+    def __init__(self, seed, cap):
+        self.dice = random.Random(seed)
+        self.time = 0.0
+        self.budget = Budget(cap)
+        self.cap = cap
+        self.servers = []
+        self.fault_rate = 0.0
+        self._events = []
+        self._order = itertools.count()
+
+    def after(self, delay, action):
+        heapq.heappush(self._events, (self.time + delay, next(self._order), action))
+
+    def faulty(self):
+        return self.dice.random() < self.fault_rate
+
+    def run(self, until):
+        while self._events and self._events[0][0] <= until:
+            self.time, _, action = heapq.heappop(self._events)
+            action()
+            assert sum(len(server.real) for server in self.servers) == self.budget.used <= self.cap
+            assert all(len(server.real) <= server.pool.limits.most for server in self.servers)
+        self.time = until
+
+
+class Server(Driver):
+    """Keeps its own count of the connections that really exist."""
+
+    def __init__(self, world, limits):
+        self.world = world
+        self.real, self.lent, self.line, self.outcomes = set(), set(), [], []
+        self.timer = None
+        self.pool = Pool(limits, self, world.budget)
+        world.budget.pools.append(self.pool)
+        world.servers.append(self)
+
+    def now(self):
+        return self.world.time
+
+    def random(self):
+        return self.world.dice.random()
+
+    def wake_at(self, when):
+        self.timer = timer = object()
+        self.world.after(max(when - self.now(), 0) + 1e-6, lambda: self.timer is timer and self.pool.wake())
+
+    def soon(self, action):
+        self.world.after(self.world.dice.uniform(0.001, 0.02), action)
+
+    def open(self, slot):
+        self.real.add(slot)
+
+        def outcome():
+            if self.world.faulty():
+                self.real.remove(slot)
+                self.pool.open_failed(slot, OSError(), self.world.faulty())
+            else:
+                self.pool.opened(slot)
+
+        self.soon(outcome)
+
+    def ping(self, slot):
+        self.soon(lambda: self.gone(slot) if self.world.faulty() else self.pool.release(slot))
+
+    def close(self, slot, reason):
+        assert slot not in self.lent
+        self.soon(lambda: self.gone(slot))
+
+    def gone(self, slot):
+        self.real.remove(slot)
+        self.pool.closed(slot)
+
+    def timeout_error(self, waited):
+        assert self.pool.limits.timeout <= waited + 1e-9
+        return TimeoutError()
+
+
+class Request(Ticket):
+    def __init__(self, server, flavor=b"", holding=0.01, then=None):
+        super().__init__(flavor, None)
+        self.server, self.holding, self.then = server, holding, then
+        self.asked = server.now()
+        server.line.append(self)
+        if slot := server.pool.take(self):
+            self.granted(slot)
+        else:
+            server.pool.enqueue(self)
+
+    def granted(self, slot):
+        server = self.server
+        assert next(each for each in server.line if each.flavor == self.flavor) is self, "out of turn"
+        assert slot.flavor == self.flavor and slot in server.real and slot not in server.lent
+        assert server.now() <= slot.opened_at + server.pool.limits.recycle + 1e-3
+        server.lent.add(slot)
+        self.end("served")
+        server.world.after(self.holding, lambda: self.give_back(slot))
+
+    def give_back(self, slot):
+        self.server.lent.remove(slot)
+        if self.server.world.faulty():
+            self.server.pool.discard(slot, Reason.UNUSABLE)
+        else:
+            self.server.pool.release(slot)
+        if self.then:
+            self.then()
+
+    def refused(self, error):
+        self.end("refused")
+
+    def give_up(self):
+        if self.waiting:
+            self.server.pool.withdraw(self)
+            self.end("withdrawn")
+
+    def end(self, outcome):
+        timeout = self.server.pool.limits.timeout
+        assert self.server.now() - self.asked <= (timeout + 1e-3 if timeout else 1)
+        self.server.line.remove(self)
+        self.server.outcomes.append(outcome)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_limits_order_and_no_waiter_lost(seed):
+    dice = random.Random(seed)
+    world = World(seed, cap=dice.choice([1, 2, 5, 100]))
+    world.fault_rate = dice.choice([0, 0.02, 0.3])
+    for _ in range(dice.randint(1, 4)):
+        sizes = dice.choice([0, 1, 3]), dice.choice([-1, 0, 2])
+        Server(world, Limits(*sizes, dice.choice([-1, 0.5, 8]), dice.choice([0, 0.3, 30]), dice.random() < 0.7))
+    flavors = dice.choice([[b""], [b"", b"", b"a", b"b"]])
+    for _ in range(300):
+        world.run(world.time + dice.choice([0, 0, 0.001, 0.02, 0.1, 2]) * dice.random())
+        request = Request(dice.choice(world.servers), dice.choice(flavors), dice.choice([0.001, 0.05, 0.6]))
+        if dice.random() < 0.05:
+            world.after(dice.random() / 10, request.give_up)
+    world.run(world.time + 40 + OVERFLOW_GRACE)
+    assert sum(len(server.outcomes) for server in world.servers) == 300
+    for server in world.servers:
+        assert not server.line and all(slot.state is State.IDLE for slot in server.pool.slots)
+        assert len(server.real) <= (server.pool.limits.kept if server.pool.limits.recycle > 100 else 0)
+        if not world.fault_rate and server.pool.limits.timeout == 30:
+            assert "refused" not in server.outcomes
+
+
+@pytest.mark.parametrize(("cap", "pools"), [(1, 3), (4, 2), (3, 8)])
+def test_no_pool_starves(cap, pools):
+    world = World(0, cap)
+
+    def keep_asking(server):
+        Request(server, then=lambda: keep_asking(server))
+
+    for _ in range(pools):
+        server = Server(world, Limits(10, 0, -1, 30, True))
+        for _ in range(10):
+            keep_asking(server)
+        world.run(world.time + 0.5)
+    for server in world.servers:
+        server.outcomes.clear()
+    world.run(world.time + 20)
+    served = [server.outcomes.count("served") for server in world.servers]
+    assert min(served) > max(served) / 4
+
+
+def test_recycling_is_spread_over_the_last_fifth():
+    world = World(0, 1000)
+    server = Server(world, Limits(200, 0, 100, 30, True))
+    for _ in range(200):
+        Request(server, holding=1)
+    left = []
+    for moment in (79.9, 90, 100.1):
+        world.run(moment)
+        left.append(len(server.real))
+    assert left[0] == 200 and 70 < left[1] < 130 and left[2] == 0
