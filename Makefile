@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/pgweir demo
 
 # The first command installs PostgreSQL if it is missing, once, before the tests start in parallel.
-test: install
+test: install .venv/clients
 	$(BIN)/python -c 'from pgweir.demo.postgres import announce; announce()'
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
@@ -38,6 +38,12 @@ clean:
 	$(BIN)/python -c 'import tomllib; t = tomllib.load(open("pyproject.toml", "rb")); p = t["project"]; \
 		print(*t["build-system"]["requires"], *p["dependencies"], *p["optional-dependencies"]["dev"], sep="\n")' > $@.txt
 	$(BIN)/pip install --quiet --disable-pip-version-check --requirement $@.txt
+	touch $@
+
+# Where npm is missing, the test of node-postgres is skipped.
+.venv/clients: .venv/tools
+	mkdir -p $@
+	-npm install --silent --no-save --no-package-lock --prefix $@ pg@8
 	touch $@
 
 # Not editable, so that what runs is what a wheel holds.

@@ -8,8 +8,10 @@ from setuptools import setup
 # A class that inherits from a compiled one must be compiled too.
 HOT = [
     "client/connection.py",
+    "client/custody.py",
     "cluster/budget.py",
     "cluster/driver.py",
+    "cluster/listener.py",
     "cluster/trial.py",
     "net/link.py",
     "net/poller.py",

@@ -1,6 +1,7 @@
 """One timed pgbench run."""
 
 import re
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -21,6 +22,7 @@ class Workload:
     clients: int = 64
     through_pgbouncer: bool = True
     direct: bool = True
+    flags: tuple[str, ...] = ()  # for pgweir
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
     pooler = psutil.Process(pid) if pid else None
     with tempfile.TemporaryDirectory() as logs:
         command = [str(postgres.programs / "pgbench"), "--no-vacuum", f"--client={workload.clients}", "--jobs=1"]
-        command += [f"--time={seconds + 1}", "--progress=1", "--log", f"--sampling-rate={LATENCY_SAMPLE}"]
+        command += ["--time=600", "--progress=1", "--log", f"--sampling-rate={LATENCY_SAMPLE}"]
         command += [f"--log-prefix={logs}/log", *workload.arguments, postgres.url(port=port)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as pgbench:
             assert pgbench.stdout is not None
@@ -46,6 +48,8 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
                 said.append(line)
                 if progress := re.match(r"progress: ([\d.]+) s, ([\d.]+) tps", line):
                     marks.append((float(progress[1]), float(progress[2]), _cpu(pooler), _memory(pooler)))
+                    if len(marks) > seconds:
+                        pgbench.send_signal(signal.SIGALRM)  # its own signal that the time is up
         if pgbench.returncode or len(marks) < 2:
             raise RuntimeError("pgbench failed:\n" + "".join(said))
         latencies = [int(line.split()[2]) for log in Path(logs).iterdir() for line in log.read_text().splitlines()]

@@ -1,10 +1,12 @@
 """pgweir, PgBouncer and a direct connection, in alternating rounds. docs/performance.md has the method."""
 
 import argparse
+import contextlib
 import os
 import secrets
 import statistics
 import subprocess
+from pathlib import Path
 
 from measure import Sample, Workload, measure
 from pgbouncer import PgBouncer, pgbouncer_version
@@ -15,21 +17,38 @@ from pgweir.demo.process import Pgweir
 
 POOL_SIZE = 10
 SCALE = 10
+TENANTS = 50
+SELECT = ("--select-only", "--protocol=extended")
+TENANT_SCRIPT = (f"--file={Path(__file__).with_name('tenant.sql')}", "--protocol=extended", "--define=begun=0")
+TENANT_SCHEMA = """
+    CREATE SCHEMA t{n};
+    CREATE TABLE t{n}.item AS SELECT id, {n} AS tenant FROM generate_series(1, 1000) AS id;
+    ALTER TABLE t{n}.item ADD PRIMARY KEY (id);
+"""
 WORKLOADS = [
-    Workload("select-extended", ("--select-only", "--protocol=extended")),
+    Workload("select-extended", SELECT),
     Workload("select-simple", ("--select-only", "--protocol=simple")),
     # PgBouncer has kept prepared statements only since 1.21.
     Workload("select-prepared", ("--select-only", "--protocol=prepared"), through_pgbouncer=False),
     Workload("update-extended", ("--builtin=simple-update", "--protocol=extended")),
-    Workload("1000-clients", ("--select-only", "--protocol=extended"), clients=1000, direct=False),
+    Workload("1000-clients", SELECT, clients=1000, direct=False),
+    # PgBouncer does not carry a search_path, so these would read the wrong tenant's table through it.
+    Workload("1-tenant", (*TENANT_SCRIPT, "--define=tenants=1"), through_pgbouncer=False),
+    Workload("50-tenants", (*TENANT_SCRIPT, f"--define=tenants={TENANTS}"), through_pgbouncer=False),
+    Workload("strict-state", SELECT, through_pgbouncer=False, direct=False, flags=("--strict-state",)),
 ]
 
 
-def compare(postgres: Postgres, workload: Workload, rounds: int, seconds: int) -> dict[str, list[Sample]]:
-    sizes = ("--pool-size", str(POOL_SIZE), "--max-overflow", "0")
-    with Pgweir(postgres.url(), *sizes) as pgweir, PgBouncer(postgres, POOL_SIZE) as pgbouncer:
+def compare(postgres: Postgres, workload: Workload, rounds: int, seconds: int, baseline: str | None) -> None:
+    flags = ("--pool-size", str(POOL_SIZE), "--max-overflow", "0", "--metrics", "0", *workload.flags)
+    with contextlib.ExitStack() as stack:
+        pgweir = stack.enter_context(Pgweir(postgres.url(), *flags))
         routes: list[tuple[str, int, int | None]] = [("pgweir", pgweir.port, pgweir.process.pid)]
+        if baseline:
+            other = stack.enter_context(Pgweir(postgres.url(), *flags, python=baseline))
+            routes.append(("baseline", other.port, other.process.pid))
         if workload.through_pgbouncer:
+            pgbouncer = stack.enter_context(PgBouncer(postgres, POOL_SIZE))
             routes.append(("PgBouncer", pgbouncer.port, pgbouncer.process.pid))
         if workload.direct:
             routes.append(("direct", postgres.port, None))
@@ -38,7 +57,10 @@ def compare(postgres: Postgres, workload: Workload, rounds: int, seconds: int) -
             first = turn % len(routes)
             for name, port, pid in routes[first:] + routes[:first]:
                 samples[name].append(measure(postgres, port, pid, workload, seconds))
-    return samples
+        counters = {sample.name: sample.value for sample in pgweir.scrape()}
+    report(workload, samples)
+    own_queries = counters["pgweir_switches_total"] + counters["pgweir_state_checks_total"]
+    print(f"Round trips added per transaction: {own_queries / counters['pgweir_transactions_total']:.2f}", flush=True)
 
 
 def report(workload: Workload, samples: dict[str, list[Sample]]) -> None:
@@ -50,12 +72,10 @@ def report(workload: Workload, samples: dict[str, list[Sample]]) -> None:
             median = statistics.median(getattr(sample, field) for sample in taken)
             cells.append(f"{median:10.{digits}f}" if median else f"{'-':>10}")
         print(f"{name:10}", *cells)
-    if "PgBouncer" in samples:
-        ratios = [
-            ours.cpu_us / theirs.cpu_us for ours, theirs in zip(samples["pgweir"], samples["PgBouncer"], strict=True)
-        ]
+    for peer in sorted(samples.keys() & {"PgBouncer", "baseline"}):
+        ratios = [ours.cpu_us / theirs.cpu_us for ours, theirs in zip(samples["pgweir"], samples[peer], strict=True)]
         spread = f"rounds from {min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"CPU per transaction, pgweir / PgBouncer: {statistics.median(ratios):.2f} ({spread})", flush=True)
+        print(f"CPU per transaction, pgweir / {peer}: {statistics.median(ratios):.2f} ({spread})")
 
 
 def main() -> None:
@@ -64,6 +84,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4)
     parser.add_argument("--only", action="append", choices=names, help="may be repeated")
+    parser.add_argument("--baseline", metavar="PYTHON", help="also run the pgweir installed for this interpreter")
     options = parser.parse_args()
     peer = pgbouncer_version()
     with Postgres(secrets.token_hex(), {"shared_buffers": "256MB"}) as postgres:
@@ -71,9 +92,11 @@ def main() -> None:
         print(f"Medians of {options.rounds} rounds of {options.seconds} s.", flush=True)
         fill = [str(postgres.programs / "pgbench"), "--initialize", f"--scale={SCALE}", postgres.url()]
         subprocess.run(fill, check=True, capture_output=True)
+        schemas = "".join(TENANT_SCHEMA.format(n=n) for n in range(TENANTS))
+        subprocess.run([postgres.programs / "psql", "-Xqc", schemas + "ANALYZE", postgres.url()], check=True)
         for workload in WORKLOADS:
             if workload.name in (options.only or names):
-                report(workload, compare(postgres, workload, options.rounds, options.seconds))
+                compare(postgres, workload, options.rounds, options.seconds, options.baseline)
 
 
 if __name__ == "__main__":

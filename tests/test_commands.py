@@ -41,6 +41,7 @@ def test_check_shows_the_settings_in_force():
         (["check"], "no database to serve"),
         (["serve", "--config", "missing\x1b.yaml"], r"missing\x1b.yaml: cannot be read"),
         (["serve", URL, "--pool-size", "x", "--pool-timeout", "y"], "--pool-timeout: not a duration"),
+        (["check", "--config", URL], "cannot be read"),
         (["serve", URL, URL], "unexpected extra argument"),
         ([URL], "No such command"),
     ],

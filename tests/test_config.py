@@ -179,6 +179,7 @@ def test_urls(text, address, user, password, database):
     [
         ("host=db password=hunter2", "not a PostgreSQL URL"),
         ("postgresql://u:x@hunter2@db/d", "@ out of place"),
+        ("postgresql://u:a@b/hunter2@db/d", "@ out of place"),
         ("postgresql://u:1/?hunter2=@db/d", "@ out of place"),
         ("postgresql://u:hunter2%@db/d", "percent-escape"),
         ("postgresql://u:hunter2@db:http/d", "port is not a whole number"),

@@ -198,3 +198,22 @@ def test_stopping_tells_clients_and_leaves_no_backend(rig, proxy):
     assert client.last_words().code == waiter.last_words().code == "57P01"
     eventually(lambda: not rig.backends())
     assert rig.admin.value("select count(*) from log") == "0"
+
+
+def test_a_copy_that_fails_while_its_client_is_held_back(rig, proxy):
+    rig.admin.rows(
+        "create function stall() returns trigger language plpgsql as $$ begin perform pg_sleep(0.5); raise 'no'; end"
+        "$$;create trigger stall before insert on log for each row execute function stall()"
+    )
+    client = proxy.connect()
+    client.send(query("copy log from stdin"), copy_data("1\n" * 1000) * 20_000, COPY_DONE)
+    client.until("Z")
+    assert client.value("select 1") == "1"
+
+
+def test_a_vanished_clients_pipeline_loses_no_write_but_its_last(rig, proxy):
+    client = proxy.connect()
+    client.send(*(query(f"insert into log select {n} from pg_sleep({pause})") for n, pause in enumerate([1, 0, 600])))
+    rig.wait_for_sleeper()
+    client.socket.close()
+    assert proxy.connect().rows("table log") == [["0"], ["1"]]

@@ -2,12 +2,13 @@
 
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.cable import Cable
 from support.rig import eventually
-from support.wire import FLUSH, SYNC, ServerError, extended, query, values_of
+from support.wire import FLUSH, SYNC, ServerError, extended, query, run, values_of
 
 PID = "select pg_backend_pid()"
 
@@ -219,3 +220,21 @@ def test_only_clients_transactions_are_counted(rig):
     assert proxy.metric("pgweir_clients") == 2
     assert proxy.metric("pgweir_server_connections", state="idle") == 1
     assert proxy.metric("pgweir_waits_total") >= 1
+
+
+def test_a_refused_parse_does_not_leave_the_last_statement_to_run(rig):
+    proxy = rig.serve(pool_size=1, pool_timeout=0)
+    client = proxy.connect()
+    client.talk(extended("select 'old'"), SYNC)
+    [holder] = hold(proxy, 1)
+    client.talk(extended("select 'new'"), SYNC)
+    holder.rows("commit")
+    client.talk(run(""), SYNC)
+    assert [error.code for error in client.errors] == ["53300", "26000"]
+
+
+def test_no_timeout_while_the_automatic_cap_is_being_learnt(rig):
+    proxy = rig.serve(pool_timeout=0)
+    with ThreadPoolExecutor(4) as threads:
+        clients = threads.map(lambda n: proxy.connect(work_mem=f"{n}MB"), range(5, 9))
+    assert [client.value("show work_mem") for client in clients] == ["5MB", "6MB", "7MB", "8MB"]

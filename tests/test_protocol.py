@@ -98,7 +98,7 @@ def test_messages_in_single_bytes(stage):
 @same_as_direct
 def test_large_messages(stage):
     a, text = stage.client(), "x" * 3_000_000
-    a.sql(f"select '{text}'", f"select '{text}'::int", f"do $$ begin raise notice '{text}'; end $$")
+    a.sql(f"select '{text}'", f"select '{text}'::int", "do $$ begin raise notice '%', repeat('x', 3000000); end $$")
     a.talk(parse("s", f"select $1::text, '{text}'"), parse("", f"select length('{text}')"), SYNC)
     stage.move()
     a.talk(run("s", text), run(""), SYNC)
@@ -167,3 +167,9 @@ def test_copy_fails_while_a_message_is_half_sent(stage):
     a.send(large[50_000:], COPY_DONE)
     a.talk(SYNC, query("table log"))
     stage.move()
+
+
+def test_a_simple_query_in_the_batch_of_an_execute_harms_nobody_else(rig):
+    proxy = rig.serve(pool_size=1)
+    proxy.connect().talk(extended("create table t ()"), query("select 1"), SYNC)
+    assert proxy.connect().value("select 2") == "2"

@@ -55,6 +55,18 @@ def request(dice):
     return dice.choices(requests, weights)[0]
 
 
+def batches(dice):
+    """With no simple query in the batch of an Execute: that leaves a PostgreSQL 18 backend in a broken state."""
+    sent, executed = b"", False
+    for _ in range(dice.randint(1, 7)):
+        following = request(dice)
+        if executed and following.startswith(b"Q"):
+            following = SYNC + following
+        executed = not following.startswith(SYNC) and (executed or b"E\0\0\0" in following)
+        sent += following
+    return sent + SYNC
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_sequences(module_rig, proxy, seed):
     def scenario(stage):
@@ -63,7 +75,7 @@ def test_random_sequences(module_rig, proxy, seed):
         bystanders = [stage.client() for _ in range(BYSTANDERS)]
         for _ in range(120):
             dice.choice(bystanders).sql(dice.choice(["begin", "rollback"]))
-            requests = b"".join(request(dice) for _ in range(dice.randint(1, 7))) + SYNC
+            requests = batches(dice)
             stage.note(requests)
             dice.choice(clients).talk(requests)
 

@@ -142,3 +142,33 @@ def test_other_kinds_of_socket(rig, family):
     rig.serve(f"postgresql://postgres:{postgres.password}@/{rig.name}?host={host}&port={postgres.port}", listen=listen)
     with psycopg.connect(rig.url, host=host, port=port) as connection:
         assert connection.execute("select inet_client_addr() is null").fetchone() == (family == "unix",)
+
+
+@same_as_direct
+def test_half_a_date_style(stage):
+    for parameters in ({"options": "-cdatestyle=dmy"}, {}):
+        client = stage.client(DateStyle="ISO", **parameters)
+        stage.move()
+        client.sql("select date '01/02/2024'")
+        stage.free_all()
+
+
+@same_as_direct
+def test_libraries_to_preload(stage):
+    stage.client(options="-csession_preload_libraries=auto_explain").sql("show auto_explain.log_min_duration")
+    stage.note(refusal(stage.client, options="-csession_preload_libraries=missing").code)
+
+
+def test_one_clients_deferrable_default_holds_up_nobody(rig):
+    proxy = rig.serve(pool_size=1)
+    options = "-cdefault_transaction_isolation=serializable -cdefault_transaction_read_only=on"
+    other = proxy.connect(TimeZone="UTC")
+    proxy.connect(options=f"{options} -cdefault_transaction_deferrable=on")
+    rig.admin.rows("begin isolation level serializable; create table busy ()")
+    assert other.value("select 1") == "1"
+
+
+def test_a_plain_login_does_not_wait_for_a_flavor(rig):
+    proxy = rig.serve(pool_size=1, pool_timeout=2)
+    proxy.connect(options="-e").rows("begin")
+    assert proxy.connect().reported["DateStyle"] == "ISO, MDY"

@@ -154,3 +154,14 @@ def test_a_known_text_is_parsed_while_the_pool_is_full(rig):
     assert [kind for kind, _ in other.talk(parse("s", "select 7"), SYNC)] == ["1", "Z"]
     holder.talk(SYNC, query("commit"))
     assert ("D", b"\0\1\0\0\0\x017") in other.talk(run("s"), SYNC)
+
+
+def test_a_literal_now_is_never_another_clients(rig):
+    proxy = rig.serve(pool_size=2)
+    early, late, holder = proxy.connect(), proxy.connect(), proxy.connect()
+    text = "select 'now'::timestamptz"
+    first = early.talk(parse("s", text), run("s"), SYNC)[2]
+    holder.rows("begin")
+    late.talk(parse("s", text), SYNC)
+    holder.rows("commit")
+    assert late.talk(run("s"), SYNC)[1] > first

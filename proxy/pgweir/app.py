@@ -58,7 +58,7 @@ async def serve(config: Config) -> None:
 
 
 async def _close_pools(cluster: Cluster) -> None:
-    pools = [service.pool for service in cluster.services.values()]
+    pools = [pool for budget in cluster.budgets.values() for pool in budget.pools]
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(STOP_DEADLINE):
             while any(pool.slots for pool in pools):

@@ -2,12 +2,13 @@
 
 import re
 
+from pgweir.config.model import PoolSettings
 from pgweir.session.requests import Host, RequestScanner
 from pgweir.session.responses import ResponseScanner
 from pgweir.session.settings import NO_SETTINGS
 from pgweir.session.state import Backend, Commons, Session
 
-COMMONS = Commons()
+COMMONS = Commons(PoolSettings())
 
 
 class Alone(Host):
@@ -20,7 +21,7 @@ class Relay:
         self.session = Session(COMMONS, NO_SETTINGS, {})
         self.backend = Backend({}, 10)
         self.requests = RequestScanner(self.session, Alone(b"", None))
-        self.requests.backend = self.backend
+        self.requests.attach(self.backend)
         self.responses = ResponseScanner(self.backend)
         self.responses.session = self.session
 

@@ -2,9 +2,6 @@
 
 import contextlib
 import time
-import urllib.request
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from pgweir.demo.process import Pgweir
 from support.wire import PATIENCE, Wire
@@ -37,12 +34,6 @@ class Proxy(Pgweir):
     def connect(self, database=None, **parameters):
         url = self._rig.postgres.url(database or self._rig.name, self.port)
         return self._rig.stack.enter_context(Wire(url, **parameters))
-
-    def scrape(self):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=PATIENCE) as response:
-            families = text_string_to_metric_families(response.read().decode())
-        return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         found = [each.value for each in self.scrape() if each.name == name and labels.items() <= each.labels.items()]

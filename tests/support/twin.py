@@ -22,6 +22,7 @@ SCHEMA = """
 class Stage:
     def __init__(self, rig, url, connections):
         self.admin = rig.admin
+        self.pooled = url != rig.url
         self.transcript = []
         self.stack = contextlib.ExitStack()
         self._url = url
@@ -68,7 +69,7 @@ def compare(rig, proxy, scenario, connections=2):
     direct, pooled = transcripts
     assert direct
     for step, (expected, got) in enumerate(zip(direct, pooled, strict=False)):
-        assert got == expected, f"reply {step}, after {direct[max(step - 12, 0) : step]}"
+        assert got == expected, f"reply {step} is {got}, not {expected}, after {direct[max(step - 12, 0) : step]}"
     assert len(pooled) == len(direct)
 
 

@@ -194,6 +194,13 @@ class Wire:
     def value(self, sql):
         return self.rows(sql)[-1][0]
 
+    def wait_for_notifications(self, count):
+        """Returns each one's channel and payload, and forgets them."""
+        while len(self.notifications) < count:
+            self.read()
+        taken, self.notifications = self.notifications, []
+        return taken
+
     def has_reply(self):
         return bool(self._buffer or select.select([self.socket], [], [], 0)[0])
 

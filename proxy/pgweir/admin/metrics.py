@@ -14,6 +14,7 @@ from pgweir.client.login import Reception
 from pgweir.cluster.cluster import Cluster, Service
 from pgweir.config.address import Address
 from pgweir.pool.slot import Reason, State
+from pgweir.session.state import Pin
 
 POOL_LABELS: Final = ["database", "user"]
 SCRAPE_DEADLINE: Final = 10.0
@@ -23,6 +24,8 @@ PER_POOL: Final[list[tuple[Family, str, str, Callable[[Service], float]]]] = [
     (GaugeMetricFamily, "clients", "Clients that are logged in.", lambda s: s.clients),
     (GaugeMetricFamily, "clients_waiting", "Clients waiting for a server connection.", lambda s: s.pool.waiters.length),
     (CounterMetricFamily, "transactions", "Clients' transactions that have ended.", lambda s: s.commons.transactions),
+    (CounterMetricFamily, "switches", "Times a connection was given other settings.", lambda s: s.commons.switches),
+    (CounterMetricFamily, "state_checks", "Times a server was asked about a session.", lambda s: s.commons.inquiries),
     (CounterMetricFamily, "waits", "Waits for a server connection that have ended.", lambda s: s.pool.waits),
     (CounterMetricFamily, "wait_seconds", "Time spent in those waits.", lambda s: s.pool.wait_seconds),
     (CounterMetricFamily, "timeouts", "Waits that reached pool_timeout.", lambda s: s.pool.timeouts),
@@ -64,7 +67,12 @@ class Metrics(Collector):
         closes = CounterMetricFamily(
             "pgweir_server_closes", "Server connections closed.", labels=[*POOL_LABELS, "reason"]
         )
+        pins = GaugeMetricFamily("pgweir_pinned_connections", "Pinned connections.", labels=[*POOL_LABELS, "reason"])
         for labels, service in services.items():
+            pinned = Counter(session.pin for session in service.commons.pinning)
+            for pin in Pin:
+                pins.add_metric([*labels, pin.value], pinned[pin])
+            states.add_metric([*labels, "listener"], len(service.listener.driver.pool.slots))
             counts = Counter(slot.state for slot in service.pool.slots)
             for state in State:
                 if state is not State.GONE:
@@ -73,6 +81,7 @@ class Metrics(Collector):
                 closes.add_metric([*labels, reason.value], service.driver.closed[reason])
         yield states
         yield closes
+        yield pins
 
     def _servers(self) -> Iterator[Metric]:
         limits = GaugeMetricFamily("pgweir_max_server_connections", "The cap in force on a server.", labels=["server"])

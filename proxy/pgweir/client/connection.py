@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Final, cast
 
+from pgweir.client.custody import Custody, Ward
 from pgweir.cluster.admission import INTERRUPTED, Admitted
 from pgweir.cluster.cluster import Service
 from pgweir.net.link import Link, Receiver
@@ -16,7 +17,7 @@ from pgweir.server.errand import Errand
 from pgweir.session.replies import NOTHING
 from pgweir.session.requests import Host, Refused, RequestScanner
 from pgweir.session.state import Backend, Session
-from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
+from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION, READY_AND_IDLE
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
 from pgweir.wire.frontend import TERMINATE_MESSAGE
 
@@ -28,7 +29,7 @@ SWITCH_ATTEMPTS: Final = 3
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
-class Client(Host, Receiver, Borrower):
+class Client(Host, Receiver, Borrower, Ward):
     def __init__(self, link: Link, service: Service, admitted: Admitted, on_end: Callable[[], None]) -> None:
         super().__init__(admitted.flavor, admitted.settings)
         self._link = link
@@ -39,6 +40,8 @@ class Client(Host, Receiver, Borrower):
         self._requests = RequestScanner(self._session, self)
         self._server: ServerConnection | None = None
         self._session_mode = service.settings.pool_mode == "session"
+        self._custody: Custody | None = None  # made when first needed
+        self._watched = service.commons.strict or admitted.settings.makes_temporary
         self._answers: list[bytes] = []
         self._needs_server = False
         self._switch_failures = 0
@@ -52,6 +55,8 @@ class Client(Host, Receiver, Borrower):
     def received(self, data: bytes) -> None:
         if self._ended:
             return
+        if self._session.owed_ready:
+            self.send_ready()
         requests = self._requests
         server = self._server
         requests.held_up = (self.waiting or not self._link.writable) if server is None else server.errand is not None
@@ -87,6 +92,7 @@ class Client(Host, Receiver, Borrower):
             server.link.set_reading(self._link.writable)
         if self._link.writable and self._requests.stalled:
             asyncio.get_running_loop().call_soon(self.received, b"")
+        self.deliver()
 
     def disconnected(self) -> None:
         # On a direct connection, what is sent ahead of Terminate runs even if nobody waits for it.
@@ -115,6 +121,9 @@ class Client(Host, Receiver, Borrower):
             if self._requests.stalled or replies.probe_due:
                 self.received(b"")
 
+    def overheard(self, data: bytes) -> None:
+        self._link.write(data)
+
     def server_writable_changed(self) -> None:
         self._pace()
 
@@ -135,6 +144,8 @@ class Client(Host, Receiver, Borrower):
             return name, "idle in failed transaction"
         if replies.status != IDLE or not replies.at_rest:
             return name, "idle in transaction"
+        if (pin := self._session.pin) is not None:
+            return name, f"pinned by {pin.value}"
         return name, "idle in session mode" if self._session_mode else "idle"
 
     # The pool
@@ -163,10 +174,43 @@ class Client(Host, Receiver, Borrower):
 
     def should_yield(self) -> bool:
         server = self._server
-        return server is not None and not self._session_mode and self._pool.wants_back(server.slot)
+        movable = not self._session_mode and self._session.pin is None
+        return server is not None and movable and self._pool.wants_back(server.slot)
 
     def answer(self, replies: bytes) -> None:
         self._answers.append(replies)
+
+    # Custody
+
+    def resume(self) -> None:
+        server = self._server
+        if server is None or server.errand is not None or self._requests.backend is None:
+            return
+        self._hear_replies(server)
+        if self._answers:
+            self._send_answers()
+        self._settle(server)
+        if self._cancel_due and (self._server is None or server.errand is None):
+            self._cancel_due = False
+            self.refused(CANCELED)
+        elif self._requests.stalled:
+            self.received(b"")
+
+    def deliver(self) -> None:
+        session, server = self._session, self._server
+        channels = session.channels
+        if channels is None or not channels.waiting or not self._link.writable or session.doubts is not None:
+            return
+        if server is None or (server.at_rest and server.replies.status == IDLE):
+            self._link.write(channels.take(session.reported))
+
+    def send_ready(self) -> None:
+        if self._session.owed_ready:
+            self._session.owed_ready = False
+            self._link.write(READY_AND_IDLE)
+
+    def surrender(self) -> None:
+        self._detach()
 
     # Other connections, and signals
 
@@ -176,8 +220,8 @@ class Client(Host, Receiver, Borrower):
         if self.waiting:
             self._pool.withdraw(self)
             self.refused(CANCELED)
-        elif server is not None and self._requests.backend is None:
-            self._cancel_due = True
+        elif server is not None and server.errand is not None:
+            self._cancel_due = self._requests.stalled
         elif server is not None and server.replies.kind != NOTHING:
             return server.cancel()
         return None
@@ -192,15 +236,21 @@ class Client(Host, Receiver, Borrower):
         if server.backend.settings is self._session.settings:
             self._begin(server)
         else:
+            self._session.commons.switches += 1
             server.switch(self._session.settings, self._switched)
 
     def _begin(self, server: ServerConnection) -> None:
+        self._requests.attach(server.backend)
+        self._switch_failures = 0
+        server.backend.ear = self._session.channels
+        self._hear_replies(server)
+
+    def _hear_replies(self, server: ServerConnection) -> None:
         session = self._session
         server.scanner.session = session
-        self._requests.backend = server.backend
-        self._switch_failures = 0
         if server.backend.reported is not session.reported:
             self._answers.append(session.catch_up(server.backend.reported))
+            session.accounted = session.reported
         if not self._link.writable:
             server.link.set_reading(False)
 
@@ -215,7 +265,8 @@ class Client(Host, Receiver, Borrower):
         if failure is None:
             server.release()
             self._try_another(b"")
-        elif failure.code.startswith(INTERRUPTED):  # by the last client's statement_timeout, perhaps
+        elif failure.code.startswith(INTERRUPTED) or b"temp_buffers" in failure.text:
+            # The fault lies with this connection's past: a statement_timeout, or temporary tables.
             server.discard(Reason.UNUSABLE)
             self._try_another(failure.fatal())
         else:
@@ -239,13 +290,40 @@ class Client(Host, Receiver, Borrower):
     def _settle(self, server: ServerConnection) -> None:
         if server.replies.status != IDLE or not server.at_rest or self._requests.half_sent:
             return
-        if not self._session_mode and not self._session.unkept:
+        session = self._session
+        if session.reported is not session.accounted:
+            session.account_for_reported()
+        if self._session_mode:
+            session.doubts = None
+        elif session.unkept:
+            self.send_ready()
+        elif self._custody is None and session.doubts is None and not self._watched:
             self._detach()
             server.release()
+        else:
+            self._settle_in_custody(server)
+
+    def _settle_in_custody(self, server: ServerConnection) -> None:
+        session = self._session
+        if self._keeper().frees(server):
+            server.backend.spoilt = server.backend.spoilt or session.lasting
+            session.lasting = False
+            self.affinity = session.settings
+            self._detach()
+            server.release()
+        self.deliver()
+        if self._server is None or (server.errand is None and not self._keeper().awaits_listener):
+            self.send_ready()
+
+    def _keeper(self) -> Custody:
+        if self._custody is None:
+            self._custody = Custody(self._session, self._service.listener, self)
+        return self._custody
 
     def _detach(self) -> None:
         self._server = None
         self._requests.detach()
+        self._pace()
 
     def _pace(self) -> None:
         server = self._server
@@ -271,6 +349,12 @@ class Client(Host, Receiver, Borrower):
         self._link.close()
         self._pool.withdraw(self)
         self._on_end()
+        session = self._session
+        session.commons.pinning.discard(session)
+        left_state = self._keeper().end() or self._session_mode
         if server is not None:
             self._detach()
-            server.reclaim(torn or self._requests.half_sent, self._session_mode)
+            if session.doubts is not None or session.reported is not session.accounted:
+                server.backend.settings = None
+            server.backend.spoilt = server.backend.spoilt or session.lasting
+            server.reclaim(torn or self._requests.half_sent, left_state)

@@ -13,14 +13,15 @@ from typing import Final
 from pgweir.cluster.trial import Trial
 from pgweir.pool.pool import Pool
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, reported_of, settings_of
+from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.errors import PgError
 from pgweir.wire.startup import Pairs, read_options, write_pairs
 
 REMEMBERED: Final = 4096
 ATTEMPTS: Final = 3
 APPLICATION_NAME: Final = b"application_name"
-# If replayed, RESET would take these back to the login role.
-IDENTITY: Final = frozenset([b"role", b"session_authorization"])
+# RESET could take a replayed role away, and libraries are loaded only at start-up.
+NEVER_REPLAYED: Final = (*IDENTITY, b"session_preload_libraries", b"local_preload_libraries")
 BAD_PARAMETER: Final = ("22023", "42704")  # a start-up packet would get the same error
 INTERRUPTED: Final = ("08", "57")
 _ALWAYS_VALID_NAME: Final = re.compile(rb"[ -~]{0,63}")
@@ -49,6 +50,7 @@ class Admission:
         self._valid = {key: admitted for key, admitted in self._valid.items() if not key}
 
     async def admit(self, pool: Pool, parameters: Pairs) -> Admitted:
+        await self._checked(pool, ())  # first, so that a plain login never has to wait for a flavor to make way
         # Applications often put a process id in their name, which must not make each login a new case.
         name = dict(parameters).get(APPLICATION_NAME)
         if name is None or not _ALWAYS_VALID_NAME.fullmatch(name):
@@ -75,18 +77,25 @@ class Admission:
 
 async def _check(pool: Pool, parameters: Pairs) -> Admitted:
     values = _as_settings(parameters)
-    if values is not None and not IDENTITY & values.keys():
+    flavor = write_pairs(parameters)
+    if values is not None and values.keys().isdisjoint(NEVER_REPLAYED):
+        if b"," not in values.get(b"datestyle", b","):
+            # Half a DateStyle is completed from other sources at start-up than by SET, so see what a login gets.
+            values[b"datestyle"] = (await _open_with(pool, flavor))[b"DateStyle"]
         settings = settings_of(values)
         outcome = await _try(pool, b"", settings)
         if not isinstance(outcome, PgError):
             return Admitted(b"", settings, outcome)
         if outcome.code in BAD_PARAMETER:
             raise outcome
-    flavor = write_pairs(parameters)
+    return Admitted(flavor, NO_SETTINGS, await _open_with(pool, flavor))
+
+
+async def _open_with(pool: Pool, flavor: bytes) -> Reported:
     outcome = await _try(pool, flavor, NO_SETTINGS)
     if isinstance(outcome, PgError):
         raise outcome
-    return Admitted(flavor, NO_SETTINGS, outcome)
+    return outcome
 
 
 async def _try(pool: Pool, flavor: bytes, settings: Settings) -> Reported | PgError:

@@ -18,14 +18,26 @@ class Budget(Quota):
         """With no limit given, one connection is allowed, through which the server's own limit is learnt."""
         super().__init__()
         self.automatic = limit is None
+        self.provisional = self.automatic
         self.limit = limit or 1
         self.used = 0
         self.pools: list[Pool] = []
+        self.listeners: set[object] = set()
         self._wanting: dict[Pool, None] = {}  # in the order in which they get their turn
 
     def fit_to(self, unreserved: int) -> None:
         self.limit = max(unreserved - AUTO_MARGIN, 1)
+        self.provisional = False
         self._share_out()
+        for pool in self.pools:
+            pool.serve()
+
+    def reserve_for_listener(self, listener: object) -> bool:
+        """Shared listeners never give their room back, so they may not have all of it."""
+        if len(self.listeners) + 1 >= self.limit:
+            return False
+        self.listeners.add(listener)
+        return True
 
     def full(self) -> bool:
         return self.used >= self.limit

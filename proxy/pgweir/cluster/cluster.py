@@ -7,6 +7,7 @@ from pgweir.auth import scram
 from pgweir.cluster.admission import Admission
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.driver import ServerDriver
+from pgweir.cluster.listener import SharedListener
 from pgweir.config.address import Address
 from pgweir.config.model import Config, Database
 from pgweir.session.state import Commons
@@ -19,9 +20,10 @@ class Service:
         self.name = name
         self.settings = settings
         self.admission = Admission()
-        self.commons = Commons()
+        self.commons = Commons(settings)
         self.driver = ServerDriver(name, settings, budget, self.admission.server_reports)
         self.pool = self.driver.pool
+        self.listener = SharedListener(name, settings, budget)
         self.clients = 0
 
 

@@ -27,7 +27,7 @@ from pgweir.wire.startup import read_pairs
 log: Final = logging.getLogger("pgweir")
 
 # Classes of SQLSTATE that waiting may cure: the server is starting, stopping, full or unreachable.
-PASSING: Final = ("08", "53", "57", "58", "XX")
+PASSING: Final = ("08", "53", "57", "XX")
 
 
 class ServerDriver(Driver):

@@ -36,7 +36,7 @@ def load(flags: Mapping[str, object], environment: Mapping[str, str]) -> Config:
     elif "url" in given:
         document = Document(origins={(): given["url"][1]})
     else:
-        problem = f"no database to serve. Give a URL such as {EXAMPLE.replace(':password', '')}, or --config FILE"
+        problem = f"no database to serve. Give a URL such as {EXAMPLE}, or --config FILE"
         raise ConfigError([Mistake(Origin("pgweir"), "", problem)])
     _override(document, given)
     if isinstance(databases := document.data.get("databases"), dict):
@@ -49,6 +49,8 @@ def load(flags: Mapping[str, object], environment: Mapping[str, str]) -> Config:
             if detail["loc"] not in document.unreadable:
                 document.report(detail["loc"], _explain(detail))
         raise ConfigError(document.mistakes) from None
+    if config.metrics is not None and config.metrics.port and config.metrics in config.listen:
+        document.report(("metrics",), "is an address that pgweir listens on. Give it another port")
     if document.mistakes:
         raise ConfigError(document.mistakes)
     return config

@@ -49,6 +49,24 @@ class PoolSettings(Section):
         description="Prepared statements kept on each server connection. "
         "The least recently used is closed, and prepared again when it is needed.",
     )
+    max_pins: values.CountOrUnlimited = Field(
+        default=-1,
+        description="Connections that clients may pin at once. A statement that would pin one more "
+        "gets ERROR 53400 and does not run. -1: no limit.",
+    )
+    suspect_functions: values.Names = Field(
+        default=[],
+        description="Functions and procedures that change session state. "
+        "After a transaction that names one, the server is asked what changed.",
+    )
+    strict_state: values.Switch = Field(
+        default=False, description="Ask the server what changed after every transaction. This covers triggers too."
+    )
+    custom_settings: values.Names = Field(
+        default=[],
+        description="Custom settings, such as app.tenant, that those functions or triggers set. "
+        "PostgreSQL cannot list them, so only these are carried.",
+    )
 
 
 class Database(PoolSettings):

@@ -19,8 +19,8 @@ _URL: Final = re.compile(
 _PLACE: Final = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P<port>.*))?")
 _HOST: Final = re.compile(r"/.*|[\w.:%-]+")
 _BAD_ESCAPE: Final = re.compile(r"%(?![0-9A-Fa-f]{2})|%00|\x00")
-_USERINFO: Final = re.compile(r"(://[^:@/\s]*:).*@|(password=)\S*", re.IGNORECASE)
-_ENCODE_IT: Final = "In a password, write @ as %40, / as %2F and % as %25"
+_USERINFO: Final = re.compile(r"(:/+(?!user:password@)[^:@/\s]*:).*@|(password=)\S*", re.IGNORECASE)
+_ENCODE_IT: Final = "In a password or a name, write @ as %40, / as %2F and % as %25"
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _parts(text: str) -> dict[str, bytes]:
     url = _URL.fullmatch(text)
     if not url:
         raise ValueError(f"not a PostgreSQL URL. Write {EXAMPLE}")
-    if "@" in url["place"] or (url["user"] is None and "@" in text and "user=" not in text):
+    if "@" in url["place"] + (url["dbname"] or "") or (url["user"] is None and "@" in text and "user=" not in text):
         raise ValueError(f"the URL has an @ out of place. {_ENCODE_IT}")
     if _BAD_ESCAPE.search(text):
         raise ValueError(f"the URL has an invalid percent-escape. {_ENCODE_IT}")

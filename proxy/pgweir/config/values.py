@@ -87,6 +87,14 @@ def _addresses(value: object) -> list[Address]:
     return addresses
 
 
+def _names(value: object) -> list[str]:
+    texts = value if isinstance(value, list) else _text(value).split(",")
+    names = [name for text in texts if (name := _word(text).removesuffix("()").replace('"', ""))]
+    if not all(re.fullmatch(r"[\w$]+(\.[\w$]+)*", name) for name in names):
+        raise ValueError("not a list of names. Write it like [set_tenant, app.log_in], with no arguments")
+    return names
+
+
 def _tcp_address(value: object) -> Address | None:
     address = None if value is None else read_address(_text(value))
     if address is not None and address.is_unix:
@@ -118,3 +126,4 @@ Addresses = Annotated[
     _or_text({"type": "integer"}, {"type": "array", "minItems": 1, "items": {"type": ["string", "integer"]}}),
 ]
 TcpAddress = Annotated[Address | None, PlainValidator(_tcp_address), _or_text({"type": ["integer", "null"]})]
+Names = Annotated[list[str], PlainValidator(_names), _or_text({"type": "array", "items": {"type": "string"}})]

@@ -47,6 +47,8 @@ class _Reader:
             line = getattr(error.problem_mark, "line", 0) + 1
             problem = ", ".join(filter(None, [error.context, error.problem]))
             fix = "Indent with spaces, not tabs" if "\\t" in problem else "Check the indentation, colons and quotes"
+            if "\u00a0".encode() in content:
+                fix = "The file has non-breaking spaces: replace them with plain ones"
             raise self.refusal(line, f"not valid YAML: {problem}. {fix}") from None
         except yaml.reader.ReaderError as error:
             line = content.count(b"\n", 0, error.position) + 1
@@ -82,7 +84,7 @@ class _Reader:
             return substitute(node.value, self._environment)
         except ValueError as error:
             self._document.report(path, str(error))
-            self._document.unreadable.add(path)
+            self._document.unreadable.add(path[:-1] if path and isinstance(path[-1], int) else path)
             return None
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:

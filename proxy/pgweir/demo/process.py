@@ -6,9 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Final, Self
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 DEADLINE: Final = 30.0
 
@@ -16,7 +20,9 @@ DEADLINE: Final = 30.0
 class Pgweir:
     """`pgweir serve` with `arguments`, on ports of its own choosing unless they say otherwise."""
 
-    def __init__(self, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, *arguments: str, environment: Mapping[str, str] | None = None, python: str = sys.executable
+    ) -> None:
         self.port = 0
         self.metrics_port = 0
         self._directory = tempfile.TemporaryDirectory(prefix="pgweir-")
@@ -24,7 +30,7 @@ class Pgweir:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PGWEIR_")}
         variables = {**inherited, "PGWEIR_LISTEN": "127.0.0.1:0", **(environment or {})}
         with self._log.open("wb") as log:
-            command = [sys.executable, "-m", "pgweir", "serve", *arguments]
+            command = [python, "-m", "pgweir", "serve", *arguments]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=variables)
 
     def __enter__(self) -> Self:
@@ -47,6 +53,12 @@ class Pgweir:
     @property
     def log(self) -> str:
         return self._log.read_text(errors="replace")
+
+    def scrape(self) -> list[Sample]:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self.metrics_port}/metrics", timeout=DEADLINE) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return [sample for family in families for sample in family.samples]
 
     def stop(self) -> int:
         self.process.terminate()

@@ -28,6 +28,7 @@ class Quota:
     """A cap that several pools share."""
 
     def __init__(self) -> None:
+        self.provisional = False  # the cap will rise once a connection is open
         self.contended = False  # some pool is waiting for room
 
     def full(self) -> bool:
@@ -245,7 +246,7 @@ class Pool:
                 freeing -= 1
             elif self._make_room(now):
                 return True
-            elif not self.limits.timeout:
+            elif not self.limits.timeout and not (self._quota.provisional and self._quota.full()):
                 self._time_out(ticket, now)
                 return True
             elif not self.idle:

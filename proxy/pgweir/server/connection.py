@@ -16,14 +16,14 @@ from pgweir.pool.slot import Reason, Slot, State
 from pgweir.server.cancel import send_cancel
 from pgweir.server.errand import Errand
 from pgweir.server.login import Login
-from pgweir.session.replies import NOTHING
+from pgweir.session.replies import NOTHING, Note
 from pgweir.session.responses import ResponseScanner
 from pgweir.session.settings import Settings, reported_of
 from pgweir.session.state import Backend
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
-from pgweir.wire.errors import CONNECTION_FAILURE, PgError, as_pg_error, own_error
-from pgweir.wire.framing import HEADER
+from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, PgError, as_pg_error, own_error
+from pgweir.wire.framing import HEADER, ProtocolError
 
 log: Final = logging.getLogger("pgweir")
 
@@ -41,6 +41,10 @@ LOST: Final = own_error(
 class Borrower:
     def replied(self, data: bytes) -> None:
         """Here are replies, or none, but the connection's state may have changed."""
+        raise NotImplementedError
+
+    def overheard(self, data: bytes) -> None:
+        """Notifications that came during an errand."""
         raise NotImplementedError
 
     def server_writable_changed(self) -> None:
@@ -65,10 +69,10 @@ class ServerConnection(Receiver):
         self.errand: Errand | None = None
         self.alive = True
         self._login = login
-        self._pool = pool
+        self.pool = pool
         self._cancels = 0
-        self._cancel_astray = False  # one may still arrive, so the connection is not lent again
         self._torn = False  # a message was left half-written
+        self._miscounted = False
         self._reclaiming = False
         self._reset_due = False
 
@@ -78,10 +82,12 @@ class ServerConnection(Receiver):
 
     def received(self, data: bytes) -> None:
         if not self.alive:
+            self._drain(data)
             return
         try:
             output = self.scanner.scan(data)
         except Exception as error:
+            self._miscounted = True
             self._lose(as_pg_error(error))
             return
         errand = self.errand
@@ -90,6 +96,8 @@ class ServerConnection(Receiver):
                 self.borrower.replied(output)
             self._lose(PgError.read(self.scanner.fatal[HEADER:]))
         elif errand is not None:
+            if output and self.borrower is not None:
+                self.borrower.overheard(output)
             if errand.finished:
                 self.errand = None
                 errand.then(errand)
@@ -104,7 +112,7 @@ class ServerConnection(Receiver):
 
     def disconnected(self) -> None:
         self._lose(LOST)
-        self._pool.closed(self.slot)
+        self.pool.closed(self.slot)
 
     def run(self, sql: bytes, then: Callable[[Errand], None]) -> None:
         """Only while at rest. If the connection is lost, a borrower hears of that instead of `then`."""
@@ -114,6 +122,11 @@ class ServerConnection(Receiver):
         self.link.set_reading(True)
         self.link.write(fe.query(sql))
 
+    def ask_ahead(self, request: bytes, note: Note) -> None:
+        """Send a request whose replies `note` hides. An errand must follow."""
+        self.replies.push(request[0], note)
+        self.link.write(request)
+
     def switch(self, settings: Settings, then: Callable[[Errand], None]) -> None:
         """Apply `settings` in a transaction of their own, which no ROLLBACK of a client's can undo."""
 
@@ -121,23 +134,31 @@ class ServerConnection(Receiver):
             self.backend.settings = settings if errand.failure is None else None
             then(errand)
 
-        self.run(settings.sql, switched)
+        def tried(errand: Errand) -> None:
+            if errand.failure is not None and errand.failure.code == NO_PRIVILEGE and settings.sql_as_role:
+                self.run(settings.sql_as_role, switched)
+            else:
+                switched(errand)
+
+        self.run(settings.sql, tried)
 
     def release(self) -> None:
         self.borrower = None
         self.scanner.session = None
+        self.backend.ear = None
         self.replies.barrier = False
-        if self._cancel_astray:
+        if self.backend.spoilt:
             self.discard(Reason.UNUSABLE)
         elif self.alive:
             self.link.set_reading(True)
             self.slot.affinity = self.backend.settings
-            self._pool.release(self.slot)
+            self.pool.release(self.slot)
 
     def reclaim(self, torn: bool, reset: bool) -> None:
         """Take the connection from a client that has gone. `reset`: it left session state behind."""
         self.borrower = None
         self.scanner.session = None
+        self.backend.ear = None
         self._torn = torn
         self._reset_due = reset
         self._reclaiming = True
@@ -149,7 +170,7 @@ class ServerConnection(Receiver):
             self._reclaim()
 
     def discard(self, reason: Reason) -> None:
-        self._pool.discard(self.slot, reason)
+        self.pool.discard(self.slot, reason)
 
     def close(self) -> None:
         """The slot stays taken until the server hangs up, since only then is its backend gone."""
@@ -170,17 +191,28 @@ class ServerConnection(Receiver):
 
     async def _cancel(self) -> None:
         if not await send_cancel(self._login.address, self._login.cancel_key):
-            self._cancel_astray = True
+            self.backend.spoilt = True  # the cancel may still arrive
         self._cancels -= 1
         self.received(b"")
 
+    def _drain(self, data: bytes) -> None:
+        """While closing, keep count of what is still running."""
+        if not self._miscounted:
+            try:
+                self.scanner.scan(data)
+            except ProtocolError:
+                self._miscounted = True
+
     async def _see_out(self) -> None:
-        busy = self.replies.kind != NOTHING and not self.scanner.fatal
-        patience = FIRST_CANCEL if busy else CLOSE_DEADLINE
-        while self.slot.state is not State.GONE:
+        patience = CLOSE_DEADLINE if self.replies.kind == NOTHING else FIRST_CANCEL
+        while not self._gone():
             await asyncio.sleep(patience)
             patience = min(patience * 2, CLOSE_DEADLINE)
-            if not self._gone() and not (busy and await send_cancel(self._login.address, self._login.cancel_key)):
+            # Cancelling one batch of several would lose its writes, and still commit those behind it.
+            if self._gone() or (not self._miscounted and not self.scanner.fatal and self.replies.more_batches_follow()):
+                continue
+            busy = self.replies.kind != NOTHING and not self.scanner.fatal
+            if not (busy and await send_cancel(self._login.address, self._login.cancel_key)):
                 self.link.abort()
 
     def _gone(self) -> bool:

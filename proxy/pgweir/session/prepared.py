@@ -14,18 +14,19 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.session.notes import Described, Evicted, Unnamed, learn
 from pgweir.session.replies import HIDDEN, Note, Refusal, Substitute
 from pgweir.session.state import LEFTOVER, Backend, Session
 from pgweir.session.statements import (
     MAX_NAME,
-    MAX_STATEMENT_BYTES,
-    MAX_STATEMENTS,
     NEVER_PREPARED,
+    TOO_MANY_STATEMENTS,
     Prepared,
     Shape,
     Statement,
     fresh_name,
 )
+from pgweir.sql.quoting import identifier
 from pgweir.sql.sieve import shape_may_vary
 from pgweir.wire import backend as be
 from pgweir.wire import errors
@@ -34,6 +35,7 @@ from pgweir.wire.errors import PgError, own_error
 from pgweir.wire.framing import DROP, HEADER, PASS, STALL, Scanner, int32, message, string_end
 
 MAX_UNNAMED: Final = 16 << 20  # a larger unnamed statement streams through, and is not kept
+NO_PARAMETERS: Final = b"\0\0\0"  # a text's terminator, and a count of zero
 NO_DATA_MESSAGE: Final = message(be.NO_DATA, b"")
 CLOSE_NOTHING: Final = fe.close_statement(NEVER_PREPARED)
 MUST_FAIL: Final = fe.describe_statement(NEVER_PREPARED)
@@ -42,10 +44,10 @@ SHAPE_CHANGED: Final = PgError(
     b"cached plan must not change result type",
     b"RRevalidateCachedQuery\0",  # drivers look for this routine, and then prepare again
 )
-TOO_MANY: Final = own_error(
-    errors.LIMIT_EXCEEDED,
-    f"a client may keep {MAX_STATEMENTS} prepared statements, of {MAX_STATEMENT_BYTES >> 20} MiB in all",
-    "Close the statements that are no longer needed.",
+MISREAD: Final = own_error(
+    errors.FEATURE_NOT_SUPPORTED,
+    "client_encoding or standard_conforming_strings has changed since this statement was prepared",
+    "Prepare it again.",
 )
 NOT_KEPT: Final = own_error(
     errors.LIMIT_EXCEEDED,
@@ -69,15 +71,24 @@ class Translator:
         self._unnamed_replayed = False
         self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
 
-    def read(self, data: bytes, start: i64, name_end: i64, end: i64) -> Statement:
-        """The statement in a whole Parse."""
+    def read(self, data: bytes, start: i64, end: i64) -> Statement:
+        """The statement in a Parse. Unless `will_keep`, it has no definition."""
         session = self.session
-        suspect = session.commons.sieve.catches(data, name_end + 1, end)
-        if name_end == start + HEADER:
-            return Statement(b"", data[name_end + 1 : end], suspect)
-        statement = Statement(_name(data, start + HEADER, name_end), data[name_end + 1 : end], suspect)
-        statement.share(session.context)
+        name_end = string_end(data, start + HEADER, min(end, len(data)))
+        name = _name(data, start + HEADER, name_end) if name_end > start + HEADER else b""
+        if not self.will_keep(data, start, end):
+            return Statement(name, b"", None, session.reported)
+        effects = session.commons.analyser.effects(data, name_end + 1, end, session.reported)
+        statement = Statement(name, data[name_end + 1 : end], effects, session.reported)
+        if name:
+            statement.share(session.context)
         return statement
+
+    def named_at(self, data: bytes, at: i64, limit: i64) -> Statement | None:
+        name = _name(data, at, string_end(data, at, limit))
+        if name:
+            return self.session.statements.by_name.get(name)
+        return self._unnamed if self._unnamed_in == self.batch else self.session.unnamed
 
     def will_keep(self, data: bytes, start: i64, end: i64) -> bool:
         """Whether this Parse is within the limits, and so is worth buffering."""
@@ -85,25 +96,22 @@ class Translator:
             return end - start <= MAX_UNNAMED
         return self.session.statements.has_room(end - start)
 
-    def parse(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
-        name_end = string_end(data, start + HEADER, min(end, len(data)))
-        if name_end == start + HEADER:
-            kept = end - start <= MAX_UNNAMED
-            self._send_unnamed(backend, self.read(data, start, name_end, end) if kept else Statement(b"", b"", True))
-            self.session.unkept = not kept
+    def parse(self, backend: Backend, statement: Statement, size: i64) -> i64:
+        if len(statement.name) == 0:
+            self._send_unnamed(backend, statement)
+            self.session.unkept = size > MAX_UNNAMED
             return PASS
-        if self._unsure():
+        if self.unsure():
             return self.wait(backend)
         table = self.session.statements
-        if not table.has_room(end - start):
-            return self.refuse(backend, TOO_MANY)
-        statement = self.read(data, start, name_end, end)
+        if not table.has_room(size):
+            return self.refuse(backend, TOO_MANY_STATEMENTS)
         if statement.name in table.by_name:
             # PostgreSQL parses first, so a mistake in the text is reported ahead of the name.
             scratch = fresh_name()
             self.send(backend, fe.parse(scratch, statement.definition), HIDDEN)
             self.send(backend, fe.close_statement(scratch), HIDDEN)
-            text = b'prepared statement "%b" already exists' % data[start + HEADER : name_end]
+            text = b'prepared statement "%b" already exists' % statement.name
             return self.refuse(backend, PgError(errors.DUPLICATE_STATEMENT, text))
         table.add(statement)
         self._prepare(backend, statement, replay=False)
@@ -120,7 +128,7 @@ class Translator:
                 self.session.unkept = False
                 backend.replies.push(fe.BIND)
             return verdict
-        if self._unsure():
+        if self.unsure():
             return self.wait(backend)
         statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
         if statement is None:
@@ -148,7 +156,7 @@ class Translator:
                 backend.replies.push(fe.DESCRIBE, Described(self.bound, None, False))
                 self.bound = None
             return verdict
-        if self._unsure():
+        if self.unsure():
             return self.wait(backend)
         statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
         if statement is None:
@@ -171,7 +179,7 @@ class Translator:
         if name_start == name_end:
             self._send_unnamed(backend, None)
             return PASS
-        if self._unsure():
+        if self.unsure():
             return self.wait(backend)
         statement = self.session.statements.remove(_name(data, name_start, name_end))
         self.send(backend, CLOSE_NOTHING, None if statement is None else Closed(self, statement))
@@ -180,6 +188,26 @@ class Translator:
     def send(self, backend: Backend, request: bytes, note: Note | None) -> None:
         self.out.insert(request)
         backend.replies.push(request[0], note)
+
+    def run(self, backend: Backend, sql: bytes, note: Note | None, around: Note = HIDDEN) -> None:
+        """Execute one statement in the client's batch, and leave its unnamed statement and portal alone."""
+        name = fresh_name()
+        self.send(backend, fe.parse(name, sql + NO_PARAMETERS), around)
+        self.send(backend, fe.bind(name, name), around)
+        self.send(backend, fe.execute(name), note)
+        self.send(backend, fe.close_portal(name), around)
+        self.send(backend, fe.close_statement(name), Evicted(backend, name))
+
+    def load(self, backend: Backend, name: bytes, statement: Statement, note: Note) -> None:
+        if not statement.reads_the_same(self.session.reported):
+            self.refuse(backend, MISREAD)
+        if statement.from_sql:
+            self.run(backend, b"PREPARE " + identifier(name) + b" " + statement.definition.partition(b"\0")[0], note)
+        else:
+            self.send(backend, fe.parse(name, _resolved(statement)), note)
+
+    def close_unnamed(self, backend: Backend) -> None:
+        self.send(backend, fe.close_statement(b""), Unnamed(self.session, backend, None, hidden=True))
 
     def refuse(self, backend: Backend, error: PgError) -> i64:
         self.send(backend, MUST_FAIL, Refusal(error))
@@ -193,7 +221,7 @@ class Translator:
         self.unacknowledged += 1
         self._changed_in = self.batch
 
-    def _unsure(self) -> bool:
+    def unsure(self) -> bool:
         return self.unacknowledged > 0 and self._changed_in != self.batch
 
     def _find(self, backend: Backend, statement: Statement) -> Prepared | None:
@@ -228,7 +256,7 @@ class Translator:
         for name in cache.doomed:
             self.send(backend, fe.close_statement(name), Evicted(backend, name))
         cache.doomed.clear()
-        self.send(backend, fe.parse(entry.name, _resolved(statement)), Parsed(self, backend, statement, entry, replay))
+        self.load(backend, entry.name, statement, Parsed(self, backend, statement, entry, replay))
         self.send(backend, fe.describe_statement(entry.name), Described(statement, entry, True))
 
     def _send_unnamed(self, backend: Backend, statement: Statement | None) -> None:
@@ -236,7 +264,9 @@ class Translator:
         self._unnamed_in = self.batch
         self._unnamed_replayed = False
         self.session.unkept = False
-        backend.replies.push(fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement))
+        backend.replies.push(
+            fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement, False)
+        )
 
     def _restore_unnamed(self, backend: Backend) -> i64:
         """PASS once the server's unnamed statement is sure to be this client's, which is then `bound`."""
@@ -258,7 +288,7 @@ class Translator:
             self._unnamed_replayed = False
             return self.refuse(backend, SHAPE_CHANGED)
         self._unnamed_replayed = True
-        self.send(backend, fe.parse(b"", _resolved(statement)), HIDDEN)
+        self.load(backend, b"", statement, HIDDEN)
         self.send(backend, fe.describe_statement(b""), Restored(self, backend, statement))
         return self.wait(backend)
 
@@ -306,48 +336,6 @@ class Closed(Note):
         self._owner.session.statements.add(self._statement)
 
 
-class Evicted(Note):
-    def __init__(self, backend: Backend, name: bytes) -> None:
-        super().__init__(hidden=True)
-        self._backend = backend
-        self._name = name
-
-    def undo(self, skipped: bool) -> None:
-        self._backend.statements.doomed.append(self._name)
-
-
-class Described(Note):
-    """Learns a shape. A statement keeps the first that it is given: that is what its client was told."""
-
-    def __init__(self, statement: Shape | None, entry: Shape | None, hidden: bool) -> None:
-        super().__init__(hidden)
-        self._statement = statement
-        self._entry = entry
-
-    def reply(self, kind: i64, message: bytes) -> bytes:
-        _learn(self._statement, kind, message)
-        _learn(self._entry, kind, message)
-        return b"" if self.hidden else message
-
-
-class Unnamed(Note):
-    def __init__(self, session: Session, backend: Backend, statement: Statement | None) -> None:
-        super().__init__(reads=False)
-        self._session = session
-        self._backend = backend
-        self._statement = statement
-
-    def done(self) -> None:
-        self._session.unnamed = self._statement
-        self._backend.unnamed = self._statement
-
-    def undo(self, skipped: bool) -> None:
-        self._session.unkept = False
-        if not skipped:  # PostgreSQL drops the old one before it parses the new
-            self._session.unnamed = None
-            self._backend.unnamed = LEFTOVER
-
-
 class Restored(Note):
     def __init__(self, owner: Translator, backend: Backend, statement: Statement) -> None:
         super().__init__(hidden=True)
@@ -358,7 +346,7 @@ class Restored(Note):
         backend.unnamed = LEFTOVER
 
     def reply(self, kind: i64, message: bytes) -> bytes:
-        _learn(self._shape, kind, message)
+        learn(self._shape, kind, message)
         return b""
 
     def done(self) -> None:
@@ -369,14 +357,6 @@ class Restored(Note):
 
     def undo(self, skipped: bool) -> None:
         self._owner.unnamed_restored()
-
-
-def _learn(shape: Shape | None, kind: i64, description: bytes) -> None:
-    if shape is not None:
-        if kind == be.PARAMETER_DESCRIPTION:
-            shape.parameters = shape.parameters or description
-        else:
-            shape.rows = shape.rows or description
 
 
 def _resolved(statement: Statement) -> bytes:

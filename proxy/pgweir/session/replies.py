@@ -47,7 +47,13 @@ class Note:
         """The request failed, or was `skipped` because an earlier one did."""
 
 
+class Silent(Note):
+    def error(self, message: bytes) -> bytes:
+        return b""
+
+
 HIDDEN: Final = Note(hidden=True)
+SILENT: Final = Silent(hidden=True)  # only for requests in a batch of pgweir's own
 
 
 class Substitute(Note):
@@ -100,6 +106,24 @@ class Replies:
     def quiet(self) -> bool:
         """Nothing more will arrive until the client sends something."""
         return self.kind == NOTHING or (self.copy_in and self.copy_ends == 0)
+
+    @property
+    def one_left(self) -> bool:
+        return self._first == self._end
+
+    def outside_transaction(self) -> bool:
+        """Whether it is sure that nothing sent so far has begun one."""
+        queued = [self.kind, *self._kinds[self._first : self._end]] if self._end < SPARE else [frontend.QUERY]
+        return self.synced and self.status == IDLE and frontend.EXECUTE not in queued and frontend.QUERY not in queued
+
+    def more_batches_follow(self) -> bool:
+        """Whether work is queued that would run even if the oldest request failed."""
+        ended = False
+        for kind in [self.kind, *self._kinds[self._first : self._end]]:
+            if ended and kind in (frontend.EXECUTE, frontend.QUERY, frontend.FUNCTION_CALL):
+                return True
+            ended = ended or kind in (frontend.SYNC, frontend.QUERY, frontend.FUNCTION_CALL)
+        return False
 
     def push(self, kind: i64, note: Note | None = None) -> None:
         self.flushed = kind == frontend.SYNC or kind == frontend.QUERY or kind == frontend.FUNCTION_CALL

@@ -1,4 +1,4 @@
-"""What becomes of each message that a client sends."""
+"""Whether each message that a client sends goes to a server, waits, or is answered or dropped here."""
 
 from enum import Enum
 from typing import Final
@@ -6,13 +6,14 @@ from typing import Final
 from mypy_extensions import i64, mypyc_attr
 
 from pgweir.pool.queue import Ticket
+from pgweir.session.dispatch import Dispatcher
 from pgweir.session.prepared import CLOSE_NOTHING, Translator
 from pgweir.session.replies import NOTHING
 from pgweir.session.state import Backend, Session
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import CONNECTION_FAILURE, own_error
-from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message, string_end
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message
 
 SMALL_MESSAGE: Final = 10_000 + 1  # PostgreSQL's PQ_SMALL_MESSAGE_LIMIT, and the type byte
 LARGE_QUERY: Final = 1 << 20  # a longer simple query streams through
@@ -60,9 +61,8 @@ class RequestScanner(Scanner):
         self.terminated = False
         self._host = host
         self._translator = Translator(session, self)
-        self._between_batches = True
+        self._dispatcher = Dispatcher(session, self._translator)
         self._answered_parse = False
-        self._suspect_portals: set[bytes] = set()
 
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         _check_length(kind, end - start)
@@ -71,6 +71,8 @@ class RequestScanner(Scanner):
         if self.held_up:
             return STALL
         if self.refused is not Refused.NO and self._drops_refused(kind):
+            if kind == fe.QUERY or (kind == fe.PARSE and data[start + HEADER] == 0):
+                self.session.unnamed = None  # or a later Bind would run the statement that this was to replace
             return DROP
         backend = self.backend
         if backend is not None and backend.replies.probe_due:
@@ -92,7 +94,7 @@ class RequestScanner(Scanner):
             backend = self._host.borrow()
             if backend is None:
                 return STALL
-        return self._flushing(backend, self._request(backend, kind, data, start, end))
+        return self._flushing(backend, self._dispatcher.request(backend, kind, data, start, end))
 
     def take_probe(self, backend: Backend) -> bytes:
         backend.replies.probe_due = False
@@ -105,49 +107,17 @@ class RequestScanner(Scanner):
         if self.refused is Refused.ENDED or self.refused is Refused.FOLLOWED:
             self.refused = Refused.FOLLOWED if more_on_its_way else Refused.NO
 
+    def attach(self, backend: Backend) -> None:
+        self.backend = backend
+        self._dispatcher.attach(backend)
+
     def detach(self) -> None:
         self.backend = None
-        self.session.tainted = False
-        self._translator.bound = None
-        if self._suspect_portals:
-            self._suspect_portals.clear()
+        self._dispatcher.detach()
 
-    def _request(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
-        replies = backend.replies
-        translator = self._translator
-        self._between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
-        if self._between_batches:
-            translator.batch += 1
-            replies.skipping = False
-            if replies.copy_in:
-                replies.doubtful += 1
-                return PASS
-            if kind == fe.QUERY and (end > len(data) or self.session.commons.sieve.catches(data, start + HEADER, end)):
-                self._suspect(backend)
-            replies.push(kind)
-            return PASS
-        if kind == fe.BIND:
-            verdict = translator.bind(backend, data, start, end)
-            bound = translator.bound
-            if verdict == PASS and bound is not None and bound.suspect:
-                self._suspect_portals.add(_portal(data, start, end))
-            return verdict
-        if kind == fe.EXECUTE:
-            if self._suspect_portals and _portal(data, start, end) in self._suspect_portals:
-                self._suspect_portals.remove(_portal(data, start, end))
-                self._suspect(backend)
-            replies.push(kind)
-            return PASS
-        if kind == fe.PARSE:
-            return translator.parse(backend, data, start, end)
-        if kind == fe.DESCRIBE:
-            return translator.describe(backend, data, start, end)
-        return translator.close(backend, data, start, end)
-
-    def _suspect(self, backend: Backend) -> None:
-        self.session.tainted = True
-        backend.settings = None
-        backend.replies.barrier = True  # it may deallocate statements that the next request counts on
+    def tapped(self, piece: bytes, last: bool) -> None:
+        if self.backend is not None:
+            self._dispatcher.read_on(self.backend, piece, last)
 
     def _admit(self, backend: Backend, kind: i64) -> i64:
         """PASS if the server can be sent a request now."""
@@ -157,7 +127,7 @@ class RequestScanner(Scanner):
                 return STALL if replies.copy_ends or replies.probing else PASS
             # A client that never stops pipelining would never give its connection back.
             if kind == fe.TERMINATE or (
-                self._between_batches and replies.status == be.IDLE and self._host.should_yield()
+                self._dispatcher.between_batches and replies.status == be.IDLE and self._host.should_yield()
             ):
                 replies.barrier = True
             if not replies.quiet:
@@ -166,7 +136,8 @@ class RequestScanner(Scanner):
             elif kind != fe.TERMINATE:
                 raise ProtocolError(f"unexpected message type {chr(kind)!r} during COPY from stdin")
         replies.barrier = False
-        return DROP if replies.skipping and kind != fe.SYNC and kind != fe.TERMINATE else PASS
+        skipped = replies.skipping and kind != fe.SYNC and kind != fe.TERMINATE
+        return DROP if skipped and not self._dispatcher.commands.setup_failed else PASS
 
     def _flushing(self, backend: Backend, verdict: i64) -> i64:
         """The server sends nothing until it is asked to, so a wait for its replies begins with Flush."""
@@ -200,10 +171,11 @@ class RequestScanner(Scanner):
         # One thread may drive many clients, and block on this Parse while its others hold every connection.
         if not self._host.must_queue() or not self._translator.will_keep(data, start, end):
             return False
-        statement = self._translator.read(data, start, string_end(data, start + HEADER, end), end)
+        statement = self._translator.read(data, start, end)
         if statement.name in self.session.statements.by_name or not self.session.commons.known.has(statement):
             return False
         self.session.statements.add(statement)
+        self._dispatcher.notice(statement)
         self._answered_parse = True
         return True
 
@@ -235,7 +207,3 @@ def _check_length(kind: i64, size: i64) -> None:
         raise ProtocolError(f"invalid frontend message type {kind}")
     if not valid:
         raise ProtocolError("invalid message length")
-
-
-def _portal(data: bytes, start: i64, end: i64) -> bytes:
-    return data[start + HEADER : string_end(data, start + HEADER, min(end, len(data)))]

@@ -49,7 +49,8 @@ class ResponseScanner(Scanner):
         if kind == be.PARAMETER_STATUS:
             return self._parameter_status(data[start + HEADER : end])
         if kind == be.NOTIFICATION_RESPONSE:
-            return PASS
+            ear = self.backend.ear
+            return PASS if ear is not None and ear.passes(data[start:end], self.backend.reported) else DROP
         if request == PROBE:
             return self._probe(kind, data[end - 1])
         last = self._is_last(kind, request)
@@ -58,6 +59,8 @@ class ResponseScanner(Scanner):
         elif kind == be.COMMAND_COMPLETE:
             self._command_complete(data, start + HEADER, end)
         verdict = PASS if note is None or not note.reads else self._consult(note, kind, data[start:end], end)
+        if kind == be.READY_FOR_QUERY and (note is None or not note.hidden) and self._withholds_ready():
+            verdict = DROP
         if last:
             replies.synced = kind == be.READY_FOR_QUERY
             replies.pop()
@@ -71,6 +74,8 @@ class ResponseScanner(Scanner):
         elif request == fe.EXECUTE or request == fe.QUERY:
             if kind == be.COMMAND_COMPLETE or kind == be.EMPTY_QUERY_RESPONSE or kind == be.PORTAL_SUSPENDED:
                 self._worked = True
+                if kind == be.PORTAL_SUSPENDED and self.session is not None:
+                    self.session.foreign_sequences = False
                 return request == fe.EXECUTE
             if kind == be.COPY_IN_RESPONSE:
                 self.replies.begin_copy_in()
@@ -110,22 +115,38 @@ class ResponseScanner(Scanner):
         if status == be.IDLE:
             if session is not None and (self._worked or request == fe.FUNCTION_CALL):
                 session.commons.transactions += 1
+                session.worked = True
+                channels = session.channels
+                if channels is not None and channels.waiting and (session.doubts is None or not session.doubts.listens):
+                    self.insert(channels.take(session.reported))
             self._worked = False
+
+    def _withholds_ready(self) -> bool:
+        """Notifications that come by two connections can overtake each other, so a client is not left with two."""
+        session = self.session
+        if session is None or session.doubts is None or session.channels is None:
+            return False
+        idle = self.replies.status == be.IDLE and self.replies.one_left
+        session.owed_ready = idle and session.doubts.listens and len(session.channels.shared) > 0
+        return session.owed_ready
 
     def _command_complete(self, data: bytes, start: i64, end: i64) -> None:
         if self.replies.copy_in:
             self.replies.end_copy_in(False)
-        # Of all tags, only SET, RESET, DISCARD and DEALLOCATE matter here.
-        if end - start < 4 or not (data[start] == ord("D") or data[start + 2] in (ord("T"), ord("S"))):
-            return
-        tag = data[start : end - 1]
         session = self.session
-        if tag == b"DEALLOCATE ALL" or tag == b"DISCARD ALL":
+        if end - start < 4:
+            return
+        if session is not None and not _calls_nothing(data, start):
+            session.foreign_sequences = False
+        if data[start] == ord("D") and data[start : end - 1] in (b"DEALLOCATE ALL", b"DISCARD ALL"):
             self.backend.statements.clear()
+            self.backend.by_name.clear()
             if session is not None:
                 session.statements.clear()
-        if tag == b"SET" or tag == b"RESET" or tag == b"DISCARD ALL":
-            self.backend.settings = None
+            if data[start + 1] == ord("I"):
+                self.backend.settings = None
+                if session is not None:
+                    session.discarded_all()
 
     def _parameter_status(self, body: bytes) -> i64:
         name, value = be.read_parameter_status(body)
@@ -149,6 +170,8 @@ class ResponseScanner(Scanner):
         if start + wanted == end:
             self._swap(error, self._reword(error if note is None else note.error(error)), end)
         self._worked = True
+        if self.session is not None and self.session.doubts is not None:
+            self.session.doubts.failed = True
         extended = request != fe.QUERY and request != fe.FUNCTION_CALL and request != fe.SYNC
         if extended:
             replies.fail_batch()
@@ -184,6 +207,11 @@ class ResponseScanner(Scanner):
         replies.pop()
         replies.push(fe.SYNC, HIDDEN)
         return DROP
+
+
+def _calls_nothing(data: bytes, tag: i64) -> bool:
+    """Whether the tag is BEGIN, START TRANSACTION, SAVEPOINT, SET or SHOW."""
+    return data[tag] == ord("B") or (data[tag] == ord("S") and data[tag + 2] != ord("L"))
 
 
 def _unexpected(kind: i64) -> ProtocolError:

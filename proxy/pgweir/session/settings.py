@@ -4,10 +4,12 @@ import hashlib
 from functools import lru_cache
 from typing import Final
 
-from pgweir.sql.quoting import literal
+from pgweir.sql.quoting import list_items, literal
+from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.startup import Pairs, write_pairs
 
 INTERNED: Final = 4096  # past this, equal sets may be distinct objects, which costs time but is not wrong
+MAX_INTERNED_BYTES: Final = 2048
 
 # These change what a statement's text means, so a statement is shared only where they agree.
 PARSE_SETTINGS: Final = frozenset(
@@ -16,6 +18,8 @@ PARSE_SETTINGS: Final = frozenset(
     b"xmloption".split()
 )
 
+# Under a client's own defaults, a serializable and deferrable transaction could wait for a long time.
+PLAIN_TRANSACTION: Final = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
 # RESET ALL leaves the first two alone. The role comes second, since the first statement clears it.
 RESET_SETTINGS: Final = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL"
 
@@ -29,12 +33,25 @@ class Settings:
         self.pairs = pairs
         parsing = write_pairs(tuple(pair for pair in pairs if pair[0] in PARSE_SETTINGS))
         self.context = hashlib.blake2b(parsing, digest_size=16).digest()
-        calls = [b"pg_catalog.set_config(%b,%b,false)" % (literal(name), literal(value)) for name, value in pairs]
-        self.sql = RESET_SETTINGS + (b";SELECT " + b",".join(calls) if calls else b"")
+        # With pg_temp first in the path, any CREATE makes a temporary object.
+        self.makes_temporary = list_items(dict(pairs).get(b"search_path", b""))[0] == b"pg_temp"
+        # The login role may be allowed what the session's role is not, or the other way round.
+        identity = tuple(pair for name in reversed(IDENTITY) for pair in pairs if pair[0] == name)
+        others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
+        self.sql = _applying(others + identity)
+        self.sql_as_role = _applying(identity + others) if identity else b""
+
+
+def _applying(pairs: Pairs) -> bytes:
+    calls = [b"pg_catalog.set_config(%b,%b,false)" % (literal(name), literal(value)) for name, value in pairs]
+    return PLAIN_TRANSACTION + RESET_SETTINGS + (b";SELECT " + b",".join(calls) if calls else b"")
 
 
 def settings_of(values: dict[bytes, bytes]) -> Settings:
-    return _intern_settings(tuple(sorted(values.items()))) if values else NO_SETTINGS
+    pairs = tuple(sorted(values.items()))
+    if sum(len(name) + len(value) for name, value in pairs) > MAX_INTERNED_BYTES:
+        return Settings(pairs)
+    return _intern_settings(pairs) if pairs else NO_SETTINGS
 
 
 def reported_of(values: Reported) -> Reported:

@@ -1,39 +1,82 @@
 """What a client believes of its session, and what is true of a server connection."""
 
+from __future__ import annotations
+
+from enum import Enum
 from typing import Final
 
+from pgweir.config.model import PoolSettings
+from pgweir.session.channels import Channels, Ear
+from pgweir.session.doubts import Doubts
 from pgweir.session.replies import Replies
-from pgweir.session.settings import NO_SETTINGS, Reported, Settings
-from pgweir.session.statements import KnownTexts, Statement, StatementCache, StatementTable
-from pgweir.sql.sieve import WORDS, Sieve
+from pgweir.session.settings import NO_SETTINGS, Reported, Settings, settings_of
+from pgweir.session.statements import KnownTexts, Prepared, Statement, StatementCache, StatementTable
+from pgweir.sql.analyser import Analyser
+from pgweir.sql.effects import EVERY
 from pgweir.wire.backend import parameter_status
 
-LEFTOVER: Final = Statement(b"", b"", False)  # stands for an unnamed statement that is nobody's
+LEFTOVER: Final = Statement(b"", b"", None, {})  # stands for an unnamed statement that is nobody's
+
+
+class Pin(Enum):
+    """Why a client keeps its connection between transactions."""
+
+    ADVISORY_LOCK = "advisory_lock"
+    TEMPORARY_OBJECT = "temporary_object"
+    HELD_CURSOR = "held_cursor"
+    LISTEN = "listen"
+    UNSEEN_STATE = "unseen_state"
 
 
 class Commons:
     """What all the sessions of one pool share."""
 
-    def __init__(self) -> None:
-        self.sieve = Sieve(WORDS)
+    def __init__(self, settings: PoolSettings) -> None:
+        self.analyser = Analyser(settings.suspect_functions)
+        self.custom_settings = {name.encode().lower() for name in settings.custom_settings}
+        self.session_mode = settings.pool_mode == "session"
+        self.strict = settings.strict_state
+        self.max_pins = -1 if self.session_mode else settings.max_pins
+        self.pinning: set[Session] = set()  # those that are pinned, or have sent something that may pin them
         self.known = KnownTexts()
         self.transactions = 0
+        self.inquiries = 0
+        self.switches = 0
 
 
 class Session:
     def __init__(self, commons: Commons, settings: Settings, reported: Reported) -> None:
         self.commons = commons
+        self.identity = object()  # for a connection to remember it by, without keeping it alive
+        self.startup = settings
+        self.startup_user = reported.get(b"session_authorization", b"")
         self.settings = settings
         self.reported = reported
+        self.accounted = reported  # as far as `settings` explains it
         self.statements = StatementTable()
+        self.undescribed: list[Statement] = []  # made by SQL PREPARE on the present connection
         self.unnamed: Statement | None = None  # as last acknowledged
         self.unkept = False  # the unnamed statement was too large to keep, and has yet to be bound
-        self.tainted = False  # since it took its connection, it may have changed a setting
+        self.tainted = False  # a setting that affects parsing may differ from `settings`
+        self.doubts: Doubts | None = None
+        self.pin: Pin | None = None
+        self.unseen = False  # it has state on its connection that cannot be asked for
+        self.lasting = False  # and that only closing the connection ends
+        self.worked = False  # a transaction has ended since the server was last asked
+        self.channels: Channels | None = Channels() if commons.strict or commons.session_mode else None
+        self.owed_ready = False  # its ReadyForQuery is held back until its channels are handed over
+        self.reads_sequences = False
+        self.foreign_sequences = False  # currval could show another's value, and has none of this client's to lose
 
     @property
     def context(self) -> bytes:
         """What statements that are parsed now may be shared under."""
         return b"" if self.tainted else self.settings.context
+
+    def doubt(self) -> Doubts:
+        if self.doubts is None:
+            self.doubts = Doubts()
+        return self.doubts
 
     def catch_up(self, reported: Reported) -> bytes:
         """The ParameterStatus messages that make `reported` the client's belief."""
@@ -43,6 +86,38 @@ class Session:
         self.reported = reported
         return b"".join(changed)
 
+    def account_for_reported(self) -> None:
+        """ParameterStatus can give away a change that no text showed."""
+        doubts = self.doubt()
+        changed = {name.lower() for name, value in self.reported.items() if self.accounted.get(name) != value}
+        self.accounted = self.reported
+        if b"is_superuser" in changed:
+            changed = (changed - {b"is_superuser"}) | {b"role"}
+        if not changed <= doubts.names and not doubts.reset:
+            doubts.names |= changed
+            doubts.listed = True
+
+    def open_channels(self) -> Channels:
+        if self.channels is None:
+            self.channels = Channels()
+        return self.channels
+
+    def discarded_all(self) -> None:
+        """Nothing was sent behind DISCARD ALL but the start-up settings, so little is left in doubt."""
+        emptied = {name: b"" for name, _ in self.settings.pairs if b"." in name}
+        self.settings = settings_of(emptied | dict(self.startup.pairs))
+        self.statements.clear()
+        self.unseen = False
+        self.pin = None
+        before, after = self.doubt(), Doubts()
+        after.names = {name for name in before.names if b"." in name}
+        after.respelt = before.respelt
+        after.reset = True
+        if self.channels is not None:
+            after.listens = True
+            after.unmarked_unlistens.add(EVERY)
+        self.doubts = after
+
 
 class Backend:
     def __init__(self, reported: Reported, max_statements: int) -> None:
@@ -50,4 +125,8 @@ class Backend:
         self.settings: Settings | None = NO_SETTINGS  # None: unknown
         self.reported = reported
         self.statements = StatementCache(max_statements)
+        self.by_name: dict[bytes, Prepared] = {}  # statements under the names that a client gave them
+        self.spoilt = False  # it is closed, not lent again
+        self.by_name_owner: object = None
+        self.ear: Ear | None = None  # with none, notifications are dropped
         self.unnamed: Statement | None = None

@@ -1,10 +1,13 @@
 """Prepared statements: as a client knows them, and as a server connection holds them."""
 
 import itertools
+import re
 import secrets
 from typing import Final
 
+from pgweir.sql.effects import Effects
 from pgweir.wire.backend import read_columns
+from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
 
 MAX_NAME: Final = 63  # PostgreSQL compares no more of a name than this
 MAX_STATEMENTS: Final = 100_000  # per client
@@ -12,9 +15,17 @@ MAX_STATEMENT_BYTES: Final = 128 << 20  # per client
 MAX_CACHED_BYTES: Final = 16 << 20  # per server connection
 MAX_KNOWN: Final = 4096  # per pool
 
+TOO_MANY_STATEMENTS: Final = own_error(
+    LIMIT_EXCEEDED,
+    f"a client may keep {MAX_STATEMENTS} prepared statements, of {MAX_STATEMENT_BYTES >> 20} MiB in all",
+    "Close the statements that are no longer needed.",
+)
+
 # Random, so that no name of a client's can be mistaken for one of these.
 PREFIX: Final = b"pgweir_" + secrets.token_hex(4).encode() + b"_"
 NEVER_PREPARED: Final = PREFIX + b"none"
+# These are read when the statement is parsed, so another client's copy would hold another time.
+_MOMENT: Final = re.compile(rb"['$]\s*+(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _serials: Final = itertools.count(1)
 
 
@@ -36,17 +47,25 @@ class Shape:
 
 
 class Statement(Shape):
-    def __init__(self, name: bytes, definition: bytes, suspect: bool) -> None:
+    def __init__(self, name: bytes, definition: bytes, effects: Effects | None, reported: dict[bytes, bytes]) -> None:
         super().__init__()
         self.name = name
         self.definition = definition  # as in Parse; empty if it was too large to keep
-        self.suspect = suspect  # running it may change the session
+        self.effects = effects
+        self.reported = reported  # as it was when the text was written, which says how to read it
+        self.from_sql = False  # made by PREPARE, so its text is all that followed the name
         self.context = b""  # the settings that it was parsed under; empty if it must not be shared
         self.key = b""
 
+    def reads_the_same(self, reported: dict[bytes, bytes]) -> bool:
+        text = self.definition.partition(b"\0")[0]
+        encoding, strings = b"client_encoding", b"standard_conforming_strings"
+        same_characters = text.isascii() or reported.get(encoding) == self.reported.get(encoding)
+        return same_characters and (b"\\" not in text or reported.get(strings) == self.reported.get(strings))
+
     def share(self, context: bytes) -> None:
-        self.context = context
-        self.key = context + self.definition if context else fresh_name()
+        self.context = b"" if _MOMENT.search(self.definition) else context
+        self.key = context + self.definition if self.context else fresh_name()
 
 
 class StatementTable:

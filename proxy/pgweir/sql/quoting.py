@@ -3,6 +3,9 @@
 import re
 from typing import Final
 
+# SET quotes each item of these, so a whole list cannot be given as one string.
+QUOTED_LISTS: Final = frozenset([b"search_path", b"temp_tablespaces"])
+_LIST_ITEM: Final = re.compile(rb'"(?:[^"]|"")*+"|[^,\s]+')
 _UNSAFE: Final = re.compile(rb"[^A-Za-z0-9 _.,/:=+-]")
 
 
@@ -16,3 +19,24 @@ def literal(value: bytes) -> bytes:
 
 def _escape(match: re.Match[bytes]) -> bytes:
     return b"\\x" + match[0].hex().encode()
+
+
+def identifier(name: bytes) -> bytes:
+    return b'"' + name.replace(b'"', b'""') + b'"'
+
+
+def set_statement(name: bytes, value: bytes, local: bool) -> bytes:
+    """Unlike set_config, SET takes no snapshot, so a later SET TRANSACTION still works."""
+    values = list_items(value) if name in QUOTED_LISTS else [value]
+    return b"SET %b%b TO %b" % (b"LOCAL " if local else b"", identifier(name), b",".join(map(literal, values)))
+
+
+def set_exactly(name: bytes, value: bytes, local: bool) -> bytes:
+    """Keeps a list's spelling, which SET cannot, and returns no rows."""
+    scope = b"true" if local else b"false"
+    return b"SELECT WHERE pg_catalog.set_config(%b,%b,%b) IS NULL" % (literal(name), literal(value), scope)
+
+
+def list_items(value: bytes) -> list[bytes]:
+    items = _LIST_ITEM.findall(value)
+    return [item[1:-1].replace(b'""', b'"') if item.startswith(b'"') else item.lower() for item in items] or [b""]

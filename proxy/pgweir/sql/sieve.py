@@ -5,9 +5,9 @@ from typing import Final
 
 from mypy_extensions import i64
 
-WORDS: Final = frozenset([b"set_config", b"reset", b"discard", b"deallocate"])
 _BUCKETS: Final = 1 << 14
-_SEMICOLON: Final = 59
+_SEMICOLON: Final = 0x3B
+_AMPERSAND: Final = 0x26
 # Each byte's lower-case form if it can be part of a word, and zero if not.
 _FOLDED: Final = re.sub(rb"[^a-z0-9_\x80-\xff]", b"\0", bytes(range(256)).lower())
 _VARYING: Final = re.compile(rb"\s*(fetch|execute)\b", re.IGNORECASE)
@@ -16,10 +16,11 @@ _VARYING: Final = re.compile(rb"\s*(fetch|execute)\b", re.IGNORECASE)
 class Sieve:
     """Says whether a text has a word that may change the session, in a string or a comment or not."""
 
-    def __init__(self, words: frozenset[bytes]) -> None:
+    def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes]) -> None:
         self._words = words
+        self._opening_words = opening_words  # these count only at the start of a statement
         buckets = bytearray(_BUCKETS)
-        for word in words | {b"set"}:
+        for word in words | opening_words:
             bucket = 0
             for byte in word:
                 bucket = (bucket * 31 + byte) % _BUCKETS
@@ -45,8 +46,10 @@ class Sieve:
             if at - word > 1:
                 if buckets[bucket]:
                     found = data[word : at - 1].lower()
-                    if found in self._words or (found == b"set" and (opening or doubt)):
+                    if found in self._words or ((opening or doubt) and found in self._opening_words):
                         return True
+                if byte == _AMPERSAND and at < end and data[at] == 0x22:
+                    return True  # U&"..." can spell any word
                 opening = False
                 bucket = 0
             if byte == 0:

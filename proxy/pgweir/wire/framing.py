@@ -51,6 +51,7 @@ class Scanner:
         self._needed: i64 = 0  # the backlog at which another scan is worth it
         self._rest: i64 = 0  # bytes still to come of a message that is streaming
         self._dropping = False
+        self.tapping = False  # show the rest of the streaming message to `tapped`
         self._data = b""
         self._at: i64 = 0  # the start of the message being handled
         self._run: i64 = 0  # the start of the input that is neither in `_parts` nor left out
@@ -58,6 +59,9 @@ class Scanner:
 
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         """Decide about the message at data[start:end]. `end` may lie past the end of `data`."""
+        raise NotImplementedError
+
+    def tapped(self, piece: bytes, last: bool) -> None:
         raise NotImplementedError
 
     @property
@@ -102,6 +106,9 @@ class Scanner:
         self._needed = 0
         self._data = data
         at = self._rest
+        if self.tapping:
+            self.tapping = at > size
+            self.tapped(data[:at], at <= size)
         self._run = at if self._dropping else 0
         while size - at >= HEADER:
             length = i64(read_i32_be(data, at + 1))

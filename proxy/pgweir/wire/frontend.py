@@ -5,7 +5,9 @@ The type bytes are written as numbers, which the compiler can put in line.
 
 from typing import Final
 
-from pgweir.wire.framing import message
+from librt.strings import read_i32_be
+
+from pgweir.wire.framing import HEADER, message, string_end
 
 BIND: Final = 0x42  # B
 CLOSE: Final = 0x43  # C
@@ -45,3 +47,31 @@ def describe_statement(name: bytes) -> bytes:
 
 def close_statement(name: bytes) -> bytes:
     return message(CLOSE, b"S" + name + b"\0")
+
+
+def close_portal(name: bytes) -> bytes:
+    return message(CLOSE, b"P" + name + b"\0")
+
+
+def bind(portal: bytes, statement: bytes) -> bytes:
+    """With no parameters."""
+    return message(BIND, portal + b"\0" + statement + bytes(7))
+
+
+def execute(portal: bytes) -> bytes:
+    return message(EXECUTE, portal + bytes(5))
+
+
+def read_arguments(start_of_bind: bytes) -> list[bytes | None]:
+    """The values in a Bind, as far as it has arrived."""
+    data, size = start_of_bind, len(start_of_bind)
+    at = string_end(data, string_end(data, HEADER, size) + 1, size) + 1
+    at += 2 + 2 * int.from_bytes(data[at : at + 2], "big")
+    count = int.from_bytes(data[at : at + 2], "big")
+    at += 2
+    values: list[bytes | None] = []
+    while len(values) < count and at + 4 <= size:
+        length = int(read_i32_be(data, at))
+        at += 4 + max(length, 0)
+        values.append(None if length < 0 or at > size else data[at - length : at])
+    return values

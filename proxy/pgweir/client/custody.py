@@ -1,0 +1,223 @@
+"""Between transactions: finding out what a client has left on its connection, and whether it can go back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Final
+
+from mypy_extensions import trait
+
+from pgweir.cluster.listener import SharedListener, Subscriber
+from pgweir.server.connection import ServerConnection
+from pgweir.server.errand import Errand
+from pgweir.session.channels import FENCE, MAX_WAITING_BYTES, Channels
+from pgweir.session.inquiry import Inquiry
+from pgweir.session.notes import QuietlyDescribed
+from pgweir.session.replies import HIDDEN
+from pgweir.session.state import Pin, Session
+from pgweir.session.statements import fresh_name
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+HANDOVER_RETRY: Final = 5.0
+TOO_SLOW: Final = own_error(
+    LIMIT_EXCEEDED,
+    f"over {MAX_WAITING_BYTES >> 20} MiB of notifications were waiting for this client",
+    "Read notifications promptly, and keep a listening client's transactions short.",
+)
+
+
+@trait
+class Ward:
+    """What custody needs of the client."""
+
+    def resume(self) -> None:
+        """Settle again if the connection is at rest, and go on with any request that is waiting."""
+        raise NotImplementedError
+
+    def deliver(self) -> None:
+        raise NotImplementedError
+
+    def send_ready(self) -> None:
+        raise NotImplementedError
+
+    def surrender(self) -> None:
+        """Let go of the connection, which has a new borrower."""
+        raise NotImplementedError
+
+    def dismiss(self, error: PgError) -> None:
+        raise NotImplementedError
+
+
+class Custody(Subscriber):
+    def __init__(self, session: Session, listener: SharedListener, ward: Ward) -> None:
+        self._session = session
+        self._listener = listener
+        self._ward = ward
+        self._joined: set[bytes] = set()  # the channels that the shared listener knows this client by
+        self._listening = False  # the connection listens to something
+        self._misapplied = False
+        self._stuck = False  # an errand failed, so none is tried until after the next transaction
+        self._retry: asyncio.TimerHandle | None = None
+
+    def frees(self, server: ServerConnection) -> bool:
+        """Whether the connection, which is at rest and idle, can go back now. If not, an errand may have begun."""
+        session = self._session
+        if session.worked:
+            session.worked = False
+            self._stuck = False
+            if session.commons.strict:
+                session.doubt().suspect_everything()
+            elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNSEEN_STATE):
+                session.doubt().holds = True
+        if self._stuck or (session.doubts is not None and self._inquire(server)):
+            return False
+        if self._listening and self._stop_listening(server):
+            return False
+        if session.pin is None:
+            self._misapplied = False
+            session.commons.pinning.discard(session)
+            return True
+        session.commons.pinning.add(session)
+        if self._misapplied:
+            self._misapplied = False
+            server.switch(session.settings, self._ran)
+        return False
+
+    def end(self) -> bool:
+        """The client has gone. Returns whether it may have left more than settings on its connection."""
+        session = self._session
+        if self._retry is not None:
+            self._retry.cancel()
+        if session.channels is not None:
+            self._listener.forget(self, self._joined, session.channels.fence)
+        doubts = session.doubts
+        doubtful = doubts is not None and (doubts.holds or doubts.listens or b"search_path" in doubts.names)
+        watched = session.commons.strict or session.settings.makes_temporary
+        return doubtful or watched or self._listening or session.pin is not None or session.unseen
+
+    @property
+    def awaits_listener(self) -> bool:
+        return self._session.channels is not None and len(self._session.channels.own) > 0 and not self._stuck
+
+    def listener_ready(self) -> None:
+        self._ward.resume()
+
+    def _try_again(self) -> None:
+        self._retry = None
+        self._ward.send_ready()
+        self._ward.resume()
+
+    def notified(self, channel: bytes, notification: bytes) -> None:
+        channels = self._session.channels
+        if channels is not None and channels.hold(channel, notification):
+            self._ward.deliver()
+        else:
+            self._ward.dismiss(TOO_SLOW)
+
+    def cut_off(self, error: PgError) -> None:
+        self._ward.dismiss(error)
+
+    def _inquire(self, server: ServerConnection) -> bool:
+        """Whether the server had to be asked."""
+        session = self._session
+        doubts = session.doubt()
+        inquiry = Inquiry(session, doubts)
+        described = self._describe_new_statements(server)
+
+        def conclude(rows: list[list[bytes | None]]) -> None:
+            inquiry.conclude(server.backend, rows)
+            session.doubts = None
+            if session.settings.makes_temporary and not doubts.holds:
+                session.doubt().holds = True
+            self._misapplied = inquiry.misapplied
+            if doubts.listens:
+                self._listening = inquiry.left_listening
+                self._leave_unheard()
+
+        def answered(errand: Errand) -> None:
+            if errand.failure is None:
+                conclude(errand.rows)
+            self._ran(errand)
+
+        if not inquiry.sql and not described:
+            conclude([])
+            return session.doubts is not None and not session.unseen and self._inquire(server)
+        session.commons.inquiries += 1
+        server.run(inquiry.sql, answered)
+        return True
+
+    def _describe_new_statements(self, server: ServerConnection) -> bool:
+        session = self._session
+        new = [each for each in session.undescribed if session.statements.by_name.get(each.name) is each]
+        session.undescribed = []
+        for statement in new:
+            server.ask_ahead(fe.describe_statement(statement.name), QuietlyDescribed(statement, None, True))
+            server.ask_ahead(fe.SYNC_MESSAGE, HIDDEN)
+        return len(new) > 0
+
+    def _ran(self, errand: Errand) -> None:
+        if errand.failure is not None:
+            log.warning("a client stays pinned, since its session could not be read: %s", errand.failure)
+            self._stuck = True
+            self._session.pin = self._session.pin or Pin.UNSEEN_STATE
+            self._session.doubt().holds = True
+        self._ward.resume()
+
+    def _leave_unheard(self) -> None:
+        channels = self._session.channels
+        if channels is not None:
+            unheard = self._joined - channels.shared - channels.own
+            self._joined -= unheard
+            self._listener.leave(self, unheard)
+
+    def _stop_listening(self, server: ServerConnection) -> bool:
+        """Whether an errand has begun towards that."""
+        channels = self._session.channels
+        if channels is not None and channels.own:
+            return self._hand_over(server, channels)
+
+        def stopped(errand: Errand) -> None:
+            if errand.failure is None:
+                self._listening = False
+                if channels is not None:
+                    channels.past_fence = False
+                if self._session.pin is Pin.LISTEN:
+                    self._session.pin = None
+            self._ran(errand)
+
+        server.run(b"UNLISTEN *", stopped)
+        return True
+
+    def _hand_over(self, server: ServerConnection, channels: Channels) -> bool:
+        moving = channels.own
+        self._joined |= moving
+        if not self._listener.join(self, moving):
+            if self._session.pin is Pin.LISTEN and self._may_give_away(server, moving):
+                channels.shared |= moving
+                channels.own = set()
+                self._listening = False
+                self._session.pin = None
+                self._session.commons.pinning.discard(self._session)
+                self._ward.surrender()
+                return True
+            if self._retry is None:
+                self._retry = asyncio.get_running_loop().call_later(HANDOVER_RETRY, self._try_again)
+            return False
+        channels.fence = fresh_name()
+        self._listener.fence(self, moving, channels.fence)
+
+        def fenced(errand: Errand) -> None:
+            if errand.failure is None:
+                channels.shared |= moving
+                channels.own = set()
+            self._ran(errand)
+
+        server.run(b"LISTEN %b; NOTIFY %b, '%b'" % (FENCE, FENCE, channels.fence), fenced)
+        return True
+
+    def _may_give_away(self, server: ServerConnection, moving: set[bytes]) -> bool:
+        return len(server.pool.slots) > 1 and self._listener.adopt(server, self, moving)

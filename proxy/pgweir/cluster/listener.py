@@ -1,0 +1,200 @@
+"""The one connection through which a pool's clients receive notifications."""
+
+from __future__ import annotations
+
+import logging
+from typing import Final, cast
+
+from mypy_extensions import trait
+
+from pgweir.cluster.budget import Budget
+from pgweir.cluster.driver import ServerDriver
+from pgweir.config.model import Database
+from pgweir.pool.queue import Ticket
+from pgweir.pool.slot import Reason, Slot
+from pgweir.server.connection import Borrower, ServerConnection
+from pgweir.server.errand import Errand
+from pgweir.session.channels import FENCE, Ear, read_notification
+from pgweir.session.settings import settings_of
+from pgweir.sql.quoting import identifier
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+DEAF: Final = own_error(
+    CONNECTION_FAILURE,
+    "the connection that receives notifications was lost, so some may have been missed",
+    "Connect and LISTEN again, then catch up from your tables.",
+)
+NAME: Final = b"pgweir listener"
+
+
+@trait
+class Subscriber:
+    def listener_ready(self) -> None:
+        raise NotImplementedError
+
+    def notified(self, channel: bytes, notification: bytes) -> None:
+        raise NotImplementedError
+
+    def cut_off(self, error: PgError) -> None:
+        raise NotImplementedError
+
+
+class Switchboard(Ear):
+    def __init__(self) -> None:
+        # Per channel and subscriber, the fence that has to pass before anything is delivered; None until one is sent.
+        self.members: dict[bytes, dict[Subscriber, bytes | None]] = {}
+        self.fences: dict[bytes, tuple[Subscriber, set[bytes]]] = {}
+
+    def passes(self, notification: bytes, reported: dict[bytes, bytes]) -> bool:
+        channel, payload = read_notification(notification)
+        if channel != FENCE:
+            for member, fence in list(self.members.get(channel, {}).items()):
+                if fence == b"":
+                    member.notified(channel, notification)
+        elif payload in self.fences:
+            subscriber, channels = self.fences.pop(payload)
+            for name in channels:
+                if self.members.get(name, {}).get(subscriber) == payload:
+                    self.members[name][subscriber] = b""
+        return False
+
+
+class SharedListener(Ticket, Borrower):
+    """It has a pool of one to itself, and so gets room under the budget as any pool does."""
+
+    def __init__(self, name: str, settings: Database, budget: Budget) -> None:
+        super().__init__(b"", None)
+        own = settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0})
+        self.driver = ServerDriver(name, own, budget, lambda _: None)
+        self._budget = budget
+        self._board = Switchboard()
+        self._server: ServerConnection | None = None
+        self._listening: set[bytes] = set()  # as the server has confirmed
+        self._unwanted: set[bytes] = set()
+        self._missing: set[bytes] = set()
+        self._expecting: set[Subscriber] = set()
+
+    def join(self, subscriber: Subscriber, channels: set[bytes]) -> bool:
+        """Whether it listens to them all. If not, `listener_ready` is called when that may have changed."""
+        if self._server is None and not self.waiting and not self._budget.reserve_for_listener(self):
+            return False
+        for channel in channels:
+            self._board.members.setdefault(channel, {}).setdefault(subscriber, None)
+        self._unwanted -= channels
+        self._missing |= channels - self._listening
+        if channels <= self._listening:
+            return True
+        self._expecting.add(subscriber)
+        if self._server is None and not self.waiting:
+            self.driver.pool.enqueue(self)
+        self._catch_up()
+        return False
+
+    def adopt(self, server: ServerConnection, subscriber: Subscriber, channels: set[bytes]) -> bool:
+        """Take over a subscriber's own connection if there is no room for another, as listeners may pin them all."""
+        pool, reported = self.driver.pool, server.backend.reported
+        if not self.waiting or pool.size or reported.get(b"client_encoding") != reported.get(b"server_encoding"):
+            return False
+        pool.withdraw(self)
+        self._expecting.discard(subscriber)
+        for channel in channels:
+            self._board.members[channel][subscriber] = b""
+        self.granted(server.slot)
+        return True
+
+    def fence(self, subscriber: Subscriber, channels: set[bytes], token: bytes) -> None:
+        self._board.fences[token] = (subscriber, channels)
+        for channel in channels:
+            self._board.members[channel][subscriber] = token
+
+    def leave(self, subscriber: Subscriber, channels: set[bytes]) -> None:
+        for channel in channels & self._board.members.keys():
+            self._board.members[channel].pop(subscriber, None)
+            if not self._board.members[channel]:
+                del self._board.members[channel]
+                self._missing.discard(channel)
+                self._unwanted.add(channel)
+        self._catch_up()
+
+    def forget(self, subscriber: Subscriber, channels: set[bytes], token: bytes) -> None:
+        self._expecting.discard(subscriber)
+        self._board.fences.pop(token, None)
+        self.leave(subscriber, channels)
+
+    def granted(self, slot: Slot) -> None:
+        server = cast(ServerConnection, slot.connection)
+        self._server = server
+        server.borrower = self
+        server.backend.ear = self._board
+        self._missing.add(FENCE)
+        values = {b"application_name": NAME, b"client_encoding": b"SQL_ASCII", b"statement_timeout": b"0"}
+        if b"in_hot_standby" in server.backend.reported:  # both came with version 14
+            values[b"idle_session_timeout"] = b"0"
+        server.switch(settings_of(values), self._ran)
+
+    def refused(self, error: Exception) -> None:
+        log.warning("database %s: listening clients stay pinned for now: %s", self.driver.name, error)
+        self._start_over()
+
+    def replied(self, data: bytes) -> None:
+        """Notifications have gone to the switchboard already."""
+
+    def overheard(self, data: bytes) -> None:
+        """Likewise."""
+
+    def server_writable_changed(self) -> None:
+        """It has one query in flight at most."""
+
+    def server_lost(self, last_words: bytes) -> None:
+        members = self._board.members.values()
+        relying = {subscriber for each in members for subscriber, fence in each.items() if fence is not None}
+        self._start_over()
+        for subscriber in relying:
+            subscriber.cut_off(DEAF)
+
+    def describe(self) -> tuple[bytes, str]:
+        return NAME, "listening"
+
+    def _start_over(self) -> None:
+        """Those who have not been handed over still hear through their own connections."""
+        self._server = None
+        self._budget.listeners.discard(self)
+        self._board = Switchboard()
+        for names in (self._listening, self._unwanted, self._missing):
+            names.clear()
+        self._expecting.clear()
+
+    def _catch_up(self) -> None:
+        server = self._server
+        if server is None or server.errand is not None:
+            return
+        if not self._board.members:
+            self._start_over()
+            server.run(b"UNLISTEN *", lambda _: server.release())
+            server.borrower = None
+        elif self._missing or self._unwanted:
+            joining, leaving = self._missing, self._unwanted
+            self._missing, self._unwanted = set(), set()
+            self._listening -= leaving
+
+            def joined(errand: Errand) -> None:
+                self._listening |= joining
+                self._ran(errand)
+
+            commands = [b"UNLISTEN " + identifier(name) for name in leaving]
+            server.run(b";".join(commands + [b"LISTEN " + identifier(name) for name in joining]), joined)
+
+    def _ran(self, errand: Errand) -> None:
+        server = cast(ServerConnection, self._server)
+        if errand.failure is not None:
+            log.warning("database %s: cannot listen: %s", self.driver.name, errand.failure)
+            server.discard(Reason.UNUSABLE)
+            self.server_lost(b"")
+            return
+        self._missing -= self._listening
+        expecting, self._expecting = self._expecting, set()
+        self._catch_up()
+        for subscriber in expecting:
+            subscriber.listener_ready()

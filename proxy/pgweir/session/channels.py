@@ -1,0 +1,75 @@
+"""The channels that a client hears through the shared listener, and the notifications waiting for it.
+
+A client's LISTEN runs on its own server connection, which then passes notifications straight on. To
+free that connection, the shared listener joins the same channels, and a *fence* is sent: a
+notification that both receive, at the same place in the server's one order. The client is given what
+its own connection received before the fence, and what the shared listener received after it.
+"""
+
+from collections import deque
+from typing import Final
+
+from pgweir.session.statements import PREFIX
+from pgweir.sql.effects import EVERY
+from pgweir.sql.encodings import transcode
+from pgweir.wire.backend import NOTIFICATION_RESPONSE
+from pgweir.wire.framing import HEADER, message
+
+FENCE: Final = PREFIX + b"fence"
+MAX_CHANNELS: Final = 10_000  # per client
+MAX_WAITING_BYTES: Final = 8 << 20  # per client
+
+
+class Ear:
+    def passes(self, notification: bytes, reported: dict[bytes, bytes]) -> bool:
+        """Whether a notification that a server connection received goes on to its borrower."""
+        raise NotImplementedError
+
+
+class Channels(Ear):
+    """Names are in the server's encoding."""
+
+    def __init__(self) -> None:
+        self.shared: set[bytes] = set()
+        self.own: set[bytes] = set()  # heard only on the client's own connection, which they pin
+        self.fence = b""  # the token of the handover under way
+        self.past_fence = False
+        self.waiting: deque[tuple[bytes, bytes]] = deque()
+        self.waiting_bytes = 0
+
+    def passes(self, notification: bytes, reported: dict[bytes, bytes]) -> bool:
+        channel, payload = read_notification(notification)
+        if channel == FENCE:
+            self.past_fence = self.past_fence or payload == self.fence
+            return False
+        return not self.past_fence and server_spelling(channel, reported) not in self.shared
+
+    def named(self, name: bytes) -> set[bytes]:
+        return self.shared.copy() if name == EVERY else self.shared & {name}
+
+    def hold(self, channel: bytes, notification: bytes) -> bool:
+        """False if that is more than may wait."""
+        self.waiting.append((channel, notification))
+        self.waiting_bytes += len(notification)
+        return self.waiting_bytes <= MAX_WAITING_BYTES
+
+    def take(self, reported: dict[bytes, bytes]) -> bytes:
+        source, target = reported.get(b"server_encoding", b""), reported.get(b"client_encoding", b"")
+        due = [notification for channel, notification in self.waiting if channel in self.shared]
+        self.waiting.clear()
+        self.waiting_bytes = 0
+        if source != target:
+            at = HEADER + 4
+            due = [
+                message(NOTIFICATION_RESPONSE, each[HEADER:at] + transcode(each[at:], source, target)) for each in due
+            ]
+        return b"".join(due)
+
+
+def read_notification(notification: bytes) -> tuple[bytes, bytes]:
+    channel, _, payload = notification[HEADER + 4 : -1].partition(b"\0")
+    return channel, payload
+
+
+def server_spelling(name: bytes, reported: dict[bytes, bytes]) -> bytes:
+    return transcode(name, reported.get(b"client_encoding", b""), reported.get(b"server_encoding", b""))

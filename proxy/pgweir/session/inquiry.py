@@ -1,0 +1,166 @@
+"""Asking the server what became of a session's doubts, and taking in the answer."""
+
+from typing import Final
+
+from pgweir.session.doubts import Doubts
+from pgweir.session.settings import PLAIN_TRANSACTION, settings_of
+from pgweir.session.state import Backend, Pin, Session
+from pgweir.session.statements import PREFIX
+from pgweir.sql.effects import EVERY, MAX_SETTINGS
+from pgweir.sql.quoting import QUOTED_LISTS, list_items, literal
+from pgweir.sql.set_forms import IDENTITY
+
+MAX_SETTINGS_BYTES: Final = 1 << 20  # per client
+
+# Anyone may set these, so they can be read by name. Reading pg_settings costs the server about a millisecond.
+EVERYDAY: Final = frozenset(
+    b"application_name bytea_output client_encoding client_min_messages datestyle default_transaction_deferrable "
+    b"default_transaction_isolation default_transaction_read_only extra_float_digits "
+    b"idle_in_transaction_session_timeout intervalstyle jit lock_timeout row_security search_path "
+    b"standard_conforming_strings statement_timeout synchronous_commit timezone work_mem".split()
+)
+PER_TRANSACTION: Final = (b"transaction_isolation", b"transaction_read_only", b"transaction_deferrable")
+
+# Each part gives rows of a kind, a name and a value. Names and values come in hex, in the server's own encoding.
+_HEX: Final = b"pg_catalog.encode(pg_catalog.convert_to(%b, pg_catalog.getdatabaseencoding()), 'hex')"
+_SETTING: Final = b"SELECT 's', " + _HEX % b"name" + b", " + _HEX % b"pg_catalog.current_setting(name, true)"
+_LISTED: Final = _SETTING + b" FROM pg_catalog.pg_settings WHERE source = 'session'"
+_UNLISTED: Final = b" WHERE pg_catalog.lower(name) NOT IN (SELECT pg_catalog.lower(name) FROM pg_catalog.pg_settings)"
+_CHANNELS: Final = b"SELECT 'c', " + _HEX % b"name" + b", '' FROM pg_catalog.pg_listening_channels() AS name"
+_HOLDS: Final = (
+    b"SELECT 'p', '', CASE"
+    b" WHEN EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) THEN 'held_cursor'"
+    b" WHEN EXISTS (SELECT FROM pg_catalog.pg_depend WHERE refobjid = pg_catalog.pg_my_temp_schema()"
+    b" AND refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass) THEN 'temporary_object'"
+    b" WHEN EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory'"
+    b" AND pid = pg_catalog.pg_backend_pid()) THEN 'advisory_lock' END"
+)
+
+
+class Inquiry:
+    def __init__(self, session: Session, doubts: Doubts) -> None:
+        self._session = session
+        self._doubts = doubts
+        self._startup = dict(session.startup.pairs)
+        self._names: set[bytes] = set()
+        self._listing = False
+        self.misapplied = False  # the connection's settings are not the session's
+        self.left_listening = False  # the connection listens to something
+        parts = [] if session.unseen else self._settings_parts()
+        if doubts.holds and not session.unseen:
+            parts.append(_HOLDS)
+        if doubts.listens:
+            parts.append(_CHANNELS)
+        self.sql = PLAIN_TRANSACTION + b";".join(parts) if parts else b""
+
+    def conclude(self, backend: Backend, rows: list[list[bytes | None]]) -> None:
+        session = self._session
+        values: dict[bytes, bytes] = {}
+        channels: set[bytes] = set()
+        pin: Pin | None = session.pin if not self._doubts.holds and session.pin is not Pin.LISTEN else None
+        for kind, name, value in rows:
+            if kind == b"c":
+                channels.add(_unhex(name))
+            elif value is not None and kind == b"s":
+                values[_unhex(name).lower()] = _unhex(value)
+            elif value is not None:
+                pin = Pin(value.decode())
+        if not session.unseen:
+            self._conclude_settings(backend, values)
+        if self._doubts.listens:
+            self._conclude_channels(channels)
+        if session.unseen:
+            pin = Pin.UNSEEN_STATE
+        elif pin is None and session.channels is not None and session.channels.own:
+            pin = Pin.LISTEN
+        session.pin = pin
+        session.tainted = session.unseen
+
+    def _settings_parts(self) -> list[bytes]:
+        session, doubts = self._session, self._doubts
+        names = doubts.names.copy()
+        if doubts.reset or doubts.listed:
+            # A custom setting that has been reset reads as empty, and another reset leaves it so.
+            names.update(
+                name
+                for name, value in session.settings.pairs
+                if doubts.listed
+                or (value != self._startup.get(name, b"" if b"." in name else None) and name not in IDENTITY)
+            )
+        if doubts.unnamed:
+            names.update(session.commons.custom_settings)
+        if doubts.unnamed or not names.isdisjoint(IDENTITY):
+            names.update(IDENTITY)
+        self._names = names
+        self._listing = doubts.listed or any(self._needs_source(name) for name in names)
+        parts = [_LISTED] if self._listing else []
+        asked = [name for name in sorted(names) if not self._listing or b"." in name or name in IDENTITY]
+        if asked:
+            rows = b",".join(b"(%b)" % self._spelt(name) for name in asked)
+            parts.append(_SETTING + b" FROM (VALUES %b) AS asked (name)" % rows + (_UNLISTED if self._listing else b""))
+        return parts
+
+    def _needs_source(self, name: bytes) -> bool:
+        """Whether its value alone cannot show that the client has set it."""
+        if name in IDENTITY:
+            return False
+        if b"." in name:
+            return self._doubts.failed
+        return name not in EVERYDAY or self._doubts.reset
+
+    def _spelt(self, name: bytes) -> bytes:
+        if name.isascii() or name not in self._doubts.names or name in dict(self._session.settings.pairs):
+            return literal(name)
+        encoding = literal(self._session.reported.get(b"client_encoding", b""))
+        return b"pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), %b)" % (name.hex().encode(), encoding)
+
+    def _conclude_settings(self, backend: Backend, found: dict[bytes, bytes]) -> None:
+        session, doubts = self._session, self._doubts
+        asked = self._names | found.keys() if doubts.listed or not self._listing else self._names
+        asked |= {name for name in found if not name.isascii()}
+        values = dict(session.settings.pairs)
+        for name in asked:
+            value = self._settled_value(name, found.get(name))
+            if value is None:
+                values.pop(name, None)
+            else:
+                values[name] = value
+        if (
+            len(values) > MAX_SETTINGS
+            or sum(len(name) + len(value) for name, value in values.items()) > MAX_SETTINGS_BYTES
+        ):
+            session.unseen = True
+            return
+        session.settings = settings_of(values)
+        # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
+        backend.settings = None if self.misapplied or doubts.unnamed or doubts.respelt else session.settings
+
+    def _settled_value(self, name: bytes, found: bytes | None) -> bytes | None:
+        """What to carry for `name`, if anything."""
+        startup = self._startup.get(name)
+        if name in PER_TRANSACTION or (name == b"session_authorization" and found == self._session.startup_user):
+            return None
+        if startup is None:
+            return found
+        unaided = self._doubts.reset_unaided
+        if found is None or (not found and b"." in name and (name in unaided or EVERY in unaided)):
+            self.misapplied = True
+            return startup
+        if self._doubts.respelt and name in QUOTED_LISTS and list_items(found) == list_items(startup):
+            return startup
+        return found
+
+    def _conclude_channels(self, listening: set[bytes]) -> None:
+        session, doubts = self._session, self._doubts
+        self.left_listening = len(listening) > 0
+        real = {name for name in listening if not name.startswith(PREFIX)}
+        channels = session.channels
+        if channels is not None:
+            committed = [name for marker, name in doubts.unlistens.items() if marker in listening]
+            for name in [*committed, *doubts.unmarked_unlistens]:
+                channels.shared -= channels.named(name) - real
+            channels.own = real - channels.shared
+
+
+def _unhex(text: bytes | None) -> bytes:
+    return bytes.fromhex((text or b"").decode())

@@ -1,0 +1,63 @@
+"""Notes that keep the picture of statements true as replies arrive."""
+
+from mypy_extensions import i64
+
+from pgweir.session.replies import Note
+from pgweir.session.state import LEFTOVER, Backend, Session
+from pgweir.session.statements import Shape, Statement
+from pgweir.wire import backend as be
+
+
+class Evicted(Note):
+    def __init__(self, backend: Backend, name: bytes) -> None:
+        super().__init__(hidden=True)
+        self._backend = backend
+        self._name = name
+
+    def undo(self, skipped: bool) -> None:
+        self._backend.statements.doomed.append(self._name)
+
+
+class Described(Note):
+    """Learns a shape. A statement keeps the first that it is given: that is what its client was told."""
+
+    def __init__(self, statement: Shape | None, entry: Shape | None, hidden: bool) -> None:
+        super().__init__(hidden)
+        self._statement = statement
+        self._entry = entry
+
+    def reply(self, kind: i64, message: bytes) -> bytes:
+        learn(self._statement, kind, message)
+        learn(self._entry, kind, message)
+        return b"" if self.hidden else message
+
+
+class QuietlyDescribed(Described):
+    def error(self, message: bytes) -> bytes:
+        return b""
+
+
+class Unnamed(Note):
+    def __init__(self, session: Session, backend: Backend, statement: Statement | None, hidden: bool) -> None:
+        super().__init__(hidden, reads=hidden)
+        self._session = session
+        self._backend = backend
+        self._statement = statement
+
+    def done(self) -> None:
+        self._session.unnamed = self._statement
+        self._backend.unnamed = self._statement
+
+    def undo(self, skipped: bool) -> None:
+        self._session.unkept = False
+        if not skipped:  # PostgreSQL drops the old one before it parses the new
+            self._session.unnamed = None
+            self._backend.unnamed = LEFTOVER
+
+
+def learn(shape: Shape | None, kind: i64, description: bytes) -> None:
+    if shape is not None:
+        if kind == be.PARAMETER_DESCRIPTION:
+            shape.parameters = shape.parameters or description
+        else:
+            shape.rows = shape.rows or description

@@ -1,0 +1,230 @@
+"""SQL text to tokens, in one pass, fed whole or in pieces."""
+
+import re
+from typing import Final
+
+from mypy_extensions import i64, mypyc_attr
+
+from pgweir.sql.encodings import lead_bytes
+
+# Kinds of token.
+WORD: Final = 1  # in lower case
+NAME: Final = 2  # a quoted identifier
+STRING: Final = 3
+DOLLAR_STRING: Final = 4
+PARAMETER: Final = 5  # its text is the number
+SYMBOL: Final = 6  # any other character, or a run of digits
+LONG_STRING: Final = 7  # too long to keep, so its text is empty
+
+MAX_STRING: Final = 1 << 20
+LOOKAHEAD: Final = 1024  # held back until more is fed, so that no step needs to be resumed midway
+
+_OUTSIDE: Final = 0
+_QUOTED: Final = 1
+_DOLLAR_QUOTED: Final = 2
+_LINE_COMMENT: Final = 3
+_BLOCK_COMMENT: Final = 4
+
+_QUOTE: Final = 0x27
+_DOUBLE_QUOTE: Final = 0x22
+_DOLLAR: Final = 0x24
+_BACKSLASH: Final = 0x5C
+_DASH: Final = 0x2D
+_SLASH: Final = 0x2F
+_STAR: Final = 0x2A
+
+_TAG: Final = re.compile(rb"\$(?:[A-Za-z_\x80-\xff][\w\x80-\xff]*+)?\$")
+_CONTINUATION: Final = re.compile(rb"[ \t\f]*+(?:--[^\r\n]*+)?[\r\n](?:\s|--[^\r\n]*+)*+'")
+_C_ESCAPE: Final = re.compile(rb"\\(?:([0-7]{1,3})|x([\da-fA-F]{1,2})|u([\da-fA-F]{4})|U([\da-fA-F]{8})|(.))", re.S)
+_U_ESCAPE: Final = re.compile(rb"\\(?:([\da-fA-F]{4})|\+([\da-fA-F]{6})|\\)")
+_CONTROLS: Final = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+
+
+class Dialect:
+    """The two settings that decide where a string ends."""
+
+    def __init__(self, encoding: bytes, conforming: bool) -> None:
+        self.leads = lead_bytes(encoding)
+        self.conforming = conforming
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Lexer:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self._state: i64 = _OUTSIDE
+        self._carry = b""
+        self._offset: i64 = 0  # of the data in hand, within the whole text
+        self._quote: i64 = 0
+        self._escapes = False
+        self._unicode = False
+        self._tag = b""
+        self._depth: i64 = 0
+        self._parts: list[bytes] = []
+        self._size: i64 = 0
+
+    def token(self, kind: i64, text: bytes, end: i64) -> None:
+        """`end` is the position after the token, within the whole text."""
+        raise NotImplementedError
+
+    def feed(self, piece: bytes, last: bool) -> None:
+        data = self._carry + piece + b"\0\0" if last else self._carry + piece
+        limit: i64 = len(data) - (2 if last else LOOKAHEAD)
+        at: i64 = 0
+        while at < limit:
+            if self._state == _OUTSIDE:
+                at = self._outside(data, at)
+            elif self._state == _QUOTED:
+                at = self._quoted(data, at, limit)
+            elif self._state == _DOLLAR_QUOTED:
+                at = self._dollar_quoted(data, at, limit)
+            else:
+                at = self._comment(data, at, limit)
+        self._carry = data[at:]
+        self._offset += at
+
+    def _outside(self, data: bytes, start: i64) -> i64:
+        byte: i64 = data[start]
+        following: i64 = data[start + 1]
+        if byte <= 32:
+            return start + 1
+        if _begins_word(byte):
+            return self._word(data, start)
+        if byte == _QUOTE or byte == _DOUBLE_QUOTE:
+            return self._open(data, start, byte == _QUOTE and not self.dialect.conforming, False)
+        if (byte == _DASH and following == _DASH) or (byte == _SLASH and following == _STAR):
+            self._state = _LINE_COMMENT if byte == _DASH else _BLOCK_COMMENT
+            self._depth = 1
+            return start + 2
+        if byte == _DOLLAR and (tag := _TAG.match(data, start)):
+            self._state = _DOLLAR_QUOTED
+            self._tag = tag[0]
+            return tag.end()
+        end = start + 1
+        if byte == _DOLLAR or _is_digit(byte):
+            while end < len(data) and _is_digit(data[end]):
+                end += 1
+        if byte == _DOLLAR and end > start + 1:
+            self.token(PARAMETER, data[start + 1 : end], self._offset + end)
+        else:
+            self.token(SYMBOL, data[start:end], self._offset + end)
+        return end
+
+    def _word(self, data: bytes, start: i64) -> i64:
+        leads = self.dialect.leads
+        size: i64 = len(data) - 2
+        end = start
+        while end < size:
+            byte: i64 = data[end]
+            if not (_begins_word(byte) or _is_digit(byte) or byte == _DOLLAR):
+                break
+            end += 1 + leads[byte]
+        word = data[start:end].lower()
+        if end == start + 1:
+            if word == b"e" and data[end] == _QUOTE:
+                return self._open(data, end, True, False)
+            if word == b"u" and data[end : end + 2] in (b"&'", b'&"'):
+                return self._open(data, end + 1, False, True)
+        self.token(WORD, word, self._offset + end)
+        return end
+
+    def _open(self, data: bytes, at: i64, escapes: bool, unicode: bool) -> i64:
+        self._state = _QUOTED
+        self._quote = data[at]
+        self._escapes = escapes
+        self._unicode = unicode
+        return at + 1
+
+    def _quoted(self, data: bytes, start: i64, limit: i64) -> i64:
+        leads = self.dialect.leads
+        quote = self._quote
+        at = start
+        while at < limit:
+            byte: i64 = data[at]
+            if byte == quote:
+                return self._at_quote(data, start, at)
+            if byte == _BACKSLASH and self._escapes:
+                at += 1
+                byte = data[at]
+            at += 1 + leads[byte]
+        self._keep(data, start, at)
+        return at
+
+    def _at_quote(self, data: bytes, start: i64, at: i64) -> i64:
+        following: i64 = data[at + 1]
+        if following == self._quote:
+            self._keep(data, start, at + 1)
+            return at + 2
+        self._keep(data, start, at)
+        may_continue = self._quote == _QUOTE and (following <= 32 or following == _DASH)
+        if may_continue and (continued := _CONTINUATION.match(data, at + 1)):
+            return continued.end()
+        self._close(STRING if self._quote == _QUOTE else NAME, at + 1)
+        return at + 1
+
+    def _dollar_quoted(self, data: bytes, start: i64, limit: i64) -> i64:
+        found: i64 = data.find(self._tag, start)
+        self._keep(data, start, limit if found < 0 else found)
+        if found < 0:
+            return limit
+        self._close(DOLLAR_STRING, found + len(self._tag))
+        return found + len(self._tag)
+
+    def _comment(self, data: bytes, at: i64, limit: i64) -> i64:
+        while at < limit and self._depth > 0:
+            byte: i64 = data[at]
+            at += 1
+            if self._state == _LINE_COMMENT:
+                if byte == 0x0A or byte == 0x0D:
+                    self._depth = 0
+            elif (byte == _SLASH and data[at] == _STAR) or (byte == _STAR and data[at] == _SLASH):
+                self._depth += 1 if byte == _SLASH else -1
+                at += 1
+        if self._depth == 0:
+            self._state = _OUTSIDE
+        return at
+
+    def _keep(self, data: bytes, start: i64, end: i64) -> None:
+        self._size += end - start
+        if self._size <= MAX_STRING:
+            self._parts.append(data[start:end])
+
+    def _close(self, kind: i64, end: i64) -> None:
+        text = b"".join(self._parts)
+        if self._size > MAX_STRING:
+            kind, text = LONG_STRING, b""
+        elif kind != DOLLAR_STRING and self._escapes:
+            text = _C_ESCAPE.sub(_unescape, text)
+        elif kind != DOLLAR_STRING and self._unicode:
+            text = _U_ESCAPE.sub(_unescape_unicode, text)
+        self._state = _OUTSIDE
+        self._parts.clear()
+        self._size = 0
+        self.token(kind, text, self._offset + end)
+
+    @property
+    def tag_size(self) -> int:
+        """Of the latest dollar-quoted string."""
+        return len(self._tag)
+
+
+def _begins_word(byte: i64) -> bool:
+    return 0x61 <= (byte | 0x20) <= 0x7A or byte == 0x5F or byte >= 0x80
+
+
+def _is_digit(byte: i64) -> bool:
+    return 0x30 <= byte <= 0x39
+
+
+def _unescape(found: re.Match[bytes]) -> bytes:
+    if found[1] or found[2]:
+        return bytes([int(found[1], 8) % 256 if found[1] else int(found[2], 16)])
+    return _CONTROLS.get(found[5], found[5]) if found[5] else _character(found[3] or found[4])
+
+
+def _unescape_unicode(found: re.Match[bytes]) -> bytes:
+    return _character(found[1] or found[2]) if found[1] or found[2] else b"\\"
+
+
+def _character(digits: bytes) -> bytes:
+    return chr(min(int(digits, 16), 0x10FFFF)).encode(errors="replace")

@@ -1,0 +1,81 @@
+"""Reading SET and RESET, in all their spellings."""
+
+from typing import Final, NamedTuple
+
+from pgweir.sql.effects import EVERY
+from pgweir.sql.lexer import NAME, SYMBOL, WORD
+
+Token = tuple[int, bytes]
+
+IDENTITY: Final = (b"role", b"session_authorization")
+_DEFAULTS: Final = (
+    b"default_transaction_isolation",
+    b"default_transaction_read_only",
+    b"default_transaction_deferrable",
+)
+_PHRASES: Final[dict[tuple[bytes, ...], tuple[bytes, ...]]] = {
+    (b"time", b"zone"): (b"timezone",),
+    (b"names",): (b"client_encoding",),
+    (b"schema",): (b"search_path",),
+    (b"xml", b"option"): (b"xmloption",),
+    (b"role",): (b"role",),
+    (b"session", b"authorization"): IDENTITY,
+    (b"session", b"characteristics"): _DEFAULTS,
+    (b"transaction",): (),
+    (b"constraints",): (),
+}
+_ASSIGNS: Final = ((WORD, b"to"), (SYMBOL, b"="), (WORD, b"from"))
+_DEFAULT: Final = (WORD, b"default")
+
+
+class Change(NamedTuple):
+    names: tuple[bytes, ...]
+    local: bool
+    resets: bool
+
+
+def read_set(tokens: list[Token]) -> Change | None:
+    """`tokens` follow the word SET. None if they name no setting."""
+    change = _read_unscoped(tokens, False)
+    if change is None and tokens[:1] in ([(WORD, b"session")], [(WORD, b"local")]):
+        return _read_unscoped(tokens[1:], tokens[0][1] == b"local")
+    return change
+
+
+def read_reset(tokens: list[Token]) -> Change | None:
+    if tokens == [(WORD, b"all")]:
+        return Change((EVERY,), False, True)
+    name, rest = _dotted_name(tokens)
+    if name and not rest:
+        return Change((name,), False, True)
+    names, _ = _phrase(tokens)
+    return None if names is None else Change(names, False, True)
+
+
+def _read_unscoped(tokens: list[Token], local: bool) -> Change | None:
+    name, rest = _dotted_name(tokens)
+    if name and rest and rest[0] in _ASSIGNS:
+        return Change((name,), local, rest[1:] == [_DEFAULT])
+    names, rest = _phrase(tokens)
+    if names is None:
+        return None
+    return Change(names, local, rest in ([], [_DEFAULT], [(WORD, b"local")]))
+
+
+def _phrase(tokens: list[Token]) -> tuple[tuple[bytes, ...] | None, list[Token]]:
+    for size in (2, 1):
+        words = tuple(text for kind, text in tokens[:size] if kind == WORD)
+        if len(words) == size and words in _PHRASES:
+            return _PHRASES[words], tokens[size:]
+    return None, tokens
+
+
+def _dotted_name(tokens: list[Token]) -> tuple[bytes, list[Token]]:
+    parts = []
+    for at in range(0, len(tokens), 2):
+        if tokens[at][0] != WORD and tokens[at][0] != NAME:
+            break
+        parts.append(tokens[at][1][:63].lower())
+        if tokens[at + 1 : at + 2] != [(SYMBOL, b".")]:
+            return b".".join(parts), tokens[at + 1 :]
+    return b"", tokens

@@ -1,0 +1,79 @@
+"""What is read from SQL text, whole and in pieces."""
+
+import random
+
+import pytest
+
+from pgweir.sql.analyser import Analyser
+from pgweir.sql.lexer import Dialect, Lexer
+
+HARMLESS = [
+    "update t set role = 1, work_mem = 2",
+    "insert into t values (1) on conflict do update set temp = 1",
+    "select 'a''; set x = 1', e'\\'; set x = 1', \"; set x = 1\", u&'; listen \\0061'",
+    "select e'a'\n -- continued\n '\\'; set x = 1'",
+    "select $a$ $$; set x = 1 $b$ $a$, a$b$ /* /* */ ; set x = 1 */ -- ; set x = 1",
+    "create function f() returns int set work_mem = 1 as $$ begin set x = 1; listen y; end $$",
+    "alter role r set x = 1; grant execute on function f to r; prepare transaction 'x'",
+    "set transaction read only; set constraints all deferred",
+    "select temp, hold, load, set_config, currval from temporary",
+    "create temp table t () on commit drop; declare c cursor without hold for select 1",
+    "do $$ declare load int; begin load := 1; raise notice 'set x = 1'; update t set x = 1; end $$",
+]
+
+
+def effects_of(text, **reported):
+    data = text.encode() + b"\0"
+    return Analyser([]).effects(data, 0, len(data), {name.encode(): value for name, value in reported.items()})
+
+
+@pytest.mark.parametrize("text", HARMLESS)
+def test_a_keyword_out_of_place_changes_nothing(text):
+    assert effects_of(text) is None
+    assert effects_of(f"{text}\n; set after = 1").names == {b"after"}
+
+
+def test_standard_conforming_strings_decides_where_a_string_ends():
+    text = r"select '\'; set a = 1; --'; set b = 1"
+    assert effects_of(text).names == {b"a"}
+    assert effects_of(text, standard_conforming_strings=b"off").names == {b"b"}
+
+
+def test_statements_are_counted_as_the_server_counts_them():
+    rule = "create rule r as on insert to t do (select 1; select 2)"
+    function = "create function f() returns int begin atomic select case when a then 1 end; select 2; end"
+    [step] = effects_of(f";;{rule}; {function};; reset all").steps
+    assert step.index == 2
+
+
+class Tokens(Lexer):
+    def __init__(self):
+        super().__init__(Dialect(b"UTF8", True))
+        self.found = []
+
+    def token(self, kind, text, end):
+        self.found.append((kind, text, end))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pieces_give_the_same_tokens(seed):
+    dice = random.Random(seed)
+    bits = ["'", "''", '"', "e'", "\\", "$$", "$t$", "$1", "/*", "*/", "--", "\n", " ", ";", "u&'", "word", "12", "é"]
+    text = "".join(dice.choices(bits, k=5000)).encode()
+    whole, cut = Tokens(), Tokens()
+    whole.feed(text, True)
+    while text:
+        size = dice.choice([1, 2, 7, 500])
+        cut.feed(text[:size], False)
+        text = text[size:]
+    cut.feed(b"", True)
+    assert cut.found == whole.found
+
+
+@pytest.mark.parametrize(
+    "unit",
+    ["/*", "$a$b", "'' ", "''\n", "set_config(", "(", "do $$ do ' ", "reset a;", "--\n", "$aaaaaaaa", "execute "],
+)
+def test_a_megabyte_of_any_one_thing_is_read(unit):
+    """A quadratic pass would not end before the test's time limit."""
+    assert effects_of("set first = 1; " + unit * (1_000_000 // len(unit))).names >= {b"first"}

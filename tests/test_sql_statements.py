@@ -1,0 +1,115 @@
+"""SQL PREPARE, EXECUTE and DEALLOCATE, and sequences."""
+
+from support.twin import same_as_direct
+from support.wire import SYNC, close, describe, extended, parse, query, run
+
+
+@same_as_direct
+def test_every_way_to_execute(stage):
+    a, b = stage.client(), stage.client()
+    a.sql('select 1; prepare "My" (int, text) as select $1 + 1 as n, $2 as t -- ;\n; prepare other as table shapes')
+    b.sql("prepare \"My\" as select 'b'")
+    for request in (
+        query("execute \"My\" (1, 'x'); EXECUTE Other"),
+        query("explain (costs off) execute \"My\" (1, 'x')"),
+        query("create table made as execute \"My\" (2, 'y'); table made"),
+        query("begin isolation level serializable; execute other; commit"),
+        query("do $$ begin execute 'execute other'; end $$"),
+        extended("execute \"My\" (3, 'z')") + describe("") + SYNC,
+        describe("My") + run("My", 4, "w") + SYNC,
+    ):
+        stage.move().sql("execute other", "rollback; begin")
+        a.talk(request)
+        b.sql('execute "My"')
+
+
+@same_as_direct
+def test_one_name_space_with_the_protocol(stage):
+    a = stage.client()
+    a.talk(parse("p", "select $1::int"), extended("prepare q as select 2"), SYNC)
+    for request in (
+        query("prepare p as select 3"),
+        parse("q", "select 3") + SYNC,
+        query("execute p (5)"),
+        close("q") + SYNC + query("execute q"),
+        query("begin; deallocate prepare p; rollback") + run("p", 1) + SYNC,
+        query("deallocate p"),
+        query("prepare p as select 4; deallocate p; prepare p as select 5; select 1/0; deallocate p"),
+        query("execute p") + query("deallocate all") + query("execute p"),
+    ):
+        stage.move()
+        a.talk(request)
+
+
+@same_as_direct
+def test_a_statement_whose_table_has_changed(stage):
+    a = stage.client()
+    stage.move()
+    a.sql("prepare p as insert into shapes values (2) returning *")
+    for change in ("alter table shapes add b int", "alter table shapes drop b", "drop table shapes"):
+        stage.admin.rows(change)
+        stage.move()
+        a.sql("execute p", "begin", "execute p", "execute p", "rollback", "table shapes")
+    a.sql("deallocate p", "deallocate p")
+
+
+@same_as_direct
+def test_a_statement_follows_its_clients_search_path_and_role(stage):
+    stage.admin.rows("create table public.city as select 'Quito'::text as name; grant select on public.city to visitor")
+    a, b = stage.client(), stage.client()
+    stage.move()
+    for client, schema in ((a, "east"), (b, "public")):
+        client.sql("begin", f"set local search_path = {schema}")
+        client.talk(parse("s", "select *, current_user from city"), SYNC)
+        client.sql("commit", f"set search_path = {schema}")
+    b.sql("set role visitor")
+    for client in (a, b, a, b):
+        client.talk(run("s"), SYNC)
+        stage.move()
+
+
+@same_as_direct
+def test_deallocating_inside_a_block_spares_other_clients(stage):
+    a, b = stage.client(), stage.client()
+    stage.move()
+    a.talk(parse("s", "select 1"), SYNC)
+    b.sql("do $$ begin execute 'deallocate all'; prepare p as select 2; end $$", "execute p")
+    b.socket.close()
+    a.talk(run("s"), SYNC, query("execute p"))
+
+
+def test_a_text_is_not_read_in_another_encoding(rig):
+    proxy = rig.serve(pool_size=2)
+    client, holder = proxy.connect(), proxy.connect()
+    client.talk(parse("s", "select 'ü'"), SYNC, query("set names 'latin1'"))
+    client.sql("select 1")
+    holder.rows("begin")
+    client.talk(run("s"), SYNC)
+    assert client.errors[-1].code == "0A000"
+
+
+@same_as_direct
+def test_currval_within_its_transaction(stage):
+    a = stage.client()
+    stage.move()
+    a.sql("begin", "select nextval('tickets')", "select currval('tickets')", "commit")
+    a.talk(extended("select nextval('tickets')"), extended("select lastval()"), SYNC)
+    a.talk(extended("vacuum log"), SYNC, query("begin isolation level serializable"), query("commit"))
+
+
+def test_currval_never_shows_anothers_value(rig):
+    rig.admin.rows("create sequence tickets")
+    proxy = rig.serve(pool_size=1)
+    other = proxy.connect()
+
+    def fails(client, *requests):
+        other.rows("select nextval('tickets')")
+        client.errors.clear()
+        client.talk(*requests, query("rollback"))
+        return [error.code for error in client.errors] == ["55000"]
+
+    assert fails(proxy.connect(), extended("select lastval()"), SYNC)
+    assert fails(proxy.connect(), query("begin"), query("select currval('tickets')"))
+    client = proxy.connect()
+    assert fails(client, query("select lastval()"))
+    assert fails(client, query("begin"), query("select 1"), query("select lastval()"))
