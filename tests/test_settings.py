@@ -38,6 +38,7 @@ CHANGES = [
     "do $$ begin set shared_buffers = 1; exception when others then set datestyle = german; end $$",
     "set shared_buffers = '1GB'",
     "set work_mem = nonsense",
+    "do $$ begin end $$; set plpgsql.variable_conflict = nonsense",
     "select set_config('work_mem', '5MB', true)",
     "update log set n = 1 where 'set work_mem = 1' <> $$; set role visitor$$ -- ; set role visitor",
 ]

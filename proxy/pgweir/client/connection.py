@@ -351,6 +351,10 @@ class Client(Host, Receiver, Borrower, Ward):
         self._on_end()
         session = self._session
         session.commons.pinning.discard(session)
+        # These can be large, and the client's objects refer to each other, so they wait for the garbage collector.
+        session.statements.clear()
+        session.unnamed = None
+        self._requests.drop_backlog()
         left_state = self._keeper().end() or self._session_mode
         if server is not None:
             self._detach()

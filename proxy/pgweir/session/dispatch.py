@@ -40,7 +40,7 @@ class Dispatcher:
 
     def detach(self) -> None:
         self._session.tainted = False
-        self._translator.bound = None
+        self._translator.detach()
         if self._has_effects:
             self._portals.clear()
 

@@ -23,9 +23,13 @@ PER_TRANSACTION: Final = (b"transaction_isolation", b"transaction_read_only", b"
 
 # Each part gives rows of a kind, a name and a value. Names and values come in hex, in the server's own encoding.
 _HEX: Final = b"pg_catalog.encode(pg_catalog.convert_to(%b, pg_catalog.getdatabaseencoding()), 'hex')"
-_SETTING: Final = b"SELECT 's', " + _HEX % b"name" + b", " + _HEX % b"pg_catalog.current_setting(name, true)"
-_LISTED: Final = _SETTING + b" FROM pg_catalog.pg_settings WHERE source = 'session'"
-_UNLISTED: Final = b" WHERE pg_catalog.lower(name) NOT IN (SELECT pg_catalog.lower(name) FROM pg_catalog.pg_settings)"
+_NAME_AND_VALUE: Final = _HEX % b"name" + b", " + _HEX % b"pg_catalog.current_setting(name, true)"
+_SETTING: Final = b"SELECT 's', " + _NAME_AND_VALUE
+# An extension's setting looks like a custom one. Kind x says that the client has not set it.
+_LISTED: Final = (
+    b"SELECT CASE source WHEN 'session' THEN 's' ELSE 'x' END, %b FROM pg_catalog.pg_settings"
+    b" WHERE source = 'session' OR pg_catalog.strpos(name, '.') > 0" % _NAME_AND_VALUE
+)
 _CHANNELS: Final = b"SELECT 'c', " + _HEX % b"name" + b", '' FROM pg_catalog.pg_listening_channels() AS name"
 _HOLDS: Final = (
     b"SELECT 'p', '', CASE"
@@ -61,6 +65,8 @@ class Inquiry:
         for kind, name, value in rows:
             if kind == b"c":
                 channels.add(_unhex(name))
+            elif kind == b"x":
+                values.pop(_unhex(name).lower(), None)
             elif value is not None and kind == b"s":
                 values[_unhex(name).lower()] = _unhex(value)
             elif value is not None:
@@ -93,12 +99,12 @@ class Inquiry:
             names.update(IDENTITY)
         self._names = names
         self._listing = doubts.listed or any(self._needs_source(name) for name in names)
-        parts = [_LISTED] if self._listing else []
+        parts = []
         asked = [name for name in sorted(names) if not self._listing or b"." in name or name in IDENTITY]
         if asked:
             rows = b",".join(b"(%b)" % self._spelt(name) for name in asked)
-            parts.append(_SETTING + b" FROM (VALUES %b) AS asked (name)" % rows + (_UNLISTED if self._listing else b""))
-        return parts
+            parts.append(_SETTING + b" FROM (VALUES %b) AS asked (name)" % rows)
+        return [*parts, _LISTED] if self._listing else parts
 
     def _needs_source(self, name: bytes) -> bool:
         """Whether its value alone cannot show that the client has set it."""

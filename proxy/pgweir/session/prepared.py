@@ -217,6 +217,10 @@ class Translator:
         backend.replies.barrier = True
         return STALL
 
+    def detach(self) -> None:
+        self.bound = None
+        self._unnamed = self.session.unnamed
+
     def changing(self) -> None:
         self.unacknowledged += 1
         self._changed_in = self.batch

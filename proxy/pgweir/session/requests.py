@@ -174,6 +174,8 @@ class RequestScanner(Scanner):
         statement = self._translator.read(data, start, end)
         if statement.name in self.session.statements.by_name or not self.session.commons.known.has(statement):
             return False
+        if statement.effects is not None and statement.effects.steps:  # its text may need editing
+            return False
         self.session.statements.add(statement)
         self._dispatcher.notice(statement)
         self._answered_parse = True

@@ -91,6 +91,10 @@ class Scanner:
     def held(self) -> bytes:
         return b"".join(self._held)
 
+    def drop_backlog(self) -> None:
+        self._held.clear()
+        self.backlog = 0
+
     def scan(self, data: bytes) -> bytes:
         if self.backlog:
             if data:
