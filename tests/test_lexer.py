@@ -14,6 +14,7 @@ HARMLESS = [
     "select e'a'\n -- continued\n '\\'; set x = 1'",
     "select $a$ $$; set x = 1 $b$ $a$, a$b$ /* /* */ ; set x = 1 */ -- ; set x = 1",
     "create function f() returns int set work_mem = 1 as $$ begin set x = 1; listen y; end $$",
+    "create function f() returns int set search_path = app, pg_temp return 1",
     "alter role r set x = 1; grant execute on function f to r; prepare transaction 'x'",
     "set transaction read only; set constraints all deferred",
     "select temp, hold, load, set_config, currval from temporary",

@@ -178,3 +178,19 @@ def test_order_holds_across_channels_from_the_moment_of_listen(pair):
         rig.admin.rows(";".join(f"notify {name}" for name in names))
         assert [channel.decode() for channel, _ in client.wait_for_notifications(len(names))] == names
     client.socket.close()
+
+
+@same_as_direct
+def test_a_long_name_is_cut_between_characters(stage):
+    a, name = stage.client(), "é" * 40
+    a.sql(f"listen last; listen {name}")
+    stage.move()
+    a.sql(f"unlisten {name}")
+    stage.admin.rows(f"notify {name}")
+    heard(stage, a)
+
+
+def test_the_limit_on_channels(pair):
+    client = pair[1].connect()
+    client.sql(";".join(f"listen c{number}" for number in range(10_001)))
+    assert client.errors[-1].code == "54000"

@@ -1,10 +1,12 @@
 """State that keeps a client on its connection, for only as long as it is held."""
 
+import struct
+
 import pytest
 
 from support.rig import eventually
 from support.twin import compare, same_as_direct
-from support.wire import SYNC, ServerError, extended
+from support.wire import SYNC, ServerError, extended, frame
 
 PROBE = (
     "select (select count(*) from pg_cursors), to_regclass('scratch'), to_regtype('scratch'),"
@@ -19,6 +21,8 @@ HOLDINGS = [
     ("temporary_object", "create type \"pg_temp\".scratch as enum ('a')", "drop type scratch"),
     ("temporary_object", "set search_path = pg_temp; create table scratch ()", "drop table scratch"),
     ("temporary_object", "select set_config('search_path', 'pg_temp', false); create table scratch ()", "discard all"),
+    ("temporary_object", 'set search_path = "$user", pg_temp; create table scratch ()', "discard all"),
+    ("temporary_object", "select set_config('search_path', 'pg_temp', true); create table scratch ()", "discard temp"),
     ("held_cursor", "declare c scroll cursor with hold for select 1", "close all"),
 ]
 
@@ -73,6 +77,7 @@ def test_the_pin_ends_with_the_last_holding(stage):
     [
         "select set_config('app.' || 'tenant', 'hidden', false)",
         "do $$ begin execute format('set %I.tenant = hidden', 'app'); end $$",
+        "do $$ declare q text := format('set %I.tenant = hidden', 'app'); begin execute q; end $$",
     ],
 )
 def test_a_computed_name_pins_until_discard(pair, sql):
@@ -85,6 +90,15 @@ def test_a_computed_name_pins_until_discard(pair, sql):
         stage.move().sql("select nullif(current_setting('app.tenant', true), '')")
 
     compare(*pair, scenario)
+
+
+@same_as_direct
+def test_a_lock_taken_by_function_call(stage):
+    a, b = stage.client(), stage.client()
+    oid = int(stage.admin.value("select 'pg_advisory_lock(bigint)'::regprocedure::oid"))
+    a.talk(frame(b"F", struct.pack("!IHHi", oid, 0, 1, 1), b"7\0\0"))
+    b.sql("select pg_try_advisory_lock(7)")
+    a.sql("select pg_advisory_unlock(7)")
 
 
 def test_a_loaded_library_ends_its_connection(rig):
@@ -125,8 +139,11 @@ def test_a_session_that_cannot_be_read_stays_pinned(rig):
     rig.admin.rows("create role limited; revoke select on pg_locks from public")
     proxy = rig.serve(pool_size=2)
     client, other = proxy.connect(), proxy.connect()
+    client.rows("listen news")
     client.rows("set role limited; select pg_advisory_xact_lock(1), pg_try_advisory_lock(1), pg_advisory_unlock(1)")
     eventually(lambda: pins(proxy, reason="unseen_state") == 1)
     assert (other.value("select current_user"), client.value("select current_user")) == ("postgres", "limited")
+    other.rows("notify news")
+    assert client.wait_for_notifications(1) == [(b"news", b"")]
     client.rows("reset role")
     eventually(lambda: pins(proxy) == 0)

@@ -36,6 +36,11 @@ CHANGES = [
     "do language plpgsql 'begin execute ''set app.tenant = '' || 5; execute format(''set role %I'', ''visitor''); end'",
     "do $$ declare q text := 'set app.tenant to 3'; begin execute q; end $$",
     "do $$ begin set shared_buffers = 1; exception when others then set datestyle = german; end $$",
+    "do $$ declare q text; begin select 'set app.tenant to 4' into q; execute q; end $$",
+    "do $$ begin execute 'alter table log alter n' || ' set not null' || '; set work_mem = 300'; end $$",
+    "select set_config('app.tenant', array[1, 2]::text, false)",
+    "select set_config('app.tenant', 'column', t) from (select false as t) as flags",
+    "set sort_mem = 5000",
     "set shared_buffers = '1GB'",
     "set work_mem = nonsense",
     "do $$ begin end $$; set plpgsql.variable_conflict = nonsense",
@@ -185,6 +190,82 @@ def test_a_client_that_leaves_takes_its_settings_along(stage):
     a.socket.close()
     look(stage, stage.client())
     look(stage, stage.client())
+
+
+@pytest.mark.parametrize("ending", ["reset all; commit", "rollback", "commit; discard all"])
+def test_an_extensions_setting_after_a_reset(rig, ending):
+    def scenario(stage):
+        a = stage.client()
+        stage.move().sql("do $$ begin end $$")  # loads the library on that connection alone
+        a.sql("begin", "set plpgsql.variable_conflict = use_column; set app.tenant = 'x'", *ending.split(";"))
+        stage.move()
+        a.sql("do $$ begin end $$", "show plpgsql.variable_conflict", "show app.tenant")
+        a.sql("set app.tenant = ''")
+        look(stage, a)
+
+    rig.admin.rows(f"alter database {rig.name} set app.tenant = 'default'")
+    compare(rig, rig.serve(pool_size=2), scenario)
+
+
+@same_as_direct
+def test_a_rollback_in_the_batch_of_a_discard(stage):
+    a = stage.client(**STARTUP)
+    stage.move()
+    a.talk(extended("discard all"), extended("select 1/0"), SYNC)
+    a.sql(SHOW)
+    look(stage, a)
+
+
+@same_as_direct
+def test_a_reset_under_a_lesser_role(stage):
+    a = stage.client(log_min_messages="error")
+    a.sql("set role visitor", "reset all", "show log_min_messages")
+
+
+@same_as_direct
+def test_a_setting_that_the_new_role_cannot_see(stage):
+    a, b = stage.client(), stage.client()
+    a.sql("set dynamic_library_path = '/nowhere'; set role visitor")
+    b.sql("show dynamic_library_path")
+    a.sql("reset role")
+    stage.move().sql("show dynamic_library_path")
+    a.sql("show dynamic_library_path")
+
+
+@same_as_direct
+def test_a_reset_by_sql_execute(stage):
+    a = stage.client(**STARTUP)
+    a.talk(parse("r", "reset all"), SYNC)
+    a.sql("set work_mem = 100; set app.tenant = 'second'", "execute r")
+    look(stage, a)
+
+
+@same_as_direct
+def test_a_reported_change_beside_a_reset(stage):
+    a = stage.client()
+    stage.admin.rows("create function travel() returns text return set_config('timezone', 'Asia/Tokyo', false)")
+    a.sql("reset work_mem; select travel()")
+    look(stage, a)
+
+
+def test_temp_buffers_finds_a_connection_that_can_take_it(rig):
+    proxy = rig.serve(pool_size=5)
+    client, others = proxy.connect(temp_buffers="9MB"), [proxy.connect() for _ in range(5)]
+    for sql in ("begin; create temp table t on commit drop as select 1", "commit"):
+        for other in others:
+            other.rows(sql)
+    assert client.value("show temp_buffers") == "9MB"
+
+
+def test_a_statement_prepared_inside_a_function_pins_under_strict_state(rig):
+    def scenario(stage):
+        stage.admin.rows("create function f() returns void language plpgsql as 'begin prepare p as select 1; end'")
+        a, b = stage.client(), stage.client()
+        a.sql("select f()")
+        b.sql("execute p")
+        a.sql("execute p")
+
+    compare(rig, rig.serve(pool_size=2, strict_state="on"), scenario)
 
 
 def test_a_setting_that_only_the_role_may_change(rig):

@@ -26,6 +26,7 @@ log: Final = logging.getLogger("pgweir")
 MAX_BACKLOG: Final = 1 << 18  # read ahead from a client that has to wait
 MAX_UNREAD: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
 SWITCH_ATTEMPTS: Final = 3
+MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary tables have fixed their temp_buffers
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
@@ -199,7 +200,9 @@ class Client(Host, Receiver, Borrower, Ward):
     def deliver(self) -> None:
         session, server = self._session, self._server
         channels = session.channels
-        if channels is None or not channels.waiting or not self._link.writable or session.doubts is not None:
+        if channels is None or not channels.waiting or not self._link.writable:
+            return
+        if session.doubts is not None and session.doubts.listens and not self._keeper().stuck:
             return
         if server is None or (server.at_rest and server.replies.status == IDLE):
             self._link.write(channels.take(session.reported))
@@ -268,21 +271,21 @@ class Client(Host, Receiver, Borrower, Ward):
         elif failure.code.startswith(INTERRUPTED) or b"temp_buffers" in failure.text:
             # The fault lies with this connection's past: a statement_timeout, or temporary tables.
             server.discard(Reason.UNUSABLE)
-            self._try_another(failure.fatal())
+            self._try_another(failure.fatal(), MAX_USED_BUFFERS if b"temp_buffers" in failure.text else 0)
         else:
             server.release()
             self._service.admission.forget()
             text = b"pgweir: this session's settings can no longer be applied: " + failure.text
             self._reject(PgError(failure.code, text))
 
-    def _try_another(self, last_words: bytes) -> None:
+    def _try_another(self, last_words: bytes, more_attempts: int = 0) -> None:
         """Nothing of the client's has been sent, so it is safe to start again."""
         self._switch_failures += 1
         if self._cancel_due:
             self._cancel_due = False
             self._switch_failures = 0
             self.refused(CANCELED)
-        elif self._switch_failures < SWITCH_ATTEMPTS:
+        elif self._switch_failures < SWITCH_ATTEMPTS + more_attempts:
             self.received(b"")
         else:
             self._end(last_words, False)

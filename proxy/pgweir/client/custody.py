@@ -60,7 +60,7 @@ class Custody(Subscriber):
         self._joined: set[bytes] = set()  # the channels that the shared listener knows this client by
         self._listening = False  # the connection listens to something
         self._misapplied = False
-        self._stuck = False  # an errand failed, so none is tried until after the next transaction
+        self.stuck = False  # an errand failed, so none is tried until after the next transaction
         self._retry: asyncio.TimerHandle | None = None
 
     def frees(self, server: ServerConnection) -> bool:
@@ -68,12 +68,12 @@ class Custody(Subscriber):
         session = self._session
         if session.worked:
             session.worked = False
-            self._stuck = False
+            self.stuck = False
             if session.commons.strict:
                 session.doubt().suspect_everything()
             elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNSEEN_STATE):
                 session.doubt().holds = True
-        if self._stuck or (session.doubts is not None and self._inquire(server)):
+        if self.stuck or (session.doubts is not None and self._inquire(server)):
             return False
         if self._listening and self._stop_listening(server):
             return False
@@ -101,7 +101,7 @@ class Custody(Subscriber):
 
     @property
     def awaits_listener(self) -> bool:
-        return self._session.channels is not None and len(self._session.channels.own) > 0 and not self._stuck
+        return self._session.channels is not None and len(self._session.channels.own) > 0 and not self.stuck
 
     def listener_ready(self) -> None:
         self._ward.resume()
@@ -162,8 +162,9 @@ class Custody(Subscriber):
     def _ran(self, errand: Errand) -> None:
         if errand.failure is not None:
             log.warning("a client stays pinned, since its session could not be read: %s", errand.failure)
-            self._stuck = True
-            self._session.pin = self._session.pin or Pin.UNSEEN_STATE
+            self.stuck = True
+            if self._session.pin in (None, Pin.LISTEN):
+                self._session.pin = Pin.UNSEEN_STATE
             self._session.doubt().holds = True
         self._ward.resume()
 

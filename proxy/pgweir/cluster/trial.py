@@ -1,14 +1,22 @@
 """Trying settings on a real server."""
 
 import asyncio
-from typing import cast
+from typing import Final, cast
 
 from pgweir.pool.pool import Pool
 from pgweir.pool.queue import Ticket
 from pgweir.pool.slot import Slot
 from pgweir.server.connection import ServerConnection
 from pgweir.server.errand import Errand
-from pgweir.session.settings import Reported, Settings
+from pgweir.session.inquiry import EVERYDAY
+from pgweir.session.settings import PLAIN_TRANSACTION, Reported, Settings
+from pgweir.wire.errors import NO_PRIVILEGE, own_error
+
+# After a RESET under a lesser role, such a setting could not be given its start-up value again.
+PRIVILEGED: Final = (
+    PLAIN_TRANSACTION + b"SELECT FROM pg_catalog.pg_settings WHERE source = 'session' AND context <> 'user'"
+)
+NOT_FOR_EVERY_ROLE: Final = own_error(NO_PRIVILEGE, "a setting needs a privilege")
 
 
 class Trial(Ticket):
@@ -31,9 +39,16 @@ class Trial(Ticket):
         server = cast(ServerConnection, slot.connection)
         self.reached_server = True
 
-        def tried(errand: Errand) -> None:
-            self._outcome.set_result(errand.failure or server.backend.reported)
+        def judged(errand: Errand) -> None:
+            self._outcome.set_result(errand.failure or (NOT_FOR_EVERY_ROLE if errand.rows else server.backend.reported))
             server.release()
+
+        def tried(errand: Errand) -> None:
+            if errand.failure is None and not EVERYDAY.issuperset(dict(self._settings.pairs)):
+                server.run(PRIVILEGED, judged)
+            else:
+                errand.rows.clear()
+                judged(errand)
 
         server.switch(self._settings, tried)
 

@@ -9,9 +9,9 @@ its own connection received before the fence, and what the shared listener recei
 from collections import deque
 from typing import Final
 
-from pgweir.session.statements import PREFIX
+from pgweir.session.statements import MAX_NAME, PREFIX
 from pgweir.sql.effects import EVERY
-from pgweir.sql.encodings import transcode
+from pgweir.sql.encodings import clip, transcode
 from pgweir.wire.backend import NOTIFICATION_RESPONSE
 from pgweir.wire.framing import HEADER, message
 
@@ -44,8 +44,8 @@ class Channels(Ear):
             return False
         return not self.past_fence and server_spelling(channel, reported) not in self.shared
 
-    def named(self, name: bytes) -> set[bytes]:
-        return self.shared.copy() if name == EVERY else self.shared & {name}
+    def shares(self, name: bytes) -> bool:
+        return len(self.shared) > 0 if name == EVERY else name in self.shared
 
     def hold(self, channel: bytes, notification: bytes) -> bool:
         """False if that is more than may wait."""
@@ -73,3 +73,7 @@ def read_notification(notification: bytes) -> tuple[bytes, bytes]:
 
 def server_spelling(name: bytes, reported: dict[bytes, bytes]) -> bytes:
     return transcode(name, reported.get(b"client_encoding", b""), reported.get(b"server_encoding", b""))
+
+
+def channel_named(name: bytes, reported: dict[bytes, bytes]) -> bytes:
+    return clip(server_spelling(name, reported), MAX_NAME, reported.get(b"server_encoding", b""))

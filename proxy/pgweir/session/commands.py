@@ -110,11 +110,15 @@ class Commands:
         may_select = last and backend.replies.outside_transaction()
         self.translator.send(backend, request, Followed(self.session, backend, text, effects.steps))
         for step in effects.steps:
+            if step.act is Act.DISCARD_ALL and not last:  # it commits at once, but what is added can be rolled back
+                suspicion.unaided(step)
             if step.index >= 0:
                 for extra in suspicion.additions(step, may_select):
                     self.translator.run(backend, extra, HIDDEN)
-            else:  # a RESET inside a block was edited at Parse, and an UNLISTEN there cannot be marked
-                suspicion.additions(Step(step.act, step.name, -1, -1) if step.act is Act.UNLISTEN else step)
+            elif step.act is Act.UNLISTEN:  # inside a block it cannot be marked
+                suspicion.unaided(step)
+            else:  # a RESET there was edited at Parse
+                suspicion.additions(step)
         return DROP
 
     def streamed(self, backend: Backend, effects: Effects) -> None:

@@ -8,7 +8,7 @@ from pgweir.session.commands import Commands
 from pgweir.session.prepared import Translator
 from pgweir.session.state import Backend, Session
 from pgweir.session.statements import MAX_NAME, Statement
-from pgweir.session.suspicion import Arguments, with_blocks_edited
+from pgweir.session.suspicion import Arguments, suspect_function_call, with_blocks_edited
 from pgweir.sql.reader import Reader
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
@@ -35,7 +35,7 @@ class Dispatcher:
 
     def attach(self, backend: Backend) -> None:
         session = self._session
-        session.foreign_sequences = True
+        session.foreign_sequences = not session.commons.session_mode
         self._unclean = session.reads_sequences or len(backend.by_name) > 0
 
     def detach(self) -> None:
@@ -53,6 +53,8 @@ class Dispatcher:
             self.commands.clean(backend)
         translator = self._translator
         if kind == fe.SYNC or kind == fe.FUNCTION_CALL:
+            if kind == fe.FUNCTION_CALL:
+                suspect_function_call(self._session, int.from_bytes(data[start + HEADER : start + HEADER + 4], "big"))
             backend.replies.skipping = False
             if backend.replies.copy_in:
                 backend.replies.doubtful += 1

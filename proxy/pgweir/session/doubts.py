@@ -11,6 +11,7 @@ class Doubts:
         self.respelt = False  # a list was put back in another spelling
         self.holds = False  # advisory locks, temporary objects, held cursors
         self.listens = False
+        self.channels = 0  # LISTEN statements sent
         self.unlistens: dict[bytes, bytes] = {}  # by the marker that shows whether each was committed
         self.unmarked_unlistens: set[bytes] = set()
         self.failed = False  # a statement failed, so a name may be one that cannot be set

@@ -19,18 +19,21 @@ EVERYDAY: Final = frozenset(
     b"idle_in_transaction_session_timeout intervalstyle jit lock_timeout row_security search_path "
     b"standard_conforming_strings statement_timeout synchronous_commit timezone work_mem".split()
 )
+OLD_NAMES: Final = {b"sort_mem": b"work_mem", b"vacuum_mem": b"maintenance_work_mem"}
 PER_TRANSACTION: Final = (b"transaction_isolation", b"transaction_read_only", b"transaction_deferrable")
 
 # Each part gives rows of a kind, a name and a value. Names and values come in hex, in the server's own encoding.
 _HEX: Final = b"pg_catalog.encode(pg_catalog.convert_to(%b, pg_catalog.getdatabaseencoding()), 'hex')"
 _NAME_AND_VALUE: Final = _HEX % b"name" + b", " + _HEX % b"pg_catalog.current_setting(name, true)"
 _SETTING: Final = b"SELECT 's', " + _NAME_AND_VALUE
+_READABLE: Final = b"SELECT 'r', " + _NAME_AND_VALUE
 # An extension's setting looks like a custom one. Kind x says that the client has not set it.
 _LISTED: Final = (
     b"SELECT CASE source WHEN 'session' THEN 's' ELSE 'x' END, %b FROM pg_catalog.pg_settings"
     b" WHERE source = 'session' OR pg_catalog.strpos(name, '.') > 0" % _NAME_AND_VALUE
 )
 _CHANNELS: Final = b"SELECT 'c', " + _HEX % b"name" + b", '' FROM pg_catalog.pg_listening_channels() AS name"
+_STATEMENTS: Final = b"SELECT 'n', " + _HEX % b"name" + b", '' FROM pg_catalog.pg_prepared_statements WHERE from_sql"
 _HOLDS: Final = (
     b"SELECT 'p', '', CASE"
     b" WHEN EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) THEN 'held_cursor'"
@@ -53,6 +56,8 @@ class Inquiry:
         parts = [] if session.unseen else self._settings_parts()
         if doubts.holds and not session.unseen:
             parts.append(_HOLDS)
+        if doubts.unnamed and not session.unseen:
+            parts.append(_STATEMENTS)
         if doubts.listens:
             parts.append(_CHANNELS)
         self.sql = PLAIN_TRANSACTION + b";".join(parts) if parts else b""
@@ -65,11 +70,14 @@ class Inquiry:
         for kind, name, value in rows:
             if kind == b"c":
                 channels.add(_unhex(name))
+            elif kind == b"n":
+                known = _unhex(name) in backend.by_name or _unhex(name).startswith(PREFIX)
+                session.unseen = session.unseen or not known
             elif kind == b"x":
                 values.pop(_unhex(name).lower(), None)
             elif value is not None and kind == b"s":
                 values[_unhex(name).lower()] = _unhex(value)
-            elif value is not None:
+            elif value is not None and kind == b"p":
                 pin = Pin(value.decode())
         if not session.unseen:
             self._conclude_settings(backend, values)
@@ -84,7 +92,7 @@ class Inquiry:
 
     def _settings_parts(self) -> list[bytes]:
         session, doubts = self._session, self._doubts
-        names = doubts.names.copy()
+        names = {OLD_NAMES.get(name, name) for name in doubts.names}
         if doubts.reset or doubts.listed:
             # A custom setting that has been reset reads as empty, and another reset leaves it so.
             names.update(
@@ -102,9 +110,15 @@ class Inquiry:
         parts = []
         asked = [name for name in sorted(names) if not self._listing or b"." in name or name in IDENTITY]
         if asked:
-            rows = b",".join(b"(%b)" % self._spelt(name) for name in asked)
-            parts.append(_SETTING + b" FROM (VALUES %b) AS asked (name)" % rows)
+            parts.append(_SETTING + self._from(asked))
+        if self._listing and not names.union(dict(session.settings.pairs)).isdisjoint(IDENTITY):
+            # pg_settings silently leaves out what this role may not see. Asking by name fails instead, and so pins.
+            parts.append(_READABLE + self._from(sorted(names)))
         return [*parts, _LISTED] if self._listing else parts
+
+    def _from(self, names: list[bytes]) -> bytes:
+        rows = b",".join(b"(%b)" % self._spelt(name) for name in names or [b"role"])
+        return b" FROM (VALUES %b) AS asked (name)" % rows
 
     def _needs_source(self, name: bytes) -> bool:
         """Whether its value alone cannot show that the client has set it."""
@@ -144,7 +158,8 @@ class Inquiry:
     def _settled_value(self, name: bytes, found: bytes | None) -> bytes | None:
         """What to carry for `name`, if anything."""
         startup = self._startup.get(name)
-        if name in PER_TRANSACTION or (name == b"session_authorization" and found == self._session.startup_user):
+        own_user = name == b"session_authorization" and found == self._session.startup_reported.get(name)
+        if name in PER_TRANSACTION or own_user:
             return None
         if startup is None:
             return found
@@ -163,8 +178,8 @@ class Inquiry:
         channels = session.channels
         if channels is not None:
             committed = [name for marker, name in doubts.unlistens.items() if marker in listening]
-            for name in [*committed, *doubts.unmarked_unlistens]:
-                channels.shared -= channels.named(name) - real
+            ended = doubts.unmarked_unlistens.union(committed)
+            channels.shared -= (channels.shared if EVERY in ended else ended) - real
             channels.own = real - channels.shared
 
 

@@ -4,7 +4,7 @@ import hashlib
 from functools import lru_cache
 from typing import Final
 
-from pgweir.sql.quoting import list_items, literal
+from pgweir.sql.quoting import list_items, literal, may_create_in_temp
 from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.startup import Pairs, write_pairs
 
@@ -22,6 +22,11 @@ PARSE_SETTINGS: Final = frozenset(
 PLAIN_TRANSACTION: Final = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
 # RESET ALL leaves the first two alone. The role comes second, since the first statement clears it.
 RESET_SETTINGS: Final = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL"
+# An extension's setting reads as empty after a reset if its library is not loaded. Where it is, that is no valid value.
+_EMPTYING: Final = (
+    b"pg_catalog.set_config($1,CASE WHEN pg_catalog.current_setting($1,true)<>'' AND NOT EXISTS"
+    b"(SELECT FROM pg_catalog.pg_show_all_settings() WHERE name=$1 AND vartype<>'string') THEN '' END,false)"
+)
 
 Reported = dict[bytes, bytes]  # what ParameterStatus has said; shared, so never changed in place
 
@@ -33,8 +38,7 @@ class Settings:
         self.pairs = pairs
         parsing = write_pairs(tuple(pair for pair in pairs if pair[0] in PARSE_SETTINGS))
         self.context = hashlib.blake2b(parsing, digest_size=16).digest()
-        # With pg_temp first in the path, any CREATE makes a temporary object.
-        self.makes_temporary = list_items(dict(pairs).get(b"search_path", b""))[0] == b"pg_temp"
+        self.makes_temporary = may_create_in_temp(list_items(dict(pairs).get(b"search_path", b"")))
         # The login role may be allowed what the session's role is not, or the other way round.
         identity = tuple(pair for name in reversed(IDENTITY) for pair in pairs if pair[0] == name)
         others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
@@ -43,8 +47,14 @@ class Settings:
 
 
 def _applying(pairs: Pairs) -> bytes:
-    calls = [b"pg_catalog.set_config(%b,%b,false)" % (literal(name), literal(value)) for name, value in pairs]
+    calls = [_setting(name, value) for name, value in pairs]
     return PLAIN_TRANSACTION + RESET_SETTINGS + (b";SELECT " + b",".join(calls) if calls else b"")
+
+
+def _setting(name: bytes, value: bytes) -> bytes:
+    if value or b"." not in name:
+        return b"pg_catalog.set_config(%b,%b,false)" % (literal(name), literal(value))
+    return _EMPTYING.replace(b"$1", literal(name))
 
 
 def settings_of(values: dict[bytes, bytes]) -> Settings:

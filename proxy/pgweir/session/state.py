@@ -49,7 +49,7 @@ class Session:
         self.commons = commons
         self.identity = object()  # for a connection to remember it by, without keeping it alive
         self.startup = settings
-        self.startup_user = reported.get(b"session_authorization", b"")
+        self.startup_reported = reported
         self.settings = settings
         self.reported = reported
         self.accounted = reported  # as far as `settings` explains it
@@ -89,11 +89,15 @@ class Session:
     def account_for_reported(self) -> None:
         """ParameterStatus can give away a change that no text showed."""
         doubts = self.doubt()
-        changed = {name.lower() for name, value in self.reported.items() if self.accounted.get(name) != value}
+        changed = {
+            name.lower()
+            for name, value in self.reported.items()
+            if self.accounted.get(name) != value and not (doubts.reset and self.startup_reported.get(name) == value)
+        }
         self.accounted = self.reported
         if b"is_superuser" in changed:
             changed = (changed - {b"is_superuser"}) | {b"role"}
-        if not changed <= doubts.names and not doubts.reset:
+        if not changed <= doubts.names:
             doubts.names |= changed
             doubts.listed = True
 
@@ -110,8 +114,10 @@ class Session:
         self.unseen = False
         self.pin = None
         before, after = self.doubt(), Doubts()
-        after.names = {name for name in before.names if b"." in name}
+        after.names = {name for name in before.names if b"." in name} | emptied.keys()
         after.respelt = before.respelt
+        after.reset_unaided = before.reset_unaided
+        after.listed = len(after.reset_unaided) > 0
         after.reset = True
         if self.channels is not None:
             after.listens = True

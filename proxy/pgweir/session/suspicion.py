@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from pgweir.session.channels import MAX_CHANNELS, server_spelling
+from pgweir.session.channels import MAX_CHANNELS, channel_named
 from pgweir.session.settings import PARSE_SETTINGS
 from pgweir.session.state import Backend, Session
 from pgweir.session.statements import TOO_MANY_STATEMENTS, fresh_name
@@ -13,6 +13,8 @@ from pgweir.wire.errors import CONFIGURATION_LIMIT, LIMIT_EXCEEDED, PgError, own
 _LEXICAL: Final = frozenset([b"client_encoding", b"standard_conforming_strings"])
 _RESETS: Final = (Act.RESET, Act.RESET_LOCAL, Act.DISCARD_ALL)
 _ON_STATEMENTS: Final = (Act.PREPARE, Act.DEALLOCATE, Act.DISCARD_ALL)
+_SET_CONFIG_OID: Final = 2078
+_LOCKER_OIDS: Final = frozenset([2880, 2881, 2882, 2883, 2886, 2887, 2888, 2889])
 
 Arguments = list[bytes | None]
 
@@ -23,7 +25,7 @@ class Suspicion:
     def __init__(self, session: Session, effects: Effects, arguments: Arguments | None) -> None:
         self.effects = effects
         self._session = session
-        self._all = [effects]
+        self._all = {effects}
         self._names = effects.names.copy()
         self._computed = False
         if arguments is not None:
@@ -34,8 +36,9 @@ class Suspicion:
                 statement = session.statements.by_name.get(step.name)
                 inner = effects if step.name in prepared_here else None if statement is None else statement.effects
                 if inner is not None:
-                    self._all.append(inner)
-                    self._names |= inner.names
+                    if inner not in self._all:
+                        self._all.add(inner)
+                        self._names |= inner.names
                     self._bind(inner, step.arguments)
 
     def objection(self) -> PgError | None:
@@ -52,7 +55,9 @@ class Suspicion:
         doubted = session.doubts.names if session.doubts is not None else set()
         if self._names and len(self._names.union(doubted, dict(session.settings.pairs))) > MAX_SETTINGS:
             return _past_limit(f"a client may change {MAX_SETTINGS} settings")
-        if self.effects.listens and session.channels is not None and len(session.channels.shared) >= MAX_CHANNELS:
+        heard = 0 if session.channels is None else len(session.channels.shared) + len(session.channels.own)
+        heard += 0 if session.doubts is None else session.doubts.channels
+        if self.effects.channels and heard + self.effects.channels > MAX_CHANNELS:
             return _past_limit(f"a client may listen on {MAX_CHANNELS} channels")
         if self._may_pin() and session not in commons.pinning and 0 <= commons.max_pins <= len(commons.pinning):
             return own_error(
@@ -73,6 +78,9 @@ class Suspicion:
         session.unseen = session.unseen or self._computed
         for effects in self._all:
             self._record_flags(effects, backend)
+            for step in effects.steps if effects is not self.effects else []:
+                self.unaided(step)
+                session.unseen = session.unseen or step.act in _ON_STATEMENTS
         changed = names.union(*(effects.local_names for effects in self._all))
         if session.unseen or EVERY in changed or not changed.isdisjoint(PARSE_SETTINGS):
             session.tainted = True
@@ -103,15 +111,19 @@ class Suspicion:
         doubts.respelt = True
         return _restoring(session, step)
 
+    def unaided(self, step: Step) -> None:
+        """`step` runs with nothing added that can be relied on."""
+        self.additions(Step(step.act, step.name, -1, -1))
+
     def _mark_unlisten(self, step: Step) -> list[bytes]:
         """The channel is on the shared listener. A LISTEN of a marker shares the UNLISTEN's fate, and shows it."""
         session = self._session
-        channels, name = session.channels, server_spelling(step.name, session.reported)
-        if channels is None or not (channels.own or channels.named(name)):
+        channels, name = session.channels, channel_named(step.name, session.reported)
+        if channels is None or not (channels.own or channels.shares(name)):
             return []
         doubts = session.doubt()
         doubts.listens = True
-        if not channels.named(name):
+        if not channels.shares(name):
             return []
         if step.end < 0 or len(doubts.unlistens) >= MAX_CHANNELS:
             doubts.unmarked_unlistens.add(name)
@@ -130,6 +142,7 @@ class Suspicion:
             session.doubt().listed = True
         if effects.listens or effects.anything:
             session.doubt().listens = True
+            session.doubt().channels += effects.channels
             backend.ear = session.open_channels()
         if effects.deallocates_unseen:
             backend.statements.evict_all()
@@ -147,6 +160,15 @@ class Suspicion:
 
     def _may_pin(self) -> bool:
         return self._computed or any(effects.pins or effects.unseen for effects in self._all)
+
+
+def suspect_function_call(session: Session, function: int) -> None:
+    """A FunctionCall names its function by OID. Those of built-in functions never change."""
+    if function in _LOCKER_OIDS or function == _SET_CONFIG_OID:
+        session.commons.pinning.add(session)
+        session.doubt().holds = True
+        session.unseen = session.unseen or function == _SET_CONFIG_OID
+        session.tainted = session.tainted or session.unseen
 
 
 def with_blocks_edited(session: Session, definition: bytes, effects: Effects) -> bytes:

@@ -14,9 +14,13 @@ class Call:
         self.depth = depth  # of parentheses, inside it
         self.arguments: list[list[Token]] = [[]]  # the first few tokens of each, without casts and parentheses
         self._in_cast = False
+        self._brackets = 0
 
     def add(self, kind: int, text: bytes, depth: int) -> None:
-        if kind == SYMBOL and text == b"," and depth == self.depth and len(self.arguments) < MAX_ARGUMENTS:
+        if kind == SYMBOL and (text == b"[" or text == b"]"):
+            self._brackets += 1 if text == b"[" else -1
+        outermost = depth == self.depth and self._brackets == 0
+        if kind == SYMBOL and text == b"," and outermost and len(self.arguments) < MAX_ARGUMENTS:
             self.arguments.append([])
         elif kind == SYMBOL:
             if text not in b"():." and len(self.arguments[-1]) < 3:

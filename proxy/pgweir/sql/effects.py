@@ -34,11 +34,12 @@ class Effects:
     def __init__(self) -> None:
         self.names: set[bytes] = set()  # settings that it may change for the session
         self.local_names: set[bytes] = set()  # or for the transaction; EVERY if the name is computed
-        self.bound_names: list[int] = []  # parameters, from 1, that name such a setting
+        self.bound_names: set[int] = set()  # parameters, from 1, that name such a setting
         self.listed = False  # it may change any setting that pg_settings lists
         self.anything = False  # it runs code that cannot be read
         self.pins = False  # it may take an advisory lock, a temporary object or a held cursor
         self.listens = False
+        self.channels = 0  # its LISTEN statements
         self.reads_sequences = False
         self.unseen = False  # it leaves state that cannot be asked for
         self.lasting = False  # and that even DISCARD ALL leaves

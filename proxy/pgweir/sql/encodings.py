@@ -38,3 +38,9 @@ def transcode(text: bytes, source: bytes, target: bytes) -> bytes:
     if source == target or source not in CODECS or target not in CODECS:
         return text
     return text.decode(CODECS[source], "replace").encode(CODECS[target], "replace")
+
+
+def clip(text: bytes, size: int, encoding: bytes) -> bytes:
+    """As PostgreSQL shortens a name: to whole characters."""
+    codec = CODECS.get(encoding, "latin-1")
+    return text[:size].decode(codec, "ignore").encode(codec)

@@ -40,3 +40,8 @@ def set_exactly(name: bytes, value: bytes, local: bool) -> bytes:
 def list_items(value: bytes) -> list[bytes]:
     items = _LIST_ITEM.findall(value)
     return [item[1:-1].replace(b'""', b'"') if item.startswith(b'"') else item.lower() for item in items] or [b""]
+
+
+def may_create_in_temp(path: list[bytes]) -> bool:
+    """CREATE uses the first schema of the path that exists, and only these two are taken to exist."""
+    return next((each for each in path if each in (b"pg_temp", b"public", b"pg_catalog")), b"") == b"pg_temp"

@@ -10,6 +10,7 @@ from mypy_extensions import i64
 from pgweir.sql.calls import Call
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Act, Effects, Step
 from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, PARAMETER, STRING, SYMBOL, WORD, Dialect, Lexer
+from pgweir.sql.quoting import list_items, may_create_in_temp
 from pgweir.sql.set_forms import Change, Token, read_reset, read_set
 
 HEAD: Final = 24  # tokens kept of each statement
@@ -32,8 +33,8 @@ _TRUE: Final = frozenset(b"true t on yes y 1".split())
 class Place(Enum):
     TOP = 1
     BLOCK = 2  # the body of DO
-    DYNAMIC = 3  # a string that a block executes
-    ASSIGNED = 4  # a string that a block puts in a variable, and may execute
+    DYNAMIC = 3  # a string that a block may execute
+    FRAGMENT = 4  # the same, but joined on behind something else
 
 
 class Reader(Lexer):
@@ -55,10 +56,15 @@ class Reader(Lexer):
         self._executed: Step | None = None
         self._executed_call: Call | None = None
         self._marks: set[bytes] = set()  # words of this statement that matter only together
+        self._executes = False  # this block has an EXECUTE
+        self._strings: list[tuple[int, bytes, Place]] = []  # this block's, any of which a variable may take there
 
     def finish(self, piece: bytes) -> Effects:
         self.feed(piece, True)
         self._end_statement()
+        if self._executes:
+            for kind, text, place in self._strings:
+                self._read_inside(kind, text, place, -1)
         return self.effects
 
     def token(self, kind: i64, text: bytes, end: i64) -> None:
@@ -95,7 +101,7 @@ class Reader(Lexer):
             and self._first in (b"execute", b"explain", b"create")
         ):
             self._executed = self._step(Act.EXECUTE, text)
-        if text == b"pg_temp" or text == b"pg_settings":
+        if text == b"pg_settings" or (text == b"pg_temp" and previous == b"schema"):
             self._marks.add(text)
         if not keyword:
             return
@@ -109,8 +115,7 @@ class Reader(Lexer):
         ):
             self._marks.add(text)
         elif text == b"execute" and self._place is Place.BLOCK:
-            self._marks.add(text)
-            self.effects.anything = True
+            self._executes = self.effects.anything = True
         elif self._first == b"create":
             if (text == b"atomic" and previous == b"begin") or (text == b"case" and self._atomic > 0):
                 self._atomic += 1
@@ -125,8 +130,8 @@ class Reader(Lexer):
             if self._calls and self._calls[-1].depth == self._parentheses:
                 self._on_set_config(self._calls.pop())
             self._parentheses = max(self._parentheses - 1, 0)
-        elif text == b"=" and self._place is Place.BLOCK and (self._previous == b":" or len(self._head) == 2):
-            self._marks.add(b":=")
+        elif text == b"." and self._previous == b"pg_temp":
+            self._marks.add(b"pg_temp")
 
     def _on_call(self, function: bytes) -> None:
         effects = self.effects
@@ -150,14 +155,17 @@ class Reader(Lexer):
         kind, name = call.value(0)
         if len(call.arguments) != 3:
             return
-        if call.value(2)[1].lower() in _TRUE and call.value(2)[0] != PARAMETER:
+        if kind != STRING or name.lower() == b"search_path":
+            self._weigh_path(list_items(call.value(1)[1]))
+        scope = call.value(2)
+        if scope == (WORD, b"true") or (scope[0] in (STRING, SYMBOL) and scope[1].lower() in _TRUE):
             self._local(name.lower() if kind == STRING else EVERY)
         elif kind == STRING:
             self._change(Change((name.lower(),), False, False))
             if call.value(1) == (WORD, b"null"):
                 self._add(Step(Act.RESET, name.lower(), -1, -1))
         elif kind == PARAMETER and self._place is Place.TOP and len(name) < 6:
-            self.effects.bound_names.append(int(name))
+            self.effects.bound_names.add(int(name))
         else:
             self._marks.add(
                 b"name" if call.arguments[0][-1:] == [(WORD, b"name")] and len(call.arguments[0]) < 3 else b"?"
@@ -165,29 +173,30 @@ class Reader(Lexer):
 
     def _on_string(self, kind: i64, text: bytes, end: i64) -> None:
         if self._first == b"do" and self._previous != b"language":
-            place = Place.BLOCK
             self.effects.may_catch_errors = True
-        elif b"execute" in self._marks:
-            place = Place.DYNAMIC
-        elif b":=" in self._marks:
-            place = Place.ASSIGNED
-        else:
-            return
+            editable = kind == DOLLAR_STRING and self._base >= 0
+            self._read_inside(kind, text, Place.BLOCK, self._base + end - self.tag_size - len(text) if editable else -1)
+        elif self._place is Place.BLOCK and self._first != b"raise":
+            after_semicolon = len(self._strings) > 0 and self._strings[-1][1].rstrip().endswith(b";")
+            joined = self._previous == b"|" and not after_semicolon
+            self._strings.append((kind, text, Place.FRAGMENT if joined else Place.DYNAMIC))
+
+    def _read_inside(self, kind: i64, text: bytes, place: Place, base: i64) -> None:
         if kind == LONG_STRING or self._nesting == MAX_NESTING:
             self.effects.unseen = True
             return
-        inner = Reader(self.dialect, self._suspects, editable=False)
+        inner = Reader(self.dialect, self._suspects)
         inner.effects = self.effects
         inner._place = place
         inner._nesting = self._nesting + 1
-        if place is Place.BLOCK and kind == DOLLAR_STRING and self._base >= 0:
-            inner._base = self._base + end - self.tag_size - len(text)
+        inner._base = base
         inner.finish(text)
 
     def _end_statement(self) -> None:
         if not self._head:
+            self._past_fragment()
             return
-        if self._first in OPENING_WORDS and self._place is not Place.ASSIGNED:
+        if self._first in OPENING_WORDS and self._place is not Place.FRAGMENT:
             self._command(self._first, self._head[1:])
         elif self._first == b"set" and (change := read_set(self._head[1:])) is not None:
             self._change(Change(change.names, change.local, False))
@@ -202,6 +211,14 @@ class Reader(Lexer):
         self._calls.clear()
         self._first = self._previous = b""
         self._executed = self._executed_call = None
+        self._past_fragment()
+
+    def _past_fragment(self) -> None:
+        if self._place is Place.FRAGMENT:
+            self._place = Place.DYNAMIC
+
+    def _weigh_path(self, schemas: list[bytes]) -> None:
+        self.effects.pins = self.effects.pins or may_create_in_temp(schemas)
 
     def _weigh_marks(self, marks: set[bytes]) -> None:
         effects = self.effects
@@ -228,13 +245,14 @@ class Reader(Lexer):
             change = read_set(rest) if first == b"set" else read_reset(rest)
             if change is not None:
                 self._change(change)
-                effects.pins = effects.pins or any(text == b"pg_temp" for _, text in rest[:4])
+                self._weigh_path([text for _, text in rest])
             elif (self._place is Place.DYNAMIC and rest[:1] != [(WORD, b"local")]) or len(self._head) == HEAD:
                 effects.unseen = True
         elif first == b"listen":
             effects.listens = True
+            effects.channels += 1
         elif first == b"unlisten" and (named or name == b"*"):
-            self._step(Act.UNLISTEN, name if named else EVERY)
+            self._step(Act.UNLISTEN, b"").name = name if named else EVERY
         elif first == b"discard" and name == b"all":
             self._step(Act.DISCARD_ALL, EVERY)
         elif first == b"load" and rest and kind != SYMBOL:
