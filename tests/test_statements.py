@@ -1,7 +1,7 @@
 """Prepared statements follow their client."""
 
 from support.twin import same_as_direct
-from support.wire import FLUSH, SYNC, bind, close, describe, extended, parse, query, run
+from support.wire import FLUSH, SYNC, bind, close, describe, extended, parse, query, run, values_of
 
 
 @same_as_direct
@@ -160,8 +160,8 @@ def test_a_literal_now_is_never_another_clients(rig):
     proxy = rig.serve(pool_size=2)
     early, late, holder = proxy.connect(), proxy.connect(), proxy.connect()
     text = "select 'now'::timestamptz"
-    first = early.talk(parse("s", text), run("s"), SYNC)[2]
+    first = values_of(early.talk(parse("s", text), run("s"), SYNC)[2][1])
     holder.rows("begin")
     late.talk(parse("s", text), SYNC)
     holder.rows("commit")
-    assert late.talk(run("s"), SYNC)[1] > first
+    assert values_of(late.talk(run("s"), SYNC)[1][1]) > first
