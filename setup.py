@@ -9,6 +9,7 @@ from setuptools import setup
 HOT = [
     "client/connection.py",
     "client/custody.py",
+    "client/stopwatch.py",
     "cluster/budget.py",
     "cluster/driver.py",
     "cluster/listener.py",
@@ -17,6 +18,7 @@ HOT = [
     "net/poller.py",
     "net/socket_link.py",
     "net/stream.py",
+    "net/tls_link.py",
     "pool/*.py",
     "server/connection.py",
     "server/errand.py",

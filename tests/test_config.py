@@ -102,7 +102,7 @@ defaults:
   pool_timeout: 5
 databases:
   a:
-    url: {URL}?sslcert=x
+    url: {URL}?krbsrvname=x
     max_overflow: -2
     pool_mode: statement
   b:
@@ -117,7 +117,7 @@ databases:
         ":4: defaults.pool_sise: unknown key. Write pool_size.",
         ":5: defaults.pool_timeout: not a duration. Write seconds",
         ":6: defaults.pool_timeout: is already set on line 5. Remove one",
-        ':9: databases.a.url: URL parameter "sslcert" is not supported. Remove it',
+        ':9: databases.a.url: URL parameter "krbsrvname" is not supported. Remove it',
         ":10: databases.a.max_overflow: not a valid count. Write a whole number from -1",
         ":11: databases.a.pool_mode: not one of the choices. Write 'transaction' or 'session'",
         ':12: databases.b.url: is missing. Add "url:',
@@ -157,7 +157,7 @@ def test_a_mistake_in_a_flag_or_variable_names_it(read):
 @pytest.mark.parametrize(
     ("text", "address", "user", "password", "database"),
     [
-        ("postgres://u:p@", Address("localhost", 5432), b"u", b"p", b"u"),
+        ("postgres://u:p@", Address("localhost", 5432), b"u", b"p", b""),
         ("postgresql+asyncpg://u%40x:a:b?c%2F@[::1]:6000/d%20b", Address("::1", 6000), b"u@x", b"a:b?c/", b"d b"),
         ("postgresql://u:p@%2Frun%2Fpostgresql/d", Address("/run/postgresql", 5432), b"u", b"p", b"d"),
         (
@@ -184,8 +184,12 @@ def test_urls(text, address, user, password, database):
         ("postgresql://u:hunter2%@db/d", "percent-escape"),
         ("postgresql://u:hunter2@db:http/d", "port is not a whole number"),
         ("postgresql://u:hunter2@a,b/d", "several hosts"),
-        ("postgresql://u:hunter2@db/d?sslmode=require", '"sslmode"'),
-        ("postgresql://u@db/d", "no password"),
+        ("postgresql://u:hunter2@db/d?sslmode=hunter2", '"sslmode" has an unknown value'),
+        ("postgresql://:hunter2@db/d", "no user"),
+        ("postgresql://db/d?sslrootcert=system&sslmode=require", "Use verify-full"),
+        ("postgresql://db/d?sslnegotiation=direct", "needs TLS"),
+        ("postgresql://db/d?channel_binding=require&sslmode=disable", "needs TLS"),
+        ("postgresql://db/d?ssl=true&sslmode=prefer", "disagree"),
     ],
 )
 def test_bad_urls(text, cause):

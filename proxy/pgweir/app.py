@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final
 
 from pgweir import __version__
+from pgweir.access.files import Files
 from pgweir.admin.metrics import Metrics
 from pgweir.client import connection
+from pgweir.client.challenge import derive_ahead
 from pgweir.client.login import Reception
 from pgweir.cluster.cluster import Cluster
 from pgweir.config.address import Address
 from pgweir.config.model import Config
+from pgweir.net.liveness import LIVENESS
 from pgweir.net.sockets import Listener, describe_failure
+from pgweir.net.tasks import spawn
 from pgweir.pool.slot import Reason
 
 log: Final = logging.getLogger("pgweir")
@@ -33,13 +36,18 @@ def version() -> str:
     return f"pgweir {__version__} ({build})"
 
 
-async def serve(config: Config) -> None:
-    _raise_file_limit()
+async def serve(config: Config, files: Files) -> None:
+    LIVENESS.start(config.tcp_user_timeout)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    cluster = Cluster(config)
-    reception = Reception(cluster)
+    cluster = Cluster(config, files)
+    reception = Reception(config, files, cluster)
+    spawn(derive_ahead(files.plain_passwords()))
+    if files.identity is not None and config.client_tls_cert_file is None:
+        log.info(
+            "TLS uses a self-signed certificate, which clients cannot verify. To replace it, set client_tls_cert_file"
+        )
     listeners = [Listener(address, reception.serve) for address in config.listen_addresses()]
     with contextlib.ExitStack() as stack:
         for listener in listeners:
@@ -65,6 +73,8 @@ async def _close_pools(cluster: Cluster) -> None:
                 for pool in pools:
                     pool.retire_all(Reason.SHUTDOWN)
                 await asyncio.sleep(0.02)
+            for desk in cluster.desks.values():
+                await desk.run(desk.close, True)
 
 
 @contextlib.contextmanager
@@ -73,10 +83,3 @@ def _opening(address: Address) -> Iterator[None]:
         yield
     except OSError as error:
         raise StartError(f"cannot listen on {address}: {describe_failure(error)}") from None
-
-
-def _raise_file_limit() -> None:
-    """Each client is a file descriptor, and the usual soft limit is only 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from pgweir.client.login import Reception
-from pgweir.cluster.cluster import Cluster, Service
+from pgweir.cluster.cluster import Cluster
+from pgweir.cluster.service import Service
 from pgweir.config.address import Address
 from pgweir.pool.slot import Reason, State
 from pgweir.session.state import Pin
@@ -54,10 +55,7 @@ class Metrics(Collector):
         return [*self._pools(), *self._servers()]
 
     def _pools(self) -> Iterator[Metric]:
-        services = {
-            (service.name, service.settings.url.user.decode(errors="replace")): service
-            for service in self._cluster.services.values()
-        }
+        services = {(service.name, service.user): service for service in self._cluster.services.values()}
         for family, name, text, read in PER_POOL:
             metric = family(f"pgweir_{name}", text, labels=POOL_LABELS)
             for labels, service in services.items():

@@ -1,1 +1,1 @@
-"""Authentication exchanges. No I/O."""
+"""Authentication exchanges and rules. No I/O."""

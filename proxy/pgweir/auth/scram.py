@@ -1,102 +1,128 @@
-"""SCRAM-SHA-256 (RFC 5802 and 7677), from both ends."""
+"""SCRAM-SHA-256 (RFC 5802 and 7677) from both ends, with tls-server-end-point channel binding (RFC 5929)."""
 
 import base64
 import binascii
 import hashlib
 import hmac
+import re
 import secrets
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Final
 
 from scramp.utils import ScramException, saslprep
 
+from pgweir.config.secrets import MAX_ITERATIONS, ScramSecret
 from pgweir.wire.framing import ProtocolError
 
 MECHANISM: Final = b"SCRAM-SHA-256"
+MECHANISM_PLUS: Final = b"SCRAM-SHA-256-PLUS"
 ITERATIONS: Final = 4096  # PostgreSQL's default
-MAX_ITERATIONS: Final = 10_000_000  # more would tie up a thread for many seconds
+SALT_SIZE: Final = 16
+BOUND: Final = b"p=tls-server-end-point"
 _MALFORMED: Final = "malformed SCRAM message"
+_NONCE: Final = rb"r=(?P<nonce>[\x21-\x2b\x2d-\x7e]+)"
+_EXTENSIONS: Final = rb"(?:,[A-Za-z]=[^,]*)*?"
+_CLIENT_FIRST: Final = re.compile(rb"(?P<flag>[ny]|p=[^,]*),,(?P<bare>n=[^,]*," + _NONCE + _EXTENSIONS + rb")")
+_SERVER_FIRST: Final = re.compile(_NONCE + rb",s=(?P<salt>[^,]+),i=(?P<iterations>[0-9]{1,8})" + _EXTENSIONS)
+_CLIENT_FINAL: Final = re.compile(
+    rb"(?P<unproven>c=(?P<bound>[^,]*)," + _NONCE + _EXTENSIONS + rb"),p=(?P<proof>[^,]*)"
+)
+_SERVER_FINAL: Final = re.compile(rb"v=(?P<signature>[^,]*)" + _EXTENSIONS)
 
 
 @dataclass(frozen=True)
-class Verifier:
-    salt: bytes
+class Keys:
+    """All that a login needs in place of the password, for one salt."""
+
+    salt: bytes = field(repr=False)
     iterations: int
-    stored_key: bytes = field(repr=False)
+    client_key: bytes = field(repr=False)
     server_key: bytes = field(repr=False)
 
+    @property
+    def secret(self) -> ScramSecret:
+        return ScramSecret(self.salt, self.iterations, hashlib.sha256(self.client_key).digest(), self.server_key)
 
-@lru_cache(maxsize=1024)
-def derive_keys(password: bytes, salt: bytes, iterations: int) -> tuple[bytes, bytes]:
-    """The client key and the server key. Slow by design."""
+
+def derive_keys(password: bytes, salt: bytes, iterations: int) -> Keys:
+    """Slow by design."""
     try:
-        prepared = saslprep(password.decode()).encode() or password
+        prepared = password if password.isascii() else saslprep(password.decode()).encode() or password
     except (UnicodeDecodeError, ScramException):
         prepared = password  # as PostgreSQL does
     salted = hashlib.pbkdf2_hmac("sha256", prepared, salt, iterations)
-    return _mac(salted, b"Client Key"), _mac(salted, b"Server Key")
+    return Keys(salt, iterations, _mac(salted, b"Client Key"), _mac(salted, b"Server Key"))
 
 
-def make_verifier(password: bytes, salt: bytes) -> Verifier:
-    client_key, server_key = derive_keys(password, salt, ITERATIONS)
-    return Verifier(salt, ITERATIONS, hashlib.sha256(client_key).digest(), server_key)
-
-
-def decoy_verifier(salt: bytes) -> Verifier:
-    """One that no password matches, so that an unknown user looks like a wrong password."""
-    return Verifier(salt, ITERATIONS, secrets.token_bytes(32), secrets.token_bytes(32))
+def new_nonce() -> bytes:
+    return base64.b64encode(secrets.token_bytes(18))
 
 
 class ServerExchange:
-    def __init__(self, verifier: Verifier, client_first: bytes) -> None:
-        binding, identity, bare = _split(client_first, 3)
-        if binding not in (b"n", b"y") or identity:
-            raise ProtocolError("SCRAM channel binding and authorization identities are not supported")
-        self._verifier = verifier
-        self._header = binding + b",,"
-        self._nonce = _attribute(bare, b"r") + _nonce()
-        self.challenge = b"r=%b,s=%b,i=%d" % (self._nonce, base64.b64encode(verifier.salt), verifier.iterations)
-        self._said = bare + b"," + self.challenge
+    """`binding` is the hash of the server's certificate if the -PLUS mechanism was offered, and else empty."""
 
-    def verify(self, client_final: bytes) -> bytes | None:
-        """The server's final message, or None if the password is wrong."""
-        unproven, _, proof = client_final.rpartition(b",p=")
-        if _attribute(unproven, b"r") != self._nonce or _decode(_attribute(unproven, b"c")) != self._header:
+    def __init__(self, mechanism: bytes, client_first: bytes, binding: bytes) -> None:
+        if mechanism != MECHANISM and not (binding and mechanism == MECHANISM_PLUS):
+            raise ProtocolError("client selected an invalid SASL authentication mechanism")
+        first = _match(_CLIENT_FIRST, client_first)
+        # "y" says that the client saw no -PLUS, so somebody has taken it out of the offer.
+        allowed = (BOUND,) if mechanism == MECHANISM_PLUS else (b"n",) if binding else (b"n", b"y")
+        if first["flag"] not in allowed:
+            raise ProtocolError("SCRAM channel binding negotiation error")
+        self._bound = first["flag"] + b",," + (binding if mechanism == MECHANISM_PLUS else b"")
+        self._nonce = first["nonce"]
+        self._said = first["bare"]
+
+    def challenge(self, salt: bytes, iterations: int, nonce: bytes) -> bytes:
+        self._nonce += nonce
+        challenge = b"r=%b,s=%b,i=%d" % (self._nonce, base64.b64encode(salt), iterations)
+        self._said += b"," + challenge
+        return challenge
+
+    def verify(self, client_final: bytes, secret: ScramSecret) -> tuple[bytes, Keys] | None:
+        """The server's final message and the keys that the client proved, or None if the password is wrong."""
+        final = _match(_CLIENT_FINAL, client_final)
+        if final["nonce"] != self._nonce:
             raise ProtocolError(_MALFORMED)
-        said = self._said + b"," + unproven
-        client_key = _xor(_decode(proof), _mac(self._verifier.stored_key, said))
-        if not hmac.compare_digest(hashlib.sha256(client_key).digest(), self._verifier.stored_key):
+        if _decode(final["bound"]) != self._bound:
+            raise ProtocolError("SCRAM channel binding check failed")
+        said = self._said + b"," + final["unproven"]
+        client_key = _xor(_decode(final["proof"]), _mac(secret.stored_key, said))
+        if not hmac.compare_digest(hashlib.sha256(client_key).digest(), secret.stored_key):
             return None
-        return b"v=" + base64.b64encode(_mac(self._verifier.server_key, said))
+        keys = Keys(secret.salt, secret.iterations, client_key, secret.server_key)
+        return b"v=" + base64.b64encode(_mac(secret.server_key, said)), keys
 
 
 class ClientExchange:
-    def __init__(self) -> None:
-        self._nonce = _nonce()
-        self._bare = b"n=,r=" + self._nonce
-        self._signature = b""
-        self.first = b"n,," + self._bare
+    """`flag` is BOUND, with the hash of the server's certificate as `binding`, or else "y" or "n"."""
 
-    def answer(self, challenge: bytes, password: bytes) -> bytes:
-        """Slow the first time that a salt is seen."""
-        nonce, iterations = _attribute(challenge, b"r"), _attribute(challenge, b"i")
-        if not nonce.startswith(self._nonce) or not iterations.isdigit() or not 0 < int(iterations) <= MAX_ITERATIONS:
+    def __init__(self, nonce: bytes, flag: bytes = b"n", binding: bytes = b"", user: bytes = b"") -> None:
+        self._nonce = nonce
+        self._said = b"n=%b,r=%b" % (user, nonce)  # PostgreSQL takes the name from the start-up packet
+        self._bound = flag + b",," + binding
+        self._signature = b""
+        self.first = flag + b",," + self._said
+
+    def read_challenge(self, challenge: bytes) -> tuple[bytes, int]:
+        """The salt and the iterations."""
+        first = _match(_SERVER_FIRST, challenge)
+        if not first["nonce"].startswith(self._nonce) or not 0 < int(first["iterations"]) <= MAX_ITERATIONS:
             raise ProtocolError(_MALFORMED)
-        client_key, server_key = derive_keys(password, _decode(_attribute(challenge, b"s")), int(iterations))
-        unproven = b"c=biws,r=" + nonce
-        said = b",".join([self._bare, challenge, unproven])
-        self._signature = _mac(server_key, said)
-        proof = _xor(client_key, _mac(hashlib.sha256(client_key).digest(), said))
-        return unproven + b",p=" + base64.b64encode(proof)
+        self._nonce = first["nonce"]
+        self._said += b"," + challenge
+        return _decode(first["salt"]), int(first["iterations"])
+
+    def answer(self, keys: Keys) -> bytes:
+        unproven = b"c=%b,r=%b" % (base64.b64encode(self._bound), self._nonce)
+        said = self._said + b"," + unproven
+        self._signature = _mac(keys.server_key, said)
+        return unproven + b",p=" + base64.b64encode(_xor(keys.client_key, _mac(keys.secret.stored_key, said)))
 
     def verify(self, server_final: bytes) -> None:
-        if not self._signature or not hmac.compare_digest(_decode(_attribute(server_final, b"v")), self._signature):
+        signature = _decode(_match(_SERVER_FINAL, server_final)["signature"])
+        if not self._signature or not hmac.compare_digest(signature, self._signature):
             raise ProtocolError("the server could not prove that it knows the password")
-
-
-def _nonce() -> bytes:
-    return base64.b64encode(secrets.token_bytes(18))
 
 
 def _mac(key: bytes, text: bytes) -> bytes:
@@ -106,21 +132,14 @@ def _mac(key: bytes, text: bytes) -> bytes:
 def _xor(left: bytes, right: bytes) -> bytes:
     if len(left) != len(right):
         raise ProtocolError(_MALFORMED)
-    return bytes(a ^ b for a, b in zip(left, right, strict=True))
+    return (int.from_bytes(left) ^ int.from_bytes(right)).to_bytes(len(left))
 
 
-def _split(text: bytes, count: int) -> list[bytes]:
-    parts = text.split(b",", count - 1)
-    if len(parts) != count:
+def _match(pattern: re.Pattern[bytes], text: bytes) -> re.Match[bytes]:
+    found = pattern.fullmatch(text)
+    if found is None:
         raise ProtocolError(_MALFORMED)
-    return parts
-
-
-def _attribute(text: bytes, name: bytes) -> bytes:
-    for part in text.split(b","):
-        if part.startswith(name + b"="):
-            return part[2:]
-    raise ProtocolError(_MALFORMED)
+    return found
 
 
 def _decode(text: bytes) -> bytes:

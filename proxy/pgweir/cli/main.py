@@ -10,6 +10,8 @@ import click
 import uvloop
 
 from pgweir import app
+from pgweir.access.files import Files
+from pgweir.cli.summary import summary
 from pgweir.cli.terminal import harmless, start_logging
 from pgweir.config.document import ConfigError
 from pgweir.config.load import FLAGGED, flag_of, load, variable_of
@@ -46,12 +48,13 @@ def pgweir() -> None:
 def serve(**flags: Any) -> None:
     """Pool connections to URL (or PGWEIR_URL), or to the databases in a file.
 
-    Clients log in with the URL's user, password and database name. A flag beats its variable, which beats the file.
+    Clients log in with the URL's user, password and database name. If the URL has no password, PostgreSQL judges each
+    client's own. A flag beats its variable, which beats the file.
     """
-    config = _load(flags)
+    config, files = _load(flags)
     start_logging(config.log_level)
     try:
-        uvloop.run(app.serve(config))
+        uvloop.run(app.serve(config, files))
     except app.StartError as error:
         _fail(f"pgweir: {error}")
 
@@ -60,15 +63,8 @@ def serve(**flags: Any) -> None:
 @settings_options
 def check(**flags: Any) -> None:
     """Report every mistake in the settings that `serve` would use, or else show them. Connects to nothing."""
-    config = _load(flags)
-    lines = [f"listen: {', '.join(map(str, config.listen_addresses()))}", f"metrics: {config.metrics or 'off'}"]
-    lines += [f"max_server_connections: {config.max_server_connections}", f"log_level: {config.log_level}"]
-    for name, database in config.databases.items():
-        url = database.url
-        user, target = url.user.decode(errors="replace"), url.database.decode(errors="replace")
-        lines.append(f"database {name}: {target} on {url.address} as {user}")
-        lines += [f"  {key}: {str(getattr(database, key)).removesuffix('.0')}" for key in PoolSettings.model_fields]
-    click.echo("\n".join(map(harmless, [*lines, "The configuration is valid."])))
+    config, _ = _load(flags)
+    click.echo("\n".join(map(harmless, [*summary(config), "The configuration is valid."])))
 
 
 @pgweir.command()
@@ -97,9 +93,10 @@ def main() -> None:
         sys.exit(130)
 
 
-def _load(flags: dict[str, Any]) -> Config:
+def _load(flags: dict[str, Any]) -> tuple[Config, Files]:
     try:
-        return load({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
+        config = load({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
+        return config, Files(config)
     except ConfigError as error:
         _fail(*map(str, error.mistakes))
 

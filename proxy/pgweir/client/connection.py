@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Final, cast
 
 from pgweir.client.custody import Custody, Ward
+from pgweir.client.stopwatch import Stopwatch
 from pgweir.cluster.admission import INTERRUPTED, Admitted
-from pgweir.cluster.cluster import Service
+from pgweir.cluster.service import Service
 from pgweir.net.link import Link, Receiver
 from pgweir.pool.slot import Reason, Slot
 from pgweir.server.connection import Borrower, ServerConnection
@@ -50,6 +51,9 @@ class Client(Host, Receiver, Borrower, Ward):
         self._leaving = False  # its socket has closed, behind requests and a Terminate
         self._unread = 0
         self._ended = False
+        self._stopwatch: Stopwatch | None = None
+        if service.commons.time_limits.any_set:
+            self._stopwatch = Stopwatch(service.commons.time_limits, self._expire)
 
     # The client's socket
 
@@ -86,6 +90,8 @@ class Client(Host, Receiver, Borrower, Ward):
             if server is not None and server.replies.kind == NOTHING:
                 self._settle(server)
             self._pace()
+        if self._stopwatch is not None:
+            self._observe(self._stopwatch, len(data) > 0 and not requests.mid_message)
 
     def writable_changed(self) -> None:
         server = self._server
@@ -121,6 +127,8 @@ class Client(Host, Receiver, Borrower, Ward):
             self._settle(server)
             if self._requests.stalled or replies.probe_due:
                 self.received(b"")
+        if self._stopwatch is not None:
+            self._observe(self._stopwatch, False)
 
     def overheard(self, data: bytes) -> None:
         self._link.write(data)
@@ -337,6 +345,17 @@ class Client(Host, Receiver, Borrower, Ward):
         self._link.write(b"".join(self._answers))
         self._answers.clear()
 
+    def _observe(self, stopwatch: Stopwatch, spoke: bool) -> None:
+        server = self._server
+        held = server is not None and server.errand is not None and self._requests.stalled
+        stopwatch.observe(server, self.waiting or held, spoke)
+
+    def _expire(self, error: PgError, running: bool) -> None:
+        log.info("database %s: ended a client's connection: %s", self._service.name, error)
+        if running and self._server is not None:
+            self._server.overdue = True
+        self.dismiss(error)
+
     def _reject(self, error: PgError) -> None:
         log.warning("database %s: ended a client's connection: %s", self._service.name, error)
         self._end(error.fatal(), True)
@@ -345,6 +364,8 @@ class Client(Host, Receiver, Borrower, Ward):
         if self._ended:
             return
         self._ended = True
+        if self._stopwatch is not None:
+            self._stopwatch.stop()
         server = self._server
         if last_words and (server is None or not server.scanner.half_sent):
             self._answers.append(last_words)

@@ -1,45 +1,70 @@
 """From an accepted socket to a client of the relay."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
+import socket
+import time
 from typing import Final
 
-from pgweir.auth import scram
+from pgweir.access.files import Files
+from pgweir.access.realm import Proof, Realm
+from pgweir.auth.throttle import Throttle
+from pgweir.client.arrival import Arrival
+from pgweir.client.capacity import Capacity, Seat
+from pgweir.client.challenge import Challenge
 from pgweir.client.connection import Client
+from pgweir.client.policy import Policy
 from pgweir.cluster.admission import Admitted
-from pgweir.cluster.cluster import Cluster, Service
-from pgweir.net.stream import Stream
+from pgweir.cluster.cluster import Cluster
+from pgweir.cluster.service import Service
+from pgweir.config.model import Config
+from pgweir.net.peer import Peer
+from pgweir.net.tls_errors import TlsError
 from pgweir.wire import backend as be
-from pgweir.wire import errors, startup
-from pgweir.wire.errors import PgError, own_error
-from pgweir.wire.framing import ProtocolError, int32, message
-from pgweir.wire.frontend import PASSWORD
+from pgweir.wire import errors
+from pgweir.wire.errors import PgError, as_pg_error, own_error
+from pgweir.wire.framing import int32, message
 from pgweir.wire.startup import StartupMessage
 
 log: Final = logging.getLogger("pgweir")
 
-LOGIN_DEADLINE: Final = 60.0  # PostgreSQL's default authentication_timeout
-MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
+LOGGED_REFUSALS: Final = 100  # in each period; the metric counts them all
+LOG_PERIOD: Final = 10.0
 SHUTTING_DOWN: Final = own_error(errors.ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down")
+CROWDED_OUT: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
+TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due to login_timeout")
 
 
 class Reception:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, config: Config, files: Files, cluster: Cluster) -> None:
         self.refused_logins = 0
         self._cluster = cluster
+        self._identity = files.identity
+        self._login_timeout = config.login_timeout
+        self._policy = Policy(files, config.client_tls == "required")
+        self._capacity = Capacity(config)
+        self._throttle = Throttle(config.max_failed_logins)
         self._clients: dict[bytes, Client] = {}  # by cancel key
         self._open = True
+        self._log_period_ends = 0.0
+        self._logged = 0
 
-    async def serve(self, stream: Stream) -> None:
+    async def serve(self, sock: socket.socket, peer: Peer) -> None:
+        arrival = Arrival(sock, peer, self._login_timeout)
         try:
-            await self._serve(stream)
-        except (ProtocolError, ValueError) as error:
-            self._refuse(stream, own_error(errors.PROTOCOL_VIOLATION, str(error)))
-        except PgError as error:
-            self._refuse(stream, error)
-        except OSError:  # it hung up or fell silent, as a port check does
-            stream.link.close()
+            await self._serve(arrival)
+        except TimeoutError:
+            self._refuse(arrival, CROWDED_OUT if arrival.crowded_out else TOO_SLOW)
+        except TlsError as error:
+            self._refuse(arrival, own_error(errors.PROTOCOL_VIOLATION, f"TLS failed: {error}"))
+        except OSError:  # it hung up, as a port check does
+            arrival.stream.link.close()
+        except ValueError as error:
+            self._refuse(arrival, own_error(errors.PROTOCOL_VIOLATION, str(error)))
+        except Exception as error:
+            self._refuse(arrival, as_pg_error(error))
 
     def dismiss_all(self) -> None:
         self._open = False
@@ -47,24 +72,54 @@ class Reception:
         for client in sorted(self._clients.values(), key=lambda client: not client.waiting):
             client.dismiss(SHUTTING_DOWN)
 
-    async def _serve(self, stream: Stream) -> None:
-        async with asyncio.timeout(LOGIN_DEADLINE):
-            code, body = await _read_opening(stream)
-            if code == startup.CANCEL_REQUEST:
-                await self._cancel(body)
-                stream.link.close()
-                return
-            request = _read_request(stream, code, body)
-            await _authenticate(stream, request.user, self._cluster.verifier(request.database, request.user))
-        service = self._cluster.services.get(request.database)
-        if service is None:
-            raise PgError(errors.NO_SUCH_DATABASE, b'database "%b" does not exist' % request.database)
-        admitted = await service.admission.admit(service.pool, request.parameters)
-        if not self._open:
-            raise SHUTTING_DOWN
-        self._welcome(stream, service, admitted)
+    async def _serve(self, arrival: Arrival) -> None:
+        async with arrival.deadline:
+            self._capacity.begin_login(arrival)
+            try:
+                request = await arrival.read_opening(self._identity)
+                if not isinstance(request, bytes):
+                    realm, proof = await self._authenticate(arrival, request)
+            finally:
+                self._capacity.end_login(arrival)
+        if isinstance(request, bytes):
+            await self._cancel(request)
+            arrival.stream.link.close()
+        else:
+            await self._admit(arrival, request, realm, proof)
 
-    def _welcome(self, stream: Stream, service: Service, admitted: Admitted) -> None:
+    async def _authenticate(self, arrival: Arrival, request: StartupMessage) -> tuple[Realm, Proof]:
+        self._capacity.check_total()
+        challenge = Challenge(arrival, request, self._throttle)
+        challenge.check_standing()
+        realm = self._cluster.realm_of(request.database)
+        try:
+            rule = await self._policy.rule_for(arrival, request)
+            proof = await challenge.run(realm or self._cluster.stand_in(request.user), rule.method)
+        except PgError as error:
+            if error.code in (errors.INVALID_PASSWORD, errors.INVALID_AUTHORIZATION):
+                self._throttle.failed(arrival.peer.origin, time.monotonic())
+            raise
+        self._throttle.succeeded(arrival.peer.origin, request.user)
+        if realm is None:
+            raise PgError(errors.NO_SUCH_DATABASE, b'database "%b" does not exist' % request.database)
+        return realm, proof
+
+    async def _admit(self, arrival: Arrival, request: StartupMessage, realm: Realm, proof: Proof) -> None:
+        with contextlib.ExitStack() as undo:
+            database = realm.pool_name(request.database)
+            seat = self._capacity.seat(request.user, database, realm.settings.max_database_clients)
+            undo.callback(self._capacity.unseat, seat)
+            service = self._cluster.hold(realm, database, request.user)
+            undo.callback(self._cluster.let_go, service)
+            if realm.settings.server_user == "client":
+                service.keyring.learn(proof)
+            admitted = await service.admission.admit(service.pool, request.parameters)
+            if not self._open:
+                raise SHUTTING_DOWN.anew()
+            undo.pop_all()
+        self._welcome(arrival, seat, service, admitted)
+
+    def _welcome(self, arrival: Arrival, seat: Seat, service: Service, admitted: Admitted) -> None:
         key = _cancel_key()
         while key in self._clients:
             key = _cancel_key()
@@ -72,11 +127,14 @@ class Reception:
         def ended() -> None:
             del self._clients[key]
             service.clients -= 1
+            self._capacity.unseat(seat)
+            self._cluster.let_go(service)
 
+        stream = arrival.stream
         self._clients[key] = Client(stream.link, service, admitted, ended)
         service.clients += 1
         statuses = b"".join(be.parameter_status(name, value) for name, value in admitted.reported.items())
-        stream.link.write(statuses + message(be.BACKEND_KEY_DATA, key) + be.READY_AND_IDLE)
+        stream.link.write(arrival.accepted + statuses + message(be.BACKEND_KEY_DATA, key) + be.READY_AND_IDLE)
         stream.hand_over(self._clients[key])
 
     async def _cancel(self, key: bytes) -> None:
@@ -86,59 +144,19 @@ class Reception:
         if carrying is not None:
             await asyncio.shield(carrying)
 
-    def _refuse(self, stream: Stream, error: PgError) -> None:
+    def _refuse(self, arrival: Arrival, error: PgError) -> None:
         self.refused_logins += 1
-        log.warning("refused a login: %s", error)
-        stream.link.write(error.fatal())
-        stream.link.close()
+        if (now := time.monotonic()) >= self._log_period_ends:
+            self._log_period_ends, self._logged = now + LOG_PERIOD, 0
+        self._logged += 1
+        if self._logged <= LOGGED_REFUSALS:
+            log.warning("refused a login from %s: %s%s", arrival.peer, error, arrival.remark and f": {arrival.remark}")
+        if self._logged == LOGGED_REFUSALS:
+            log.warning("more refused logins are not logged for %.0f s", self._log_period_ends - now)
+        arrival.stream.link.write(arrival.accepted + error.fatal())
+        arrival.stream.link.close()
 
 
 def _cancel_key() -> bytes:
     """Clients read the first half as a process id, so it is positive."""
     return int32(1 + secrets.randbelow(0x7FFFFFFF)) + secrets.token_bytes(4)
-
-
-async def _read_opening(stream: Stream) -> tuple[int, bytes]:
-    undeclined = {startup.SSL_REQUEST, startup.GSSENC_REQUEST}
-    while True:
-        body = await stream.read_sized(4, startup.MAX_PACKET)
-        code = int.from_bytes(body[:4], "big")
-        if code not in undeclined:
-            return code, body[4:]
-        undeclined.remove(code)
-        stream.link.write(b"N")
-
-
-def _read_request(stream: Stream, version: int, body: bytes) -> StartupMessage:
-    major, minor = divmod(version, 1 << 16)
-    if major != 3:
-        raise own_error(errors.FEATURE_NOT_SUPPORTED, f"unsupported frontend protocol {major}.{minor}: use 3.0")
-    request = startup.read_startup(body)
-    if minor or request.extensions:
-        stream.link.write(startup.negotiate_version(request.extensions))
-    if not request.user:
-        raise PgError(errors.INVALID_AUTHORIZATION, b"no PostgreSQL user name specified in startup packet")
-    if request.replication:
-        raise own_error(
-            errors.FEATURE_NOT_SUPPORTED, "replication connections cannot be pooled", "Connect to PostgreSQL directly."
-        )
-    return request
-
-
-async def _authenticate(stream: Stream, user: bytes, verifier: scram.Verifier) -> None:
-    stream.link.write(be.authentication(be.AUTH_SASL, scram.MECHANISM + b"\0\0"))
-    mechanism, _, rest = (await _read_answer(stream)).partition(b"\0")
-    if mechanism != scram.MECHANISM:
-        raise ProtocolError("client selected an invalid SASL authentication mechanism")
-    exchange = scram.ServerExchange(verifier, rest[4:])
-    stream.link.write(be.authentication(be.AUTH_SASL_CONTINUE, exchange.challenge))
-    final = exchange.verify(await _read_answer(stream))
-    if final is None:
-        raise PgError(errors.INVALID_PASSWORD, b'password authentication failed for user "%b"' % user)
-    stream.link.write(be.authentication(be.AUTH_SASL_FINAL, final) + be.authentication(be.AUTH_OK))
-
-
-async def _read_answer(stream: Stream) -> bytes:
-    if (await stream.read(1))[0] != PASSWORD:
-        raise ProtocolError("expected a SASL response")
-    return await stream.read_sized(0, MAX_SASL_MESSAGE)

@@ -21,26 +21,35 @@ class Budget(Quota):
         self.provisional = self.automatic
         self.limit = limit or 1
         self.used = 0
+        self.reserved = 0  # of the limit, for checking logins
         self.pools: list[Pool] = []
         self.listeners: set[object] = set()
         self._wanting: dict[Pool, None] = {}  # in the order in which they get their turn
 
     def fit_to(self, unreserved: int) -> None:
-        self.limit = max(unreserved - AUTO_MARGIN, 1)
+        self.limit = max(unreserved - AUTO_MARGIN, 1 + self.reserved)
         self.provisional = False
         self._share_out()
         for pool in self.pools:
             pool.serve()
 
+    def reserve_for_logins(self) -> None:
+        self.reserved = 1
+        self.limit = max(self.limit, 2)
+
+    def forget(self, pool: Pool) -> None:
+        self.pools.remove(pool)
+        self._wanting.pop(pool, None)
+
     def reserve_for_listener(self, listener: object) -> bool:
         """Shared listeners never give their room back, so they may not have all of it."""
-        if len(self.listeners) + 1 >= self.limit:
+        if len(self.listeners) + self.reserved + 1 >= self.limit:
             return False
         self.listeners.add(listener)
         return True
 
     def full(self) -> bool:
-        return self.used >= self.limit
+        return self.used + self.reserved >= self.limit
 
     def take(self) -> bool:
         if self.full():
@@ -78,7 +87,7 @@ class Budget(Quota):
 
     def _share_out(self) -> None:
         for pool in list(self._wanting):
-            if self.used >= self.limit:
+            if self.full():
                 break
             self._give_turn(pool)
 

@@ -12,16 +12,15 @@ from typing import Final, cast
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.shortage import explain_timeout
 from pgweir.config.model import Database
-from pgweir.net.sockets import describe_failure
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.ports import Driver, Limits
 from pgweir.pool.slot import Reason, Slot, State
 from pgweir.server.connection import ServerConnection
 from pgweir.server.errand import Errand
-from pgweir.server.login import log_in
+from pgweir.server.login import Account, log_in
 from pgweir.session.settings import NO_SETTINGS, Reported
-from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
+from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
 from pgweir.wire.startup import read_pairs
 
 log: Final = logging.getLogger("pgweir")
@@ -31,13 +30,16 @@ PASSING: Final = ("08", "53", "57", "XX")
 
 
 class ServerDriver(Driver):
-    def __init__(self, name: str, settings: Database, budget: Budget, on_login: Callable[[Reported], None]) -> None:
+    def __init__(
+        self, name: str, settings: Database, account: Account, budget: Budget, on_login: Callable[[Reported], None]
+    ) -> None:
         self.name = name
         self.opened = 0
         self.failed = 0
         self.closed: Counter[Reason] = Counter()
         self._settings = settings
-        self._budget = budget
+        self._account = account
+        self.budget = budget
         self._on_login = on_login
         self._loop = asyncio.get_running_loop()
         self._time = self._loop.time
@@ -52,6 +54,12 @@ class ServerDriver(Driver):
         )
         self.pool = Pool(limits, self, budget)
         budget.pools.append(self.pool)
+
+    def stop(self) -> None:
+        """Once its pool is empty for good."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self.budget.forget(self.pool)
 
     def now(self) -> float:
         return self._time()
@@ -87,18 +95,15 @@ class ServerDriver(Driver):
         cast(ServerConnection, slot.connection).close()
 
     def timeout_error(self, waited: float) -> Exception:
-        return explain_timeout(self.name, self._settings, self.pool, self._budget, waited, self.now())
+        return explain_timeout(self.name, self._settings, self.pool, self.budget, waited, self.now())
 
     async def _open(self, slot: Slot) -> None:
         url = self._settings.url
         try:
-            login = await log_in(url, read_pairs(slot.flavor) if slot.flavor else (), self._budget.automatic)
-        except PgError as error:
-            self._open_failed(slot, error, not error.code.startswith(PASSING))
-            return
+            login = await log_in(self._account, read_pairs(slot.flavor) if slot.flavor else (), self.budget.automatic)
         except Exception as failure:  # the slot must be given back, whatever went wrong
-            cause = describe_failure(failure) or f"no answer within {url.connect_timeout:g} s"
-            self._open_failed(slot, own_error(CONNECTION_FAILURE, f"cannot connect to {url.address}: {cause}"), False)
+            error = as_pg_error(failure)
+            self._open_failed(slot, error, error.code == UNABLE_TO_CONNECT or not error.code.startswith(PASSING))
             return
         if login.stream.ended.is_set():
             self._open_failed(slot, own_error(CONNECTION_FAILURE, f"{url.address} closed the connection"), False)
@@ -114,8 +119,8 @@ class ServerDriver(Driver):
         login.stream.hand_over(server)
         if server.alive:
             self.pool.opened(slot)
-        if self._budget.automatic:
-            self._budget.fit_to(login.unreserved_slots)
+        if self.budget.automatic:
+            self.budget.fit_to(login.unreserved_slots)
 
     def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
         self.failed += 1

@@ -14,6 +14,7 @@ from pgweir.pool.queue import Ticket
 from pgweir.pool.slot import Reason, Slot
 from pgweir.server.connection import Borrower, ServerConnection
 from pgweir.server.errand import Errand
+from pgweir.server.login import Account
 from pgweir.session.channels import FENCE, Ear, read_notification
 from pgweir.session.settings import settings_of
 from pgweir.sql.quoting import identifier
@@ -64,10 +65,10 @@ class Switchboard(Ear):
 class SharedListener(Ticket, Borrower):
     """It has a pool of one to itself, and so gets room under the budget as any pool does."""
 
-    def __init__(self, name: str, settings: Database, budget: Budget) -> None:
+    def __init__(self, name: str, settings: Database, account: Account, budget: Budget) -> None:
         super().__init__(b"", None)
         own = settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0})
-        self.driver = ServerDriver(name, own, budget, lambda _: None)
+        self.driver = ServerDriver(name, own, account, budget, lambda _: None)
         self._budget = budget
         self._board = Switchboard()
         self._server: ServerConnection | None = None

@@ -23,6 +23,14 @@ class Address:
         return self.host.startswith("/")
 
     @property
+    def is_local(self) -> bool:
+        """Whether it can be reached only from this machine."""
+        try:
+            return self.is_unix or self.host.lower() == "localhost" or ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+    @property
     def socket_path(self) -> str:
         return f"{self.host.rstrip('/')}/.s.PGSQL.{self.port}"
 

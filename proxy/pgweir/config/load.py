@@ -8,12 +8,13 @@ from typing import Any, Final
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
-from pgweir.config.model import Config, Database, PoolSettings
+from pgweir.config.model import ANY_DATABASE, Config, Database, PoolSettings, Section, User
 from pgweir.config.url import EXAMPLE, read_url
 from pgweir.config.yaml_file import read_yaml
 
-TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("defaults", "databases")]
+TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("defaults", "databases", "users")]
 FLAGGED: Final = [*TOP_LEVEL, *PoolSettings.model_fields]  # each has a flag and a variable
 NO_PRE_PING: Final = "PGWEIR_NO_POOL_PRE_PING"
 
@@ -39,9 +40,7 @@ def load(flags: Mapping[str, object], environment: Mapping[str, str]) -> Config:
         problem = f"no database to serve. Give a URL such as {EXAMPLE}, or --config FILE"
         raise ConfigError([Mistake(Origin("pgweir"), "", problem)])
     _override(document, given)
-    if isinstance(databases := document.data.get("databases"), dict):
-        for name in databases.keys() & {"*", ""}:
-            document.report(("databases", name), "is not a database's name. List each database by its name")
+    _tidy(document)
     try:
         config = Config.model_validate(document.data)
     except ValidationError as error:
@@ -49,8 +48,8 @@ def load(flags: Mapping[str, object], environment: Mapping[str, str]) -> Config:
             if detail["loc"] not in document.unreadable:
                 document.report(detail["loc"], _explain(detail))
         raise ConfigError(document.mistakes) from None
-    if config.metrics is not None and config.metrics.port and config.metrics in config.listen:
-        document.report(("metrics",), "is an address that pgweir listens on. Give it another port")
+    for path, problem in conflicts(config):
+        document.report(path, problem)
     if document.mistakes:
         raise ConfigError(document.mistakes)
     return config
@@ -91,11 +90,22 @@ def _override(document: Document, given: Given) -> None:
                     database.pop(name, None)
 
 
-def _database_name(url: str) -> str:
+def _tidy(document: Document) -> None:
+    for section in ("databases", "users"):
+        if isinstance(named := document.data.get(section), dict) and "" in named:
+            document.report((section, ""), "is not a name. Remove it")
+    users = document.data["users"] = document.data.get("users") or {}
+    for name, user in users.items() if isinstance(users, dict) else []:
+        if not isinstance(user, dict) and ("users", name) not in document.unreadable:
+            users[name] = {"password": user}
+
+
+def _database_name(text: str) -> str:
     try:
-        return read_url(url.strip()).database.decode(errors="replace")
+        url = read_url(text.strip())
     except ValueError:
         return "url"  # validation says what is wrong
+    return (url.database or url.user).decode(errors="replace") or ANY_DATABASE
 
 
 def _put(document: Document, path: tuple[str, ...], value: object, origin: Origin) -> None:
@@ -126,13 +136,14 @@ def _explain(detail: ErrorDetails) -> str:
         return 'needs at least one database. Under "databases:", write its name, and under that "url: ..."'
     if kind == "missing":
         return 'is missing. Add "url: postgresql://..." under the database\'s name'
-    example = "pool_size: 5" if path == ("defaults",) else "url: postgresql://..."
+    example = {"defaults": "pool_size: 5", "users": "name: password"}.get(str(path[0]), "url: postgresql://...")
     return f'must be a mapping. Put indented lines such as "{example}" under it'
 
 
 def _explain_unknown(path: KeyPath) -> str:
     key = str(path[-1])
-    known = list([Config.model_fields, PoolSettings.model_fields, Database.model_fields][len(path) - 1])
+    sections: dict[object, type[Section]] = {"defaults": PoolSettings, "databases": Database, "users": User}
+    known = list((sections[path[0]] if len(path) > 1 else Config).model_fields)
     if key in Config.model_fields:
         return "does not belong here. Move it to the top level"
     if key in Database.model_fields:

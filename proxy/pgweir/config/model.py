@@ -1,12 +1,15 @@
 """Every setting. Validation, the flags, the JSON Schema and the reference in docs/ all come from here."""
 
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from pgweir.config import values
 from pgweir.config.address import DEFAULT_PORT, Address
+
+ANY_DATABASE: Final = "*"
+PASSWORDLESS: Final = ("cert", "peer", "trust")
 
 
 class Section(BaseModel):
@@ -14,7 +17,7 @@ class Section(BaseModel):
 
 
 class PoolSettings(Section):
-    """Settings of one pool."""
+    """Settings of one database, and of each of its pools."""
 
     pool_size: values.Count = Field(
         default=5, description="Connections kept open; they are opened on demand. 0: no limit of the pool's own."
@@ -67,12 +70,93 @@ class PoolSettings(Section):
         description="Custom settings, such as app.tenant, that those functions or triggers set. "
         "PostgreSQL cannot list them, so only these are carried.",
     )
+    client_idle_timeout: values.Duration = Field(
+        default=0, description="End a client that has been idle this long outside a transaction. 0: never."
+    )
+    idle_transaction_timeout: values.Duration = Field(
+        default=0, description="End a client that has been idle this long inside a transaction. 0: never."
+    )
+    transaction_timeout: values.Duration = Field(
+        default=0, description="End a client whose transaction has had a connection for this long. 0: never."
+    )
+    query_timeout: values.Duration = Field(
+        default=0, description="End a client whose request has run this long, and cancel the request. 0: never."
+    )
+    max_database_clients: values.Count = Field(
+        default=0, description="Client connections to this database. 0: no limit of its own."
+    )
+    server_user: values.Choice[Literal["client", "url"]] = Field(
+        default="client",
+        description="Who pgweir logs in to the server as. client: each client's own user, with a pool for each. "
+        "url: the URL's user, for every client.",
+    )
+    password_file: values.File = Field(
+        default=None, description="A file with the password of the URL's user. It is read again when it changes."
+    )
+    password_command: values.Text = Field(
+        default=None, repr=False, description="A shell command that prints the password of the URL's user."
+    )
+    password_command_ttl: values.Duration = Field(
+        default=300, description="How long that password is used before the command is run again."
+    )
+    auth_query: values.Text = Field(
+        default=None,
+        description="A query that the URL's user runs to look up other users. "
+        "$1 is the name, and the second column of the result is the secret.",
+    )
+    auth_database: values.Text = Field(
+        default=None,
+        description='Where auth_query runs. By default the URL\'s database, or postgres for a "*" that names none.',
+    )
+    auth_cache_ttl: values.Duration = Field(
+        default=5,
+        description="How long a result of auth_query, or a password that PostgreSQL accepted, is relied on. "
+        "A changed or revoked password stops working within this time.",
+    )
+    password_passthrough: values.SwitchOrAuto = Field(
+        default="auto",
+        description="Ask each client for its password, and let PostgreSQL judge it. "
+        "auto: if no password, user list or auth_query is configured.",
+    )
+    allow_server_trust: values.Switch = Field(
+        default=False, description="Pass passwords through even to a server that lets the user in without one."
+    )
 
 
 class Database(PoolSettings):
-    """A database that clients can ask for, and its pool."""
+    """A database that clients can ask for."""
 
-    url: values.Url = Field(description="The server. Clients log in to pgweir with this URL's user and password.")
+    url: values.Url = Field(description="The server. Clients may log in to pgweir with this URL's user and password.")
+
+    @property
+    def has_password(self) -> bool:
+        return bool(self.url.password or self.password_file or self.password_command)
+
+    def target(self, name: str) -> bytes:
+        """The server's name for the entry `name`. Empty: whichever the client asks for."""
+        if name == ANY_DATABASE:
+            return b"" if self.url.database == ANY_DATABASE.encode() else self.url.database
+        return self.url.database or self.url.user or values.as_name(name)
+
+
+class User(Section):
+    """A user who may log in to any database."""
+
+    password: values.StoredSecret = Field(default=None, description="A password, or an MD5 or SCRAM secret.")
+    password_file: values.File = Field(
+        default=None, description="A file that holds one of those. It is read again when it changes."
+    )
+    password_command: values.Text = Field(default=None, repr=False, description="A shell command that prints one.")
+    password_command_ttl: values.Duration = Field(
+        default=300, description="How long its output is used before the command is run again."
+    )
+    max_user_clients: values.Count = Field(
+        default=0, description="In place of the top-level setting, where it is given."
+    )
+
+    @property
+    def has_password(self) -> bool:
+        return bool(self.password or self.password_file or self.password_command)
 
 
 class Config(Section):
@@ -91,8 +175,55 @@ class Config(Section):
     log_level: values.Choice[Literal["debug", "info", "warning", "error"]] = Field(
         default="info", description="The least severe kind of line that is logged to standard error."
     )
-    defaults: PoolSettings = Field(default_factory=PoolSettings, description="Pool settings for every database.")
-    databases: dict[str, Database] = Field(min_length=1, description="The databases, by the name that clients ask for.")
+    auth_type: values.Choice[Literal["auto", "scram-sha-256", "md5", "password", "cert", "peer", "trust"]] = Field(
+        default="auto",
+        description="How every client logs in, where there is no auth_hba_file. "
+        "auto: by SCRAM-SHA-256, by MD5 if the secret is an MD5 one, or by password if it is passed through.",
+    )
+    auth_file: values.File = Field(
+        default=None, description="A user list in PgBouncer's format. It is read again when it changes."
+    )
+    auth_hba_file: values.File = Field(default=None, description="Rules in the format of pg_hba.conf.")
+    auth_ident_file: values.File = Field(default=None, description="Their maps, in the format of pg_ident.conf.")
+    client_tls: values.Choice[Literal["disable", "optional", "required"]] = Field(
+        default="optional", description="TLS for clients that come over TCP."
+    )
+    client_tls_cert_file: values.File = Field(
+        default=None, description="pgweir's certificate and its chain, in PEM. It is read again when it changes."
+    )
+    client_tls_key_file: values.File = Field(
+        default=None, description="Its private key, unless that is in the same file."
+    )
+    client_tls_ca_file: values.File = Field(
+        default=None, description="The authorities that sign clients' certificates."
+    )
+    max_client_connections: values.PositiveCount = Field(
+        default=10_000, description="Client connections in all. One more gets FATAL 53300."
+    )
+    max_user_clients: values.Count = Field(
+        default=0, description="Client connections of each user. 0: no limit of its own."
+    )
+    max_pending_logins: values.PositiveCount = Field(
+        default=10_000, description="Connections that have yet to authenticate. One more ends the oldest of them."
+    )
+    login_timeout: values.Duration = Field(default=60, description="Time allowed to authenticate. 0: no limit.")
+    max_failed_logins: values.Count = Field(
+        default=600, description="Failed logins a minute from one address, past which it is refused. 0: no limit."
+    )
+    max_pools: values.PositiveCount = Field(default=1000, description="Pools, each of one database and one user.")
+    unused_pool_timeout: values.Duration = Field(
+        default=300,
+        description="A pool that was made on demand is closed after this long with no client. 0: never.",
+    )
+    tcp_user_timeout: values.Duration = Field(
+        default=120,
+        description="A client or server that acknowledges nothing for this long is given up. 0: the system's limit.",
+    )
+    defaults: PoolSettings = Field(default_factory=PoolSettings, description="Settings for every database.")
+    databases: dict[str, Database] = Field(
+        min_length=1, description='The databases, by the name that clients ask for. "*" serves any other name.'
+    )
+    users: dict[str, User] = Field(default_factory=dict, description="Users, by name.")
 
     @model_validator(mode="after")
     def _apply_defaults(self) -> Self:
@@ -100,6 +231,20 @@ class Config(Section):
             for name in self.defaults.model_fields_set - database.model_fields_set:
                 setattr(database, name, getattr(self.defaults, name))
         return self
+
+    @property
+    def lists_passwords(self) -> bool:
+        return self.auth_file is not None or any(user.has_password for user in self.users.values())
+
+    def passes_through(self, database: Database) -> bool:
+        if database.password_passthrough != "auto":
+            return database.password_passthrough
+        own_means = self.lists_passwords or database.has_password or database.auth_query is not None
+        return not own_means and database.server_user == "client" and self.auth_type not in PASSWORDLESS
+
+    def asks_server(self, database: Database) -> bool:
+        """Whether logins need a server connection of their own."""
+        return database.auth_query is not None or self.passes_through(database)
 
     def listen_addresses(self) -> list[Address]:
         """A Unix socket is named after the first TCP port, as PostgreSQL's is."""

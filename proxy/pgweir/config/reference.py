@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from pgweir.config.load import FLAGGED, flag_of, variable_of
-from pgweir.config.model import Config, Database, Section
+from pgweir.config.model import Config, Database, Section, User
 
 
 def json_schema() -> str:
@@ -16,7 +16,7 @@ def json_schema() -> str:
 
 def with_tables(page: str) -> str:
     """`page`, with the text between each pair of markers made anew."""
-    sections: dict[str, type[Section]] = {"top-level": Config, "database": Database}
+    sections: dict[str, type[Section]] = {"top-level": Config, "database": Database, "user": User}
     for marker, section in sections.items():
         opening = f"<!-- {marker} settings -->\n"
         table = _table(section).replace("\\", "\\\\")
@@ -28,7 +28,7 @@ def _table(section: type[Section]) -> str:
     rows = ["| key | default | flag and variable | meaning |", "|---|---|---|---|"]
     for name, field in section.model_fields.items():
         default = "" if field.is_required() or field.default_factory else f"`{json.dumps(field.default)}`"
-        flagged = f"`{flag_of(name)}`, `{variable_of(name)}`" if name in FLAGGED else ""
+        flagged = f"`{flag_of(name)}`, `{variable_of(name)}`" if name in FLAGGED and section is not User else ""
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {flagged} | {field.description} |")
     return "\n".join(rows) + "\n"
 

@@ -1,14 +1,18 @@
 """Connection URLs, in libpq's syntax. No message here quotes a value, since any part may be a misplaced password."""
 
+import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
 from pgweir.config.address import Address
 
 EXAMPLE: Final = "postgresql://user:password@host:5432/database"
-PARAMETERS: Final = "host port user password dbname connect_timeout application_name options sslmode".split()
+PARAMETERS: Final = """host port user password dbname connect_timeout application_name options ssl sslmode sslrootcert
+    sslcrl sslcert sslkey sslpassword sslsni sslnegotiation channel_binding""".split()
+SSL_MODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
+SYSTEM_ROOTS: Final = "system"
 CONNECT_TIMEOUT: Final = 10
 
 _URL: Final = re.compile(
@@ -20,17 +24,40 @@ _PLACE: Final = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P
 _HOST: Final = re.compile(r"/.*|[\w.:%-]+")
 _BAD_ESCAPE: Final = re.compile(r"%(?![0-9A-Fa-f]{2})|%00|\x00")
 _USERINFO: Final = re.compile(r"(:/+(?!user:password@)[^:@/\s]*:).*@|(password=)\S*", re.IGNORECASE)
+_TLS_FILES: Final = ("rootcert", "crl", "cert", "key")
 _ENCODE_IT: Final = "In a password or a name, write @ as %40, / as %2F and % as %25"
 
 
 @dataclass(frozen=True)
+class TlsOptions:
+    """A file that is not named is looked for where libpq looks."""
+
+    mode: str
+    channel_binding: str
+    direct: bool
+    sni: bool
+    root: str
+    revoked: str
+    certificate: str
+    key: str
+    key_password: bytes = field(repr=False)
+
+    @property
+    def required(self) -> bool:
+        return self.mode not in ("disable", "allow", "prefer")
+
+
+@dataclass(frozen=True)
 class ServerUrl:
+    """The user, the password and the database are empty where the URL leaves them out."""
+
     address: Address
     user: bytes
     password: bytes = field(repr=False)
     database: bytes
     connect_timeout: int
     parameters: tuple[tuple[bytes, bytes], ...]  # for the start-up packet
+    tls: TlsOptions
 
 
 def redact(text: str) -> str:
@@ -44,29 +71,59 @@ def read_url(text: str) -> ServerUrl:
         raise ValueError("several hosts are not supported. Name one")
     if not _HOST.fullmatch(host):
         raise ValueError(f"the host is not a name, an IP address or a socket directory. Write {EXAMPLE}")
-    if parts.get("sslmode", b"disable").lower() != b"disable":
-        raise ValueError('URL parameter "sslmode" can only be "disable", as TLS is not supported. Remove it')
     port = _number(parts, "port", 5432)
     if not 0 < port < 65536:
         raise ValueError("the port is out of range. Use 1 to 65535")
-    for name in ("user", "password"):
-        if name not in parts:
-            raise ValueError(f"the URL has no {name}, and clients need one to log in to pgweir. Write {EXAMPLE}")
+    if "password" in parts and "user" not in parts:
+        raise ValueError(f"the URL has a password but no user. Write {EXAMPLE}")
     return ServerUrl(
         address=Address(host, port),
-        user=parts["user"],
-        password=parts["password"],
-        database=parts.get("dbname", parts["user"]),
+        user=parts.get("user", b""),
+        password=parts.get("password", b""),
+        database=parts.get("dbname", b""),
         connect_timeout=_number(parts, "connect_timeout", CONNECT_TIMEOUT),
         parameters=tuple((name.encode(), parts[name]) for name in ("application_name", "options") if name in parts),
+        tls=_tls_options(parts, host.startswith("/")),
     )
+
+
+def _tls_options(parts: dict[str, bytes], unix: bool) -> TlsOptions:
+    def choice(name: str, default: str, choices: tuple[str, ...]) -> str:
+        word = parts.get(name, default.encode()).decode(errors="replace").lower()
+        if word not in choices:
+            raise ValueError(f'URL parameter "{name}" has an unknown value. Write one of: {", ".join(choices)}')
+        return word
+
+    root, revoked, certificate, key = (os.fsdecode(parts.get(f"ssl{name}", b"")) for name in _TLS_FILES)
+    # JDBC writes ssl=true, and SQLAlchemy's asyncpg dialect writes the mode there.
+    spelt = choice("ssl", "verify-full" if root == SYSTEM_ROOTS else "prefer", ("true", *SSL_MODES))
+    options = TlsOptions(
+        mode=choice("sslmode", "require" if spelt == "true" else spelt, SSL_MODES),
+        channel_binding=choice("channel_binding", "prefer", ("disable", "prefer", "require")),
+        direct=choice("sslnegotiation", "postgres", ("postgres", "direct")) == "direct",
+        sni=choice("sslsni", "1", ("0", "1")) == "1",
+        root=root,
+        revoked=revoked,
+        certificate=certificate,
+        key=key,
+        key_password=parts.get("sslpassword", b""),
+    )
+    if "ssl" in parts and spelt not in ("disable", "allow", "prefer") and not options.required:
+        raise ValueError('URL parameters "ssl" and "sslmode" disagree. Remove "ssl"')
+    if root == SYSTEM_ROOTS and options.mode != "verify-full":
+        raise ValueError("sslrootcert=system trusts anyone's certificate unless the name is checked. Use verify-full")
+    if options.direct and not options.required:
+        raise ValueError("sslnegotiation=direct needs TLS. Add sslmode=require, or a stricter one")
+    if options.channel_binding == "require" and (unix or options.mode == "disable"):
+        raise ValueError("channel_binding=require needs TLS. Connect over TCP, and remove sslmode=disable")
+    return replace(options, mode="disable") if unix else options  # as libpq does
 
 
 def _parts(text: str) -> dict[str, bytes]:
     url = _URL.fullmatch(text)
     if not url:
         raise ValueError(f"not a PostgreSQL URL. Write {EXAMPLE}")
-    if "@" in url["place"] + (url["dbname"] or "") or (url["user"] is None and "@" in text and "user=" not in text):
+    if "@" in url["place"] + (url["dbname"] or "") or (url["user"] is None and _has_stray_at(url["query"] or "")):
         raise ValueError(f"the URL has an @ out of place. {_ENCODE_IT}")
     if _BAD_ESCAPE.search(text):
         raise ValueError(f"the URL has an invalid percent-escape. {_ENCODE_IT}")
@@ -85,6 +142,11 @@ def _parts(text: str) -> dict[str, bytes]:
             raise ValueError(f'URL parameter "{name}" is not supported. Remove it; these are: {", ".join(PARAMETERS)}')
         parts[name] = value
     return {name: unquote_to_bytes(value.encode(errors="surrogateescape")) for name, value in parts.items() if value}
+
+
+def _has_stray_at(query: str) -> bool:
+    """A password with a / or a ? in it moves the @ into the query."""
+    return any("@" in pair and pair.partition("=")[0] not in PARAMETERS for pair in query.split("&"))
 
 
 def _number(parts: dict[str, bytes], name: str, default: int) -> int:

@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Final, Literal, TypeVar
 
 from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
 from pgweir.config.address import Address, read_address
+from pgweir.config.secrets import Secret, read_secret
 from pgweir.config.url import ServerUrl, read_url
 
 T = TypeVar("T")
 
+MAX_NAME: Final = 63  # bytes; PostgreSQL cuts longer names short
+MAX_MISTAKES: Final = 50  # reported for one file of rules or users
 LARGEST: Final = 1_000_000
 LONGEST: Final = 10 * 365 * 86400
 UNITS: Final = {
@@ -27,6 +31,10 @@ UNITS: Final = {
 _AMOUNT: Final = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *"
 _WITH_UNIT: Final = re.compile(_AMOUNT + "([a-z]+) *")
 _WHOLE: Final = re.compile(r"[+-]?[0-9]{1,12}(\.0*)?")
+
+
+def as_name(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")[:MAX_NAME]
 
 
 def _text(value: object) -> str:
@@ -79,6 +87,29 @@ def _cap(value: object) -> int | Literal["auto"]:
     return "auto" if _word(value) == "auto" else _whole_number(1, "auto, or ")(value)
 
 
+def _switch_or_auto(value: object) -> bool | Literal["auto"]:
+    return "auto" if _word(value) == "auto" else _switch(value)
+
+
+def _optional_text(value: object) -> str | None:
+    text = None if value is None else _text(value) or None
+    if text is not None and "\0" in text:
+        raise ValueError("holds a zero byte. Remove it")
+    return text
+
+
+def _path(value: object) -> Path | None:
+    text = _optional_text(value)
+    return None if text is None else Path(text)
+
+
+def _secret(value: object) -> Secret | None:
+    if value is None:
+        return None
+    _text(value)
+    return read_secret(str(value).encode(errors="surrogateescape"))  # spaces count
+
+
 def _addresses(value: object) -> list[Address]:
     texts = value if isinstance(value, list) else _text(value).split(",")
     addresses = [read_address(_text(text)) for text in texts]
@@ -127,3 +158,7 @@ Addresses = Annotated[
 ]
 TcpAddress = Annotated[Address | None, PlainValidator(_tcp_address), _or_text({"type": ["integer", "null"]})]
 Names = Annotated[list[str], PlainValidator(_names), _or_text({"type": "array", "items": {"type": "string"}})]
+SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto), _or_text({"type": "boolean"})]
+Text = Annotated[str | None, PlainValidator(_optional_text), _or_text({"type": "null"})]
+File = Annotated[Path | None, PlainValidator(_path), _or_text({"type": "null"})]
+StoredSecret = Annotated[Secret | None, PlainValidator(_secret), _or_text({"type": ["number", "null"]})]

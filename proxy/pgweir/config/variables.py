@@ -6,7 +6,7 @@ from typing import Final
 from urllib.parse import quote
 
 _REFERENCE: Final = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?")
-_CREDENTIALS: Final = re.compile(r"://[^@/]*@|[?&](?:user|password)=[^&]*")
+_CREDENTIALS: Final = re.compile(r"://[^@/]*@|[?&](?:user|password|sslpassword)=[^&]*")
 
 
 def substitute(text: str, environment: Mapping[str, str]) -> str:

@@ -1,5 +1,6 @@
 """Reading a YAML file. Scalars stay text, so quoting never changes what a setting means."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final
@@ -7,25 +8,19 @@ from typing import Any, Final
 import yaml
 
 from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
+from pgweir.config.text_file import read_bytes
 from pgweir.config.variables import substitute
 
 MAX_BYTES: Final = 1 << 20
 MAX_DEPTH: Final = 16
 MAX_VALUES: Final = 100_000  # counting each use of an alias
+_NAMED: Final = [("databases",), ("users",)]  # their keys are PostgreSQL's names
 _MERGE: Final = "tag:yaml.org,2002:merge"
 _NULL: Final = "tag:yaml.org,2002:null"
 
 
 def read_yaml(path: Path, environment: Mapping[str, str]) -> Document:
-    reader = _Reader(str(path), environment)
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise reader.refusal(0, f"cannot be read: {error.strerror}. Check the path and its permissions") from None
-    if len(content) > MAX_BYTES:
-        raise reader.refusal(0, f"is larger than {MAX_BYTES >> 20} MiB. Check that it is the right file")
-    return reader.read(content)
+    return _Reader(str(path), environment).read(read_bytes(path, MAX_BYTES))
 
 
 class _Reader:
@@ -81,11 +76,14 @@ class _Reader:
         if node.tag == _NULL:
             return None
         try:
-            return substitute(node.value, self._environment)
+            text = substitute(node.value, self._environment)
         except ValueError as error:
             self._document.report(path, str(error))
             self._document.unreadable.add(path[:-1] if path and isinstance(path[-1], int) else path)
             return None
+        if text.strip() and path and str(path[-1]).endswith("_file") and path[:-1] not in _NAMED:
+            return str(Path(self._source).parent / os.path.expanduser(text.strip()))
+        return text
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
@@ -111,8 +109,8 @@ class _Reader:
         return inherited | own
 
     def _key(self, text: str, path: KeyPath, origin: Origin) -> str:
-        """Letter case matters only in a database's name, as it does to PostgreSQL."""
-        if path != ("databases",):
+        """Letter case matters only in the name of a database or a user, as it does to PostgreSQL."""
+        if path not in _NAMED:
             return text.strip().lower()
         try:
             return substitute(text, self._environment)

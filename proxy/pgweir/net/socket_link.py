@@ -37,7 +37,7 @@ class SocketLink(Link, Watcher):
             self._flush(self._unsent)
         if self._reading and events != WRITE:
             try:
-                data = self._recv(CHUNK)
+                data = self._receive(CHUNK)
             except BlockingIOError:
                 return
             except OSError:
@@ -69,7 +69,7 @@ class SocketLink(Link, Watcher):
         sent = 0
         if self._unsent is None:
             try:
-                sent = self._send(data)
+                sent = self._transmit(data)
             except BlockingIOError:
                 pass
             except OSError:
@@ -92,7 +92,7 @@ class SocketLink(Link, Watcher):
 
     def has_unread(self) -> bool:
         try:
-            return self._socket.recv(1, socket.MSG_PEEK) != b""
+            return socket.socket.recv(self._socket, 1, socket.MSG_PEEK) != b""
         except OSError:
             return False
 
@@ -101,7 +101,7 @@ class SocketLink(Link, Watcher):
         self._writing = False
         if self._unsent is None:
             with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_WR)
+                socket.socket.shutdown(self._socket, socket.SHUT_WR)  # beneath TLS, which goes on reading
 
     def close(self) -> None:
         self.send_postponed()
@@ -118,11 +118,21 @@ class SocketLink(Link, Watcher):
             self._shut()
             self._poller.loop.call_soon(self._ended)
 
-    def _shut(self) -> None:
+    def detach(self) -> None:
+        """Give the socket up without closing it."""
         self._closed = self._closing = True
         self._reading = self._writing = False
         self._unsent = None
         self._watch()
+
+    def _receive(self, size: int) -> bytes:
+        return self._recv(size)
+
+    def _transmit(self, data: bytes | memoryview) -> int:
+        return self._send(data)
+
+    def _shut(self) -> None:
+        self.detach()
         self._socket.close()
 
     def _ended(self) -> None:
@@ -132,7 +142,7 @@ class SocketLink(Link, Watcher):
     def _flush(self, unsent: deque[memoryview]) -> None:
         try:
             while unsent:
-                sent = self._send(unsent[0])
+                sent = self._transmit(unsent[0])
                 self._unsent_bytes -= sent
                 if sent < len(unsent[0]):
                     unsent[0] = unsent[0][sent:]

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, Final
 
 from pgweir.config.address import Address
+from pgweir.net.liveness import LIVENESS
+from pgweir.net.peer import Peer, peer_of
 from pgweir.net.stream import Stream
 from pgweir.net.tasks import spawn
+from pgweir.net.tls_errors import TlsError
 
 log: Final = logging.getLogger("pgweir")
 
@@ -19,8 +22,6 @@ BACKLOG: Final = 4096
 ACCEPT_BATCH: Final = 32  # so that a rush of logins does not hold up the relay
 ACCEPT_PAUSE: Final = 0.5
 NEXT_ADDRESS_AFTER: Final = 3.0  # seconds, where a name has more addresses to try
-# A silent peer is given up after about two minutes, so that it cannot hold a connection for hours.
-KEEPALIVE: Final = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
 
 async def dial(address: Address) -> tuple[Stream, Address]:
@@ -39,6 +40,8 @@ async def dial(address: Address) -> tuple[Stream, Address]:
 
 def describe_failure(error: Exception) -> str:
     """In the system's own words, which asyncio replaces with its own."""
+    if isinstance(error, TlsError):
+        return f"TLS failed: {error}"
     if isinstance(error, OSError) and error.errno:
         return str(error.strerror) if isinstance(error, socket.gaierror) else os.strerror(error.errno)
     return str(error)
@@ -61,7 +64,7 @@ async def _connect(family: int, place: Any) -> Stream:
 
 
 class Listener:
-    def __init__(self, address: Address, serve: Callable[[Stream], Coroutine[None, None, None]]) -> None:
+    def __init__(self, address: Address, serve: Callable[[socket.socket, Peer], Coroutine[None, None, None]]) -> None:
         self.address = address
         self._serve = serve
         self._sockets: list[socket.socket] = []
@@ -106,7 +109,7 @@ class Listener:
     def _accept(self, listening: socket.socket) -> None:
         for _ in range(ACCEPT_BATCH):
             try:
-                sock, _ = listening.accept()
+                sock, place = listening.accept()
                 _tune(sock)
             except (BlockingIOError, ConnectionError):
                 return
@@ -115,17 +118,14 @@ class Listener:
                 self._loop.remove_reader(listening.fileno())
                 self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
                 return
-            spawn(self._serve(Stream(sock)))
+            spawn(self._serve(sock, peer_of(sock, place)))
 
 
 def _tune(sock: socket.socket) -> None:
     sock.setblocking(False)
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in KEEPALIVE.items():
-            if hasattr(socket, name):
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        LIVENESS.guard(sock)
 
 
 def _remove_stale(path: str) -> None:

@@ -2,18 +2,25 @@
 
 import asyncio
 import socket
+import ssl
 from typing import Final
 
 from pgweir.net.link import Receiver
+from pgweir.net.liveness import LIVENESS
 from pgweir.net.poller import poller_of
 from pgweir.net.socket_link import SocketLink
+from pgweir.net.tls_errors import TlsError, describe_tls_failure
+from pgweir.net.tls_link import TlsLink
 
-READ_AHEAD: Final = 1 << 16  # more than any login message
+READ_AHEAD: Final = 1 << 12
 
 
 class Stream(Receiver):
     def __init__(self, sock: socket.socket) -> None:
-        self.link = SocketLink(sock, poller_of(asyncio.get_running_loop()), self)
+        self.socket = sock
+        self.tls: ssl.SSLSocket | None = None
+        self._poller = poller_of(asyncio.get_running_loop())
+        self.link = SocketLink(sock, self._poller, self)
         self.ended = asyncio.Event()
         self._buffer = b""
         self._changed = asyncio.Event()
@@ -33,7 +40,8 @@ class Stream(Receiver):
     async def read(self, size: int) -> bytes:
         while len(self._buffer) < size:
             if self.ended.is_set():
-                raise ConnectionResetError("the connection was closed")
+                alert = self.link.alert if isinstance(self.link, TlsLink) else ""
+                raise TlsError(alert) if alert else ConnectionResetError("the connection was closed")
             self._changed.clear()
             self.link.set_reading(True)
             await self._changed.wait()
@@ -44,10 +52,45 @@ class Stream(Receiver):
 
     async def read_sized(self, least: int, most: int) -> bytes:
         """A length that counts its own four bytes, and then the body that it announces."""
+        return await self.read(await self.read_size(least, most))
+
+    async def read_size(self, least: int, most: int) -> int:
         size = int.from_bytes(await self.read(4), "big") - 4
         if not least <= size <= most:
-            raise ValueError("invalid message length")
-        return await self.read(size)
+            raise ValueError(f"invalid message length (the limit here is {most} bytes)")
+        return size
+
+    @property
+    def has_read_ahead(self) -> bool:
+        return len(self._buffer) > 0
+
+    async def peek(self) -> bytes:
+        """The first byte, which stays in the socket for TLS to read. Only on a stream that is new."""
+        while True:
+            try:
+                first = self.socket.recv(1, socket.MSG_PEEK)
+            except BlockingIOError:
+                first = None
+            self.link.set_reading(first is not None)
+            if first is not None:
+                return first
+            await _until_ready(self.socket.fileno(), False)
+
+    async def start_tls(self, context: ssl.SSLContext, server_side: bool, host: str | None = None) -> ssl.SSLSocket:
+        if self._buffer or self.ended.is_set():  # those bytes would pass for encrypted ones
+            raise ConnectionResetError("the connection was closed, or had plain bytes ahead of its TLS handshake")
+        self.link.detach()
+        tls = context.wrap_socket(self.socket, server_side, do_handshake_on_connect=False, server_hostname=host)
+        try:
+            while (writing := _shake_hands(tls)) is not None:
+                await _until_ready(tls.fileno(), writing)
+        except BaseException:
+            tls.close()
+            raise
+        LIVENESS.follow(tls)
+        self.socket = self.tls = tls
+        self.link = TlsLink(tls, self._poller, self)
+        return tls
 
     def hand_over(self, receiver: Receiver) -> None:
         """Give the link to `receiver`, with whatever has happened on it since the last read."""
@@ -57,3 +100,24 @@ class Stream(Receiver):
             receiver.received(self._buffer)
         if self.ended.is_set():
             receiver.disconnected()
+
+
+def _shake_hands(tls: ssl.SSLSocket) -> bool | None:
+    """Whether the handshake waits to write or to read, or None once it is done."""
+    try:
+        tls.do_handshake()
+    except ssl.SSLError as error:
+        if isinstance(error, ssl.SSLWantReadError | ssl.SSLWantWriteError):
+            return isinstance(error, ssl.SSLWantWriteError)
+        reason = describe_tls_failure(error)
+        raise (TlsError(reason) if reason else ConnectionResetError("the connection was closed")) from None
+    return None
+
+
+async def _until_ready(fd: int, writing: bool) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    (loop.add_writer if writing else loop.add_reader)(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if writing else loop.remove_reader)(fd)

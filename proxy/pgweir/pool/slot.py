@@ -22,6 +22,7 @@ class Reason(Enum):
     REPLACED = "replaced"  # a waiter needs another flavor
     GIVEN_UP = "given_up"  # another pool needs the room
     UNUSABLE = "unusable"  # left in a state that cannot be cleaned
+    POOL_UNUSED = "pool_unused"
     LOST = "lost"
     SHUTDOWN = "shutdown"
 

@@ -3,18 +3,17 @@
 import asyncio
 from typing import Final
 
-from pgweir.config.address import Address
-from pgweir.net.sockets import dial
+from pgweir.server.route import Endpoint
 from pgweir.wire.startup import CANCEL_REQUEST, packet
 
 DEADLINE: Final = 10.0
 
 
-async def send_cancel(address: Address, key: bytes) -> bool:
+async def send_cancel(endpoint: Endpoint, key: bytes) -> bool:
     """True once the backend has been signalled: the server closes the socket only after that."""
     try:
         async with asyncio.timeout(DEADLINE):
-            stream, _ = await dial(address)
+            stream, _ = await endpoint.route.connect(endpoint.address, endpoint.tls, endpoint.tls)
             try:
                 stream.link.write(packet(CANCEL_REQUEST, key))
                 await stream.ended.wait()

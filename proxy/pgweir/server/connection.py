@@ -22,7 +22,7 @@ from pgweir.session.settings import Settings, reported_of
 from pgweir.session.state import Backend
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
-from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, PgError, as_pg_error, own_error
+from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, UNDECIDED, PgError, as_pg_error, own_error
 from pgweir.wire.framing import HEADER, ProtocolError
 
 log: Final = logging.getLogger("pgweir")
@@ -30,11 +30,7 @@ log: Final = logging.getLogger("pgweir")
 FIRST_CANCEL: Final = 0.2  # seconds that abandoned work gets to end by itself
 CLOSE_DEADLINE: Final = 2.0
 MAX_CANCELS: Final = 4  # in flight at once
-LOST: Final = own_error(
-    CONNECTION_FAILURE,
-    "the server connection was lost",
-    "An open transaction is rolled back. A statement or COMMIT in flight may or may not have taken effect.",
-)
+LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", UNDECIDED)
 
 
 @trait
@@ -75,6 +71,7 @@ class ServerConnection(Receiver):
         self._miscounted = False
         self._reclaiming = False
         self._reset_due = False
+        self.overdue = False  # it has passed a time limit, so all that it runs is to be cancelled
 
     @property
     def at_rest(self) -> bool:
@@ -190,7 +187,7 @@ class ServerConnection(Receiver):
         return spawn(self._cancel())
 
     async def _cancel(self) -> None:
-        if not await send_cancel(self._login.address, self._login.cancel_key):
+        if not await send_cancel(self._login.endpoint, self._login.cancel_key):
             self.backend.spoilt = True  # the cancel may still arrive
         self._cancels -= 1
         self.received(b"")
@@ -205,14 +202,17 @@ class ServerConnection(Receiver):
 
     async def _see_out(self) -> None:
         patience = CLOSE_DEADLINE if self.replies.kind == NOTHING else FIRST_CANCEL
+        if self.overdue and self.replies.kind != NOTHING:
+            patience = 0.0
         while not self._gone():
             await asyncio.sleep(patience)
-            patience = min(patience * 2, CLOSE_DEADLINE)
+            patience = min(max(patience * 2, FIRST_CANCEL), CLOSE_DEADLINE)
             # Cancelling one batch of several would lose its writes, and still commit those behind it.
-            if self._gone() or (not self._miscounted and not self.scanner.fatal and self.replies.more_batches_follow()):
+            spared = not (self.overdue or self._miscounted or self.scanner.fatal) and self.replies.more_batches_follow()
+            if self._gone() or spared:
                 continue
             busy = self.replies.kind != NOTHING and not self.scanner.fatal
-            if not (busy and await send_cancel(self._login.address, self._login.cancel_key)):
+            if not (busy and await send_cancel(self._login.endpoint, self._login.cancel_key)):
                 self.link.abort()
 
     def _gone(self) -> bool:
@@ -242,7 +242,7 @@ class ServerConnection(Receiver):
     def _lose(self, error: PgError) -> None:
         if not self.alive:
             return
-        log.warning("lost a connection to %s: %s", self._login.address, error)
+        log.warning("lost a connection to %s: %s", self._login.endpoint.address, error)
         borrower, errand = self.borrower, self.errand
         told = (self.scanner.fatal != b"" and errand is None) or self.scanner.half_sent
         self.alive = False

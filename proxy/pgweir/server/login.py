@@ -4,120 +4,159 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Final
 
-from pgweir.auth import scram
-from pgweir.auth.md5 import md5_answer
-from pgweir.config.address import Address
-from pgweir.config.url import ServerUrl
-from pgweir.net.sockets import dial
+from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
+from pgweir.net.tls_errors import TlsError
+from pgweir.server.credentials import Credential, Keyring
+from pgweir.server.proof import prove, read_message
+from pgweir.server.route import Endpoint, Route
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import INVALID_AUTHORIZATION, PgError, own_error
-from pgweir.wire.framing import ProtocolError, int32, message
+from pgweir.wire.errors import CONNECTION_FAILURE, INVALID_PASSWORD, UNABLE_TO_CONNECT, PgError, own_error
+from pgweir.wire.framing import ProtocolError, message
 from pgweir.wire.startup import PROTOCOL_3_0, Pairs, packet, write_pairs
 
-MAX_LOGIN_MESSAGE: Final = 1 << 16
 UNRESERVED_SLOTS: Final = (
     b"SELECT pg_catalog.current_setting('max_connections')::int"
     b" - pg_catalog.current_setting('superuser_reserved_connections')::int"
     b" - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)"
 )
+SAME_EITHER_WAY: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
+HANG_UP_DEADLINE: Final = 2.0
+
+Row = list[bytes | None]
+
+
+@dataclass(frozen=True)
+class Account:
+    route: Route
+    user: bytes
+    database: bytes
+    keyring: Keyring
 
 
 @dataclass
 class Login:
     stream: Stream
-    address: Address  # the one that answered, which is where a cancel must go
+    endpoint: Endpoint
+    challenged: bool = False  # the server asked for a password
     cancel_key: bytes = field(default=b"", repr=False)
     reported: dict[bytes, bytes] = field(default_factory=dict)
     unreserved_slots: int = 0
 
+    async def until_ready(self) -> Row | None:
+        """Returns the first row, if any came."""
+        row = None
+        while True:
+            kind, body = await read_message(self.stream)
+            if kind == be.READY_FOR_QUERY:
+                return row
+            if kind == be.PARAMETER_STATUS:
+                name, value = be.read_parameter_status(body)
+                self.reported[name] = value
+            elif kind == be.BACKEND_KEY_DATA:
+                self.cancel_key = body
+            elif kind == be.DATA_ROW and row is None:
+                row = be.read_row(message(kind, body))
 
-async def log_in(url: ServerUrl, parameters: Pairs, count_slots: bool) -> Login:
-    async with asyncio.timeout(url.connect_timeout or None):
-        login = Login(*await dial(url.address))
+    async def hang_up(self, last_words: bytes = fe.TERMINATE_MESSAGE) -> None:
+        """Waits for the server to close, since only then is its backend gone."""
+        link = self.stream.link
+        link.write(last_words)
+        link.write_eof()
         try:
-            login.stream.link.write(packet(PROTOCOL_3_0, write_pairs(_startup_pairs(url, parameters))))
-            await _authenticate(login.stream, url)
-            await _until_ready(login)
-            if count_slots:
-                login.stream.link.write(fe.query(UNRESERVED_SLOTS))
-                login.unreserved_slots = int((await _until_ready(login))[0] or 0)
-        except BaseException:
-            login.stream.link.abort()
+            async with asyncio.timeout(HANG_UP_DEADLINE):
+                await self.stream.ended.wait()
+        except TimeoutError:
+            pass
+        finally:
+            link.abort()
+
+
+async def log_in(account: Account, parameters: Pairs, count_slots: bool = False) -> Login:
+    """Raises only PgError."""
+    try:
+        return await _log_in(account, parameters, count_slots)
+    except PgError as error:
+        if error.code != INVALID_PASSWORD or not account.keyring.doubt():
             raise
+    return await _log_in(account, parameters, count_slots)
+
+
+async def _log_in(account: Account, parameters: Pairs, count_slots: bool) -> Login:
+    url = account.route.url
+    credential = await account.keyring.credential()
+    try:
+        async with asyncio.timeout(url.connect_timeout or None):
+            login = await _authenticate(account, credential, packet(PROTOCOL_3_0, _startup_pairs(account, parameters)))
+            try:
+                await login.until_ready()
+                if count_slots:
+                    login.stream.link.write(fe.query(UNRESERVED_SLOTS))
+                    login.unreserved_slots = int((await login.until_ready() or [None])[0] or 0)
+            except BaseException as error:
+                await _give_up(login, error)
+                raise
+    except (OSError, ProtocolError, ValueError, IndexError) as failure:
+        cause = describe_failure(failure) or f"no answer within {url.connect_timeout:g} s"
+        code = UNABLE_TO_CONNECT if isinstance(failure, TlsError) else CONNECTION_FAILURE
+        raise own_error(code, f"cannot connect to {url.address}: {cause}") from None
     return login
 
 
-def _startup_pairs(url: ServerUrl, parameters: Pairs) -> Pairs:
-    pairs = {b"user": url.user, b"database": url.database, **dict(url.parameters)}
+async def _authenticate(account: Account, credential: Credential | None, opening: bytes) -> Login:
+    """As in libpq, `prefer` and `allow` try the other way if the first is refused."""
+    route, options = account.route, account.route.url.tls
+    insist = options.required or options.channel_binding == "require"
+    tls = insist or options.mode == "prefer"
+    first_failure: Exception | None = None
+    while True:
+        login = None
+        try:
+            stream, address = await route.connect(route.url.address, tls, insist)
+            login = Login(stream, Endpoint(route, address, stream.tls is not None))
+            stream.link.write(opening)
+            login.challenged = await prove(stream, account.user, account.keyring, credential, options.channel_binding)
+        except BaseException as error:
+            if login is not None:
+                await _give_up(login, error)
+            if not isinstance(error, PgError | TlsError) or (
+                isinstance(error, PgError) and error.code.startswith(SAME_EITHER_WAY)
+            ):
+                raise
+            if first_failure is not None:
+                raise _both(first_failure, error) from None
+            if insist or options.mode == "disable" or (tls and login is not None and not login.endpoint.tls):
+                raise
+            first_failure, tls = error, not tls
+        else:
+            route.note(stream, "" if first_failure is None else describe_failure(first_failure))
+            return login
+
+
+def _both(first: Exception, second: Exception) -> PgError:
+    earlier, later = (
+        each if isinstance(each, PgError) else own_error(UNABLE_TO_CONNECT, describe_failure(each))
+        for each in (first, second)
+    )
+    return (
+        later
+        if earlier.text == later.text
+        else PgError(later.code, earlier.text + b"; then " + later.text, later.extra)
+    )
+
+
+async def _give_up(login: Login, cause: BaseException) -> None:
+    if isinstance(cause, PgError):
+        await login.hang_up(b"")
+    else:
+        login.stream.link.abort()
+
+
+def _startup_pairs(account: Account, parameters: Pairs) -> bytes:
+    pairs = {b"user": account.user, b"database": account.database, **dict(account.route.url.parameters)}
     own_options = pairs.get(b"options")
     pairs.update(parameters)
     if own_options and b"options" in dict(parameters):
         pairs[b"options"] = own_options + b" " + pairs[b"options"]
-    return tuple(pairs.items())
-
-
-async def _read(stream: Stream) -> tuple[int, bytes]:
-    kind = (await stream.read(1))[0]
-    try:
-        body = await stream.read_sized(0, MAX_LOGIN_MESSAGE)
-    except ValueError:
-        raise ProtocolError("the server does not speak PostgreSQL's protocol") from None
-    if kind == be.ERROR_RESPONSE:
-        raise PgError.read(body)
-    return kind, body
-
-
-async def _read_request(stream: Stream, expected: int | None = None) -> tuple[int, bytes]:
-    kind, body = await _read(stream)
-    while kind in (be.NOTICE_RESPONSE, be.NEGOTIATE_PROTOCOL_VERSION):
-        kind, body = await _read(stream)
-    code = int.from_bytes(body[:4], "big")
-    if kind != be.AUTHENTICATION or expected not in (None, code):
-        raise ProtocolError("the server broke off the login")
-    return code, body[4:]
-
-
-async def _authenticate(stream: Stream, url: ServerUrl) -> None:
-    code, payload = await _read_request(stream)
-    if code == be.AUTH_OK:
-        return
-    if code == be.AUTH_CLEARTEXT:
-        stream.link.write(message(fe.PASSWORD, url.password + b"\0"))
-    elif code == be.AUTH_MD5:
-        stream.link.write(message(fe.PASSWORD, md5_answer(url.user, url.password, payload) + b"\0"))
-    elif code == be.AUTH_SASL and scram.MECHANISM in payload.split(b"\0"):
-        await _scram(stream, url.password)
-    else:
-        raise own_error(
-            INVALID_AUTHORIZATION,
-            f"the server asks for an authentication method that is not supported (code {code})",
-            "Use scram-sha-256, md5, password or trust in pg_hba.conf.",
-        )
-    await _read_request(stream, be.AUTH_OK)
-
-
-async def _scram(stream: Stream, password: bytes) -> None:
-    exchange = scram.ClientExchange()
-    stream.link.write(message(fe.PASSWORD, scram.MECHANISM + b"\0" + int32(len(exchange.first)) + exchange.first))
-    _, challenge = await _read_request(stream, be.AUTH_SASL_CONTINUE)
-    stream.link.write(message(fe.PASSWORD, await asyncio.to_thread(exchange.answer, challenge, password)))
-    _, final = await _read_request(stream, be.AUTH_SASL_FINAL)
-    exchange.verify(final)
-
-
-async def _until_ready(login: Login) -> list[bytes | None]:
-    """Returns the last row, if any came."""
-    row: list[bytes | None] = []
-    while True:
-        kind, body = await _read(login.stream)
-        if kind == be.READY_FOR_QUERY:
-            return row
-        if kind == be.PARAMETER_STATUS:
-            name, value = be.read_parameter_status(body)
-            login.reported[name] = value
-        elif kind == be.BACKEND_KEY_DATA:
-            login.cancel_key = body
-        elif kind == be.DATA_ROW:
-            row = be.read_row(message(kind, body))
+    return write_pairs(tuple(pairs.items()))

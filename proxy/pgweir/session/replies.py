@@ -92,6 +92,8 @@ class Replies:
         self.doubtful = 0
         self.probing = False
         self.probe_due = False  # the probe is in the queue, and has yet to be written
+        self.answered: i64 = 0  # requests so far
+        self.idles: i64 = 0  # times that the server has said that it is outside a transaction
         self._kinds: list[int] = []
         self._notes: list[Note | None] = []
         self._first: i64 = 0
@@ -178,6 +180,7 @@ class Replies:
         self.doubtful = 0
 
     def _advance(self) -> None:
+        self.answered += 1
         first = self._first
         if first == self._end:
             self.kind = NOTHING

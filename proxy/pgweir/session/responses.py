@@ -113,6 +113,7 @@ class ResponseScanner(Scanner):
                 session.unnamed = None
                 session.unkept = False
         if status == be.IDLE:
+            self.replies.idles += 1
             if session is not None and (self._worked or request == fe.FUNCTION_CALL):
                 session.commons.transactions += 1
                 session.worked = True

@@ -11,6 +11,7 @@ from pgweir.session.doubts import Doubts
 from pgweir.session.replies import Replies
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, settings_of
 from pgweir.session.statements import KnownTexts, Prepared, Statement, StatementCache, StatementTable
+from pgweir.session.time_limits import TimeLimits
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY
 from pgweir.wire.backend import parameter_status
@@ -38,6 +39,7 @@ class Commons:
         self.strict = settings.strict_state
         self.max_pins = -1 if self.session_mode else settings.max_pins
         self.pinning: set[Session] = set()  # those that are pinned, or have sent something that may pin them
+        self.time_limits = TimeLimits(settings)
         self.known = KnownTexts()
         self.transactions = 0
         self.inquiries = 0

@@ -8,9 +8,12 @@ from typing import Final
 from pgweir.wire.backend import ERROR_RESPONSE
 from pgweir.wire.framing import ProtocolError, message
 
+UNABLE_TO_CONNECT: Final = "08001"
 CONNECTION_FAILURE: Final = "08006"
 PROTOCOL_VIOLATION: Final = "08P01"
 FEATURE_NOT_SUPPORTED: Final = "0A000"
+IDLE_TRANSACTION_TIMEOUT: Final = "25P03"
+TRANSACTION_TIMEOUT: Final = "25P04"
 NO_SUCH_STATEMENT: Final = "26000"
 INVALID_AUTHORIZATION: Final = "28000"
 INVALID_PASSWORD: Final = "28P01"
@@ -22,7 +25,12 @@ CONFIGURATION_LIMIT: Final = "53400"
 LIMIT_EXCEEDED: Final = "54000"
 QUERY_CANCELED: Final = "57014"
 ADMIN_SHUTDOWN: Final = "57P01"
+IDLE_SESSION_TIMEOUT: Final = "57P05"
 INTERNAL_ERROR: Final = "XX000"
+
+UNDECIDED: Final = (
+    "An open transaction is rolled back. A statement or COMMIT in flight may or may not have taken effect."
+)
 
 
 class PgError(Exception):
@@ -39,6 +47,10 @@ class PgError(Exception):
         fields = {field[:1]: field[1:] for field in body.split(b"\0") if field}
         extra = b"".join(key + value + b"\0" for key, value in fields.items() if key not in b"SVCM")
         return PgError(fields.get(b"C", b"").decode("latin-1"), fields.get(b"M", b""), extra)
+
+    def anew(self) -> PgError:
+        """Raise this and not a constant, which would keep every traceback that it has ever had."""
+        return PgError(self.code, self.text, self.extra)
 
     def response(self, severity: bytes = b"ERROR") -> bytes:
         code = self.code.encode("latin-1")

@@ -7,7 +7,7 @@ from typing import Final
 
 from librt.strings import read_i32_be
 
-from pgweir.wire.framing import HEADER, message, string_end
+from pgweir.wire.framing import HEADER, int32, message, string_end
 
 BIND: Final = 0x42  # B
 CLOSE: Final = 0x43  # C
@@ -53,9 +53,10 @@ def close_portal(name: bytes) -> bytes:
     return message(CLOSE, b"P" + name + b"\0")
 
 
-def bind(portal: bytes, statement: bytes) -> bytes:
-    """With no parameters."""
-    return message(BIND, portal + b"\0" + statement + bytes(7))
+def bind(portal: bytes, statement: bytes, *arguments: bytes) -> bytes:
+    """Arguments and results are in text format."""
+    values = len(arguments).to_bytes(2, "big") + b"".join([int32(len(each)) + each for each in arguments])
+    return message(BIND, portal + b"\0" + statement + bytes(3) + values + bytes(2))
 
 
 def execute(portal: bytes) -> bytes:

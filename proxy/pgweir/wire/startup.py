@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
+from pgweir.config.values import MAX_NAME
 from pgweir.wire.backend import NEGOTIATE_PROTOCOL_VERSION
 from pgweir.wire.framing import ProtocolError, int32, message
 
@@ -43,16 +44,26 @@ def read_startup(body: bytes) -> StartupMessage:
     """`body` is what follows the protocol version."""
     pairs = read_pairs(body)
     named = dict(pairs)
-    user = named.get(b"user", b"")
+    user = named.get(b"user", b"")[:MAX_NAME]  # as the server would, or a longer name could slip past a rule
     extensions = tuple(name for name, _ in pairs if name.startswith(b"_pq_."))
     others = {b"user", b"database", b"replication", *extensions}
     return StartupMessage(
         user=user,
-        database=named.get(b"database") or user,
+        database=named.get(b"database", b"")[:MAX_NAME] or user,
         replication=named.get(b"replication", b"0").lower() not in (b"0", b"off", b"false", b"f", b"no", b"n"),
         parameters=tuple(pair for pair in pairs if pair[0] not in others),
         extensions=extensions,
     )
+
+
+def read_sasl_opening(body: bytes) -> tuple[bytes, bytes | None]:
+    """The mechanism in a SASLInitialResponse, and the client's first message if it came along."""
+    mechanism, _, rest = body.partition(b"\0")
+    if rest == b"\xff" * 4:
+        return mechanism, None
+    if len(rest) < 4 or rest[:4] != int32(len(rest) - 4):
+        raise ProtocolError("malformed SASL response")
+    return mechanism, rest[4:]
 
 
 def read_options(options: bytes) -> Pairs | None:

@@ -1,0 +1,1 @@
+"""Who may log in: where secrets come from, and asking PostgreSQL about them."""

@@ -1,0 +1,121 @@
+"""Looking users up in PostgreSQL."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Final
+
+from pgweir.access.desk import Desk
+from pgweir.auth.recent import remember
+from pgweir.config.model import Database
+from pgweir.config.secrets import ScramSecret, Secret, read_secret
+from pgweir.server.login import Account, Login, Row
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
+from pgweir.wire.framing import ProtocolError
+
+log: Final = logging.getLogger("pgweir")
+
+REMEMBERED: Final = 10_000
+DEADLINE: Final = 10.0
+REFRESH_PAUSE: Final = 1.0  # seconds; a failed login has an older result looked up again
+NOT_TEXT: Final = "22021"  # the name is not valid in the server's encoding
+# Anyone may read pg_roles, so VALID UNTIL holds whatever the query says.
+STANDING: Final = (
+    b"SELECT rolcanlogin, pg_catalog.date_part('epoch', rolvaliduntil)"
+    b" OPERATOR(pg_catalog.-) pg_catalog.date_part('epoch', pg_catalog.now())"
+    b" FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) $1"
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    secret: Secret | None
+    asked_at: float
+    good_until: float
+
+
+class AuthQuery:
+    def __init__(self, name: str, settings: Database, account: Account, desk: Desk) -> None:
+        self.models: list[Secret] = []  # for decoys to imitate
+        self._name = name
+        self._settings = settings
+        self._sql = (settings.auth_query or "").encode(errors="surrogateescape")
+        self._account = account
+        self._desk = desk
+        self._results: OrderedDict[bytes, Result] = OrderedDict()
+        self._complaint = ""
+
+    async def look_up(self, user: bytes, check_wanted: Callable[[], None]) -> Result:
+        began = time.monotonic()
+
+        def cached() -> Result | None:
+            result = self._results.get(user)
+            return result if result is not None and began < result.good_until else None
+
+        async def job() -> Result:
+            check_wanted()
+            return cached() or await self._ask(user)
+
+        earlier = self._results.get(user)
+        return cached() or await self._desk.run(job, earlier is not None and earlier.secret is not None)
+
+    def doubt(self, user: bytes) -> None:
+        if (result := self._results.get(user)) is not None:
+            self._results[user] = replace(result, good_until=min(result.good_until, result.asked_at + REFRESH_PAUSE))
+
+    async def _ask(self, user: bytes) -> Result:
+        asked_at = time.monotonic()
+        try:
+            found, standing = await self._rows(user)
+            if found is not None and len(found) < 2:
+                raise ValueError("it must return two columns: the name and the secret")
+        except (PgError, OSError, ProtocolError, ValueError) as error:
+            self._complain(str(error) or f"no answer within {DEADLINE:g} s")
+            raise own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log") from None
+        self._complaint = ""
+        can_log_in, seconds = standing or (b"t", None)
+        left = math.inf if seconds is None else float(seconds)
+        barred = left <= 0 or (can_log_in != b"t" and self._settings.server_user == "client")
+        secret = None if barred or found is None else self._read(found[1])
+        if isinstance(secret, ScramSecret):
+            self.models = [secret]
+        result = Result(secret, asked_at, asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left))
+        remember(self._results, user, result, REMEMBERED)
+        return result
+
+    def _read(self, stored: bytes | None) -> Secret | None:
+        try:
+            return read_secret(stored) if stored else None
+        except ValueError as error:
+            self._complain(str(error))
+            return None
+
+    def _complain(self, problem: str) -> None:
+        if problem != self._complaint:
+            log.warning("database %s: auth_query has failed: %s", self._name, problem.removeprefix("pgweir: "))
+        self._complaint = problem
+
+    async def _rows(self, user: bytes) -> tuple[Row | None, Row | None]:
+        while True:
+            kept = self._desk.kept(self._account)
+            login = kept or await self._desk.connect(self._account)
+            try:
+                return await self._run(login, user)
+            except (PgError, OSError, ProtocolError) as error:
+                await self._desk.close()
+                if isinstance(error, PgError) and error.code == NOT_TEXT:
+                    return None, None
+                if kept is None:  # an older connection may simply have died
+                    raise
+
+    async def _run(self, login: Login, user: bytes) -> tuple[Row | None, Row | None]:
+        for sql in (self._sql, STANDING):
+            request = fe.parse(b"", sql + bytes(3)) + fe.bind(b"", b"", user) + fe.execute(b"") + fe.SYNC_MESSAGE
+            login.stream.link.write(request)
+        async with asyncio.timeout(DEADLINE):
+            return await login.until_ready(), await login.until_ready()

@@ -1,0 +1,70 @@
+"""The one connection to a server that is kept for logins, so that a full pool cannot block them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from typing import Final, TypeVar
+
+from pgweir.net.tasks import spawn
+from pgweir.server.login import Account, Login, log_in
+from pgweir.server.route import Route
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError
+from pgweir.wire.startup import Pairs
+
+T = TypeVar("T")
+
+KEPT: Final = 30.0  # seconds that auth_query's connection stays open
+OUTAGE: Final = 1.0  # seconds for which a failure to connect also answers those queued behind it
+PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
+
+
+class Desk:
+    """Jobs take turns. Only a job may call `connect`, `kept` and `close`."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+        self._strangers = asyncio.Lock()
+        self._open: tuple[Account, Login] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._outages: dict[Route, tuple[float, PgError]] = {}
+
+    async def run(self, job: Callable[[], Coroutine[None, None, T]], familiar: bool) -> T:
+        """A `familiar` job waits for one stranger's at most, so a flood of guesses does not hold it up."""
+        async with contextlib.nullcontext() if familiar else self._strangers:
+            await self._turn.acquire()
+            task = asyncio.create_task(job())
+            task.add_done_callback(self._next)
+            return await asyncio.shield(task)  # a job that was cut short could leave its backend behind
+
+    def kept(self, account: Account) -> Login | None:
+        if self._open is None or self._open[0] is not account or self._open[1].stream.ended.is_set():
+            return None
+        return self._open[1]
+
+    async def connect(self, account: Account) -> Login:
+        until, failure = self._outages.get(account.route, (0.0, None))
+        if failure is not None and time.monotonic() < until:
+            raise failure.anew()
+        await self.close()
+        try:
+            login = await log_in(account, PARAMETERS)
+        except PgError as error:
+            if error.code == CONNECTION_FAILURE:
+                self._outages[account.route] = (time.monotonic() + OUTAGE, error.anew())
+            raise
+        self._open = (account, login)
+        self._timer = asyncio.get_running_loop().call_later(KEPT, lambda: spawn(self.run(self.close, True)))
+        return login
+
+    async def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._open is not None:
+            (_, login), self._open = self._open, None
+            await login.hang_up()
+
+    def _next(self, task: asyncio.Task[T]) -> None:
+        self._turn.release()
+        if not task.cancelled():
+            task.exception()  # its client may have gone

@@ -1,0 +1,38 @@
+"""The users in the settings and in the user list."""
+
+from pathlib import Path
+
+from pgweir.access.sources import Source
+from pgweir.config.secrets import Secret
+from pgweir.config.user_list import UserList, read_user_list
+from pgweir.net.watched import Watched
+
+Listing = tuple[UserList, list[Secret]]
+
+
+class Directory:
+    def __init__(self, sources: dict[bytes, Source], auth_file: Path | None) -> None:
+        self._sources = sources
+        configured = [source.latest for source in sources.values() if source.latest is not None]
+
+        def make() -> Listing:
+            listed = read_user_list(auth_file) if auth_file is not None else {}
+            return listed, configured + [secret for secret in listed.values() if secret is not None]
+
+        self._listing = Watched([auth_file], make)
+
+    @property
+    def models(self) -> list[Secret]:
+        """For decoys to imitate."""
+        return self._listing.value[1]
+
+    def secrets(self) -> UserList:
+        return self._listing.value[0] | {user: source.latest for user, source in self._sources.items()}
+
+    async def secret_of(self, user: bytes) -> Secret | None:
+        listed, _ = await self._listing.current()
+        source = self._sources.get(user)
+        return listed.get(user) if source is None else await source.get()
+
+    def doubt(self, user: bytes) -> bool:
+        return user in self._sources and self._sources[user].doubt()

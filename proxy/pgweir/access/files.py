@@ -1,0 +1,85 @@
+"""Opening every file that the settings name, and reporting all that is wrong with them at once."""
+
+import contextlib
+from collections.abc import Iterator
+
+from pgweir.access.directory import Directory
+from pgweir.access.sources import Source, source_of
+from pgweir.config.document import ConfigError, Mistake
+from pgweir.config.hba import Rule, UserMapping, read_hba, read_ident
+from pgweir.config.model import Config
+from pgweir.config.secrets import Password
+from pgweir.config.text_file import refusal
+from pgweir.config.values import as_name
+from pgweir.net.tls import Identity, identity_for_clients
+from pgweir.net.watched import Watched
+from pgweir.server.route import Route
+
+
+class Files:
+    """Raises ConfigError. It connects to nothing, and runs no command."""
+
+    def __init__(self, config: Config) -> None:
+        self._mistakes: list[Mistake] = []
+        self.routes: dict[str, Route] = {}
+        self.passwords: dict[str, Source | None] = {}
+        self.mappings: list[UserMapping] = []
+        clientcert = "verify-full" if config.auth_type == "cert" else ""
+        self.rules = [Rule(config.auth_type, kind, clientcert=clientcert) for kind in ("host", "local")]
+        self.identity: Watched[Identity] | None = None
+        self._open_users(config)
+        with self._collecting():
+            self._open_rules(config)
+        for name, database in config.databases.items():
+            with self._collecting():
+                self.routes[name] = Route(database.url)
+            with self._collecting():
+                self.passwords[name] = source_of(name, database)
+        if self._offers_tls(config):
+            with self._collecting():
+                files = (config.client_tls_cert_file, config.client_tls_key_file, config.client_tls_ca_file)
+                self.identity = identity_for_clients(*files)
+        if self._mistakes:
+            raise ConfigError(self._mistakes)
+
+    def plain_passwords(self) -> list[tuple[bytes, Password]]:
+        of_urls = [(self.routes[name].url.user, source.latest) for name, source in self.passwords.items() if source]
+        return [
+            (user, each) for user, each in [*of_urls, *self.directory.secrets().items()] if isinstance(each, Password)
+        ]
+
+    def _open_users(self, config: Config) -> None:
+        sources = {}
+        for name, user in config.users.items():
+            with self._collecting():
+                if source := source_of(name, user):
+                    sources[as_name(name)] = source
+        with self._collecting():
+            self.directory = Directory(sources, config.auth_file)
+
+    def _open_rules(self, config: Config) -> None:
+        if config.auth_ident_file is not None:
+            self.mappings = read_ident(config.auth_ident_file)
+        if (path := config.auth_hba_file) is not None:
+            self.rules = read_hba(path, {mapping.user_map for mapping in self.mappings})
+            if not self.rules:
+                raise refusal(path, "has no rules, so nobody could log in. Add one")
+            if config.client_tls_ca_file is None and any(rule.clientcert for rule in self.rules):
+                raise refusal(path, "has a rule that asks for a client certificate. Set client_tls_ca_file")
+
+    def _offers_tls(self, config: Config) -> bool:
+        urls = [database.url.tls for database in config.databases.values()]
+        wanted = [
+            config.client_tls == "required" or config.client_tls_cert_file or config.client_tls_ca_file,
+            any(tls.required or tls.channel_binding == "require" for tls in urls),
+            any(not address.is_local for address in config.listen),
+            any(rule.kind == "hostssl" for rule in self.rules),
+        ]
+        return config.client_tls != "disable" and any(wanted)
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            self._mistakes += error.mistakes

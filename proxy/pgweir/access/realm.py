@@ -1,0 +1,108 @@
+"""Who may log in to one entry of `databases`, and with what pgweir then logs in to its server."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pgweir.access.auth_query import AuthQuery
+from pgweir.access.desk import Desk
+from pgweir.access.files import Files
+from pgweir.access.passthrough import Passthrough
+from pgweir.auth.decoy import decoy_for
+from pgweir.config.model import Config
+from pgweir.config.secrets import Md5Secret, Password, Secret
+from pgweir.config.values import MAX_NAME, as_name
+from pgweir.server.credentials import Credential, Keyring
+from pgweir.server.login import Account
+
+
+@dataclass(frozen=True)
+class Known:
+    secret: Secret
+    as_of: float
+    genuine: bool = True  # not a decoy
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What a client's login has shown."""
+
+    credential: Credential | None
+    as_of: float
+
+
+class Realm:
+    def __init__(self, name: str, config: Config, files: Files, desk: Desk) -> None:
+        self.name = name
+        self.settings = settings = config.databases[name]
+        self.route = files.routes[name]
+        self.target = settings.target(name)
+        self.url_user = settings.url.user[:MAX_NAME]
+        self.passthrough = Passthrough(settings, self.route, desk) if config.passes_through(settings) else None
+        self._directory = files.directory
+        self._url_password = files.passwords[name]
+        self._auth_query: AuthQuery | None = None
+        if settings.auth_query is not None:
+            # Never a database of the client's choosing, whose owner could answer the query as they liked.
+            database = as_name(settings.auth_database or "") or self.target or b"postgres"
+            account = Account(self.route, self.url_user, database, PoolKeyring(self, self.url_user))
+            self._auth_query = AuthQuery(name, settings, account, desk)
+
+    def pool_name(self, database: bytes) -> bytes:
+        """Every name that leads to one database of the server's is one name to the pools and the limits."""
+        return as_name(self.name) if self.target else database
+
+    def server_user(self, user: bytes) -> bytes:
+        return self.url_user if self.settings.server_user == "url" else user
+
+    async def secret_of(self, user: bytes, check_wanted: Callable[[], None]) -> Known:
+        """What a client is checked against. `check_wanted` raises if it is no longer worth a query."""
+        as_of = time.monotonic()
+        secret = await self._directory.secret_of(user)
+        if secret is None and user == self.url_user and self._url_password is not None:
+            secret = await self._url_password.get()
+        if secret is None and self._auth_query is not None:
+            result = await self._auth_query.look_up(user, check_wanted)
+            secret, as_of = result.secret, result.asked_at
+        if secret is not None:
+            return Known(secret, as_of)
+        models = self._auth_query.models if self._auth_query else self._directory.models or [Password(b"")]
+        return Known(decoy_for(user, models), as_of, genuine=False)
+
+    async def server_secret(self, user: bytes) -> Secret | None:
+        if user == self.url_user and self._url_password is not None:
+            return await self._url_password.get()
+        return None if self.passthrough else await self._directory.secret_of(user)
+
+    def doubt(self, user: bytes) -> bool:
+        """A login as `user` has failed, perhaps because the password has changed. Whether a newer one may be had."""
+        if self._auth_query is not None:
+            self._auth_query.doubt(user)
+        own = user == self.url_user and self._url_password is not None and self._url_password.doubt()
+        return self._directory.doubt(user) or own
+
+
+class PoolKeyring(Keyring):
+    """A configured password if there is one, and else the newest credential that a client has proved."""
+
+    def __init__(self, realm: Realm, user: bytes) -> None:
+        super().__init__(None)
+        self._realm = realm
+        self._user = user
+        self._as_of = -math.inf
+
+    def learn(self, proof: Proof) -> None:
+        if proof.credential is not None and proof.as_of >= self._as_of:
+            self._credential, self._as_of = proof.credential, proof.as_of
+
+    async def credential(self) -> Credential | None:
+        secret = await self._realm.server_secret(self._user)
+        if isinstance(secret, Password) or (
+            isinstance(secret, Md5Secret) and not isinstance(self._credential, Password)
+        ):
+            return secret
+        return self._credential
+
+    def doubt(self) -> bool:
+        return self._realm.doubt(self._user)

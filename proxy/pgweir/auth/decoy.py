@@ -1,0 +1,34 @@
+"""Secrets for users who do not exist, so that their logins fail exactly as a wrong password does."""
+
+import hmac
+import secrets
+from collections.abc import Sequence
+from typing import Final
+
+from pgweir.auth.scram import ITERATIONS, SALT_SIZE
+from pgweir.config.secrets import Md5Secret, Password, ScramSecret, Secret
+
+USUAL: Final = ScramSecret(bytes(SALT_SIZE), ITERATIONS, b"", b"")
+_KEY: Final = secrets.token_bytes(32)
+
+
+def salt_for(user: bytes, size: int = SALT_SIZE) -> bytes:
+    return (_secret_bytes(b"salt", user) * (size // 32 + 1))[:size]
+
+
+def decoy_for(user: bytes, models: Sequence[Secret]) -> Secret:
+    """Of the same kind as one of `models`, and always the same for one name. No client can know what matches it."""
+    model = models[int.from_bytes(_secret_bytes(b"model", user)) % len(models)] if models else USUAL
+    if isinstance(model, ScramSecret):
+        return scram_decoy(user, model)
+    unknown = _secret_bytes(b"secret", user)[:16].hex().encode()
+    return Md5Secret(unknown) if isinstance(model, Md5Secret) else Password(unknown)
+
+
+def scram_decoy(user: bytes, model: ScramSecret = USUAL) -> ScramSecret:
+    unknown = _secret_bytes(b"secret", user)
+    return ScramSecret(salt_for(user, len(model.salt)), model.iterations, unknown, unknown)
+
+
+def _secret_bytes(purpose: bytes, user: bytes) -> bytes:
+    return hmac.digest(_KEY, purpose + b"\0" + user, "sha256")

@@ -1,0 +1,15 @@
+"""Tables whose keys come from strangers, and so must be bounded."""
+
+from collections import OrderedDict
+from typing import TypeVar
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def remember(table: OrderedDict[Key, Value], key: Key, value: Value, most: int) -> None:
+    """Past `most` entries, the one that was stored longest ago goes."""
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > most:
+        table.popitem(last=False)

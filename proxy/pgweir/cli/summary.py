@@ -1,0 +1,30 @@
+"""The settings in force, in words and without their secrets."""
+
+from collections.abc import Iterable, Iterator
+
+from pgweir.config.load import TOP_LEVEL
+from pgweir.config.model import Config, PoolSettings, Section
+
+
+def summary(config: Config) -> Iterator[str]:
+    yield f"listen: {', '.join(map(str, config.listen_addresses()))}"
+    yield f"metrics: {config.metrics or 'off'}"
+    yield from _settings(config, [key for key in TOP_LEVEL if key not in ("listen", "metrics")], "")
+    if config.users:
+        yield f"users: {', '.join(config.users)}"
+    for name, database in config.databases.items():
+        url = database.url
+        target = database.target(name).decode(errors="replace") or "any database"
+        user = url.user.decode(errors="replace")
+        others = config.lists_passwords or database.auth_query or config.auth_hba_file or not user
+        who = "each client's user" if others and database.server_user == "client" else user
+        judged = ", with passwords passed through" if config.passes_through(database) else ""
+        yield f"database {name}: {target} on {url.address} as {who}{judged} (sslmode={url.tls.mode})"
+        yield from _settings(database, PoolSettings.model_fields, "  ")
+
+
+def _settings(section: Section, keys: Iterable[str], indent: str) -> Iterator[str]:
+    for key in keys:
+        if (value := getattr(section, key)) is not None:
+            shown = str(value).removesuffix(".0") if isinstance(value, float) else value
+            yield f"{indent}{key}: {shown if type(section).model_fields[key].repr else '(set)'}"

@@ -1,0 +1,77 @@
+"""A connection that has yet to log in, and what it says first."""
+
+import asyncio
+import socket
+from typing import Final
+
+from pgweir.net.peer import Peer
+from pgweir.net.stream import Stream
+from pgweir.net.tls import ALPN, HANDSHAKE, Identity
+from pgweir.net.watched import Watched
+from pgweir.wire import errors, startup
+from pgweir.wire.errors import PgError, own_error
+from pgweir.wire.framing import ProtocolError
+from pgweir.wire.frontend import PASSWORD
+from pgweir.wire.startup import StartupMessage
+
+MAX_CANCEL_KEY: Final = 4 + 256  # a process id, and the longest key that protocol 3.2 allows
+
+
+class Arrival:
+    def __init__(self, sock: socket.socket, peer: Peer, timeout: float) -> None:
+        self.stream = Stream(sock)
+        self.peer = peer
+        self.deadline = asyncio.timeout(timeout or None)
+        self.crowded_out = False
+        self.binding = b""  # what SCRAM can bind this connection to
+        self.accepted = b""  # the end of its authentication, which shares the next write
+        self.remark = ""  # for the log alone
+
+    async def read_opening(self, identity: Watched[Identity] | None) -> StartupMessage | bytes:
+        """What it asks for: a session, or to cancel the one with this key."""
+        stream = self.stream
+        if self.peer.address is None:
+            identity = None  # as in PostgreSQL, a Unix socket has no TLS
+        open_requests = {startup.SSL_REQUEST, startup.GSSENC_REQUEST}
+        if identity is not None and await stream.peek() == HANDSHAKE:
+            stream.link.set_reading(False)
+            await self._start_tls(await identity.current())
+            if stream.tls is None or stream.tls.selected_alpn_protocol() != ALPN:
+                raise ProtocolError(f'a direct TLS connection must ask for the ALPN protocol "{ALPN}"')
+        while True:
+            size = await stream.read_size(4, startup.MAX_PACKET) - 4
+            code = int.from_bytes(await stream.read(4))
+            if code == startup.CANCEL_REQUEST and size <= MAX_CANCEL_KEY:
+                return await stream.read(size)
+            if code not in open_requests or size or stream.tls is not None:
+                return await self._read_request(code, size)
+            open_requests.remove(code)
+            offer = await identity.current() if identity is not None and code == startup.SSL_REQUEST else None
+            if stream.has_read_ahead or stream.link.has_unread():
+                raise ProtocolError("received unencrypted data after a request for encryption")
+            stream.link.write(b"N" if offer is None else b"S")
+            if offer is not None:
+                await self._start_tls(offer)
+
+    async def read_answer(self, most: int) -> bytes:
+        if (await self.stream.read(1))[0] != PASSWORD:
+            raise ProtocolError("expected an answer to the request for authentication")
+        return await self.stream.read_sized(0, most)
+
+    async def _start_tls(self, identity: Identity) -> None:
+        await self.stream.start_tls(identity.context, True)
+        self.binding = identity.binding
+
+    async def _read_request(self, version: int, size: int) -> StartupMessage:
+        major, minor = divmod(version, 1 << 16)
+        if major != 3:
+            raise own_error(errors.FEATURE_NOT_SUPPORTED, f"unsupported frontend protocol {major}.{minor}: use 3.0")
+        request = startup.read_startup(await self.stream.read(size))
+        if minor or request.extensions:
+            self.stream.link.write(startup.negotiate_version(request.extensions))
+        if not request.user:
+            raise PgError(errors.INVALID_AUTHORIZATION, b"no PostgreSQL user name specified in startup packet")
+        if request.replication:
+            hint = "Connect to PostgreSQL directly."
+            raise own_error(errors.FEATURE_NOT_SUPPORTED, "replication connections cannot be pooled", hint)
+        return request

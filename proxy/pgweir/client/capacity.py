@@ -1,0 +1,89 @@
+"""How many clients and unfinished logins there may be."""
+
+import contextlib
+import logging
+import resource
+from collections import Counter, OrderedDict
+from typing import Final
+
+from pgweir.client.arrival import Arrival
+from pgweir.config.model import Config
+from pgweir.config.values import as_name
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+KEPT_FILES: Final = 4096  # for server connections and pgweir's own files, or a quarter of the limit if that is less
+KEPT_FOR_LOGINS: Final = 128  # so that cancels and refusals work while every seat is taken
+
+Seat = tuple[bytes, bytes]  # a user and a database
+
+
+class Capacity:
+    def __init__(self, config: Config) -> None:
+        files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + KEPT_FILES)
+        self._config = config
+        self._sockets = files - min(files // 4, KEPT_FILES)
+        self._most_clients = min(
+            config.max_client_connections, self._sockets - min(self._sockets // 4, KEPT_FOR_LOGINS)
+        )
+        self._cause = f"max_client_connections is {self._most_clients}"
+        if self._most_clients < config.max_client_connections:
+            self._cause = f"the limit of {files} open files leaves room for {self._most_clients}"
+            log.warning("%s clients, not for max_client_connections. Raise it (ulimit -Hn)", self._cause)
+        own = {name: user for name, user in config.users.items() if "max_user_clients" in user.model_fields_set}
+        self._user_limits = {as_name(name): user.max_user_clients for name, user in own.items()}
+        self._pending: OrderedDict[Arrival, None] = OrderedDict()
+        self._clients = 0
+        self._of_user: Counter[bytes] = Counter()
+        self._of_database: Counter[bytes] = Counter()
+
+    def begin_login(self, arrival: Arrival) -> None:
+        """The oldest makes way. Refusing the newest would let peers that only stall keep everyone out."""
+        if self._pending and len(self._pending) >= min(self._config.max_pending_logins, self._sockets - self._clients):
+            oldest, _ = self._pending.popitem(last=False)
+            oldest.crowded_out = True
+            if not oldest.deadline.expired():
+                oldest.deadline.reschedule(0)
+        self._pending[arrival] = None
+
+    def end_login(self, arrival: Arrival) -> None:
+        self._pending.pop(arrival, None)
+
+    def check_total(self) -> None:
+        if self._clients >= self._most_clients:
+            raise own_error(TOO_MANY_CONNECTIONS, f"sorry, too many clients already ({self._cause})")
+
+    def seat(self, user: bytes, database: bytes, most_for_database: int) -> Seat:
+        self.check_total()
+        if 0 < (most := self._user_limits.get(user, self._config.max_user_clients)) <= self._of_user[user]:
+            raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, most))
+        if 0 < most_for_database <= self._of_database[database]:
+            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, most_for_database))
+        self._count(user, database, 1)
+        return user, database
+
+    def unseat(self, seat: Seat) -> None:
+        self._count(*seat, -1)
+
+    def _count(self, user: bytes, database: bytes, change: int) -> None:
+        self._clients += change
+        for counts, name in ((self._of_user, user), (self._of_database, database)):
+            counts[name] += change
+            if not counts[name]:
+                del counts[name]
+
+
+def _too_many(whose: bytes) -> PgError:
+    return PgError(TOO_MANY_CONNECTIONS, b"pgweir: too many connections for " + whose)
+
+
+def _raise_file_limit(wanted: int) -> int:
+    """Each client is a file descriptor, and the usual soft limit is only 1,024. Returns how many can be had."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return wanted
+    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

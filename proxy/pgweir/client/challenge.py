@@ -1,0 +1,171 @@
+"""Asking one client for its password, and judging the answer."""
+
+import asyncio
+import hmac
+import itertools
+import secrets
+import time
+from collections.abc import Iterable
+from typing import Final
+
+from pgweir.access.passthrough import Passthrough
+from pgweir.access.realm import Known, Proof, Realm
+from pgweir.auth import scram
+from pgweir.auth.decoy import salt_for, scram_decoy
+from pgweir.auth.md5 import md5_answer, md5_secret
+from pgweir.auth.throttle import Standing, Throttle
+from pgweir.client.arrival import Arrival
+from pgweir.config.model import PASSWORDLESS
+from pgweir.config.secrets import MAX_PASSWORD, Md5Secret, Password, ScramSecret, Secret
+from pgweir.server.credentials import FOR_CLIENTS, Credential
+from pgweir.wire import backend as be
+from pgweir.wire.errors import INVALID_AUTHORIZATION, INVALID_PASSWORD, TOO_MANY_CONNECTIONS, PgError, own_error
+from pgweir.wire.framing import ProtocolError
+from pgweir.wire.startup import StartupMessage, read_sasl_opening
+
+MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
+DERIVED_AHEAD: Final = 5000  # at about 1 ms each
+SLOWED_BY: Final = 1.0  # seconds
+BARRED: Final = own_error(
+    TOO_MANY_CONNECTIONS, "too many failed logins from this address (max_failed_logins)", "Try again in a minute."
+)
+IN_THE_CLEAR: Final = own_error(
+    INVALID_AUTHORIZATION,
+    "passwords are passed through only over TLS, a Unix socket or loopback",
+    "Connect with sslmode=require.",
+)
+
+
+async def derive_ahead(passwords: Iterable[tuple[bytes, Password]]) -> None:
+    """Or the time that a user's first login takes would show that the user exists."""
+    for user, password in itertools.islice(passwords, DERIVED_AHEAD):
+        await FOR_CLIENTS.recall(password, salt_for(user), scram.ITERATIONS)
+
+
+class Challenge:
+    def __init__(self, arrival: Arrival, request: StartupMessage, throttle: Throttle) -> None:
+        self._arrival = arrival
+        self._request = request
+        self._user = request.user
+        self._throttle = throttle
+
+    def check_wanted(self) -> None:
+        if self._arrival.stream.ended.is_set():
+            raise ConnectionResetError
+        self.check_standing()
+
+    def check_standing(self) -> Standing:
+        standing = self._throttle.standing(self._arrival.peer.origin, self._user, time.monotonic())
+        if standing is Standing.BARRED:
+            raise BARRED.anew()
+        return standing
+
+    async def run(self, realm: Realm, method: str) -> Proof:
+        if realm.passthrough is not None:
+            proof = await self._pass_through(realm, realm.passthrough, method)
+        else:
+            known = await realm.secret_of(self._user, self.check_wanted)
+            proof = Proof(await self._verify(realm, known, method), known.as_of)
+        self._arrival.accepted += be.authentication(be.AUTH_OK)
+        return proof
+
+    async def _verify(self, realm: Realm, known: Known, method: str) -> Credential | None:
+        secret = known.secret
+        if method in PASSWORDLESS:
+            return secret if known.genuine and not isinstance(secret, ScramSecret) else None
+        remark = "the password is wrong" if known.genuine else "the user is unknown, or has no valid password"
+        if isinstance(secret, Password) and method != "md5" and not known.genuine:
+            secret = scram_decoy(self._user)  # no slower than a real user, whose keys are derived ahead
+        credential: Credential | None
+        if method == "password":
+            credential = await self._by_password(secret)
+        elif isinstance(secret, ScramSecret) or (isinstance(secret, Password) and method != "md5"):
+            credential = await self._by_scram(secret)
+        elif method == "scram-sha-256":
+            remark = "the user has only an MD5 secret" if known.genuine else remark
+            credential = await self._by_scram(scram_decoy(self._user))
+        else:
+            credential = await self._by_md5(secret)
+        if credential is None or not known.genuine:
+            self._arrival.remark = remark
+            realm.doubt(self._user)
+            raise self._wrong_password()
+        return credential
+
+    async def _by_scram(self, secret: Password | ScramSecret) -> Credential | None:
+        arrival = self._arrival
+        offered = [scram.MECHANISM_PLUS, scram.MECHANISM] if arrival.binding else [scram.MECHANISM]
+        mechanism, first = read_sasl_opening(await self._ask(be.AUTH_SASL, b"\0".join(offered) + b"\0\0"))
+        if first is None:
+            first = await self._ask(be.AUTH_SASL_CONTINUE, b"")
+        exchange = scram.ServerExchange(mechanism, first, arrival.binding)
+        final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*self._recipe(secret), scram.new_nonce()))
+        await self._hold_back()
+        verdict = exchange.verify(final, await self._as_scram(secret))
+        if verdict is None:
+            return None
+        arrival.accepted = be.authentication(be.AUTH_SASL_FINAL, verdict[0])
+        return secret if isinstance(secret, Password) else verdict[1]
+
+    async def _by_md5(self, secret: Password | Md5Secret) -> Credential | None:
+        salt = secrets.token_bytes(4)
+        answer = await self._ask(be.AUTH_MD5, salt)
+        await self._hold_back()
+        return secret if hmac.compare_digest(answer, md5_answer(self._user, secret, salt) + b"\0") else None
+
+    async def _by_password(self, secret: Secret) -> Credential | None:
+        given = await self._ask_for_password()
+        if isinstance(secret, Md5Secret):
+            return given if hmac.compare_digest(md5_secret(self._user, given).digest, secret.digest) else None
+        # A plain secret goes this way too, for SASLprep, and so that the time taken is the same.
+        keys = await FOR_CLIENTS.derive(given, *self._recipe(secret))
+        if not hmac.compare_digest(keys.secret.stored_key, (await self._as_scram(secret)).stored_key):
+            return None
+        return secret if isinstance(secret, Password) else keys
+
+    async def _pass_through(self, realm: Realm, passthrough: Passthrough, method: str) -> Proof:
+        if method not in ("auto", "password"):
+            text = f"this database passes passwords through, but the rule for this login says {method}"
+            raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
+        if self._arrival.stream.tls is None and not self._arrival.peer.is_local:
+            raise IN_THE_CLEAR.anew()
+        password = await self._ask_for_password()
+        if realm.url_user not in (b"", self._user):
+            self._arrival.remark = "the URL names another user"
+            raise self._wrong_password()
+        try:
+            database = realm.target or self._request.database
+            return Proof(password, await passthrough.judge(database, self._user, password, self.check_wanted))
+        except PgError as error:
+            raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None
+
+    async def _ask_for_password(self) -> Password:
+        answer = await self._ask(be.AUTH_CLEARTEXT, b"", MAX_PASSWORD + 1)
+        if answer.find(b"\0") != len(answer) - 1 or not answer:
+            raise ProtocolError("invalid password packet size")
+        await self._hold_back()
+        if answer == b"\0":
+            raise PgError(INVALID_PASSWORD, b"empty password returned by client")
+        return Password(answer[:-1])
+
+    async def _ask(self, code: int, payload: bytes, most: int = MAX_SASL_MESSAGE) -> bytes:
+        self._arrival.stream.link.write(be.authentication(code, payload))
+        return await self._arrival.read_answer(most)
+
+    async def _hold_back(self) -> None:
+        """Ahead of the verdict, right or wrong, so that hanging up early teaches a guesser nothing."""
+        if self.check_standing() is Standing.SLOWED:
+            await asyncio.sleep(SLOWED_BY)
+
+    def _recipe(self, secret: Password | ScramSecret) -> tuple[bytes, int]:
+        if isinstance(secret, Password):
+            return salt_for(self._user), scram.ITERATIONS
+        return secret.salt, secret.iterations
+
+    async def _as_scram(self, secret: Password | ScramSecret) -> ScramSecret:
+        if isinstance(secret, ScramSecret):
+            return secret
+        return (await FOR_CLIENTS.recall(secret, *self._recipe(secret))).secret
+
+    def _wrong_password(self) -> PgError:
+        return PgError(INVALID_PASSWORD, b'password authentication failed for user "%b"' % self._user)

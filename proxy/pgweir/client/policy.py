@@ -1,0 +1,73 @@
+"""Which rule a login falls under, and the checks that need no password."""
+
+from typing import Final
+
+from pgweir.access.files import Files
+from pgweir.auth.rules import candidates, host_name_matches, may_be
+from pgweir.client.arrival import Arrival
+from pgweir.config.hba import Keyword, Place, Rule
+from pgweir.net.certificates import common_name, distinguished_name
+from pgweir.net.peer import Peer
+from pgweir.wire.errors import INVALID_AUTHORIZATION, PgError, own_error
+from pgweir.wire.startup import StartupMessage
+
+TLS_REQUIRED: Final = own_error(INVALID_AUTHORIZATION, "TLS is required (client_tls)", "Connect with sslmode=require.")
+
+
+class Policy:
+    def __init__(self, files: Files, tls_required: bool) -> None:
+        self._rules = files.rules
+        self._mappings = files.mappings
+        self._tls_required = tls_required
+
+    async def rule_for(self, arrival: Arrival, request: StartupMessage) -> Rule:
+        """Raises unless the client may go on to the rule's method. Certificates and peers are checked here."""
+        peer, tls, user = arrival.peer, arrival.stream.tls is not None, request.user
+        if self._tls_required and not tls and peer.address is not None:
+            raise TLS_REQUIRED.anew()
+        rule = await self._first_match(peer, tls, request)
+        if rule is None or rule.method == "reject":
+            verdict = b"no pg_hba.conf entry" if rule is None else b"pg_hba.conf rejects connection"
+            who = (verdict, str(peer).encode(), user, request.database, b"SSL" if tls else b"no")
+            raise PgError(
+                INVALID_AUTHORIZATION, b'pgweir: %b for host "%b", user "%b", database "%b", %b encryption' % who
+            )
+        if rule.clientcert:
+            name = _certified_name(arrival, rule)
+            if rule.clientcert == "verify-full":
+                self._check_name(arrival, rule, name, user, b"certificate")
+        if rule.method == "peer":
+            self._check_name(arrival, rule, await peer.system_user(), user, b"Peer")
+        return rule
+
+    async def _first_match(self, peer: Peer, tls: bool, request: StartupMessage) -> Rule | None:
+        host_name = None
+        for rule in candidates(self._rules, peer.address is None, tls, request.database, request.user):
+            if isinstance(rule.place, str):
+                host_name = await peer.host_name() if host_name is None else host_name
+            if _is_at(peer, rule.place, host_name or ""):
+                return rule
+        return None
+
+    def _check_name(self, arrival: Arrival, rule: Rule, name: str, user: bytes, method: bytes) -> None:
+        if not name or not may_be(self._mappings, rule.user_map, name, user):
+            arrival.remark = f'its name is "{name}"'
+            raise PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
+
+
+def _is_at(peer: Peer, place: Place, host_name: str) -> bool:
+    if isinstance(place, Keyword):
+        return place is Keyword.ALL or peer.is_near(place is Keyword.SAME_NET)
+    if isinstance(place, str):
+        return host_name_matches(place, host_name)
+    return peer.address is not None and peer.address in place
+
+
+def _certified_name(arrival: Arrival, rule: Rule) -> str:
+    tls = arrival.stream.tls
+    certificate = None if tls is None else tls.getpeercert()
+    if tls is None or not certificate:
+        raise PgError(INVALID_AUTHORIZATION, b"connection requires a valid client certificate")
+    if rule.clientname == "dn":
+        return distinguished_name(tls.getpeercert(binary_form=True) or b"")
+    return common_name(certificate)

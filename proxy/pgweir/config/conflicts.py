@@ -1,0 +1,66 @@
+"""Settings that are each valid, but cannot work together."""
+
+from collections.abc import Iterator
+
+from pgweir.config.document import KeyPath
+from pgweir.config.model import ANY_DATABASE, PASSWORDLESS, Config, Database
+
+Conflict = tuple[KeyPath, str]
+
+
+def conflicts(config: Config) -> Iterator[Conflict]:
+    for key, problem in _top_level(config):
+        yield (key,), problem
+    for name, user in config.users.items():
+        if sum(map(bool, (user.password, user.password_file, user.password_command))) > 1:
+            yield ("users", name), "has more than one of password, password_file and password_command. Keep one"
+    for name, database in config.databases.items():
+        if name != ANY_DATABASE and database.url.database == ANY_DATABASE.encode():
+            yield ("databases", name, "url"), 'has * for its database. Name the entry "*", or name the database'
+        for problem in _database(config, database):
+            yield ("databases", name, "url"), problem
+
+
+def _top_level(config: Config) -> Iterator[tuple[str, str]]:
+    if config.metrics is not None and config.metrics.port and config.metrics in config.listen:
+        yield "metrics", "is an address that pgweir listens on. Give it another port"
+    if config.auth_hba_file and config.auth_type != "auto":
+        yield "auth_type", "has no effect beside auth_hba_file, whose rules name the methods. Remove one of the two"
+    if config.auth_ident_file and not config.auth_hba_file:
+        yield "auth_ident_file", "is used only by rules that have map=. Add auth_hba_file"
+    if config.auth_type == "cert" and not config.client_tls_ca_file:
+        yield "auth_type", "needs to know who signs clients' certificates. Add client_tls_ca_file"
+    if config.auth_type == "peer" and not all(address.is_unix for address in config.listen):
+        yield "auth_type", "works only on a Unix socket. Listen on a directory alone, or use auth_hba_file"
+    if config.client_tls_key_file and not config.client_tls_cert_file:
+        yield "client_tls_key_file", "has no certificate. Add client_tls_cert_file"
+    if config.client_tls == "disable" and (config.client_tls_cert_file or config.client_tls_ca_file):
+        yield "client_tls", "turns off the certificates that are configured. Remove them, or write optional"
+    if config.max_server_connections == 1 and any(map(config.asks_server, config.databases.values())):
+        yield "max_server_connections", "leaves no room, since one connection is kept for logins. Write 2 or more"
+
+
+def _database(config: Config, database: Database) -> Iterator[str]:
+    url = database.url
+    if sum(map(bool, (url.password, database.password_file, database.password_command))) > 1:
+        yield "there is more than one of a password in the URL, password_file and password_command. Keep one"
+    needing_user = {
+        "password_file": database.password_file,
+        "password_command": database.password_command,
+        "auth_query": database.auth_query,
+        "server_user: url": database.server_user == "url",
+    }
+    for key, given in needing_user.items():
+        if given and not url.user:
+            yield f"the URL has no user, which {key} needs. Write postgresql://user@host/database"
+    if database.auth_query is not None and "$1" not in database.auth_query:
+        yield "auth_query does not use the name. Write it like SELECT * FROM pgweir.lookup($1)"
+    if config.passes_through(database):
+        if database.has_password or database.auth_query or database.server_user == "url":
+            yield "password_passthrough cannot go with a password, auth_query or server_user: url. Remove one side"
+        if config.auth_type not in ("auto", "password"):
+            yield f"auth_type {config.auth_type} gives no password to pass through. Remove it, or configure users"
+    elif config.auth_type not in PASSWORDLESS and not (
+        config.lists_passwords or database.has_password or database.auth_query or config.auth_hba_file
+    ):
+        yield "no client could log in. Give the URL a password, or add users, auth_file or auth_query"

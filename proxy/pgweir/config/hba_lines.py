@@ -1,0 +1,123 @@
+"""The syntax that pg_hba.conf and pg_ident.conf share: fields, quotes, lists, continuations and includes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, TypeVar
+
+from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.text_file import lines_of, read_text
+from pgweir.config.values import MAX_MISTAKES
+
+T = TypeVar("T")
+
+MAX_DEPTH: Final = 10  # PostgreSQL's CONF_FILE_MAX_DEPTH
+MAX_FILES: Final = 1000
+MAX_TOKENS: Final = 1_000_000  # counting each use of an included file
+_PIECE: Final = re.compile(r'(?P<token>(?:"(?:[^"]|"")*+"|[^\s,#"])++)(?P<comma>,[\s,]*+)?|[\s,]++|#.*|(?P<open>")')
+_QUOTED: Final = re.compile(r'"((?:[^"]|"")*+)"')
+_INCLUDES: Final = ("include", "include_if_exists", "include_dir")
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    quoted: bool  # which takes away a keyword's meaning
+
+
+Fields = list[list[Token]]
+
+
+def read_rules(path: Path, parse: Callable[[Fields, Origin], T], read: Callable[[Path], str] = read_text) -> list[T]:
+    """`parse` raises ValueError. Raises ConfigError with every line's mistake."""
+    reader = _Reader(read)
+    rules = []
+    for fields, origin in reader.records(path, 0):
+        try:
+            rules.append(parse(fields, origin))
+        except ValueError as error:
+            reader.report(origin, str(error))
+    if reader.mistakes:
+        raise ConfigError(reader.mistakes)
+    return rules
+
+
+def split_fields(line: str) -> Fields:
+    fields: Fields = []
+    continued = False
+    for piece in _PIECE.finditer(line):
+        if piece["open"]:
+            raise ValueError("a quote is not closed. Close it")
+        if piece["token"]:
+            if not continued:
+                fields.append([])
+            text = _QUOTED.sub(lambda found: found[1].replace('""', '"'), piece["token"])
+            fields[-1].append(Token(text, piece["token"].startswith('"')))
+            continued = piece["comma"] is not None
+    return fields
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    parts: list[str] = []
+    for number, line in enumerate([*lines_of(text), ""], 1):
+        parts.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            yield number - len(parts) + 1, "".join(parts)
+            parts = []
+
+
+class _Reader:
+    def __init__(self, read: Callable[[Path], str]) -> None:
+        self.mistakes: list[Mistake] = []
+        self._read = read
+        self._files = 0
+        self._tokens = 0
+
+    def report(self, origin: Origin, problem: str, final: bool = False) -> None:
+        self.mistakes.append(Mistake(origin, "", problem))
+        if final or len(self.mistakes) == MAX_MISTAKES:
+            raise ConfigError(self.mistakes)
+
+    def records(self, path: Path, depth: int) -> Iterator[tuple[Fields, Origin]]:
+        self._files += 1
+        if depth > MAX_DEPTH or self._files > MAX_FILES:
+            problem = f"is included more than {MAX_DEPTH} deep, or as one of over {MAX_FILES} files. Look for a loop"
+            self.report(Origin(str(path)), problem, final=True)
+        for number, line in _logical_lines(self._read(path)):
+            origin = Origin(str(path), number)
+            try:
+                fields = split_fields(line)
+                self._tokens += sum(map(len, fields))
+                if self._tokens > MAX_TOKENS:
+                    self.report(origin, f"has more than {MAX_TOKENS} words. Check its includes", final=True)
+                if len(fields) == 2 and fields[0][0].text.lower() in _INCLUDES:
+                    for included in _included(fields[0][0].text.lower(), path.parent / fields[1][0].text):
+                        yield from self.records(included, depth + 1)
+                elif fields:
+                    yield [self._expand(field, path, depth) for field in fields], origin
+            except OSError as error:
+                self.report(origin, f"what it includes cannot be read: {error.strerror}. Check the path")
+            except ValueError as error:
+                self.report(origin, str(error))
+
+    def _expand(self, field: list[Token], path: Path, depth: int) -> list[Token]:
+        tokens = []
+        for token in field:
+            if token.quoted or len(token.text) < 2 or not token.text.startswith("@"):
+                tokens.append(token)
+            else:
+                records = self.records(path.parent / token.text[1:], depth + 1)
+                tokens += [each for fields, _ in records for listed in fields for each in listed]
+        if not tokens:
+            raise ValueError("a file that it names with @ is empty. List a name in it, or remove the line")
+        return tokens
+
+
+def _included(directive: str, target: Path) -> list[Path]:
+    if directive == "include_dir":
+        files = [each for each in target.iterdir() if each.suffix == ".conf" and not each.name.startswith(".")]
+        return sorted(each for each in files if not each.is_dir())
+    return [target] if directive == "include" or target.exists() else []

@@ -1,0 +1,63 @@
+"""The forms in which a user's password may be stored, as PostgreSQL writes them."""
+
+import base64
+import binascii
+import re
+from dataclasses import dataclass, field
+from typing import Final
+
+MAX_PASSWORD: Final = 16_384  # bytes; cloud providers' tokens run to several thousand
+MAX_ITERATIONS: Final = 10_000_000  # more would tie up a thread for many seconds
+_MD5: Final = re.compile(rb"md5[0-9a-f]{32}")
+_SCRAM: Final = re.compile(rb"SCRAM-SHA-256\$([0-9]{1,8}):([^$:]+)\$([^$:]+):([^$:]+)")
+
+
+@dataclass(frozen=True)
+class Password:
+    text: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Md5Secret:
+    digest: bytes = field(repr=False)  # of the password and the user's name, in hexadecimal
+
+
+@dataclass(frozen=True)
+class ScramSecret:
+    salt: bytes = field(repr=False)
+    iterations: int
+    stored_key: bytes = field(repr=False)
+    server_key: bytes = field(repr=False)
+
+
+Secret = Password | Md5Secret | ScramSecret
+
+
+def read_password(text: bytes) -> Password:
+    if not text or b"\0" in text or len(text) > MAX_PASSWORD:
+        raise ValueError(f"the password is empty, holds a zero byte, or is longer than {MAX_PASSWORD} bytes")
+    return Password(text)
+
+
+def read_secret(text: bytes) -> Secret:
+    """A damaged hash is refused: taken for a password, it would let in whoever has seen the hash."""
+    if _MD5.fullmatch(text.lower()):
+        return Md5Secret(text[3:].lower())
+    if not text.upper().startswith(b"SCRAM-SHA-256$"):
+        return read_password(text)
+    found = _SCRAM.fullmatch(text)
+    try:
+        parts = [base64.b64decode(part, validate=True) for part in found.groups()[1:]] if found else []
+    except binascii.Error:
+        parts = []
+    if not found or [len(key) for key in parts[1:]] != [32, 32] or not 0 < int(found[1]) <= MAX_ITERATIONS:
+        raise ValueError("the SCRAM secret is damaged. Copy all of it from pg_authid.rolpassword")
+    return ScramSecret(parts[0], int(found[1]), parts[1], parts[2])
+
+
+def only_line(text: str) -> bytes:
+    """The password in a file, or in what a command printed."""
+    lines = [line for line in re.split(r"[\r\n]", text) if line.strip()]
+    if len(lines) != 1:
+        raise ValueError(f"there are {len(lines)} lines of text. There must be one, with the password alone")
+    return lines[0].encode()

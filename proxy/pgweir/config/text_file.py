@@ -1,0 +1,38 @@
+"""Reading the line-based files that settings name."""
+
+import re
+from pathlib import Path
+from typing import Final
+
+from pgweir.config.document import ConfigError, Mistake, Origin
+
+MAX_BYTES: Final = 16 << 20
+
+
+def refusal(path: Path, problem: str, line: int = 0) -> ConfigError:
+    return ConfigError([Mistake(Origin(str(path), line), "", problem)])
+
+
+def read_bytes(path: Path, most: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(most + 1)
+    except OSError as error:
+        raise refusal(path, f"cannot be read: {error.strerror}. Check the path and its permissions") from None
+    if len(content) > most:
+        raise refusal(path, f"is larger than {most >> 20} MiB. Check that it is the right file")
+    return content
+
+
+def read_text(path: Path) -> str:
+    content = read_bytes(path, MAX_BYTES)
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise refusal(path, "has a character that is not UTF-8 text. Save the file as UTF-8", line) from None
+
+
+def lines_of(text: str) -> list[str]:
+    """Not `splitlines`, which also breaks at characters that a password may hold."""
+    return re.split(r"\r\n|\r|\n", text)

@@ -1,0 +1,45 @@
+"""PgBouncer's user list: a quoted name and a quoted secret on each line."""
+
+import re
+from pathlib import Path
+from typing import Final
+
+from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.secrets import Secret, read_secret
+from pgweir.config.text_file import lines_of, read_text
+from pgweir.config.values import MAX_MISTAKES, as_name
+
+_ENTRY: Final = re.compile(r'"((?:[^"]|"")*+)"\s*+"((?:[^"]|"")*+)"(?:\s.*)?', re.DOTALL)  # the rest is ignored
+
+UserList = dict[bytes, Secret | None]  # None: the user has no password
+
+
+def read_user_list(path: Path) -> UserList:
+    return parse_user_list(read_text(path), str(path))
+
+
+def parse_user_list(text: str, source: str) -> UserList:
+    users: UserList = {}
+    mistakes: list[Mistake] = []
+    for number, line in enumerate(map(str.strip, lines_of(text)), 1):
+        if not line or line.startswith((";", "#")):
+            continue
+        try:
+            name, secret = _read_entry(line)
+            if users.setdefault(name, secret) != secret:
+                raise ValueError("this user is listed earlier, with another secret. Remove one of the two")
+        except ValueError as error:
+            mistakes.append(Mistake(Origin(source, number), "", str(error)))
+            if len(mistakes) == MAX_MISTAKES:
+                break
+    if mistakes:
+        raise ConfigError(mistakes)
+    return users
+
+
+def _read_entry(line: str) -> tuple[bytes, Secret | None]:
+    found = _ENTRY.fullmatch(line)
+    if not found or not found[1]:
+        raise ValueError('not a user and a secret. Write "name" "secret" in straight double quotes, and "" for a quote')
+    name, secret = (part.replace('""', '"') for part in found.groups())
+    return as_name(name), read_secret(secret.encode()) if secret else None

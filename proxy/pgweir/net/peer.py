@@ -1,0 +1,73 @@
+"""What the system can tell of the other end of an accepted socket."""
+
+import asyncio
+import ipaddress
+import pwd
+import socket
+import struct
+import sys
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Final
+
+import ifaddr
+
+_CREDENTIALS: Final = struct.Struct("iII")  # struct ucred
+
+
+@dataclass(frozen=True)
+class Peer:
+    address: ipaddress.IPv4Address | ipaddress.IPv6Address | None  # None on a Unix socket
+    origin: str  # what failed logins are counted by
+    uid: int | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.address is None or self.address.is_loopback
+
+    def __str__(self) -> str:
+        return str(self.address or "[local]")
+
+    async def system_user(self) -> str:
+        """Empty if there is none."""
+        try:
+            return "" if self.uid is None else (await asyncio.to_thread(pwd.getpwuid, self.uid)).pw_name
+        except KeyError:
+            return ""
+
+    async def host_name(self) -> str:
+        """Empty unless the name leads back to the address, since an address's owner can claim any name."""
+        loop = asyncio.get_running_loop()
+        try:
+            name, _ = await loop.getnameinfo((str(self.address), 0), socket.NI_NAMEREQD)
+            found = await loop.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        except (OSError, ValueError):
+            return ""
+        return name.lower() if any(ipaddress.ip_address(each[4][0]) == self.address for each in found) else ""
+
+    def is_near(self, whole_subnet: bool) -> bool:
+        """Whether it is at one of this machine's addresses, or in one of its subnets."""
+        for own in (each for adapter in ifaddr.get_adapters() for each in adapter.ips):
+            interface = ipaddress.ip_interface((own.ip if isinstance(own.ip, str) else own.ip[0], own.network_prefix))
+            if self.address is not None and (
+                self.address in interface.network if whole_subnet else self.address == interface.ip
+            ):
+                return True
+        return False
+
+
+def peer_of(sock: socket.socket, place: Any) -> Peer:
+    if isinstance(place, tuple):
+        return _remote(place[0])
+    if sys.platform != "linux":
+        return Peer(None, "[local]")
+    _, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return Peer(None, f"uid {uid}", uid)
+
+
+@lru_cache(maxsize=1024)
+def _remote(host: str) -> Peer:
+    """Whoever has one IPv6 address usually has all of its /64."""
+    address = ipaddress.ip_address(host.partition("%")[0])
+    whole = address.version == 6 and not address.is_loopback
+    return Peer(address, str(ipaddress.ip_network((address, 64), strict=False) if whole else address))

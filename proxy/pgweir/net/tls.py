@@ -1,0 +1,118 @@
+"""TLS contexts for both sides. A file that cannot be used is a ConfigError."""
+
+import contextlib
+import os
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from pgweir.config.text_file import MAX_BYTES, read_bytes, refusal
+from pgweir.config.url import SYSTEM_ROOTS, TlsOptions
+from pgweir.net import certificates
+from pgweir.net.watched import Watched
+
+ALPN: Final = "postgresql"
+HANDSHAKE: Final = b"\x16"  # a TLS connection's first byte, which no valid start-up packet has
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What pgweir shows its clients."""
+
+    context: ssl.SSLContext
+    binding: bytes
+
+
+def identity_for_clients(certificate: Path | None, key: Path | None, authorities: Path | None) -> Watched[Identity]:
+    """With no certificate, it makes one."""
+    made = certificates.self_signed() if certificate is None else (b"", b"")
+
+    def make() -> Identity:
+        context = _context(ssl.PROTOCOL_TLS_SERVER)
+        context.options |= ssl.OP_NO_TICKET  # PostgreSQL's clients never resume a session
+        context.num_tickets = 0
+        if authorities is not None:
+            _trust(context, authorities)
+            context.verify_mode = ssl.CERT_OPTIONAL
+        if certificate is None:
+            with _as_file(made[0]) as chain, _as_file(made[1]) as private:
+                context.load_cert_chain(chain, private)
+            return Identity(context, certificates.end_point_hash(certificates.first_certificate(made[0])))
+        pem = _present(context, certificate, key or certificate, b"")
+        with _loading(certificate, "a certificate in PEM"):
+            return Identity(context, certificates.end_point_hash(certificates.first_certificate(pem)))
+
+    return Watched([certificate, key, authorities], make)
+
+
+def context_for_server(options: TlsOptions) -> Watched[ssl.SSLContext]:
+    """As in libpq, the server's certificate is verified in any mode once there is a root certificate."""
+    home = Path(os.path.expanduser("~/.postgresql"))
+    root, revoked = Path(options.root or home / "root.crt"), Path(options.revoked or home / "root.crl")
+    certificate, key = (
+        Path(options.certificate or home / "postgresql.crt"),
+        Path(options.key or home / "postgresql.key"),
+    )
+
+    def make() -> ssl.SSLContext:
+        context = _context(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False  # libpq's rules are applied after the handshake
+        if options.root == SYSTEM_ROOTS:
+            context.load_default_certs()
+        elif options.root or os.path.exists(root):
+            _trust(context, root)
+        elif options.mode.startswith("verify") or options.revoked:
+            raise refusal(root, "does not exist. In the URL give sslrootcert=FILE, or sslrootcert=system")
+        else:
+            context.verify_mode = ssl.CERT_NONE
+        if context.verify_mode != ssl.CERT_NONE and (options.revoked or os.path.exists(revoked)):
+            _trust(context, revoked)
+            context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
+        if options.certificate or options.key or os.path.exists(certificate):
+            _present(context, certificate, key, options.key_password)
+        return context
+
+    return Watched([root, revoked, certificate, key], make)
+
+
+def _context(protocol: int) -> ssl.SSLContext:
+    context = ssl.SSLContext(protocol)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.set_alpn_protocols([ALPN])
+    return context
+
+
+def _trust(context: ssl.SSLContext, path: Path) -> None:
+    read_bytes(path, MAX_BYTES)  # for the clearer message
+    with _loading(path, "certificates or revocation lists in PEM"):
+        context.load_verify_locations(path)
+
+
+def _present(context: ssl.SSLContext, certificate: Path, key: Path, password: bytes) -> bytes:
+    pem = read_bytes(certificate, MAX_BYTES)
+    if b"ENCRYPTED" in read_bytes(key, MAX_BYTES) and not password:
+        raise refusal(key, "is encrypted. Decrypt it, or in a URL give sslpassword")
+    with _loading(certificate, f"a certificate in PEM that goes with the private key in {key}"):
+        context.load_cert_chain(certificate, key, password)
+    return pem
+
+
+@contextlib.contextmanager
+def _loading(path: Path, wanted: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError):
+        raise refusal(path, f"cannot be used. It must hold {wanted}") from None
+
+
+@contextlib.contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """The ssl module reads keys only from paths. A pipe keeps this one off the disk, which may be read-only too."""
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            pipe.write(content)
+        yield f"/dev/fd/{reading}"

@@ -1,0 +1,46 @@
+"""A value that is made from files, and made again when they change."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Final, Generic, TypeVar
+
+from pgweir.config.document import ConfigError
+
+T = TypeVar("T")
+
+log: Final = logging.getLogger("pgweir")
+
+
+class Watched(Generic[T]):
+    """`make` raises ConfigError. After the first time, that leaves the last good value in use."""
+
+    def __init__(self, paths: Iterable[Path | None], make: Callable[[], T]) -> None:
+        self._paths = [path for path in paths if path is not None]
+        self._make = make
+        self._lock = asyncio.Lock()
+        self._seen = self._marks()
+        self.value = make()
+
+    async def current(self) -> T:
+        if self._marks() != self._seen:
+            async with self._lock:
+                if (marks := self._marks()) != self._seen:
+                    try:
+                        self.value = await asyncio.to_thread(self._make)
+                    except ConfigError as error:
+                        log.warning("a file has changed, but its old content stays in use: %s", error.mistakes[0])
+                    self._seen = marks
+        return self.value
+
+    def _marks(self) -> list[tuple[int, ...]]:
+        return [_mark(path) for path in self._paths]
+
+
+def _mark(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

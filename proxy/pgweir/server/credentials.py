@@ -1,0 +1,55 @@
+"""What pgweir logs in to a server with."""
+
+import asyncio
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Final
+
+from pgweir.auth import scram
+from pgweir.auth.recent import remember
+from pgweir.config.secrets import Md5Secret, Password
+
+Credential = Password | Md5Secret | scram.Keys
+
+REMEMBERED: Final = 10_000
+
+
+class Deriver:
+    """Derives SCRAM keys in one thread, so that it can neither stall the relay nor take every core."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "derive")
+        self._known: OrderedDict[tuple[Password, bytes, int], scram.Keys] = OrderedDict()
+
+    async def derive(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, scram.derive_keys, password.text, salt, iterations)
+
+    async def recall(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
+        """Not for a client's guess: the time taken would show what has been tried before."""
+        key = (password, salt, iterations)
+        keys = self._known.get(key) or await self.derive(*key)
+        remember(self._known, key, keys, REMEMBERED)
+        return keys
+
+
+# Apart, so that a flood of logins cannot hold up the pools' connections.
+FOR_CLIENTS: Final = Deriver()
+FOR_SERVERS: Final = Deriver()
+
+
+class Keyring:
+    """This one holds a credential that never changes."""
+
+    def __init__(self, credential: Credential | None) -> None:
+        self._credential = credential
+
+    async def credential(self) -> Credential | None:
+        return self._credential
+
+    def doubt(self) -> bool:
+        """The server has refused it. Returns whether a newer one may be had."""
+        return False
+
+    async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
+        return await FOR_SERVERS.recall(password, salt, iterations)

@@ -1,0 +1,77 @@
+"""Reaching a server, with or without TLS as the URL's sslmode says."""
+
+import logging
+import ssl
+from dataclasses import dataclass
+from typing import Final
+
+from pgweir.config.address import Address
+from pgweir.config.url import ServerUrl
+from pgweir.net.certificates import is_for_host
+from pgweir.net.sockets import dial
+from pgweir.net.stream import Stream
+from pgweir.net.tls import ALPN, context_for_server
+from pgweir.net.tls_errors import TlsError
+from pgweir.wire.startup import SSL_REQUEST, packet
+
+log: Final = logging.getLogger("pgweir")
+
+
+class Route:
+    """Raises ConfigError if a certificate file cannot be used."""
+
+    def __init__(self, url: ServerUrl) -> None:
+        self.url = url
+        self._context = None if url.tls.mode == "disable" else context_for_server(url.tls)
+        self._said = ""
+
+    async def connect(self, address: Address, tls: bool, insist: bool) -> tuple[Stream, Address]:
+        """`insist`: fail if the server declines TLS. Also returns the address that answered."""
+        context = await self._context.current() if tls and self._context is not None else None
+        stream, answered = await dial(address)
+        try:
+            if context is not None and (self.url.tls.direct or await _agrees_to_tls(stream)):
+                await self._secure(stream, context)
+            elif insist:
+                raise TlsError("the server does not offer it, and the URL requires it")
+        except BaseException:
+            stream.link.abort()
+            raise
+        return stream, answered
+
+    def note(self, stream: Stream, fallback: str) -> None:
+        """Log how connections are protected, whenever that changes."""
+        mode = self.url.tls.mode
+        how = f"with {stream.tls.version()}" if stream.tls else "without TLS"
+        if mode != "disable" and how != self._said:
+            lost = stream.tls is None and (fallback != "" or self._said != "" or not self.url.address.is_local)
+            level = logging.WARNING if lost else logging.INFO
+            log.log(
+                level, "connected to %s %s (sslmode=%s)%s", self.url.address, how, mode, fallback and f": {fallback}"
+            )
+            self._said = how
+
+    async def _secure(self, stream: Stream, context: ssl.SSLContext) -> None:
+        options, host = self.url.tls, self.url.address.host
+        tls = await stream.start_tls(context, False, host if options.sni else None)
+        if options.mode == "verify-full" and not is_for_host(tls.getpeercert() or {}, host):
+            raise TlsError(f'the server\'s certificate is not for the host name "{host}"')
+        if options.direct and tls.selected_alpn_protocol() != ALPN:
+            raise TlsError("the server does not support sslnegotiation=direct")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a connection went, which is where its cancels must go."""
+
+    route: Route
+    address: Address
+    tls: bool
+
+
+async def _agrees_to_tls(stream: Stream) -> bool:
+    stream.link.write(packet(SSL_REQUEST, b""))
+    answer = await stream.read(1)
+    if answer not in (b"S", b"N"):  # an error's text is not shown, since anybody could have written it
+        raise ConnectionError("the server gave no valid answer to the request for TLS")
+    return answer == b"S"

@@ -1,0 +1,30 @@
+"""How long a client may be idle, in a transaction, or in a request."""
+
+import math
+
+from pgweir.config.model import PoolSettings
+from pgweir.wire import errors
+from pgweir.wire.errors import PgError, own_error
+
+
+class TimeLimit:
+    def __init__(self, name: str, seconds: float, code: str) -> None:
+        self.seconds = seconds or math.inf
+        self._name = name
+        self._code = code
+
+    def error(self, running: bool) -> PgError:
+        text = f"terminating connection due to {self._name} ({self.seconds:g} s)"
+        return own_error(self._code, text, errors.UNDECIDED if running else "")
+
+
+class TimeLimits:
+    def __init__(self, settings: PoolSettings) -> None:
+        self.idle = TimeLimit("client_idle_timeout", settings.client_idle_timeout, errors.IDLE_SESSION_TIMEOUT)
+        self.idle_in_transaction = TimeLimit(
+            "idle_transaction_timeout", settings.idle_transaction_timeout, errors.IDLE_TRANSACTION_TIMEOUT
+        )
+        self.transaction = TimeLimit("transaction_timeout", settings.transaction_timeout, errors.TRANSACTION_TIMEOUT)
+        self.query = TimeLimit("query_timeout", settings.query_timeout, errors.QUERY_CANCELED)
+        limits = [self.idle, self.idle_in_transaction, self.transaction, self.query]
+        self.any_set = min([limit.seconds for limit in limits]) < math.inf
