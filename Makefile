@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(shell find proxy -name '*.py') setup.py
 
-.PHONY: demo test test-package bench lint reference install clean
+.PHONY: demo test test-package bench fuzz lint reference install clean
 
 demo: install
 	$(BIN)/pgweir demo
@@ -17,6 +17,13 @@ test-package: install
 
 bench: install
 	$(BIN)/python bench/run.py $(ARGS)
+
+# Uncompiled, since atheris follows Python's bytecode.
+FUZZ := PYTHONPATH=proxy:tests $(BIN)/python -m fuzz
+SECONDS_EACH ?= 300
+fuzz: .venv/tools
+	$(BIN)/pip install --quiet --disable-pip-version-check 'atheris>=3'
+	for target in $(or $(TARGETS),$$($(FUZZ) 2>/dev/null)); do $(FUZZ) $$target -max_total_time=$(SECONDS_EACH) || exit; done
 
 lint: .venv/tools
 	$(BIN)/ruff check .

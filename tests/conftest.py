@@ -3,9 +3,11 @@ import itertools
 import pytest
 
 from pgweir.demo.postgres import Postgres
+from support import logins
+from support.guarded import Guarded
 from support.rig import Rig
 
-PASSWORD = "t0p-s3cret"
+PASSWORD = logins.SECRET
 HBA = """
 host all by_trust 127.0.0.1/32 trust
 host all by_password 127.0.0.1/32 password
@@ -47,3 +49,36 @@ def module_rig(postgres):
 def pair(module_rig):
     """A rig and a pool of two, shared by a module's tests."""
     return module_rig, module_rig.serve(pool_size=2, pool_timeout=10, max_prepared_statements=20)
+
+
+@pytest.fixture(scope="session")
+def guarded(tmp_path_factory):
+    with Guarded(tmp_path_factory.mktemp("certificates")) as server:
+        yield server
+
+
+@pytest.fixture
+def guarded_rig(guarded):
+    made = Rig(guarded, next(names))
+    with made.stack:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def guarded_module_rig(guarded):
+    made = Rig(guarded, next(names))
+    with made.stack:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def pgjdbc(tmp_path_factory):
+    logins.needs_pgjdbc()
+    driver = logins.Pgjdbc(tmp_path_factory.mktemp("home"))
+    with driver.process:
+        yield driver
+
+
+@pytest.fixture(params=["libpq", "asyncpg", "pgjdbc"])
+def log_in(request):
+    return {"libpq": logins.libpq, "asyncpg": logins.by_asyncpg}.get(request.param) or request.getfixturevalue("pgjdbc")

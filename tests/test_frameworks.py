@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -14,11 +13,10 @@ import asyncpg
 import psycopg
 import pytest
 
+from support.logins import CLIENTS, PGJDBC, needs, needs_pgjdbc
 from support.rig import eventually
 
-CLIENTS = Path(__file__).parent / "clients"
 DRIVERS = Path(sys.prefix) / "clients"
-PGJDBC = Path("/usr/share/java/postgresql.jar")
 TENANTS = 8
 
 
@@ -34,11 +32,6 @@ def proxy(rig):
 def assert_no_pins(proxy):
     eventually(lambda: proxy.metric("pgweir_pinned_connections") == 0)
     eventually(lambda: proxy.metric("pgweir_server_connections", state="active") == 0)
-
-
-def needs(present, what):
-    if not present:
-        (pytest.fail if os.environ.get("PGWEIR_TEST_EVERY_DRIVER") else pytest.skip)(f"{what} is not installed")
 
 
 def report_of(proxy, *command):
@@ -57,7 +50,7 @@ def test_django_with_a_schema_per_tenant(rig, proxy):
 
 
 def test_pgjdbc(rig, proxy):
-    needs(PGJDBC.exists() and shutil.which("javac"), "libpostgresql-jdbc-java or a JDK")
+    needs_pgjdbc()
     url = f"jdbc:postgresql://127.0.0.1:{proxy.port}/{rig.name}"
     assert report_of(proxy, "java", "-cp", PGJDBC, CLIENTS / "Tenants.java", url, rig.postgres.password) == "800 0 8"
 

@@ -13,6 +13,7 @@ class Cable:
         self._sockets = []
         self._silenced = set()
         self.accepted = 0
+        self.sent = bytearray()  # the first bytes of each read, in both directions
         self.passing = threading.Event()  # while clear, new connections are accepted and then kept waiting
         self.passing.set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -51,6 +52,7 @@ class Cable:
     def _carry(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                self.sent += data[:2000]
                 if source not in self._silenced:
                     sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)

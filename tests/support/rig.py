@@ -1,7 +1,10 @@
 """A database of a test's own, and pgweir in front of it."""
 
 import contextlib
+import json
+import tempfile
 import time
+from pathlib import Path
 
 from pgweir.demo.process import Pgweir
 from support.wire import PATIENCE, Wire
@@ -49,6 +52,7 @@ class Rig:
         self.postgres, self.name = postgres, name
         self.url = postgres.url(name)
         self.stack = contextlib.ExitStack()
+        self.directory = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="pgweir-", dir="/tmp")))
         with Wire(postgres.url()) as creator:
             creator.rows(f"create database {name}")
         self.admin = self.connect(application_name="admin")
@@ -63,6 +67,17 @@ class Rig:
         """With no overflow, unless the test asks for it."""
         flags = {f"PGWEIR_{name.upper()}": str(value) for name, value in {"max_overflow": 0, **settings}.items()}
         return self.start(url or self.url, environment=flags)
+
+    def write(self, name, text):
+        path = self.directory / name
+        path.write_text(text)
+        return path
+
+    def configure(self, environment=None, **settings):
+        """Serve a config file, which by default has just this database."""
+        settings.setdefault("databases", {self.name: {"url": self.url}})
+        path = self.write("pgweir.yaml", json.dumps(settings, default=str))
+        return self.start("--config", str(path), environment=environment)
 
     def backends(self, condition="true"):
         """The process ids of the connections to this database, but for the test's own."""

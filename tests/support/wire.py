@@ -127,6 +127,8 @@ class Wire:
                 self.key = body
             elif kind != "R":
                 self.greeting.append(reply)
+            elif body[3] == 3:
+                self.send(frame(b"p", self._password))
             elif body[3] == 10:
                 first = scram.get_client_first().encode()
                 self.send(frame(b"p", "SCRAM-SHA-256", struct.pack("!i", len(first)), first))

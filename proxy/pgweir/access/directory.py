@@ -1,5 +1,6 @@
 """The users in the settings and in the user list."""
 
+import math
 from pathlib import Path
 
 from pgweir.access.sources import Source
@@ -34,5 +35,5 @@ class Directory:
         source = self._sources.get(user)
         return listed.get(user) if source is None else await source.get()
 
-    def doubt(self, user: bytes) -> bool:
-        return user in self._sources and self._sources[user].doubt()
+    def doubt(self, user: bytes) -> float:
+        return self._sources[user].doubt() if user in self._sources else math.inf

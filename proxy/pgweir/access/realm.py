@@ -75,12 +75,12 @@ class Realm:
             return await self._url_password.get()
         return None if self.passthrough else await self._directory.secret_of(user)
 
-    def doubt(self, user: bytes) -> bool:
-        """A login as `user` has failed, perhaps because the password has changed. Whether a newer one may be had."""
+    def doubt(self, user: bytes) -> float:
+        """A login as `user` has failed, perhaps because the password has changed. Seconds until a newer may be had."""
         if self._auth_query is not None:
             self._auth_query.doubt(user)
-        own = user == self.url_user and self._url_password is not None and self._url_password.doubt()
-        return self._directory.doubt(user) or own
+        own = self._url_password.doubt() if user == self.url_user and self._url_password is not None else math.inf
+        return min(self._directory.doubt(user), own)
 
 
 class PoolKeyring(Keyring):
@@ -104,5 +104,5 @@ class PoolKeyring(Keyring):
             return secret
         return self._credential
 
-    def doubt(self) -> bool:
+    def doubt(self) -> float:
         return self._realm.doubt(self._user)

@@ -36,9 +36,9 @@ class Source:
     async def get(self) -> Secret | None:
         return self.latest
 
-    def doubt(self) -> bool:
-        """A login has failed with it. Returns whether `get` will now look for a newer one."""
-        return False
+    def doubt(self) -> float:
+        """A login has failed with it. Returns the seconds after which `get` will look for a newer one."""
+        return math.inf
 
 
 class FileSource(Source):
@@ -74,9 +74,9 @@ class CommandSource(Source):
             raise own_error(CONNECTION_FAILURE, "password_command has failed; see pgweir's log")
         return self.latest
 
-    def doubt(self) -> bool:
+    def doubt(self) -> float:
         self._good_until = min(self._good_until, self._ran_at + COMMAND_PAUSE)
-        return time.monotonic() >= self._good_until
+        return max(self._good_until - time.monotonic(), 0)
 
     async def _run(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """What pgweir logs in to a server with."""
 
 import asyncio
+import math
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Final
@@ -47,9 +48,9 @@ class Keyring:
     async def credential(self) -> Credential | None:
         return self._credential
 
-    def doubt(self) -> bool:
-        """The server has refused it. Returns whether a newer one may be had."""
-        return False
+    def doubt(self) -> float:
+        """The server has refused it. Returns the seconds after which a newer one may be had."""
+        return math.inf
 
     async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
         return await FOR_SERVERS.recall(password, salt, iterations)

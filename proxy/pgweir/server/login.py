@@ -1,6 +1,7 @@
 """Logging in to PostgreSQL."""
 
 import asyncio
+import math
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -78,8 +79,9 @@ async def log_in(account: Account, parameters: Pairs, count_slots: bool = False)
     try:
         return await _log_in(account, parameters, count_slots)
     except PgError as error:
-        if error.code != INVALID_PASSWORD or not account.keyring.doubt():
+        if error.code != INVALID_PASSWORD or (pause := account.keyring.doubt()) == math.inf:
             raise
+    await asyncio.sleep(pause + 0.002)  # the loop counts in milliseconds
     return await _log_in(account, parameters, count_slots)
 
 

@@ -1,0 +1,1 @@
+"""Every parser that pgweir owns, as a function of arbitrary bytes."""

@@ -1,0 +1,199 @@
+"""Each target returns whether its input was accepted. It raises only if a property fails."""
+
+import struct
+from pathlib import Path
+
+from pgweir.auth import rules, scram
+from pgweir.config import hba
+from pgweir.config.document import ConfigError
+from pgweir.config.hba_lines import read_rules
+from pgweir.config.secrets import Password
+from pgweir.config.user_list import parse_user_list
+from pgweir.sql.analyser import Analyser
+from pgweir.wire import startup
+from pgweir.wire.errors import PgError
+from pgweir.wire.framing import ProtocolError
+from support import wire
+from support.offline import Relay
+
+CUT = b"\xfe\xfd"  # between the parts of one input
+KEYS = scram.derive_keys(b"pencil", b"salt", 1)
+TARGETS = {}
+
+
+def target(*examples):
+    def register(function):
+        TARGETS[function.__name__] = function, [each.encode() if isinstance(each, str) else each for each in examples]
+        return function
+
+    return register
+
+
+@target(b"user\0u\0database\0d\0options\0-c a=b\\ c --d-e=f\0_pq_.x\0\0replication\0off\0\0")
+def start_up(data):
+    try:
+        request = startup.read_startup(data)
+    except ProtocolError:
+        return False
+    assert startup.write_pairs(startup.read_pairs(data)) == data
+    assert len(request.user) < 64 and len(request.database) < 64
+    settings = startup.read_options(dict(request.parameters).get(b"options", b""))
+    assert not any(b"=" in name for name, _ in settings or ())
+    return True
+
+
+def exchange(flag=b"n", binding=b""):
+    client = scram.ClientExchange(b"abc", flag, binding)
+    mechanism = scram.MECHANISM_PLUS if binding else scram.MECHANISM
+    server = scram.ServerExchange(mechanism, client.first, binding)
+    client.read_challenge(challenge := server.challenge(b"salt", 1, b"xyz"))
+    final = client.answer(KEYS)
+    opening = mechanism + b"\0" + struct.pack("!i", len(client.first)) + client.first
+    return opening + CUT + final, challenge + CUT + server.verify(final, KEYS.secret)[0]
+
+
+GENUINE = [exchange(), exchange(scram.BOUND, b"hash")]
+
+
+@target(*(from_client for from_client, _ in GENUINE))
+def scram_from_client(data):
+    opening, _, final = data.partition(CUT)
+    try:
+        mechanism, first = startup.read_sasl_opening(opening)
+        server = scram.ServerExchange(mechanism, first or b"", b"hash")
+        server.challenge(b"salt", 1, b"xyz")
+        verdict = server.verify(final, KEYS.secret)
+    except ProtocolError:
+        return False
+    # Only the spare bits in base64's last digit can change in a proof that is still accepted.
+    assert verdict is None or any(data.rstrip(b"=")[:-1] == genuine[:-2] for genuine, _ in GENUINE)
+    return True
+
+
+@target(GENUINE[0][1])
+def scram_from_server(data):
+    challenge, _, final = data.partition(CUT)
+    client = scram.ClientExchange(b"abc")
+    try:
+        client.read_challenge(challenge)
+        client.answer(KEYS)
+        client.verify(final)
+    except ProtocolError:
+        return False
+    assert GENUINE[0][1].startswith(challenge + CUT + final[:44])
+    return True
+
+
+def relayed(parts, size):
+    """Requests and replies take turns. None if the relay refuses them."""
+    relay, outputs = Relay(), []
+    try:
+        for index, part in enumerate(parts):
+            scanner = relay.responses if index % 2 else relay.requests
+            output = b"".join(scanner.scan(part[at : at + size]) for at in range(0, len(part), size))
+            outputs.append(None if scanner.mid_message or relay.requests.stalled else relay.anonymous(output))
+            if outputs[-1] is None or relay.requests.terminated or relay.responses.fatal:
+                break
+    except (ProtocolError, PgError):
+        return None
+    return outputs
+
+
+READY, DONE = wire.frame(b"Z", b"I"), wire.frame(b"C", "SELECT 1")
+FAILURE = wire.frame(b"E", "SERROR", "VERROR", "C22012", "Mdivision by zero", "P3", "")
+CONVERSATIONS = [
+    [wire.query("select 1"), wire.frame(b"T", b"\0\0") + wire.frame(b"D", b"\0\0") + DONE + READY],
+    [wire.query("reset all; listen a"), wire.frame(b"S", "TimeZone", "UTC") + DONE + DONE + READY],
+    [wire.query("prepare p as select 1"), wire.frame(b"C", "PREPARE") + READY, wire.query("execute p"), DONE + READY],
+    [wire.extended("select set_config($1, $2, false)", "a.b", 1) + wire.SYNC, wire.frame(b"1") + FAILURE + READY],
+    [
+        wire.parse("s", "select 2", 23) + wire.SYNC,
+        wire.frame(b"1") + wire.frame(b"t", b"\0\0") + wire.frame(b"n") + READY,
+        wire.describe("s") + wire.run("s", 1) + wire.close("s") + wire.FLUSH + wire.SYNC,
+        wire.frame(b"A", b"\0\0\0\1", "a", "b") + wire.frame(b"N", "SNOTICE", "") + FAILURE + READY,
+    ],
+    [wire.query("copy t from stdin"), wire.frame(b"G", b"\0\0\0"), wire.copy_data("1") + wire.COPY_DONE, DONE + READY],
+]
+
+
+def in_pieces_too(parts):
+    whole, pieces = relayed(parts, 1 << 20), relayed(parts, 3)
+    assert whole is None or pieces is None or None in whole + pieces or whole == pieces
+    return whole is not None
+
+
+@target(*(b"".join(each[::2]) for each in CONVERSATIONS), wire.frame(b"F", bytes(10)) + wire.TERMINATE)
+def requests(data):
+    return in_pieces_too([data])
+
+
+@target(*map(CUT.join, CONVERSATIONS))
+def replies(data):
+    return in_pieces_too(data.split(CUT))
+
+
+@target(
+    "set local a.b to e'x\\'', u&\"\\0061\"; reset all; /* /* */ */ select set_config('a', $1, false) -- c",
+    "do $a$ begin execute 'listen x'; perform pg_advisory_lock(1); end $a$; create temp table t () on commit drop",
+    "prepare p (int) as select 1; explain (analyze) execute p (1); deallocate all; set time zone interval '1' hour",
+    "declare c cursor with hold for select u&'!0041' uescape '!'; set session authorization default; unlisten *",
+)
+def sql(data):
+    text, analyser = data.partition(b"\0")[0], Analyser(["f"])
+    dialects = [{}, {b"standard_conforming_strings": b"off"}, {b"client_encoding": b"SJIS"}]
+    reported = dialects[len(text) % 3]
+    whole, reader = analyser.reader(reported, False).finish(text), analyser.reader(reported, False)
+    for at in range(0, len(text), 3):
+        reader.feed(text[at : at + 3], False)
+    pieces = reader.finish(b"")
+    assert (whole.names, bool(whole), len(whole.steps)) == (pieces.names, bool(pieces), len(pieces.steps))
+    sifted = analyser.effects(text + b"\0", 0, len(text) + 1, reported)
+    assert sifted is not None or not whole
+    return sifted is not None
+
+
+def read_as(parse, data):
+    """Whatever it includes is the same text again."""
+    text = data.decode(errors="replace")
+    if "include_" in text.lower():  # these look at the file system
+        return None
+    try:
+        return read_rules(Path("rules"), parse, lambda _: text)
+    except ConfigError as error:
+        assert error.mistakes
+        return None
+
+
+@target(
+    'local all all peer map=m\nhostssl "a b",sameuser /^x(.*)$,u 10.0.0.0/8 cert clientname=DN # c\r\n',
+    "host all all ::1 ffff:ffff:: \\\n md5\nhostnossl replication all .example.org reject\nhost d u samenet trust",
+)
+def hba_rules(data):
+    found = read_as(hba.parse_rule, data)
+    for rule in rules.candidates(found or [], False, True, b"a b", b"xu"):
+        assert rule.method in hba.METHODS and rule.kind != "local"
+    return found is not None
+
+
+@target('m root alice\n"m" /^(.*)@example\\.org$ \\1 # c\nm "a ""b" all')
+def ident_maps(data):
+    found = read_as(hba.parse_mapping, data)
+    rules.may_be(found or [], "m", "a@example.org", b"a")
+    assert not rules.may_be(found or [], "no such\nmap", "a", b"a")
+    return found is not None
+
+
+@target(
+    '"a" "b ""c"""\r\n; d\n"e" "md5' + "0" * 32 + '" ""\n"f" ""',
+    '"g" "SCRAM-SHA-256$4096:c2FsdA==$' + ":".join(["A" * 43 + "="] * 2) + '"',
+)
+def user_list(data):
+    try:
+        users = parse_user_list(data.decode(errors="replace"), "users")
+    except ConfigError as error:
+        assert error.mistakes
+        return False
+    for name, secret in users.items():
+        assert 0 < len(name) < 64
+        assert not isinstance(secret, Password) or not secret.text.startswith(b"SCRAM-SHA-256$")
+    return True
