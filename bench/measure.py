@@ -22,6 +22,8 @@ class Workload:
     clients: int = 64
     through_pgbouncer: bool = True
     direct: bool = True
+    tls: bool = False
+    flood: bool = False  # each round is run again under a flood of logins
     flags: tuple[str, ...] = ()  # for pgweir
 
 
@@ -40,7 +42,8 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
     with tempfile.TemporaryDirectory() as logs:
         command = [str(postgres.programs / "pgbench"), "--no-vacuum", f"--client={workload.clients}", "--jobs=1"]
         command += ["--time=600", "--progress=1", "--log", f"--sampling-rate={LATENCY_SAMPLE}"]
-        command += [f"--log-prefix={logs}/log", *workload.arguments, postgres.url(port=port)]
+        command += [f"--log-prefix={logs}/log", *workload.arguments]
+        command += [f"{postgres.url(port=port)}?sslmode={'require' if workload.tls else 'disable'}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as pgbench:
             assert pgbench.stdout is not None
             said, marks = [], []

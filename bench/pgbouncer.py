@@ -23,9 +23,14 @@ auth_type = scram-sha-256
 auth_file = {directory}/users.txt
 pool_mode = transaction
 default_pool_size = {pool_size}
-max_client_conn = 2000
+max_client_conn = 10000
 log_connections = 0
 log_disconnections = 0
+"""
+TLS_SETTINGS = """
+client_tls_sslmode = require
+client_tls_cert_file = {path}
+client_tls_key_file = {path}
 """
 
 
@@ -42,14 +47,20 @@ def pgbouncer_version() -> str:
 
 
 class PgBouncer:
-    def __init__(self, postgres: Postgres, pool_size: int) -> None:
+    def __init__(self, postgres: Postgres, pool_size: int, identity: Path | None) -> None:
         self.port = free_port()
         self._directory = Path(tempfile.mkdtemp(prefix="pgbouncer-", dir="/tmp"))
         settings = self._directory / "pgbouncer.ini"
-        settings.write_text(
-            SETTINGS.format(server_port=postgres.port, port=self.port, directory=self._directory, pool_size=pool_size)
+        text = SETTINGS.format(
+            server_port=postgres.port, port=self.port, directory=self._directory, pool_size=pool_size
         )
-        (self._directory / "users.txt").write_text(f'"postgres" "{postgres.password}"\n')
+        settings.write_text(
+            text + (TLS_SETTINGS.format(path=shutil.copy(identity, self._directory)) if identity else "")
+        )
+        # Given the password itself, it would derive the keys again at every login.
+        ask = [str(postgres.programs / "psql"), "-XAtc", "SELECT rolpassword FROM pg_authid WHERE oid = 10"]
+        secret = subprocess.run([*ask, postgres.url()], check=True, capture_output=True, text=True).stdout.strip()
+        (self._directory / "users.txt").write_text(f'"postgres" "{secret}"\n')
         command = [find_pgbouncer(), "--quiet", str(settings)]
         if os.geteuid() == 0:  # it refuses to run as root
             shutil.chown(self._directory, "nobody")

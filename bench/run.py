@@ -3,17 +3,21 @@
 import argparse
 import contextlib
 import os
+import resource
 import secrets
 import statistics
 import subprocess
+import tempfile
 from pathlib import Path
 
+from flood import flooding
 from measure import Sample, Workload, measure
 from pgbouncer import PgBouncer, pgbouncer_version
 
 from pgweir.app import version
 from pgweir.demo.postgres import Postgres
 from pgweir.demo.process import Pgweir
+from pgweir.net.certificates import self_signed
 
 POOL_SIZE = 10
 SCALE = 10
@@ -32,6 +36,9 @@ WORKLOADS = [
     Workload("select-prepared", ("--select-only", "--protocol=prepared"), through_pgbouncer=False),
     Workload("update-extended", ("--builtin=simple-update", "--protocol=extended")),
     Workload("1000-clients", SELECT, clients=1000, direct=False),
+    Workload("tls-clients", SELECT, direct=False, tls=True),
+    Workload("new-connections", (*SELECT, "--connect"), clients=8),
+    Workload("login-flood", SELECT, direct=False, flood=True),
     # PgBouncer does not carry a search_path, so these would read the wrong tenant's table through it.
     Workload("1-tenant", (*TENANT_SCRIPT, "--define=tenants=1"), through_pgbouncer=False),
     Workload("50-tenants", (*TENANT_SCRIPT, f"--define=tenants={TENANTS}"), through_pgbouncer=False),
@@ -42,23 +49,35 @@ WORKLOADS = [
 def compare(postgres: Postgres, workload: Workload, rounds: int, seconds: int, baseline: str | None) -> None:
     flags = ("--pool-size", str(POOL_SIZE), "--max-overflow", "0", "--metrics", "0", *workload.flags)
     with contextlib.ExitStack() as stack:
+        identity = None
+        if workload.tls:
+            identity = Path(stack.enter_context(tempfile.TemporaryDirectory()), "identity.pem")
+            identity.write_bytes(b"".join(self_signed()))
+            flags += ("--client-tls-cert-file", str(identity))
         pgweir = stack.enter_context(Pgweir(postgres.url(), *flags))
         routes: list[tuple[str, int, int | None]] = [("pgweir", pgweir.port, pgweir.process.pid)]
         if baseline:
             other = stack.enter_context(Pgweir(postgres.url(), *flags, python=baseline))
             routes.append(("baseline", other.port, other.process.pid))
         if workload.through_pgbouncer:
-            pgbouncer = stack.enter_context(PgBouncer(postgres, POOL_SIZE))
+            pgbouncer = stack.enter_context(PgBouncer(postgres, POOL_SIZE, identity))
             routes.append(("PgBouncer", pgbouncer.port, pgbouncer.process.pid))
         if workload.direct:
             routes.append(("direct", postgres.port, None))
         samples: dict[str, list[Sample]] = {name: [] for name, _, _ in routes}
+        flooded: dict[str, list[Sample]] = {name: [] for name in samples}
         for turn in range(rounds):
             first = turn % len(routes)
             for name, port, pid in routes[first:] + routes[:first]:
                 samples[name].append(measure(postgres, port, pid, workload, seconds))
+                if workload.flood:
+                    with flooding(port):
+                        flooded[name].append(measure(postgres, port, pid, workload, seconds))
         counters = {sample.name: sample.value for sample in pgweir.scrape()}
-    report(workload, samples)
+    report(workload, flooded if workload.flood else samples)
+    for name in flooded if workload.flood else ():
+        kept = [under.tps / quiet.tps for under, quiet in zip(flooded[name], samples[name], strict=True)]
+        print(f"Throughput under the flood / without it, {name}: {with_spread(kept)}")
     own_queries = counters["pgweir_switches_total"] + counters["pgweir_state_checks_total"]
     print(f"Round trips added per transaction: {own_queries / counters['pgweir_transactions_total']:.2f}", flush=True)
 
@@ -74,8 +93,11 @@ def report(workload: Workload, samples: dict[str, list[Sample]]) -> None:
         print(f"{name:10}", *cells)
     for peer in sorted(samples.keys() & {"PgBouncer", "baseline"}):
         ratios = [ours.cpu_us / theirs.cpu_us for ours, theirs in zip(samples["pgweir"], samples[peer], strict=True)]
-        spread = f"rounds from {min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"CPU per transaction, pgweir / {peer}: {statistics.median(ratios):.2f} ({spread})")
+        print(f"CPU per transaction, pgweir / {peer}: {with_spread(ratios)}")
+
+
+def with_spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} (rounds from {min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main() -> None:
@@ -86,6 +108,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=names, help="may be repeated")
     parser.add_argument("--baseline", metavar="PYTHON", help="also run the pgweir installed for this interpreter")
     options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # for PgBouncer
     peer = pgbouncer_version()
     with Postgres(secrets.token_hex(), {"shared_buffers": "256MB"}) as postgres:
         print(f"{version()}, {peer}, PostgreSQL {postgres.version}, {os.cpu_count()} cores")
