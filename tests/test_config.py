@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 import yaml
 
+from pgweir.access.files import Files
 from pgweir.config import reference
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
@@ -215,3 +216,25 @@ def test_the_example_is_valid_by_both():
     jsonschema.validate(yaml.safe_load(example.read_text()), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(CLEAN.replace("pool_size", "pool_sise")), schema)
+
+
+@pytest.mark.parametrize("password", ["#hunter2", "*hunter2", "&hunter2", "{hunter2}", "!hunter2!x", "[hunter2]"])
+def test_a_password_that_yaml_reads_as_something_else_is_refused_unseen(read, password):
+    assert len(mistakes(read, f"{CLEAN}users:\n  web: {password}\n")) == 1
+
+
+def test_clients_may_not_run_as_the_role_that_reads_secrets(read):
+    assert "read the secrets" in mistakes(read, f"{CLEAN}    auth_query: select $1\n    server_user: url\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("setting", "content", "cause"),
+    [
+        ("password_file", "hunter2 \n", "ends with a space"),
+        ("auth_hba_file", "host all all all md5", "method password"),
+    ],
+)
+def test_a_file_that_could_only_fail_later_is_refused(tmp_path, setting, content, cause):
+    (tmp_path / "file").write_text(content)
+    with pytest.raises(ConfigError, match=cause):
+        Files(load({"url": "postgresql://app@db/shop", setting: tmp_path / "file"}, {}))

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from pgweir.auth.throttle import Throttle
 from support.logins import libpq, password_of, url_of, wrong_password
 from support.rig import eventually
 from support.wire import FLUSH, ServerError, Wire, extended, frame, opening, query
@@ -91,7 +92,7 @@ def test_a_malformed_answer_is_refused_at_once(pair, answer):
     assert peer.last_words().code == "08P01"
 
 
-def test_failed_logins_bar_an_address_but_only_slow_a_user_who_has_logged_in(rig):
+def test_failed_logins_bar_an_address_but_not_a_user_who_has_logged_in(rig):
     proxy = rig.serve(max_failed_logins=3)
     established = proxy.connect()
     assert all(wrong_password(libpq(proxy.port, rig.name, "guesser"), "guesser") for _ in range(3))
@@ -100,6 +101,14 @@ def test_failed_logins_bar_an_address_but_only_slow_a_user_who_has_logged_in(rig
     with socket.create_connection(("127.0.0.1", proxy.port), source_address=("127.0.0.2", 0)) as elsewhere:
         elsewhere.sendall(opening(3 << 16, b"user\0guesser\0\0"))
         assert elsewhere.recv(1) == b"R"
+
+
+def test_guesses_that_are_made_at_once_are_counted_one_by_one(rig):
+    proxy = rig.serve(max_failed_logins=3, auth_type="password")
+    peers = [stalled(rig, proxy) for _ in range(20)]
+    for peer in peers:
+        peer.send(frame(b"p", "guess"))
+    assert sorted(peer.last_words().code for peer in peers) == ["28P01"] * 3 + ["53300"] * 17
 
 
 def test_the_log_of_refusals_is_bounded(rig):
@@ -187,3 +196,12 @@ def test_the_user_timeout_spares_a_client_that_is_only_slow_to_read(rig):
     client.send(query("select repeat('x', 1000) from generate_series(1, 30000)"))
     time.sleep(2.5)  # the pause is what is being tested
     assert len(client.until("Z")) == 30_003
+
+
+def test_past_the_limit_a_known_user_has_one_guess_a_second():
+    throttle = Throttle(1)
+    throttle.succeeded("here", b"web")
+    throttle.failed("here", b"other", 0)
+    assert throttle.delay("here", b"web", 0) == 0
+    throttle.failed("here", b"web", 0)
+    assert [throttle.delay("here", b"web", now) for now in (0, 0.5, 1)] == [1, 0.5, 0]

@@ -87,6 +87,51 @@ def test_a_full_pool_does_not_block_logins_and_the_cap_holds(rig, serve):
         assert len(rig.backends()) <= 2
 
 
+@either_way
+def test_a_name_that_passes_to_another_role_takes_nothing_along(rig, serve):
+    user = add_role(rig.admin, f"{rig.name}_user")
+    proxy = serve(rig, auth_cache_ttl=0)
+    with Wire(url_of(proxy.port, rig.name, user)) as older:
+        rig.admin.rows(f"alter role {user} rename to {user}_old")
+        add_role(rig.admin, user)
+        assert libpq(proxy.port, rig.name, user) == user
+        assert "another role" in older.last_words().text
+
+
+def test_a_role_at_its_connection_limit_can_still_join_its_pool(rig):
+    user = add_role(rig.admin, f"{rig.name}_user")
+    rig.admin.rows(f"alter role {user} connection limit 1")
+    proxy = by_passthrough(rig, auth_cache_ttl=0, pool_size=1)
+    assert [libpq(proxy.port, rig.name, user) for _ in range(2)] == [user] * 2
+    assert wrong_password(libpq(proxy.port, rig.name, user, "guess"), user)
+
+
+def test_nologin_holds_without_a_password(rig):
+    proxy = by_query(rig, auth_type="trust", auth_cache_ttl=0)
+    assert libpq(proxy.port, rig.name, "by_trust") == "by_trust"
+    rig.admin.rows("alter role by_trust nologin")
+    try:
+        assert "not permitted to log in" in libpq(proxy.port, rig.name, "by_trust")
+    finally:
+        rig.admin.rows("alter role by_trust login")
+
+
+@pytest.mark.parametrize("user", ["", "alice"], ids=["passed through", "pooled"])
+def test_logins_that_wait_for_a_lock_stay_counted_and_hold_up_no_other_database(rig, user):
+    locked = f"{rig.name}_locked"
+    rig.admin.rows(f"create database {locked}")
+    proxy = rig.serve(url_of(rig.postgres.port, "*", user, connect_timeout=1), pool_size=1, pool_timeout=1.5)
+    assert libpq(proxy.port, rig.name, "alice") == "alice"
+    locker = rig.connect()
+    locker.rows(f"begin; alter database {locked} rename to {locked}_renamed")
+    for _ in range(2):
+        assert "no answer within" in libpq(proxy.port, locked, "alice")
+        assert libpq(proxy.port, rig.name, "alice") == "alice"
+    assert rig.admin.value("select count(*) from pg_locks where not granted") == "1"
+    locker.rows("rollback")
+    eventually(lambda: libpq(proxy.port, locked, "alice") == "alice")
+
+
 def test_an_accepted_password_is_remembered(rig):
     proxy = by_passthrough(rig, auth_cache_ttl=600)
     assert [libpq(proxy.port, rig.name, "alice") for _ in range(5)] == ["alice"] * 5

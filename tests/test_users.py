@@ -182,6 +182,15 @@ def test_a_failed_password_command_is_reported_without_its_output(rig, command):
     assert "password_command has failed" in proxy.log
 
 
+def test_a_failed_run_leaves_the_last_output_in_use(rig):
+    path = rig.write("password", password_of("alice"))
+    proxy = rig.serve(url_of(rig.postgres.port, rig.name, "alice", ""), password_command=f"cat {path}")
+    assert libpq(proxy.port, rig.name, "alice") == "alice"
+    path.unlink()
+    eventually(lambda: libpq(proxy.port, rig.name, "alice", "guess") and "password_command has failed" in proxy.log)
+    assert libpq(proxy.port, rig.name, "alice") == "alice"
+
+
 def test_deriving_a_key_does_not_stall_the_relay(rig):
     zeros = base64.b64encode(bytes(32)).decode()
     users = user_list(rig, slow=f"SCRAM-SHA-256$5000000:{zeros}${zeros}:{zeros}")

@@ -136,6 +136,7 @@ def replies(data):
     "set local a.b to e'x\\'', u&\"\\0061\"; reset all; /* /* */ */ select set_config('a', $1, false) -- c",
     "do $a$ begin execute 'listen x'; perform pg_advisory_lock(1); end $a$; create temp table t () on commit drop",
     "prepare p (int) as select 1; explain (analyze) execute p (1); deallocate all; set time zone interval '1' hour",
+    "explain (analyze)0execute p",
     "declare c cursor with hold for select u&'!0041' uescape '!'; set session authorization default; unlisten *",
 )
 def sql(data):

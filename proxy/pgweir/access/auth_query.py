@@ -13,7 +13,7 @@ from pgweir.access.desk import Desk
 from pgweir.auth.recent import remember
 from pgweir.config.model import Database
 from pgweir.config.secrets import ScramSecret, Secret, read_secret
-from pgweir.server.login import Account, Login, Row
+from pgweir.server.login import Account, Attempt, Login, Row
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
 from pgweir.wire.framing import ProtocolError
@@ -26,7 +26,7 @@ REFRESH_PAUSE: Final = 1.0  # seconds; a failed login has an older result looked
 NOT_TEXT: Final = "22021"  # the name is not valid in the server's encoding
 # Anyone may read pg_roles, so VALID UNTIL holds whatever the query says.
 STANDING: Final = (
-    b"SELECT rolcanlogin, pg_catalog.date_part('epoch', rolvaliduntil)"
+    b"SELECT oid, rolcanlogin, pg_catalog.date_part('epoch', rolvaliduntil)"
     b" OPERATOR(pg_catalog.-) pg_catalog.date_part('epoch', pg_catalog.now())"
     b" FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) $1"
 )
@@ -37,6 +37,8 @@ class Result:
     secret: Secret | None
     asked_at: float
     good_until: float
+    role: bytes | None  # its OID
+    may_log_in: bool
 
 
 class AuthQuery:
@@ -78,13 +80,14 @@ class AuthQuery:
             self._complain(str(error) or f"no answer within {DEADLINE:g} s")
             raise own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log") from None
         self._complaint = ""
-        can_log_in, seconds = standing or (b"t", None)
+        role, can_log_in, seconds = standing or (None, b"t", None)
         left = math.inf if seconds is None else float(seconds)
-        barred = left <= 0 or (can_log_in != b"t" and self._settings.server_user == "client")
+        barred = left <= 0 or can_log_in != b"t"
         secret = None if barred or found is None else self._read(found[1])
         if isinstance(secret, ScramSecret):
             self.models = [secret]
-        result = Result(secret, asked_at, asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left))
+        good_until = asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left)
+        result = Result(secret, asked_at, good_until, role, can_log_in == b"t")
         remember(self._results, user, result, REMEMBERED)
         return result
 
@@ -103,7 +106,7 @@ class AuthQuery:
     async def _rows(self, user: bytes) -> tuple[Row | None, Row | None]:
         while True:
             kept = self._desk.kept(self._account)
-            login = kept or await self._desk.connect(self._account)
+            login = kept or await self._desk.connect(self._account, Attempt())
             try:
                 return await self._run(login, user)
             except (PgError, OSError, ProtocolError) as error:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Coroutine
 from typing import Final, TypeVar
 
 from pgweir.net.tasks import spawn
-from pgweir.server.login import Account, Login, log_in
+from pgweir.pool.pool import Quota
+from pgweir.server.login import Account, Attempt, Login, log_in
 from pgweir.server.route import Route
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError
 from pgweir.wire.startup import Pairs
@@ -22,12 +23,14 @@ PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement
 class Desk:
     """Jobs take turns. Only a job may call `connect`, `kept` and `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, quota: Quota) -> None:
+        self._quota = quota
         self._turn = asyncio.Lock()
         self._strangers = asyncio.Lock()
         self._open: tuple[Account, Login] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._outages: dict[Route, tuple[float, PgError]] = {}
+        self._stalled: dict[tuple[Route, bytes], PgError] = {}  # by database
 
     async def run(self, job: Callable[[], Coroutine[None, None, T]], familiar: bool) -> T:
         """A `familiar` job waits for one stranger's at most, so a flood of guesses does not hold it up."""
@@ -42,15 +45,21 @@ class Desk:
             return None
         return self._open[1]
 
-    async def connect(self, account: Account) -> Login:
+    async def connect(self, account: Account, attempt: Attempt) -> Login:
         until, failure = self._outages.get(account.route, (0.0, None))
         if failure is not None and time.monotonic() < until:
             raise failure.anew()
+        if (failure := self._stalled.get((account.route, account.database))) is not None:
+            raise failure.anew()
         await self.close()
         try:
-            login = await log_in(account, PARAMETERS)
+            login = await log_in(account, PARAMETERS, attempt)
         except PgError as error:
-            if error.code == CONNECTION_FAILURE:
+            if attempt.stalled and self._quota.take():  # so that logins to other databases can go on
+                self._stalled[account.route, account.database] = error.anew()
+                spawn(self._see_off(account, attempt))
+            elif error.code == CONNECTION_FAILURE:
+                await attempt.see_off()
                 self._outages[account.route] = (time.monotonic() + OUTAGE, error.anew())
             raise
         self._open = (account, login)
@@ -63,6 +72,11 @@ class Desk:
         if self._open is not None:
             (_, login), self._open = self._open, None
             await login.hang_up()
+
+    async def _see_off(self, account: Account, attempt: Attempt) -> None:
+        await attempt.see_off()
+        del self._stalled[account.route, account.database]
+        self._quota.give_back(None)
 
     def _next(self, task: asyncio.Task[T]) -> None:
         self._turn.release()

@@ -64,6 +64,9 @@ class Files:
             self.rules = read_hba(path, {mapping.user_map for mapping in self.mappings})
             if not self.rules:
                 raise refusal(path, "has no rules, so nobody could log in. Add one")
+            passing = any(map(config.passes_through, config.databases.values()))
+            if passing and not any(rule.method == "password" for rule in self.rules):
+                raise refusal(path, "has no rule with the method password, which password_passthrough needs. Add one")
             if config.client_tls_ca_file is None and any(rule.clientcert for rule in self.rules):
                 raise refusal(path, "has a rule that asks for a client certificate. Set client_tls_ca_file")
 

@@ -1,10 +1,12 @@
 """Letting PostgreSQL judge a client's password, by logging in with it."""
 
+import asyncio
 import hmac
 import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final
 
 from pgweir.access.desk import Desk
@@ -13,16 +15,33 @@ from pgweir.auth.recent import remember
 from pgweir.config.model import Database
 from pgweir.config.secrets import Password
 from pgweir.server.credentials import FOR_CLIENTS, Keyring
-from pgweir.server.login import Account
+from pgweir.server.login import Account, Attempt, Login
 from pgweir.server.route import Route
-from pgweir.wire.errors import INVALID_AUTHORIZATION, own_error
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import (
+    CONNECTION_FAILURE,
+    INVALID_AUTHORIZATION,
+    NO_PRIVILEGE,
+    TOO_MANY_CONNECTIONS,
+    PgError,
+    own_error,
+)
+from pgweir.wire.framing import ProtocolError
 
 REMEMBERED: Final = 10_000
+DEADLINE: Final = 10.0
+OWN_ROLE: Final = b"SELECT oid FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) session_user"
 UNJUDGED: Final = own_error(
     INVALID_AUTHORIZATION,
     "the server lets this user in without a password, so it cannot judge the one given",
     "Require a password in the server's pg_hba.conf, give pgweir a user list, or set allow_server_trust.",
 )
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    at: float
+    role: bytes | None  # its OID, if that could be asked for
 
 
 class Guess(Keyring):
@@ -36,29 +55,53 @@ class Passthrough:
         self._route = route
         self._desk = desk
         self._key = secrets.token_bytes(32)
-        self._accepted_at: OrderedDict[bytes, float] = OrderedDict()
+        self._accepted: OrderedDict[bytes, Acceptance] = OrderedDict()
 
-    async def judge(self, database: bytes, user: bytes, password: Password, check_wanted: Callable[[], None]) -> float:
-        """Returns when the server last accepted it, or raises the server's refusal."""
+    async def judge(
+        self, database: bytes, user: bytes, password: Password, check_wanted: Callable[[], None]
+    ) -> Acceptance:
+        """Raises the server's refusal."""
         mark = hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
         oldest = time.monotonic() - self._settings.auth_cache_ttl
 
-        def cached() -> float | None:
-            accepted_at = self._accepted_at.get(mark)
-            return accepted_at if accepted_at is not None and accepted_at > oldest else None
+        def cached() -> Acceptance | None:
+            acceptance = self._accepted.get(mark)
+            return acceptance if acceptance is not None and acceptance.at > oldest else None
 
-        async def job() -> float:
+        async def job() -> Acceptance:
             check_wanted()
             return cached() or await self._try(mark, Account(self._route, user, database, Guess(password)))
 
-        return cached() or await self._desk.run(job, mark in self._accepted_at)
+        return cached() or await self._desk.run(job, mark in self._accepted)
 
-    async def _try(self, mark: bytes, account: Account) -> float:
-        self._accepted_at.pop(mark, None)
-        began = time.monotonic()
-        login = await self._desk.connect(account)
-        await self._desk.close()
-        if not login.challenged and not self._settings.allow_server_trust:
-            raise UNJUDGED.anew()
-        remember(self._accepted_at, mark, began, REMEMBERED)
-        return began
+    async def _try(self, mark: bytes, account: Account) -> Acceptance:
+        self._accepted.pop(mark, None)
+        began, attempt, role = time.monotonic(), Attempt(), None
+        try:
+            login = await self._desk.connect(account, attempt)
+        except PgError as error:
+            # The server checks its limits after the password, and the user's pool may be what has reached them.
+            if error.code != TOO_MANY_CONNECTIONS or attempt.login is None or not attempt.login.challenged:
+                raise
+        else:
+            try:
+                if not login.challenged and not self._settings.allow_server_trust:
+                    raise UNJUDGED.anew()
+                role = await _role_of(login)
+            finally:
+                await self._desk.close()
+        remember(self._accepted, mark, Acceptance(began, role), REMEMBERED)
+        return self._accepted[mark]
+
+
+async def _role_of(login: Login) -> bytes | None:
+    login.stream.link.write(fe.query(OWN_ROLE))
+    try:
+        async with asyncio.timeout(DEADLINE):
+            return (await login.until_ready() or [None])[0]
+    except (OSError, ProtocolError):
+        raise own_error(CONNECTION_FAILURE, "the server connection was lost during the login") from None
+    except PgError as error:
+        if error.code == NO_PRIVILEGE:
+            return None
+        raise

@@ -22,6 +22,8 @@ class Known:
     secret: Secret
     as_of: float
     genuine: bool = True  # not a decoy
+    role: bytes | None = None
+    may_log_in: bool = True
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Proof:
 
     credential: Credential | None
     as_of: float
+    role: bytes | None  # the OID that the user's name stood for, if the server was asked
 
 
 class Realm:
@@ -58,17 +61,17 @@ class Realm:
 
     async def secret_of(self, user: bytes, check_wanted: Callable[[], None]) -> Known:
         """What a client is checked against. `check_wanted` raises if it is no longer worth a query."""
-        as_of = time.monotonic()
+        as_of, role, may_log_in = time.monotonic(), None, True
         secret = await self._directory.secret_of(user)
         if secret is None and user == self.url_user and self._url_password is not None:
             secret = await self._url_password.get()
         if secret is None and self._auth_query is not None:
             result = await self._auth_query.look_up(user, check_wanted)
-            secret, as_of = result.secret, result.asked_at
+            secret, as_of, role, may_log_in = result.secret, result.asked_at, result.role, result.may_log_in
         if secret is not None:
-            return Known(secret, as_of)
+            return Known(secret, as_of, True, role)
         models = self._auth_query.models if self._auth_query else self._directory.models or [Password(b"")]
-        return Known(decoy_for(user, models), as_of, genuine=False)
+        return Known(decoy_for(user, models), as_of, False, role, may_log_in)
 
     async def server_secret(self, user: bytes) -> Secret | None:
         if user == self.url_user and self._url_password is not None:
@@ -91,10 +94,19 @@ class PoolKeyring(Keyring):
         self._realm = realm
         self._user = user
         self._as_of = -math.inf
+        self._role: bytes | None = None
 
-    def learn(self, proof: Proof) -> None:
-        if proof.credential is not None and proof.as_of >= self._as_of:
-            self._credential, self._as_of = proof.credential, proof.as_of
+    def is_other_role(self, proof: Proof) -> bool:
+        """Whether the name has passed from one role to another between this proof and the last."""
+        return None not in (proof.role, self._role) and proof.role != self._role
+
+    def learn(self, proof: Proof) -> bool:
+        """False if a newer proof is known."""
+        if proof.as_of < self._as_of:
+            return False
+        self._as_of = proof.as_of
+        self._credential, self._role = proof.credential or self._credential, proof.role or self._role
+        return True
 
     async def credential(self) -> Credential | None:
         secret = await self._realm.server_secret(self._user)

@@ -64,7 +64,7 @@ class CommandSource(Source):
         self._read = read
         self._owner = owner
         self._running: asyncio.Task[None] | None = None
-        self._ran_at = self._good_until = -math.inf
+        self._ran_at = self._good_until = self._expires_at = -math.inf
 
     async def get(self) -> Secret:
         if time.monotonic() >= self._good_until:
@@ -81,12 +81,14 @@ class CommandSource(Source):
     async def _run(self) -> None:
         try:
             self.latest = self._read(only_line(await _output_of(self._command)))
+            self._good_until = self._expires_at = time.monotonic() + self._lifetime
         except (OSError, ValueError) as error:
-            self.latest = None
             problem = "its output is not UTF-8 text" if isinstance(error, UnicodeError) else error
             log.warning("%s: password_command has failed: %s", self._owner, problem)
+            self._good_until = time.monotonic() + COMMAND_PAUSE
+            if time.monotonic() >= self._expires_at:  # anyone's wrong password can bring a run forward
+                self.latest = None
         self._ran_at = time.monotonic()
-        self._good_until = self._ran_at + (COMMAND_PAUSE if self.latest is None else self._lifetime)
         self._running = None
 
 

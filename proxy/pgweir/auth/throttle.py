@@ -1,19 +1,14 @@
 """Counting failed logins by address. It is told the time."""
 
+import math
 from collections import OrderedDict
-from enum import Enum
 from typing import Final
 
 from pgweir.auth.recent import remember
 
 PERIOD: Final = 60.0
+PAUSE: Final = 1.0  # past the limit, between the guesses for a user who has logged in from the address
 REMEMBERED: Final = 50_000  # addresses, and likewise users at an address
-
-
-class Standing(Enum):
-    CLEAR = "clear"
-    SLOWED = "slowed"  # the address has failed too often, but this user has logged in from it
-    BARRED = "barred"
 
 
 class Throttle:
@@ -22,16 +17,19 @@ class Throttle:
     def __init__(self, per_period: int) -> None:
         self._cost = PERIOD / per_period if per_period else 0.0
         self._clear_at: OrderedDict[str, float] = OrderedDict()  # when all of its failures will be forgotten
-        self._proven: OrderedDict[tuple[str, bytes], None] = OrderedDict()
+        self._proven: OrderedDict[tuple[str, bytes], float] = OrderedDict()  # with the time of their last failure
 
-    def standing(self, address: str, user: bytes, now: float) -> Standing:
+    def delay(self, address: str, user: bytes, now: float) -> float:
+        """Seconds until this user may be given a verdict. Infinite: the login is refused."""
         if self._clear_at.get(address, now) - now <= PERIOD - self._cost / 2:
-            return Standing.CLEAR
-        return Standing.SLOWED if (address, user) in self._proven else Standing.BARRED
+            return 0.0
+        return max(self._proven.get((address, user), math.inf) + PAUSE - now, 0.0)
 
-    def failed(self, address: str, now: float) -> None:
+    def failed(self, address: str, user: bytes, now: float) -> None:
         clear_at = max(self._clear_at.get(address, now), now) + self._cost
         remember(self._clear_at, address, min(clear_at, now + 2 * PERIOD), REMEMBERED)
+        if (address, user) in self._proven:
+            self._proven[address, user] = now
 
     def succeeded(self, address: str, user: bytes) -> None:
-        remember(self._proven, (address, user), None, REMEMBERED)
+        remember(self._proven, (address, user), self._proven.get((address, user), -math.inf), REMEMBERED)

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import itertools
+import math
 import secrets
 import time
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from pgweir.access.realm import Known, Proof, Realm
 from pgweir.auth import scram
 from pgweir.auth.decoy import salt_for, scram_decoy
 from pgweir.auth.md5 import md5_answer, md5_secret
-from pgweir.auth.throttle import Standing, Throttle
+from pgweir.auth.throttle import Throttle
 from pgweir.client.arrival import Arrival
 from pgweir.config.model import PASSWORDLESS
 from pgweir.config.secrets import MAX_PASSWORD, Md5Secret, Password, ScramSecret, Secret
@@ -25,7 +26,6 @@ from pgweir.wire.startup import StartupMessage, read_sasl_opening
 
 MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
 DERIVED_AHEAD: Final = 5000  # at about 1 ms each
-SLOWED_BY: Final = 1.0  # seconds
 BARRED: Final = own_error(
     TOO_MANY_CONNECTIONS, "too many failed logins from this address (max_failed_logins)", "Try again in a minute."
 )
@@ -48,29 +48,47 @@ class Challenge:
         self._request = request
         self._user = request.user
         self._throttle = throttle
+        self._signature = b""  # SCRAM's last word, which gives the verdict away
 
     def check_wanted(self) -> None:
         if self._arrival.stream.ended.is_set():
             raise ConnectionResetError
         self.check_standing()
 
-    def check_standing(self) -> Standing:
-        standing = self._throttle.standing(self._arrival.peer.origin, self._user, time.monotonic())
-        if standing is Standing.BARRED:
+    def check_standing(self) -> float:
+        delay = self._throttle.delay(self._arrival.peer.origin, self._user, time.monotonic())
+        if delay == math.inf:
             raise BARRED.anew()
-        return standing
+        return delay
 
     async def run(self, realm: Realm, method: str) -> Proof:
-        if realm.passthrough is not None:
-            proof = await self._pass_through(realm, realm.passthrough, method)
-        else:
-            known = await realm.secret_of(self._user, self.check_wanted)
-            proof = Proof(await self._verify(realm, known, method), known.as_of)
-        self._arrival.accepted += be.authentication(be.AUTH_OK)
+        try:
+            proof = await self._judge(realm, method)
+        except PgError as error:
+            await self._await_turn()
+            if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION):
+                self._throttle.failed(self._arrival.peer.origin, self._user, time.monotonic())
+            raise
+        await self._await_turn()
+        self._throttle.succeeded(self._arrival.peer.origin, self._user)
+        self._arrival.accepted = self._signature + be.authentication(be.AUTH_OK)
         return proof
+
+    async def _await_turn(self) -> None:
+        """Just before the verdict, right or wrong, so that guesses made at once are counted one by one."""
+        while delay := self.check_standing():
+            await asyncio.sleep(delay + 0.002)  # the loop counts in milliseconds
+
+    async def _judge(self, realm: Realm, method: str) -> Proof:
+        if realm.passthrough is not None:
+            return await self._pass_through(realm, realm.passthrough, method)
+        known = await realm.secret_of(self._user, self.check_wanted)
+        return Proof(await self._verify(realm, known, method), known.as_of, known.role)
 
     async def _verify(self, realm: Realm, known: Known, method: str) -> Credential | None:
         secret = known.secret
+        if method in PASSWORDLESS and not known.may_log_in:
+            raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
         if method in PASSWORDLESS:
             return secret if known.genuine and not isinstance(secret, ScramSecret) else None
         remark = "the password is wrong" if known.genuine else "the user is unknown, or has no valid password"
@@ -100,17 +118,15 @@ class Challenge:
             first = await self._ask(be.AUTH_SASL_CONTINUE, b"")
         exchange = scram.ServerExchange(mechanism, first, arrival.binding)
         final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*self._recipe(secret), scram.new_nonce()))
-        await self._hold_back()
         verdict = exchange.verify(final, await self._as_scram(secret))
         if verdict is None:
             return None
-        arrival.accepted = be.authentication(be.AUTH_SASL_FINAL, verdict[0])
+        self._signature = be.authentication(be.AUTH_SASL_FINAL, verdict[0])
         return secret if isinstance(secret, Password) else verdict[1]
 
     async def _by_md5(self, secret: Password | Md5Secret) -> Credential | None:
         salt = secrets.token_bytes(4)
         answer = await self._ask(be.AUTH_MD5, salt)
-        await self._hold_back()
         return secret if hmac.compare_digest(answer, md5_answer(self._user, secret, salt) + b"\0") else None
 
     async def _by_password(self, secret: Secret) -> Credential | None:
@@ -135,15 +151,16 @@ class Challenge:
             raise self._wrong_password()
         try:
             database = realm.target or self._request.database
-            return Proof(password, await passthrough.judge(database, self._user, password, self.check_wanted))
+            acceptance = await passthrough.judge(database, self._user, password, self.check_wanted)
         except PgError as error:
             raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None
+        return Proof(password, acceptance.at, acceptance.role)
 
     async def _ask_for_password(self) -> Password:
         answer = await self._ask(be.AUTH_CLEARTEXT, b"", MAX_PASSWORD + 1)
         if answer.find(b"\0") != len(answer) - 1 or not answer:
             raise ProtocolError("invalid password packet size")
-        await self._hold_back()
+        self.check_standing()  # before the costly part
         if answer == b"\0":
             raise PgError(INVALID_PASSWORD, b"empty password returned by client")
         return Password(answer[:-1])
@@ -151,11 +168,6 @@ class Challenge:
     async def _ask(self, code: int, payload: bytes, most: int = MAX_SASL_MESSAGE) -> bytes:
         self._arrival.stream.link.write(be.authentication(code, payload))
         return await self._arrival.read_answer(most)
-
-    async def _hold_back(self) -> None:
-        """Ahead of the verdict, right or wrong, so that hanging up early teaches a guesser nothing."""
-        if self.check_standing() is Standing.SLOWED:
-            await asyncio.sleep(SLOWED_BY)
 
     def _recipe(self, secret: Password | ScramSecret) -> tuple[bytes, int]:
         if isinstance(secret, Password):

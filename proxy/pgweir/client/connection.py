@@ -35,7 +35,7 @@ class Client(Host, Receiver, Borrower, Ward):
     def __init__(self, link: Link, service: Service, admitted: Admitted, on_end: Callable[[], None]) -> None:
         super().__init__(admitted.flavor, admitted.settings)
         self._link = link
-        self._service = service
+        self.service = service
         self._pool = service.pool
         self._on_end = on_end
         self._session = Session(service.commons, admitted.settings, admitted.reported)
@@ -282,7 +282,7 @@ class Client(Host, Receiver, Borrower, Ward):
             self._try_another(failure.fatal(), MAX_USED_BUFFERS if b"temp_buffers" in failure.text else 0)
         else:
             server.release()
-            self._service.admission.forget()
+            self.service.admission.forget()
             text = b"pgweir: this session's settings can no longer be applied: " + failure.text
             self._reject(PgError(failure.code, text))
 
@@ -328,7 +328,7 @@ class Client(Host, Receiver, Borrower, Ward):
 
     def _keeper(self) -> Custody:
         if self._custody is None:
-            self._custody = Custody(self._session, self._service.listener, self)
+            self._custody = Custody(self._session, self.service.listener, self)
         return self._custody
 
     def _detach(self) -> None:
@@ -351,13 +351,13 @@ class Client(Host, Receiver, Borrower, Ward):
         stopwatch.observe(server, self.waiting or held, spoke)
 
     def _expire(self, error: PgError, running: bool) -> None:
-        log.info("database %s: ended a client's connection: %s", self._service.name, error)
+        log.info("database %s: ended a client's connection: %s", self.service.name, error)
         if running and self._server is not None:
             self._server.overdue = True
         self.dismiss(error)
 
     def _reject(self, error: PgError) -> None:
-        log.warning("database %s: ended a client's connection: %s", self._service.name, error)
+        log.warning("database %s: ended a client's connection: %s", self.service.name, error)
         self._end(error.fatal(), True)
 
     def _end(self, last_words: bytes, torn: bool) -> None:

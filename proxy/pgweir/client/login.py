@@ -6,6 +6,7 @@ import logging
 import secrets
 import socket
 import time
+from collections.abc import Iterable
 from typing import Final
 
 from pgweir.access.files import Files
@@ -22,6 +23,7 @@ from pgweir.cluster.service import Service
 from pgweir.config.model import Config
 from pgweir.net.peer import Peer
 from pgweir.net.tls_errors import TlsError
+from pgweir.pool.slot import Reason
 from pgweir.wire import backend as be
 from pgweir.wire import errors
 from pgweir.wire.errors import PgError, as_pg_error, own_error
@@ -33,6 +35,7 @@ log: Final = logging.getLogger("pgweir")
 LOGGED_REFUSALS: Final = 100  # in each period; the metric counts them all
 LOG_PERIOD: Final = 10.0
 SHUTTING_DOWN: Final = own_error(errors.ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down")
+ROLE_REPLACED: Final = own_error(errors.INVALID_AUTHORIZATION, "this user's name now belongs to another role")
 CROWDED_OUT: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
 TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due to login_timeout")
 
@@ -68,9 +71,7 @@ class Reception:
 
     def dismiss_all(self) -> None:
         self._open = False
-        # Waiters go first, or they would be handed the connections of the others.
-        for client in sorted(self._clients.values(), key=lambda client: not client.waiting):
-            client.dismiss(SHUTTING_DOWN)
+        self._dismiss(self._clients.values(), SHUTTING_DOWN)
 
     async def _serve(self, arrival: Arrival) -> None:
         async with arrival.deadline:
@@ -92,14 +93,8 @@ class Reception:
         challenge = Challenge(arrival, request, self._throttle)
         challenge.check_standing()
         realm = self._cluster.realm_of(request.database)
-        try:
-            rule = await self._policy.rule_for(arrival, request)
-            proof = await challenge.run(realm or self._cluster.stand_in(request.user), rule.method)
-        except PgError as error:
-            if error.code in (errors.INVALID_PASSWORD, errors.INVALID_AUTHORIZATION):
-                self._throttle.failed(arrival.peer.origin, time.monotonic())
-            raise
-        self._throttle.succeeded(arrival.peer.origin, request.user)
+        rule = await self._policy.rule_for(arrival, request)
+        proof = await challenge.run(realm or self._cluster.stand_in(request.user), rule.method)
         if realm is None:
             raise PgError(errors.NO_SUCH_DATABASE, b'database "%b" does not exist' % request.database)
         return realm, proof
@@ -112,12 +107,28 @@ class Reception:
             service = self._cluster.hold(realm, database, request.user)
             undo.callback(self._cluster.let_go, service)
             if realm.settings.server_user == "client":
-                service.keyring.learn(proof)
+                self._learn(service, proof)
             admitted = await service.admission.admit(service.pool, request.parameters)
             if not self._open:
                 raise SHUTTING_DOWN.anew()
             undo.pop_all()
         self._welcome(arrival, seat, service, admitted)
+
+    def _learn(self, service: Service, proof: Proof) -> None:
+        """A pool goes by a name, so it must not carry clients or connections over from one role to the next."""
+        other_role = service.keyring.is_other_role(proof)
+        newest = service.keyring.learn(proof)
+        if other_role and not newest:
+            raise ROLE_REPLACED.anew()
+        if other_role:
+            service.pool.retire_all(Reason.ROLE_REPLACED)
+            service.admission.forget()
+            self._dismiss([client for client in self._clients.values() if client.service is service], ROLE_REPLACED)
+
+    def _dismiss(self, clients: Iterable[Client], error: PgError) -> None:
+        # Waiters go first, or they would be handed the connections of the others.
+        for client in sorted(clients, key=lambda client: not client.waiting):
+            client.dismiss(error)
 
     def _welcome(self, arrival: Arrival, seat: Seat, service: Service, admitted: Admitted) -> None:
         key = _cancel_key()

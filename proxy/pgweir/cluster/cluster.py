@@ -36,7 +36,9 @@ class Cluster:
             budget = self.budgets.setdefault(server, Budget(limit))
             if config.asks_server(database):
                 budget.reserve_for_logins()
-            realm = self._realms[as_name(name)] = Realm(name, config, files, self.desks.setdefault(server, Desk()))
+            realm = self._realms[as_name(name)] = Realm(
+                name, config, files, self.desks.setdefault(server, Desk(budget))
+            )
             self._realm_of_user.setdefault(realm.url_user, realm)
             if realm.url_user and realm.target and (database.auth_query is None or database.server_user == "url"):
                 self._add(realm, (as_name(name), realm.url_user)).permanent = True

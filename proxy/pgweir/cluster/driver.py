@@ -18,7 +18,7 @@ from pgweir.pool.ports import Driver, Limits
 from pgweir.pool.slot import Reason, Slot, State
 from pgweir.server.connection import ServerConnection
 from pgweir.server.errand import Errand
-from pgweir.server.login import Account, log_in
+from pgweir.server.login import Account, Attempt, log_in
 from pgweir.session.settings import NO_SETTINGS, Reported
 from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
 from pgweir.wire.startup import read_pairs
@@ -99,10 +99,17 @@ class ServerDriver(Driver):
 
     async def _open(self, slot: Slot) -> None:
         url = self._settings.url
+        parameters, attempt = read_pairs(slot.flavor) if slot.flavor else (), Attempt()
+        error: PgError | None = None
         try:
-            login = await log_in(self._account, read_pairs(slot.flavor) if slot.flavor else (), self.budget.automatic)
+            login = await log_in(self._account, parameters, attempt, self.budget.automatic)
         except Exception as failure:  # the slot must be given back, whatever went wrong
             error = as_pg_error(failure)
+        if error is not None:
+            if attempt.stalled:
+                self._note_failure(error)
+                self.pool.last_failure = error
+                await attempt.see_off()
             self._open_failed(slot, error, error.code == UNABLE_TO_CONNECT or not error.code.startswith(PASSING))
             return
         if login.stream.ended.is_set():
@@ -124,6 +131,9 @@ class ServerDriver(Driver):
 
     def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
         self.failed += 1
+        self._note_failure(error)
+        self.pool.open_failed(slot, error, hopeless)
+
+    def _note_failure(self, error: PgError) -> None:
         if str(error) != str(self.pool.last_failure):
             log.warning("database %s: %s", self.name, str(error).removeprefix("pgweir: "))
-        self.pool.open_failed(slot, error, hopeless)

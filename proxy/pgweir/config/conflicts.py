@@ -55,6 +55,8 @@ def _database(config: Config, database: Database) -> Iterator[str]:
             yield f"the URL has no user, which {key} needs. Write postgresql://user@host/database"
     if database.auth_query is not None and "$1" not in database.auth_query:
         yield "auth_query does not use the name. Write it like SELECT * FROM pgweir.lookup($1)"
+    if database.auth_query is not None and database.server_user == "url":
+        yield "with server_user: url, every client could run auth_query and read the secrets. Remove one of the two"
     if config.passes_through(database):
         if database.has_password or database.auth_query or database.server_user == "url":
             yield "password_passthrough cannot go with a password, auth_query or server_user: url. Remove one side"

@@ -96,8 +96,19 @@ def _tidy(document: Document) -> None:
             document.report((section, ""), "is not a name. Remove it")
     users = document.data["users"] = document.data.get("users") or {}
     for name, user in users.items() if isinstance(users, dict) else []:
-        if not isinstance(user, dict) and ("users", name) not in document.unreadable:
+        if ("users", name) in document.unreadable:
+            continue
+        if user is None or (isinstance(user, dict) and _has_gap(document, name, user)):
+            # YAML reads #abc, &abc and {abc} so, and the last would be shown as a key.
+            document.report(("users", name), "has an empty value. Give it one, and put a password in quotes")
+            users[name] = {}
+        elif not isinstance(user, dict):
             users[name] = {"password": user}
+
+
+def _has_gap(document: Document, name: str, user: dict[str, object]) -> bool:
+    needed = [key for key in user if key == "password" or key not in User.model_fields]
+    return any(user[key] is None and ("users", name, key) not in document.unreadable for key in needed)
 
 
 def _database_name(text: str) -> str:

@@ -60,4 +60,8 @@ def only_line(text: str) -> bytes:
     lines = [line for line in re.split(r"[\r\n]", text) if line.strip()]
     if len(lines) != 1:
         raise ValueError(f"there are {len(lines)} lines of text. There must be one, with the password alone")
+    if lines[0] != lines[0].strip():
+        raise ValueError(
+            "the line begins or ends with a space, which may or may not be part of the password. Remove it"
+        )
     return lines[0].encode()

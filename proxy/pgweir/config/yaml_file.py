@@ -1,6 +1,7 @@
 """Reading a YAML file. Scalars stay text, so quoting never changes what a setting means."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final
@@ -15,6 +16,7 @@ MAX_BYTES: Final = 1 << 20
 MAX_DEPTH: Final = 16
 MAX_VALUES: Final = 100_000  # counting each use of an alias
 _NAMED: Final = [("databases",), ("users",)]  # their keys are PostgreSQL's names
+_QUOTED_WORD: Final = re.compile(r"(?:(?<=alias)|(?<=anchor)|(?<=handle)) '.*'")  # a password may be read as one
 _MERGE: Final = "tag:yaml.org,2002:merge"
 _NULL: Final = "tag:yaml.org,2002:null"
 
@@ -40,7 +42,7 @@ class _Reader:
         except yaml.MarkedYAMLError as error:
             # The library's own message quotes the line, which may hold a password.
             line = getattr(error.problem_mark, "line", 0) + 1
-            problem = ", ".join(filter(None, [error.context, error.problem]))
+            problem = _QUOTED_WORD.sub("", ", ".join(filter(None, [error.context, error.problem])))
             fix = "Indent with spaces, not tabs" if "\\t" in problem else "Check the indentation, colons and quotes"
             if "\u00a0".encode() in content:
                 fix = "The file has non-breaking spaces: replace them with plain ones"

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Final, Generic, TypeVar
@@ -12,6 +14,8 @@ T = TypeVar("T")
 
 log: Final = logging.getLogger("pgweir")
 
+RETRY: Final = 1.0  # seconds; the fault may not have been the file's
+
 
 class Watched(Generic[T]):
     """`make` raises ConfigError. After the first time, that leaves the last good value in use."""
@@ -21,18 +25,29 @@ class Watched(Generic[T]):
         self._make = make
         self._lock = asyncio.Lock()
         self._seen = self._marks()
+        self._retry_at = math.inf
         self.value = make()
 
     async def current(self) -> T:
-        if self._marks() != self._seen:
+        if self._stale():
             async with self._lock:
-                if (marks := self._marks()) != self._seen:
-                    try:
-                        self.value = await asyncio.to_thread(self._make)
-                    except ConfigError as error:
-                        log.warning("a file has changed, but its old content stays in use: %s", error.mistakes[0])
-                    self._seen = marks
+                if self._stale():
+                    await self._remake()
         return self.value
+
+    def _stale(self) -> bool:
+        return self._marks() != self._seen or time.monotonic() >= self._retry_at
+
+    async def _remake(self) -> None:
+        marks = self._marks()
+        try:
+            self.value = await asyncio.to_thread(self._make)
+            self._retry_at = math.inf
+        except ConfigError as error:
+            if marks != self._seen:
+                log.warning("a file has changed, but its old content stays in use: %s", error.mistakes[0])
+            self._retry_at = time.monotonic() + RETRY
+        self._seen = marks
 
     def _marks(self) -> list[tuple[int, ...]]:
         return [_mark(path) for path in self._paths]

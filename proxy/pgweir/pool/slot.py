@@ -23,6 +23,7 @@ class Reason(Enum):
     GIVEN_UP = "given_up"  # another pool needs the room
     UNUSABLE = "unusable"  # left in a state that cannot be cleaned
     POOL_UNUSED = "pool_unused"
+    ROLE_REPLACED = "role_replaced"  # its user's name has passed to another role
     LOST = "lost"
     SHUTDOWN = "shutdown"
 

@@ -44,6 +44,7 @@ class Keyring:
 
     def __init__(self, credential: Credential | None) -> None:
         self._credential = credential
+        self._derived: dict[tuple[Password, bytes, int], scram.Keys] = {}  # the latest, which goes with the keyring
 
     async def credential(self) -> Credential | None:
         return self._credential
@@ -53,4 +54,7 @@ class Keyring:
         return math.inf
 
     async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
-        return await FOR_SERVERS.recall(password, salt, iterations)
+        recipe = (password, salt, iterations)
+        keys = self._derived.get(recipe) or await FOR_SERVERS.derive(*recipe)
+        self._derived = {recipe: keys}
+        return keys

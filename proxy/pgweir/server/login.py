@@ -13,7 +13,14 @@ from pgweir.server.proof import prove, read_message
 from pgweir.server.route import Endpoint, Route
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import CONNECTION_FAILURE, INVALID_PASSWORD, UNABLE_TO_CONNECT, PgError, own_error
+from pgweir.wire.errors import (
+    CONNECTION_FAILURE,
+    INVALID_AUTHORIZATION,
+    INVALID_PASSWORD,
+    UNABLE_TO_CONNECT,
+    PgError,
+    own_error,
+)
 from pgweir.wire.framing import ProtocolError, message
 from pgweir.wire.startup import PROTOCOL_3_0, Pairs, packet, write_pairs
 
@@ -23,7 +30,9 @@ UNRESERVED_SLOTS: Final = (
     b" - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)"
 )
 SAME_EITHER_WAY: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
+REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens use either
 HANG_UP_DEADLINE: Final = 2.0
+STALL_DEADLINE: Final = 120.0  # after which a server that neither answers nor closes is taken for dead
 
 Row = list[bytes | None]
 
@@ -60,13 +69,13 @@ class Login:
             elif kind == be.DATA_ROW and row is None:
                 row = be.read_row(message(kind, body))
 
-    async def hang_up(self, last_words: bytes = fe.TERMINATE_MESSAGE) -> None:
+    async def hang_up(self, last_words: bytes = fe.TERMINATE_MESSAGE, deadline: float = HANG_UP_DEADLINE) -> None:
         """Waits for the server to close, since only then is its backend gone."""
         link = self.stream.link
         link.write(last_words)
         link.write_eof()
         try:
-            async with asyncio.timeout(HANG_UP_DEADLINE):
+            async with asyncio.timeout(deadline):
                 await self.stream.ended.wait()
         except TimeoutError:
             pass
@@ -74,23 +83,37 @@ class Login:
             link.abort()
 
 
-async def log_in(account: Account, parameters: Pairs, count_slots: bool = False) -> Login:
-    """Raises only PgError."""
+@dataclass
+class Attempt:
+    """How far a login got, for when it fails."""
+
+    login: Login | None = None
+    stalled: bool = False  # it timed out, and its backend may live on: one that waits for a lock notices no close
+
+    async def see_off(self) -> None:
+        """The connection counts until this returns."""
+        if self.stalled and self.login is not None:
+            await self.login.hang_up(b"", STALL_DEADLINE)
+
+
+async def log_in(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool = False) -> Login:
+    """Raises only PgError, after which `attempt` must be seen off."""
     try:
-        return await _log_in(account, parameters, count_slots)
+        return await _log_in(account, parameters, attempt, count_slots)
     except PgError as error:
-        if error.code != INVALID_PASSWORD or (pause := account.keyring.doubt()) == math.inf:
+        if error.code not in REFUSED or (pause := account.keyring.doubt()) == math.inf:
             raise
     await asyncio.sleep(pause + 0.002)  # the loop counts in milliseconds
-    return await _log_in(account, parameters, count_slots)
+    return await _log_in(account, parameters, attempt, count_slots)
 
 
-async def _log_in(account: Account, parameters: Pairs, count_slots: bool) -> Login:
+async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool) -> Login:
     url = account.route.url
     credential = await account.keyring.credential()
     try:
         async with asyncio.timeout(url.connect_timeout or None):
-            login = await _authenticate(account, credential, packet(PROTOCOL_3_0, _startup_pairs(account, parameters)))
+            opening = packet(PROTOCOL_3_0, _startup_pairs(account, parameters))
+            login = await _authenticate(account, credential, opening, attempt)
             try:
                 await login.until_ready()
                 if count_slots:
@@ -100,23 +123,24 @@ async def _log_in(account: Account, parameters: Pairs, count_slots: bool) -> Log
                 await _give_up(login, error)
                 raise
     except (OSError, ProtocolError, ValueError, IndexError) as failure:
+        attempt.stalled = isinstance(failure, TimeoutError) and attempt.login is not None
         cause = describe_failure(failure) or f"no answer within {url.connect_timeout:g} s"
         code = UNABLE_TO_CONNECT if isinstance(failure, TlsError) else CONNECTION_FAILURE
         raise own_error(code, f"cannot connect to {url.address}: {cause}") from None
     return login
 
 
-async def _authenticate(account: Account, credential: Credential | None, opening: bytes) -> Login:
+async def _authenticate(account: Account, credential: Credential | None, opening: bytes, attempt: Attempt) -> Login:
     """As in libpq, `prefer` and `allow` try the other way if the first is refused."""
     route, options = account.route, account.route.url.tls
     insist = options.required or options.channel_binding == "require"
     tls = insist or options.mode == "prefer"
     first_failure: Exception | None = None
     while True:
-        login = None
+        login = attempt.login = None
         try:
             stream, address = await route.connect(route.url.address, tls, insist)
-            login = Login(stream, Endpoint(route, address, stream.tls is not None))
+            login = attempt.login = Login(stream, Endpoint(route, address, stream.tls is not None))
             stream.link.write(opening)
             login.challenged = await prove(stream, account.user, account.keyring, credential, options.channel_binding)
         except BaseException as error:
@@ -151,7 +175,7 @@ def _both(first: Exception, second: Exception) -> PgError:
 async def _give_up(login: Login, cause: BaseException) -> None:
     if isinstance(cause, PgError):
         await login.hang_up(b"")
-    else:
+    elif not isinstance(cause, asyncio.CancelledError):  # the timeout
         login.stream.link.abort()
 
 

@@ -6,6 +6,7 @@ from typing import Final
 from mypy_extensions import i64
 
 _BUCKETS: Final = 1 << 14
+_NINE: Final = 0x39
 _SEMICOLON: Final = 0x3B
 _AMPERSAND: Final = 0x26
 # Each byte's lower-case form if it can be part of a word, and zero if not.
@@ -40,7 +41,7 @@ class Sieve:
             byte: i64 = data[at]
             letter: i64 = folded[byte]
             at += 1
-            if letter:
+            if letter > _NINE or (letter and at - word > 1):  # up to PostgreSQL 14, a word may touch a number
                 bucket = (bucket * 31 + letter) & (_BUCKETS - 1)
                 continue
             if at - word > 1:
