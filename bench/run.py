@@ -14,7 +14,7 @@ from flood import flooding
 from measure import Sample, Workload, measure
 from pgbouncer import PgBouncer, pgbouncer_version
 
-from pgweir.app import version
+from pgweir.admin.instance import VERSION
 from pgweir.demo.postgres import Postgres
 from pgweir.demo.process import Pgweir
 from pgweir.net.certificates import self_signed
@@ -111,7 +111,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # for PgBouncer
     peer = pgbouncer_version()
     with Postgres(secrets.token_hex(), {"shared_buffers": "256MB"}) as postgres:
-        print(f"{version()}, {peer}, PostgreSQL {postgres.version}, {os.cpu_count()} cores")
+        print(f"{VERSION}, {peer}, PostgreSQL {postgres.version}, {os.cpu_count()} cores")
         print(f"Medians of {options.rounds} rounds of {options.seconds} s.", flush=True)
         fill = [str(postgres.programs / "pgbench"), "--initialize", f"--scale={SCALE}", postgres.url()]
         subprocess.run(fill, check=True, capture_output=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -31,7 +32,7 @@ def test_the_version_says_which_build_runs():
 def test_check_shows_the_settings_in_force():
     done = pgweir("check", URL, "--pool-recycle", "1h", "--no-pool-pre-ping", "--max-overflow", "-1")
     assert done.returncode == 0
-    for line in ("pool_recycle: 3600", "pool_pre_ping: False", "max_overflow: -1"):
+    for line in ("pool_recycle: 3600", "pool_pre_ping: false", "max_overflow: -1"):
         assert line in done.stdout
 
 
@@ -88,4 +89,4 @@ def test_a_wheel_built_from_git_serves_outside_the_checkout(rig, tmp_path):
             with Wire(rig.postgres.url(rig.name, port)) as client:
                 assert client.value("select 1") == "1"
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)

@@ -1,85 +1,72 @@
-"""Wiring the parts together, and running them until a signal comes."""
+"""Wiring the parts together, and running them until they are told to stop."""
 
 import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Final
 
-from pgweir import __version__
 from pgweir.access.files import Files
-from pgweir.admin.metrics import Metrics
-from pgweir.client import connection
+from pgweir.admin.console.lobby import Lobby
+from pgweir.admin.http import Http
+from pgweir.admin.instance import VERSION, Instance
+from pgweir.admin.pace import measure_lag
+from pgweir.admin.shutdown import SHUTTING_DOWN
+from pgweir.admin.systemd import notify
 from pgweir.client.challenge import derive_ahead
-from pgweir.client.login import Reception
-from pgweir.cluster.cluster import Cluster
-from pgweir.config.address import Address
+from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.net.liveness import LIVENESS
 from pgweir.net.sockets import Listener, describe_failure
 from pgweir.net.tasks import spawn
-from pgweir.pool.slot import Reason
 
 log: Final = logging.getLogger("pgweir")
-
-STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
 
 
 class StartError(Exception):
     pass
 
 
-def version() -> str:
-    build = "not compiled" if connection.__file__.endswith(".py") else "compiled"
-    return f"pgweir {__version__} ({build})"
-
-
-async def serve(config: Config, files: Files) -> None:
+async def serve(config: Config, files: Files, read_again: Callable[[], Config]) -> None:
+    instance = Instance(config, files, read_again)
+    instance.reception.console = lobby = Lobby(instance)
+    _take_signals(instance)
     LIVENESS.start(config.tcp_user_timeout)
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    cluster = Cluster(config, files)
-    reception = Reception(config, files, cluster)
-    spawn(derive_ahead(files.plain_passwords()))
+    for work in (derive_ahead(files.plain_passwords()), measure_lag(instance.lags), instance.statistics.keep()):
+        spawn(work)
     if files.identity is not None and config.client_tls_cert_file is None:
         log.info(
             "TLS uses a self-signed certificate, which clients cannot verify. To replace it, set client_tls_cert_file"
         )
-    listeners = [Listener(address, reception.serve) for address in config.listen_addresses()]
     with contextlib.ExitStack() as stack:
+        listeners = [Listener(address, instance.reception.serve) for address in config.listen_addresses()]
         for listener in listeners:
-            with _opening(listener.address):
-                await listener.open()
-            stack.callback(listener.close)
-        if config.metrics is not None:
-            with _opening(config.metrics):
-                http = Metrics(cluster, reception).serve(config.metrics)
-            log.info("metrics on http://%s/metrics", replace(config.metrics, port=http.server_port))
-        log.info("%s listening on %s", version(), ", ".join(str(listener.address) for listener in listeners))
-        await stop.wait()
-    log.info("shutting down")
-    reception.dismiss_all()
-    await _close_pools(cluster)
+            await _open(listener, stack)
+        if config.metrics is not None:  # last, so that no probe passes before clients can connect
+            http = Listener(config.metrics, Http(instance).serve)
+            await _open(http, stack)
+            log.info("metrics on http://%s/metrics", http.address)
+        log.info("%s listening on %s", VERSION, ", ".join(str(listener.address) for listener in listeners))
+        notify("READY=1")
+        await instance.shutdown.run()
+        lobby.dismiss(SHUTTING_DOWN)
 
 
-async def _close_pools(cluster: Cluster) -> None:
-    pools = [pool for budget in cluster.budgets.values() for pool in budget.pools]
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(STOP_DEADLINE):
-            while any(pool.slots for pool in pools):
-                for pool in pools:
-                    pool.retire_all(Reason.SHUTDOWN)
-                await asyncio.sleep(0.02)
-            for desk in cluster.desks.values():
-                await desk.run(desk.close, True)
+def _take_signals(instance: Instance) -> None:
+    async def reload() -> None:
+        with contextlib.suppress(ConfigError):  # it has been logged
+            await instance.reloader.reload()
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
+    loop.add_signal_handler(signal.SIGTERM, instance.shutdown.terminate)
+    loop.add_signal_handler(signal.SIGINT, instance.shutdown.stop)
 
 
-@contextlib.contextmanager
-def _opening(address: Address) -> Iterator[None]:
+async def _open(listener: Listener, stack: contextlib.ExitStack) -> None:
     try:
-        yield
+        await listener.open()
     except OSError as error:
-        raise StartError(f"cannot listen on {address}: {describe_failure(error)}") from None
+        raise StartError(f"cannot listen on {listener.address}: {describe_failure(error)}") from None
+    stack.callback(listener.close)

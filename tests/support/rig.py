@@ -1,7 +1,9 @@
 """A database of a test's own, and pgweir in front of it."""
 
 import contextlib
+import http.client
 import json
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -43,6 +45,16 @@ class Proxy(Pgweir):
         assert found, f"no metric {name} with {labels}"
         return sum(found)
 
+    def console(self, database="pgweir"):
+        """As postgres, who must be among the admin_users or stats_users."""
+        return self.connect(database)
+
+    def get(self, path, method="GET"):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.metrics_port, timeout=PATIENCE)) as line:
+            line.request(method, path)
+            response = line.getresponse()
+            return response.status, response.read().decode()
+
     def wait_for_waiters(self, count):
         eventually(lambda: self.metric("pgweir_clients_waiting") == count)
 
@@ -75,9 +87,18 @@ class Rig:
 
     def configure(self, environment=None, **settings):
         """Serve a config file, which by default has just this database."""
+        return self.start("--config", str(self.write_config(**settings)), environment=environment)
+
+    def write_config(self, **settings):
         settings.setdefault("databases", {self.name: {"url": self.url}})
-        path = self.write("pgweir.yaml", json.dumps(settings, default=str))
-        return self.start("--config", str(path), environment=environment)
+        return self.write("pgweir.yaml", json.dumps(settings, default=str))
+
+    def pgbench(self, url, script, *arguments):
+        command = [self.postgres.programs / "pgbench", "-n", "-f", self.write("script.sql", script), *arguments, url]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        self.stack.enter_context(process)
+        self.stack.callback(process.kill)
+        return process
 
     def backends(self, condition="true"):
         """The process ids of the connections to this database, but for the test's own."""

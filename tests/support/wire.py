@@ -193,6 +193,22 @@ class Wire:
             raise self.errors[-1]
         return [values_of(body) for kind, body in replies if kind == "D"]
 
+    def table(self, sql):
+        """Rows by their columns' names."""
+        replies = self.talk(query(sql))
+        assert replies[0][0] == "T", self.errors
+        names = [name.decode() for name, _ in summary(*replies[0])[1]]
+        return [dict(zip(names, values_of(body), strict=True)) for kind, body in replies if kind == "D"]
+
+    def failure(self, sql):
+        assert any(kind == "E" for kind, _ in self.talk(query(sql))), f"{sql} did not fail"
+        return self.errors[-1]
+
+    def warnings(self, sql):
+        replies = self.talk(query(sql))
+        assert not any(kind == "E" for kind, _ in replies), self.errors
+        return [ServerError(body).text for kind, body in replies if kind == "N"]
+
     def value(self, sql):
         return self.rows(sql)[-1][0]
 

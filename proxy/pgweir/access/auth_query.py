@@ -50,7 +50,7 @@ class AuthQuery:
         self._account = account
         self._desk = desk
         self._results: OrderedDict[bytes, Result] = OrderedDict()
-        self._complaint = ""
+        self.complaint = ""
 
     async def look_up(self, user: bytes, check_wanted: Callable[[], None]) -> Result:
         began = time.monotonic()
@@ -79,7 +79,7 @@ class AuthQuery:
         except (PgError, OSError, ProtocolError, ValueError) as error:
             self._complain(str(error) or f"no answer within {DEADLINE:g} s")
             raise own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log") from None
-        self._complaint = ""
+        self.complaint = ""
         role, can_log_in, seconds = standing or (None, b"t", None)
         left = math.inf if seconds is None else float(seconds)
         barred = left <= 0 or can_log_in != b"t"
@@ -99,9 +99,9 @@ class AuthQuery:
             return None
 
     def _complain(self, problem: str) -> None:
-        if problem != self._complaint:
+        if problem != self.complaint:
             log.warning("database %s: auth_query has failed: %s", self._name, problem.removeprefix("pgweir: "))
-        self._complaint = problem
+        self.complaint = problem
 
     async def _rows(self, user: bytes) -> tuple[Row | None, Row | None]:
         while True:

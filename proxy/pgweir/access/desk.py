@@ -32,6 +32,10 @@ class Desk:
         self._outages: dict[Route, tuple[float, PgError]] = {}
         self._stalled: dict[tuple[Route, bytes], PgError] = {}  # by database
 
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None or self._turn.locked()
+
     async def run(self, job: Callable[[], Coroutine[None, None, T]], familiar: bool) -> T:
         """A `familiar` job waits for one stranger's at most, so a flood of guesses does not hold it up."""
         async with contextlib.nullcontext() if familiar else self._strangers:

@@ -10,7 +10,7 @@ from pgweir.access.desk import Desk
 from pgweir.access.files import Files
 from pgweir.access.passthrough import Passthrough
 from pgweir.auth.decoy import decoy_for
-from pgweir.config.model import Config
+from pgweir.config.model import ANY_DATABASE, Config
 from pgweir.config.secrets import Md5Secret, Password, Secret
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.server.credentials import Credential, Keyring
@@ -41,16 +41,21 @@ class Realm:
         self.settings = settings = config.databases[name]
         self.route = files.routes[name]
         self.target = settings.target(name)
+        self.server = settings.url.address.server
+        self.serves_any = name == ANY_DATABASE
+        self.asks_server = config.asks_server(settings)
+        url = settings.url
+        self.connection_traits = (url.address, url.parameters, url.tls, settings.max_prepared_statements)
         self.url_user = settings.url.user[:MAX_NAME]
         self.passthrough = Passthrough(settings, self.route, desk) if config.passes_through(settings) else None
         self._directory = files.directory
         self._url_password = files.passwords[name]
-        self._auth_query: AuthQuery | None = None
+        self.auth_query: AuthQuery | None = None
         if settings.auth_query is not None:
             # Never a database of the client's choosing, whose owner could answer the query as they liked.
             database = as_name(settings.auth_database or "") or self.target or b"postgres"
             account = Account(self.route, self.url_user, database, PoolKeyring(self, self.url_user))
-            self._auth_query = AuthQuery(name, settings, account, desk)
+            self.auth_query = AuthQuery(name, settings, account, desk)
 
     def pool_name(self, database: bytes) -> bytes:
         """Every name that leads to one database of the server's is one name to the pools and the limits."""
@@ -65,13 +70,17 @@ class Realm:
         secret = await self._directory.secret_of(user)
         if secret is None and user == self.url_user and self._url_password is not None:
             secret = await self._url_password.get()
-        if secret is None and self._auth_query is not None:
-            result = await self._auth_query.look_up(user, check_wanted)
+        if secret is None and self.auth_query is not None:
+            result = await self.auth_query.look_up(user, check_wanted)
             secret, as_of, role, may_log_in = result.secret, result.asked_at, result.role, result.may_log_in
         if secret is not None:
             return Known(secret, as_of, True, role)
-        models = self._auth_query.models if self._auth_query else self._directory.models or [Password(b"")]
+        models = self.auth_query.models if self.auth_query else self._directory.models or [Password(b"")]
         return Known(decoy_for(user, models), as_of, False, role, may_log_in)
+
+    async def listed_secret(self, user: bytes) -> Known | None:
+        secret = await self._directory.secret_of(user)
+        return None if secret is None else Known(secret, time.monotonic())
 
     async def server_secret(self, user: bytes) -> Secret | None:
         if user == self.url_user and self._url_password is not None:
@@ -80,8 +89,8 @@ class Realm:
 
     def doubt(self, user: bytes) -> float:
         """A login as `user` has failed, perhaps because the password has changed. Seconds until a newer may be had."""
-        if self._auth_query is not None:
-            self._auth_query.doubt(user)
+        if self.auth_query is not None:
+            self.auth_query.doubt(user)
         own = self._url_password.doubt() if user == self.url_user and self._url_password is not None else math.inf
         return min(self._directory.doubt(user), own)
 
@@ -95,6 +104,14 @@ class PoolKeyring(Keyring):
         self._user = user
         self._as_of = -math.inf
         self._role: bytes | None = None
+
+    def moved_to(self, realm: Realm, user: bytes) -> "PoolKeyring":
+        """Connected clients do not log in again after a reload, so what they proved is kept."""
+        moved = PoolKeyring(realm, user)
+        if user == self._user:
+            moved._credential, moved._as_of = self._credential, self._as_of
+            moved._role = self._role if realm.route.url.address == self._realm.route.url.address else None
+        return moved
 
     def is_other_role(self, proof: Proof) -> bool:
         """Whether the name has passed from one role to another between this proof and the last."""

@@ -1,89 +1,95 @@
 """Prometheus metrics, read from plain counters when they are scraped."""
 
-import asyncio
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import platform
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Final
-from wsgiref.simple_server import WSGIServer
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from pgweir.client.login import Reception
-from pgweir.cluster.cluster import Cluster
-from pgweir.cluster.service import Service
-from pgweir.config.address import Address
-from pgweir.pool.slot import Reason, State
-from pgweir.session.state import Pin
+from pgweir import __version__
+from pgweir.admin.instance import COMPILED, Instance
+from pgweir.admin.pace import Pace
+from pgweir.admin.pool_metrics import POOL_METRICS, Value
+from pgweir.client.refusal import Refusal
+from pgweir.pool.histogram import BOUNDS, Histogram
 
-POOL_LABELS: Final = ["database", "user"]
-SCRAPE_DEADLINE: Final = 10.0
-
-Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
-PER_POOL: Final[list[tuple[Family, str, str, Callable[[Service], float]]]] = [
-    (GaugeMetricFamily, "clients", "Clients that are logged in.", lambda s: s.clients),
-    (GaugeMetricFamily, "clients_waiting", "Clients waiting for a server connection.", lambda s: s.pool.waiters.length),
-    (CounterMetricFamily, "transactions", "Clients' transactions that have ended.", lambda s: s.commons.transactions),
-    (CounterMetricFamily, "switches", "Times a connection was given other settings.", lambda s: s.commons.switches),
-    (CounterMetricFamily, "state_checks", "Times a server was asked about a session.", lambda s: s.commons.inquiries),
-    (CounterMetricFamily, "waits", "Waits for a server connection that have ended.", lambda s: s.pool.waits),
-    (CounterMetricFamily, "wait_seconds", "Time spent in those waits.", lambda s: s.pool.wait_seconds),
-    (CounterMetricFamily, "timeouts", "Waits that reached pool_timeout.", lambda s: s.pool.timeouts),
-    (CounterMetricFamily, "server_connects", "Server connections opened.", lambda s: s.driver.opened),
-    (CounterMetricFamily, "server_connect_failures", "Failed tries to open one.", lambda s: s.driver.failed),
-]
+SAMPLES_AT_ONCE: Final = 200
+BUCKETS: Final = [*map(str, BOUNDS), "+Inf"]
 
 
-class Metrics(Collector):
-    def __init__(self, cluster: Cluster, reception: Reception) -> None:
-        self._cluster = cluster
-        self._reception = reception
-        self._loop = asyncio.get_running_loop()
-
-    def serve(self, address: Address) -> WSGIServer:
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        return start_http_server(address.port, address.host, registry)[0]
+class _Given(Collector):
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._metrics = metrics
 
     def collect(self) -> Iterable[Metric]:
-        # This runs in the HTTP server's thread. Only the event loop sees the counters at one instant.
-        return asyncio.run_coroutine_threadsafe(self._snapshot(), self._loop).result(SCRAPE_DEADLINE)
+        return self._metrics
 
-    async def _snapshot(self) -> list[Metric]:
-        return [*self._pools(), *self._servers()]
 
-    def _pools(self) -> Iterator[Metric]:
-        services = {(service.name, service.user): service for service in self._cluster.services.values()}
-        for family, name, text, read in PER_POOL:
-            metric = family(f"pgweir_{name}", text, labels=POOL_LABELS)
-            for labels, service in services.items():
-                metric.add_metric(labels, read(service))
-            yield metric
-        states = GaugeMetricFamily("pgweir_server_connections", "Server connections.", labels=[*POOL_LABELS, "state"])
-        closes = CounterMetricFamily(
-            "pgweir_server_closes", "Server connections closed.", labels=[*POOL_LABELS, "reason"]
-        )
-        pins = GaugeMetricFamily("pgweir_pinned_connections", "Pinned connections.", labels=[*POOL_LABELS, "reason"])
-        for labels, service in services.items():
-            pinned = Counter(session.pin for session in service.commons.pinning)
-            for pin in Pin:
-                pins.add_metric([*labels, pin.value], pinned[pin])
-            states.add_metric([*labels, "listener"], len(service.listener.driver.pool.slots))
-            counts = Counter(slot.state for slot in service.pool.slots)
-            for state in State:
-                if state is not State.GONE:
-                    states.add_metric([*labels, state.value], counts[state])
-            for reason in Reason:
-                closes.add_metric([*labels, reason.value], service.driver.closed[reason])
-        yield states
-        yield closes
-        yield pins
+async def scrape(instance: Instance) -> bytes:
+    pace = Pace()
+    parts = [generate_latest(_Given([*_of_instance(instance), *ProcessCollector(registry=None).collect()]))]
+    # A pool whose entry was removed gives way to a new one of the same name.
+    services = {(service.name, service.user): service for service in instance.cluster.in_use()}
+    for each in POOL_METRICS:
+        metric = Metric(f"pgweir_{each.name}", each.text, each.kind)
+        heading = generate_latest(_Given([metric]))
+        parts.append(heading)
+        for count, ((database, user), service) in enumerate(services.items(), 1):
+            labels, value = {"database": database, "user": user}, each.read(service)
+            for key, part in value.items() if isinstance(value, Mapping) else [("", value)]:
+                _add(metric, labels | {each.label: key} if each.label else labels, part)
+                if len(metric.samples) >= SAMPLES_AT_ONCE:
+                    parts.append(_take_samples(metric, heading))
+                    await pace.breathe()
+            if count == len(services):
+                parts.append(_take_samples(metric, heading))
+            await pace.breathe()
+    return b"".join(parts)
 
-    def _servers(self) -> Iterator[Metric]:
-        limits = GaugeMetricFamily("pgweir_max_server_connections", "The cap in force on a server.", labels=["server"])
-        for address, budget in self._cluster.budgets.items():
-            limits.add_metric([str(address)], budget.limit)
-        yield limits
-        yield CounterMetricFamily("pgweir_refused_logins", "Logins refused.", self._reception.refused_logins)
+
+def _take_samples(metric: Metric, heading: bytes) -> bytes:
+    lines = generate_latest(_Given([metric])).removeprefix(heading)
+    metric.samples.clear()
+    return lines
+
+
+def _add(metric: Metric, labels: dict[str, str], value: Value) -> None:
+    if not isinstance(value, Histogram):
+        metric.add_sample(f"{metric.name}_total" if metric.type == "counter" else metric.name, labels, value)
+        return
+    for bound, count in zip(BUCKETS, itertools.accumulate(value.counts), strict=True):
+        metric.add_sample(f"{metric.name}_bucket", labels | {"le": bound}, count)
+    metric.add_sample(f"{metric.name}_count", labels, value.count)
+    metric.add_sample(f"{metric.name}_sum", labels, value.seconds)
+
+
+def _of_instance(instance: Instance) -> Iterator[Metric]:
+    reception, reloader = instance.reception, instance.reloader
+    build = {"version": __version__, "compiled": str(COMPILED).lower(), "python": platform.python_version()}
+    for name, text, labels, value in [
+        ("build_info", "Always 1.", build, 1),
+        ("max_client_connections", "The limit in force.", {}, reception.capacity.most_clients),
+        ("pending_logins", "Connections that have yet to authenticate.", {}, len(reception.capacity.pending)),
+        ("draining", "1 from SIGTERM on.", {}, instance.shutdown.begun),
+        ("last_reload_successful", "0 if the latest reload changed nothing.", {}, reloader.last_succeeded),
+    ]:
+        gauge = GaugeMetricFamily(f"pgweir_{name}", text)
+        _add(gauge, labels, value)
+        yield gauge
+    limits = GaugeMetricFamily("pgweir_max_server_connections", "The cap in force on a server.", labels=["server"])
+    used = GaugeMetricFamily("pgweir_budget_used_connections", "Open or reserved under that cap.", labels=["server"])
+    for address, budget in instance.cluster.budgets.items():
+        limits.add_metric([str(address)], budget.limit)
+        used.add_metric([str(address)], budget.used + budget.reserved)
+    refusals = CounterMetricFamily("pgweir_refused_logins", "Logins refused.", labels=["reason"])
+    for reason in Refusal:
+        refusals.add_metric([reason.value], reception.refusals[reason])
+    reloads = CounterMetricFamily("pgweir_reloads", "Reloads of the configuration.", labels=["result"])
+    reloads.add_metric(["success"], reloader.successes)
+    reloads.add_metric(["failure"], reloader.failures)
+    lags = Metric("pgweir_event_loop_lag_seconds", "How late a timer fires.", "histogram")
+    _add(lags, {}, instance.lags)
+    yield from (limits, used, refusals, reloads, lags)

@@ -1,18 +1,19 @@
 """Matching logins against the rules of pg_hba.conf and the maps of pg_ident.conf."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pgweir.config.hba import Keyword, Name, Rule, UserMapping
 
 
-def candidates(rules: Iterable[Rule], unix: bool, tls: bool, database: bytes, user: bytes) -> Iterator[Rule]:
-    """In order, the rules that match in everything but the address, which may take a look-up."""
+def candidates(rules: Iterable[Rule], unix: bool, tls: bool, names: Sequence[bytes], user: bytes) -> Iterator[Rule]:
+    """In order, the rules that match one of a database's `names`. The address may take a look-up, and is left out."""
     kinds = ("local",) if unix else ("host", "hostnogssenc", "hostssl" if tls else "hostnossl")
     for rule in rules:
-        databases = (user if name is Keyword.SAME_USER else name for name in rule.databases)
-        if rule.kind in kinds and _any_matches(rule.users, user) and _any_matches(databases, database):
-            yield rule
+        if rule.kind in kinds and _any_matches(rule.users, user):
+            databases = [user if name is Keyword.SAME_USER else name for name in rule.databases]
+            if any(_any_matches(databases, name) for name in names):
+                yield rule
 
 
 def host_name_matches(pattern: str, host_name: str) -> bool:

@@ -15,13 +15,16 @@ class Throttle:
     """Clients often share an address, so one with a wrong password must not lock the others out."""
 
     def __init__(self, per_period: int) -> None:
-        self._cost = PERIOD / per_period if per_period else 0.0
+        self.allow(per_period)
         self._clear_at: OrderedDict[str, float] = OrderedDict()  # when all of its failures will be forgotten
         self._proven: OrderedDict[tuple[str, bytes], float] = OrderedDict()  # with the time of their last failure
 
+    def allow(self, per_period: int) -> None:
+        self._cost = PERIOD / per_period if per_period else 0.0
+
     def delay(self, address: str, user: bytes, now: float) -> float:
         """Seconds until this user may be given a verdict. Infinite: the login is refused."""
-        if self._clear_at.get(address, now) - now <= PERIOD - self._cost / 2:
+        if not self._cost or self._clear_at.get(address, now) - now <= PERIOD - self._cost / 2:
             return 0.0
         return max(self._proven.get((address, user), math.inf) + PAUSE - now, 0.0)
 

@@ -1,6 +1,10 @@
 """The pgweir command."""
 
+# ruff: noqa: PLC0415  # `serve` should not carry a driver or a renderer in memory
+
+import asyncio
 import io
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -11,14 +15,18 @@ import uvloop
 
 from pgweir import app
 from pgweir.access.files import Files
+from pgweir.admin.instance import VERSION
+from pgweir.admin.logs import configure_logging
+from pgweir.admin.terminal import harmless
 from pgweir.cli.summary import summary
-from pgweir.cli.terminal import harmless, start_logging
 from pgweir.config.document import ConfigError
 from pgweir.config.load import FLAGGED, flag_of, load, variable_of
 from pgweir.config.model import Config, PoolSettings
 from pgweir.config.url import redact
+from pgweir.config.values import LARGEST
 
 Command = Callable[..., None]
+COUNT = click.IntRange(1, LARGEST)
 
 
 def settings_options(command: Command) -> Command:
@@ -38,7 +46,7 @@ def settings_options(command: Command) -> Command:
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(app.version(), message="%(version)s")
+@click.version_option(VERSION, message="%(version)s")
 def pgweir() -> None:
     """A PostgreSQL connection pooler."""
 
@@ -52,9 +60,9 @@ def serve(**flags: Any) -> None:
     client's own. A flag beats its variable, which beats the file.
     """
     config, files = _load(flags)
-    start_logging(config.log_level)
+    configure_logging(config.log_level, config.log_format)
     try:
-        uvloop.run(app.serve(config, files))
+        uvloop.run(app.serve(config, files, lambda: _read(flags)))
     except app.StartError as error:
         _fail(f"pgweir: {error}")
 
@@ -68,12 +76,58 @@ def check(**flags: Any) -> None:
 
 
 @pgweir.command()
+@click.option("--processes", type=COUNT, help="Application processes that share one pgweir.")
+@click.option("--threads", type=COUNT, help="Threads in each process.")
+@click.option("--async-threads", type=click.IntRange(0, LARGEST), help="Further ones in each, that run queries.")
+@click.option("--instances", type=COUNT, default=1, help="Copies of this pgweir, such as sidecars.  [default: 1]")
+@click.option("--console", metavar="URL", help="A running pgweir, if it is not where these settings say.")
+@settings_options
+def doctor(console: str | None, instances: int, **flags: Any) -> None:
+    """Connect with the settings that `serve` would use, and report what works, what does not fit, and what to change.
+
+    If pgweir is running and the settings name a console user, the advice rests on its measured waits and peaks. The
+    exit status is 1 if there is a problem.
+    """
+    from pgweir.cli.doctor import examine
+    from pgweir.doctor.sizing import Application
+
+    processes, threads, async_threads = shape = [flags.pop(key) for key in ("processes", "threads", "async_threads")]
+    application = Application(processes or 1, threads or 1, async_threads or 0) if shape != [None] * 3 else None
+    settings = None if console and not _has_settings(flags) else _load(flags)
+    logging.disable()  # the report says it all
+    sys.exit(min(uvloop.run(examine(settings, console, application, instances)), 1))
+
+
+@pgweir.command()
+@click.argument("url", required=False)
+@click.option("--config", "-c", metavar="FILE", help="The running pgweir's settings.  [PGWEIR_CONFIG]")
+@click.option("--interval", type=click.FloatRange(0.1, 3600), default=1, show_default=True, help="Seconds.")
+@click.option("--once", is_flag=True, help="Print one reading, as it does when the output is not a terminal.")
+def top(url: str | None, config: str | None, interval: float, once: bool) -> None:
+    """Watch the pools, waiters, longest holders and pins of a running pgweir.
+
+    URL leads to pgweir, as one of its stats_users or admin_users. Without one, the address and the user are taken
+    from the settings and variables that `serve` would use.
+    """
+    from pgweir.cli.console_link import ConsoleError, link_from_settings, link_to_url
+    from pgweir.cli.top import watch
+
+    if not _has_settings({"url": url, "config": config}):
+        _fail("pgweir: give pgweir's URL, such as postgresql://admin@127.0.0.1:6432, or its --config FILE")
+    try:
+        link = link_to_url(url) if url else link_from_settings(*_load({"config": config, "listen": ()}))
+        asyncio.run(watch(link, interval, once))
+    except ConsoleError as error:
+        _fail(f"pgweir: {error}")
+
+
+@pgweir.command()
 @click.option("--processes", type=click.IntRange(1, 64), default=12, show_default=True, help="Application processes.")
 @click.option("--seconds", type=click.FloatRange(0.5, 600), default=5, show_default=True, help="Length of each run.")
 def demo(processes: int, seconds: float) -> None:
     """Run one workload on a throwaway PostgreSQL, directly and through pgweir, and compare the two."""
-    from pgweir.demo.postgres import PostgresError  # noqa: PLC0415  # `serve` should not carry a driver in memory
-    from pgweir.demo.show import show  # noqa: PLC0415
+    from pgweir.demo.postgres import PostgresError
+    from pgweir.demo.show import show
 
     try:
         show(processes, seconds)
@@ -93,9 +147,17 @@ def main() -> None:
         sys.exit(130)
 
 
+def _has_settings(flags: dict[str, Any]) -> bool:
+    return any(flags[key] or os.environ.get(variable_of(key)) for key in ("url", "config"))
+
+
+def _read(flags: dict[str, Any]) -> Config:
+    return load({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
+
+
 def _load(flags: dict[str, Any]) -> tuple[Config, Files]:
     try:
-        config = load({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
+        config = _read(flags)
         return config, Files(config)
     except ConfigError as error:
         _fail(*map(str, error.mistakes))

@@ -25,6 +25,5 @@ def summary(config: Config) -> Iterator[str]:
 
 def _settings(section: Section, keys: Iterable[str], indent: str) -> Iterator[str]:
     for key in keys:
-        if (value := getattr(section, key)) is not None:
-            shown = str(value).removesuffix(".0") if isinstance(value, float) else value
-            yield f"{indent}{key}: {shown if type(section).model_fields[key].repr else '(set)'}"
+        if shown := section.shown(key):
+            yield f"{indent}{key}: {shown}"

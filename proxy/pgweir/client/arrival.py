@@ -4,6 +4,7 @@ import asyncio
 import socket
 from typing import Final
 
+from pgweir.client.refusal import Refusal
 from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
 from pgweir.net.tls import ALPN, HANDSHAKE, Identity
@@ -26,6 +27,11 @@ class Arrival:
         self.binding = b""  # what SCRAM can bind this connection to
         self.accepted = b""  # the end of its authentication, which shares the next write
         self.remark = ""  # for the log alone
+        self.reason: Refusal | None = None  # if it is refused, and the error's code would suggest another
+
+    def refusal(self, reason: Refusal, error: PgError) -> PgError:
+        self.reason = reason
+        return error.anew()
 
     async def read_opening(self, identity: Watched[Identity] | None) -> StartupMessage | bytes:
         """What it asks for: a session, or to cancel the one with this key."""

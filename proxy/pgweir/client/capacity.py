@@ -21,44 +21,48 @@ Seat = tuple[bytes, bytes]  # a user and a database
 
 class Capacity:
     def __init__(self, config: Config) -> None:
+        self.pending: OrderedDict[Arrival, None] = OrderedDict()
+        self.clients = 0
+        self.of_user: Counter[bytes] = Counter()
+        self.of_database: Counter[bytes] = Counter()
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
         files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + KEPT_FILES)
         self._config = config
         self._sockets = files - min(files // 4, KEPT_FILES)
-        self._most_clients = min(
-            config.max_client_connections, self._sockets - min(self._sockets // 4, KEPT_FOR_LOGINS)
-        )
-        self._cause = f"max_client_connections is {self._most_clients}"
-        if self._most_clients < config.max_client_connections:
-            self._cause = f"the limit of {files} open files leaves room for {self._most_clients}"
+        self.most_clients = min(config.max_client_connections, self._sockets - min(self._sockets // 4, KEPT_FOR_LOGINS))
+        self._cause = f"max_client_connections is {self.most_clients}"
+        if self.most_clients < config.max_client_connections:
+            self._cause = f"the limit of {files} open files leaves room for {self.most_clients}"
             log.warning("%s clients, not for max_client_connections. Raise it (ulimit -Hn)", self._cause)
         own = {name: user for name, user in config.users.items() if "max_user_clients" in user.model_fields_set}
         self._user_limits = {as_name(name): user.max_user_clients for name, user in own.items()}
-        self._pending: OrderedDict[Arrival, None] = OrderedDict()
-        self._clients = 0
-        self._of_user: Counter[bytes] = Counter()
-        self._of_database: Counter[bytes] = Counter()
+
+    def most_for(self, user: bytes) -> int:
+        return self._user_limits.get(user, self._config.max_user_clients)
 
     def begin_login(self, arrival: Arrival) -> None:
         """The oldest makes way. Refusing the newest would let peers that only stall keep everyone out."""
-        if self._pending and len(self._pending) >= min(self._config.max_pending_logins, self._sockets - self._clients):
-            oldest, _ = self._pending.popitem(last=False)
+        while self.pending and len(self.pending) >= min(self._config.max_pending_logins, self._sockets - self.clients):
+            oldest, _ = self.pending.popitem(last=False)
             oldest.crowded_out = True
             if not oldest.deadline.expired():
                 oldest.deadline.reschedule(0)
-        self._pending[arrival] = None
+        self.pending[arrival] = None
 
     def end_login(self, arrival: Arrival) -> None:
-        self._pending.pop(arrival, None)
+        self.pending.pop(arrival, None)
 
     def check_total(self) -> None:
-        if self._clients >= self._most_clients:
+        if self.clients >= self.most_clients:
             raise own_error(TOO_MANY_CONNECTIONS, f"sorry, too many clients already ({self._cause})")
 
     def seat(self, user: bytes, database: bytes, most_for_database: int) -> Seat:
         self.check_total()
-        if 0 < (most := self._user_limits.get(user, self._config.max_user_clients)) <= self._of_user[user]:
+        if 0 < (most := self.most_for(user)) <= self.of_user[user]:
             raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, most))
-        if 0 < most_for_database <= self._of_database[database]:
+        if 0 < most_for_database <= self.of_database[database]:
             raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, most_for_database))
         self._count(user, database, 1)
         return user, database
@@ -67,8 +71,8 @@ class Capacity:
         self._count(*seat, -1)
 
     def _count(self, user: bytes, database: bytes, change: int) -> None:
-        self._clients += change
-        for counts, name in ((self._of_user, user), (self._of_database, database)):
+        self.clients += change
+        for counts, name in ((self.of_user, user), (self.of_database, database)):
             counts[name] += change
             if not counts[name]:
                 del counts[name]

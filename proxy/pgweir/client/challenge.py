@@ -16,6 +16,7 @@ from pgweir.auth.decoy import salt_for, scram_decoy
 from pgweir.auth.md5 import md5_answer, md5_secret
 from pgweir.auth.throttle import Throttle
 from pgweir.client.arrival import Arrival
+from pgweir.client.refusal import Refusal
 from pgweir.config.model import PASSWORDLESS
 from pgweir.config.secrets import MAX_PASSWORD, Md5Secret, Password, ScramSecret, Secret
 from pgweir.server.credentials import FOR_CLIENTS, Credential
@@ -43,7 +44,8 @@ async def derive_ahead(passwords: Iterable[tuple[bytes, Password]]) -> None:
 
 
 class Challenge:
-    def __init__(self, arrival: Arrival, request: StartupMessage, throttle: Throttle) -> None:
+    def __init__(self, arrival: Arrival, request: StartupMessage, throttle: Throttle, console: bool) -> None:
+        self._console = console
         self._arrival = arrival
         self._request = request
         self._user = request.user
@@ -58,7 +60,7 @@ class Challenge:
     def check_standing(self) -> float:
         delay = self._throttle.delay(self._arrival.peer.origin, self._user, time.monotonic())
         if delay == math.inf:
-            raise BARRED.anew()
+            raise self._arrival.refusal(Refusal.TOO_MANY_FAILURES, BARRED)
         return delay
 
     async def run(self, realm: Realm, method: str) -> Proof:
@@ -145,12 +147,15 @@ class Challenge:
             raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
         if self._arrival.stream.tls is None and not self._arrival.peer.is_local:
             raise IN_THE_CLEAR.anew()
+        # The console is needed most when the server is away.
+        if self._console and (listed := await realm.listed_secret(self._user)) is not None:
+            return Proof(await self._verify(realm, listed, "password"), listed.as_of, None)
         password = await self._ask_for_password()
         if realm.url_user not in (b"", self._user):
             self._arrival.remark = "the URL names another user"
             raise self._wrong_password()
         try:
-            database = realm.target or self._request.database
+            database = realm.target or (b"postgres" if self._console else self._request.database)
             acceptance = await passthrough.judge(database, self._user, password, self.check_wanted)
         except PgError as error:
             raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None

@@ -9,6 +9,7 @@ from typing import Final, cast
 
 from pgweir.client.custody import Custody, Ward
 from pgweir.client.stopwatch import Stopwatch
+from pgweir.client.visit import Visit, doing
 from pgweir.cluster.admission import INTERRUPTED, Admitted
 from pgweir.cluster.service import Service
 from pgweir.net.link import Link, Receiver
@@ -18,7 +19,7 @@ from pgweir.server.errand import Errand
 from pgweir.session.replies import NOTHING
 from pgweir.session.requests import Host, Refused, RequestScanner
 from pgweir.session.state import Backend, Session
-from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION, READY_AND_IDLE
+from pgweir.wire.backend import IDLE, READY_AND_IDLE
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
 from pgweir.wire.frontend import TERMINATE_MESSAGE
 
@@ -32,17 +33,19 @@ CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user requ
 
 
 class Client(Host, Receiver, Borrower, Ward):
-    def __init__(self, link: Link, service: Service, admitted: Admitted, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, link: Link, visit: Visit, service: Service, admitted: Admitted, on_end: Callable[[], None]
+    ) -> None:
         super().__init__(admitted.flavor, admitted.settings)
         self._link = link
+        self.visit = visit
         self.service = service
         self._pool = service.pool
         self._on_end = on_end
-        self._session = Session(service.commons, admitted.settings, admitted.reported)
-        self._requests = RequestScanner(self._session, self)
-        self._server: ServerConnection | None = None
-        self._session_mode = service.settings.pool_mode == "session"
-        self._custody: Custody | None = None  # made when first needed
+        self.session = Session(service.commons, admitted.settings, admitted.reported)
+        self._requests = RequestScanner(self.session, self)
+        self.server: ServerConnection | None = None
+        self.custody: Custody | None = None  # made when first needed
         self._watched = service.commons.strict or admitted.settings.makes_temporary
         self._answers: list[bytes] = []
         self._needs_server = False
@@ -52,18 +55,19 @@ class Client(Host, Receiver, Borrower, Ward):
         self._unread = 0
         self._ended = False
         self._stopwatch: Stopwatch | None = None
-        if service.commons.time_limits.any_set:
-            self._stopwatch = Stopwatch(service.commons.time_limits, self._expire)
+        self._last_call: PgError | None = None  # it is ended with this once it is between transactions
+        self.apply_time_limits()
 
     # The client's socket
 
     def received(self, data: bytes) -> None:
         if self._ended:
             return
-        if self._session.owed_ready:
+        if self.session.owed_ready:
             self.send_ready()
+        self.session.tally.received += len(data)
         requests = self._requests
-        server = self._server
+        server = self.server
         requests.held_up = (self.waiting or not self._link.writable) if server is None else server.errand is not None
         try:
             output = requests.scan(data)
@@ -74,11 +78,12 @@ class Client(Host, Receiver, Borrower, Ward):
             return
         if self._answers:
             self._send_answers()
-        server = self._server
+        server = self.server
         if server is not None:
             if server.replies.probe_due and not requests.half_sent:
                 output += requests.take_probe(server.backend)
             if output:
+                self.session.meter.sending()
                 server.link.write(output)
         if requests.terminated or (self._leaving and not requests.stalled):
             self._end(b"", False)
@@ -94,7 +99,7 @@ class Client(Host, Receiver, Borrower, Ward):
             self._observe(self._stopwatch, len(data) > 0 and not requests.mid_message)
 
     def writable_changed(self) -> None:
-        server = self._server
+        server = self.server
         if server is not None and server.errand is None:
             server.link.set_reading(self._link.writable)
         if self._link.writable and self._requests.stalled:
@@ -112,7 +117,7 @@ class Client(Host, Receiver, Borrower, Ward):
     # The server
 
     def replied(self, data: bytes) -> None:
-        server = self._server
+        server = self.server
         if server is None:
             return
         if self._leaving:
@@ -121,7 +126,7 @@ class Client(Host, Receiver, Borrower, Ward):
                 self._end(b"", False)
                 return
         elif data:
-            self._link.write(data)
+            self._write(data)
         replies = server.replies
         if (replies.quiet or replies.probe_due) and not server.scanner.fatal:
             self._settle(server)
@@ -131,7 +136,7 @@ class Client(Host, Receiver, Borrower, Ward):
             self._observe(self._stopwatch, False)
 
     def overheard(self, data: bytes) -> None:
-        self._link.write(data)
+        self._write(data)
 
     def server_writable_changed(self) -> None:
         self._pace()
@@ -145,17 +150,7 @@ class Client(Host, Receiver, Borrower, Ward):
             self._try_another(last_words)
 
     def describe(self) -> tuple[bytes, str]:
-        name = self._session.reported.get(b"application_name", b"")
-        replies = cast(ServerConnection, self._server).replies
-        if replies.kind != NOTHING:
-            return name, "active"
-        if replies.status == IN_FAILED_TRANSACTION:
-            return name, "idle in failed transaction"
-        if replies.status != IDLE or not replies.at_rest:
-            return name, "idle in transaction"
-        if (pin := self._session.pin) is not None:
-            return name, f"pinned by {pin.value}"
-        return name, "idle in session mode" if self._session_mode else "idle"
+        return self.session.application, doing(self.session, cast(ServerConnection, self.server).replies)
 
     # The pool
 
@@ -164,7 +159,7 @@ class Client(Host, Receiver, Borrower, Ward):
         self.received(b"")
 
     def refused(self, error: Exception) -> None:
-        self._link.write(cast(PgError, error).response())
+        self._write(cast(PgError, error).response())
         self._requests.refused = Refused.STARTING
         self.received(b"")
 
@@ -182,8 +177,10 @@ class Client(Host, Receiver, Borrower, Ward):
         return self._pool.exhausted
 
     def should_yield(self) -> bool:
-        server = self._server
-        movable = not self._session_mode and self._session.pin is None
+        server = self.server
+        if self._last_call is not None:
+            return True
+        movable = not self.session.session_mode and self.session.pin is None
         return server is not None and movable and self._pool.wants_back(server.slot)
 
     def answer(self, replies: bytes) -> None:
@@ -192,33 +189,33 @@ class Client(Host, Receiver, Borrower, Ward):
     # Custody
 
     def resume(self) -> None:
-        server = self._server
+        server = self.server
         if server is None or server.errand is not None or self._requests.backend is None:
             return
         self._hear_replies(server)
         if self._answers:
             self._send_answers()
         self._settle(server)
-        if self._cancel_due and (self._server is None or server.errand is None):
+        if self._cancel_due and (self.server is None or server.errand is None):
             self._cancel_due = False
             self.refused(CANCELED)
         elif self._requests.stalled:
             self.received(b"")
 
     def deliver(self) -> None:
-        session, server = self._session, self._server
+        session, server = self.session, self.server
         channels = session.channels
         if channels is None or not channels.waiting or not self._link.writable:
             return
         if session.doubts is not None and session.doubts.listens and not self._keeper().stuck:
             return
         if server is None or (server.at_rest and server.replies.status == IDLE):
-            self._link.write(channels.take(session.reported))
+            self._write(channels.take(session.reported))
 
     def send_ready(self) -> None:
-        if self._session.owed_ready:
-            self._session.owed_ready = False
-            self._link.write(READY_AND_IDLE)
+        if self.session.owed_ready:
+            self.session.owed_ready = False
+            self._write(READY_AND_IDLE)
 
     def surrender(self) -> None:
         self._detach()
@@ -227,7 +224,7 @@ class Client(Host, Receiver, Borrower, Ward):
 
     def cancel(self) -> asyncio.Task[None] | None:
         """Returns the task that carries the cancel to a server, if it has to go to one."""
-        server = self._server
+        server = self.server
         if self.waiting:
             self._pool.withdraw(self)
             self.refused(CANCELED)
@@ -240,24 +237,48 @@ class Client(Host, Receiver, Borrower, Ward):
     def dismiss(self, error: PgError) -> None:
         self._end(error.fatal(), False)
 
+    def dismiss_when_idle(self, error: PgError) -> None:
+        """Call it until the client has gone, since not every way of becoming idle is watched."""
+        self._last_call = error
+        if self.between_transactions and not self.waiting and not self._link.has_unsent():
+            self.send_ready()
+            self.dismiss(error)
+
+    @property
+    def between_transactions(self) -> bool:
+        server = self.server
+        return server is None or (server.replies.status == IDLE and server.at_rest and not self._requests.half_sent)
+
+    def apply_time_limits(self) -> None:
+        """If they have changed, whatever it is doing counts from now."""
+        limits = self.session.commons.time_limits
+        if self._stopwatch is not None:
+            if self._stopwatch.limits is limits:
+                return
+            self._stopwatch.stop()
+        self._stopwatch = Stopwatch(limits, self._expire) if limits.any_set else None
+        if self._stopwatch is not None:
+            self._observe(self._stopwatch, False)
+
     def _attach(self, slot: Slot) -> None:
+        self.session.meter.held_since = slot.since
         server = cast(ServerConnection, slot.connection)
-        self._server = server
+        self.server = server
         server.borrower = self
-        if server.backend.settings is self._session.settings:
+        if server.backend.settings is self.session.settings:
             self._begin(server)
         else:
-            self._session.commons.switches += 1
-            server.switch(self._session.settings, self._switched)
+            self.session.tally.switches += 1
+            server.switch(self.session.settings, self._switched)
 
     def _begin(self, server: ServerConnection) -> None:
         self._requests.attach(server.backend)
         self._switch_failures = 0
-        server.backend.ear = self._session.channels
+        server.backend.ear = self.session.channels
         self._hear_replies(server)
 
     def _hear_replies(self, server: ServerConnection) -> None:
-        session = self._session
+        session = self.session
         server.scanner.session = session
         if server.backend.reported is not session.reported:
             self._answers.append(session.catch_up(server.backend.reported))
@@ -266,7 +287,7 @@ class Client(Host, Receiver, Borrower, Ward):
             server.link.set_reading(False)
 
     def _switched(self, errand: Errand) -> None:
-        server = cast(ServerConnection, self._server)
+        server = cast(ServerConnection, self.server)
         failure = errand.failure
         if failure is None and not self._cancel_due:
             self._begin(server)
@@ -301,21 +322,25 @@ class Client(Host, Receiver, Borrower, Ward):
     def _settle(self, server: ServerConnection) -> None:
         if server.replies.status != IDLE or not server.at_rest or self._requests.half_sent:
             return
-        session = self._session
+        if self._last_call is not None:
+            self.dismiss_when_idle(self._last_call)
+            if self._ended:
+                return
+        session = self.session
         if session.reported is not session.accounted:
             session.account_for_reported()
-        if self._session_mode:
+        if self.session.session_mode:
             session.doubts = None
         elif session.unkept:
             self.send_ready()
-        elif self._custody is None and session.doubts is None and not self._watched:
+        elif self.custody is None and session.doubts is None and not self._watched:
             self._detach()
             server.release()
         else:
             self._settle_in_custody(server)
 
     def _settle_in_custody(self, server: ServerConnection) -> None:
-        session = self._session
+        session = self.session
         if self._keeper().frees(server):
             server.backend.spoilt = server.backend.spoilt or session.lasting
             session.lasting = False
@@ -323,37 +348,42 @@ class Client(Host, Receiver, Borrower, Ward):
             self._detach()
             server.release()
         self.deliver()
-        if self._server is None or (server.errand is None and not self._keeper().awaits_listener):
+        if self.server is None or (server.errand is None and not self._keeper().awaits_listener):
             self.send_ready()
 
     def _keeper(self) -> Custody:
-        if self._custody is None:
-            self._custody = Custody(self._session, self.service.listener, self)
-        return self._custody
+        if self.custody is None:
+            self.custody = Custody(self.session, self.service.listener, self)
+        return self.custody
 
     def _detach(self) -> None:
-        self._server = None
+        self.session.meter.book_hold(self.session.application)
+        self.server = None
         self._requests.detach()
         self._pace()
 
     def _pace(self) -> None:
-        server = self._server
+        server = self.server
         backed_up = self._requests.stalled and self._requests.backlog > MAX_BACKLOG
         self._link.set_reading(not backed_up and (server is None or server.link.writable))
 
+    def _write(self, data: bytes) -> None:
+        self.session.tally.sent += len(data)
+        self._link.write(data)
+
     def _send_answers(self) -> None:
-        self._link.write(b"".join(self._answers))
+        self._write(b"".join(self._answers))
         self._answers.clear()
 
     def _observe(self, stopwatch: Stopwatch, spoke: bool) -> None:
-        server = self._server
+        server = self.server
         held = server is not None and server.errand is not None and self._requests.stalled
         stopwatch.observe(server, self.waiting or held, spoke)
 
     def _expire(self, error: PgError, running: bool) -> None:
         log.info("database %s: ended a client's connection: %s", self.service.name, error)
-        if running and self._server is not None:
-            self._server.overdue = True
+        if running and self.server is not None:
+            self.server.overdue = True
         self.dismiss(error)
 
     def _reject(self, error: PgError) -> None:
@@ -366,20 +396,20 @@ class Client(Host, Receiver, Borrower, Ward):
         self._ended = True
         if self._stopwatch is not None:
             self._stopwatch.stop()
-        server = self._server
+        server = self.server
         if last_words and (server is None or not server.scanner.half_sent):
             self._answers.append(last_words)
             self._send_answers()
         self._link.close()
         self._pool.withdraw(self)
         self._on_end()
-        session = self._session
+        session = self.session
         session.commons.pinning.discard(session)
         # These can be large, and the client's objects refer to each other, so they wait for the garbage collector.
         session.statements.clear()
         session.unnamed = None
         self._requests.drop_backlog()
-        left_state = self._keeper().end() or self._session_mode
+        left_state = self._keeper().end() or self.session.session_mode
         if server is not None:
             self._detach()
             if session.doubts is not None or session.reported is not session.accounted:

@@ -17,6 +17,7 @@ from pgweir.session.notes import QuietlyDescribed
 from pgweir.session.replies import HIDDEN
 from pgweir.session.state import Pin, Session
 from pgweir.session.statements import fresh_name
+from pgweir.session.tally import now
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
 
@@ -60,6 +61,8 @@ class Custody(Subscriber):
         self._joined: set[bytes] = set()  # the channels that the shared listener knows this client by
         self._listening = False  # the connection listens to something
         self._misapplied = False
+        self._counted: Pin | None = None
+        self.pinned_at = 0.0
         self.stuck = False  # an errand failed, so none is tried until after the next transaction
         self._retry: asyncio.TimerHandle | None = None
 
@@ -69,7 +72,7 @@ class Custody(Subscriber):
         if session.worked:
             session.worked = False
             self.stuck = False
-            if session.commons.strict:
+            if session.strict:
                 session.doubt().suspect_everything()
             elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNSEEN_STATE):
                 session.doubt().holds = True
@@ -77,6 +80,11 @@ class Custody(Subscriber):
             return False
         if self._listening and self._stop_listening(server):
             return False
+        if session.pin is not self._counted:
+            self._counted = session.pin
+            self.pinned_at = now()
+            if session.pin is not None:
+                session.tally.pins[session.pin.value] += 1
         if session.pin is None:
             self._misapplied = False
             session.commons.pinning.discard(session)
@@ -96,7 +104,7 @@ class Custody(Subscriber):
             self._listener.forget(self, self._joined, session.channels.fence)
         doubts = session.doubts
         doubtful = doubts is not None and (doubts.holds or doubts.listens or b"search_path" in doubts.names)
-        watched = session.commons.strict or session.settings.makes_temporary
+        watched = session.strict or session.settings.makes_temporary
         return doubtful or watched or self._listening or session.pin is not None or session.unseen
 
     @property
@@ -146,7 +154,7 @@ class Custody(Subscriber):
         if not inquiry.sql and not described:
             conclude([])
             return session.doubts is not None and not session.unseen and self._inquire(server)
-        session.commons.inquiries += 1
+        session.tally.inquiries += 1
         server.run(inquiry.sql, answered)
         return True
 
@@ -201,7 +209,7 @@ class Custody(Subscriber):
                 channels.shared |= moving
                 channels.own = set()
                 self._listening = False
-                self._session.pin = None
+                self._session.pin = self._counted = None
                 self._session.commons.pinning.discard(self._session)
                 self._ward.surrender()
                 return True

@@ -1,13 +1,11 @@
 """From an accepted socket to a client of the relay."""
 
-import asyncio
 import contextlib
 import logging
-import secrets
 import socket
-import time
-from collections.abc import Iterable
-from typing import Final
+from collections import Counter
+from dataclasses import replace
+from typing import Final, Protocol
 
 from pgweir.access.files import Files
 from pgweir.access.realm import Proof, Realm
@@ -17,42 +15,54 @@ from pgweir.client.capacity import Capacity, Seat
 from pgweir.client.challenge import Challenge
 from pgweir.client.connection import Client
 from pgweir.client.policy import Policy
+from pgweir.client.refusal import Refusal, usual_reason
+from pgweir.client.roster import Roster, cancel_key, dismiss
+from pgweir.client.visit import Visit
 from pgweir.cluster.admission import Admitted
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
-from pgweir.config.model import Config
+from pgweir.config.model import CONSOLE_NAMES, Config
 from pgweir.net.peer import Peer
 from pgweir.net.tls_errors import TlsError
 from pgweir.pool.slot import Reason
 from pgweir.wire import backend as be
 from pgweir.wire import errors
 from pgweir.wire.errors import PgError, as_pg_error, own_error
-from pgweir.wire.framing import int32, message
 from pgweir.wire.startup import StartupMessage
 
 log: Final = logging.getLogger("pgweir")
 
-LOGGED_REFUSALS: Final = 100  # in each period; the metric counts them all
-LOG_PERIOD: Final = 10.0
-SHUTTING_DOWN: Final = own_error(errors.ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down")
+NOT_ACCEPTING: Final = own_error(errors.CANNOT_CONNECT_NOW, "the database system is shutting down")
+DISABLED: Final = own_error(errors.WRONG_STATE, "this database is disabled, and does not accept connections")
 ROLE_REPLACED: Final = own_error(errors.INVALID_AUTHORIZATION, "this user's name now belongs to another role")
+RELOADED: Final = own_error(errors.CANNOT_CONNECT_NOW, "this database was reconfigured during the login", "Try again.")
 CROWDED_OUT: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
 TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due to login_timeout")
 
 
+class Console(Protocol):
+    async def attend(self, arrival: Arrival, request: StartupMessage) -> None:
+        """Serve a client that has authenticated, until it leaves. Raises PgError to refuse it."""
+
+    def cancel(self, key: bytes) -> None: ...
+
+
 class Reception:
+    console: Console
+
     def __init__(self, config: Config, files: Files, cluster: Cluster) -> None:
-        self.refused_logins = 0
+        self.refusals: Counter[Refusal] = Counter()
+        self.roster = Roster()
+        self.capacity = Capacity(config)
+        self.accepting = True  # cancels and the console are served regardless
         self._cluster = cluster
-        self._identity = files.identity
-        self._login_timeout = config.login_timeout
-        self._policy = Policy(files, config.client_tls == "required")
-        self._capacity = Capacity(config)
         self._throttle = Throttle(config.max_failed_logins)
-        self._clients: dict[bytes, Client] = {}  # by cancel key
-        self._open = True
-        self._log_period_ends = 0.0
-        self._logged = 0
+        self._take_rules(config, files)
+
+    def configure(self, config: Config, files: Files) -> None:
+        self.capacity.configure(config)
+        self._throttle.allow(config.max_failed_logins)
+        self._take_rules(config, files)
 
     async def serve(self, sock: socket.socket, peer: Peer) -> None:
         arrival = Arrival(sock, peer, self._login_timeout)
@@ -61,6 +71,7 @@ class Reception:
         except TimeoutError:
             self._refuse(arrival, CROWDED_OUT if arrival.crowded_out else TOO_SLOW)
         except TlsError as error:
+            arrival.reason = Refusal.TLS
             self._refuse(arrival, own_error(errors.PROTOCOL_VIOLATION, f"TLS failed: {error}"))
         except OSError:  # it hung up, as a port check does
             arrival.stream.link.close()
@@ -69,50 +80,73 @@ class Reception:
         except Exception as error:
             self._refuse(arrival, as_pg_error(error))
 
-    def dismiss_all(self) -> None:
-        self._open = False
-        self._dismiss(self._clients.values(), SHUTTING_DOWN)
+    def _take_rules(self, config: Config, files: Files) -> None:
+        self._identity = files.identity
+        self._login_timeout = config.login_timeout
+        self._policy = Policy(files, config.client_tls == "required")
+        self._console_names = [name for name in CONSOLE_NAMES if name.decode() not in config.databases]
 
     async def _serve(self, arrival: Arrival) -> None:
+        realm = None
         async with arrival.deadline:
-            self._capacity.begin_login(arrival)
+            self.capacity.begin_login(arrival)
             try:
                 request = await arrival.read_opening(self._identity)
-                if not isinstance(request, bytes):
+                if isinstance(request, StartupMessage) and request.database in self._console_names:
+                    await self._authenticate_for_console(arrival, request)
+                elif isinstance(request, StartupMessage):
                     realm, proof = await self._authenticate(arrival, request)
             finally:
-                self._capacity.end_login(arrival)
+                self.capacity.end_login(arrival)
         if isinstance(request, bytes):
-            await self._cancel(request)
+            self.console.cancel(request)
+            await self.roster.cancel(request)
             arrival.stream.link.close()
+        elif realm is None:
+            await self.console.attend(arrival, request)
         else:
             await self._admit(arrival, request, realm, proof)
 
+    async def _authenticate_for_console(self, arrival: Arrival, request: StartupMessage) -> None:
+        challenge = Challenge(arrival, request, self._throttle, True)
+        challenge.check_standing()
+        rule = await self._policy.rule_for(arrival, request, self._console_names)
+        await challenge.run(self._cluster.stand_in(request.user), rule.method)
+
     async def _authenticate(self, arrival: Arrival, request: StartupMessage) -> tuple[Realm, Proof]:
-        self._capacity.check_total()
-        challenge = Challenge(arrival, request, self._throttle)
+        if not self.accepting:
+            raise arrival.refusal(Refusal.SHUTTING_DOWN, NOT_ACCEPTING)
+        self.capacity.check_total()
+        challenge = Challenge(arrival, request, self._throttle, False)
         challenge.check_standing()
         realm = self._cluster.realm_of(request.database)
-        rule = await self._policy.rule_for(arrival, request)
+        if realm is not None and realm.asks_server:
+            await self._cluster.switches.until_resumed(realm.pool_name(request.database))
+        rule = await self._policy.rule_for(arrival, request, [request.database])
+        realm = self._cluster.realm_of(request.database)
         proof = await challenge.run(realm or self._cluster.stand_in(request.user), rule.method)
-        if realm is None:
+        latest = self._cluster.realm_of(request.database)
+        if realm is None or latest is None:
             raise PgError(errors.NO_SUCH_DATABASE, b'database "%b" does not exist' % request.database)
-        return realm, proof
+        if latest.name != realm.name or latest.settings.server_user != realm.settings.server_user:
+            raise arrival.refusal(Refusal.NOT_ALLOWED, RELOADED)
+        return latest, proof if latest.server == realm.server else replace(proof, role=None)
 
     async def _admit(self, arrival: Arrival, request: StartupMessage, realm: Realm, proof: Proof) -> None:
+        database = realm.pool_name(request.database)
+        if database in self._cluster.switches.disabled:
+            raise arrival.refusal(Refusal.DISABLED, DISABLED)
         with contextlib.ExitStack() as undo:
-            database = realm.pool_name(request.database)
-            seat = self._capacity.seat(request.user, database, realm.settings.max_database_clients)
-            undo.callback(self._capacity.unseat, seat)
+            seat = self.capacity.seat(request.user, database, realm.settings.max_database_clients)
+            undo.callback(self.capacity.unseat, seat)
             service = self._cluster.hold(realm, database, request.user)
             undo.callback(self._cluster.let_go, service)
             if realm.settings.server_user == "client":
                 self._learn(service, proof)
+            arrival.reason = Refusal.SERVER
             admitted = await service.admission.admit(service.pool, request.parameters)
-            if not self._open:
-                raise SHUTTING_DOWN.anew()
             undo.pop_all()
-        self._welcome(arrival, seat, service, admitted)
+        self._welcome(arrival, request, seat, service, admitted)
 
     def _learn(self, service: Service, proof: Proof) -> None:
         """A pool goes by a name, so it must not carry clients or connections over from one role to the next."""
@@ -123,51 +157,27 @@ class Reception:
         if other_role:
             service.pool.retire_all(Reason.ROLE_REPLACED)
             service.admission.forget()
-            self._dismiss([client for client in self._clients.values() if client.service is service], ROLE_REPLACED)
+            dismiss([client for client in self.roster.everyone() if client.service is service], ROLE_REPLACED)
 
-    def _dismiss(self, clients: Iterable[Client], error: PgError) -> None:
-        # Waiters go first, or they would be handed the connections of the others.
-        for client in sorted(clients, key=lambda client: not client.waiting):
-            client.dismiss(error)
-
-    def _welcome(self, arrival: Arrival, seat: Seat, service: Service, admitted: Admitted) -> None:
-        key = _cancel_key()
-        while key in self._clients:
-            key = _cancel_key()
+    def _welcome(
+        self, arrival: Arrival, request: StartupMessage, seat: Seat, service: Service, admitted: Admitted
+    ) -> None:
+        clients, stream = self.roster.by_key, arrival.stream
+        key = cancel_key(clients)
 
         def ended() -> None:
-            del self._clients[key]
+            del clients[key]
             service.clients -= 1
-            self._capacity.unseat(seat)
+            self.capacity.unseat(seat)
             self._cluster.let_go(service)
 
-        stream = arrival.stream
-        self._clients[key] = Client(stream.link, service, admitted, ended)
+        clients[key] = Client(stream.link, Visit(request.user, request.database, stream.line), service, admitted, ended)
         service.clients += 1
-        statuses = b"".join(be.parameter_status(name, value) for name, value in admitted.reported.items())
-        stream.link.write(arrival.accepted + statuses + message(be.BACKEND_KEY_DATA, key) + be.READY_AND_IDLE)
-        stream.hand_over(self._clients[key])
-
-    async def _cancel(self, key: bytes) -> None:
-        """The sender takes the close of its socket to mean that the cancel has landed."""
-        client = self._clients.get(key)
-        carrying = client.cancel() if client is not None else None
-        if carrying is not None:
-            await asyncio.shield(carrying)
+        stream.link.write(arrival.accepted + be.greeting(admitted.reported, key))
+        stream.hand_over(clients[key])
 
     def _refuse(self, arrival: Arrival, error: PgError) -> None:
-        self.refused_logins += 1
-        if (now := time.monotonic()) >= self._log_period_ends:
-            self._log_period_ends, self._logged = now + LOG_PERIOD, 0
-        self._logged += 1
-        if self._logged <= LOGGED_REFUSALS:
-            log.warning("refused a login from %s: %s%s", arrival.peer, error, arrival.remark and f": {arrival.remark}")
-        if self._logged == LOGGED_REFUSALS:
-            log.warning("more refused logins are not logged for %.0f s", self._log_period_ends - now)
+        self.refusals[arrival.reason or usual_reason(error)] += 1
+        log.warning("refused a login from %s: %s%s", arrival.peer, error, arrival.remark and f": {arrival.remark}")
         arrival.stream.link.write(arrival.accepted + error.fatal())
         arrival.stream.link.close()
-
-
-def _cancel_key() -> bytes:
-    """Clients read the first half as a process id, so it is positive."""
-    return int32(1 + secrets.randbelow(0x7FFFFFFF)) + secrets.token_bytes(4)

@@ -1,5 +1,6 @@
 """Which rule a login falls under, and the checks that need no password."""
 
+from collections.abc import Sequence
 from typing import Final
 
 from pgweir.access.files import Files
@@ -20,12 +21,12 @@ class Policy:
         self._mappings = files.mappings
         self._tls_required = tls_required
 
-    async def rule_for(self, arrival: Arrival, request: StartupMessage) -> Rule:
+    async def rule_for(self, arrival: Arrival, request: StartupMessage, names: Sequence[bytes]) -> Rule:
         """Raises unless the client may go on to the rule's method. Certificates and peers are checked here."""
         peer, tls, user = arrival.peer, arrival.stream.tls is not None, request.user
         if self._tls_required and not tls and peer.address is not None:
             raise TLS_REQUIRED.anew()
-        rule = await self._first_match(peer, tls, request)
+        rule = await self._first_match(peer, tls, names, user)
         if rule is None or rule.method == "reject":
             verdict = b"no pg_hba.conf entry" if rule is None else b"pg_hba.conf rejects connection"
             who = (verdict, str(peer).encode(), user, request.database, b"SSL" if tls else b"no")
@@ -40,9 +41,9 @@ class Policy:
             self._check_name(arrival, rule, await peer.system_user(), user, b"Peer")
         return rule
 
-    async def _first_match(self, peer: Peer, tls: bool, request: StartupMessage) -> Rule | None:
+    async def _first_match(self, peer: Peer, tls: bool, names: Sequence[bytes], user: bytes) -> Rule | None:
         host_name = None
-        for rule in candidates(self._rules, peer.address is None, tls, request.database, request.user):
+        for rule in candidates(self._rules, peer.address is None, tls, names, user):
             if isinstance(rule.place, str):
                 host_name = await peer.host_name() if host_name is None else host_name
             if _is_at(peer, rule.place, host_name or ""):

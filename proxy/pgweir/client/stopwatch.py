@@ -24,7 +24,7 @@ class Doing(Enum):
 class Stopwatch:
     def __init__(self, limits: TimeLimits, expire: Callable[[PgError, bool], None]) -> None:
         """`expire` is told whether a request was running."""
-        self._limits = limits
+        self.limits = limits
         self._expire = expire
         self._loop = asyncio.get_running_loop()
         self._time = self._loop.time
@@ -59,7 +59,7 @@ class Stopwatch:
             self._timer.cancel()
 
     def _next(self) -> tuple[float, TimeLimit]:
-        limits = self._limits
+        limits = self.limits
         if self._doing is Doing.WAITING:
             return math.inf, limits.idle
         if self._doing is Doing.NOTHING:

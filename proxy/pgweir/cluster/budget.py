@@ -15,27 +15,29 @@ AUTO_MARGIN: Final = 3  # left for administrators and monitoring
 
 class Budget(Quota):
     def __init__(self, limit: int | None) -> None:
-        """With no limit given, one connection is allowed, through which the server's own limit is learnt."""
         super().__init__()
-        self.automatic = limit is None
-        self.provisional = self.automatic
-        self.limit = limit or 1
+        self.automatic = False
+        self.limit = 0
         self.used = 0
         self.reserved = 0  # of the limit, for checking logins
         self.pools: list[Pool] = []
         self.listeners: set[object] = set()
         self._wanting: dict[Pool, None] = {}  # in the order in which they get their turn
+        self.configure(limit, False)
+
+    def configure(self, limit: int | None, checks_logins: bool) -> None:
+        """With no limit given, one more connection is allowed, through which the server's own limit is learnt."""
+        self.reserved = int(checks_logins)
+        self.provisional = limit is None and (self.provisional or not self.automatic)
+        self.automatic = limit is None
+        if self.provisional:
+            self._set_limit(max(self.limit, self.used + self.reserved + 1))
+        else:
+            self._set_limit(limit or max(self.limit, 1 + self.reserved))
 
     def fit_to(self, unreserved: int) -> None:
-        self.limit = max(unreserved - AUTO_MARGIN, 1 + self.reserved)
         self.provisional = False
-        self._share_out()
-        for pool in self.pools:
-            pool.serve()
-
-    def reserve_for_logins(self) -> None:
-        self.reserved = 1
-        self.limit = max(self.limit, 2)
+        self._set_limit(max(unreserved - AUTO_MARGIN, 1 + self.reserved))
 
     def forget(self, pool: Pool) -> None:
         self.pools.remove(pool)
@@ -59,9 +61,13 @@ class Budget(Quota):
 
     def give_back(self, heir: Pool | None) -> None:
         self.used -= 1
+        self.overdrawn = self.used + self.reserved > self.limit
         if heir is not None:
             self._give_turn(heir)
         self._share_out()
+
+    def surplus(self) -> int:
+        return sum([pool.staying for pool in self.pools]) + self.reserved - self.limit
 
     def make_room(self, pool: Pool, now: float) -> bool:
         donors = [other for other in self.pools if other is not pool and other.idle]
@@ -84,6 +90,15 @@ class Budget(Quota):
                 return other
         self.contended = len(self._wanting) > 0
         return None
+
+    def _set_limit(self, limit: int) -> None:
+        self.limit = limit
+        self.overdrawn = self.used + self.reserved > limit
+        self._share_out()
+        for pool in self.pools:
+            if self.overdrawn and pool.idle:
+                pool.resize(pool.limits)
+            pool.serve()
 
     def _share_out(self) -> None:
         for pool in list(self._wanting):

@@ -7,7 +7,8 @@ from pgweir.access.desk import Desk
 from pgweir.access.files import Files
 from pgweir.access.realm import Realm
 from pgweir.cluster.budget import Budget
-from pgweir.cluster.service import Service
+from pgweir.cluster.service import Key, Service
+from pgweir.cluster.switches import Switches
 from pgweir.config.address import Address
 from pgweir.config.model import ANY_DATABASE, Config
 from pgweir.config.values import as_name
@@ -17,68 +18,124 @@ from pgweir.wire.errors import TOO_MANY_CONNECTIONS, own_error
 
 CLOSING_PAUSE: Final = 0.05
 
-Key = tuple[bytes, bytes]  # the database, and the server's user
-
 
 class Cluster:
     def __init__(self, config: Config, files: Files) -> None:
-        limit = None if config.max_server_connections == "auto" else config.max_server_connections
         self.budgets: dict[Address, Budget] = {}
         self.desks: dict[Address, Desk] = {}
+        self.realms: dict[bytes, Realm] = {}
         self.services: dict[Key, Service] = {}
-        self._config = config
-        self._realms: dict[bytes, Realm] = {}
+        self.switches = Switches()
+        self._former: list[Service] = []  # their entry has gone, and they last as long as their clients
         self._realm_of_user: dict[bytes, Realm] = {}
         self._unused: dict[Service, asyncio.TimerHandle | None] = {}  # the longest unused first
-        self._closing: dict[Key, tuple[Service, asyncio.Task[None]]] = {}
-        for name, database in config.databases.items():
-            server = database.url.address.server
-            budget = self.budgets.setdefault(server, Budget(limit))
-            if config.asks_server(database):
-                budget.reserve_for_logins()
-            realm = self._realms[as_name(name)] = Realm(
-                name, config, files, self.desks.setdefault(server, Desk(budget))
-            )
-            self._realm_of_user.setdefault(realm.url_user, realm)
-            if realm.url_user and realm.target and (database.auth_query is None or database.server_user == "url"):
-                self._add(realm, (as_name(name), realm.url_user)).permanent = True
-        self._most_pools = config.max_pools + len(self.services)
+        self._closing: dict[Service, asyncio.Task[None]] = {}
+        self.configure(config, files)
+
+    def configure(self, config: Config, files: Files) -> None:
+        self.config = config
+        self.directory = files.directory
+        self._make_realms(config, files)
+        for service in list(self.services.values()):
+            self._follow_or_leave(service)
+        wanted = {}
+        for name, realm in self.realms.items():
+            if realm.url_user and realm.target and realm.settings.auth_query is None:
+                wanted[_key(realm, name, realm.url_user)] = realm
+        for key in wanted.keys() - self.services.keys():
+            self._add(wanted[key], key)
+        for service in self.in_use():
+            service.permanent = service.key in wanted and service not in self._former
+            self._keep(service)
+            self._let_go_if_unused(service)
+        self._most_pools = config.max_pools + len(wanted)
+        named = {realm.server for realm in self.realms.values()}
+        for server, budget in list(self.budgets.items()):
+            if server not in named and not (budget.pools or budget.used or self.desks[server].is_open):
+                del self.budgets[server], self.desks[server]
+
+    def in_use(self, database: bytes | None = None) -> list[Service]:
+        return [each for each in (*self._former, *self.services.values()) if database in (None, each.key[0])]
+
+    def with_connections(self, database: bytes | None = None) -> list[Service]:
+        """Those that are closing too."""
+        return self.in_use(database) + [each for each in self._closing if database in (None, each.key[0])]
+
+    def pause(self, database: bytes | None, paused: bool) -> None:
+        self.switches.set_paused(database, paused)
+        for service in self.in_use(database):
+            service.pause(self.switches.is_paused(service.key[0]))
+
+    async def close_desks(self) -> None:
+        for desk in list(self.desks.values()):
+            await desk.run(desk.close, True)
 
     def realm_of(self, database: bytes) -> Realm | None:
-        return self._realms.get(database) or self._realms.get(ANY_DATABASE.encode())
+        return self.realms.get(database) or self.realms.get(ANY_DATABASE.encode())
 
     def stand_in(self, user: bytes) -> Realm:
         """Only a client that can log in somewhere is told that its database does not exist."""
-        return self._realm_of_user.get(user) or next(iter(self._realms.values()))
+        return self._realm_of_user.get(user) or next(iter(self.realms.values()))
 
     def hold(self, realm: Realm, database: bytes, user: bytes) -> Service:
         """The pool for a client that has authenticated. It stays until `let_go`."""
-        key = (database, realm.server_user(user))
+        key = _key(realm, database, user)
         service = self.services.get(key)
         if service is None:
             self._make_room()
             service = self._add(realm, key)
         service.holders += 1
-        if (timer := self._unused.pop(service, None)) is not None:
-            timer.cancel()
+        self._keep(service)
         return service
 
     def let_go(self, service: Service) -> None:
         service.holders -= 1
+        self._let_go_if_unused(service)
+
+    def _make_realms(self, config: Config, files: Files) -> None:
+        limit = None if config.max_server_connections == "auto" else config.max_server_connections
+        self.realms, self._realm_of_user = {}, {}
+        for name, database in config.databases.items():
+            server = database.url.address.server
+            if server not in self.budgets:
+                self.budgets[server] = Budget(limit)
+                self.desks[server] = Desk(self.budgets[server])
+            realm = self.realms[as_name(name)] = Realm(name, config, files, self.desks[server])
+            self._realm_of_user.setdefault(realm.url_user, realm)
+        checking = {realm.server for realm in self.realms.values() if realm.asks_server}
+        for server, budget in self.budgets.items():
+            budget.configure(limit, server in checking or self.desks[server].is_open)
+
+    def _follow_or_leave(self, service: Service) -> None:
+        realm = self.realm_of(service.key[0])
+        if realm is not None and service.can_follow(realm):
+            service.follow(realm, self.budgets[realm.server])
+        else:
+            self._former.append(self.services.pop(service.key))
+
+    def _keep(self, service: Service) -> None:
+        if (timer := self._unused.pop(service, None)) is not None:
+            timer.cancel()
+
+    def _let_go_if_unused(self, service: Service) -> None:
         if service.holders or service.permanent:
             return
-        if not service.driver.opened:  # its database or its user may not even exist
+        # With no connection ever opened, its database or its user may not even exist.
+        if not service.driver.opened or service in self._former:
             self._close(service)
             return
-        after = self._config.unused_pool_timeout
+        after = self.config.unused_pool_timeout
         self._unused[service] = asyncio.get_running_loop().call_later(after, self._close, service) if after else None
 
     def _add(self, realm: Realm, key: Key) -> Service:
-        if key in self._closing:  # a new pool beside it could pass their limit
-            service, closing = self._closing.pop(key)
-            closing.cancel()
+        # A new pool beside one that is closing could pass their limit.
+        service = next((each for each in self._closing if each.key == key and each.can_follow(realm)), None)
+        if service is None:
+            service = Service(key, realm, self.budgets[realm.server])
         else:
-            service = Service(*key, realm, self.budgets[realm.settings.url.address.server])
+            self._closing.pop(service).cancel()
+            service.follow(realm, self.budgets[realm.server])
+        service.pause(self.switches.is_paused(key[0]))
         self.services[key] = service
         return service
 
@@ -86,24 +143,27 @@ class Cluster:
         if len(self.services) < self._most_pools:
             return
         if not self._unused:
-            text = f"too many databases and users are in use (max_pools is {self._config.max_pools})"
+            text = f"too many databases and users are in use (max_pools is {self.config.max_pools})"
             raise own_error(TOO_MANY_CONNECTIONS, text)
         self._close(next(iter(self._unused)))
 
     def _close(self, service: Service) -> None:
-        if (timer := self._unused.pop(service, None)) is not None:
-            timer.cancel()
-        del self.services[service.key]
-        self._closing[service.key] = (service, spawn(self._see_out(service)))
+        self._keep(service)
+        if service in self._former:
+            self._former.remove(service)
+        else:
+            del self.services[service.key]
+        service.retire_all(Reason.POOL_UNUSED)
+        self._closing[service] = spawn(self._see_out(service))
 
     async def _see_out(self, service: Service) -> None:
-        drivers = (service.driver, service.listener.driver)
-        service.listener.driver.pool.withdraw(service.listener)
-        while any(driver.pool.slots for driver in drivers):
-            for driver in drivers:
-                driver.pool.retire_all(Reason.POOL_UNUSED)
+        while service.slots:
+            service.retire_all(Reason.POOL_UNUSED)
             await asyncio.sleep(CLOSING_PAUSE)
-        del self._closing[service.key]
-        service.listener.driver.budget.listeners.discard(service.listener)
-        for driver in drivers:
-            driver.stop()
+        del self._closing[service]
+        service.driver.stop()
+        service.listener.driver.stop()
+
+
+def _key(realm: Realm, database: bytes, user: bytes) -> Key:
+    return database, b"" if realm.settings.server_user == "url" else user

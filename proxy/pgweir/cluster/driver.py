@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import random
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Final, cast
@@ -38,22 +39,27 @@ class ServerDriver(Driver):
         self.failed = 0
         self.closed: Counter[Reason] = Counter()
         self._settings = settings
-        self._account = account
+        self.account = account
         self.budget = budget
         self._on_login = on_login
         self._loop = asyncio.get_running_loop()
-        self._time = self._loop.time
+        self._time = time.monotonic  # the loop's own clock counts whole milliseconds
         self._timer: asyncio.TimerHandle | None = None
-        self._ping_deadline = min(max(settings.pool_timeout / 3, 0.25), 3.0)
-        limits = Limits(
-            settings.pool_size,
-            settings.max_overflow,
-            settings.pool_recycle,
-            settings.pool_timeout,
-            settings.pool_pre_ping,
-        )
-        self.pool = Pool(limits, self, budget)
+        self.pool = Pool(_limits(settings), self, budget)
         budget.pools.append(self.pool)
+
+    def configure(self, settings: Database, account: Account, budget: Budget, retire: bool) -> None:
+        self._settings = settings
+        self.account = account
+        self.pool.limits = _limits(settings)
+        if budget is not self.budget:
+            self.budget.forget(self.pool)
+            self.budget = budget
+            budget.pools.append(self.pool)
+            self.pool.move_to(budget)
+        if retire:
+            self.pool.retire_all(Reason.RECONFIGURED)
+        self.pool.resize(self.pool.limits)
 
     def stop(self) -> None:
         """Once its pool is empty for good."""
@@ -70,14 +76,14 @@ class ServerDriver(Driver):
     def wake_at(self, when: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = self._loop.call_at(when + 0.001, self.pool.wake)  # the loop counts in milliseconds
+        self._timer = self._loop.call_later(when - self.now() + 0.001, self.pool.wake)
 
     def open(self, slot: Slot) -> None:
-        spawn(self._open(slot))
+        spawn(self._open(slot, self.account, self.budget))
 
     def ping(self, slot: Slot) -> None:
         server = cast(ServerConnection, slot.connection)
-        deadline = self._loop.call_later(self._ping_deadline, server.link.abort)
+        deadline = self._loop.call_later(min(max(self._settings.pool_timeout / 3, 0.25), 3.0), server.link.abort)
 
         def answered(errand: Errand) -> None:
             deadline.cancel()
@@ -97,19 +103,19 @@ class ServerDriver(Driver):
     def timeout_error(self, waited: float) -> Exception:
         return explain_timeout(self.name, self._settings, self.pool, self.budget, waited, self.now())
 
-    async def _open(self, slot: Slot) -> None:
-        url = self._settings.url
+    async def _open(self, slot: Slot, account: Account, budget: Budget) -> None:
+        url = account.route.url
         parameters, attempt = read_pairs(slot.flavor) if slot.flavor else (), Attempt()
         error: PgError | None = None
         try:
-            login = await log_in(self._account, parameters, attempt, self.budget.automatic)
+            login = await log_in(account, parameters, attempt, budget.automatic)
         except Exception as failure:  # the slot must be given back, whatever went wrong
             error = as_pg_error(failure)
         if error is not None:
-            if attempt.stalled:
+            if attempt.stalled and not slot.retired:
                 self._note_failure(error)
                 self.pool.last_failure = error
-                await attempt.see_off()
+            await attempt.see_off()
             self._open_failed(slot, error, error.code == UNABLE_TO_CONNECT or not error.code.startswith(PASSING))
             return
         if login.stream.ended.is_set():
@@ -121,13 +127,13 @@ class ServerDriver(Driver):
         server = ServerConnection(login, self.pool, slot, self._settings.max_prepared_statements)
         slot.connection = server
         slot.affinity = NO_SETTINGS
-        if not slot.flavor:
+        if not slot.flavor and not slot.retired:
             self._on_login(server.backend.reported)
         login.stream.hand_over(server)
         if server.alive:
             self.pool.opened(slot)
-        if self.budget.automatic:
-            self.budget.fit_to(login.unreserved_slots)
+        if budget.automatic and login.unreserved_slots:
+            budget.fit_to(login.unreserved_slots)
 
     def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
         self.failed += 1
@@ -137,3 +143,9 @@ class ServerDriver(Driver):
     def _note_failure(self, error: PgError) -> None:
         if str(error) != str(self.pool.last_failure):
             log.warning("database %s: %s", self.name, str(error).removeprefix("pgweir: "))
+
+
+def _limits(settings: Database) -> Limits:
+    return Limits(
+        settings.pool_size, settings.max_overflow, settings.pool_recycle, settings.pool_timeout, settings.pool_pre_ping
+    )

@@ -67,8 +67,7 @@ class SharedListener(Ticket, Borrower):
 
     def __init__(self, name: str, settings: Database, account: Account, budget: Budget) -> None:
         super().__init__(b"", None)
-        own = settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0})
-        self.driver = ServerDriver(name, own, account, budget, lambda _: None)
+        self.driver = ServerDriver(name, _pool_of_one(settings), account, budget, lambda _: None)
         self._budget = budget
         self._board = Switchboard()
         self._server: ServerConnection | None = None
@@ -76,6 +75,22 @@ class SharedListener(Ticket, Borrower):
         self._unwanted: set[bytes] = set()
         self._missing: set[bytes] = set()
         self._expecting: set[Subscriber] = set()
+
+    def configure(self, settings: Database, account: Account, budget: Budget, retire: bool) -> None:
+        """Its connection stays unless `hang_up` is called, which must come first if the budget is another."""
+        self._budget = budget
+        self.driver.configure(_pool_of_one(settings), account, budget, retire)
+
+    def uses(self, slot: Slot) -> bool:
+        return self._server is not None and self._server.slot is slot
+
+    def hang_up(self, reason: Reason) -> None:
+        """The next connection may lead elsewhere, or come late, so its clients cannot be kept."""
+        self.driver.pool.withdraw(self)
+        if self._server is not None:
+            self._server.errand = None
+            self._server.discard(reason)
+        self.server_lost(b"")
 
     def join(self, subscriber: Subscriber, channels: set[bytes]) -> bool:
         """Whether it listens to them all. If not, `listener_ready` is called when that may have changed."""
@@ -199,3 +214,7 @@ class SharedListener(Ticket, Borrower):
         self._catch_up()
         for subscriber in expecting:
             subscriber.listener_ready()
+
+
+def _pool_of_one(settings: Database) -> Database:
+    return settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0})

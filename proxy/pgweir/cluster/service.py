@@ -1,27 +1,76 @@
 """One pool, and all that its clients share."""
 
+import time
+
 from pgweir.access.realm import PoolKeyring, Realm
 from pgweir.cluster.admission import Admission
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.driver import ServerDriver
 from pgweir.cluster.listener import SharedListener
+from pgweir.pool.slot import Reason, Slot
 from pgweir.server.login import Account
 from pgweir.session.state import Commons
 
+Key = tuple[bytes, bytes]  # the database, and the clients' user unless all of them share the URL's
+
 
 class Service:
-    def __init__(self, database: bytes, user: bytes, realm: Realm, budget: Budget) -> None:
-        self.key = (database, user)
-        self.name = database.decode(errors="backslashreplace")
-        self.user = user.decode(errors="backslashreplace")
-        self.settings = settings = realm.settings
-        self.keyring = PoolKeyring(realm, user)
-        account = Account(realm.route, user, realm.target or database, self.keyring)
+    def __init__(self, key: Key, realm: Realm, budget: Budget) -> None:
+        self.key = key
+        self.name = key[0].decode(errors="backslashreplace")
+        self.realm = realm
+        self.made_at = time.monotonic()
+        self.keyring = PoolKeyring(realm, realm.server_user(key[1]))
+        account = self._account()
         self.admission = Admission()
-        self.commons = Commons(settings)
-        self.driver = ServerDriver(self.name, settings, account, budget, self.admission.server_reports)
+        self.commons = Commons(realm.settings)
+        self.driver = ServerDriver(self.name, realm.settings, account, budget, self.admission.server_reports)
         self.pool = self.driver.pool
-        self.listener = SharedListener(self.name, settings, account, budget)
+        self.listener = SharedListener(self.name, realm.settings, account, budget)
         self.clients = 0
         self.holders = 0  # its clients, and logins that are about to be
         self.permanent = False
+
+    @property
+    def user(self) -> str:
+        return self.driver.account.user.decode(errors="backslashreplace")
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [*self.pool.slots, *self.listener.driver.pool.slots]
+
+    def can_follow(self, realm: Realm) -> bool:
+        """Whether its clients would have been given this pool, had they logged in to `realm`."""
+        was = self.realm
+        naming = not realm.serves_any or bool(realm.target) == bool(was.target)
+        return realm.name == was.name and naming and realm.settings.server_user == was.settings.server_user
+
+    def follow(self, realm: Realm, budget: Budget) -> None:
+        """Take a reloaded entry's settings."""
+        was, before = self.realm, self.driver.account
+        self.realm = realm
+        self.keyring = self.keyring.moved_to(realm, realm.server_user(self.key[1]))
+        after = self._account()
+        elsewhere = budget is not self.driver.budget or after.database != before.database
+        retire = elsewhere or after.user != before.user or realm.connection_traits != was.connection_traits
+        if elsewhere:
+            self.listener.hang_up(Reason.RECONFIGURED)
+        if retire:
+            self.admission.forget()
+        self.commons.configure(realm.settings)
+        self.driver.configure(realm.settings, after, budget, retire)
+        self.listener.configure(realm.settings, after, budget, retire)
+
+    def retire_all(self, reason: Reason) -> None:
+        self.listener.hang_up(reason)
+        self.listener.driver.pool.retire_all(reason)
+        self.pool.retire_all(reason)
+
+    def pause(self, paused: bool) -> None:
+        for pool in (self.pool, self.listener.driver.pool):
+            if pool.paused != paused:
+                pool.pause(paused)
+
+    def _account(self) -> Account:
+        realm = self.realm
+        return Account(realm.route, realm.server_user(self.key[1]), realm.target or self.key[0], self.keyring)

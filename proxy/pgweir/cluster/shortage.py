@@ -32,6 +32,9 @@ def explain_timeout(name: str, settings: Database, pool: Pool, budget: Budget, w
     if pool.last_failure is not None:
         parts.append(f"last connect failure: {str(pool.last_failure).removeprefix('pgweir: ')}")
         hint = "pgweir keeps trying to connect."
+    if pool.paused:
+        parts.insert(1, "the database is paused")
+        hint = "Run RESUME in pgweir's console."
     return own_error(TOO_MANY_CONNECTIONS, "; ".join(parts), hint)
 
 

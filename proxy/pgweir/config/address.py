@@ -41,6 +41,11 @@ class Address:
             return Address("localhost", self.port)
         return Address(self.host.lower(), self.port)
 
+    @property
+    def from_this_machine(self) -> Address:
+        """Where to connect to something that listens here."""
+        return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
+
     def __str__(self) -> str:
         if self.is_unix:
             return self.socket_path

@@ -24,6 +24,8 @@ def conflicts(config: Config) -> Iterator[Conflict]:
 def _top_level(config: Config) -> Iterator[tuple[str, str]]:
     if config.metrics is not None and config.metrics.port and config.metrics in config.listen:
         yield "metrics", "is an address that pgweir listens on. Give it another port"
+    if config.shutdown_delay > config.shutdown_timeout:
+        yield "shutdown_delay", "is a part of shutdown_timeout, but longer than it. Raise shutdown_timeout"
     if config.auth_hba_file and config.auth_type != "auto":
         yield "auth_type", "has no effect beside auth_hba_file, whose rules name the methods. Remove one of the two"
     if config.auth_ident_file and not config.auth_hba_file:

@@ -9,11 +9,17 @@ from pgweir.config import values
 from pgweir.config.address import DEFAULT_PORT, Address
 
 ANY_DATABASE: Final = "*"
+CONSOLE_NAMES: Final = (b"pgweir", b"pgbouncer")
 PASSWORDLESS: Final = ("cert", "peer", "trust")
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", validate_default=True, hide_input_in_errors=True)
+
+    def shown(self, key: str) -> str:
+        """A setting as it could be written, unless it may hold a secret."""
+        value = getattr(self, key)
+        return values.as_text(value) if type(self).model_fields[key].repr or value is None else "(set)"
 
 
 class PoolSettings(Section):
@@ -84,6 +90,11 @@ class PoolSettings(Section):
     )
     max_database_clients: values.Count = Field(
         default=0, description="Client connections to this database. 0: no limit of its own."
+    )
+    max_application_names: values.Count = Field(
+        default=50,
+        description="Values of application_name for which each pool counts the time held. "
+        "Further ones count as (other), until a name has been unused for an hour.",
     )
     server_user: values.Choice[Literal["client", "url"]] = Field(
         default="client",
@@ -166,7 +177,9 @@ class Config(Section):
         default="127.0.0.1:6432",  # type: ignore[arg-type]  # defaults are read like any value
         description="Where clients connect: host:port, a Unix socket directory, or a list of these.",
     )
-    metrics: values.TcpAddress = Field(default=None, description="The host:port that serves /metrics, if any.")
+    metrics: values.TcpAddress = Field(
+        default=None, description="The host:port that serves /metrics, /healthz and /readyz, if any."
+    )
     max_server_connections: values.Cap = Field(
         default="auto",
         description="Cap on the connections to each PostgreSQL server, over all pools. "
@@ -174,6 +187,17 @@ class Config(Section):
     )
     log_level: values.Choice[Literal["debug", "info", "warning", "error"]] = Field(
         default="info", description="The least severe kind of line that is logged to standard error."
+    )
+    log_format: values.Choice[Literal["text", "json"]] = Field(
+        default="text", description="Either way, an event is one line."
+    )
+    admin_users: values.UserNames = Field(default=[], description="Users who may run any command in the console.")
+    stats_users: values.UserNames = Field(default=[], description="Users who may run its SHOW commands.")
+    shutdown_timeout: values.Duration = Field(
+        default=25, description="Time from SIGTERM until the last clients are ended. 0: they are ended at once."
+    )
+    shutdown_delay: values.Duration = Field(
+        default=0, description="The first part of that time, in which new clients are still accepted."
     )
     auth_type: values.Choice[Literal["auto", "scram-sha-256", "md5", "password", "cert", "peer", "trust"]] = Field(
         default="auto",

@@ -37,6 +37,14 @@ def as_name(text: str) -> bytes:
     return text.encode(errors="surrogateescape")[:MAX_NAME]
 
 
+def as_text(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(as_text, value))
+    if isinstance(value, bool | float):
+        return str(value).lower().removesuffix(".0")
+    return "" if value is None else str(value)
+
+
 def _text(value: object) -> str:
     if value is None:
         raise ValueError("has no value. Give it one, or remove the line")
@@ -126,6 +134,11 @@ def _names(value: object) -> list[str]:
     return names
 
 
+def _user_names(value: object) -> list[str]:
+    texts = value if isinstance(value, list) else [] if value is None else _text(value).split(",")
+    return [name for text in texts if (name := _text(text))]
+
+
 def _tcp_address(value: object) -> Address | None:
     address = None if value is None else read_address(_text(value))
     if address is not None and address.is_unix:
@@ -158,6 +171,7 @@ Addresses = Annotated[
 ]
 TcpAddress = Annotated[Address | None, PlainValidator(_tcp_address), _or_text({"type": ["integer", "null"]})]
 Names = Annotated[list[str], PlainValidator(_names), _or_text({"type": "array", "items": {"type": "string"}})]
+UserNames = Annotated[list[str], PlainValidator(_user_names), _or_text({"type": ["array", "null"]})]
 SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto), _or_text({"type": "boolean"})]
 Text = Annotated[str | None, PlainValidator(_optional_text), _or_text({"type": "null"})]
 File = Annotated[Path | None, PlainValidator(_path), _or_text({"type": "null"})]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -61,7 +62,7 @@ class Pgweir:
         return [sample for family in families for sample in family.samples]
 
     def stop(self) -> int:
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         try:
             return self.process.wait(DEADLINE)
         except subprocess.TimeoutExpired:

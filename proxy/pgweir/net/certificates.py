@@ -38,6 +38,12 @@ def distinguished_name(der: bytes) -> str:
     return x509.load_der_x509_certificate(der).subject.rfc4514_string(short)
 
 
+def expiry(pem: bytes) -> datetime.datetime:
+    from cryptography import x509
+
+    return x509.load_pem_x509_certificate(pem).not_valid_after_utc
+
+
 def common_name(certificate: dict[str, Any]) -> str:
     """`certificate` is as the ssl module decodes it."""
     return next((value for part in certificate.get("subject", ()) for key, value in part if key == "commonName"), "")

@@ -96,6 +96,10 @@ class SocketLink(Link, Watcher):
         except OSError:
             return False
 
+    def has_unsent(self) -> bool:
+        self.send_postponed()
+        return self._unsent is not None
+
     def write_eof(self) -> None:
         self.send_postponed()
         self._writing = False

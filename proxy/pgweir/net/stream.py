@@ -5,6 +5,7 @@ import socket
 import ssl
 from typing import Final
 
+from pgweir.net.line import Line
 from pgweir.net.link import Receiver
 from pgweir.net.liveness import LIVENESS
 from pgweir.net.poller import poller_of
@@ -18,6 +19,7 @@ READ_AHEAD: Final = 1 << 12
 class Stream(Receiver):
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
+        self.line = Line(sock)
         self.tls: ssl.SSLSocket | None = None
         self._poller = poller_of(asyncio.get_running_loop())
         self.link = SocketLink(sock, self._poller, self)
@@ -31,7 +33,7 @@ class Stream(Receiver):
         self._changed.set()
 
     def writable_changed(self) -> None:
-        """A login writes too little to need back-pressure."""
+        self._changed.set()
 
     def disconnected(self) -> None:
         self.ended.set()
@@ -49,6 +51,17 @@ class Stream(Receiver):
         self._buffer = self._buffer[size:]
         self.link.set_reading(len(self._buffer) < READ_AHEAD)
         return data
+
+    async def read_some(self) -> bytes:
+        return await self.read(max(len(self._buffer), 1))
+
+    async def drain(self) -> None:
+        """Wait while the peer is behind with reading."""
+        while not self.link.writable:
+            self._changed.clear()
+            await self._changed.wait()
+        if self.ended.is_set():
+            raise ConnectionResetError("the connection was closed")
 
     async def read_sized(self, least: int, most: int) -> bytes:
         """A length that counts its own four bytes, and then the body that it announces."""
@@ -88,7 +101,7 @@ class Stream(Receiver):
             tls.close()
             raise
         LIVENESS.follow(tls)
-        self.socket = self.tls = tls
+        self.socket = self.line.socket = self.tls = tls
         self.link = TlsLink(tls, self._poller, self)
         return tls
 

@@ -5,6 +5,7 @@ import os
 import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Final
 
@@ -27,7 +28,7 @@ class Identity:
 
 def identity_for_clients(certificate: Path | None, key: Path | None, authorities: Path | None) -> Watched[Identity]:
     """With no certificate, it makes one."""
-    made = certificates.self_signed() if certificate is None else (b"", b"")
+    made = _own_certificate() if certificate is None else (b"", b"")
 
     def make() -> Identity:
         context = _context(ssl.PROTOCOL_TLS_SERVER)
@@ -75,6 +76,12 @@ def context_for_server(options: TlsOptions) -> Watched[ssl.SSLContext]:
         return context
 
     return Watched([root, revoked, certificate, key], make)
+
+
+@cache
+def _own_certificate() -> tuple[bytes, bytes]:
+    """The same after a reload."""
+    return certificates.self_signed()
 
 
 def _context(protocol: int) -> ssl.SSLContext:

@@ -13,6 +13,7 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from pgweir.pool.backoff import Backoff
+from pgweir.pool.histogram import Histogram
 from pgweir.pool.ports import Driver, Limits
 from pgweir.pool.queue import Queue, Ticket
 from pgweir.pool.slot import Reason, Slot, State
@@ -30,6 +31,7 @@ class Quota:
     def __init__(self) -> None:
         self.provisional = False  # the cap will rise once a connection is open
         self.contended = False  # some pool is waiting for room
+        self.overdrawn = False  # the cap has been lowered below what is in use
 
     def full(self) -> bool:
         raise NotImplementedError
@@ -39,6 +41,10 @@ class Quota:
 
     def give_back(self, heir: Pool | None) -> None:
         """Free one unit, and offer it to `heir` first."""
+        raise NotImplementedError
+
+    def surplus(self) -> int:
+        """How many connections, not yet closing, are beyond the cap."""
         raise NotImplementedError
 
     def make_room(self, pool: Pool, now: float) -> bool:
@@ -57,14 +63,19 @@ class Pool:
         self.idle: list[Slot] = []  # most recently used last, so that the surplus goes unused
         self.waiters = Queue()
         self.last_failure: Exception | None = None
-        self.waits = 0
-        self.wait_seconds = 0.0
+        self.paused = False
+        self.waits = Histogram()
         self.timeouts = 0
+        self.loans = 0
+        self.most_lent = 0
+        self.most_waiting = 0
+        self._lent = 0
         self._driver = driver
         self._quota = quota
         self._backoff = Backoff()
         self._coming: list[Slot] = []  # opening, or being pinged
         self._closing: dict[Slot, Pool | None] = {}  # each with the pool that gets its room
+        self._former: dict[Slot, Quota] = {}  # opened under a quota that the pool has left
         self._inheriting = 0  # connections that other pools are closing for this one
         self._served_at = 0.0
         self._wake_at = math.inf
@@ -87,16 +98,17 @@ class Pool:
     @property
     def exhausted(self) -> bool:
         """Every connection that it may have is in use."""
-        return not self.idle and (len(self.slots) >= self.limits.most or self._quota.full())
+        return not self.idle and (len(self.slots) >= self.limits.most or self._quota.full() or self.paused)
 
     def wants_back(self, slot: Slot) -> bool:
         now = self._driver.now()
         wanted = self.waiters.first is not None or self._quota.contended or now >= slot.due_at
-        return wanted and now - slot.since > PATIENCE
+        return (wanted or self._too_large()) and now - slot.since > PATIENCE
 
     def enqueue(self, ticket: Ticket) -> None:
         ticket.since = self._driver.now()
         self.waiters.append(ticket)
+        self.most_waiting = max(self.most_waiting, self.waiters.length)
         if self.limits.timeout:
             self._wake_by(ticket.since + self.limits.timeout)
         if self.idle or len(self.slots) < self.limits.most or not self.limits.timeout:
@@ -109,16 +121,17 @@ class Pool:
     def release(self, slot: Slot) -> None:
         """Take back a connection that is fit to be lent again."""
         now = self._driver.now()
-        if slot.state is State.PINGING:
-            self._coming.remove(slot)
-        elif self._quota.contended:
+        if slot.state is State.LENT and self._quota.contended and not slot.retired:
             heir = self._quota.claimant(self, slot, now)
             if heir is not None:
                 self.give_up(slot, heir)
                 return
         if now >= slot.due_at:
             self.discard(slot, slot.due_reason)
+        elif self._too_large():
+            self.discard(slot, Reason.RESIZED)
         else:
+            self._leave_lists(slot)
             self._offer(slot, now)
 
     def discard(self, slot: Slot, reason: Reason) -> None:
@@ -130,18 +143,23 @@ class Pool:
 
     def opened(self, slot: Slot) -> None:
         now = self._driver.now()
+        if slot.retired or self._too_large():
+            self.discard(slot, slot.due_reason if slot.retired else Reason.RESIZED)
+            return
         self._coming.remove(slot)
         self._backoff.succeeded()
         self.last_failure = None
         slot.opened_at = now
-        slot.due_at = now + self.limits.recycle * (1 - RECYCLE_JITTER * self._driver.random())
+        slot.life = 1 - RECYCLE_JITTER * self._driver.random()
+        slot.due_at = now + self.limits.recycle * slot.life
         self._offer(slot, now)
         self.serve()
 
     def open_failed(self, slot: Slot, error: Exception, hopeless: bool) -> None:
         """`hopeless`: waiting will not help, so tell the waiters who have no other connection to wait for."""
         now = self._driver.now()
-        if not (hopeless and slot.flavor):  # one client's bad flavor says nothing of the server
+        hopeless = hopeless and not slot.retired
+        if not ((hopeless and slot.flavor) or slot.retired):  # one client's bad flavor says nothing of the server
             self.last_failure = error
             self._backoff.failed(now, self._driver.random())
         if hopeless and not any(other.flavor == slot.flavor and other.state is State.LENT for other in self.slots):
@@ -153,25 +171,17 @@ class Pool:
 
     def closed(self, slot: Slot) -> None:
         """The connection has ended, whether or not the pool asked for that."""
-        ping_failed = slot.state is State.PINGING
+        ping_failed = slot.state is State.PINGING and not slot.retired
         self._leave_lists(slot)
         slot.state = State.GONE
         self.slots.remove(slot)
         if ping_failed:
-            self.retire_all(Reason.RETIRED)
+            self._retire([other for other in self.slots if other.state is not State.OPENING], Reason.RETIRED)
         heir = self._closing.pop(slot, None)
         if heir is not None:
             heir._inheriting -= 1
-        self._quota.give_back(heir)
+        self._former.pop(slot, self._quota).give_back(heir)
         self.serve()
-
-    def retire_all(self, reason: Reason) -> None:
-        """Close idle connections now, and the others when they come back."""
-        for slot in self.slots:
-            slot.due_at = 0.0
-            slot.due_reason = reason if slot.state is not State.OPENING else Reason.RECYCLED
-        for slot in self.idle.copy():
-            self._close(slot, reason, None)
 
     def wake(self) -> None:
         now = self._driver.now()
@@ -190,7 +200,43 @@ class Pool:
             self._time_out(ticket, now)
         self.serve()
 
+    # For the operator
+
+    def retire_all(self, reason: Reason) -> None:
+        """Close idle connections now, and the others when they come back. What they were up against is forgotten."""
+        self._retire(self.slots, reason)
+        self._coming.clear()  # a connect to a dead host can take long, and no waiter should count on it
+        self._backoff.succeeded()
+        self.last_failure = None
+        self.serve()
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        if paused:
+            self.retire_all(Reason.PAUSED)
+        self.serve()
+
+    def resize(self, limits: Limits) -> None:
+        self.limits = limits
+        for slot in self.slots:
+            if not slot.retired:
+                slot.due_at = slot.opened_at + limits.recycle * slot.life
+        while self.idle and self._too_large():
+            self._close(self.idle[0], Reason.RESIZED, None)
+        self.wake()
+
+    def move_to(self, quota: Quota) -> None:
+        """Its connections go on counting where they were opened, so they must all be retired next."""
+        for slot in self.slots:
+            self._former.setdefault(slot, self._quota)
+        self._quota = quota
+
     # For the quota
+
+    @property
+    def staying(self) -> int:
+        """Its connections under the present quota that are not closing."""
+        return len([slot for slot in self.slots if slot not in self._closing and slot not in self._former])
 
     @property
     def size(self) -> int:
@@ -198,7 +244,7 @@ class Pool:
         return len(self.slots) - len(self._closing) + self._inheriting
 
     def wants_room(self, now: float) -> bool:
-        unprovided = self.waiters.length > len(self._coming) + self._inheriting
+        unprovided = not self.paused and self.waiters.length > len(self._coming) + self._inheriting
         return unprovided and len(self.slots) + self._inheriting < self.limits.most and not self._backing_off(now)
 
     def starving(self, now: float) -> bool:
@@ -240,6 +286,11 @@ class Pool:
                 self._coming.append(slot)
                 self._driver.ping(slot)
                 return True
+            elif self.paused:
+                if self.limits.timeout:
+                    break
+                self._time_out(ticket, now)
+                return True
             elif self._try_to_open(ticket.flavor, now):
                 return True
             elif freeing:
@@ -253,6 +304,18 @@ class Pool:
                 break
             ticket = ticket.behind
         return False
+
+    def _too_large(self) -> bool:
+        if len(self.slots) > self.limits.most and len(self.slots) - len(self._closing) > self.limits.most:
+            return True
+        return self._quota.overdrawn and self._quota.surplus() > 0
+
+    def _retire(self, slots: list[Slot], reason: Reason) -> None:
+        for slot in slots:
+            slot.due_at = 0.0
+            slot.due_reason = reason
+        for slot in self.idle.copy():
+            self._close(slot, reason, None)
 
     def _backing_off(self, now: float) -> bool:
         """While connects fail, try one at a time, with pauses."""
@@ -323,6 +386,9 @@ class Pool:
         slot.state = State.LENT
         slot.since = now
         self._served_at = now
+        self.loans += 1
+        self._lent += 1
+        self.most_lent = max(self.most_lent, self._lent)
 
     def _grant(self, ticket: Ticket, slot: Slot, now: float) -> None:
         self._end_wait(ticket, now)
@@ -337,8 +403,7 @@ class Pool:
 
     def _end_wait(self, ticket: Ticket, now: float) -> None:
         self.waiters.remove(ticket)
-        self.waits += 1
-        self.wait_seconds += now - ticket.since
+        self.waits.add(now - ticket.since)
 
     def _close(self, slot: Slot, reason: Reason, heir: Pool | None) -> None:
         self._leave_lists(slot)
@@ -347,7 +412,9 @@ class Pool:
         self._driver.close(slot, reason)
 
     def _leave_lists(self, slot: Slot) -> None:
-        if slot.state is State.IDLE:
+        if slot.state is State.LENT:
+            self._lent -= 1
+        elif slot.state is State.IDLE:
             self._leave_idle(slot)
         elif slot in self._coming:
             self._coming.remove(slot)

@@ -24,6 +24,10 @@ class Reason(Enum):
     UNUSABLE = "unusable"  # left in a state that cannot be cleaned
     POOL_UNUSED = "pool_unused"
     ROLE_REPLACED = "role_replaced"  # its user's name has passed to another role
+    RESIZED = "resized"  # a limit was lowered
+    RECONFIGURED = "reconfigured"  # its server, or the way to reach it, has changed
+    PAUSED = "paused"
+    COMMANDED = "commanded"  # RECONNECT or KILL
     LOST = "lost"
     SHUTDOWN = "shutdown"
 
@@ -36,5 +40,10 @@ class Slot:
         self.state = State.OPENING
         self.opened_at = 0.0
         self.due_at = 0.0
+        self.life = 1.0  # its share of the greatest age
         self.due_reason = Reason.RECYCLED
         self.since = 0.0  # when it was last lent or returned
+
+    @property
+    def retired(self) -> bool:
+        return self.due_reason is not Reason.RECYCLED

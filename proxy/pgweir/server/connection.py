@@ -64,9 +64,9 @@ class ServerConnection(Receiver):
         self.borrower: Borrower | None = None
         self.errand: Errand | None = None
         self.alive = True
-        self._login = login
+        self.login = login
         self.pool = pool
-        self._cancels = 0
+        self.cancels = 0
         self._torn = False  # a message was left half-written
         self._miscounted = False
         self._reclaiming = False
@@ -75,7 +75,7 @@ class ServerConnection(Receiver):
 
     @property
     def at_rest(self) -> bool:
-        return self.replies.at_rest and self._cancels == 0 and not self.scanner.mid_message
+        return self.replies.at_rest and self.cancels == 0 and not self.scanner.mid_message
 
     def received(self, data: bytes) -> None:
         if not self.alive:
@@ -181,15 +181,15 @@ class ServerConnection(Receiver):
 
     def cancel(self) -> asyncio.Task[None] | None:
         """Until the task ends the connection stays with its borrower, so the cancel can hit nobody else."""
-        if self._cancels >= MAX_CANCELS:
+        if self.cancels >= MAX_CANCELS:
             return None
-        self._cancels += 1
+        self.cancels += 1
         return spawn(self._cancel())
 
     async def _cancel(self) -> None:
-        if not await send_cancel(self._login.endpoint, self._login.cancel_key):
+        if not await send_cancel(self.login.endpoint, self.login.cancel_key):
             self.backend.spoilt = True  # the cancel may still arrive
-        self._cancels -= 1
+        self.cancels -= 1
         self.received(b"")
 
     def _drain(self, data: bytes) -> None:
@@ -212,7 +212,7 @@ class ServerConnection(Receiver):
             if self._gone() or spared:
                 continue
             busy = self.replies.kind != NOTHING and not self.scanner.fatal
-            if not (busy and await send_cancel(self._login.endpoint, self._login.cancel_key)):
+            if not (busy and await send_cancel(self.login.endpoint, self.login.cancel_key)):
                 self.link.abort()
 
     def _gone(self) -> bool:
@@ -242,7 +242,7 @@ class ServerConnection(Receiver):
     def _lose(self, error: PgError) -> None:
         if not self.alive:
             return
-        log.warning("lost a connection to %s: %s", self._login.endpoint.address, error)
+        log.warning("lost a connection to %s: %s", self.login.endpoint.address, error)
         borrower, errand = self.borrower, self.errand
         told = (self.scanner.fatal != b"" and errand is None) or self.scanner.half_sent
         self.alive = False

@@ -273,13 +273,13 @@ class Followed(Note):
     def _prepared(self, step: Step) -> None:
         session = self._session
         definition = self._text[step.start : step.end] + NO_PARAMETERS
-        effects = session.commons.analyser.effects(definition, 0, len(definition), session.reported)
+        effects = session.analyser.effects(definition, 0, len(definition), session.reported)
         statement = Statement(step.name, definition, effects, session.reported)
         statement.from_sql = True
         statement.share(b"")
         session.statements.add(statement)
         self._backend.by_name[step.name] = _entry(statement)
-        if not session.commons.session_mode:
+        if not session.session_mode:
             session.undescribed = [each for each in session.undescribed[-1000:] if each.name != step.name]
             session.undescribed.append(statement)
             session.doubt()

@@ -35,7 +35,7 @@ class Dispatcher:
 
     def attach(self, backend: Backend) -> None:
         session = self._session
-        session.foreign_sequences = not session.commons.session_mode
+        session.foreign_sequences = session.commons.ever_shared
         self._unclean = session.reads_sequences or len(backend.by_name) > 0
 
     def detach(self) -> None:
@@ -70,6 +70,8 @@ class Dispatcher:
         else:
             verdict = self._plain(backend, kind, data, start, end)
         if verdict != STALL:
+            if kind == fe.EXECUTE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
+                self._session.tally.queries += 1
             self.between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
             if self.between_batches:
                 translator.batch += 1
@@ -97,7 +99,7 @@ class Dispatcher:
         backend.spoilt = backend.spoilt or self._executed_in == self._translator.batch
         if end > len(data):
             self._stream(backend, None, data[start + HEADER :], False)
-        elif (effects := session.commons.analyser.effects(data, start + HEADER, end, session.reported)) is not None:
+        elif (effects := session.analyser.effects(data, start + HEADER, end, session.reported)) is not None:
             self._has_effects = True  # it may prepare such a statement
             verdict = commands.set_up(backend, effects, True, self.between_batches)
             return commands.query(backend, effects, data, start, end) if verdict == PASS else verdict
@@ -120,7 +122,7 @@ class Dispatcher:
         return verdict
 
     def _stream(self, backend: Backend, statement: Statement | None, text: bytes, whole: bool) -> None:
-        self._reader = self._session.commons.analyser.reader(self._session.reported, False)
+        self._reader = self._session.analyser.reader(self._session.reported, False)
         self._streaming = statement
         self._translator.out.tapping = not whole
         self.read_on(backend, text, whole)

@@ -69,6 +69,7 @@ class Translator:
         self._unnamed: Statement | None = None  # as last sent
         self._unnamed_in: i64 = -1
         self._unnamed_replayed = False
+        self._missed = False  # the Bind in hand has had to wait for its statement
         self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
 
     def read(self, data: bytes, start: i64, end: i64) -> Statement:
@@ -78,7 +79,7 @@ class Translator:
         name = _name(data, start + HEADER, name_end) if name_end > start + HEADER else b""
         if not self.will_keep(data, start, end):
             return Statement(name, b"", None, session.reported)
-        effects = session.commons.analyser.effects(data, name_end + 1, end, session.reported)
+        effects = session.analyser.effects(data, name_end + 1, end, session.reported)
         statement = Statement(name, data[name_end + 1 : end], effects, session.reported)
         if name:
             statement.share(session.context)
@@ -114,6 +115,7 @@ class Translator:
             text = b'prepared statement "%b" already exists' % statement.name
             return self.refuse(backend, PgError(errors.DUPLICATE_STATEMENT, text))
         table.add(statement)
+        self.session.tally.client_parses += 1
         self._prepare(backend, statement, replay=False)
         return DROP
 
@@ -135,7 +137,13 @@ class Translator:
             return self.refuse(backend, _missing(data[name_start:name_end]))
         entry = self._find(backend, statement)
         if entry is None:
+            self._missed = True
             return self._after_miss(backend, statement)
+        tally = self.session.tally
+        tally.binds += 1
+        if not self._missed:
+            tally.hits += 1
+        self._missed = False
         self.bound = statement
         length = end - start - 1 + len(entry.name) - (name_end - name_start)
         self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
@@ -218,6 +226,7 @@ class Translator:
         return STALL
 
     def detach(self) -> None:
+        self._missed = False
         self.bound = None
         self._unnamed = self.session.unnamed
 
@@ -250,6 +259,7 @@ class Translator:
             return self.refuse(backend, SHAPE_CHANGED)
         if statement.context and statement.context != self.session.context:
             statement.share(b"")
+        self.session.tally.misses += 1
         self._prepare(backend, statement, replay=True)
         return self.wait(backend)
 
@@ -257,6 +267,7 @@ class Translator:
         entry = Prepared(statement)
         cache = backend.statements
         cache.add(entry)
+        self.session.tally.server_parses += 1
         for name in cache.doomed:
             self.send(backend, fe.close_statement(name), Evicted(backend, name))
         cache.doomed.clear()

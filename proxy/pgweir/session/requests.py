@@ -177,6 +177,7 @@ class RequestScanner(Scanner):
         if statement.effects is not None and statement.effects.steps:  # its text may need editing
             return False
         self.session.statements.add(statement)
+        self.session.tally.client_parses += 1
         self._dispatcher.notice(statement)
         self._answered_parse = True
         return True

@@ -112,10 +112,12 @@ class ResponseScanner(Scanner):
             if session is not None:
                 session.unnamed = None
                 session.unkept = False
+        worked = self._worked or request == fe.FUNCTION_CALL
+        if session is not None:
+            session.meter.ready(status == be.IDLE, worked, not self.replies.one_left)
         if status == be.IDLE:
             self.replies.idles += 1
-            if session is not None and (self._worked or request == fe.FUNCTION_CALL):
-                session.commons.transactions += 1
+            if session is not None and worked:
                 session.worked = True
                 channels = session.channels
                 if channels is not None and channels.waiting and (session.doubts is None or not session.doubts.listens):

@@ -11,6 +11,7 @@ from pgweir.session.doubts import Doubts
 from pgweir.session.replies import Replies
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, settings_of
 from pgweir.session.statements import KnownTexts, Prepared, Statement, StatementCache, StatementTable
+from pgweir.session.tally import Meter, Tally
 from pgweir.session.time_limits import TimeLimits
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY
@@ -33,22 +34,42 @@ class Commons:
     """What all the sessions of one pool share."""
 
     def __init__(self, settings: PoolSettings) -> None:
-        self.analyser = Analyser(settings.suspect_functions)
+        self.pinning: set[Session] = set()  # those that are pinned, or have sent something that may pin them
+        self.known = KnownTexts()
+        self.tally = Tally()
+        self.ever_shared = False  # some connection may have passed between clients without a reset
+        self._suspects = settings.suspect_functions
+        self.analyser = Analyser(self._suspects)
+        self.custom_settings: set[bytes] = set()
+        self.session_mode = False
+        self.strict = False
+        self.max_pins = -1
+        self.time_limits = TimeLimits(settings)
+        self.configure(settings)
+
+    def configure(self, settings: PoolSettings) -> None:
+        if settings.suspect_functions != self._suspects:
+            self._suspects = settings.suspect_functions
+            self.analyser = Analyser(self._suspects)
         self.custom_settings = {name.encode().lower() for name in settings.custom_settings}
         self.session_mode = settings.pool_mode == "session"
+        self.ever_shared = self.ever_shared or not self.session_mode
         self.strict = settings.strict_state
-        self.max_pins = -1 if self.session_mode else settings.max_pins
-        self.pinning: set[Session] = set()  # those that are pinned, or have sent something that may pin them
-        self.time_limits = TimeLimits(settings)
-        self.known = KnownTexts()
-        self.transactions = 0
-        self.inquiries = 0
-        self.switches = 0
+        self.max_pins = settings.max_pins
+        if (time_limits := TimeLimits(settings)).seconds != self.time_limits.seconds:
+            self.time_limits = time_limits
+        self.tally.most_names = settings.max_application_names
 
 
 class Session:
     def __init__(self, commons: Commons, settings: Settings, reported: Reported) -> None:
         self.commons = commons
+        self.tally = commons.tally
+        self.meter = Meter(commons.tally)
+        # What is known of a session rests on these three, so a reload leaves them as they are.
+        self.session_mode = commons.session_mode
+        self.strict = commons.strict
+        self.analyser = commons.analyser
         self.identity = object()  # for a connection to remember it by, without keeping it alive
         self.startup = settings
         self.startup_reported = reported
@@ -69,6 +90,10 @@ class Session:
         self.owed_ready = False  # its ReadyForQuery is held back until its channels are handed over
         self.reads_sequences = False
         self.foreign_sequences = False  # currval could show another's value, and has none of this client's to lose
+
+    @property
+    def application(self) -> bytes:
+        return self.reported.get(b"application_name", b"")
 
     @property
     def context(self) -> bytes:

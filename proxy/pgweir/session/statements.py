@@ -112,6 +112,10 @@ class StatementCache:
         self._by_key: dict[bytes, Prepared] = {}
         self._bytes = 0
 
+    @property
+    def size(self) -> int:
+        return len(self._by_key)
+
     def use(self, key: bytes) -> Prepared | None:
         entry = self._by_key.pop(key, None)
         if entry is not None:

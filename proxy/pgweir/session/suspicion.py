@@ -50,7 +50,7 @@ class Suspicion:
             )
         if any(step.act is Act.PREPARE and not session.statements.has_room(step.end - step.start) for step in steps):
             return TOO_MANY_STATEMENTS
-        if commons.session_mode:
+        if session.session_mode:
             return None
         doubted = session.doubts.names if session.doubts is not None else set()
         if self._names and len(self._names.union(doubted, dict(session.settings.pairs))) > MAX_SETTINGS:

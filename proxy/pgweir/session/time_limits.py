@@ -27,4 +27,5 @@ class TimeLimits:
         self.transaction = TimeLimit("transaction_timeout", settings.transaction_timeout, errors.TRANSACTION_TIMEOUT)
         self.query = TimeLimit("query_timeout", settings.query_timeout, errors.QUERY_CANCELED)
         limits = [self.idle, self.idle_in_transaction, self.transaction, self.query]
-        self.any_set = min([limit.seconds for limit in limits]) < math.inf
+        self.seconds = [limit.seconds for limit in limits]
+        self.any_set = min(self.seconds) < math.inf

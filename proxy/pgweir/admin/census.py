@@ -1,0 +1,35 @@
+"""Who has a pool's connections at this moment, and who waits for one."""
+
+from pgweir.client.connection import Client
+from pgweir.cluster.service import Service
+from pgweir.pool.slot import Slot
+from pgweir.server.connection import ServerConnection
+
+
+def holder_of(slot: Slot) -> Client | None:
+    borrower = slot.connection.borrower if isinstance(slot.connection, ServerConnection) else None
+    return borrower if isinstance(borrower, Client) else None
+
+
+def holders(service: Service) -> list[tuple[Slot, Client]]:
+    return [(slot, client) for slot in service.pool.slots if (client := holder_of(slot)) is not None]
+
+
+def waiters(service: Service) -> list[Client]:
+    """A login that waits is not yet a client."""
+    return [ticket for ticket in service.pool.waiters.tickets() if isinstance(ticket, Client)]
+
+
+def longest_wait(service: Service, now: float) -> float:
+    first = service.pool.waiters.first
+    return 0.0 if first is None else now - first.since
+
+
+def book_holds(service: Service) -> None:
+    """Or a client that never lets go would never show in the time held."""
+    for _, client in holders(service):
+        client.session.meter.book_hold(client.session.application)
+
+
+def backend_pid(server: ServerConnection) -> int:
+    return int.from_bytes(server.login.cancel_key[:4], signed=True)

@@ -1,0 +1,1 @@
+"""The admin console, which speaks PostgreSQL's protocol."""

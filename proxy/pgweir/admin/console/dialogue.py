@@ -1,0 +1,247 @@
+"""One client of the console, in the simple or the extended protocol."""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Final, Protocol, TypeVar
+
+from pgweir.admin.console.actions import Actions
+from pgweir.admin.console.grammar import ACTIONS, HELP, Command, read_commands
+from pgweir.admin.console.table import Row, Scene
+from pgweir.admin.instance import Instance
+from pgweir.admin.logs import audit
+from pgweir.admin.pace import Pace
+from pgweir.admin.terminal import as_text
+from pgweir.client.visit import Visit
+from pgweir.net.stream import Stream
+from pgweir.wire import backend as be
+from pgweir.wire import errors
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import PgError, as_pg_error, own_error, printable
+from pgweir.wire.framing import ProtocolError, message
+
+T = TypeVar("T")
+
+MAX_MESSAGE: Final = 10_000
+MAX_NAMED: Final = 200  # statements, and likewise portals
+LOOK_AGAIN: Final = 0.02
+CANCELED: Final = own_error(errors.QUERY_CANCELED, "canceling the wait due to user request", "A PAUSE stays in force.")
+
+
+class Host(Protocol):
+    instance: Instance
+
+    def check(self, user: bytes, changes_something: bool) -> None: ...
+
+    def scene(self, name: bytes) -> Scene: ...
+
+    def dismiss(self, error: PgError, number: int | None = None) -> bool: ...
+
+
+@dataclass
+class Portal:
+    command: Command | None  # None for an empty query
+    binary: list[bool]  # for each column
+    rows: Iterator[Row] | None = None  # until it has been carried out
+
+    def description(self) -> bytes:
+        table = self.command and self.command.table
+        return table.description(self.binary) if table else message(be.NO_DATA, b"")
+
+
+class Dialogue:
+    def __init__(self, stream: Stream, visit: Visit, host: Host) -> None:
+        self.visit = visit
+        self.cancelled = False
+        self._stream = stream
+        self._host = host
+        self._pace = Pace()
+        self._out: list[bytes] = []
+        self._statements: dict[bytes, Command | None] = {}
+        self._portals: dict[bytes, Portal] = {}
+        self._in_transaction = False  # which only keeps portals
+        self._skipping = False
+
+    async def run(self) -> None:
+        try:
+            while (kind := (await self._stream.read(1))[0]) != fe.TERMINATE:
+                await self._answer(kind, await self._stream.read_sized(0, MAX_MESSAGE))
+                await self._flush()
+        except OSError:
+            pass
+        except (ValueError, struct.error) as error:
+            self.end(own_error(errors.PROTOCOL_VIOLATION, f"invalid message: {error}"))
+        except Exception as error:
+            self.end(as_pg_error(error))
+        self._stream.link.close()
+
+    def end(self, error: PgError) -> None:
+        self._stream.link.write(error.fatal())
+        self._stream.link.close()
+
+    # For actions
+
+    def warn(self, text: str) -> None:
+        self._notice(b"WARNING", PgError("01000", printable("pgweir: " + text)))
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self.cancelled:
+                raise CANCELED.anew()
+            await self._flush()
+            await asyncio.sleep(LOOK_AGAIN)
+
+    def dismiss_visitor(self, number: int, error: PgError) -> bool:
+        return self._host.dismiss(error, number)
+
+    # The protocol
+
+    async def _answer(self, kind: int, body: bytes) -> None:
+        if self._skipping and kind != fe.SYNC:
+            return
+        self.cancelled = False
+        try:
+            await self._request(kind, body)
+        except PgError as error:
+            self._out.append(error.response())
+            self._skipping = True
+        if kind in (fe.SYNC, fe.QUERY):
+            self._skipping = False
+            if not self._in_transaction:
+                self._portals.clear()
+            self._send(be.READY_FOR_QUERY, b"T" if self._in_transaction else b"I")
+
+    async def _request(self, kind: int, body: bytes) -> None:
+        if kind == fe.QUERY:
+            text, _ = body.split(b"\0", 1)
+            commands: list[Command | None] = [*read_commands(text)]
+            for command in commands or [None]:
+                portal = Portal(command, _formats(command, ()))
+                await self._execute(portal, 0, command is not None and command.table is not None)
+        elif kind == fe.PARSE:
+            self._parse(*body.split(b"\0", 2))
+        elif kind == fe.BIND:
+            self._bind(*body.split(b"\0", 2))
+        elif kind == fe.DESCRIBE:
+            self._describe(body[:1], body[1:-1])
+        elif kind == fe.EXECUTE:
+            name, limit = body.split(b"\0", 1)
+            await self._execute(self._portal(name), max(*struct.unpack("!i", limit), 0), False)
+        elif kind == fe.CLOSE:
+            (self._statements if body[:1] == b"S" else self._portals).pop(body[1:-1], None)
+            self._send(be.CLOSE_COMPLETE)
+        elif kind not in (fe.SYNC, fe.FLUSH):
+            raise ProtocolError(f"the console takes no message of type {kind}")
+
+    def _parse(self, *fields: bytes) -> None:
+        name, text, _ = fields
+        commands = read_commands(text)
+        if len(commands) > 1:
+            raise own_error(errors.SYNTAX_ERROR, "cannot insert multiple commands into a prepared statement")
+        _store(self._statements, name, commands[0] if commands else None, errors.DUPLICATE_STATEMENT)
+        self._send(be.PARSE_COMPLETE)
+
+    def _bind(self, *fields: bytes) -> None:
+        name, statement, rest = fields
+        command = self._statement(statement)
+        at = 2 + 2 * struct.unpack_from("!H", rest)[0]
+        parameters, count = struct.unpack_from("!HH", rest, at)
+        if parameters:
+            raise own_error(errors.PROTOCOL_VIOLATION, "the console's commands take no parameters")
+        portal = Portal(command, _formats(command, struct.unpack_from(f"!{count}H", rest, at + 4)))
+        _store(self._portals, name, portal, errors.DUPLICATE_PORTAL)
+        self._send(be.BIND_COMPLETE)
+
+    def _describe(self, what: bytes, name: bytes) -> None:
+        if what == b"S":
+            command = self._statement(name)
+            self._send(be.PARAMETER_DESCRIPTION, bytes(2))
+            self._out.append(Portal(command, _formats(command, ())).description())
+        else:
+            self._out.append(self._portal(name).description())
+
+    async def _execute(self, portal: Portal, limit: int, describe: bool) -> None:
+        command = portal.command
+        if command is None:
+            self._send(be.EMPTY_QUERY_RESPONSE)
+            return
+        if portal.rows is None:
+            portal.rows = await self._carry_out(command)
+        if describe:
+            self._out.append(portal.description())
+        sent = 0
+        for row in itertools.islice(portal.rows, limit or None):
+            assert command.table is not None
+            self._out.append(command.table.data_row(row, portal.binary))
+            sent += 1
+            if self._pace.due:
+                await self._flush()
+        if limit and sent == limit:
+            self._send(be.PORTAL_SUSPENDED)
+        else:
+            self._send(be.COMMAND_COMPLETE, command.verb.encode() + b"\0")
+        if self._pace.due:
+            await self._flush()
+
+    async def _carry_out(self, command: Command) -> Iterator[Row]:
+        verb, argument = command.verb, command.argument
+        self._host.check(self.visit.user, verb in ACTIONS)
+        if command.table is not None:
+            rows = command.table.rows(self._host.scene(self.visit.database))
+            return iter(await rows if inspect.isawaitable(rows) else rows)
+        if verb in ACTIONS:
+            audit.info(
+                "console user %s runs %s", as_text(self.visit.user), f"{verb} {as_text(argument or b'')}".strip()
+            )
+            await getattr(Actions(self._host.instance, self), verb.lower())(argument)
+        elif verb == "SHOW":
+            self._notice(b"NOTICE", PgError("00000", b"Console usage", b"D\n%b\0" % HELP.encode()))
+        elif verb == "DEALLOCATE ALL":
+            self._statements.clear()
+        elif verb == "DEALLOCATE":
+            self._statements.pop(argument or b"", None)
+        elif verb != "SET":
+            self._in_transaction = verb == "BEGIN"
+        return iter(())
+
+    def _statement(self, name: bytes) -> Command | None:
+        with contextlib.suppress(KeyError):
+            return self._statements[name]
+        raise own_error(errors.NO_SUCH_STATEMENT, f'prepared statement "{as_text(name)}" does not exist')
+
+    def _portal(self, name: bytes) -> Portal:
+        with contextlib.suppress(KeyError):
+            return self._portals[name]
+        raise own_error(errors.NO_SUCH_PORTAL, f'portal "{as_text(name)}" does not exist')
+
+    def _notice(self, severity: bytes, notice: PgError) -> None:
+        self._out.append(bytes([be.NOTICE_RESPONSE]) + notice.response(severity)[1:])
+
+    def _send(self, kind: int, body: bytes = b"") -> None:
+        self._out.append(message(kind, body))
+
+    async def _flush(self) -> None:
+        if self._out:
+            self._stream.link.write(b"".join(self._out))
+            self._out.clear()
+        await self._stream.drain()
+        await self._pace.breathe()
+
+
+def _formats(command: Command | None, codes: tuple[int, ...]) -> list[bool]:
+    columns = len(command.table.columns) if command and command.table else 0
+    if len(codes) not in (0, 1, columns) or not set(codes) <= {0, 1}:
+        raise own_error(errors.PROTOCOL_VIOLATION, f"the result formats do not fit a result of {columns} columns")
+    return [*map(bool, codes)] if len(codes) == columns else [any(codes)] * columns
+
+
+def _store(named: dict[bytes, T], name: bytes, value: T, duplicate: str) -> None:
+    if name and name in named:
+        raise own_error(duplicate, f'the name "{as_text(name)}" is in use')
+    if name and len(named) >= MAX_NAMED:
+        raise own_error(errors.LIMIT_EXCEEDED, f"the console keeps {MAX_NAMED} statements, and as many portals")
+    named[name] = value

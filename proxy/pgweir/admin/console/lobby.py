@@ -1,0 +1,71 @@
+"""Who may use the console, and who is using it."""
+
+from typing import Final
+
+from pgweir.admin.console.dialogue import Dialogue
+from pgweir.admin.console.table import Scene
+from pgweir.admin.instance import Instance
+from pgweir.client.arrival import Arrival
+from pgweir.client.roster import cancel_key
+from pgweir.client.visit import Visit
+from pgweir.config.values import as_name
+from pgweir.wire import backend as be
+from pgweir.wire.errors import INVALID_AUTHORIZATION, NO_PRIVILEGE, TOO_MANY_CONNECTIONS, PgError, own_error
+from pgweir.wire.startup import StartupMessage
+
+MAX_PER_USER: Final = 20  # apart from max_client_connections, so that an administrator always gets in
+REPORTED: Final = {
+    b"server_version": b"14.0 (pgweir console)",  # drivers refuse a number that they take for an ancient server's
+    b"server_encoding": b"UTF8",
+    b"client_encoding": b"UTF8",
+    b"DateStyle": b"ISO, MDY",
+    b"TimeZone": b"UTC",
+    b"integer_datetimes": b"on",
+    b"standard_conforming_strings": b"on",
+}
+NOT_LISTED: Final = own_error(
+    INVALID_AUTHORIZATION, "this user is not allowed in the console", "Add the name to admin_users or stats_users."
+)
+NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user to admin_users.")
+
+
+class Lobby:
+    def __init__(self, instance: Instance) -> None:
+        self.instance = instance
+        self._dialogues: dict[bytes, Dialogue] = {}  # by cancel key
+
+    async def attend(self, arrival: Arrival, request: StartupMessage) -> None:
+        self.check(request.user, False)
+        if sum(each.visit.user == request.user for each in self._dialogues.values()) >= MAX_PER_USER:
+            raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
+        key, stream = cancel_key(self._dialogues), arrival.stream
+        self._dialogues[key] = Dialogue(stream, Visit(request.user, request.database, stream.line), self)
+        stream.link.write(arrival.accepted + be.greeting(REPORTED, key))
+        try:
+            await self._dialogues[key].run()
+        finally:
+            del self._dialogues[key]
+
+    def cancel(self, key: bytes) -> None:
+        if key in self._dialogues:
+            self._dialogues[key].cancelled = True
+
+    def check(self, user: bytes, changes_something: bool) -> None:
+        """At each command, since a reload can take a right away."""
+        config = self.instance.cluster.config
+        if user in map(as_name, config.admin_users):
+            return
+        if user not in map(as_name, config.stats_users):
+            raise NOT_LISTED.anew()
+        if changes_something:
+            raise NOT_ADMIN.anew()
+
+    def scene(self, name: bytes) -> Scene:
+        return Scene(self.instance, name, [each.visit for each in self._dialogues.values()])
+
+    def dismiss(self, error: PgError, number: int | None = None) -> bool:
+        """End the client of that number, or all. Returns whether there was any."""
+        found = [each for each in self._dialogues.values() if number in (None, each.visit.line.number)]
+        for each in found:
+            each.end(error)
+        return bool(found)

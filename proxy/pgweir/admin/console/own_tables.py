@@ -1,0 +1,90 @@
+"""The SHOW commands for what only pgweir knows."""
+
+import time
+from collections.abc import Iterator
+from typing import Final, cast
+
+from pgweir.admin import census
+from pgweir.admin.console.table import Row, Scene, Table
+from pgweir.client.connection import Client
+from pgweir.pool.slot import Slot, State
+from pgweir.server.connection import ServerConnection
+
+SLOW_WAIT: Final = 0.1
+WHO: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
+
+
+def _load(scene: Scene) -> Iterator[Row]:
+    instance = scene.instance
+    for service in instance.cluster.in_use():
+        census.book_holds(service)
+        pool, settings, tally, now = service.pool, service.realm.settings, service.commons.tally, time.monotonic()
+        states = {
+            "draining": instance.shutdown.begun,
+            "paused": pool.paused,
+            "disabled": service.key[0] in instance.cluster.switches.disabled,
+            "failing": pool.last_failure is not None,
+        }
+        yield (
+            *(service.name, service.user, next((state for state, holds in states.items() if holds), "ok")),
+            *(settings.pool_size, settings.max_overflow, service.driver.budget.limit),
+            *(service.clients, pool.waiters.length),
+            *(sum(slot.state is State.LENT for slot in pool.slots), len(pool.idle)),
+            sum(client.session.pin is not None for _, client in census.holders(service)),
+            *(census.longest_wait(service, now), now - service.made_at, tally.transactions.count),
+            *(tally.query_seconds, tally.held_seconds, pool.loans, pool.waits.count, pool.waits.count_above(SLOW_WAIT)),
+            *(pool.waits.seconds, pool.timeouts, pool.most_lent, pool.most_waiting),
+        )
+
+
+def _held(scene: Scene) -> Iterator[tuple[Slot, Client, Row]]:
+    """The longest held first."""
+    found = [each for service in scene.instance.cluster.in_use() for each in census.holders(service)]
+    for slot, client in sorted(found, key=lambda each: each[0].since):
+        if census.holder_of(slot) is client:  # the relay runs between rows
+            line, pid = client.visit.line, census.backend_pid(cast(ServerConnection, slot.connection))
+            who = (client.service.name, client.visit.user, client.session.application, line.number)
+            yield slot, client, (*who, *line.ends()[0], pid)
+
+
+def _holders(scene: Scene) -> Iterator[Row]:
+    for slot, client, who in _held(scene):
+        now, began = time.monotonic(), client.session.meter.transaction_since
+        yield *who, client.describe()[1], now - slot.since, now - began if began else None
+
+
+def _pins(scene: Scene) -> Iterator[Row]:
+    for slot, client, who in _held(scene):
+        if client.session.pin is not None and client.custody is not None:
+            yield *who, client.session.pin.value, time.monotonic() - max(client.custody.pinned_at, slot.since)
+
+
+def _waiters(scene: Scene) -> Iterator[Row]:
+    for service in scene.instance.cluster.in_use():
+        waits: dict[bytes, list[float]] = {}
+        for client in census.waiters(service):
+            waits.setdefault(client.session.application, []).append(client.since)
+        for name, times in waits.items():
+            yield service.name, service.user, name, len(times), time.monotonic() - times[0]
+
+
+def _applications(scene: Scene) -> Iterator[Row]:
+    for service in scene.instance.cluster.in_use():
+        census.book_holds(service)
+        for name, usage in sorted(service.commons.tally.usage.items(), key=lambda each: -each[1].seconds):
+            yield service.name, service.user, name, usage.seconds
+
+
+OWN_TABLES: Final = {
+    "LOAD": Table(
+        """database user state pool_size:int4 max_overflow:int4 max_server_connections:int4 clients:int4 waiting:int4
+        active:int4 idle:int4 pinned:int4 longest_wait:float8 age:float8 transactions:int8 query_seconds:float8
+        held_seconds:float8 loans:int8 waits:int8 slow_waits:int8 wait_seconds:float8 timeouts:int8 peak_active:int4
+        peak_waiting:int4""",
+        _load,
+    ),
+    "HOLDERS": Table(f"{WHO} state held_seconds:float8 transaction_seconds:float8", _holders),
+    "PINS": Table(f"{WHO} reason pinned_seconds:float8", _pins),
+    "WAITERS": Table("database user application_name clients:int4 longest_wait:float8", _waiters),
+    "APPLICATIONS": Table("database user application_name held_seconds:float8", _applications),
+}

@@ -1,0 +1,33 @@
+"""Sharing the event loop with the relay."""
+
+import asyncio
+import time
+from typing import Final
+
+from pgweir.pool.histogram import Histogram
+
+SLICE: Final = 0.002  # seconds
+LAG_SAMPLE_PAUSE: Final = 0.25
+
+
+class Pace:
+    """For long jobs. In a thread they would be worse: the relay would wait for the GIL after every system call."""
+
+    def __init__(self) -> None:
+        self._until = time.monotonic() + SLICE
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._until
+
+    async def breathe(self) -> None:
+        if self.due:
+            await asyncio.sleep(0)
+            self._until = time.monotonic() + SLICE
+
+
+async def measure_lag(lags: Histogram) -> None:
+    while True:
+        due = time.monotonic() + LAG_SAMPLE_PAUSE
+        await asyncio.sleep(LAG_SAMPLE_PAUSE)
+        lags.add(max(time.monotonic() - due, 0.0))

@@ -1,0 +1,115 @@
+"""The metrics that each pool has."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Final, Literal
+
+from pgweir.admin import census
+from pgweir.admin.terminal import as_text
+from pgweir.cluster.driver import ServerDriver
+from pgweir.cluster.service import Service
+from pgweir.pool.histogram import Histogram
+from pgweir.pool.ports import UNLIMITED
+from pgweir.pool.slot import Reason, State
+from pgweir.session.state import Pin
+
+Value = float | Histogram
+
+
+@dataclass(frozen=True)
+class PoolMetric:
+    kind: Literal["counter", "gauge", "histogram"]
+    name: str
+    text: str
+    read: Callable[[Service], Value | Mapping[str, Value]]
+    label: str = ""  # what the keys are, if `read` returns a mapping
+
+
+def _clients(service: Service) -> dict[str, int]:
+    active, waiting = len(census.holders(service)), len(census.waiters(service))
+    return {"idle": service.clients - active - waiting, "active": active, "waiting": waiting}
+
+
+def _connections(service: Service) -> dict[str, int]:
+    states = _each([state for state in State if state is not State.GONE], (slot.state for slot in service.pool.slots))
+    return states | {"listener": len(service.listener.driver.pool.slots)}
+
+
+def _each(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[Reason, int]) -> dict[str, int]:
+    """Zeros too, since a series that appears only with its first event hides that event from rate()."""
+    counts: Counter[object] = Counter(found)
+    return {member.value: counts[member] for member in members}
+
+
+def _held(service: Service) -> dict[str, float]:
+    census.book_holds(service)
+    return {as_text(name): usage.seconds for name, usage in service.commons.tally.usage.items()}
+
+
+def _longest_hold(service: Service) -> float:
+    return max((time.monotonic() - slot.since for slot, _ in census.holders(service)), default=0.0)
+
+
+def _drivers(service: Service, read: Callable[[ServerDriver], int]) -> int:
+    return read(service.driver) + read(service.listener.driver)
+
+
+def _limit(count: int) -> float:
+    return math.inf if count == UNLIMITED else count
+
+
+POOL_METRICS: Final = [
+    PoolMetric("gauge", "clients", "Clients that are logged in.", _clients, "state"),
+    PoolMetric("gauge", "clients_waiting", "Clients and logins that wait.", lambda s: s.pool.waiters.length),
+    PoolMetric("gauge", "server_connections", "Server connections.", _connections, "state"),
+    PoolMetric("gauge", "pool_size", "The setting.", lambda s: s.realm.settings.pool_size),
+    PoolMetric("gauge", "max_overflow", "The setting.", lambda s: s.realm.settings.max_overflow),
+    PoolMetric("gauge", "pool_limit", "The most connections the pool may have.", lambda s: _limit(s.pool.limits.most)),
+    PoolMetric("gauge", "pool_timeout_seconds", "The setting.", lambda s: s.pool.limits.timeout),
+    PoolMetric("gauge", "pool_recycle_seconds", "The setting.", lambda s: s.pool.limits.recycle),
+    PoolMetric("gauge", "paused", "1 while the pool is paused.", lambda s: s.pool.paused),
+    PoolMetric(
+        "gauge", "longest_wait_seconds", "Of the present waits.", lambda s: census.longest_wait(s, time.monotonic())
+    ),
+    PoolMetric("gauge", "longest_hold_seconds", "Of the present holds on server connections.", _longest_hold),
+    PoolMetric(
+        "gauge",
+        "pinned_connections",
+        "Connections that clients keep between transactions.",
+        lambda s: _each(Pin, (session.pin for session in s.commons.pinning)),
+        "reason",
+    ),
+    PoolMetric(
+        "counter",
+        "pins",
+        "Times a client became pinned.",
+        lambda s: {pin.value: s.commons.tally.pins[pin.value] for pin in Pin},
+        "reason",
+    ),
+    PoolMetric("histogram", "wait_seconds", "Waits for a server connection that have ended.", lambda s: s.pool.waits),
+    PoolMetric("histogram", "transaction_seconds", "Clients' transactions.", lambda s: s.commons.tally.transactions),
+    PoolMetric("counter", "held_seconds", "Time for which clients held connections.", _held, "application_name"),
+    PoolMetric("counter", "transactions", "Clients' transactions.", lambda s: s.commons.tally.transactions.count),
+    PoolMetric("counter", "queries", "Clients' queries and executions.", lambda s: s.commons.tally.queries),
+    PoolMetric("counter", "received_bytes", "From clients, after their login.", lambda s: s.commons.tally.received),
+    PoolMetric("counter", "sent_bytes", "To clients, after their login.", lambda s: s.commons.tally.sent),
+    PoolMetric("counter", "timeouts", "Waits that reached pool_timeout.", lambda s: s.pool.timeouts),
+    PoolMetric("counter", "switches", "Times a connection got other settings.", lambda s: s.commons.tally.switches),
+    PoolMetric("counter", "state_checks", "Times a session was read back.", lambda s: s.commons.tally.inquiries),
+    PoolMetric("counter", "statement_cache_hits", "Binds that found their statement.", lambda s: s.commons.tally.hits),
+    PoolMetric("counter", "statement_cache_misses", "Statements prepared again.", lambda s: s.commons.tally.misses),
+    PoolMetric("counter", "server_connects", "Server connections opened.", lambda s: _drivers(s, lambda d: d.opened)),
+    PoolMetric("counter", "server_connect_failures", "Failed tries.", lambda s: _drivers(s, lambda d: d.failed)),
+    PoolMetric("counter", "ping_failures", "Failed pre-pings.", lambda s: s.driver.closed[Reason.PING_FAILED]),
+    PoolMetric(
+        "counter",
+        "server_closes",
+        "Server connections closed.",
+        lambda s: _each(Reason, s.driver.closed + s.listener.driver.closed),
+        "reason",
+    ),
+]

@@ -1,0 +1,80 @@
+"""Draining and stopping."""
+
+import asyncio
+import contextlib
+import time
+from typing import Final
+
+from pgweir.admin.logs import audit
+from pgweir.admin.systemd import notify
+from pgweir.client.login import Reception
+from pgweir.client.roster import dismiss
+from pgweir.cluster.cluster import Cluster
+from pgweir.pool.slot import Reason
+from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
+
+LAST_CALL: Final = 0.8  # of the time after the delay; the rest is for open transactions
+LOOK_AGAIN: Final = 0.02
+STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
+SHUTTING_DOWN: Final = own_error(ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down")
+
+
+class Shutdown:
+    def __init__(self, cluster: Cluster, reception: Reception) -> None:
+        self._cluster = cluster
+        self._reception = reception
+        self._begun = asyncio.Event()
+        self._at_once = False
+
+    @property
+    def begun(self) -> bool:
+        return self._begun.is_set()
+
+    def drain(self) -> None:
+        self._begun.set()
+
+    def stop(self) -> None:
+        self._at_once = True
+        self._begun.set()
+
+    def terminate(self) -> None:
+        """As SIGTERM does."""
+        self._at_once = self.begun
+        self._begun.set()
+
+    async def run(self) -> None:
+        """Returns when the process may exit."""
+        await self._begun.wait()
+        notify("STOPPING=1")
+        if not self._at_once:
+            await self._drain()
+        self._reception.accepting = False
+        audit.info("shutting down, and ending %d clients", len(self._reception.roster.by_key))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(STOP_DEADLINE):
+                await self._close_everything()
+
+    async def _drain(self) -> None:
+        config, reception, began = self._cluster.config, self._reception, time.monotonic()
+        delay, timeout = config.shutdown_delay, config.shutdown_timeout
+        audit.info("draining %d clients for up to %g s", reception.capacity.clients, timeout)
+        while not self._at_once and (passed := time.monotonic() - began) < timeout:
+            reception.accepting = passed < delay
+            if passed >= delay + (timeout - delay) * LAST_CALL:
+                for client in reception.roster.everyone():
+                    client.dismiss_when_idle(SHUTTING_DOWN)
+            if not reception.accepting and not reception.capacity.clients:
+                return
+            await asyncio.sleep(LOOK_AGAIN)
+
+    async def _close_everything(self) -> None:
+        while True:
+            dismiss(self._reception.roster.everyone(), SHUTTING_DOWN)
+            services = self._cluster.with_connections()
+            for service in services:
+                service.pool.paused = True  # logins may still be waiting
+                service.retire_all(Reason.SHUTDOWN)
+            if not any(service.slots for service in services):
+                break
+            await asyncio.sleep(LOOK_AGAIN)
+        await self._cluster.close_desks()

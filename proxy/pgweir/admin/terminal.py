@@ -1,0 +1,14 @@
+"""Keeping users' text from acting on a terminal or forging a log line."""
+
+from typing import Final
+
+MAX_LINE: Final = 4000
+
+
+def harmless(text: str) -> str:
+    shown = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text[:MAX_LINE])
+    return shown + "..." if len(text) > MAX_LINE else shown
+
+
+def as_text(name: bytes) -> str:
+    return name.decode(errors="backslashreplace")

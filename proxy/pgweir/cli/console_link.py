@@ -1,0 +1,75 @@
+"""Reading the console of a running pgweir."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import asyncpg
+
+from pgweir.access.files import Files
+from pgweir.config.model import CONSOLE_NAMES, Config
+from pgweir.config.url import read_url
+from pgweir.config.values import as_name
+from pgweir.net.sockets import describe_failure
+
+DEADLINE: Final = 10.0
+NOBODY: Final = "nobody may use the console. Set stats_users or admin_users"
+
+Records = list[dict[str, Any]]
+
+
+class ConsoleError(Exception):
+    pass
+
+
+@dataclass
+class ConsoleLink:
+    place: str
+    arguments: dict[str, Any] = field(repr=False)
+    _connection: "asyncpg.Connection[asyncpg.Record] | None" = None
+
+    async def show(self, table: str) -> Records:
+        """Connects if it has to."""
+        try:
+            if self._connection is None:
+                self._connection = await asyncpg.connect(**self.arguments, timeout=DEADLINE, command_timeout=DEADLINE)
+            return [dict(record.items()) for record in await self._connection.fetch(f"SHOW {table}")]
+        except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            self.close()
+            cause = describe_failure(error).partition("\n")[0].removeprefix("pgweir: ") or "no answer"
+            raise ConsoleError(f"cannot read the console at {self.place}: {cause}") from None
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.terminate()
+            self._connection = None
+
+
+def link_to_url(text: str) -> ConsoleLink:
+    """An application's own URL will do: its database is replaced by the console."""
+    try:
+        url = read_url(text)
+    except ValueError as error:
+        raise ConsoleError(str(error)) from None
+    name = url.database if url.database in CONSOLE_NAMES else CONSOLE_NAMES[0]
+    return ConsoleLink(str(url.address), {"dsn": "postgresql:" + text.partition(":")[2], "database": name.decode()})
+
+
+def link_from_settings(config: Config, files: Files) -> ConsoleLink:
+    """As the first listed user whose password the settings hold, or else with libpq's variables and files."""
+    users = config.stats_users + config.admin_users
+    if not users:
+        raise ConsoleError(NOBODY)
+    passwords = {user: password.text.decode(errors="replace") for user, password in files.plain_passwords()}
+    user = next((user for user in users if as_name(user) in passwords), None) or os.environ.get("PGUSER") or users[0]
+    address = config.listen_addresses()[0].from_this_machine
+    return ConsoleLink(
+        str(address),
+        {
+            "host": address.host,
+            "port": address.port,
+            "user": user,
+            "password": passwords.get(as_name(user)),
+            "database": next((name for name in map(bytes.decode, CONSOLE_NAMES) if name not in config.databases), ""),
+        },
+    )

@@ -1,0 +1,96 @@
+"""`pgweir doctor`: the order of its checks, and its report."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable
+from typing import Final
+
+import click
+
+from pgweir.access.files import Files
+from pgweir.admin.terminal import harmless
+from pgweir.cli.console_link import ConsoleError, ConsoleLink, link_from_settings, link_to_url
+from pgweir.cluster.budget import AUTO_MARGIN
+from pgweir.cluster.cluster import Cluster
+from pgweir.config.address import Address
+from pgweir.config.model import Config
+from pgweir.doctor import checks, sizing
+from pgweir.doctor.finding import Finding
+from pgweir.doctor.visit import Visit, visit
+
+COLOURS: Final = {"ok": "green", "note": None, "advice": "cyan", "warning": "yellow", "problem": "red"}
+INDENT: Final = 11
+POOLER: Final = "This URL leads to a pooler. pgweir's own URL should lead to PostgreSQL itself."
+
+
+class Report:
+    def __init__(self) -> None:
+        self.problems = 0
+
+    def section(self, title: str, findings: Iterable[Finding]) -> None:
+        lines = []
+        for finding in findings:
+            self.problems += finding.level == "problem"
+            # Unwrapped in a pipe, so that grep finds whole findings.
+            width = shutil.get_terminal_size().columns - INDENT if sys.stdout.isatty() else 1 << 20
+            text = f"\n{'':{INDENT}}".join(textwrap.wrap(harmless(finding.text), max(width, 20)))
+            lines.append(click.style(f"  {finding.level}".ljust(INDENT), fg=COLOURS[finding.level]) + text)
+        if lines:
+            click.echo("\n".join([click.style(harmless(title), bold=True), *lines, ""]))
+
+
+async def examine(
+    settings: tuple[Config, Files] | None, console: str | None, application: sizing.Application | None, instances: int
+) -> int:
+    """Returns the number of problems. `console` is the URL of a running pgweir."""
+    report, rooms, most_clients = Report(), [], None
+    if settings is not None:
+        config, files = settings
+        rooms = await _servers(report, config, files, instances)
+        rooms += [] if config.max_server_connections == "auto" else [config.max_server_connections]
+        most_clients = config.max_client_connections
+        report.section("pgweir", checks.own_settings(config))
+    if application is not None:
+        report.section("Sizes", sizing.from_shape(application, most_clients, min(rooms, default=None)))
+    try:
+        if console:
+            await _running(report, link_to_url(console))
+        elif settings is not None and (config.stats_users or config.admin_users):
+            await _running(report, link_from_settings(config, files))
+    except ConsoleError as error:
+        report.section("Running pgweir", [Finding("problem" if console else "note", f"No measurements: {error}.")])
+    click.echo(f"Problems found: {report.problems}." if report.problems else "No problem found.")
+    return report.problems
+
+
+async def _servers(report: Report, config: Config, files: Files, instances: int) -> list[int]:
+    """Returns the room that each server has for one pgweir."""
+    cluster = Cluster(config, files)
+    by_server: dict[Address, list[Visit]] = {}
+    for realm in cluster.realms.values():
+        made = await visit(realm, files)
+        await cluster.close_desks()
+        if made.through_a_pooler:
+            made.findings.append(Finding("warning", f"{POOLER} For a running pgweir's measurements, use --console."))
+        if made.facts is not None:
+            made.findings += checks.database_limits(realm.settings, made.facts, instances)
+        report.section(f"Database {realm.name}", made.findings)
+        by_server.setdefault(realm.server, []).append(made)
+    rooms = []
+    for server, visits in by_server.items():
+        if facts := next((each.facts for each in visits if each.facts), None):
+            fit = checks.fit(config, [each.realm for each in visits], facts, instances)
+            report.section(f"Server {server}", [*fit, *checks.idle_connections(facts)])
+            rooms.append((checks.room(facts) - AUTO_MARGIN) // instances)
+    return rooms
+
+
+async def _running(report: Report, link: ConsoleLink) -> None:
+    pools, applications = await link.show("LOAD"), await link.show("APPLICATIONS")
+    link.close()
+    if not pools:
+        report.section("Running pgweir", [Finding("note", "It has no pool yet.")])
+    for pool in pools:
+        own = [each for each in applications if (each["database"], each["user"]) == (pool["database"], pool["user"])]
+        report.section(f"Running pool {pool['database']} of {pool['user']}", sizing.from_load(pool, own))

@@ -1,0 +1,28 @@
+"""Who a client that has logged in is, and what it is doing."""
+
+from dataclasses import dataclass
+
+from pgweir.net.line import Line
+from pgweir.session.replies import NOTHING, Replies
+from pgweir.session.state import Session
+from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    user: bytes
+    database: bytes  # as it asked for it
+    line: Line
+
+
+def doing(session: Session, replies: Replies) -> str:
+    """With the server connection that it holds."""
+    if replies.kind != NOTHING:
+        return "active"
+    if replies.status == IN_FAILED_TRANSACTION:
+        return "idle in failed transaction"
+    if replies.status != IDLE or not replies.at_rest:
+        return "idle in transaction"
+    if session.pin is not None:
+        return f"pinned by {session.pin.value}"
+    return "idle in session mode" if session.session_mode else "idle"

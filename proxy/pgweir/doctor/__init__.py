@@ -1,0 +1,1 @@
+"""Checking a configuration against its servers, and advising on sizes."""

@@ -1,0 +1,104 @@
+"""Judging the settings by what the servers say of themselves."""
+
+import datetime
+import math
+from collections.abc import Iterator
+from typing import Final
+
+from pgweir.access.realm import Realm
+from pgweir.cluster.budget import AUTO_MARGIN
+from pgweir.config.model import Config, Database
+from pgweir.doctor.finding import Finding, span
+from pgweir.doctor.visit import Facts
+from pgweir.net.certificates import expiry
+
+EXPIRY_NOTICE: Final = 14 * 86400
+
+
+def room(facts: Facts) -> int:
+    return int(facts["max_connections"] - facts["reserved"])
+
+
+def own_settings(config: Config) -> Iterator[Finding]:
+    if config.client_tls_cert_file is not None:
+        ends = expiry(config.client_tls_cert_file.read_bytes())
+        left = (ends - datetime.datetime.now(datetime.UTC)).total_seconds()
+        text = f"The certificate for clients {'ran' if left < 0 else 'runs'} out on {ends:%Y-%m-%d}."
+        yield Finding("problem" if left < 0 else "warning" if left < EXPIRY_NOTICE else "ok", text)
+    elif config.client_tls != "disable" and not all(address.is_local for address in config.listen):
+        yield Finding("warning", "Clients on other machines cannot verify pgweir. Set client_tls_cert_file.")
+    if not (config.admin_users or config.stats_users):
+        yield Finding("note", "Nobody can use the console or `pgweir top`. Set stats_users or admin_users.")
+
+
+def database_limits(settings: Database, facts: Facts, instances: int) -> Iterator[Finding]:
+    most = _most(settings) * instances
+    for key, whose in (("role_limit", "role"), ("database_limit", "database")):
+        if facts[key] is not None and 0 <= facts[key] < most:
+            text = f"The {whose}'s CONNECTION LIMIT is {facts[key]}, and the pool may open {_count(most)}."
+            yield Finding("warning", f"{text} Lower pool_size or max_overflow.")
+    timeout, recycle = facts["idle_session_timeout"], settings.pool_recycle
+    if not timeout:
+        yield Finding("ok", "The server has no idle_session_timeout to undercut pool_recycle.")
+    elif 0 <= recycle < timeout:
+        yield Finding("ok", f"pool_recycle ({span(recycle)}) comes before idle_session_timeout ({span(timeout)}).")
+    else:
+        yield Finding(
+            "problem",
+            f"The server's idle_session_timeout ({span(timeout)}) undercuts pool_recycle "
+            f"({'never' if recycle < 0 else span(recycle)}), so it can end a connection just as a client gets it. "
+            f"Set pool_recycle to {span(timeout * 0.8)} or less.",
+        )
+
+
+def fit(config: Config, realms: list[Realm], facts: Facts, instances: int) -> Iterator[Finding]:
+    """`realms` are the entries on one server."""
+    each = sum(_most(realm.settings) for realm in realms) + any(realm.asks_server for realm in realms)
+    cap, free = config.max_server_connections, room(facts)
+    wanted = f"The pools may open {_count(each * instances)}" + (
+        f" over {instances} instances" if instances > 1 else ""
+    )
+    offered = f"{free} (max_connections {facts['max_connections']}, less {facts['reserved']} reserved)"
+    if each * instances <= free:
+        yield Finding("ok", f"{wanted}, which fits the server's {offered}.")
+    elif cap != "auto" and cap * instances <= free:
+        yield Finding("ok", f"{wanted}, but max_server_connections keeps to {cap * instances}, which fits {offered}.")
+    else:
+        share = max((free - AUTO_MARGIN) // instances, 1)
+        outcome = "Connections will be refused."
+        if cap == "auto" and instances == 1:
+            outcome = f"pgweir stops at {share}, and so can leave other programs almost none."
+        remedy = f"Lower pool_size and max_overflow, or set max_server_connections to {share} or less."
+        yield Finding("problem", f"{wanted}, which does not fit the server's {offered}. {outcome} {remedy}")
+    if open_ended := [realm.name for realm in realms if _has_more_pools(config, realm)]:
+        limit = f"{max(free - AUTO_MARGIN, 1)} (auto)" if cap == "auto" else cap
+        text = f"That counts one pool for {', '.join(open_ended)}, but each user and database gets its own"
+        yield Finding("note", f"{text}, up to max_server_connections, which is {limit}.")
+
+
+def idle_connections(facts: Facts) -> Iterator[Finding]:
+    none_idle = "" if facts["idle"] or facts["unreadable"] else ", and none is idle"
+    yield Finding("note", f"Connections open now: {facts['connections']}{none_idle}.")
+    for group in facts["idle"]:
+        application = f'"{group["application_name"]}"' if group["application_name"] else "a client with no name"
+        yield Finding(
+            "note" if group["state"] == "idle" else "warning",
+            f"{group['count']} {group['state']}, for up to {span(group['longest'])}: {application} as "
+            f"{group['usename']} in {group['datname']}, from {group['host'] or 'a Unix socket'}.",
+        )
+    if facts["unreadable"]:
+        text = f"The state of {facts['unreadable']} of them is hidden from this user. pg_read_all_stats would show it."
+        yield Finding("note", text)
+
+
+def _most(settings: Database) -> float:
+    return settings.pool_size + settings.max_overflow if settings.pool_size and settings.max_overflow >= 0 else math.inf
+
+
+def _count(connections: float) -> str:
+    return "any number of connections" if connections == math.inf else f"{connections:.0f} connections"
+
+
+def _has_more_pools(config: Config, realm: Realm) -> bool:
+    others = config.lists_passwords or realm.settings.auth_query or config.auth_hba_file or not realm.url_user
+    return not realm.target or bool(others and realm.settings.server_user == "client")

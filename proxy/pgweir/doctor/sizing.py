@@ -1,0 +1,91 @@
+"""Advice on pool sizes, from an application's shape or from what a running pgweir has measured."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from pgweir.admin.console.own_tables import SLOW_WAIT
+from pgweir.doctor.finding import Finding, span
+
+BUSY_SHARE: Final = 4  # one thread in so many is taken to be in a transaction, until that has been measured
+TOLERATED: Final = 0.01  # of transactions may have a slow wait
+
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Application:
+    """The processes that share one pgweir."""
+
+    processes: int
+    threads: int
+    async_threads: int
+
+
+def from_shape(application: Application, most_clients: int | None, room: int | None) -> Iterator[Finding]:
+    """`room` is what the server leaves for this pgweir, if that is known."""
+    processes, threads, extra = application.processes, application.threads, application.async_threads
+    own_pool, working = threads + extra + 1, processes * (threads + extra)
+    yield Finding(
+        "advice",
+        f"Give the application a pool of {own_pool} in each process: {threads} threads + {extra} async threads + 1. "
+        f"That makes up to {processes * own_pool} connections, which end at pgweir and cost the server nothing.",
+    )
+    if most_clients is not None and processes * own_pool > most_clients:
+        yield Finding("problem", f"That is more than max_client_connections ({most_clients}). Raise it.")
+    most = working if room is None else max(min(working, room), 1)
+    size = min(math.ceil(working / BUSY_SHARE), most)
+    limit = "no thread ever waits" if most == working else f"the server has room for only {most} of {working} threads"
+    yield Finding(
+        "advice",
+        f"Start pgweir with pool_size {size} and max_overflow {most - size}: {limit}, and the connections that stay "
+        f"open cover 1 thread in {BUSY_SHARE}. Run the doctor again under real load to replace that guess.",
+    )
+
+
+def from_load(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]:
+    """`pool` is a row of SHOW LOAD, and `applications` are its rows of SHOW APPLICATIONS."""
+    if not pool["transactions"] and not pool["timeouts"]:
+        yield Finding("note", "It has carried no transaction yet.")
+        return
+    peak, size = pool["peak_active"], pool["pool_size"]
+    yield Finding(
+        "note",
+        f"In {span(pool['age'])}: {pool['transactions']} transactions, on {pool['held_seconds'] / pool['age']:.1f} "
+        f"connections on average and {peak} at the peak. At most {pool['peak_waiting']} clients waited at once; "
+        f"{pool['slow_waits']} waits took over {span(SLOW_WAIT)}, and {pool['timeouts']} timed out.",
+    )
+    most = min(
+        size + pool["max_overflow"] if size and pool["max_overflow"] >= 0 else math.inf, pool["max_server_connections"]
+    )
+    if not pool["timeouts"] and pool["slow_waits"] <= TOLERATED * pool["loans"]:
+        yield Finding("ok", "The pool is large enough.")
+        if peak < size:
+            yield Finding("advice", f"pool_size {peak} would have done as well as {size}.")
+    elif peak < most:
+        text = (
+            "Clients waited though the pool never filled: the server was away or paused, or other pools had the room."
+        )
+        yield Finding("warning", text)
+    else:
+        yield from _too_small(pool, applications)
+
+
+def _too_small(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]:
+    yield Finding("problem" if pool["timeouts"] else "warning", "The pool has been full while clients waited.")
+    if applications and pool["query_seconds"] < pool["held_seconds"] / 2:
+        first = applications[0]
+        yield Finding(
+            "advice",
+            f"For {1 - pool['query_seconds'] / pool['held_seconds']:.0%} of the time that connections were held, no "
+            f'query ran. "{first["application_name"]}" held them most. Shorten its transactions and pins first.',
+        )
+    wanted, cap, peak = pool["peak_active"] + pool["peak_waiting"], pool["max_server_connections"], pool["peak_active"]
+    if peak >= cap:
+        yield Finding("advice", f"The peak wanted {wanted} connections, and max_server_connections allows {cap}.")
+        return
+    most = min(wanted, cap)
+    size = min(max(pool["pool_size"], math.ceil(pool["held_seconds"] / pool["age"])), most)
+    covers = "covers the peak" if most == wanted else "is all that max_server_connections allows"
+    yield Finding("advice", f"Raise the pool to pool_size {size} and max_overflow {most - size}, which {covers}.")

@@ -1,0 +1,135 @@
+"""Logging in to a server exactly as the pools would, and reading what the other checks need."""
+
+import asyncio
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from pgweir.access.files import Files
+from pgweir.access.realm import PoolKeyring, Realm
+from pgweir.admin.terminal import as_text
+from pgweir.config.secrets import Password
+from pgweir.doctor.finding import Finding
+from pgweir.net.sockets import describe_failure
+from pgweir.net.stream import Stream
+from pgweir.server.credentials import Keyring
+from pgweir.server.login import Account, Attempt, Login, log_in
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import PgError
+from pgweir.wire.framing import ProtocolError
+
+DEADLINE: Final = 10.0
+PARAMETERS: Final = ((b"application_name", b"pgweir doctor"), (b"client_encoding", b"UTF8"))
+FACTS: Final = b"""
+BEGIN READ ONLY;
+SET LOCAL search_path = pg_catalog;
+WITH others AS (
+  SELECT * FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND datname IS NOT NULL AND usename IS NOT NULL)
+SELECT json_build_object(
+  'pid', pg_backend_pid(),
+  'max_connections', current_setting('max_connections')::int,
+  'reserved', current_setting('superuser_reserved_connections')::int
+    + coalesce(current_setting('reserved_connections', true)::int, 0),
+  'role_limit', (SELECT rolconnlimit FROM pg_roles WHERE rolname = session_user AND NOT rolsuper),
+  'database_limit', (SELECT datconnlimit FROM pg_database WHERE datname = current_database()),
+  'idle_session_timeout', (SELECT setting::int / 1000.0 FROM pg_settings WHERE name = 'idle_session_timeout'),
+  'connections', (SELECT count(*) FROM others),
+  'unreadable', (SELECT count(*) FROM others WHERE query = '<insufficient privilege>'),
+  'idle', (SELECT coalesce(json_agg(grouped), '[]') FROM (
+    SELECT count(*), usename, datname, application_name, host(client_addr), state,
+      date_part('epoch', greatest(now() - min(state_change), interval '0')) AS longest
+    FROM others WHERE state LIKE 'idle%' GROUP BY 2, 3, 4, 5, 6 ORDER BY 1 DESC, 7 DESC LIMIT 10) grouped));
+COMMIT
+"""
+
+Facts = dict[str, Any]
+
+
+@dataclass
+class Visit:
+    realm: Realm
+    findings: list[Finding] = field(default_factory=list)
+    facts: Facts | None = None
+    through_a_pooler: bool = False
+
+
+async def visit(realm: Realm, files: Files) -> Visit:
+    made = Visit(realm)
+    try:
+        account = await _account(realm, files)
+        if account is None:
+            await _knock(made)
+        else:
+            await _look_around(made, account)
+        if realm.auth_query is not None:
+            await realm.secret_of(b"pgweir doctor", lambda: None)
+            made.findings.append(Finding("ok", "auth_query runs."))
+    except (PgError, OSError, ProtocolError) as error:
+        cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {DEADLINE:g} s"
+        if realm.auth_query is not None and realm.auth_query.complaint:
+            made.findings.append(Finding("problem", f"auth_query fails: {realm.auth_query.complaint}."))
+        else:
+            made.findings.append(Finding("problem", f"The server cannot be used: {cause}."))
+    return made
+
+
+async def _account(realm: Realm, files: Files) -> Account | None:
+    """Where pgweir has no password of its own, libpq's variables can stand in for a client."""
+    listed = [user for user, _ in files.plain_passwords() if isinstance(await realm.server_secret(user), Password)]
+    user = realm.url_user or os.environb.get(b"PGUSER") or next(iter(listed), b"")
+    keyring: Keyring = PoolKeyring(realm, user)
+    if await keyring.credential() is None:
+        given = os.environb.get(b"PGPASSWORD")
+        if not user or (realm.passthrough is not None and not given):
+            return None
+        keyring = Keyring(Password(given) if given else None)
+    return Account(realm.route, user, realm.target or b"postgres", keyring)
+
+
+async def _knock(made: Visit) -> None:
+    url = made.realm.route.url
+    async with asyncio.timeout(DEADLINE):
+        stream, _ = await made.realm.route.connect(
+            url.address, url.tls.required or url.tls.mode == "prefer", url.tls.required
+        )
+    made.findings += [Finding("ok", f"{url.address} accepts connections."), _protection(made.realm, stream)]
+    stream.link.abort()
+    text = "No login was tried, since pgweir has no password for this server. To try one, set PGUSER and PGPASSWORD."
+    made.findings.append(Finding("note", text))
+
+
+async def _look_around(made: Visit, account: Account) -> None:
+    login = await log_in(account, PARAMETERS, Attempt())
+    version = as_text(login.reported.get(b"server_version", b"")).partition(" ")[0]
+    who = f"{as_text(account.user)} can log in to {as_text(account.database)} on {account.route.url.address}"
+    made.findings += [Finding("ok", f"{who} (PostgreSQL {version})."), _protection(made.realm, login.stream)]
+    try:
+        if b"pgweir console" in login.reported.get(b"server_version", b""):
+            raise ProtocolError("it is pgweir's console. Give this URL with --console")
+        made.facts = await _facts(login)
+    finally:
+        await login.hang_up()
+    made.through_a_pooler = made.facts["pid"] != int.from_bytes(login.cancel_key[:4])
+
+
+async def _facts(login: Login) -> Facts:
+    login.stream.link.write(fe.query(FACTS))
+    async with asyncio.timeout(DEADLINE):
+        row = await login.until_ready()
+    if not row or not row[0]:
+        raise ProtocolError("it does not answer as PostgreSQL does")
+    return dict(json.loads(as_text(row[0])))
+
+
+def _protection(realm: Realm, stream: Stream) -> Finding:
+    url = realm.route.url
+    if stream.tls is not None and url.tls.mode == "verify-full":
+        return Finding("ok", f"TLS works ({stream.tls.version()}), and the server's certificate and name are verified.")
+    if stream.tls is None:
+        text = "TLS is not used" + (", since the server does not offer it" if url.tls.mode == "prefer" else "")
+    else:
+        text = f"TLS works ({stream.tls.version()}), but the server's name is not verified"
+    if url.address.is_local:
+        return Finding("ok", f"{text}. The server is on this machine.")
+    return Finding("warning", f"{text}. Put sslmode=verify-full in the URL, unless the network is trusted.")

@@ -1,0 +1,32 @@
+"""What operators are shown of a connection."""
+
+import itertools
+import socket
+import ssl
+import time
+from typing import Final
+
+End = tuple[str, int]
+
+_numbers: Final = itertools.count(1)
+
+
+class Line:
+    __slots__ = ("number", "opened_at", "socket")
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.number = next(_numbers)
+        self.opened_at = time.monotonic()
+        self.socket = sock
+
+    def ends(self) -> tuple[End, End]:
+        """The far one, then pgweir's."""
+        try:
+            far, near = self.socket.getpeername(), self.socket.getsockname()
+        except OSError:
+            return ("", 0), ("", 0)
+        return (far[:2], near[:2]) if isinstance(far, tuple) else (("unix", 0), ("unix", 0))
+
+    def encryption(self) -> str:
+        cipher = self.socket.cipher() if isinstance(self.socket, ssl.SSLSocket) else None
+        return f"{cipher[1]}/{cipher[0]}" if cipher else ""

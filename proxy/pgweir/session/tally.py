@@ -1,0 +1,91 @@
+"""Counting and timing what clients do."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Final
+
+from pgweir.pool.histogram import Histogram
+
+OTHER: Final = b"(other)"
+FORGOTTEN_AFTER: Final = 3600.0  # seconds; names often hold a process id, and would fill the table for good
+
+now: Final[Callable[[], float]] = time.monotonic
+
+
+class Usage:
+    """One application_name's share of a pool."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.last_at = 0.0
+
+
+class Tally:
+    """Of one pool."""
+
+    def __init__(self) -> None:
+        self.transactions = Histogram()
+        self.queries = 0
+        self.query_seconds = 0.0
+        self.received = 0
+        self.sent = 0
+        self.client_parses = 0  # these five are of named statements
+        self.server_parses = 0
+        self.binds = 0
+        self.hits = 0
+        self.misses = 0
+        self.inquiries = 0
+        self.switches = 0
+        self.pins: Counter[str] = Counter()
+        self.held_seconds = 0.0
+        self.usage: dict[bytes, Usage] = {}
+        self.most_names = 0
+
+    def held(self, name: bytes, since: float, until: float) -> None:
+        usage = self.usage.get(name)
+        if usage is None:
+            if len(self.usage) - (OTHER in self.usage) >= self.most_names:
+                name = OTHER
+            usage = self.usage.get(name)
+            if usage is None:
+                usage = self.usage[name] = Usage()
+        usage.seconds += until - since
+        usage.last_at = until
+        self.held_seconds += until - since
+
+    def forget_unused(self, at: float) -> None:
+        self.usage = {name: usage for name, usage in self.usage.items() if at - usage.last_at < FORGOTTEN_AFTER}
+
+
+class Meter:
+    """Of one client. A time of zero means that no such thing is under way."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.asked_at = 0.0  # of its latest request
+        self.transaction_since = 0.0
+        self.held_since = 0.0  # as far as that has not been booked
+        self._tally = tally
+        self._busy_since = 0.0
+
+    def sending(self) -> None:
+        if self._busy_since == 0:
+            self.asked_at = self._busy_since = now()
+            if self.transaction_since == 0:
+                self.transaction_since = self._busy_since
+
+    def ready(self, idle: bool, worked: bool, more_is_owed: bool) -> None:
+        """The server has sent ReadyForQuery."""
+        at = now()
+        if self._busy_since != 0:
+            self._tally.query_seconds += at - self._busy_since
+        self._busy_since = at if more_is_owed else 0.0
+        if idle:
+            if worked:
+                self._tally.transactions.add(0.0 if self.transaction_since == 0 else at - self.transaction_since)
+            self.transaction_since = self._busy_since
+
+    def book_hold(self, name: bytes) -> None:
+        at = now()
+        self._tally.held(name, self.held_since, at)
+        self.held_since = at
