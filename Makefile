@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(shell find proxy -name '*.py') setup.py
 
-.PHONY: demo test test-package bench fuzz lint reference install clean
+.PHONY: demo test test-package test-deployment bench fuzz lint reference install clean
 
 demo: install
 	$(BIN)/pgweir demo
@@ -14,6 +14,9 @@ test: install .venv/clients
 
 test-package: install
 	$(BIN)/pytest -m package $(ARGS)
+
+test-deployment: install
+	$(BIN)/pytest -m deployment $(ARGS)
 
 bench: install
 	$(BIN)/python bench/run.py $(ARGS)

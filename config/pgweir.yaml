@@ -3,6 +3,7 @@
 listen: 127.0.0.1:6432
 metrics: 127.0.0.1:9127
 max_server_connections: auto
+stats_users: [app]  # for `pgweir top`
 
 defaults:
   pool_size: 5

@@ -11,17 +11,12 @@ from pathlib import Path
 import pytest
 
 from pgweir.demo.postgres import free_port
+from support.command import pgweir
 from support.rig import eventually
 from support.wire import Wire
 
 ROOT = Path(__file__).parent.parent
 URL = "postgresql://app:hunter2@127.0.0.1:1/shop"
-
-
-def pgweir(*arguments):
-    done = subprocess.run([sys.executable, "-m", "pgweir", *arguments], capture_output=True, text=True, check=False)
-    assert "hunter2" not in done.stdout + done.stderr and "Traceback" not in done.stderr
-    return done
 
 
 def test_the_version_says_which_build_runs():

@@ -22,6 +22,7 @@ from pgweir.doctor.visit import Visit, visit
 COLOURS: Final = {"ok": "green", "note": None, "advice": "cyan", "warning": "yellow", "problem": "red"}
 INDENT: Final = 11
 POOLER: Final = "This URL leads to a pooler. pgweir's own URL should lead to PostgreSQL itself."
+ONLY_MEASUREMENTS: Final = "To check its settings and its server too, give the doctor what `pgweir serve` was given."
 
 
 class Report:
@@ -41,16 +42,25 @@ class Report:
 
 
 async def examine(
-    settings: tuple[Config, Files] | None, console: str | None, application: sizing.Application | None, instances: int
+    settings: tuple[Config, Files] | None,
+    url: str | None,
+    console: str | None,
+    application: sizing.Application | None,
+    instances: int,
 ) -> int:
-    """Returns the number of problems. `console` is the URL of a running pgweir."""
+    """Returns the number of problems. `console` leads to a running pgweir, and `url` may turn out to."""
     report, rooms, most_clients = Report(), [], None
     if settings is not None:
         config, files = settings
-        rooms = await _servers(report, config, files, instances)
-        rooms += [] if config.max_server_connections == "auto" else [config.max_server_connections]
-        most_clients = config.max_client_connections
-        report.section("pgweir", checks.own_settings(config))
+        visits = await _visit_all(config, files)
+        if url and len(visits) == 1 and visits[0].through_a_pooler:
+            report.section("A running pooler", [*visits[0].findings, Finding("note", ONLY_MEASUREMENTS)])
+            settings, console = None, console or url
+        else:
+            rooms = _servers(report, config, visits, instances)
+            rooms += [] if config.max_server_connections == "auto" else [config.max_server_connections]
+            most_clients = config.max_client_connections
+            report.section("pgweir", checks.own_settings(config))
     if application is not None:
         report.section("Sizes", sizing.from_shape(application, most_clients, min(rooms, default=None)))
     try:
@@ -64,23 +74,28 @@ async def examine(
     return report.problems
 
 
-async def _servers(report: Report, config: Config, files: Files, instances: int) -> list[int]:
-    """Returns the room that each server has for one pgweir."""
-    cluster = Cluster(config, files)
-    by_server: dict[Address, list[Visit]] = {}
+async def _visit_all(config: Config, files: Files) -> list[Visit]:
+    cluster, visits = Cluster(config, files), []
     for realm in cluster.realms.values():
-        made = await visit(realm, files)
+        visits.append(await visit(realm, files))
         await cluster.close_desks()
+    return visits
+
+
+def _servers(report: Report, config: Config, visits: list[Visit], instances: int) -> list[int]:
+    """Returns the room that each server has for one pgweir."""
+    by_server: dict[Address, list[Visit]] = {}
+    for made in visits:
         if made.through_a_pooler:
-            made.findings.append(Finding("warning", f"{POOLER} For a running pgweir's measurements, use --console."))
+            made.findings.append(Finding("warning", POOLER))
         if made.facts is not None:
-            made.findings += checks.database_limits(realm.settings, made.facts, instances)
-        report.section(f"Database {realm.name}", made.findings)
-        by_server.setdefault(realm.server, []).append(made)
+            made.findings += checks.database_limits(made.realm.settings, made.facts, instances)
+        report.section(f"Database {made.realm.name}", made.findings)
+        by_server.setdefault(made.realm.server, []).append(made)
     rooms = []
-    for server, visits in by_server.items():
-        if facts := next((each.facts for each in visits if each.facts), None):
-            fit = checks.fit(config, [each.realm for each in visits], facts, instances)
+    for server, there in by_server.items():
+        if facts := next((each.facts for each in there if each.facts), None):
+            fit = checks.fit(config, [each.realm for each in there], facts, instances)
             report.section(f"Server {server}", [*fit, *checks.idle_connections(facts)])
             rooms.append((checks.room(facts) - AUTO_MARGIN) // instances)
     return rooms

@@ -36,7 +36,7 @@ class Pgweir:
 
     def __enter__(self) -> Self:
         deadline = time.monotonic() + DEADLINE
-        while not (listening := re.search(r"listening on (.*)\n", self.log)):
+        while not (listening := re.search(r"listening on ([^\"\n]*)[\"\n]", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 log = self.log
                 self.__exit__()

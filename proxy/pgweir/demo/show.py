@@ -23,11 +23,6 @@ from pgweir.pool.pool import OVERFLOW_GRACE
 MAX_CONNECTIONS: Final = 40
 IDLE_SECONDS: Final = OVERFLOW_GRACE + 1
 COUNT: Final = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'app'"
-SCHEMA: Final = f"""
-    CREATE TABLE accounts AS SELECT id, 0 AS balance FROM generate_series(1, {worker.ACCOUNTS}) AS id;
-    ALTER TABLE accounts ADD PRIMARY KEY (id);
-    GRANT ALL ON accounts TO app
-"""
 
 
 @dataclass
@@ -59,7 +54,7 @@ def show(processes: int, seconds: float) -> None:
 async def _compare(postgres: Postgres, processes: int, seconds: float, console: Console) -> tuple[Result, Result]:
     password = secrets.token_hex()
     admin = await asyncpg.connect(postgres.url())
-    await admin.execute(f"CREATE ROLE app LOGIN PASSWORD '{password}'; {SCHEMA}")
+    await admin.execute(f"CREATE ROLE app LOGIN PASSWORD '{password}'; {worker.SCHEMA}; GRANT ALL ON accounts TO app")
 
     def url(port: int) -> str:
         return f"postgresql://app:{password}@127.0.0.1:{port}/postgres"

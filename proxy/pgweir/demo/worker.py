@@ -12,6 +12,10 @@ import asyncpg
 
 CONNECTIONS: Final = 5
 ACCOUNTS: Final = 1000
+SCHEMA: Final = f"""
+    CREATE TABLE IF NOT EXISTS accounts (id int PRIMARY KEY, balance int DEFAULT 0);
+    INSERT INTO accounts SELECT generate_series(1, {ACCOUNTS}) ON CONFLICT DO NOTHING
+"""
 THINK: Final = 0.02  # seconds of other work between transactions
 RETRY: Final = 0.25
 
@@ -23,12 +27,12 @@ async def main(url: str, seconds: float) -> None:
     sys.stdin.readline()
     until = time.monotonic() + seconds
     async with contextlib.AsyncExitStack() as kept_open:
-        await asyncio.gather(*(_handle_requests(url, until, tally, kept_open) for _ in range(CONNECTIONS)))
+        await asyncio.gather(*(handle_requests(url, until, tally, kept_open) for _ in range(CONNECTIONS)))
         print(tally["transactions"], tally["refused"], flush=True)
         sys.stdin.readline()
 
 
-async def _handle_requests(url: str, until: float, tally: Counter[str], kept_open: contextlib.AsyncExitStack) -> None:
+async def handle_requests(url: str, until: float, tally: Counter[str], kept_open: contextlib.AsyncExitStack) -> None:
     connection = None
     while time.monotonic() < until:
         if connection is None:

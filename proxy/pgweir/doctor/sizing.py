@@ -53,7 +53,7 @@ def from_load(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]
     yield Finding(
         "note",
         f"In {span(pool['age'])}: {pool['transactions']} transactions, on {pool['held_seconds'] / pool['age']:.1f} "
-        f"connections on average and {peak} at the peak. At most {pool['peak_waiting']} clients waited at once; "
+        f"connections on average and {peak} at the peak. Up to {pool['peak_wanted']} clients wanted one at once; "
         f"{pool['slow_waits']} waits took over {span(SLOW_WAIT)}, and {pool['timeouts']} timed out.",
     )
     most = min(
@@ -81,7 +81,11 @@ def _too_small(pool: Record, applications: Sequence[Record]) -> Iterator[Finding
             f"For {1 - pool['query_seconds'] / pool['held_seconds']:.0%} of the time that connections were held, no "
             f'query ran. "{first["application_name"]}" held them most. Shorten its transactions and pins first.',
         )
-    wanted, cap, peak = pool["peak_active"] + pool["peak_waiting"], pool["max_server_connections"], pool["peak_active"]
+    wanted, cap, peak = (
+        max(pool["peak_wanted"], pool["peak_active"] + 1),
+        pool["max_server_connections"],
+        pool["peak_active"],
+    )
     if peak >= cap:
         yield Finding("advice", f"The peak wanted {wanted} connections, and max_server_connections allows {cap}.")
         return

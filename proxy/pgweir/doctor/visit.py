@@ -101,16 +101,17 @@ async def _knock(made: Visit) -> None:
 
 async def _look_around(made: Visit, account: Account) -> None:
     login = await log_in(account, PARAMETERS, Attempt())
-    version = as_text(login.reported.get(b"server_version", b"")).partition(" ")[0]
+    version = as_text(login.reported.get(b"server_version", b""))
     who = f"{as_text(account.user)} can log in to {as_text(account.database)} on {account.route.url.address}"
-    made.findings += [Finding("ok", f"{who} (PostgreSQL {version})."), _protection(made.realm, login.stream)]
+    made.through_a_pooler = "pgweir console" in version
+    text = who if made.through_a_pooler else f"{who} (PostgreSQL {version.partition(' ')[0]})"
+    made.findings += [Finding("ok", f"{text}."), _protection(made.realm, login.stream)]
     try:
-        if b"pgweir console" in login.reported.get(b"server_version", b""):
-            raise ProtocolError("it is pgweir's console. Give this URL with --console")
-        made.facts = await _facts(login)
+        if not made.through_a_pooler:
+            made.facts = await _facts(login)
+            made.through_a_pooler = made.facts["pid"] != int.from_bytes(login.cancel_key[:4])
     finally:
         await login.hang_up()
-    made.through_a_pooler = made.facts["pid"] != int.from_bytes(login.cancel_key[:4])
 
 
 async def _facts(login: Login) -> Facts:

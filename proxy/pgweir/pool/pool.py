@@ -68,7 +68,7 @@ class Pool:
         self.timeouts = 0
         self.loans = 0
         self.most_lent = 0
-        self.most_waiting = 0
+        self.most_wanted = 0  # lent and waited for, at one time
         self._lent = 0
         self._driver = driver
         self._quota = quota
@@ -108,7 +108,7 @@ class Pool:
     def enqueue(self, ticket: Ticket) -> None:
         ticket.since = self._driver.now()
         self.waiters.append(ticket)
-        self.most_waiting = max(self.most_waiting, self.waiters.length)
+        self.most_wanted = max(self.most_wanted, self._lent + self.waiters.length)
         if self.limits.timeout:
             self._wake_by(ticket.since + self.limits.timeout)
         if self.idle or len(self.slots) < self.limits.most or not self.limits.timeout:

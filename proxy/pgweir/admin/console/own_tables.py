@@ -33,7 +33,7 @@ def _load(scene: Scene) -> Iterator[Row]:
             sum(client.session.pin is not None for _, client in census.holders(service)),
             *(census.longest_wait(service, now), now - service.made_at, tally.transactions.count),
             *(tally.query_seconds, tally.held_seconds, pool.loans, pool.waits.count, pool.waits.count_above(SLOW_WAIT)),
-            *(pool.waits.seconds, pool.timeouts, pool.most_lent, pool.most_waiting),
+            *(pool.waits.seconds, pool.timeouts, pool.most_lent, max(pool.most_wanted, pool.most_lent)),
         )
 
 
@@ -80,7 +80,7 @@ OWN_TABLES: Final = {
         """database user state pool_size:int4 max_overflow:int4 max_server_connections:int4 clients:int4 waiting:int4
         active:int4 idle:int4 pinned:int4 longest_wait:float8 age:float8 transactions:int8 query_seconds:float8
         held_seconds:float8 loans:int8 waits:int8 slow_waits:int8 wait_seconds:float8 timeouts:int8 peak_active:int4
-        peak_waiting:int4""",
+        peak_wanted:int4""",
         _load,
     ),
     "HOLDERS": Table(f"{WHO} state held_seconds:float8 transaction_seconds:float8", _holders),

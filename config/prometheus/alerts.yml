@@ -1,0 +1,71 @@
+groups:
+  - name: pgweir
+    rules:
+      - alert: PgweirDown
+        expr: up{job="pgweir"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: pgweir at {{ $labels.instance }} does not answer.
+
+      - alert: PgweirCannotConnect
+        expr: rate(pgweir_server_connect_failures_total[2m]) > 0 unless rate(pgweir_server_connects_total[2m]) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No connection can be opened for {{ $labels.database }}. pgweir's log says why.
+
+      - alert: PgweirPoolTimeouts
+        expr: increase(pgweir_timeouts_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Clients of {{ $labels.database }} have reached pool_timeout. `pgweir top` shows the holders.
+
+      - alert: PgweirSlowWaits
+        expr: rate(pgweir_wait_seconds_sum[5m]) / rate(pgweir_transactions_total[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Transactions on {{ $labels.database }} wait over 100 ms on average. `pgweir doctor` advises.
+
+      - alert: PgweirMostlyPinned
+        expr: sum without (reason) (pgweir_pinned_connections) / pgweir_pool_limit > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over half of the pool of {{ $labels.database }} is pinned. SHOW PINS says by whom.
+
+      - alert: PgweirLeftPaused
+        expr: pgweir_paused == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.database }} is still paused. Run RESUME."
+
+      - alert: PgweirNearClientLimit
+        expr: sum without (database, user, state) (pgweir_clients) / pgweir_max_client_connections > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: pgweir at {{ $labels.instance }} is near max_client_connections.
+
+      - alert: PgweirRefusingLogins
+        expr: rate(pgweir_refused_logins_total{reason!="shutting_down"}[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over one login a second is refused ({{ $labels.reason }}).
+
+      - alert: PgweirReloadFailed
+        expr: pgweir_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The files of pgweir at {{ $labels.instance }} have a mistake, so a restart would fail.
+
+      - alert: PgweirOverloaded
+        expr: rate(pgweir_event_loop_lag_seconds_sum[5m]) / rate(pgweir_event_loop_lag_seconds_count[5m]) > 0.02
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: pgweir at {{ $labels.instance }} is short of CPU.

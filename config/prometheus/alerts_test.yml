@@ -1,0 +1,130 @@
+# promtool test rules alerts_test.yml
+# Each alert must stay quiet early on, and then fire for "ill" but not for "well".
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="pgweir",instance="ill"}', values: 1 1 0x10}
+      - {series: 'up{job="pgweir",instance="well"}', values: 1 1 0 1x10}
+    alert_rule_test:
+      - {alertname: PgweirDown, eval_time: 3m}
+      - alertname: PgweirDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: ill, job: pgweir}
+            exp_annotations: {summary: "pgweir at ill does not answer."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_server_connect_failures_total{database="ill"}', values: 0+30x10}
+      - {series: 'pgweir_server_connects_total{database="ill"}', values: 5x10}
+      - {series: 'pgweir_server_connect_failures_total{database="well"}', values: 0+30x10}
+      - {series: 'pgweir_server_connects_total{database="well"}', values: 5+1x10}
+    alert_rule_test:
+      - {alertname: PgweirCannotConnect, eval_time: 2m}
+      - alertname: PgweirCannotConnect
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, database: ill}
+            exp_annotations: {summary: "No connection can be opened for ill. pgweir's log says why."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_timeouts_total{database="ill"}', values: 0 0 0 1x10}
+      - {series: 'pgweir_timeouts_total{database="well"}', values: 7x13}
+    alert_rule_test:
+      - {alertname: PgweirPoolTimeouts, eval_time: 2m}
+      - alertname: PgweirPoolTimeouts
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, database: ill}
+            exp_annotations: {summary: "Clients of ill have reached pool_timeout. `pgweir top` shows the holders."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_wait_seconds_sum{database="ill"}', values: 0+20x20}
+      - {series: 'pgweir_transactions_total{database="ill"}', values: 0+100x20}
+      - {series: 'pgweir_wait_seconds_sum{database="well"}', values: 0+5x20}
+      - {series: 'pgweir_transactions_total{database="well"}', values: 0+100x20}
+    alert_rule_test:
+      - {alertname: PgweirSlowWaits, eval_time: 5m}
+      - alertname: PgweirSlowWaits
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, database: ill}
+            exp_annotations: {summary: "Transactions on ill wait over 100 ms on average. `pgweir doctor` advises."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_pinned_connections{reason="listen",database="ill"}', values: 3x20}
+      - {series: 'pgweir_pinned_connections{reason="held_cursor",database="ill"}', values: 3x20}
+      - {series: 'pgweir_pool_limit{database="ill"}', values: 10x20}
+      - {series: 'pgweir_pinned_connections{reason="listen",database="well"}', values: 3x20}
+      - {series: 'pgweir_pinned_connections{reason="held_cursor",database="well"}', values: 2x20}
+      - {series: 'pgweir_pool_limit{database="well"}', values: 10x20}
+    alert_rule_test:
+      - {alertname: PgweirMostlyPinned, eval_time: 10m}
+      - alertname: PgweirMostlyPinned
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, database: ill}
+            exp_annotations: {summary: "Over half of the pool of ill is pinned. SHOW PINS says by whom."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_paused{database="ill"}', values: 1x10}
+      - {series: 'pgweir_paused{database="well"}', values: 1 1 0x10}
+    alert_rule_test:
+      - {alertname: PgweirLeftPaused, eval_time: 1m}
+      - alertname: PgweirLeftPaused
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, database: ill}
+            exp_annotations: {summary: "ill is still paused. Run RESUME."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_clients{database="a",state="idle",instance="ill"}', values: 50x10}
+      - {series: 'pgweir_clients{database="b",state="active",instance="ill"}', values: 45x10}
+      - {series: 'pgweir_max_client_connections{instance="ill"}', values: 100x10}
+      - {series: 'pgweir_clients{database="a",state="idle",instance="well"}', values: 50x10}
+      - {series: 'pgweir_clients{database="b",state="active",instance="well"}', values: 5x10}
+      - {series: 'pgweir_max_client_connections{instance="well"}', values: 100x10}
+    alert_rule_test:
+      - {alertname: PgweirNearClientLimit, eval_time: 2m}
+      - alertname: PgweirNearClientLimit
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ill}
+            exp_annotations: {summary: "pgweir at ill is near max_client_connections."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_refused_logins_total{reason="password",instance="ill"}', values: 0+120x20}
+      - {series: 'pgweir_refused_logins_total{reason="shutting_down",instance="ill"}', values: 0x20}
+      - {series: 'pgweir_refused_logins_total{reason="password",instance="well"}', values: 0+6x20}
+      - {series: 'pgweir_refused_logins_total{reason="shutting_down",instance="well"}', values: 0+600x20}
+    alert_rule_test:
+      - {alertname: PgweirRefusingLogins, eval_time: 5m}
+      - alertname: PgweirRefusingLogins
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ill, reason: password}
+            exp_annotations: {summary: "Over one login a second is refused (password)."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_last_reload_successful{instance="ill"}', values: 0x10}
+      - {series: 'pgweir_last_reload_successful{instance="well"}', values: 0 1x10}
+    alert_rule_test:
+      - {alertname: PgweirReloadFailed, eval_time: 1m}
+      - alertname: PgweirReloadFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ill}
+            exp_annotations: {summary: "The files of pgweir at ill have a mistake, so a restart would fail."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_event_loop_lag_seconds_sum{instance="ill"}', values: 0+12x20}
+      - {series: 'pgweir_event_loop_lag_seconds_count{instance="ill"}', values: 0+200x20}
+      - {series: 'pgweir_event_loop_lag_seconds_sum{instance="well"}', values: 0+1x20}
+      - {series: 'pgweir_event_loop_lag_seconds_count{instance="well"}', values: 0+240x20}
+    alert_rule_test:
+      - {alertname: PgweirOverloaded, eval_time: 5m}
+      - alertname: PgweirOverloaded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ill}
+            exp_annotations: {summary: "pgweir at ill is short of CPU."}
