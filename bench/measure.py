@@ -73,3 +73,7 @@ def _cpu(process: psutil.Process | None) -> float:
 
 def _memory(process: psutil.Process | None) -> float:
     return process.memory_info().rss / 1e6 if process else 0.0
+
+
+def with_spread(ratios: list[float], digits: int = 2) -> str:
+    return f"{statistics.median(ratios):.{digits}f} (rounds from {min(ratios):.{digits}f} to {max(ratios):.{digits}f})"

@@ -47,7 +47,7 @@ def pgbouncer_version() -> str:
 
 
 class PgBouncer:
-    def __init__(self, postgres: Postgres, pool_size: int, identity: Path | None) -> None:
+    def __init__(self, postgres: Postgres, pool_size: int, identity: Path | None, more: str = "") -> None:
         self.port = free_port()
         self._directory = Path(tempfile.mkdtemp(prefix="pgbouncer-", dir="/tmp"))
         settings = self._directory / "pgbouncer.ini"
@@ -55,11 +55,13 @@ class PgBouncer:
             server_port=postgres.port, port=self.port, directory=self._directory, pool_size=pool_size
         )
         settings.write_text(
-            text + (TLS_SETTINGS.format(path=shutil.copy(identity, self._directory)) if identity else "")
+            text + more + (TLS_SETTINGS.format(path=shutil.copy(identity, self._directory)) if identity else "")
         )
         # Given the password itself, it would derive the keys again at every login.
         ask = [str(postgres.programs / "psql"), "-XAtc", "SELECT rolpassword FROM pg_authid WHERE oid = 10"]
         secret = subprocess.run([*ask, postgres.url()], check=True, capture_output=True, text=True).stdout.strip()
+        if "auth_type = trust" in more:  # with no client's proof, it can log in only with the password
+            secret = postgres.password
         (self._directory / "users.txt").write_text(f'"postgres" "{secret}"\n')
         command = [find_pgbouncer(), "--quiet", str(settings)]
         if os.geteuid() == 0:  # it refuses to run as root

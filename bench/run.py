@@ -11,8 +11,9 @@ import tempfile
 from pathlib import Path
 
 from flood import flooding
-from measure import Sample, Workload, measure
+from measure import Sample, Workload, measure, with_spread
 from pgbouncer import PgBouncer, pgbouncer_version
+from watching import cost_of_metrics, stalls
 
 from pgweir.admin.instance import VERSION
 from pgweir.demo.postgres import Postgres
@@ -96,12 +97,8 @@ def report(workload: Workload, samples: dict[str, list[Sample]]) -> None:
         print(f"CPU per transaction, pgweir / {peer}: {with_spread(ratios)}")
 
 
-def with_spread(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} (rounds from {min(ratios):.2f} to {max(ratios):.2f})"
-
-
 def main() -> None:
-    names = [workload.name for workload in WORKLOADS]
+    names = [*(workload.name for workload in WORKLOADS), "metrics", "stalls"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4)
@@ -120,6 +117,10 @@ def main() -> None:
         for workload in WORKLOADS:
             if workload.name in (options.only or names):
                 compare(postgres, workload, options.rounds, options.seconds, options.baseline)
+        if "metrics" in (options.only or names):
+            cost_of_metrics(postgres, WORKLOADS[0], options.rounds * 2, options.seconds, options.baseline)
+        if "stalls" in (options.only or names):
+            stalls(postgres, options.rounds)
 
 
 if __name__ == "__main__":

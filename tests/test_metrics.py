@@ -6,10 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
-from pgweir.session.tally import FORGOTTEN_AFTER, OTHER, Tally
+from pgweir.session.tally import FORGOTTEN_AFTER, OTHER, Meter, Tally
 from support import logins
 from support.rig import eventually
 from support.wire import SYNC, ServerError, Wire, extended, frame, parse, query, run
@@ -25,7 +26,7 @@ def test_clients_connections_and_limits(rig):
     assert [proxy.metric("pgweir_clients", state=state) for state in ("idle", "active", "waiting")] == [1, 2, 1]
     limits = "pool_size max_overflow pool_limit pool_recycle_seconds pool_timeout_seconds max_server_connections"
     assert [proxy.metric(f"pgweir_{name}") for name in limits.split()] == [1, 1, 2, math.inf, 600, 9]
-    assert proxy.metric("pgweir_longest_hold_seconds") > proxy.metric("pgweir_longest_wait_seconds") > 0
+    assert 0 < proxy.metric("pgweir_longest_wait_seconds") < proxy.metric("pgweir_longest_hold_seconds")
     clients[1].sql("select 1", "drop table t", "create temp table t ()")
     eventually(lambda: proxy.metric("pgweir_pins_total", reason="temporary_object") == 2)
 
@@ -72,11 +73,14 @@ def test_time_held_grows_while_it_is_held_and_names_are_bounded(rig):
 def test_an_unused_name_makes_way():
     tally = Tally()
     tally.most_names = 1
-    tally.held(b"old", 0, 1)
-    tally.held(b"new", FORGOTTEN_AFTER, FORGOTTEN_AFTER + 2)
-    tally.forget_unused(FORGOTTEN_AFTER + 2)
-    tally.held(b"new", FORGOTTEN_AFTER + 2, FORGOTTEN_AFTER + 5)
-    assert {name: usage.seconds for name, usage in tally.usage.items()} == {OTHER: 2, b"new": 3}
+    old, new = Meter(tally), Meter(tally)
+    old.book_hold({b"application_name": b"old"})
+    new.book_hold(reported := {b"application_name": b"new"})
+    assert list(tally.usage) == [b"old", OTHER]
+    tally.usage[b"old"].last_at -= FORGOTTEN_AFTER
+    tally.forget_unused(time.monotonic())
+    new.book_hold(reported)
+    assert list(tally.usage) == [OTHER, b"new"]
 
 
 def test_strangers_add_no_series(rig):

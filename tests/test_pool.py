@@ -219,7 +219,7 @@ def test_only_clients_transactions_are_counted(rig):
     assert proxy.metric("pgweir_transactions_total", database=rig.name, user="postgres") == 5
     assert proxy.metric("pgweir_clients") == 2
     assert proxy.metric("pgweir_server_connections", state="idle") == 1
-    assert proxy.metric("pgweir_waits_total") >= 1
+    assert proxy.metric("pgweir_wait_seconds_count") >= 1
 
 
 def test_a_refused_parse_does_not_leave_the_last_statement_to_run(rig):

@@ -28,7 +28,7 @@ def longest_wait(service: Service, now: float) -> float:
 def book_holds(service: Service) -> None:
     """Or a client that never lets go would never show in the time held."""
     for _, client in holders(service):
-        client.session.meter.book_hold(client.session.application)
+        client.session.meter.book_hold(client.session.reported)
 
 
 def backend_pid(server: ServerConnection) -> int:

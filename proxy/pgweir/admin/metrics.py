@@ -1,5 +1,6 @@
 """Prometheus metrics, read from plain counters when they are scraped."""
 
+import asyncio
 import itertools
 import platform
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,8 +30,10 @@ class _Given(Collector):
 
 
 async def scrape(instance: Instance) -> bytes:
+    # Counting 10,000 open files takes 10 ms, nearly all of it without the GIL.
+    of_process = await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
     pace = Pace()
-    parts = [generate_latest(_Given([*_of_instance(instance), *ProcessCollector(registry=None).collect()]))]
+    parts = [generate_latest(_Given([*_of_instance(instance), *of_process]))]
     # A pool whose entry was removed gives way to a new one of the same name.
     services = {(service.name, service.user): service for service in instance.cluster.in_use()}
     for each in POOL_METRICS:
@@ -60,7 +63,7 @@ def _add(metric: Metric, labels: dict[str, str], value: Value) -> None:
     if not isinstance(value, Histogram):
         metric.add_sample(f"{metric.name}_total" if metric.type == "counter" else metric.name, labels, value)
         return
-    for bound, count in zip(BUCKETS, itertools.accumulate(value.counts), strict=True):
+    for bound, count in zip(BUCKETS, itertools.accumulate(value.counts()), strict=True):
         metric.add_sample(f"{metric.name}_bucket", labels | {"le": bound}, count)
     metric.add_sample(f"{metric.name}_count", labels, value.count)
     metric.add_sample(f"{metric.name}_sum", labels, value.seconds)

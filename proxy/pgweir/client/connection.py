@@ -357,7 +357,7 @@ class Client(Host, Receiver, Borrower, Ward):
         return self.custody
 
     def _detach(self) -> None:
-        self.session.meter.book_hold(self.session.application)
+        self.session.meter.book_hold(self.session.reported)
         self.server = None
         self._requests.detach()
         self._pace()

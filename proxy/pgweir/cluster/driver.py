@@ -58,7 +58,7 @@ class ServerDriver(Driver):
             budget.pools.append(self.pool)
             self.pool.move_to(budget)
         if retire:
-            self.pool.retire_all(Reason.RECONFIGURED)
+            self.pool.start_afresh(Reason.RECONFIGURED)
         self.pool.resize(self.pool.limits)
 
     def stop(self) -> None:

@@ -2,24 +2,34 @@
 
 from typing import Final
 
+from librt.vecs import vec
+from mypy_extensions import i64
+
 BOUNDS: Final = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0]
 
 
 class Histogram:
+    """In a `vec`, compiled code reads and writes numbers without making objects of them."""
+
     def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS) + 1)  # each up to its bound and above the one before
         self.seconds = 0.0
+        self._bounds = vec[float](BOUNDS)
+        self._counts = vec[i64]([0] * (len(BOUNDS) + 1))
+
+    def counts(self) -> list[int]:
+        """Each up to its bound and above the one before. The last has no bound."""
+        return [int(count) for count in self._counts]
 
     @property
     def count(self) -> int:
-        return sum(self.counts)
+        return sum(self.counts())
 
     def add(self, seconds: float) -> None:
-        index = 0
-        while index < len(BOUNDS) and seconds > BOUNDS[index]:
+        index: i64 = 0
+        while index < len(self._bounds) and seconds > self._bounds[index]:
             index += 1
-        self.counts[index] += 1
+        self._counts[index] += 1
         self.seconds += seconds
 
     def count_above(self, bound: float) -> int:
-        return sum(self.counts[BOUNDS.index(bound) + 1 :])
+        return sum(self.counts()[BOUNDS.index(bound) + 1 :])

@@ -203,8 +203,12 @@ class Pool:
     # For the operator
 
     def retire_all(self, reason: Reason) -> None:
-        """Close idle connections now, and the others when they come back. What they were up against is forgotten."""
+        """Close idle connections now, and the others when they come back."""
         self._retire(self.slots, reason)
+
+    def start_afresh(self, reason: Reason) -> None:
+        """Retire them all, and forget what they were up against: the next may lead elsewhere."""
+        self.retire_all(reason)
         self._coming.clear()  # a connect to a dead host can take long, and no waiter should count on it
         self._backoff.succeeded()
         self.last_failure = None
@@ -213,7 +217,7 @@ class Pool:
     def pause(self, paused: bool) -> None:
         self.paused = paused
         if paused:
-            self.retire_all(Reason.PAUSED)
+            self.start_afresh(Reason.PAUSED)
         self.serve()
 
     def resize(self, limits: Limits) -> None:

@@ -40,22 +40,19 @@ class Tally:
         self.pins: Counter[str] = Counter()
         self.held_seconds = 0.0
         self.usage: dict[bytes, Usage] = {}
+        self.edition = 0  # of `usage`: a name may have another entry in the next
         self.most_names = 0
 
-    def held(self, name: bytes, since: float, until: float) -> None:
-        usage = self.usage.get(name)
-        if usage is None:
-            if len(self.usage) - (OTHER in self.usage) >= self.most_names:
-                name = OTHER
-            usage = self.usage.get(name)
-            if usage is None:
-                usage = self.usage[name] = Usage()
-        usage.seconds += until - since
-        usage.last_at = until
-        self.held_seconds += until - since
+    def usage_of(self, name: bytes) -> Usage:
+        if name not in self.usage and len(self.usage) - (OTHER in self.usage) >= self.most_names:
+            name = OTHER
+        if name not in self.usage:
+            self.usage[name] = Usage()
+        return self.usage[name]
 
     def forget_unused(self, at: float) -> None:
         self.usage = {name: usage for name, usage in self.usage.items() if at - usage.last_at < FORGOTTEN_AFTER}
+        self.edition += 1
 
 
 class Meter:
@@ -64,9 +61,12 @@ class Meter:
     def __init__(self, tally: Tally) -> None:
         self.asked_at = 0.0  # of its latest request
         self.transaction_since = 0.0
-        self.held_since = 0.0  # as far as that has not been booked
         self._tally = tally
         self._busy_since = 0.0
+        self.held_since = 0.0  # as far as that has not been booked
+        self._usage = Usage()
+        self._named_by: object = None
+        self._edition = 0
 
     def sending(self) -> None:
         if self._busy_since == 0:
@@ -85,7 +85,12 @@ class Meter:
                 self._tally.transactions.add(0.0 if self.transaction_since == 0 else at - self.transaction_since)
             self.transaction_since = self._busy_since
 
-    def book_hold(self, name: bytes) -> None:
-        at = now()
-        self._tally.held(name, self.held_since, at)
-        self.held_since = at
+    def book_hold(self, reported: dict[bytes, bytes]) -> None:
+        tally, until = self._tally, now()
+        if reported is not self._named_by or self._edition != tally.edition:
+            self._named_by, self._edition = reported, tally.edition
+            self._usage = tally.usage_of(reported.get(b"application_name", b""))
+        seconds = until - self.held_since
+        self._usage.seconds += seconds
+        self._usage.last_at = self.held_since = until
+        tally.held_seconds += seconds

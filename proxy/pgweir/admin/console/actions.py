@@ -72,6 +72,7 @@ class Actions:
     async def reconnect(self, name: bytes | None) -> None:
         for service in self._cluster.in_use(self._database(name)):
             service.retire_all(Reason.COMMANDED)
+            service.pool.start_afresh(Reason.COMMANDED)
             service.admission.forget()
         await self._cluster.close_desks()
 
