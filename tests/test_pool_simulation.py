@@ -18,7 +18,7 @@ class World:
         self.dice = random.Random(seed)
         self.time = 0.0
         self.budget = Budget(cap)
-        self.cap = cap
+        self.elsewhere = Budget(cap)
         self.servers = []
         self.fault_rate = 0.0
         self._events = []
@@ -27,6 +27,9 @@ class World:
     def after(self, delay, action):
         heapq.heappush(self._events, (self.time + delay, next(self._order), action))
 
+    def open_under(self, budget):
+        return sum(each is budget for server in self.servers for each in server.real.values())
+
     def faulty(self):
         return self.dice.random() < self.fault_rate
 
@@ -34,8 +37,8 @@ class World:
         while self._events and self._events[0][0] <= until:
             self.time, _, action = heapq.heappop(self._events)
             action()
-            assert sum(len(server.real) for server in self.servers) == self.budget.used <= self.cap
-            assert all(len(server.real) <= server.pool.limits.most for server in self.servers)
+            for budget in (self.budget, self.elsewhere):
+                assert self.open_under(budget) == budget.used
         self.time = until
 
 
@@ -44,7 +47,8 @@ class Server(Driver):
 
     def __init__(self, world, limits):
         self.world = world
-        self.real, self.lent, self.line, self.outcomes = set(), set(), [], []
+        self.real, self.lent, self.line, self.outcomes = {}, set(), [], []
+        self.budget = world.budget
         self.timer = None
         self.pool = Pool(limits, self, world.budget)
         world.budget.pools.append(self.pool)
@@ -64,11 +68,13 @@ class Server(Driver):
         self.world.after(self.world.dice.uniform(0.001, 0.02), action)
 
     def open(self, slot):
-        self.real.add(slot)
+        self.real[slot] = self.budget
+        assert len(self.real) <= self.pool.limits.most and self.world.open_under(self.budget) <= self.budget.limit
+        assert not self.pool.paused
 
         def outcome():
             if self.world.faulty():
-                self.real.remove(slot)
+                del self.real[slot]
                 self.pool.open_failed(slot, OSError(), self.world.faulty())
             else:
                 self.pool.opened(slot)
@@ -83,7 +89,7 @@ class Server(Driver):
         self.soon(lambda: self.gone(slot))
 
     def gone(self, slot):
-        self.real.remove(slot)
+        del self.real[slot]
         self.pool.closed(slot)
 
     def timeout_error(self, waited):
@@ -107,6 +113,7 @@ class Request(Ticket):
         assert next(each for each in server.line if each.flavor == self.flavor) is self, "out of turn"
         assert slot.flavor == self.flavor and slot in server.real and slot not in server.lent
         assert server.now() <= slot.opened_at + server.pool.limits.recycle + 1e-3
+        assert server.real[slot] is server.budget and not server.pool.paused
         server.lent.add(slot)
         self.end("served")
         server.world.after(self.holding, lambda: self.give_back(slot))
@@ -156,6 +163,43 @@ def test_limits_order_and_no_waiter_lost(seed):
         assert len(server.real) <= (server.pool.limits.kept if server.pool.limits.recycle > 100 else 0)
         if not world.fault_rate and server.pool.limits.timeout == 30:
             assert "refused" not in server.outcomes
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_an_operator_may_change_anything_at_any_time(seed):
+    def limits():
+        return Limits(dice.choice([0, 1, 3]), dice.choice([-1, 0, 2]), dice.choice([-1, 0.5, 8]), 1000, True)
+
+    def move(server):
+        server.budget.forget(server.pool)
+        server.budget = world.elsewhere if server.budget is world.budget else world.budget
+        server.budget.pools.append(server.pool)
+        server.pool.move_to(server.budget)
+        server.pool.start_afresh(Reason.RECONFIGURED)
+
+    changes = [
+        move,
+        lambda server: server.pool.resize(limits()),
+        lambda server: server.pool.pause(not server.pool.paused),
+        lambda server: server.pool.start_afresh(Reason.COMMANDED),
+        lambda server: server.budget.configure(dice.choice([1, 2, 5, 100]), False),
+    ]
+    dice = random.Random(seed)
+    world = World(seed, 5)
+    world.fault_rate = dice.choice([0, 0.1])
+    for _ in range(dice.randint(1, 3)):
+        Server(world, limits())
+    for _ in range(300):
+        world.run(world.time + dice.choice([0, 0.001, 0.02, 0.1, 2]) * dice.random())
+        Request(dice.choice(world.servers), dice.choice([b"", b"", b"a"]), dice.choice([0.001, 0.05, 0.6]))
+        if dice.random() < 0.2:
+            dice.choice(changes)(dice.choice(world.servers))
+    for server in world.servers:
+        server.pool.pause(False)
+    world.run(world.time + 200)
+    for server in world.servers:
+        assert not server.line and len(server.real) <= server.pool.limits.kept
+        assert server.budget.used <= server.budget.limit and set(server.real.values()) <= {server.budget}
 
 
 @pytest.mark.parametrize(("cap", "pools"), [(1, 3), (4, 2), (3, 8)])

@@ -94,8 +94,8 @@ def screen(place: str, before: Reading | None, latest: Reading, trouble: str, wi
     pools = sorted(_with_rates(before, latest), key=lambda pool: (-pool["waiting"], -pool["active"], -pool["clients"]))
     panels = [
         Panel("Pools", POOL_COLUMNS, pools, lambda pool: pool["waiting"] or pool["state"] != "ok"),
-        Panel("Waiters", WAITER_COLUMNS, sorted(latest.waiters, key=lambda row: -row["longest_wait"])),
         Panel("Longest holders", HOLDER_COLUMNS, latest.holders, lambda row: row["held_seconds"] > LONG_HOLD),
+        Panel("Waiters", WAITER_COLUMNS, sorted(latest.waiters, key=lambda row: -row["longest_wait"])),
         Panel("Pins", PIN_COLUMNS, latest.pins),
     ]
     heading = f"pgweir at {place}  {time.strftime('%H:%M:%S')}" + ("" if height is None else "  q quits")

@@ -12,6 +12,7 @@ from pgweir.doctor.finding import Finding, span
 from pgweir.doctor.visit import Facts
 from pgweir.net.certificates import expiry
 
+LONG_IN_TRANSACTION: Final = 5.0
 EXPIRY_NOTICE: Final = 14 * 86400
 
 
@@ -82,7 +83,7 @@ def idle_connections(facts: Facts) -> Iterator[Finding]:
     for group in facts["idle"]:
         application = f'"{group["application_name"]}"' if group["application_name"] else "a client with no name"
         yield Finding(
-            "note" if group["state"] == "idle" else "warning",
+            "note" if group["state"] == "idle" or group["longest"] < LONG_IN_TRANSACTION else "warning",
             f"{group['count']} {group['state']}, for up to {span(group['longest'])}: {application} as "
             f"{group['usename']} in {group['datname']}, from {group['host'] or 'a Unix socket'}.",
         )
