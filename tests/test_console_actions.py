@@ -124,7 +124,9 @@ def test_reconnect_tells_listeners_that_they_may_miss_something(proxy):
     listener = proxy.connect()
     listener.rows("listen news")
     eventually(lambda: proxy.metric("pgweir_server_connections", state="active") == 0)
-    proxy.console().rows("RECONNECT; WAIT_CLOSE")
+    listener.rows("begin")
+    proxy.console().rows("RECONNECT")
+    listener.rows("commit")
     assert "may have been missed" in listener.last_words().text
 
 
@@ -162,6 +164,7 @@ def test_shutdown_can_wait_for_clients(proxy):
     client = proxy.connect()
     proxy.console().rows("shutdown wait_for_clients")
     eventually(lambda: proxy.metric("pgweir_draining"))
+    proxy.process.terminate()
     assert client.value("select 1") == "1"
     client.socket.close()
     assert proxy.process.wait(10) == 0

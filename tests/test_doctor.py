@@ -104,3 +104,13 @@ def test_advice_from_a_running_pgweir(rig):
         done = pgweir("doctor", *arguments)
         assert "and 2 at the peak. Up to 5 clients wanted" in done.stdout and done.returncode == 1
         assert re.search('"jobs" held them most.*pool_size 2 and max_overflow 3', findings(done, "advice"))
+
+
+def test_a_pgweir_whose_pool_is_full(rig):
+    proxy = rig.serve(pool_size=1, pool_timeout=0.2, stats_users="postgres")
+    proxy.connect().rows("begin")
+    assert "pool has been full" in findings(pgweir("doctor", proxy.url), "problem")
+
+
+def test_sizes_need_no_server():
+    assert "a pool of 11 in each process" in findings(pgweir("doctor", "--threads", "10"), "advice")

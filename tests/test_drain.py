@@ -85,6 +85,19 @@ def test_the_commits_are_exactly_the_acknowledged_ones(rig):
     assert proxy.process.wait(10) == 0 and "ending 0 clients" in proxy.log
 
 
+def test_a_slow_reader_still_gets_its_commits_reply(rig):
+    rig.admin.rows("create table t (n int)")
+    proxy = rig.serve(shutdown_timeout=5)
+    idle, client = proxy.connect(), proxy.connect()
+    client.rows("begin; insert into t values (1)")
+    drain(proxy)
+    idle.last_words()
+    client.send(query("select repeat('x', 1000) from generate_series(1, 300); commit"))
+    eventually(lambda: proxy.metric("pgweir_clients") == 0)
+    client.send(query("select 1"))
+    assert client.until("Z")[-2] == ("C", b"COMMIT\0") and client.last_words().code == "57P01"
+
+
 def test_a_delay_keeps_accepting(rig):
     proxy = rig.serve(shutdown_delay=2)
     drain(proxy)

@@ -13,7 +13,7 @@ from support.guarded import add_role
 from support.logins import password_of, url_of
 from support.pki import Authority
 from support.rig import Rig, eventually
-from support.wire import ServerError, Wire, query
+from support.wire import ServerError, Wire, frame, query
 
 ADMIN = {"admin_users": "postgres"}
 
@@ -215,17 +215,73 @@ def test_the_urls_user_can_be_rotated_under_its_clients(rig):
 
 
 def test_databases_come_and_go(rig):
-    proxy, reload = serve(rig, databases={"old": {"url": rig.url}})
+    old = {"old": {"url": rig.url}}
+    proxy, reload = serve(rig, databases=old)
     client = proxy.connect("old")
-    reload(databases={"new": {"url": rig.postgres.url()}})
+    assert "1 clients keep their former pool" in reload(databases={"new": {"url": rig.postgres.url()}})[0]
     with pytest.raises(ServerError, match="does not exist"):
         proxy.connect("old")
     assert proxy.connect("new").value("select current_database()") == "postgres"
-    reload(databases={"*": {"url": rig.postgres.url()}})
     assert client.value("select current_database()") == rig.name
-    assert proxy.connect("old").value("select current_database()") == "postgres"
-    client.socket.close()
-    eventually(lambda: not rig.backends())
+    assert proxy.metric("pgweir_clients", database="old (former)") == 1
+    assert reload(databases=old | {"new": {"url": rig.postgres.url()}}) == []
+    assert proxy.connect("old") and proxy.metric("pgweir_clients", database="old") == 2
+
+
+def test_clients_follow_their_database_out_of_the_catch_all(rig):
+    catch_all = {"*": {"url": rig.postgres.url("*")}}
+    proxy, reload = serve(rig, databases=catch_all)
+    client = proxy.connect()
+    assert reload(databases=catch_all | {rig.name: {"url": rig.postgres.url()}}) == []
+    assert client.value("select current_database()") == "postgres"
+
+
+def test_a_client_that_cannot_follow_is_ended_after_its_transaction(rig):
+    catch_all = {"*": {"url": rig.url}}
+    proxy, reload = serve(rig, databases=catch_all)
+    moved, other = proxy.connect("moved"), proxy.connect("other")
+    moved.rows("begin")
+    assert "1 clients cannot follow" in reload(databases=catch_all | {"moved": {"url": rig.postgres.url()}})[0]
+    moved.rows("commit")
+    assert moved.last_words().code == "57P01" and other.value("select current_database()") == rig.name
+
+
+def test_the_room_for_logins_is_taken_and_given_back_within_the_cap(rig):
+    role = add_role(rig.admin, f"{rig.name}_user")
+    proxy, reload = serve(rig, max_server_connections=3)
+    clients = holding(proxy, 3)
+    reload(
+        max_server_connections=3, defaults={"auth_query": "select usename, passwd from pg_shadow where usename = $1"}
+    )
+    with ThreadPoolExecutor() as threads:
+        outcome = threads.submit(logins.libpq, proxy.port, rig.name, role)
+        eventually(lambda: proxy.metric("pgweir_pending_logins"))
+        assert all(len(rig.backends()) == 3 for _ in range(100))
+        for client in clients:
+            client.rows("commit")
+        assert outcome.result() == role
+    reload(max_server_connections=3)
+    assert holding(proxy, 3) and len(rig.backends()) == 3
+
+
+def test_rules_for_this_machine_are_not_applied_to_an_open_port(rig):
+    rig.write_config(**ADMIN, listen="*:0")
+    proxy = rig.start("--config", str(rig.directory / "pgweir.yaml"), environment={"PGWEIR_LISTEN": ""})
+    rig.write_config(**ADMIN, listen="127.0.0.1:0", auth_type="trust")
+    assert "would stay open to the network" in proxy.console().failure("RELOAD").text
+
+
+@pytest.mark.parametrize("removed", [False, True])
+def test_a_login_that_straddles_a_reload(rig, removed):
+    role = add_role(rig.admin, f"{rig.name}_user")
+    users = {role: password_of(role)}
+    proxy, reload = serve(rig, users=users, auth_type="password")
+    with Wire(url_of(proxy.port, rig.name, role), login=False) as client:
+        client.send(client.startup)
+        client.read()
+        reload(users={} if removed else users, auth_type="password")
+        client.send(frame(b"p", password_of(role)))
+        assert client.until("ZE")[-1][0] == ("E" if removed else "Z")
 
 
 def test_another_certificate(rig, tmp_path):

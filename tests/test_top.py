@@ -92,6 +92,7 @@ def test_mistakes(rig, proxy):
         ([], {"PGWEIR_URL": rig.url}, "Set stats_users or admin_users"),
         (["postgresql://a:hunter2/b@c"], {}, "out of place"),
         ([url_of(proxy.port, "", "postgres", "hunter2")], {}, "password authentication failed"),
+        ([f"postgresql://postgres:a?[hunter2]#b@127.0.0.1:{proxy.port}"], {}, "password authentication failed"),
         ([url_of(1, "", "postgres")], {}, "Connection refused"),
     ]:
         done = pgweir("top", *arguments, **variables)

@@ -10,13 +10,14 @@ from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Quota
 from pgweir.server.login import Account, Attempt, Login, log_in
 from pgweir.server.route import Route
-from pgweir.wire.errors import CONNECTION_FAILURE, PgError
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
 from pgweir.wire.startup import Pairs
 
 T = TypeVar("T")
 
 KEPT: Final = 30.0  # seconds that auth_query's connection stays open
 OUTAGE: Final = 1.0  # seconds for which a failure to connect also answers those queued behind it
+ROOM_DEADLINE: Final = 10.0
 PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
 
 
@@ -56,6 +57,7 @@ class Desk:
         if (failure := self._stalled.get((account.route, account.database))) is not None:
             raise failure.anew()
         await self.close()
+        await self._await_room()
         try:
             login = await log_in(account, PARAMETERS, attempt)
         except PgError as error:
@@ -76,6 +78,14 @@ class Desk:
         if self._open is not None:
             (_, login), self._open = self._open, None
             await login.hang_up()
+
+    async def _await_room(self) -> None:
+        """After a reload, the pools may still have to give it up."""
+        until = time.monotonic() + ROOM_DEADLINE
+        while not self._quota.reserve_is_free():
+            if time.monotonic() > until:
+                raise own_error(CONNECTION_FAILURE, "max_server_connections leaves no room to check a login yet")
+            await asyncio.sleep(0.02)
 
     async def _see_off(self, account: Account, attempt: Attempt) -> None:
         await attempt.see_off()

@@ -45,7 +45,7 @@ class Files:
     def plain_passwords(self) -> list[tuple[bytes, Password]]:
         of_urls = [(self.routes[name].url.user, source.latest) for name, source in self.passwords.items() if source]
         return [
-            (user, each) for user, each in [*of_urls, *self.directory.secrets().items()] if isinstance(each, Password)
+            (user, each) for user, each in [*self.directory.secrets().items(), *of_urls] if isinstance(each, Password)
         ]
 
     def _open_users(self, config: Config) -> None:

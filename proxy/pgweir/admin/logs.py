@@ -16,6 +16,7 @@ SAME_KIND: Final = 100
 
 # What operators do is never held back.
 audit: Final = logging.getLogger("pgweir.audit")
+audit.setLevel(logging.INFO)
 
 
 class _Text(logging.Formatter):

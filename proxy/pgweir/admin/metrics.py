@@ -34,7 +34,6 @@ async def scrape(instance: Instance) -> bytes:
     of_process = await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
     pace = Pace()
     parts = [generate_latest(_Given([*_of_instance(instance), *of_process]))]
-    # A pool whose entry was removed gives way to a new one of the same name.
     services = {(service.name, service.user): service for service in instance.cluster.in_use()}
     for each in POOL_METRICS:
         metric = Metric(f"pgweir_{each.name}", each.text, each.kind)

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Final, Literal
 
 from pgweir.admin import census
-from pgweir.admin.terminal import as_text
+from pgweir.admin.terminal import decoded
 from pgweir.cluster.driver import ServerDriver
 from pgweir.cluster.service import Service
 from pgweir.pool.histogram import Histogram
@@ -47,7 +47,7 @@ def _each(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[Reason
 
 def _held(service: Service) -> dict[str, float]:
     census.book_holds(service)
-    return {as_text(name): usage.seconds for name, usage in service.commons.tally.usage.items()}
+    return {decoded(name): usage.seconds for name, usage in service.commons.tally.usage.items()}
 
 
 def _longest_hold(service: Service) -> float:

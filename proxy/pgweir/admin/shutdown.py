@@ -10,6 +10,7 @@ from pgweir.admin.systemd import notify
 from pgweir.client.login import Reception
 from pgweir.client.roster import dismiss
 from pgweir.cluster.cluster import Cluster
+from pgweir.net.poller import poller_of
 from pgweir.pool.slot import Reason
 from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 
@@ -25,6 +26,8 @@ class Shutdown:
         self._reception = reception
         self._begun = asyncio.Event()
         self._at_once = False
+        self._terminated = False
+        self._poller = poller_of(asyncio.get_running_loop())
 
     @property
     def begun(self) -> bool:
@@ -39,7 +42,8 @@ class Shutdown:
 
     def terminate(self) -> None:
         """As SIGTERM does."""
-        self._at_once = self.begun
+        self._at_once = self._at_once or self._terminated
+        self._terminated = True
         self._begun.set()
 
     async def run(self) -> None:
@@ -63,7 +67,7 @@ class Shutdown:
             if passed >= delay + (timeout - delay) * LAST_CALL:
                 for client in reception.roster.everyone():
                     client.dismiss_when_idle(SHUTTING_DOWN)
-            if not reception.accepting and not reception.capacity.clients:
+            if not reception.accepting and not reception.capacity.clients and not self._poller.lingering:
                 return
             await asyncio.sleep(LOOK_AGAIN)
 
@@ -74,7 +78,7 @@ class Shutdown:
             for service in services:
                 service.pool.paused = True  # logins may still be waiting
                 service.retire_all(Reason.SHUTDOWN)
-            if not any(service.slots for service in services):
+            if not any(service.slots for service in services) and not self._poller.lingering:
                 break
             await asyncio.sleep(LOOK_AGAIN)
         await self._cluster.close_desks()

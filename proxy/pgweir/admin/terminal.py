@@ -10,5 +10,5 @@ def harmless(text: str) -> str:
     return shown + "..." if len(text) > MAX_LINE else shown
 
 
-def as_text(name: bytes) -> str:
+def decoded(name: bytes) -> str:
     return name.decode(errors="backslashreplace")

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from typing import Any, Final
+from urllib.parse import urlencode
 
 import asyncpg
 
@@ -37,6 +38,8 @@ class ConsoleLink:
         except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             self.close()
             cause = describe_failure(error).partition("\n")[0].removeprefix("pgweir: ") or "no answer"
+            if isinstance(error, ValueError):  # its text could quote a password
+                cause = "a PG* variable or a TLS option cannot be used"
             raise ConsoleError(f"cannot read the console at {self.place}: {cause}") from None
 
     def close(self) -> None:
@@ -52,7 +55,19 @@ def link_to_url(text: str) -> ConsoleLink:
     except ValueError as error:
         raise ConsoleError(str(error)) from None
     name = url.database if url.database in CONSOLE_NAMES else CONSOLE_NAMES[0]
-    return ConsoleLink(str(url.address), {"dsn": "postgresql:" + text.partition(":")[2], "database": name.decode()})
+    tls = {"sslmode": url.tls.mode, "sslrootcert": url.tls.root, "sslcert": url.tls.certificate, "sslkey": url.tls.key}
+    # In pieces, since asyncpg reads a URL's password by other rules than libpq.
+    return ConsoleLink(
+        str(url.address),
+        {
+            "dsn": "postgresql://?" + urlencode({key: value for key, value in tls.items() if value}),
+            "host": url.address.host,
+            "port": url.address.port,
+            "user": url.user.decode(errors="replace") or None,
+            "password": url.password.decode(errors="replace") or None,
+            "database": name.decode(),
+        },
+    )
 
 
 def link_from_settings(config: Config, files: Files) -> ConsoleLink:
@@ -60,7 +75,7 @@ def link_from_settings(config: Config, files: Files) -> ConsoleLink:
     users = config.stats_users + config.admin_users
     if not users:
         raise ConsoleError(NOBODY)
-    passwords = {user: password.text.decode(errors="replace") for user, password in files.plain_passwords()}
+    passwords = {user: password.text.decode(errors="replace") for user, password in reversed(files.plain_passwords())}
     user = next((user for user in users if as_name(user) in passwords), None) or os.environ.get("PGUSER") or users[0]
     address = config.listen_addresses()[0].from_this_machine
     return ConsoleLink(

@@ -1,5 +1,6 @@
 """`pgweir doctor`: the order of its checks, and its report."""
 
+import contextlib
 import shutil
 import sys
 import textwrap
@@ -53,7 +54,7 @@ async def examine(
     if settings is not None:
         config, files = settings
         visits = await _visit_all(config, files)
-        if url and len(visits) == 1 and visits[0].through_a_pooler:
+        if url and len(visits) == 1 and await _leads_to_a_pooler(visits[0], url):
             report.section("A running pooler", [*visits[0].findings, Finding("note", ONLY_MEASUREMENTS)])
             settings, console = None, console or url
         else:
@@ -72,6 +73,16 @@ async def examine(
         report.section("Running pgweir", [Finding("problem" if console else "note", f"No measurements: {error}.")])
     click.echo(f"Problems found: {report.problems}." if report.problems else "No problem found.")
     return report.problems
+
+
+async def _leads_to_a_pooler(made: Visit, url: str) -> bool:
+    """A pgweir whose pool is full or paused lets the doctor into its console alone."""
+    if made.kept_waiting:
+        link = link_to_url(url)
+        with contextlib.suppress(ConsoleError):
+            made.through_a_pooler = bool(await link.show("VERSION"))
+        link.close()
+    return made.through_a_pooler
 
 
 async def _visit_all(config: Config, files: Files) -> list[Visit]:

@@ -93,7 +93,7 @@ def doctor(console: str | None, instances: int, **flags: Any) -> None:
 
     processes, threads, async_threads = shape = [flags.pop(key) for key in ("processes", "threads", "async_threads")]
     application = Application(processes or 1, threads or 1, async_threads or 0) if shape != [None] * 3 else None
-    settings = None if console and not _has_settings(flags) else _load(flags)
+    settings = None if (console or application) and not _has_settings(flags) else _load(flags)
     logging.disable()  # the report says it all
     sys.exit(min(uvloop.run(examine(settings, flags["url"], console, application, instances)), 1))
 

@@ -50,6 +50,7 @@ class Challenge:
         self._request = request
         self._user = request.user
         self._throttle = throttle
+        self._judged_by: Known | None = None
         self._signature = b""  # SCRAM's last word, which gives the verdict away
 
     def check_wanted(self) -> None:
@@ -76,6 +77,15 @@ class Challenge:
         self._arrival.accepted = self._signature + be.authentication(be.AUTH_OK)
         return proof
 
+    async def holds_in(self, realm: Realm) -> bool:
+        """Whether a reload has left the secret that the client was judged by as it was."""
+        if self._judged_by is None:
+            return realm.passthrough is not None
+        known = await realm.secret_of(self._user, self.check_wanted)
+        return known.genuine == self._judged_by.genuine and (
+            not known.genuine or known.secret == self._judged_by.secret
+        )
+
     async def _await_turn(self) -> None:
         """Just before the verdict, right or wrong, so that guesses made at once are counted one by one."""
         while delay := self.check_standing():
@@ -88,7 +98,7 @@ class Challenge:
         return Proof(await self._verify(realm, known, method), known.as_of, known.role)
 
     async def _verify(self, realm: Realm, known: Known, method: str) -> Credential | None:
-        secret = known.secret
+        secret, self._judged_by = known.secret, known
         if method in PASSWORDLESS and not known.may_log_in:
             raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
         if method in PASSWORDLESS:

@@ -27,6 +27,7 @@ log: Final = logging.getLogger("pgweir")
 
 MAX_BACKLOG: Final = 1 << 18  # read ahead from a client that has to wait
 MAX_UNREAD: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
+LOOK_AGAIN: Final = 0.1
 SWITCH_ATTEMPTS: Final = 3
 MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary tables have fixed their temp_buffers
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
@@ -238,11 +239,9 @@ class Client(Host, Receiver, Borrower, Ward):
         self._end(error.fatal(), False)
 
     def dismiss_when_idle(self, error: PgError) -> None:
-        """Call it until the client has gone, since not every way of becoming idle is watched."""
-        self._last_call = error
-        if self.between_transactions and not self.waiting and not self._link.has_unsent():
-            self.send_ready()
-            self.dismiss(error)
+        if self._last_call is None:
+            self._last_call = error
+            self._watch_for_idleness()
 
     @property
     def between_transactions(self) -> bool:
@@ -259,6 +258,17 @@ class Client(Host, Receiver, Borrower, Ward):
         self._stopwatch = Stopwatch(limits, self._expire) if limits.any_set else None
         if self._stopwatch is not None:
             self._observe(self._stopwatch, False)
+
+    def _watch_for_idleness(self) -> None:
+        """`_settle` sees a transaction end, but a wait can end too."""
+        if self._last_call is not None and self.between_transactions and not self.waiting:
+            self._leave(self._last_call)
+        elif not self._ended:
+            asyncio.get_running_loop().call_later(LOOK_AGAIN, self._watch_for_idleness)
+
+    def _leave(self, error: PgError) -> None:
+        self.send_ready()
+        self.dismiss(error)
 
     def _attach(self, slot: Slot) -> None:
         self.session.meter.held_since = slot.since
@@ -323,9 +333,8 @@ class Client(Host, Receiver, Borrower, Ward):
         if server.replies.status != IDLE or not server.at_rest or self._requests.half_sent:
             return
         if self._last_call is not None:
-            self.dismiss_when_idle(self._last_call)
-            if self._ended:
-                return
+            self._leave(self._last_call)
+            return
         session = self.session
         if session.reported is not session.accounted:
             session.account_for_reported()

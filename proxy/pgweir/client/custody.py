@@ -52,6 +52,9 @@ class Ward:
     def dismiss(self, error: PgError) -> None:
         raise NotImplementedError
 
+    def dismiss_when_idle(self, error: PgError) -> None:
+        raise NotImplementedError
+
 
 class Custody(Subscriber):
     def __init__(self, session: Session, listener: SharedListener, ward: Ward) -> None:
@@ -127,7 +130,7 @@ class Custody(Subscriber):
             self._ward.dismiss(TOO_SLOW)
 
     def cut_off(self, error: PgError) -> None:
-        self._ward.dismiss(error)
+        self._ward.dismiss_when_idle(error)  # or a write in flight would go unacknowledged
 
     def _inquire(self, server: ServerConnection) -> bool:
         """Whether the server had to be asked."""

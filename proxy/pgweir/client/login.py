@@ -23,6 +23,7 @@ from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
 from pgweir.config.model import CONSOLE_NAMES, Config
 from pgweir.net.peer import Peer
+from pgweir.net.tasks import spawn
 from pgweir.net.tls_errors import TlsError
 from pgweir.pool.slot import Reason
 from pgweir.wire import backend as be
@@ -35,7 +36,7 @@ log: Final = logging.getLogger("pgweir")
 NOT_ACCEPTING: Final = own_error(errors.CANNOT_CONNECT_NOW, "the database system is shutting down")
 DISABLED: Final = own_error(errors.WRONG_STATE, "this database is disabled, and does not accept connections")
 ROLE_REPLACED: Final = own_error(errors.INVALID_AUTHORIZATION, "this user's name now belongs to another role")
-RELOADED: Final = own_error(errors.CANNOT_CONNECT_NOW, "this database was reconfigured during the login", "Try again.")
+RELOADED: Final = own_error(errors.CANNOT_CONNECT_NOW, "the users or the rules changed during the login", "Try again.")
 CROWDED_OUT: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
 TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due to login_timeout")
 
@@ -108,29 +109,44 @@ class Reception:
             await self._admit(arrival, request, realm, proof)
 
     async def _authenticate_for_console(self, arrival: Arrival, request: StartupMessage) -> None:
-        challenge = Challenge(arrival, request, self._throttle, True)
-        challenge.check_standing()
-        rule = await self._policy.rule_for(arrival, request, self._console_names)
-        await challenge.run(self._cluster.stand_in(request.user), rule.method)
+        await self._challenge(arrival, request, True)
+        if self._cluster.switches.all_paused or self._cluster.switches.paused:
+            spawn(self._cluster.close_desks())
 
     async def _authenticate(self, arrival: Arrival, request: StartupMessage) -> tuple[Realm, Proof]:
         if not self.accepting:
             raise arrival.refusal(Refusal.SHUTTING_DOWN, NOT_ACCEPTING)
         self.capacity.check_total()
-        challenge = Challenge(arrival, request, self._throttle, False)
-        challenge.check_standing()
         realm = self._cluster.realm_of(request.database)
         if realm is not None and realm.asks_server:
             await self._cluster.switches.until_resumed(realm.pool_name(request.database))
-        rule = await self._policy.rule_for(arrival, request, [request.database])
-        realm = self._cluster.realm_of(request.database)
-        proof = await challenge.run(realm or self._cluster.stand_in(request.user), rule.method)
-        latest = self._cluster.realm_of(request.database)
-        if realm is None or latest is None:
+        proof = await self._challenge(arrival, request, False)
+        if (realm := self._cluster.realm_of(request.database)) is None:
             raise PgError(errors.NO_SUCH_DATABASE, b'database "%b" does not exist' % request.database)
-        if latest.name != realm.name or latest.settings.server_user != realm.settings.server_user:
-            raise arrival.refusal(Refusal.NOT_ALLOWED, RELOADED)
-        return latest, proof if latest.server == realm.server else replace(proof, role=None)
+        return realm, proof
+
+    async def _challenge(self, arrival: Arrival, request: StartupMessage, console: bool) -> Proof:
+        """The client has passed the rules and the secret that are in force when this returns."""
+
+        def judge() -> Realm:
+            return (None if console else self._cluster.realm_of(request.database)) or self._cluster.stand_in(
+                request.user
+            )
+
+        challenge, names = (
+            Challenge(arrival, request, self._throttle, console),
+            self._console_names if console else [request.database],
+        )
+        challenge.check_standing()
+        realm = judge()
+        rule = await self._policy.rule_for(arrival, request, names)
+        proof = await challenge.run(realm, rule.method)
+        while (latest := judge()) is not realm:
+            same_method = (await self._policy.rule_for(arrival, request, names)).method == rule.method
+            if not same_method or not await challenge.holds_in(latest):
+                raise arrival.refusal(Refusal.NOT_ALLOWED, RELOADED)
+            realm, proof = latest, proof if latest.server == realm.server else replace(proof, role=None)
+        return proof
 
     async def _admit(self, arrival: Arrival, request: StartupMessage, realm: Realm, proof: Proof) -> None:
         database = realm.pool_name(request.database)

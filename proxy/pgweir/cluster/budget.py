@@ -66,6 +66,9 @@ class Budget(Quota):
             self._give_turn(heir)
         self._share_out()
 
+    def reserve_is_free(self) -> bool:
+        return self.reserved > 0 and not self.overdrawn
+
     def surplus(self) -> int:
         return sum([pool.staying for pool in self.pools]) + self.reserved - self.limit
 

@@ -36,8 +36,11 @@ class Cluster:
         self.config = config
         self.directory = files.directory
         self._make_realms(config, files)
-        for service in list(self.services.values()):
+        # Backwards, so that a former pool gets its key again only if no newer one has it.
+        services, self._former, self.services = self.in_use(), [], {}
+        for service in reversed(services):
             self._follow_or_leave(service)
+        self.services = dict(reversed(self.services.items()))
         wanted = {}
         for name, realm in self.realms.items():
             if realm.url_user and realm.target and realm.settings.auth_query is None:
@@ -45,7 +48,7 @@ class Cluster:
         for key in wanted.keys() - self.services.keys():
             self._add(wanted[key], key)
         for service in self.in_use():
-            service.permanent = service.key in wanted and service not in self._former
+            service.permanent = service.key in wanted and not service.former
             self._keep(service)
             self._let_go_if_unused(service)
         self._most_pools = config.max_pools + len(wanted)
@@ -93,25 +96,41 @@ class Cluster:
         self._let_go_if_unused(service)
 
     def _make_realms(self, config: Config, files: Files) -> None:
-        limit = None if config.max_server_connections == "auto" else config.max_server_connections
         self.realms, self._realm_of_user = {}, {}
         for name, database in config.databases.items():
             server = database.url.address.server
             if server not in self.budgets:
-                self.budgets[server] = Budget(limit)
+                self.budgets[server] = Budget(self._cap)
                 self.desks[server] = Desk(self.budgets[server])
             realm = self.realms[as_name(name)] = Realm(name, config, files, self.desks[server])
             self._realm_of_user.setdefault(realm.url_user, realm)
-        checking = {realm.server for realm in self.realms.values() if realm.asks_server}
-        for server, budget in self.budgets.items():
-            budget.configure(limit, server in checking or self.desks[server].is_open)
+        for server in self.budgets:
+            if self._size_budget(server):
+                spawn(self._close_desk_for_good(server))
+
+    @property
+    def _cap(self) -> int | None:
+        return None if self.config.max_server_connections == "auto" else self.config.max_server_connections
+
+    def _size_budget(self, server: Address) -> bool:
+        """Returns whether room is kept for a desk that is no longer needed."""
+        needed = any(realm.asks_server and realm.server == server for realm in self.realms.values())
+        self.budgets[server].configure(self._cap, needed or self.desks[server].is_open)
+        return self.desks[server].is_open and not needed
+
+    async def _close_desk_for_good(self, server: Address) -> None:
+        while server in self.desks and self._size_budget(server):
+            await self.desks[server].run(self.desks[server].close, True)
+            await asyncio.sleep(CLOSING_PAUSE)
 
     def _follow_or_leave(self, service: Service) -> None:
         realm = self.realm_of(service.key[0])
-        if realm is not None and service.can_follow(realm):
-            service.follow(realm, self.budgets[realm.server])
+        service.former = realm is None or not service.can_follow(realm) or service.key in self.services
+        if realm is None or service.former:
+            self._former.append(service)
         else:
-            self._former.append(self.services.pop(service.key))
+            self.services[service.key] = service
+            service.follow(realm, self.budgets[realm.server])
 
     def _keep(self, service: Service) -> None:
         if (timer := self._unused.pop(service, None)) is not None:
@@ -121,7 +140,7 @@ class Cluster:
         if service.holders or service.permanent:
             return
         # With no connection ever opened, its database or its user may not even exist.
-        if not service.driver.opened or service in self._former:
+        if not service.driver.opened or service.former:
             self._close(service)
             return
         after = self.config.unused_pool_timeout
@@ -134,6 +153,7 @@ class Cluster:
             service = Service(key, realm, self.budgets[realm.server])
         else:
             self._closing.pop(service).cancel()
+            service.former = False
             service.follow(realm, self.budgets[realm.server])
         service.pause(self.switches.is_paused(key[0]))
         self.services[key] = service
@@ -149,7 +169,7 @@ class Cluster:
 
     def _close(self, service: Service) -> None:
         self._keep(service)
-        if service in self._former:
+        if service.former:
             self._former.remove(service)
         else:
             del self.services[service.key]

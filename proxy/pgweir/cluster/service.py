@@ -17,7 +17,7 @@ Key = tuple[bytes, bytes]  # the database, and the clients' user unless all of t
 class Service:
     def __init__(self, key: Key, realm: Realm, budget: Budget) -> None:
         self.key = key
-        self.name = key[0].decode(errors="backslashreplace")
+        self.former = False  # no new client is given it
         self.realm = realm
         self.made_at = time.monotonic()
         self.keyring = PoolKeyring(realm, realm.server_user(key[1]))
@@ -32,6 +32,10 @@ class Service:
         self.permanent = False
 
     @property
+    def name(self) -> str:
+        return self.key[0].decode(errors="backslashreplace") + (" (former)" if self.former else "")
+
+    @property
     def user(self) -> str:
         return self.driver.account.user.decode(errors="backslashreplace")
 
@@ -41,9 +45,13 @@ class Service:
 
     def can_follow(self, realm: Realm) -> bool:
         """Whether its clients would have been given this pool, had they logged in to `realm`."""
-        was = self.realm
-        naming = not realm.serves_any or bool(realm.target) == bool(was.target)
-        return realm.name == was.name and naming and realm.settings.server_user == was.settings.server_user
+        name, was = self.key[0], self.realm
+        naming = realm.pool_name(name) == name and (name != b"*" or bool(realm.target) == bool(was.target))
+        return naming and realm.settings.server_user == was.settings.server_user
+
+    def leads_where(self, realm: Realm, database: bytes) -> bool:
+        """Whether it leads where a new client of `realm` that asks for `database` would go."""
+        return (self.realm.server, self.driver.account.database) == (realm.server, realm.target or database)
 
     def follow(self, realm: Realm, budget: Budget) -> None:
         """Take a reloaded entry's settings."""

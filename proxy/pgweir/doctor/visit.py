@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from pgweir.access.files import Files
 from pgweir.access.realm import PoolKeyring, Realm
-from pgweir.admin.terminal import as_text
+from pgweir.admin.terminal import decoded
 from pgweir.config.secrets import Password
 from pgweir.doctor.finding import Finding
 from pgweir.net.sockets import describe_failure
@@ -16,7 +16,7 @@ from pgweir.net.stream import Stream
 from pgweir.server.credentials import Keyring
 from pgweir.server.login import Account, Attempt, Login, log_in
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import PgError
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError
 from pgweir.wire.framing import ProtocolError
 
 DEADLINE: Final = 10.0
@@ -52,6 +52,7 @@ class Visit:
     findings: list[Finding] = field(default_factory=list)
     facts: Facts | None = None
     through_a_pooler: bool = False
+    kept_waiting: bool = False
 
 
 async def visit(realm: Realm, files: Files) -> Visit:
@@ -67,6 +68,7 @@ async def visit(realm: Realm, files: Files) -> Visit:
             made.findings.append(Finding("ok", "auth_query runs."))
     except (PgError, OSError, ProtocolError) as error:
         cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {DEADLINE:g} s"
+        made.kept_waiting = "no answer" in cause or TOO_MANY_CONNECTIONS in cause
         if realm.auth_query is not None and realm.auth_query.complaint:
             made.findings.append(Finding("problem", f"auth_query fails: {realm.auth_query.complaint}."))
         else:
@@ -101,8 +103,8 @@ async def _knock(made: Visit) -> None:
 
 async def _look_around(made: Visit, account: Account) -> None:
     login = await log_in(account, PARAMETERS, Attempt())
-    version = as_text(login.reported.get(b"server_version", b""))
-    who = f"{as_text(account.user)} can log in to {as_text(account.database)} on {account.route.url.address}"
+    version = decoded(login.reported.get(b"server_version", b""))
+    who = f"{decoded(account.user)} can log in to {decoded(account.database)} on {account.route.url.address}"
     made.through_a_pooler = "pgweir console" in version
     text = who if made.through_a_pooler else f"{who} (PostgreSQL {version.partition(' ')[0]})"
     made.findings += [Finding("ok", f"{text}."), _protection(made.realm, login.stream)]
@@ -120,7 +122,7 @@ async def _facts(login: Login) -> Facts:
         row = await login.until_ready()
     if not row or not row[0]:
         raise ProtocolError("it does not answer as PostgreSQL does")
-    return dict(json.loads(as_text(row[0])))
+    return dict(json.loads(decoded(row[0])))
 
 
 def _protection(realm: Realm, stream: Stream) -> Finding:

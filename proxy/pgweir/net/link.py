@@ -33,10 +33,6 @@ class Link:
         """Whether bytes have reached this machine that the receiver has not been given."""
         raise NotImplementedError
 
-    def has_unsent(self) -> bool:
-        """Whether bytes that were written would be lost if this process ended."""
-        raise NotImplementedError
-
     def write_eof(self) -> None:
         raise NotImplementedError
 

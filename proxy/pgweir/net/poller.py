@@ -38,6 +38,7 @@ class Poller:
         self.loop = loop
         self.in_batch = False
         self.postponed: list[Watcher] = []  # each sends when the batch ends
+        self.lingering = 0  # links that are closing, and whose last words have not arrived
 
     def watch(self, fd: int, watcher: Watcher, before: int, events: int) -> None:
         self.loop.remove_reader(fd)

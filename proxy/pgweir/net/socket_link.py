@@ -1,7 +1,10 @@
 """A link over a non-blocking socket. It costs less per message than an asyncio transport does."""
 
 import contextlib
+import fcntl
 import socket
+import sys
+import termios
 from collections import deque
 from collections.abc import Callable
 from typing import Final
@@ -13,6 +16,7 @@ CHUNK: Final = 1 << 16
 SMALL: Final = 1 << 12
 HIGH_WATER: Final = 1 << 16
 LINGER: Final = 10.0  # seconds that a peer gets to read our last words
+LINGER_STEP: Final = 0.05
 
 
 class SocketLink(Link, Watcher):
@@ -43,7 +47,8 @@ class SocketLink(Link, Watcher):
             except OSError:
                 data = b""
             if data:
-                self.receiver.received(data)
+                if not self._closing:
+                    self.receiver.received(data)
             else:
                 self._shut()
                 self._ended()  # at once, or a dead connection could be lent in the meantime
@@ -64,7 +69,7 @@ class SocketLink(Link, Watcher):
             self._write(data)
 
     def _write(self, data: bytes) -> None:
-        if not self._writing:
+        if not self._writing or self._closing:
             return
         sent = 0
         if self._unsent is None:
@@ -96,10 +101,6 @@ class SocketLink(Link, Watcher):
         except OSError:
             return False
 
-    def has_unsent(self) -> bool:
-        self.send_postponed()
-        return self._unsent is not None
-
     def write_eof(self) -> None:
         self.send_postponed()
         self._writing = False
@@ -108,14 +109,13 @@ class SocketLink(Link, Watcher):
                 socket.socket.shutdown(self._socket, socket.SHUT_WR)  # beneath TLS, which goes on reading
 
     def close(self) -> None:
+        """A request that reaches a closed socket draws a reset, which throws away what the kernel has yet to send."""
         self.send_postponed()
-        if self._unsent is None:
-            self.abort()
-        elif not self._closing:
-            self.set_reading(False)
+        if not self._closing:
+            self.set_reading(True)
             self._closing = True
-            self._writing = False
-            self._poller.loop.call_later(LINGER, self.abort)
+            self._poller.lingering += 1
+            self._linger(self._poller.loop.time() + LINGER)
 
     def abort(self) -> None:
         if not self._closed:
@@ -128,6 +128,18 @@ class SocketLink(Link, Watcher):
         self._reading = self._writing = False
         self._unsent = None
         self._watch()
+
+    def _linger(self, until: float) -> None:
+        if not self._closed and self._undelivered() and self._poller.loop.time() < until:
+            self._poller.loop.call_later(LINGER_STEP, self._linger, until)
+        else:
+            self._poller.lingering -= 1
+            self.abort()
+
+    def _undelivered(self) -> bool:
+        if self._unsent is not None or sys.platform != "linux" or self._socket.family == socket.AF_UNIX:
+            return self._unsent is not None
+        return fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, bytes(4)) != bytes(4)
 
     def _receive(self, size: int) -> bytes:
         return self._recv(size)
@@ -160,7 +172,6 @@ class SocketLink(Link, Watcher):
         self._unsent_bytes = 0
         self._watch()
         if self._closing:
-            self.abort()
             return
         if not self._writing:
             self.write_eof()

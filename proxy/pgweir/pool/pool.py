@@ -43,6 +43,10 @@ class Quota:
         """Free one unit, and offer it to `heir` first."""
         raise NotImplementedError
 
+    def reserve_is_free(self) -> bool:
+        """Whether one more connection, outside the pools, may be opened."""
+        raise NotImplementedError
+
     def surplus(self) -> int:
         """How many connections, not yet closing, are beyond the cap."""
         raise NotImplementedError

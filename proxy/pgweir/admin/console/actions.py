@@ -6,7 +6,7 @@ from typing import Final, Protocol
 
 from pgweir.admin import census
 from pgweir.admin.instance import Instance
-from pgweir.admin.terminal import as_text
+from pgweir.admin.terminal import decoded
 from pgweir.client.roster import dismiss
 from pgweir.cluster.service import Service
 from pgweir.config.document import ConfigError
@@ -60,7 +60,7 @@ class Actions:
         if database is not None and switches.all_paused:
             raise own_error(errors.WRONG_STATE, "every database is paused", "Run RESUME with no name.")
         if not (switches.all_paused or switches.paused if database is None else database in switches.paused):
-            raise own_error(errors.WRONG_STATE, f"{f'database {as_text(name)}' if name else 'pooler'} is not paused")
+            raise own_error(errors.WRONG_STATE, f"{f'database {decoded(name)}' if name else 'pooler'} is not paused")
         self._cluster.pause(database, False)
 
     async def disable(self, name: bytes) -> None:
@@ -124,7 +124,7 @@ class Actions:
             return name
         realm = cluster.realm_of(name)
         if realm is None or not name or (name == b"*" and not realm.target):
-            raise own_error(errors.NO_SUCH_DATABASE, f"no such database: {as_text(name)}")
+            raise own_error(errors.NO_SUCH_DATABASE, f"no such database: {decoded(name)}")
         return realm.pool_name(name)
 
 

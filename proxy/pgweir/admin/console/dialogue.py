@@ -15,7 +15,7 @@ from pgweir.admin.console.table import Row, Scene
 from pgweir.admin.instance import Instance
 from pgweir.admin.logs import audit
 from pgweir.admin.pace import Pace
-from pgweir.admin.terminal import as_text
+from pgweir.admin.terminal import decoded
 from pgweir.client.visit import Visit
 from pgweir.net.stream import Stream
 from pgweir.wire import backend as be
@@ -195,7 +195,7 @@ class Dialogue:
             return iter(await rows if inspect.isawaitable(rows) else rows)
         if verb in ACTIONS:
             audit.info(
-                "console user %s runs %s", as_text(self.visit.user), f"{verb} {as_text(argument or b'')}".strip()
+                "console user %s runs %s", decoded(self.visit.user), f"{verb} {decoded(argument or b'')}".strip()
             )
             await getattr(Actions(self._host.instance, self), verb.lower())(argument)
         elif verb == "SHOW":
@@ -211,12 +211,12 @@ class Dialogue:
     def _statement(self, name: bytes) -> Command | None:
         with contextlib.suppress(KeyError):
             return self._statements[name]
-        raise own_error(errors.NO_SUCH_STATEMENT, f'prepared statement "{as_text(name)}" does not exist')
+        raise own_error(errors.NO_SUCH_STATEMENT, f'prepared statement "{decoded(name)}" does not exist')
 
     def _portal(self, name: bytes) -> Portal:
         with contextlib.suppress(KeyError):
             return self._portals[name]
-        raise own_error(errors.NO_SUCH_PORTAL, f'portal "{as_text(name)}" does not exist')
+        raise own_error(errors.NO_SUCH_PORTAL, f'portal "{decoded(name)}" does not exist')
 
     def _notice(self, severity: bytes, notice: PgError) -> None:
         self._out.append(bytes([be.NOTICE_RESPONSE]) + notice.response(severity)[1:])
@@ -241,7 +241,7 @@ def _formats(command: Command | None, codes: tuple[int, ...]) -> list[bool]:
 
 def _store(named: dict[bytes, T], name: bytes, value: T, duplicate: str) -> None:
     if name and name in named:
-        raise own_error(duplicate, f'the name "{as_text(name)}" is in use')
+        raise own_error(duplicate, f'the name "{decoded(name)}" is in use')
     if name and len(named) >= MAX_NAMED:
         raise own_error(errors.LIMIT_EXCEEDED, f"the console keeps {MAX_NAMED} statements, and as many portals")
     named[name] = value
