@@ -15,6 +15,8 @@ from pgweir.net.sockets import describe_failure
 
 DEADLINE: Final = 10.0
 NOBODY: Final = "nobody may use the console. Set stats_users or admin_users"
+# The last is what asyncpg raises once a FATAL has come between two requests.
+FAILURES: Final = (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 Records = list[dict[str, Any]]
 
@@ -35,7 +37,7 @@ class ConsoleLink:
             if self._connection is None:
                 self._connection = await asyncpg.connect(**self.arguments, timeout=DEADLINE, command_timeout=DEADLINE)
             return [dict(record.items()) for record in await self._connection.fetch(f"SHOW {table}")]
-        except (OSError, ValueError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        except FAILURES as error:
             self.close()
             cause = describe_failure(error).partition("\n")[0].removeprefix("pgweir: ") or "no answer"
             if isinstance(error, ValueError):  # its text could quote a password
