@@ -35,7 +35,7 @@ lint: .venv/tools
 	PYTHONPATH=proxy $(BIN)/lint-imports --no-cache
 
 reference: .venv/tools
-	PYTHONPATH=proxy $(BIN)/python -m pgweir.config.reference config/pgweir.schema.json docs/configuration.md
+	PYTHONPATH=proxy $(BIN)/python -m pgweir.config.reference config/pgweir.schema.json docs/configuration.md docs/pgbouncer.md
 
 install: .venv/installed
 
@@ -50,9 +50,11 @@ clean:
 	$(BIN)/pip install --quiet --disable-pip-version-check --requirement $@.txt
 	touch $@
 
-# Where npm is missing, the test of node-postgres is skipped.
+# The exporter's own pins are stale. Where npm is missing, the test of node-postgres is skipped.
 .venv/clients: .venv/tools
 	mkdir -p $@
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $@/exporter \
+		prometheus-pgbouncer-exporter==2.1.2 python-json-logger
 	-npm install --silent --no-save --no-package-lock --prefix $@ pg@8
 	touch $@
 

@@ -10,6 +10,7 @@ HOT = [
     "client/connection.py",
     "client/custody.py",
     "client/stopwatch.py",
+    "cluster/allowance.py",
     "cluster/budget.py",
     "cluster/driver.py",
     "cluster/listener.py",

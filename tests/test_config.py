@@ -11,7 +11,7 @@ from pgweir.access.files import Files
 from pgweir.config import reference
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
-from pgweir.config.load import load
+from pgweir.config.source import Source
 from pgweir.config.url import read_url
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +27,10 @@ databases:
     pool_recycle: 90
     pool_mode: session
 """
+
+
+def load(flags, environment):
+    return Source.open(flags, environment).config
 
 
 @pytest.fixture
@@ -105,7 +109,7 @@ databases:
   a:
     url: {URL}?krbsrvname=x
     max_overflow: -2
-    pool_mode: statement
+    pool_mode: sometimes
   b:
     pool_pre_ping:
   c: {URL}
@@ -120,7 +124,7 @@ databases:
         ":6: defaults.pool_timeout: is already set on line 5. Remove one",
         ':9: databases.a.url: URL parameter "krbsrvname" is not supported. Remove it',
         ":10: databases.a.max_overflow: not a valid count. Write a whole number from -1",
-        ":11: databases.a.pool_mode: not one of the choices. Write 'transaction' or 'session'",
+        ":11: databases.a.pool_mode: not one of the choices. Write 'transaction', 'session' or",
         ':12: databases.b.url: is missing. Add "url:',
         ":13: databases.b.pool_pre_ping: has no value. Give it one",
         ":14: databases.c: must be a mapping. Put indented lines",
@@ -203,6 +207,8 @@ def test_the_schema_and_the_reference_are_in_step_with_the_model():
     page = (ROOT / "docs/configuration.md").read_text()
     assert "| `pool_size` | `5` |" in page
     assert page == reference.with_tables(page), "run `make reference`"
+    page = (ROOT / "docs/pgbouncer.md").read_text()
+    assert "| `pkt_buf` |" in page and page == reference.with_tables(page), "run `make reference`"
     assert (ROOT / "config/pgweir.schema.json").read_text() == reference.json_schema(), "run `make reference`"
 
 

@@ -105,7 +105,7 @@ def test_the_tables_say_who_has_what(module_rig, busy):
     assert (stats["database"], stats["total_xact_count"], stats["total_query_count"]) == (module_rig.name, "2", "3")
 
 
-@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("table", [name for name in TABLES if not name.startswith(("PEER", "MEM", "DNS"))])
 async def test_binary_results_are_the_text_ones(busy, table):
     url = url_of(busy.port, "pgweir", "watcher")
     binary = await asyncpg.connect(url)
@@ -171,7 +171,13 @@ def test_the_extended_protocol_is_postgresqls(module_rig, busy):
         ("KILL_CLIENT 99999", "42704", "client not found"),
         ('PAUSE "no\x1b"', "3D000", r"no such database: no\x1b"),
         ("RESUME", "55000", "not paused"),
-        ("SET pool_size = 3", "0A000", "cannot set"),
+        ("SET pool_size = many", "22023", "not a valid count"),
+        ("SET pool_sise = 3", "22023", "unknown key"),
+        ("SET pool_size 3", "42601", "SET key = value"),
+        ("SET listen = 1", "22023", "cannot be changed"),
+        ("SET password_command = 'id'", "22023", "cannot be changed"),
+        ("SUSPEND", "0A000", "online restart"),
+        ("SHOW FDS", "0A000", "online restart"),
     ],
 )
 def test_mistakes(module_rig, busy, sql, code, said):

@@ -112,6 +112,7 @@ def test_refused_logins_by_reason(rig):
 
 def test_a_stall_shows_as_lag(rig):
     proxy = rig.serve()
+    eventually(lambda: proxy.metric("pgweir_event_loop_lag_seconds_count"))
     proxy.process.send_signal(signal.SIGSTOP)
     rig.admin.rows("select pg_sleep(0.6)")
     proxy.process.send_signal(signal.SIGCONT)

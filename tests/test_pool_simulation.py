@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.budget import Budget
 from pgweir.pool.pool import OVERFLOW_GRACE, Pool
 from pgweir.pool.ports import Driver, Limits
@@ -19,6 +20,7 @@ class World:
         self.time = 0.0
         self.budget = Budget(cap)
         self.elsewhere = Budget(cap)
+        self.narrower = []  # caps on databases and on users
         self.servers = []
         self.fault_rate = 0.0
         self._events = []
@@ -39,19 +41,23 @@ class World:
             action()
             for budget in (self.budget, self.elsewhere):
                 assert self.open_under(budget) == budget.used
+            for cap in self.narrower:
+                assert sum(len(each.real) for each in self.servers if cap in each.caps) == cap.used <= cap.limit
         self.time = until
 
 
 class Server(Driver):
     """Keeps its own count of the connections that really exist."""
 
-    def __init__(self, world, limits):
+    def __init__(self, world, limits, *caps):
         self.world = world
         self.real, self.lent, self.line, self.outcomes = {}, set(), [], []
         self.budget = world.budget
         self.timer = None
-        self.pool = Pool(limits, self, world.budget)
-        world.budget.pools.append(self.pool)
+        self.caps = caps
+        self.opened = 0
+        self.pool = Pool(limits, self, Allowance(world.budget, *caps))
+        self.pool.quota.enrol(self.pool)
         world.servers.append(self)
 
     def now(self):
@@ -69,6 +75,7 @@ class Server(Driver):
 
     def open(self, slot):
         self.real[slot] = self.budget
+        self.opened += 1
         assert len(self.real) <= self.pool.limits.most and self.world.open_under(self.budget) <= self.budget.limit
         assert not self.pool.paused
 
@@ -171,10 +178,10 @@ def test_an_operator_may_change_anything_at_any_time(seed):
         return Limits(dice.choice([0, 1, 3]), dice.choice([-1, 0, 2]), dice.choice([-1, 0.5, 8]), 1000, True)
 
     def move(server):
-        server.budget.forget(server.pool)
+        server.pool.quota.forget(server.pool)
         server.budget = world.elsewhere if server.budget is world.budget else world.budget
-        server.budget.pools.append(server.pool)
-        server.pool.move_to(server.budget)
+        server.pool.move_to(Allowance(server.budget))
+        server.pool.quota.enrol(server.pool)
         server.pool.start_afresh(Reason.RECONFIGURED)
 
     changes = [
@@ -200,6 +207,57 @@ def test_an_operator_may_change_anything_at_any_time(seed):
     for server in world.servers:
         assert not server.line and len(server.real) <= server.pool.limits.kept
         assert server.budget.used <= server.budget.limit and set(server.real.values()) <= {server.budget}
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_caps_on_databases_and_users_hold_together(seed):
+    dice = random.Random(seed)
+    world = World(seed, dice.choice([2, 5, 100]))
+    world.fault_rate = dice.choice([0, 0.05])
+    world.narrower = [Budget(dice.choice([1, 2, 100])) for _ in range(4)]
+    for caps in itertools.product(world.narrower[:2], world.narrower[2:]):
+        more = {
+            "least": dice.choice([0, 2]),
+            "overflow_delay": dice.choice([0, 0.2]),
+            "idle_timeout": dice.choice([0, 1]),
+        }
+        Server(world, Limits(dice.choice([1, 3]), 2, -1, -1, True, round_robin=dice.random() < 0.5, **more), *caps)
+    for _ in range(300):
+        world.run(world.time + dice.choice([0, 0.001, 0.02, 0.1, 2]) * dice.random())
+        Request(dice.choice(world.servers), dice.choice([b"", b"", b"a"]), dice.choice([0.001, 0.05, 0.3]))
+        dice.choice(world.servers).pool.top_up()
+    world.run(world.time + 100)
+    for server in world.servers:
+        limits = server.pool.limits
+        assert not server.line and len(server.real) <= (limits.least if limits.idle_timeout == 1 else limits.kept)
+
+
+def test_a_pool_that_two_caps_hold_up_closes_nothing_in_vain():
+    world = World(0, 100)
+    world.narrower = database, user = [Budget(1), Budget(1)]
+    holder, sibling, blocked = (
+        Server(world, Limits(5, 0, -1, -1, True), *caps) for caps in ([user], [database], [database, user])
+    )
+    Request(holder, holding=10)
+    Request(blocked)
+    for _ in range(90):
+        Request(sibling)
+        world.run(world.time + 0.1)
+    assert (sibling.opened, blocked.outcomes) == (1, [])
+    world.run(12)
+    assert blocked.outcomes == ["served"]
+
+
+def test_overflow_waits_for_its_delay():
+    world = World(0, 100)
+    server = Server(world, Limits(1, 2, -1, 30, True, overflow_delay=2))
+    opened = []
+    for moment in (1, 1.9, 2.1, 2.9, 3.1, 9):
+        if len(opened) < 2:
+            Request(server, holding=20), Request(server, holding=20)
+        world.run(moment)
+        opened.append(server.opened)
+    assert opened == [1, 1, 2, 2, 3, 3]
 
 
 @pytest.mark.parametrize(("cap", "pools"), [(1, 3), (4, 2), (3, 8)])

@@ -158,10 +158,10 @@ def test_a_bad_file_changes_nothing(rig):
 
 def test_a_key_that_needs_a_restart_is_named(rig):
     proxy, reload = serve(rig)
-    said = "tcp_user_timeout has changed, which needs a restart. It stays 120"
-    assert reload(tcp_user_timeout=5, defaults=sized(7)) == [f"pgweir: {said}"] and said in proxy.log
+    said = "listen_backlog has changed, which needs a restart. It stays 4096"
+    assert reload(listen_backlog=5, defaults=sized(7)) == [f"pgweir: {said}"] and said in proxy.log
     assert proxy.metric("pgweir_pool_size") == 7
-    assert ["tcp_user_timeout", "120", "120", "no"] in proxy.console().rows("SHOW CONFIG")
+    assert ["listen_backlog", "4096", "4096", "no"] in proxy.console().rows("SHOW CONFIG")
 
 
 def test_a_new_pool_mode_is_for_new_clients(rig):

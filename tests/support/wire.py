@@ -3,7 +3,7 @@
 import select
 import socket
 import struct
-from hashlib import sha1
+from hashlib import md5, sha1
 from urllib.parse import unquote, urlsplit
 
 from scramp import ScramClient
@@ -65,7 +65,7 @@ LAST_REPLIES = {"P": "1", "B": "2", "C": "3", "D": "Tn", "E": "CIs", "S": "Z", "
 class ServerError(Exception):
     def __init__(self, body):
         self.fields = {chr(part[0]): part[1:].decode(errors="replace") for part in body.split(b"\0") if part}
-        self.severity, self.code, self.text = (self.fields[key] for key in "VCM")
+        self.severity, self.code, self.text = self.fields.get("V", self.fields["S"]), self.fields["C"], self.fields["M"]
         super().__init__(f"{self.severity} {self.code} {self.text}")
 
 
@@ -104,6 +104,7 @@ class Wire:
         self._buffer = bytearray()
         self._password = unquote(parts.password or "")
         parameters = {"user": unquote(parts.username), "database": parts.path[1:], **parameters}
+        self._user = parameters["user"]
         pairs = "".join(f"{name}\0{value}\0" for name, value in parameters.items()).encode(errors="surrogateescape")
         self.startup = opening(version, pairs + b"\0")
         if login:
@@ -129,6 +130,9 @@ class Wire:
                 self.greeting.append(reply)
             elif body[3] == 3:
                 self.send(frame(b"p", self._password))
+            elif body[3] == 5:
+                stored = md5((self._password + self._user).encode()).hexdigest().encode()
+                self.send(frame(b"p", "md5" + md5(stored + body[4:]).hexdigest()))
             elif body[3] == 10:
                 first = scram.get_client_first().encode()
                 self.send(frame(b"p", "SCRAM-SHA-256", struct.pack("!i", len(first)), first))

@@ -13,9 +13,10 @@ from pgweir.access.desk import Desk
 from pgweir.auth.recent import remember
 from pgweir.config.model import Database
 from pgweir.config.secrets import ScramSecret, Secret, read_secret
+from pgweir.config.values import as_sql
 from pgweir.server.login import Account, Attempt, Login, Row
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
+from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, PgError, own_error
 from pgweir.wire.framing import ProtocolError
 
 log: Final = logging.getLogger("pgweir")
@@ -24,6 +25,7 @@ REMEMBERED: Final = 10_000
 DEADLINE: Final = 10.0
 REFRESH_PAUSE: Final = 1.0  # seconds; a failed login has an older result looked up again
 NOT_TEXT: Final = "22021"  # the name is not valid in the server's encoding
+FAILED: Final = own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log").or_for_pgbouncer(MISCONFIGURED)
 # Anyone may read pg_roles, so VALID UNTIL holds whatever the query says.
 STANDING: Final = (
     b"SELECT oid, rolcanlogin, pg_catalog.date_part('epoch', rolvaliduntil)"
@@ -39,46 +41,49 @@ class Result:
     good_until: float
     role: bytes | None  # its OID
     may_log_in: bool
+    found: bool
 
 
 class AuthQuery:
     def __init__(self, name: str, settings: Database, account: Account, desk: Desk) -> None:
+        """If `account` names no database, the query runs in the one that each client asks for."""
         self.models: list[Secret] = []  # for decoys to imitate
         self._name = name
         self._settings = settings
-        self._sql = (settings.auth_query or "").encode(errors="surrogateescape")
+        self._sql = as_sql(settings.auth_query)
         self._account = account
         self._desk = desk
-        self._results: OrderedDict[bytes, Result] = OrderedDict()
+        self._results: OrderedDict[tuple[bytes, bytes], Result] = OrderedDict()
         self.complaint = ""
 
-    async def look_up(self, user: bytes, check_wanted: Callable[[], None]) -> Result:
-        began = time.monotonic()
+    async def look_up(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> Result:
+        began, key = time.monotonic(), (self._account.database or database, user)
 
         def cached() -> Result | None:
-            result = self._results.get(user)
+            result = self._results.get(key)
             return result if result is not None and began < result.good_until else None
 
         async def job() -> Result:
             check_wanted()
-            return cached() or await self._ask(user)
+            return cached() or await self._ask(*key)
 
-        earlier = self._results.get(user)
+        earlier = self._results.get(key)
         return cached() or await self._desk.run(job, earlier is not None and earlier.secret is not None)
 
-    def doubt(self, user: bytes) -> None:
-        if (result := self._results.get(user)) is not None:
-            self._results[user] = replace(result, good_until=min(result.good_until, result.asked_at + REFRESH_PAUSE))
+    def doubt(self, user: bytes, database: bytes) -> None:
+        key = (self._account.database or database, user)
+        if (result := self._results.get(key)) is not None:
+            self._results[key] = replace(result, good_until=min(result.good_until, result.asked_at + REFRESH_PAUSE))
 
-    async def _ask(self, user: bytes) -> Result:
+    async def _ask(self, database: bytes, user: bytes) -> Result:
         asked_at = time.monotonic()
         try:
-            found, standing = await self._rows(user)
+            found, standing = await self._rows(replace(self._account, database=database), user)
             if found is not None and len(found) < 2:
                 raise ValueError("it must return two columns: the name and the secret")
         except (PgError, OSError, ProtocolError, ValueError) as error:
             self._complain(str(error) or f"no answer within {DEADLINE:g} s")
-            raise own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log") from None
+            raise FAILED.anew() from None
         self.complaint = ""
         role, can_log_in, seconds = standing or (None, b"t", None)
         left = math.inf if seconds is None else float(seconds)
@@ -87,8 +92,8 @@ class AuthQuery:
         if isinstance(secret, ScramSecret):
             self.models = [secret]
         good_until = asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left)
-        result = Result(secret, asked_at, good_until, role, can_log_in == b"t")
-        remember(self._results, user, result, REMEMBERED)
+        result = Result(secret, asked_at, good_until, role, can_log_in == b"t", found is not None)
+        remember(self._results, (database, user), result, REMEMBERED)
         return result
 
     def _read(self, stored: bytes | None) -> Secret | None:
@@ -103,10 +108,10 @@ class AuthQuery:
             log.warning("database %s: auth_query has failed: %s", self._name, problem.removeprefix("pgweir: "))
         self.complaint = problem
 
-    async def _rows(self, user: bytes) -> tuple[Row | None, Row | None]:
+    async def _rows(self, account: Account, user: bytes) -> tuple[Row | None, Row | None]:
         while True:
-            kept = self._desk.kept(self._account)
-            login = kept or await self._desk.connect(self._account, Attempt())
+            kept = self._desk.kept(account)
+            login = kept or await self._desk.connect(account, Attempt())
             try:
                 return await self._run(login, user)
             except (PgError, OSError, ProtocolError) as error:

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Coroutine
-from typing import Final, TypeVar
+from typing import Final, Protocol, TypeVar
 
 from pgweir.net.tasks import spawn
-from pgweir.pool.pool import Quota
 from pgweir.server.login import Account, Attempt, Login, log_in
 from pgweir.server.route import Route
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
@@ -21,11 +20,23 @@ ROOM_DEADLINE: Final = 10.0
 PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
 
 
+class Room(Protocol):
+    """The cap on a server's connections, of which one is kept for the desk."""
+
+    def reserve_is_free(self) -> bool: ...
+
+    def take(self) -> bool: ...
+
+    def free(self) -> None: ...
+
+    def share_out(self) -> None: ...
+
+
 class Desk:
     """Jobs take turns. Only a job may call `connect`, `kept` and `close`."""
 
-    def __init__(self, quota: Quota) -> None:
-        self._quota = quota
+    def __init__(self, room: Room) -> None:
+        self._room = room
         self._turn = asyncio.Lock()
         self._strangers = asyncio.Lock()
         self._open: tuple[Account, Login] | None = None
@@ -46,7 +57,7 @@ class Desk:
             return await asyncio.shield(task)  # a job that was cut short could leave its backend behind
 
     def kept(self, account: Account) -> Login | None:
-        if self._open is None or self._open[0] is not account or self._open[1].stream.ended.is_set():
+        if self._open is None or self._open[0] != account or self._open[1].stream.ended.is_set():
             return None
         return self._open[1]
 
@@ -61,7 +72,7 @@ class Desk:
         try:
             login = await log_in(account, PARAMETERS, attempt)
         except PgError as error:
-            if attempt.stalled and self._quota.take():  # so that logins to other databases can go on
+            if attempt.stalled and self._room.take():  # so that logins to other databases can go on
                 self._stalled[account.route, account.database] = error.anew()
                 spawn(self._see_off(account, attempt))
             elif error.code == CONNECTION_FAILURE:
@@ -82,7 +93,7 @@ class Desk:
     async def _await_room(self) -> None:
         """After a reload, the pools may still have to give it up."""
         until = time.monotonic() + ROOM_DEADLINE
-        while not self._quota.reserve_is_free():
+        while not self._room.reserve_is_free():
             if time.monotonic() > until:
                 raise own_error(CONNECTION_FAILURE, "max_server_connections leaves no room to check a login yet")
             await asyncio.sleep(0.02)
@@ -90,7 +101,8 @@ class Desk:
     async def _see_off(self, account: Account, attempt: Attempt) -> None:
         await attempt.see_off()
         del self._stalled[account.route, account.database]
-        self._quota.give_back(None)
+        self._room.free()
+        self._room.share_out()
 
     def _next(self, task: asyncio.Task[T]) -> None:
         self._turn.release()

@@ -35,5 +35,9 @@ class Directory:
         source = self._sources.get(user)
         return listed.get(user) if source is None else await source.get()
 
+    def lists(self, user: bytes) -> bool:
+        """With or without a password."""
+        return user in self._listing.value[0] or user in self._sources
+
     def doubt(self, user: bytes) -> float:
         return self._sources[user].doubt() if user in self._sources else math.inf

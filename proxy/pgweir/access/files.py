@@ -32,13 +32,12 @@ class Files:
             self._open_rules(config)
         for name, database in config.databases.items():
             with self._collecting():
-                self.routes[name] = Route(database.url)
+                self.routes[name] = Route(database.url, database.more_hosts, database.load_balance_hosts != "disable")
             with self._collecting():
                 self.passwords[name] = source_of(name, database)
         if self._offers_tls(config):
             with self._collecting():
-                files = (config.client_tls_cert_file, config.client_tls_key_file, config.client_tls_ca_file)
-                self.identity = identity_for_clients(*files)
+                self.identity = identity_for_clients(config)
         if self._mistakes:
             raise ConfigError(self._mistakes)
 
@@ -67,7 +66,8 @@ class Files:
             passing = any(map(config.passes_through, config.databases.values()))
             if passing and not any(rule.method == "password" for rule in self.rules):
                 raise refusal(path, "has no rule with the method password, which password_passthrough needs. Add one")
-            if config.client_tls_ca_file is None and any(rule.clientcert for rule in self.rules):
+            unverifiable = config.client_tls_ca_file is None and config.client_tls != "disable"
+            if unverifiable and any(rule.clientcert for rule in self.rules):
                 raise refusal(path, "has a rule that asks for a client certificate. Set client_tls_ca_file")
 
     def _offers_tls(self, config: Config) -> bool:

@@ -2,19 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from pgweir.access.auth_query import AuthQuery
 from pgweir.access.desk import Desk
 from pgweir.access.files import Files
 from pgweir.access.passthrough import Passthrough
 from pgweir.auth.decoy import decoy_for
-from pgweir.config.model import ANY_DATABASE, Config
+from pgweir.config.address import Address
+from pgweir.config.model import ANY_DATABASE, Config, Database
 from pgweir.config.secrets import Md5Secret, Password, Secret
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.server.credentials import Credential, Keyring
 from pgweir.server.login import Account
+from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, own_error
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Known:
     genuine: bool = True  # not a decoy
     role: bytes | None = None
     may_log_in: bool = True
+    exists: bool = True  # with or without a password
 
 
 @dataclass(frozen=True)
@@ -35,27 +38,59 @@ class Proof:
     role: bytes | None  # the OID that the user's name stood for, if the server was asked
 
 
-class Realm:
-    def __init__(self, name: str, config: Config, files: Files, desk: Desk) -> None:
+class Register:
+    """The listed users alone."""
+
+    def __init__(self, config: Config, files: Files) -> None:
+        self.config = config
+        self.target = self.url_user = b""
+        self.asked_server: Address | None = None  # for logins
+        self.passthrough: Passthrough | None = None
+        self.auth_query: AuthQuery | None = None
+        self._directory = files.directory
+
+    async def secret_of(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> Known:
+        """What a client is checked against. `check_wanted` raises if it is no longer worth a query."""
+        listed = await self.listed_secret(user)
+        if listed is not None:
+            return listed
+        decoy = decoy_for(user, self._directory.models or [Password(b"")])
+        return Known(decoy, time.monotonic(), genuine=False, exists=self._directory.lists(user))
+
+    async def listed_secret(self, user: bytes) -> Known | None:
+        secret = await self._directory.secret_of(user)
+        return None if secret is None else Known(secret, time.monotonic())
+
+    def doubt(self, user: bytes, database: bytes) -> float:
+        """A login as `user` has failed, perhaps because the password has changed. Seconds until a newer may be had."""
+        return self._directory.doubt(user)
+
+
+class Realm(Register):
+    def __init__(self, name: str, config: Config, files: Files, desks: Mapping[Address, Desk]) -> None:
+        super().__init__(config, files)
         self.name = name
         self.settings = settings = config.databases[name]
         self.route = files.routes[name]
         self.target = settings.target(name)
         self.server = settings.url.address.server
         self.serves_any = name == ANY_DATABASE
-        self.asks_server = config.asks_server(settings)
         url = settings.url
-        self.connection_traits = (url.address, url.parameters, url.tls, settings.max_prepared_statements)
+        self.connection_traits = (
+            *(url.address, url.parameters, url.tls, settings.more_hosts),
+            *(settings.max_prepared_statements, settings.connect_query, settings.max_message_size),
+        )
         self.url_user = settings.url.user[:MAX_NAME]
-        self.passthrough = Passthrough(settings, self.route, desk) if config.passes_through(settings) else None
-        self._directory = files.directory
         self._url_password = files.passwords[name]
-        self.auth_query: AuthQuery | None = None
-        if settings.auth_query is not None:
-            # Never a database of the client's choosing, whose owner could answer the query as they liked.
-            database = as_name(settings.auth_database or "") or self.target or b"postgres"
-            account = Account(self.route, self.url_user, database, PoolKeyring(self, self.url_user))
-            self.auth_query = AuthQuery(name, settings, account, desk)
+        if config.passes_through(settings):
+            self.asked_server = self.server
+            self.passthrough = Passthrough(settings, self.route, desks[self.server])
+        elif settings.auth_query is not None and (account := self._querying_account(files)) is not None:
+            self.asked_server = account.route.url.address.server
+            self.auth_query = AuthQuery(name, settings, account, desks[self.asked_server])
+
+    def settings_for(self, user: bytes) -> Database:
+        return self.config.user_named(self.server_user(user)).applied_to(self.settings)
 
     def pool_name(self, database: bytes) -> bytes:
         """Every name that leads to one database of the server's is one name to the pools and the limits."""
@@ -64,35 +99,45 @@ class Realm:
     def server_user(self, user: bytes) -> bytes:
         return self.url_user if self.settings.server_user == "url" else user
 
-    async def secret_of(self, user: bytes, check_wanted: Callable[[], None]) -> Known:
-        """What a client is checked against. `check_wanted` raises if it is no longer worth a query."""
-        as_of, role, may_log_in = time.monotonic(), None, True
-        secret = await self._directory.secret_of(user)
-        if secret is None and user == self.url_user and self._url_password is not None:
-            secret = await self._url_password.get()
-        if secret is None and self.auth_query is not None:
-            result = await self.auth_query.look_up(user, check_wanted)
-            secret, as_of, role, may_log_in = result.secret, result.asked_at, result.role, result.may_log_in
-        if secret is not None:
-            return Known(secret, as_of, True, role)
-        models = self.auth_query.models if self.auth_query else self._directory.models or [Password(b"")]
-        return Known(decoy_for(user, models), as_of, False, role, may_log_in)
-
-    async def listed_secret(self, user: bytes) -> Known | None:
-        secret = await self._directory.secret_of(user)
-        return None if secret is None else Known(secret, time.monotonic())
+    async def secret_of(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> Known:
+        known = await super().secret_of(user, database, check_wanted)
+        if known.genuine:
+            return known
+        of_url = user == self.url_user and self.settings.url_admits_clients
+        if of_url and self._url_password is not None and (secret := await self._url_password.get()) is not None:
+            return Known(secret, known.as_of)
+        if self.settings.auth_query is None:
+            return replace(known, exists=known.exists or of_url)
+        if self.auth_query is None:
+            text = f'auth_entry names "{self.settings.auth_entry}", which is not among the databases'
+            raise own_error(CONNECTION_FAILURE, text).or_for_pgbouncer(MISCONFIGURED)
+        result = await self.auth_query.look_up(user, database, check_wanted)
+        secret, exists = result.secret or decoy_for(user, self.auth_query.models), known.exists or result.found
+        return Known(secret, result.asked_at, result.secret is not None, result.role, result.may_log_in, exists)
 
     async def server_secret(self, user: bytes) -> Secret | None:
         if user == self.url_user and self._url_password is not None:
             return await self._url_password.get()
         return None if self.passthrough else await self._directory.secret_of(user)
 
-    def doubt(self, user: bytes) -> float:
-        """A login as `user` has failed, perhaps because the password has changed. Seconds until a newer may be had."""
+    def doubt(self, user: bytes, database: bytes) -> float:
         if self.auth_query is not None:
-            self.auth_query.doubt(user)
+            self.auth_query.doubt(user, database)
         own = self._url_password.doubt() if user == self.url_user and self._url_password is not None else math.inf
-        return min(self._directory.doubt(user), own)
+        return min(super().doubt(user, database), own)
+
+    def _querying_account(self, files: Files) -> Account | None:
+        settings, databases = self.settings, self.config.databases
+        route, database = self.route, as_name(settings.auth_database or "") or self.target or b"postgres"
+        if settings.auth_entry is not None:
+            name = settings.auth_entry if settings.auth_entry in databases else ANY_DATABASE
+            if name not in databases:
+                return None
+            route, database = files.routes[name], databases[name].target(name) or as_name(settings.auth_entry)
+        elif settings.auth_database == ANY_DATABASE:
+            database = self.target
+        user = as_name(settings.auth_user or "") or self.url_user
+        return Account(route, user, database, PoolKeyring(self, user))
 
 
 class PoolKeyring(Keyring):
@@ -134,4 +179,4 @@ class PoolKeyring(Keyring):
         return self._credential
 
     def doubt(self) -> float:
-        return self._realm.doubt(self._user)
+        return self._realm.doubt(self._user, self._realm.target)

@@ -1,20 +1,26 @@
 """The log: one line for each event, as text or JSON, with repeats held back."""
 
+import contextlib
 import datetime
 import json
 import logging
+import os
 import sys
+import syslog
 import threading
 from collections import Counter
-from typing import Final
+from logging.handlers import SysLogHandler
+from typing import Final, TextIO
 
 from pgweir.admin.terminal import MAX_LINE, harmless
+from pgweir.config.model import Config
+from pgweir.config.text_file import refusal
 
 PERIOD: Final = 10.0
 SAME_LINE: Final = 10  # in each period
 SAME_KIND: Final = 100
 
-# What operators do is never held back.
+# What operators do is never held back, nor are the lines that log_connections and its like ask for.
 audit: Final = logging.getLogger("pgweir.audit")
 audit.setLevel(logging.INFO)
 
@@ -78,11 +84,61 @@ class Thrifty(logging.Handler):
             self.release()
 
 
-_handler: Final = Thrifty(logging.StreamHandler(sys.stderr))
+class _Outlets(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.to_stderr = True
+        self.file: TextIO | None = None
+        self.to_syslog = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = self.format(record)
+        for stream in filter(None, [sys.stderr if self.to_stderr else None, self.file]):
+            with contextlib.suppress(OSError):  # a full disk must not stop the pool
+                stream.write(line + "\n")
+                stream.flush()
+        if self.to_syslog:
+            syslog.syslog(SysLogHandler.priority_names.get(record.levelname.lower(), syslog.LOG_INFO), line)
 
 
-def configure_logging(level: str, form: str) -> None:
-    _handler.target.setFormatter(_Json() if form == "json" else _Text())
+_outlets: Final = _Outlets()
+_handler: Final = Thrifty(_outlets)
+
+
+def open_log_file(config: Config) -> TextIO | None:
+    """Raises ConfigError."""
+    if config.log_file is None:
+        return None
+    try:
+        # Not blocking, or a pipe with no reader would hang the reload.
+        return open(config.log_file, "a", encoding="utf-8", opener=_open_appending)
+    except OSError as error:
+        raise refusal(config.log_file, f"cannot be written: {error.strerror}. Check its directory") from None
+
+
+def _open_appending(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o640)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def keep_off_stderr() -> None:
+    _outlets.to_stderr = False
+
+
+def configure_logging(config: Config, file: TextIO | None) -> None:
+    _outlets.acquire()
+    former, _outlets.file = _outlets.file, file
+    _outlets.release()
+    if former is not None:
+        with contextlib.suppress(OSError):
+            former.close()
+    _outlets.setFormatter(_Json() if config.log_format == "json" else _Text())
+    _outlets.to_syslog = config.syslog_facility is not None
+    if config.syslog_facility is not None:
+        syslog.openlog(
+            config.syslog_ident or "", syslog.LOG_PID, SysLogHandler.facility_names[config.syslog_facility] << 3
+        )
     logging.basicConfig(handlers=[_handler])
     logging.captureWarnings(True)
-    logging.getLogger("pgweir").setLevel(level.upper())
+    logging.getLogger("pgweir").setLevel(config.log_level.upper())

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 import time
+from collections.abc import Callable
 from typing import Final
 
+from pgweir.admin import census
 from pgweir.admin.logs import audit
 from pgweir.admin.systemd import notify
 from pgweir.client.login import Reception
@@ -17,7 +20,9 @@ from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 LAST_CALL: Final = 0.8  # of the time after the delay; the rest is for open transactions
 LOOK_AGAIN: Final = 0.02
 STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
-SHUTTING_DOWN: Final = own_error(ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down")
+SHUTTING_DOWN: Final = own_error(
+    ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down"
+).or_for_pgbouncer("server shutting down")
 
 
 class Shutdown:
@@ -26,7 +31,9 @@ class Shutdown:
         self._reception = reception
         self._begun = asyncio.Event()
         self._at_once = False
-        self._terminated = False
+        self._signalled = False
+        self._for_servers = False
+        self.close_ports: Callable[[], None] = lambda: None
         self._poller = poller_of(asyncio.get_running_loop())
 
     @property
@@ -40,11 +47,15 @@ class Shutdown:
         self._at_once = True
         self._begun.set()
 
-    def terminate(self) -> None:
-        """As SIGTERM does."""
-        self._at_once = self._at_once or self._terminated
-        self._terminated = True
+    def wait_for_servers(self) -> None:
+        """Serve only those who hold a server connection, and only until they give it back."""
+        self._for_servers = True
         self._begun.set()
+
+    def signalled(self, first_time: Callable[[], None]) -> None:
+        self._at_once = self._at_once or self._signalled
+        self._signalled = True
+        first_time()
 
     async def run(self) -> None:
         """Returns when the process may exit."""
@@ -60,16 +71,28 @@ class Shutdown:
 
     async def _drain(self) -> None:
         config, reception, began = self._cluster.config, self._reception, time.monotonic()
-        delay, timeout = config.shutdown_delay, config.shutdown_timeout
-        audit.info("draining %d clients for up to %g s", reception.capacity.clients, timeout)
+        delay, timeout = config.shutdown_delay, math.inf if config.shutdown_timeout < 0 else config.shutdown_timeout
+        audit.info(
+            "draining %d clients%s", reception.capacity.clients, f" for up to {timeout:g} s" * (timeout < math.inf)
+        )
         while not self._at_once and (passed := time.monotonic() - began) < timeout:
-            reception.accepting = passed < delay
+            reception.accepting = passed < delay and not self._for_servers
+            if not reception.accepting and config.shutdown_closes_ports:
+                self.close_ports()
             if passed >= delay + (timeout - delay) * LAST_CALL:
                 for client in reception.roster.everyone():
                     client.dismiss_when_idle(SHUTTING_DOWN)
-            if not reception.accepting and not reception.capacity.clients and not self._poller.lingering:
+            busy = self._lend_no_more() if self._for_servers else reception.capacity.clients
+            if not reception.accepting and not busy and not self._poller.lingering:
                 return
             await asyncio.sleep(LOOK_AGAIN)
+
+    def _lend_no_more(self) -> int:
+        """Returns how many clients still hold a connection."""
+        self._cluster.pause(None, True)
+        services = self._cluster.in_use()
+        dismiss([client for service in services for client in census.waiters(service)], SHUTTING_DOWN)
+        return sum(len(census.holders(service)) for service in services)
 
     async def _close_everything(self) -> None:
         while True:

@@ -7,14 +7,19 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from pgweir.admin import census
+from pgweir.admin.logs import audit
 from pgweir.admin.pace import Pace
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
 
-PERIOD: Final = 60.0
+LOOK_AGAIN: Final = 1.0  # a reload may shorten the period
 COUNTS: Final = """server_assignment_count xact_count query_count received sent xact_time query_time wait_time
     client_parse_count server_parse_count bind_count""".split()
 PER_EVENT: Final = {"xact_time": "xact_count", "query_time": "query_count", "wait_time": "server_assignment_count"}
+STATS_LINE: Final = (
+    "stats: %(xact_count)d xacts/s, %(query_count)d queries/s, in %(received)d B/s, out %(sent)d B/s, "
+    "xact %(xact_time)d us, query %(query_time)d us, wait %(wait_time)d us"
+)
 
 Totals = Counter[str]
 
@@ -62,7 +67,8 @@ class Statistics:
 
     async def keep(self) -> None:
         while True:
-            await asyncio.sleep(PERIOD)
+            while (left := self._later_at + self._cluster.config.stats_period - time.monotonic()) > 0:
+                await asyncio.sleep(min(left, LOOK_AGAIN) + 0.001)
             self._earlier_at, self._later_at, pace = self._later_at, time.monotonic(), Pace()
             for _, record in self._refreshed():
                 record.earlier, record.later = record.later, record.totals()
@@ -70,6 +76,17 @@ class Statistics:
                     census.book_holds(service)
                     service.commons.tally.forget_unused(time.monotonic())
                     await pace.breathe()
+            if self._cluster.config.log_stats:
+                whole = await self.whole()
+                audit.info(STATS_LINE, dict(zip(COUNTS, whole.average_row(), strict=True)))
+
+    async def whole(self) -> Period:
+        whole = Period()
+        for period in (await self.by_database()).values():
+            whole.totals.update(period.totals)
+            whole.recent.update(period.recent)
+            whole.seconds = period.seconds
+        return whole
 
     def _refreshed(self) -> list[tuple[str, _Record]]:
         live: dict[str, set[Service]] = {}
@@ -86,7 +103,7 @@ class Statistics:
 def _totals_of(service: Service) -> Totals:
     tally, pool = service.commons.tally, service.pool
     times = [round(seconds * 1e6) for seconds in (tally.transactions.seconds, tally.query_seconds, pool.waits.seconds)]
-    work = [pool.loans, tally.transactions.count, tally.queries, tally.received, tally.sent]
+    work = [tally.loans, tally.transactions.count, tally.queries, tally.received, tally.sent]
     return Totals(
         dict(zip(COUNTS, [*work, *times, tally.client_parses, tally.server_parses, tally.binds], strict=True))
     )

@@ -1,4 +1,4 @@
-"""Telling a service manager how far pgweir is, by the protocol of sd_notify(3)."""
+"""Working with a service manager."""
 
 import logging
 import os
@@ -7,8 +7,11 @@ from typing import Final
 
 log: Final = logging.getLogger("pgweir")
 
+FIRST_INHERITED: Final = 3
+
 
 def notify(*states: str) -> None:
+    """By the protocol of sd_notify(3)."""
     if not (path := os.environ.get("NOTIFY_SOCKET")):
         return
     try:
@@ -17,3 +20,12 @@ def notify(*states: str) -> None:
             sock.sendto("\n".join(states).encode(), "\0" + path[1:] if path.startswith("@") else path)
     except OSError as error:
         log.warning("cannot write to NOTIFY_SOCKET: %s", error.strerror)
+
+
+def inherited_sockets() -> list[socket.socket]:
+    """Those of a socket unit, by the protocol of sd_listen_fds(3)."""
+    count = int(os.environ.get("LISTEN_FDS", "0")) if os.environ.get("LISTEN_PID") == str(os.getpid()) else 0
+    sockets = [socket.socket(fileno=FIRST_INHERITED + index) for index in range(count)]
+    for sock in sockets:
+        sock.set_inheritable(False)
+    return sockets

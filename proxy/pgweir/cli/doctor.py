@@ -59,7 +59,7 @@ async def examine(
             settings, console = None, console or url
         else:
             rooms = _servers(report, config, visits, instances)
-            rooms += [] if config.max_server_connections == "auto" else [config.max_server_connections]
+            rooms += [] if config.server_cap is None else [config.server_cap]
             most_clients = config.max_client_connections
             report.section("pgweir", checks.own_settings(config))
     if application is not None:

@@ -3,12 +3,11 @@
 # ruff: noqa: PLC0415  # `serve` should not carry a driver or a renderer in memory
 
 import asyncio
-import io
 import logging
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 import uvloop
@@ -16,13 +15,12 @@ import uvloop
 from pgweir import app
 from pgweir.access.files import Files
 from pgweir.admin.instance import VERSION
-from pgweir.admin.logs import configure_logging
 from pgweir.admin.terminal import harmless
+from pgweir.cli.failure import fail, run_command
 from pgweir.cli.summary import summary
-from pgweir.config.document import ConfigError
-from pgweir.config.load import FLAGGED, flag_of, load, variable_of
+from pgweir.config.load import FLAGGED, flag_of, variable_of
 from pgweir.config.model import Config, PoolSettings
-from pgweir.config.url import redact
+from pgweir.config.source import Source
 from pgweir.config.values import LARGEST
 
 Command = Callable[..., None]
@@ -41,7 +39,9 @@ def settings_options(command: Command) -> Command:
         else:
             option = click.option(flag_of(name), metavar="VALUE", multiple=name == "listen", help=text)
         command = option(command)
-    command = click.option("--config", "-c", metavar="FILE", help="A YAML file of settings.  [PGWEIR_CONFIG]")(command)
+    command = click.option(
+        "--config", "-c", metavar="FILE", help="A YAML file of settings, or a pgbouncer.ini.  [PGWEIR_CONFIG]"
+    )(command)
     return click.argument("url", required=False)(command)
 
 
@@ -59,20 +59,26 @@ def serve(**flags: Any) -> None:
     Clients log in with the URL's user, password and database name. If the URL has no password, PostgreSQL judges each
     client's own. A flag beats its variable, which beats the file.
     """
-    config, files = _load(flags)
-    configure_logging(config.log_level, config.log_format)
-    try:
-        uvloop.run(app.serve(config, files, lambda: _read(flags)))
-    except app.StartError as error:
-        _fail(f"pgweir: {error}")
+    source = _open(flags)
+    app.run(source, Files(source.config))
 
 
 @pgweir.command()
 @settings_options
 def check(**flags: Any) -> None:
     """Report every mistake in the settings that `serve` would use, or else show them. Connects to nothing."""
-    config, _ = _load(flags)
-    click.echo("\n".join(map(harmless, [*summary(config), "The configuration is valid."])))
+    source = _open(flags)
+    Files(source.config)
+    click.echo(
+        "\n".join(map(harmless, [*summary(source.config), *map(str, source.remarks), "The configuration is valid."]))
+    )
+
+
+@pgweir.command()
+@click.argument("file")
+def convert(file: str) -> None:
+    """Print the YAML that does what a pgbouncer.ini does. No password is printed."""
+    click.echo(Source.open({"config": file}, {}).as_yaml(), nl=False)
 
 
 @pgweir.command()
@@ -113,12 +119,12 @@ def top(url: str | None, config: str | None, interval: float, once: bool) -> Non
     from pgweir.cli.top import watch
 
     if not _has_settings({"url": url, "config": config}):
-        _fail("pgweir: give pgweir's URL, such as postgresql://admin@127.0.0.1:6432, or its --config FILE")
+        fail("pgweir: give pgweir's URL, such as postgresql://admin@127.0.0.1:6432, or its --config FILE")
     try:
         link = link_to_url(url) if url else link_from_settings(*_load({"config": config, "listen": ()}))
         asyncio.run(watch(link, interval, once))
     except ConsoleError as error:
-        _fail(f"pgweir: {error}")
+        fail(f"pgweir: {error}")
 
 
 @pgweir.command()
@@ -132,37 +138,21 @@ def demo(processes: int, seconds: float) -> None:
     try:
         show(processes, seconds)
     except PostgresError as error:
-        _fail(*f"pgweir: {error}".splitlines())
+        fail(*f"pgweir: {error}".splitlines())
 
 
 def main() -> None:
-    try:
-        pgweir(standalone_mode=False)
-    except click.ClickException as error:
-        shown = io.StringIO()
-        error.show(shown)
-        click.echo(redact(shown.getvalue()), err=True, nl=False)  # it may quote a misplaced URL
-        sys.exit(error.exit_code)
-    except click.Abort:
-        sys.exit(130)
+    run_command(pgweir)
 
 
 def _has_settings(flags: dict[str, Any]) -> bool:
     return any(flags[key] or os.environ.get(variable_of(key)) for key in ("url", "config"))
 
 
-def _read(flags: dict[str, Any]) -> Config:
-    return load({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
+def _open(flags: dict[str, Any]) -> Source:
+    return Source.open({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
 
 
 def _load(flags: dict[str, Any]) -> tuple[Config, Files]:
-    try:
-        config = _read(flags)
-        return config, Files(config)
-    except ConfigError as error:
-        _fail(*map(str, error.mistakes))
-
-
-def _fail(*lines: str) -> NoReturn:
-    click.echo("\n".join(map(harmless, lines)), err=True)
-    sys.exit(1)
+    config = _open(flags).config
+    return config, Files(config)

@@ -8,7 +8,6 @@ from typing import Final
 
 from pgweir.client.arrival import Arrival
 from pgweir.config.model import Config
-from pgweir.config.values import as_name
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
 
 log: Final = logging.getLogger("pgweir")
@@ -36,11 +35,9 @@ class Capacity:
         if self.most_clients < config.max_client_connections:
             self._cause = f"the limit of {files} open files leaves room for {self.most_clients}"
             log.warning("%s clients, not for max_client_connections. Raise it (ulimit -Hn)", self._cause)
-        own = {name: user for name, user in config.users.items() if "max_user_clients" in user.model_fields_set}
-        self._user_limits = {as_name(name): user.max_user_clients for name, user in own.items()}
 
     def most_for(self, user: bytes) -> int:
-        return self._user_limits.get(user, self._config.max_user_clients)
+        return self._config.limit_of(user, "max_user_clients")
 
     def begin_login(self, arrival: Arrival) -> None:
         """The oldest makes way. Refusing the newest would let peers that only stall keep everyone out."""
@@ -56,30 +53,36 @@ class Capacity:
 
     def check_total(self) -> None:
         if self.clients >= self.most_clients:
-            raise own_error(TOO_MANY_CONNECTIONS, f"sorry, too many clients already ({self._cause})")
+            error = own_error(TOO_MANY_CONNECTIONS, f"sorry, too many clients already ({self._cause})")
+            raise error.or_for_pgbouncer("no more connections allowed (max_client_conn)")
+
+    def check_own_limits(self, user: bytes, database: bytes, most_for_database: int) -> None:
+        if 0 < (most := self.most_for(user)) <= self.of_user[user]:
+            raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, most), "user")
+        if 0 < most_for_database <= self.of_database[database]:
+            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, most_for_database), "db")
 
     def seat(self, user: bytes, database: bytes, most_for_database: int) -> Seat:
         self.check_total()
-        if 0 < (most := self.most_for(user)) <= self.of_user[user]:
-            raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, most))
-        if 0 < most_for_database <= self.of_database[database]:
-            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, most_for_database))
-        self._count(user, database, 1)
+        self.check_own_limits(user, database, most_for_database)
+        self.clients += 1
+        self.count(user, database, 1)
         return user, database
 
     def unseat(self, seat: Seat) -> None:
-        self._count(*seat, -1)
+        self.clients -= 1
+        self.count(*seat, -1)
 
-    def _count(self, user: bytes, database: bytes, change: int) -> None:
-        self.clients += change
+    def count(self, user: bytes, database: bytes, change: int) -> None:
         for counts, name in ((self.of_user, user), (self.of_database, database)):
             counts[name] += change
             if not counts[name]:
                 del counts[name]
 
 
-def _too_many(whose: bytes) -> PgError:
-    return PgError(TOO_MANY_CONNECTIONS, b"pgweir: too many connections for " + whose)
+def _too_many(whose: bytes, kind: str) -> PgError:
+    error = PgError(TOO_MANY_CONNECTIONS, b"pgweir: too many connections for " + whose)
+    return error.or_for_pgbouncer(f"client connections exceeded (max_{kind}_client_connections)")
 
 
 def _raise_file_limit(wanted: int) -> int:

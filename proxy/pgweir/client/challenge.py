@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from pgweir.access.passthrough import Passthrough
-from pgweir.access.realm import Known, Proof, Realm
+from pgweir.access.realm import Known, Proof, Register
 from pgweir.auth import scram
 from pgweir.auth.decoy import salt_for, scram_decoy
 from pgweir.auth.md5 import md5_answer, md5_secret
@@ -27,6 +27,14 @@ from pgweir.wire.startup import StartupMessage, read_sasl_opening
 
 MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
 DERIVED_AHEAD: Final = 5000  # at about 1 ms each
+ANYONE: Final = Known(Password(b""), 0.0)
+UNKNOWN_USER: Final = {
+    "trust": '"trust" authentication failed',
+    "peer": "unix socket login rejected",
+    "cert": "certificate authentication failed",
+}
+WRONG_PASSWORD: Final = "password authentication failed"
+WRONG_PROOF: Final = "SASL authentication failed"
 BARRED: Final = own_error(
     TOO_MANY_CONNECTIONS, "too many failed logins from this address (max_failed_logins)", "Try again in a minute."
 )
@@ -47,8 +55,8 @@ class Challenge:
     def __init__(self, arrival: Arrival, request: StartupMessage, throttle: Throttle, console: bool) -> None:
         self._console = console
         self._arrival = arrival
-        self._request = request
         self._user = request.user
+        self._database = b"postgres" if console else request.database
         self._throttle = throttle
         self._judged_by: Known | None = None
         self._signature = b""  # SCRAM's last word, which gives the verdict away
@@ -64,7 +72,7 @@ class Challenge:
             raise self._arrival.refusal(Refusal.TOO_MANY_FAILURES, BARRED)
         return delay
 
-    async def run(self, realm: Realm, method: str) -> Proof:
+    async def run(self, realm: Register, method: str) -> Proof:
         try:
             proof = await self._judge(realm, method)
         except PgError as error:
@@ -77,12 +85,14 @@ class Challenge:
         self._arrival.accepted = self._signature + be.authentication(be.AUTH_OK)
         return proof
 
-    async def holds_in(self, realm: Realm) -> bool:
+    async def holds_in(self, realm: Register) -> bool:
         """Whether a reload has left the secret that the client was judged by as it was."""
+        if self._judged_by is ANYONE:
+            return True
         if self._judged_by is None:
             return realm.passthrough is not None
-        known = await realm.secret_of(self._user, self.check_wanted)
-        return known.genuine == self._judged_by.genuine and (
+        known = await realm.secret_of(self._user, self._database, self.check_wanted)
+        return (known.genuine, known.exists) == (self._judged_by.genuine, self._judged_by.exists) and (
             not known.genuine or known.secret == self._judged_by.secret
         )
 
@@ -91,35 +101,45 @@ class Challenge:
         while delay := self.check_standing():
             await asyncio.sleep(delay + 0.002)  # the loop counts in milliseconds
 
-    async def _judge(self, realm: Realm, method: str) -> Proof:
+    async def _judge(self, realm: Register, method: str) -> Proof:
+        if method == "any":
+            self._judged_by = ANYONE
+            return Proof(None, time.monotonic(), None)
         if realm.passthrough is not None:
             return await self._pass_through(realm, realm.passthrough, method)
-        known = await realm.secret_of(self._user, self.check_wanted)
+        known = await realm.secret_of(self._user, self._database, self.check_wanted)
         return Proof(await self._verify(realm, known, method), known.as_of, known.role)
 
-    async def _verify(self, realm: Realm, known: Known, method: str) -> Credential | None:
+    async def _verify(self, realm: Register, known: Known, method: str) -> Credential | None:
         secret, self._judged_by = known.secret, known
         if method in PASSWORDLESS and not known.may_log_in:
             raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
+        if method in PASSWORDLESS and realm.config.known_users_only and not known.exists:
+            error = PgError(
+                INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method.encode(), self._user)
+            )
+            self._arrival.remark = "the user is unknown (known_users_only)"
+            raise error.or_for_pgbouncer("no such user" if realm.auth_query else UNKNOWN_USER[method])
         if method in PASSWORDLESS:
             return secret if known.genuine and not isinstance(secret, ScramSecret) else None
         remark = "the password is wrong" if known.genuine else "the user is unknown, or has no valid password"
         if isinstance(secret, Password) and method != "md5" and not known.genuine:
             secret = scram_decoy(self._user)  # no slower than a real user, whose keys are derived ahead
         credential: Credential | None
+        words = WRONG_PASSWORD
         if method == "password":
             credential = await self._by_password(secret)
         elif isinstance(secret, ScramSecret) or (isinstance(secret, Password) and method != "md5"):
-            credential = await self._by_scram(secret)
+            credential, words = await self._by_scram(secret), WRONG_PROOF
         elif method == "scram-sha-256":
             remark = "the user has only an MD5 secret" if known.genuine else remark
-            credential = await self._by_scram(scram_decoy(self._user))
+            credential, words = await self._by_scram(scram_decoy(self._user)), WRONG_PROOF
         else:
             credential = await self._by_md5(secret)
         if credential is None or not known.genuine:
             self._arrival.remark = remark
-            realm.doubt(self._user)
-            raise self._wrong_password()
+            realm.doubt(self._user, self._database)
+            raise self._wrong_password("no such user" if realm.auth_query and not known.exists else words)
         return credential
 
     async def _by_scram(self, secret: Password | ScramSecret) -> Credential | None:
@@ -151,7 +171,7 @@ class Challenge:
             return None
         return secret if isinstance(secret, Password) else keys
 
-    async def _pass_through(self, realm: Realm, passthrough: Passthrough, method: str) -> Proof:
+    async def _pass_through(self, realm: Register, passthrough: Passthrough, method: str) -> Proof:
         if method not in ("auto", "password"):
             text = f"this database passes passwords through, but the rule for this login says {method}"
             raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
@@ -165,8 +185,9 @@ class Challenge:
             self._arrival.remark = "the URL names another user"
             raise self._wrong_password()
         try:
-            database = realm.target or (b"postgres" if self._console else self._request.database)
-            acceptance = await passthrough.judge(database, self._user, password, self.check_wanted)
+            acceptance = await passthrough.judge(
+                realm.target or self._database, self._user, password, self.check_wanted
+            )
         except PgError as error:
             raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None
         return Proof(password, acceptance.at, acceptance.role)
@@ -194,5 +215,6 @@ class Challenge:
             return secret
         return (await FOR_CLIENTS.recall(secret, *self._recipe(secret))).secret
 
-    def _wrong_password(self) -> PgError:
-        return PgError(INVALID_PASSWORD, b'password authentication failed for user "%b"' % self._user)
+    def _wrong_password(self, in_pgbouncer: str = WRONG_PASSWORD) -> PgError:
+        error = PgError(INVALID_PASSWORD, b'password authentication failed for user "%b"' % self._user)
+        return error.or_for_pgbouncer(in_pgbouncer)

@@ -57,7 +57,7 @@ class Client(Host, Receiver, Borrower, Ward):
         self._ended = False
         self._stopwatch: Stopwatch | None = None
         self._last_call: PgError | None = None  # it is ended with this once it is between transactions
-        self.apply_time_limits()
+        self.apply_limits()
 
     # The client's socket
 
@@ -160,7 +160,11 @@ class Client(Host, Receiver, Borrower, Ward):
         self.received(b"")
 
     def refused(self, error: Exception) -> None:
-        self._write(cast(PgError, error).response())
+        assert isinstance(error, PgError)
+        if error.ends_client:
+            self._expire(error, False)
+            return
+        self._write(error.response())
         self._requests.refused = Refused.STARTING
         self.received(b"")
 
@@ -248,8 +252,13 @@ class Client(Host, Receiver, Borrower, Ward):
         server = self.server
         return server is None or (server.replies.status == IDLE and server.at_rest and not self._requests.half_sent)
 
-    def apply_time_limits(self) -> None:
-        """If they have changed, whatever it is doing counts from now."""
+    def notify(self, notice: bytes) -> None:
+        """Only while it waits, or the notice could land inside a reply."""
+        self._write(notice)
+
+    def apply_limits(self) -> None:
+        """If the time limits have changed, whatever it is doing counts from now."""
+        self._requests.limit_size(self.service.settings.max_message_size)
         limits = self.session.commons.time_limits
         if self._stopwatch is not None:
             if self._stopwatch.limits is limits:
@@ -272,6 +281,7 @@ class Client(Host, Receiver, Borrower, Ward):
 
     def _attach(self, slot: Slot) -> None:
         self.session.meter.held_since = slot.since
+        self.session.tally.loans += 1
         server = cast(ServerConnection, slot.connection)
         self.server = server
         server.borrower = self
@@ -418,10 +428,10 @@ class Client(Host, Receiver, Borrower, Ward):
         session.statements.clear()
         session.unnamed = None
         self._requests.drop_backlog()
-        left_state = self._keeper().end() or self.session.session_mode
+        reset = self._keeper().end()
         if server is not None:
             self._detach()
-            if session.doubts is not None or session.reported is not session.accounted:
+            if session.doubts is not None or session.session_mode or session.reported is not session.accounted:
                 server.backend.settings = None
             server.backend.spoilt = server.backend.spoilt or session.lasting
-            server.reclaim(torn or self._requests.half_sent, left_state)
+            server.reclaim(torn or self._requests.half_sent, reset)

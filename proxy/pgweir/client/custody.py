@@ -15,7 +15,7 @@ from pgweir.session.channels import FENCE, MAX_WAITING_BYTES, Channels
 from pgweir.session.inquiry import Inquiry
 from pgweir.session.notes import QuietlyDescribed
 from pgweir.session.replies import HIDDEN
-from pgweir.session.state import Pin, Session
+from pgweir.session.state import DISCARD_ALL, Pin, Session
 from pgweir.session.statements import fresh_name
 from pgweir.session.tally import now
 from pgweir.wire import frontend as fe
@@ -98,17 +98,20 @@ class Custody(Subscriber):
             server.switch(session.settings, self._ran)
         return False
 
-    def end(self) -> bool:
-        """The client has gone. Returns whether it may have left more than settings on its connection."""
+    def end(self) -> bytes:
+        """The client has gone. Returns the query that resets its connection, if it may have left more than settings."""
         session = self._session
         if self._retry is not None:
             self._retry.cancel()
         if session.channels is not None:
             self._listener.forget(self, self._joined, session.channels.fence)
+        if session.session_mode:
+            return session.commons.reset_query
         doubts = session.doubts
         doubtful = doubts is not None and (doubts.holds or doubts.listens or b"search_path" in doubts.names)
         watched = session.strict or session.settings.makes_temporary
-        return doubtful or watched or self._listening or session.pin is not None or session.unseen
+        left_state = doubtful or watched or self._listening or session.pin is not None or session.unseen
+        return DISCARD_ALL if left_state else b""
 
     @property
     def awaits_listener(self) -> bool:

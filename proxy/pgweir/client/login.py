@@ -1,27 +1,32 @@
 """From an accepted socket to a client of the relay."""
 
+import asyncio
 import contextlib
 import logging
 import socket
+import time
 from collections import Counter
 from dataclasses import replace
 from typing import Final, Protocol
 
 from pgweir.access.files import Files
-from pgweir.access.realm import Proof, Realm
+from pgweir.access.realm import Proof, Realm, Register
 from pgweir.auth.throttle import Throttle
+from pgweir.client import refusal
 from pgweir.client.arrival import Arrival
 from pgweir.client.capacity import Capacity, Seat
 from pgweir.client.challenge import Challenge
 from pgweir.client.connection import Client
-from pgweir.client.policy import Policy
+from pgweir.client.policy import Policy, is_owner
 from pgweir.client.refusal import Refusal, usual_reason
 from pgweir.client.roster import Roster, cancel_key, dismiss
 from pgweir.client.visit import Visit
-from pgweir.cluster.admission import Admitted
+from pgweir.cluster.admission import APPLICATION_NAME, Admitted
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
 from pgweir.config.model import CONSOLE_NAMES, Config
+from pgweir.config.values import MAX_NAME, as_name
+from pgweir.net.line import Line
 from pgweir.net.peer import Peer
 from pgweir.net.tasks import spawn
 from pgweir.net.tls_errors import TlsError
@@ -29,16 +34,9 @@ from pgweir.pool.slot import Reason
 from pgweir.wire import backend as be
 from pgweir.wire import errors
 from pgweir.wire.errors import PgError, as_pg_error, own_error
-from pgweir.wire.startup import StartupMessage
+from pgweir.wire.startup import Pairs, StartupMessage
 
 log: Final = logging.getLogger("pgweir")
-
-NOT_ACCEPTING: Final = own_error(errors.CANNOT_CONNECT_NOW, "the database system is shutting down")
-DISABLED: Final = own_error(errors.WRONG_STATE, "this database is disabled, and does not accept connections")
-ROLE_REPLACED: Final = own_error(errors.INVALID_AUTHORIZATION, "this user's name now belongs to another role")
-RELOADED: Final = own_error(errors.CANNOT_CONNECT_NOW, "the users or the rules changed during the login", "Try again.")
-CROWDED_OUT: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
-TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due to login_timeout")
 
 
 class Console(Protocol):
@@ -70,7 +68,7 @@ class Reception:
         try:
             await self._serve(arrival)
         except TimeoutError:
-            self._refuse(arrival, CROWDED_OUT if arrival.crowded_out else TOO_SLOW)
+            self._refuse(arrival, refusal.CROWDED_OUT if arrival.crowded_out else refusal.TOO_SLOW)
         except TlsError as error:
             arrival.reason = Refusal.TLS
             self._refuse(arrival, own_error(errors.PROTOCOL_VIOLATION, f"TLS failed: {error}"))
@@ -109,26 +107,34 @@ class Reception:
             await self._admit(arrival, request, realm, proof)
 
     async def _authenticate_for_console(self, arrival: Arrival, request: StartupMessage) -> None:
+        if is_owner(request.user, arrival.peer):
+            arrival.accepted = be.authentication(be.AUTH_OK)
+            return
         await self._challenge(arrival, request, True)
         if self._cluster.switches.all_paused or self._cluster.switches.paused:
             spawn(self._cluster.close_desks())
 
     async def _authenticate(self, arrival: Arrival, request: StartupMessage) -> tuple[Realm, Proof]:
         if not self.accepting:
-            raise arrival.refusal(Refusal.SHUTTING_DOWN, NOT_ACCEPTING)
+            raise arrival.refusal(Refusal.SHUTTING_DOWN, refusal.NOT_ACCEPTING)
         self.capacity.check_total()
         realm = self._cluster.realm_of(request.database)
-        if realm is not None and realm.asks_server:
-            await self._cluster.switches.until_resumed(realm.pool_name(request.database))
+        if realm is not None and realm.asked_server is not None:
+            asked = as_name(realm.settings.auth_entry or "")
+            if asked in self._cluster.switches.disabled and not self._cluster.directory.lists(request.user):
+                raise arrival.refusal(Refusal.DISABLED, refusal.AUTH_ENTRY_DISABLED)
+            await self._cluster.switches.until_resumed(asked or realm.pool_name(request.database))
         proof = await self._challenge(arrival, request, False)
         if (realm := self._cluster.realm_of(request.database)) is None:
-            raise PgError(errors.NO_SUCH_DATABASE, b'database "%b" does not exist' % request.database)
+            raise refusal.no_such_database(request.database)
+        if self._cluster.config.auth_type == "any" and realm.settings.server_user != "url":
+            raise refusal.NO_FIXED_USER.anew()
         return realm, proof
 
     async def _challenge(self, arrival: Arrival, request: StartupMessage, console: bool) -> Proof:
         """The client has passed the rules and the secret that are in force when this returns."""
 
-        def judge() -> Realm:
+        def judge() -> Register:
             return (None if console else self._cluster.realm_of(request.database)) or self._cluster.stand_in(
                 request.user
             )
@@ -144,14 +150,14 @@ class Reception:
         while (latest := judge()) is not realm:
             same_method = (await self._policy.rule_for(arrival, request, names)).method == rule.method
             if not same_method or not await challenge.holds_in(latest):
-                raise arrival.refusal(Refusal.NOT_ALLOWED, RELOADED)
-            realm, proof = latest, proof if latest.server == realm.server else replace(proof, role=None)
+                raise arrival.refusal(Refusal.NOT_ALLOWED, refusal.RELOADED)
+            realm, proof = latest, proof if latest.asked_server == realm.asked_server else replace(proof, role=None)
         return proof
 
     async def _admit(self, arrival: Arrival, request: StartupMessage, realm: Realm, proof: Proof) -> None:
         database = realm.pool_name(request.database)
         if database in self._cluster.switches.disabled:
-            raise arrival.refusal(Refusal.DISABLED, DISABLED)
+            raise arrival.refusal(Refusal.DISABLED, refusal.disabled(request.database))
         with contextlib.ExitStack() as undo:
             seat = self.capacity.seat(request.user, database, realm.settings.max_database_clients)
             undo.callback(self.capacity.unseat, seat)
@@ -160,34 +166,47 @@ class Reception:
             if realm.settings.server_user == "client":
                 self._learn(service, proof)
             arrival.reason = Refusal.SERVER
-            admitted = await service.admission.admit(service.pool, request.parameters)
+            admitted = await self._check_parameters(arrival, request, service)
             undo.pop_all()
         self._welcome(arrival, request, seat, service, admitted)
+
+    async def _check_parameters(self, arrival: Arrival, request: StartupMessage, service: Service) -> Admitted:
+        settings, parameters = service.settings, request.parameters
+        if settings.application_name_add_host:
+            parameters = _with_host(parameters, arrival.stream.line)
+        if not settings.pool_timeout_ends_client and settings.pool_timeout >= 0:
+            return await service.admission.admit(service.pool, parameters)
+        async with asyncio.timeout_at(arrival.deadline.when()):
+            return await service.admission.admit(service.pool, parameters)
 
     def _learn(self, service: Service, proof: Proof) -> None:
         """A pool goes by a name, so it must not carry clients or connections over from one role to the next."""
         other_role = service.keyring.is_other_role(proof)
         newest = service.keyring.learn(proof)
         if other_role and not newest:
-            raise ROLE_REPLACED.anew()
+            raise refusal.ROLE_REPLACED.anew()
         if other_role:
             service.pool.retire_all(Reason.ROLE_REPLACED)
             service.admission.forget()
-            dismiss([client for client in self.roster.everyone() if client.service is service], ROLE_REPLACED)
+            dismiss([client for client in self.roster.everyone() if client.service is service], refusal.ROLE_REPLACED)
 
     def _welcome(
         self, arrival: Arrival, request: StartupMessage, seat: Seat, service: Service, admitted: Admitted
     ) -> None:
-        clients, stream = self.roster.by_key, arrival.stream
-        key = cancel_key(clients)
+        clients, stream, peer = self.roster.by_key, arrival.stream, arrival.peer
+        key, visit = cancel_key(clients), Visit(request.user, request.database, stream.line)
+        if self._cluster.config.log_connections:
+            visit.log("has logged in", peer)
 
         def ended() -> None:
+            if self._cluster.config.log_disconnections:
+                visit.log(f"has gone after {time.monotonic() - visit.line.opened_at:.1f} s", peer)
             del clients[key]
             service.clients -= 1
             self.capacity.unseat(seat)
             self._cluster.let_go(service)
 
-        clients[key] = Client(stream.link, Visit(request.user, request.database, stream.line), service, admitted, ended)
+        clients[key] = Client(stream.link, visit, service, admitted, ended)
         service.clients += 1
         stream.link.write(arrival.accepted + be.greeting(admitted.reported, key))
         stream.hand_over(clients[key])
@@ -197,3 +216,10 @@ class Reception:
         log.warning("refused a login from %s: %s%s", arrival.peer, error, arrival.remark and f": {arrival.remark}")
         arrival.stream.link.write(arrival.accepted + error.fatal())
         arrival.stream.link.close()
+
+
+def _with_host(parameters: Pairs, line: Line) -> Pairs:
+    (host, port), _ = line.ends()
+    place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    name = b"%b - %b" % (dict(parameters).get(APPLICATION_NAME, b"app"), place.encode())
+    return tuple((dict(parameters) | {APPLICATION_NAME: name[:MAX_NAME] if name.isascii() else name}).items())

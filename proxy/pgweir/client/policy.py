@@ -1,18 +1,23 @@
 """Which rule a login falls under, and the checks that need no password."""
 
+import os
 from collections.abc import Sequence
 from typing import Final
 
 from pgweir.access.files import Files
 from pgweir.auth.rules import candidates, host_name_matches, may_be
 from pgweir.client.arrival import Arrival
+from pgweir.client.challenge import UNKNOWN_USER
 from pgweir.config.hba import Keyword, Place, Rule
+from pgweir.config.model import CONSOLE_NAMES
 from pgweir.net.certificates import common_name, distinguished_name
 from pgweir.net.peer import Peer
 from pgweir.wire.errors import INVALID_AUTHORIZATION, PgError, own_error
 from pgweir.wire.startup import StartupMessage
 
-TLS_REQUIRED: Final = own_error(INVALID_AUTHORIZATION, "TLS is required (client_tls)", "Connect with sslmode=require.")
+TLS_REQUIRED: Final = own_error(
+    INVALID_AUTHORIZATION, "TLS is required (client_tls)", "Connect with sslmode=require."
+).or_for_pgbouncer("SSL required")
 
 
 class Policy:
@@ -30,9 +35,9 @@ class Policy:
         if rule is None or rule.method == "reject":
             verdict = b"no pg_hba.conf entry" if rule is None else b"pg_hba.conf rejects connection"
             who = (verdict, str(peer).encode(), user, request.database, b"SSL" if tls else b"no")
-            raise PgError(
-                INVALID_AUTHORIZATION, b'pgweir: %b for host "%b", user "%b", database "%b", %b encryption' % who
-            )
+            text = b'pgweir: %b for host "%b", user "%b", database "%b", %b encryption' % who
+            words = "no authentication method is found" if rule is None else "login rejected"
+            raise PgError(INVALID_AUTHORIZATION, text).or_for_pgbouncer(words)
         if rule.clientcert:
             name = _certified_name(arrival, rule)
             if rule.clientcert == "verify-full":
@@ -53,7 +58,8 @@ class Policy:
     def _check_name(self, arrival: Arrival, rule: Rule, name: str, user: bytes, method: bytes) -> None:
         if not name or not may_be(self._mappings, rule.user_map, name, user):
             arrival.remark = f'its name is "{name}"'
-            raise PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
+            error = PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
+            raise error.or_for_pgbouncer(UNKNOWN_USER["peer" if rule.method == "peer" else "cert"])
 
 
 def _is_at(peer: Peer, place: Place, host_name: str) -> bool:
@@ -68,7 +74,13 @@ def _certified_name(arrival: Arrival, rule: Rule) -> str:
     tls = arrival.stream.tls
     certificate = None if tls is None else tls.getpeercert()
     if tls is None or not certificate:
-        raise PgError(INVALID_AUTHORIZATION, b"connection requires a valid client certificate")
+        error = PgError(INVALID_AUTHORIZATION, b"connection requires a valid client certificate")
+        raise error.or_for_pgbouncer("TLS connection required" if tls is None else "TLS client certificate required")
     if rule.clientname == "dn":
         return distinguished_name(tls.getpeercert(binary_form=True) or b"")
     return common_name(certificate)
+
+
+def is_owner(user: bytes, peer: Peer) -> bool:
+    """Whoever could signal the process needs no password for its console."""
+    return user in CONSOLE_NAMES and peer.uid == os.geteuid()

@@ -4,7 +4,23 @@ from enum import Enum
 from typing import Final
 
 from pgweir.wire import errors
-from pgweir.wire.errors import PgError
+from pgweir.wire.errors import PgError, own_error
+
+NOT_ACCEPTING: Final = own_error(errors.CANNOT_CONNECT_NOW, "the database system is shutting down").or_for_pgbouncer(
+    "server shutting down"
+)
+ROLE_REPLACED: Final = own_error(errors.INVALID_AUTHORIZATION, "this user's name now belongs to another role")
+RELOADED: Final = own_error(errors.CANNOT_CONNECT_NOW, "the users or the rules changed during the login", "Try again.")
+CROWDED_OUT: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
+TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due to login_timeout").or_for_pgbouncer(
+    "client_login_timeout"
+)
+NO_FIXED_USER: Final = own_error(
+    errors.INVALID_AUTHORIZATION, "auth_type any needs a database with server_user: url"
+).or_for_pgbouncer(errors.MISCONFIGURED)
+AUTH_ENTRY_DISABLED: Final = own_error(
+    errors.WRONG_STATE, "the database in which users are looked up is disabled"
+).or_for_pgbouncer(errors.MISCONFIGURED)
 
 
 class Refusal(Enum):
@@ -34,3 +50,13 @@ _BY_CODE: Final = {
 
 def usual_reason(error: PgError) -> Refusal:
     return _BY_CODE.get(error.code, Refusal.SERVER)
+
+
+def disabled(database: bytes) -> PgError:
+    error = own_error(errors.WRONG_STATE, "this database is disabled, and does not accept connections")
+    return error.or_for_pgbouncer(b'database "%b" is disabled' % database)
+
+
+def no_such_database(database: bytes) -> PgError:
+    error = PgError(errors.NO_SUCH_DATABASE, b'database "%b" does not exist' % database)
+    return error.or_for_pgbouncer(b"no such database: " + database)

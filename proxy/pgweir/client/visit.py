@@ -1,11 +1,16 @@
 """Who a client that has logged in is, and what it is doing."""
 
+import logging
 from dataclasses import dataclass
+from typing import Final
 
 from pgweir.net.line import Line
+from pgweir.net.peer import Peer
 from pgweir.session.replies import NOTHING, Replies
 from pgweir.session.state import Session
 from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
+
+_every_one: Final = logging.getLogger("pgweir.audit")
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +18,10 @@ class Visit:
     user: bytes
     database: bytes  # as it asked for it
     line: Line
+
+    def log(self, event: str, peer: Peer) -> None:
+        user, database = (name.decode(errors="backslashreplace") for name in (self.user, self.database))
+        _every_one.info('client %d from %s %s: user "%s", database "%s"', self.line.number, peer, event, user, database)
 
 
 def doing(session: Session, replies: Replies) -> str:

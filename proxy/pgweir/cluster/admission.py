@@ -12,6 +12,7 @@ from typing import Final
 
 from pgweir.cluster.trial import Trial
 from pgweir.pool.pool import Pool
+from pgweir.session.inquiry import EVERYDAY
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, reported_of, settings_of
 from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.errors import PgError
@@ -39,18 +40,19 @@ class Admission:
         self._valid: dict[Pairs, Admitted] = {}
         self._checking: dict[Pairs, asyncio.Task[Admitted]] = {}
 
-    def server_reports(self, reported: Reported) -> None:
-        """A connection with no flavor has just logged in."""
+    def server_reports(self, reported: Reported, defaults: Settings) -> None:
+        """A connection with no flavor has just logged in. `defaults` are what connect_query has set."""
         plain = self._valid.get(())
-        if plain is not None and plain.reported != reported:
+        if plain is not None and (plain.reported != reported or plain.settings.pairs != defaults.pairs):
             self._valid.clear()  # the server was upgraded or reconfigured
-        self._valid[()] = Admitted(b"", NO_SETTINGS, reported)
+        self._valid[()] = Admitted(b"", defaults, reported)
 
-    def forget(self) -> None:
-        self._valid = {key: admitted for key, admitted in self._valid.items() if not key}
+    def forget(self, defaults_too: bool = False) -> None:
+        self._valid = {key: admitted for key, admitted in self._valid.items() if not key and not defaults_too}
 
     async def admit(self, pool: Pool, parameters: Pairs) -> Admitted:
-        await self._checked(pool, ())  # first, so that a plain login never has to wait for a flavor to make way
+        while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
+            await self._shared(pool, ())
         # Applications often put a process id in their name, which must not make each login a new case.
         name = dict(parameters).get(APPLICATION_NAME)
         if name is None or not _ALWAYS_VALID_NAME.fullmatch(name):
@@ -63,46 +65,56 @@ class Admission:
         )
 
     async def _checked(self, pool: Pool, parameters: Pairs) -> Admitted:
-        admitted = self._valid.pop(parameters, None)
-        if admitted is None:
-            if parameters not in self._checking:
-                self._checking[parameters] = asyncio.create_task(_check(pool, parameters))
-                self._checking[parameters].add_done_callback(lambda _: self._checking.pop(parameters))
-            admitted = await self._checking[parameters]
+        admitted = self._valid.pop(parameters, None) or await self._shared(pool, parameters)
         self._valid[parameters] = admitted
         if len(self._valid) > REMEMBERED:
             del self._valid[next(key for key in self._valid if key)]
         return admitted
 
+    async def _shared(self, pool: Pool, parameters: Pairs) -> Admitted:
+        """One check serves all the logins that wait for it, and outlives any that gives up."""
 
-async def _check(pool: Pool, parameters: Pairs) -> Admitted:
+        def ended(check: asyncio.Task[Admitted]) -> None:
+            del self._checking[parameters]
+            if not check.cancelled():
+                check.exception()
+
+        if parameters not in self._checking:
+            defaults = self._valid[()].settings if parameters else NO_SETTINGS
+            self._checking[parameters] = asyncio.create_task(_check(pool, parameters, defaults))
+            self._checking[parameters].add_done_callback(ended)
+        return await asyncio.shield(self._checking[parameters])
+
+
+async def _check(pool: Pool, parameters: Pairs, defaults: Settings) -> Admitted:
     values = _as_settings(parameters)
     flavor = write_pairs(parameters)
     if values is not None and values.keys().isdisjoint(NEVER_REPLAYED):
         if b"," not in values.get(b"datestyle", b","):
             # Half a DateStyle is completed from other sources at start-up than by SET, so see what a login gets.
-            values[b"datestyle"] = (await _open_with(pool, flavor))[b"DateStyle"]
-        settings = settings_of(values)
-        outcome = await _try(pool, b"", settings)
+            values[b"datestyle"] = (await _open_with(pool, flavor, NO_SETTINGS))[b"DateStyle"]
+        settings = settings_of(dict(defaults.pairs) | values)
+        outcome = await _try(pool, b"", settings, not EVERYDAY.issuperset(values))
         if not isinstance(outcome, PgError):
             return Admitted(b"", settings, outcome)
         if outcome.code in BAD_PARAMETER:
             raise outcome
-    return Admitted(flavor, NO_SETTINGS, await _open_with(pool, flavor))
+    rest = settings_of({name: value for name, value in defaults.pairs if name not in (values or {})})
+    return Admitted(flavor, rest, await _open_with(pool, flavor, rest))
 
 
-async def _open_with(pool: Pool, flavor: bytes) -> Reported:
-    outcome = await _try(pool, flavor, NO_SETTINGS)
+async def _open_with(pool: Pool, flavor: bytes, settings: Settings) -> Reported:
+    outcome = await _try(pool, flavor, settings, False)
     if isinstance(outcome, PgError):
         raise outcome
     return outcome
 
 
-async def _try(pool: Pool, flavor: bytes, settings: Settings) -> Reported | PgError:
+async def _try(pool: Pool, flavor: bytes, settings: Settings, doubt_privilege: bool) -> Reported | PgError:
     """Returns the server's objection to the settings, and raises any other failure."""
     attempts = 0
     while True:
-        trial = Trial(flavor, settings)
+        trial = Trial(flavor, settings, doubt_privilege)
         attempts += 1
         try:
             return await trial.run(pool)

@@ -1,21 +1,25 @@
-"""One cap on the connections of all pools to one server.
+"""One cap on the connections of several pools: those to one server, of one database or of one user.
 
 Moving room between pools costs a reconnect, so it moves only to even out shares, to use what has
 lain idle, or to feed a pool that is getting nothing.
 """
 
+from collections.abc import Callable
 from typing import Final
 
-from pgweir.pool.pool import PATIENCE, Pool, Quota
+from pgweir.pool.pool import PATIENCE, Pool
 from pgweir.pool.slot import Slot
 
 UNWANTED_AFTER: Final = 1.0  # seconds idle after which any pool may have a connection's room
 AUTO_MARGIN: Final = 3  # left for administrators and monitoring
 
 
-class Budget(Quota):
-    def __init__(self, limit: int | None) -> None:
-        super().__init__()
+class Budget:
+    def __init__(self, limit: int | None, setting: str = "max_server_connections") -> None:
+        self.setting = setting
+        self.provisional = False  # the limit will rise once a connection is open
+        self.contended = False  # some pool is waiting for room
+        self.overdrawn = False  # the limit has been lowered below what is in use
         self.automatic = False
         self.limit = 0
         self.used = 0
@@ -43,12 +47,9 @@ class Budget(Quota):
         self.pools.remove(pool)
         self._wanting.pop(pool, None)
 
-    def reserve_for_listener(self, listener: object) -> bool:
+    def has_room_for_listener(self) -> bool:
         """Shared listeners never give their room back, so they may not have all of it."""
-        if len(self.listeners) + self.reserved + 1 >= self.limit:
-            return False
-        self.listeners.add(listener)
-        return True
+        return len(self.listeners) + self.reserved + 1 < self.limit
 
     def full(self) -> bool:
         return self.used + self.reserved >= self.limit
@@ -59,37 +60,52 @@ class Budget(Quota):
         self.used += 1
         return True
 
-    def give_back(self, heir: Pool | None) -> None:
+    def free(self) -> None:
+        """`share_out` must follow."""
         self.used -= 1
         self.overdrawn = self.used + self.reserved > self.limit
+
+    def share_out(self, heir: Pool | None = None) -> None:
         if heir is not None:
             self._give_turn(heir)
-        self._share_out()
+        for pool in list(self._wanting):
+            if self.full():
+                break
+            self._give_turn(pool)
+        self.contended = len(self._wanting) > 0
 
     def reserve_is_free(self) -> bool:
+        """Whether one more connection, outside the pools, may be opened."""
         return self.reserved > 0 and not self.overdrawn
 
-    def surplus(self) -> int:
-        return sum([pool.staying for pool in self.pools]) + self.reserved - self.limit
+    def has_surplus(self) -> bool:
+        return self.overdrawn and sum([pool.staying for pool in self.pools]) + self.reserved > self.limit
 
-    def make_room(self, pool: Pool, now: float) -> bool:
-        donors = [other for other in self.pools if other is not pool and other.idle]
-        for donor in sorted(donors, key=_idle_since):
-            slot = donor.idle[0]
-            if now - slot.since >= UNWANTED_AFTER or not pool.size or _uneven(donor, pool) or pool.starving(now):
-                donor.give_up(slot, pool)
-                return True
+    def donor_for(self, pool: Pool, now: float) -> Pool | None:
+        """One whose longest idle connection should close for this one's sake."""
+        for donor in sorted([other for other in self.pools if other is not pool and other.idle], key=_idle_since):
+            if (
+                now - _idle_since(donor) >= UNWANTED_AFTER
+                or not pool.size
+                or _uneven(donor, pool)
+                or pool.starving(now)
+            ):
+                return donor
+        return None
+
+    def note_want(self, pool: Pool) -> None:
         self._wanting[pool] = None
         self.contended = True
-        return False
 
-    def claimant(self, pool: Pool, slot: Slot, now: float) -> Pool | None:
+    def claimant(self, pool: Pool, slot: Slot, now: float, gains: Callable[[Pool, Pool, float], bool]) -> Pool | None:
         # A new connection serves its own waiters for a while, or many pools would do nothing but reconnect.
         settled_in = pool.waiters.first is None or now - slot.opened_at >= PATIENCE
         for other in list(self._wanting):
             if not other.wants_room(now):
                 del self._wanting[other]
-            elif other is not pool and (_uneven(pool, other) or (settled_in and other.starving(now))):
+                continue
+            deserving = other is not pool and (_uneven(pool, other) or (settled_in and other.starving(now)))
+            if deserving and gains(other, pool, now):
                 return other
         self.contended = len(self._wanting) > 0
         return None
@@ -97,17 +113,11 @@ class Budget(Quota):
     def _set_limit(self, limit: int) -> None:
         self.limit = limit
         self.overdrawn = self.used + self.reserved > limit
-        self._share_out()
+        self.share_out()
         for pool in self.pools:
             if self.overdrawn and pool.idle:
                 pool.resize(pool.limits)
             pool.serve()
-
-    def _share_out(self) -> None:
-        for pool in list(self._wanting):
-            if self.full():
-                break
-            self._give_turn(pool)
 
     def _give_turn(self, pool: Pool) -> None:
         self._wanting.pop(pool, None)  # if it wants more, it joins again at the back

@@ -5,8 +5,10 @@ from typing import Final
 
 from pgweir.access.desk import Desk
 from pgweir.access.files import Files
-from pgweir.access.realm import Realm
+from pgweir.access.realm import Realm, Register
+from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.budget import Budget
+from pgweir.cluster.caps import Caps
 from pgweir.cluster.service import Key, Service
 from pgweir.cluster.switches import Switches
 from pgweir.config.address import Address
@@ -26,6 +28,8 @@ class Cluster:
         self.realms: dict[bytes, Realm] = {}
         self.services: dict[Key, Service] = {}
         self.switches = Switches()
+        self._database_caps = Caps("max_database_connections", self._most_for_database)
+        self._user_caps = Caps("max_user_connections", lambda user: self.config.limit_of(user, "max_user_connections"))
         self._former: list[Service] = []  # their entry has gone, and they last as long as their clients
         self._realm_of_user: dict[bytes, Realm] = {}
         self._unused: dict[Service, asyncio.TimerHandle | None] = {}  # the longest unused first
@@ -41,9 +45,12 @@ class Cluster:
         for service in reversed(services):
             self._follow_or_leave(service)
         self.services = dict(reversed(self.services.items()))
+        self._database_caps.apply()
+        self._user_caps.apply()
         wanted = {}
         for name, realm in self.realms.items():
-            if realm.url_user and realm.target and realm.settings.auth_query is None:
+            serves_url_user = realm.settings.auth_query is None or realm.settings.server_user == "url"
+            if realm.url_user and realm.target and serves_url_user:
                 wanted[_key(realm, name, realm.url_user)] = realm
         for key in wanted.keys() - self.services.keys():
             self._add(wanted[key], key)
@@ -76,9 +83,11 @@ class Cluster:
     def realm_of(self, database: bytes) -> Realm | None:
         return self.realms.get(database) or self.realms.get(ANY_DATABASE.encode())
 
-    def stand_in(self, user: bytes) -> Realm:
-        """Only a client that can log in somewhere is told that its database does not exist."""
-        return self._realm_of_user.get(user) or next(iter(self.realms.values()))
+    def stand_in(self, user: bytes) -> Register:
+        """Who judges a login to the console, or to a database that does not exist."""
+        if (named := self.config.console_logins or "auto") == "auto":
+            return self._realm_of_user.get(user) or next(iter(self.realms.values()), self._listed)
+        return self._listed if named == "listed" else self.realm_of(as_name(named)) or self._listed
 
     def hold(self, realm: Realm, database: bytes, user: bytes) -> Service:
         """The pool for a client that has authenticated. It stays until `let_go`."""
@@ -96,26 +105,29 @@ class Cluster:
         self._let_go_if_unused(service)
 
     def _make_realms(self, config: Config, files: Files) -> None:
-        self.realms, self._realm_of_user = {}, {}
-        for name, database in config.databases.items():
-            server = database.url.address.server
-            if server not in self.budgets:
-                self.budgets[server] = Budget(self._cap)
-                self.desks[server] = Desk(self.budgets[server])
-            realm = self.realms[as_name(name)] = Realm(name, config, files, self.desks[server])
+        self.realms, self._realm_of_user, self._listed = {}, {}, Register(config, files)
+        for server in {database.url.address.server for database in config.databases.values()} - self.budgets.keys():
+            self.budgets[server] = Budget(config.server_cap)
+            self.desks[server] = Desk(self.budgets[server])
+        for name in config.databases:
+            realm = self.realms[as_name(name)] = Realm(name, config, files, self.desks)
             self._realm_of_user.setdefault(realm.url_user, realm)
         for server in self.budgets:
             if self._size_budget(server):
                 spawn(self._close_desk_for_good(server))
 
-    @property
-    def _cap(self) -> int | None:
-        return None if self.config.max_server_connections == "auto" else self.config.max_server_connections
+    def _allowance(self, realm: Realm, key: Key) -> Allowance:
+        caps = self._database_caps.of(key[0]), self._user_caps.of(realm.server_user(key[1]))
+        return Allowance(self.budgets[realm.server], *caps)
+
+    def _most_for_database(self, name: bytes) -> int:
+        realm = self.realm_of(name) or next((each.realm for each in self.with_connections(name)), None)
+        return 0 if realm is None else realm.settings.max_database_connections
 
     def _size_budget(self, server: Address) -> bool:
         """Returns whether room is kept for a desk that is no longer needed."""
-        needed = any(realm.asks_server and realm.server == server for realm in self.realms.values())
-        self.budgets[server].configure(self._cap, needed or self.desks[server].is_open)
+        needed = any(realm.asked_server == server for realm in self.realms.values())
+        self.budgets[server].configure(self.config.server_cap, needed or self.desks[server].is_open)
         return self.desks[server].is_open and not needed
 
     async def _close_desk_for_good(self, server: Address) -> None:
@@ -130,7 +142,7 @@ class Cluster:
             self._former.append(service)
         else:
             self.services[service.key] = service
-            service.follow(realm, self.budgets[realm.server])
+            service.follow(realm, self._allowance(realm, service.key))
 
     def _keep(self, service: Service) -> None:
         if (timer := self._unused.pop(service, None)) is not None:
@@ -150,11 +162,11 @@ class Cluster:
         # A new pool beside one that is closing could pass their limit.
         service = next((each for each in self._closing if each.key == key and each.can_follow(realm)), None)
         if service is None:
-            service = Service(key, realm, self.budgets[realm.server])
+            service = Service(key, realm, self._allowance(realm, key))
         else:
             self._closing.pop(service).cancel()
             service.former = False
-            service.follow(realm, self.budgets[realm.server])
+            service.follow(realm, self._allowance(realm, key))
         service.pause(self.switches.is_paused(key[0]))
         self.services[key] = service
         return service
@@ -183,6 +195,8 @@ class Cluster:
         del self._closing[service]
         service.driver.stop()
         service.listener.driver.stop()
+        self._database_caps.tidy()
+        self._user_caps.tidy()
 
 
 def _key(realm: Realm, database: bytes, user: bytes) -> Key:

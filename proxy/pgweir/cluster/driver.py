@@ -10,9 +10,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Final, cast
 
+from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.shortage import explain_timeout
 from pgweir.config.model import Database
+from pgweir.config.values import as_sql
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.ports import Driver, Limits
@@ -20,7 +22,8 @@ from pgweir.pool.slot import Reason, Slot, State
 from pgweir.server.connection import ServerConnection
 from pgweir.server.errand import Errand
 from pgweir.server.login import Account, Attempt, log_in
-from pgweir.session.settings import NO_SETTINGS, Reported
+from pgweir.session.settings import Reported, Settings
+from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
 from pgweir.wire.startup import read_pairs
 
@@ -32,7 +35,12 @@ PASSING: Final = ("08", "53", "57", "XX")
 
 class ServerDriver(Driver):
     def __init__(
-        self, name: str, settings: Database, account: Account, budget: Budget, on_login: Callable[[Reported], None]
+        self,
+        name: str,
+        settings: Database,
+        account: Account,
+        allowance: Allowance,
+        on_login: Callable[[Reported, Settings], None],
     ) -> None:
         self.name = name
         self.opened = 0
@@ -40,23 +48,23 @@ class ServerDriver(Driver):
         self.closed: Counter[Reason] = Counter()
         self._settings = settings
         self.account = account
-        self.budget = budget
+        self.allowance = allowance
         self._on_login = on_login
         self._loop = asyncio.get_running_loop()
         self._time = time.monotonic  # the loop's own clock counts whole milliseconds
         self._timer: asyncio.TimerHandle | None = None
-        self.pool = Pool(_limits(settings), self, budget)
-        budget.pools.append(self.pool)
+        self.pool = Pool(_limits(settings), self, allowance)
+        allowance.enrol(self.pool)
 
-    def configure(self, settings: Database, account: Account, budget: Budget, retire: bool) -> None:
+    def configure(self, settings: Database, account: Account, allowance: Allowance, retire: bool) -> None:
         self._settings = settings
         self.account = account
         self.pool.limits = _limits(settings)
-        if budget is not self.budget:
-            self.budget.forget(self.pool)
-            self.budget = budget
-            budget.pools.append(self.pool)
-            self.pool.move_to(budget)
+        if allowance.budgets != self.allowance.budgets:
+            self.allowance.forget(self.pool)
+            self.allowance = allowance
+            allowance.enrol(self.pool)
+            self.pool.move_to(allowance)
         if retire:
             self.pool.start_afresh(Reason.RECONFIGURED)
         self.pool.resize(self.pool.limits)
@@ -65,7 +73,7 @@ class ServerDriver(Driver):
         """Once its pool is empty for good."""
         if self._timer is not None:
             self._timer.cancel()
-        self.budget.forget(self.pool)
+        self.allowance.forget(self.pool)
 
     def now(self) -> float:
         return self._time()
@@ -79,21 +87,21 @@ class ServerDriver(Driver):
         self._timer = self._loop.call_later(when - self.now() + 0.001, self.pool.wake)
 
     def open(self, slot: Slot) -> None:
-        spawn(self._open(slot, self.account, self.budget))
+        spawn(self._open(slot, self.account, self.allowance.server))
 
     def ping(self, slot: Slot) -> None:
         server = cast(ServerConnection, slot.connection)
-        deadline = self._loop.call_later(min(max(self._settings.pool_timeout / 3, 0.25), 3.0), server.link.abort)
+        deadline = self._loop.call_later(min(max(self.pool.limits.timeout / 3, 0.25), 3.0), server.link.abort)
 
         def answered(errand: Errand) -> None:
             deadline.cancel()
-            if errand.failure is None:
+            if errand.failure is None and server.replies.status == IDLE:
                 server.release()
             elif slot.state is State.PINGING:
                 self.closed[Reason.PING_FAILED] += 1
                 server.link.abort()
 
-        server.run(b"", answered)
+        server.run(as_sql(self._settings.pre_ping_query), answered)
 
     def close(self, slot: Slot, reason: Reason) -> None:
         self.closed[reason] += 1
@@ -101,7 +109,7 @@ class ServerDriver(Driver):
         cast(ServerConnection, slot.connection).close()
 
     def timeout_error(self, waited: float) -> Exception:
-        return explain_timeout(self.name, self._settings, self.pool, self.budget, waited, self.now())
+        return explain_timeout(self.name, self._settings, self.pool, self.allowance, waited, self.now())
 
     async def _open(self, slot: Slot, account: Account, budget: Budget) -> None:
         url = account.route.url
@@ -125,10 +133,11 @@ class ServerDriver(Driver):
             log.info("database %s: connected to %s again", self.name, url.address)
         self.opened += 1
         server = ServerConnection(login, self.pool, slot, self._settings.max_prepared_statements)
+        server.scanner.limit_size(self._settings.max_message_size)
         slot.connection = server
-        slot.affinity = NO_SETTINGS
+        slot.affinity = login.settings
         if not slot.flavor and not slot.retired:
-            self._on_login(server.backend.reported)
+            self._on_login(server.backend.reported, login.settings)
         login.stream.hand_over(server)
         if server.alive:
             self.pool.opened(slot)
@@ -146,6 +155,18 @@ class ServerDriver(Driver):
 
 
 def _limits(settings: Database) -> Limits:
+    timeout = settings.pool_timeout
+    if settings.waits_for_query_timeout:
+        timeout = settings.query_timeout
     return Limits(
-        settings.pool_size, settings.max_overflow, settings.pool_recycle, settings.pool_timeout, settings.pool_pre_ping
+        settings.pool_size,
+        settings.max_overflow,
+        settings.pool_recycle,
+        timeout,
+        settings.pool_pre_ping,
+        ping_delay=settings.pre_ping_delay,
+        least=settings.min_pool_size,
+        overflow_delay=settings.overflow_delay,
+        idle_timeout=settings.server_idle_timeout,
+        round_robin=settings.server_round_robin,
     )

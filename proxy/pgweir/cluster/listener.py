@@ -7,7 +7,7 @@ from typing import Final, cast
 
 from mypy_extensions import trait
 
-from pgweir.cluster.budget import Budget
+from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.driver import ServerDriver
 from pgweir.config.model import Database
 from pgweir.pool.queue import Ticket
@@ -65,10 +65,9 @@ class Switchboard(Ear):
 class SharedListener(Ticket, Borrower):
     """It has a pool of one to itself, and so gets room under the budget as any pool does."""
 
-    def __init__(self, name: str, settings: Database, account: Account, budget: Budget) -> None:
+    def __init__(self, name: str, settings: Database, account: Account, allowance: Allowance) -> None:
         super().__init__(b"", None)
-        self.driver = ServerDriver(name, _pool_of_one(settings), account, budget, lambda _: None)
-        self._budget = budget
+        self.driver = ServerDriver(name, _pool_of_one(settings), account, allowance, lambda _reported, _defaults: None)
         self._board = Switchboard()
         self._server: ServerConnection | None = None
         self._listening: set[bytes] = set()  # as the server has confirmed
@@ -76,10 +75,9 @@ class SharedListener(Ticket, Borrower):
         self._missing: set[bytes] = set()
         self._expecting: set[Subscriber] = set()
 
-    def configure(self, settings: Database, account: Account, budget: Budget, retire: bool) -> None:
-        """Its connection stays unless `hang_up` is called, which must come first if the budget is another."""
-        self._budget = budget
-        self.driver.configure(_pool_of_one(settings), account, budget, retire)
+    def configure(self, settings: Database, account: Account, allowance: Allowance, retire: bool) -> None:
+        """Its connection stays unless `hang_up` is called, which must come first if the budgets are others."""
+        self.driver.configure(_pool_of_one(settings), account, allowance, retire)
 
     def uses(self, slot: Slot) -> bool:
         return self._server is not None and self._server.slot is slot
@@ -94,7 +92,7 @@ class SharedListener(Ticket, Borrower):
 
     def join(self, subscriber: Subscriber, channels: set[bytes]) -> bool:
         """Whether it listens to them all. If not, `listener_ready` is called when that may have changed."""
-        if self._server is None and not self.waiting and not self._budget.reserve_for_listener(self):
+        if self._server is None and not self.waiting and not self.driver.allowance.reserve_for_listener(self):
             return False
         for channel in channels:
             self._board.members.setdefault(channel, {}).setdefault(subscriber, None)
@@ -176,7 +174,7 @@ class SharedListener(Ticket, Borrower):
     def _start_over(self) -> None:
         """Those who have not been handed over still hear through their own connections."""
         self._server = None
-        self._budget.listeners.discard(self)
+        self.driver.allowance.forget_listener(self)
         self._board = Switchboard()
         for names in (self._listening, self._unwanted, self._missing):
             names.clear()
@@ -217,4 +215,4 @@ class SharedListener(Ticket, Borrower):
 
 
 def _pool_of_one(settings: Database) -> Database:
-    return settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0})
+    return settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0, "query_timeout": 0.0})

@@ -4,7 +4,7 @@ import time
 
 from pgweir.access.realm import PoolKeyring, Realm
 from pgweir.cluster.admission import Admission
-from pgweir.cluster.budget import Budget
+from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.driver import ServerDriver
 from pgweir.cluster.listener import SharedListener
 from pgweir.pool.slot import Reason, Slot
@@ -15,18 +15,19 @@ Key = tuple[bytes, bytes]  # the database, and the clients' user unless all of t
 
 
 class Service:
-    def __init__(self, key: Key, realm: Realm, budget: Budget) -> None:
+    def __init__(self, key: Key, realm: Realm, allowance: Allowance) -> None:
         self.key = key
         self.former = False  # no new client is given it
         self.realm = realm
         self.made_at = time.monotonic()
         self.keyring = PoolKeyring(realm, realm.server_user(key[1]))
+        self.settings = realm.settings_for(key[1])
         account = self._account()
         self.admission = Admission()
-        self.commons = Commons(realm.settings)
-        self.driver = ServerDriver(self.name, realm.settings, account, budget, self.admission.server_reports)
+        self.commons = Commons(self.settings)
+        self.driver = ServerDriver(self.name, self.settings, account, allowance, self.admission.server_reports)
         self.pool = self.driver.pool
-        self.listener = SharedListener(self.name, realm.settings, account, budget)
+        self.listener = SharedListener(self.name, self.settings, account, allowance)
         self.clients = 0
         self.holders = 0  # its clients, and logins that are about to be
         self.permanent = False
@@ -53,21 +54,22 @@ class Service:
         """Whether it leads where a new client of `realm` that asks for `database` would go."""
         return (self.realm.server, self.driver.account.database) == (realm.server, realm.target or database)
 
-    def follow(self, realm: Realm, budget: Budget) -> None:
+    def follow(self, realm: Realm, allowance: Allowance) -> None:
         """Take a reloaded entry's settings."""
         was, before = self.realm, self.driver.account
         self.realm = realm
         self.keyring = self.keyring.moved_to(realm, realm.server_user(self.key[1]))
+        self.settings = realm.settings_for(self.key[1])
         after = self._account()
-        elsewhere = budget is not self.driver.budget or after.database != before.database
+        elsewhere = allowance.budgets != self.driver.allowance.budgets or after.database != before.database
         retire = elsewhere or after.user != before.user or realm.connection_traits != was.connection_traits
         if elsewhere:
             self.listener.hang_up(Reason.RECONFIGURED)
         if retire:
-            self.admission.forget()
-        self.commons.configure(realm.settings)
-        self.driver.configure(realm.settings, after, budget, retire)
-        self.listener.configure(realm.settings, after, budget, retire)
+            self.admission.forget(realm.settings.connect_query != was.settings.connect_query)
+        self.commons.configure(self.settings)
+        self.driver.configure(self.settings, after, allowance, retire)
+        self.listener.configure(self.settings, after, allowance, retire)
 
     def retire_all(self, reason: Reason) -> None:
         self.listener.hang_up(reason)
@@ -81,4 +83,7 @@ class Service:
 
     def _account(self) -> Account:
         realm = self.realm
-        return Account(realm.route, realm.server_user(self.key[1]), realm.target or self.key[0], self.keyring)
+        user, database = realm.server_user(self.key[1]), realm.target or self.key[0]
+        return Account(
+            realm.route, user, database, self.keyring, self.settings if self.settings.connect_query else None
+        )

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Final, cast
 
-from pgweir.cluster.budget import Budget
+from pgweir.cluster.allowance import Allowance
 from pgweir.config.model import Database
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import State
@@ -13,7 +13,9 @@ from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
 HOLDERS_SHOWN: Final = 5
 
 
-def explain_timeout(name: str, settings: Database, pool: Pool, budget: Budget, waited: float, now: float) -> PgError:
+def explain_timeout(
+    name: str, settings: Database, pool: Pool, allowance: Allowance, waited: float, now: float
+) -> PgError:
     """All of it goes in the primary message, since many drivers show nothing else."""
     states = Counter(slot.state.value for slot in pool.slots)
     counts = ", ".join(f"{count} {state}" for state, count in states.items()) or "none open"
@@ -22,10 +24,11 @@ def explain_timeout(name: str, settings: Database, pool: Pool, budget: Budget, w
         f"connections: {counts} (pool_size {settings.pool_size}, max_overflow {settings.max_overflow})",
         f"clients waiting: {pool.waiters.length}",
     ]
-    if budget.full() and len(pool.slots) < pool.limits.most and states[State.OPENING.value] < budget.used:
-        parts.append(
-            f"max_server_connections ({budget.limit}) is reached, {budget.used - len(pool.slots)} by other pools"
-        )
+    for budget in allowance.reached():
+        if len(pool.slots) < pool.limits.most and states[State.OPENING.value] < budget.used:
+            parts.append(
+                f"{budget.setting} ({budget.limit}) is reached, {budget.used - len(pool.slots)} by other pools"
+            )
     if holders := _holders(pool, now):
         parts.append(f"longest holders: {holders}")
     hint = "End the holders' transactions sooner, or raise pool_size, max_overflow or pool_timeout."
@@ -35,7 +38,9 @@ def explain_timeout(name: str, settings: Database, pool: Pool, budget: Budget, w
     if pool.paused:
         parts.insert(1, "the database is paused")
         hint = "Run RESUME in pgweir's console."
-    return own_error(TOO_MANY_CONNECTIONS, "; ".join(parts), hint)
+    error = own_error(TOO_MANY_CONNECTIONS, "; ".join(parts), hint)
+    error.ends_client = settings.pool_timeout_ends_client
+    return error.or_for_pgbouncer("query_timeout" if settings.waits_for_query_timeout else "query_wait_timeout", True)
 
 
 def _holders(pool: Pool, now: float) -> str:

@@ -8,7 +8,6 @@ from pgweir.pool.queue import Ticket
 from pgweir.pool.slot import Slot
 from pgweir.server.connection import ServerConnection
 from pgweir.server.errand import Errand
-from pgweir.session.inquiry import EVERYDAY
 from pgweir.session.settings import PLAIN_TRANSACTION, Reported, Settings
 from pgweir.wire.errors import NO_PRIVILEGE, own_error
 
@@ -22,9 +21,10 @@ NOT_FOR_EVERY_ROLE: Final = own_error(NO_PRIVILEGE, "a setting needs a privilege
 class Trial(Ticket):
     """Tries settings on a connection and gives it back. Nobody need be awaiting it for that to happen."""
 
-    def __init__(self, flavor: bytes, settings: Settings) -> None:
+    def __init__(self, flavor: bytes, settings: Settings, doubt_privilege: bool) -> None:
         super().__init__(flavor, settings)
         self._settings = settings
+        self._doubt_privilege = doubt_privilege
         self._outcome: asyncio.Future[Reported | Exception] = asyncio.get_running_loop().create_future()
         self.reached_server = False
 
@@ -44,7 +44,7 @@ class Trial(Ticket):
             server.release()
 
         def tried(errand: Errand) -> None:
-            if errand.failure is None and not EVERYDAY.issuperset(dict(self._settings.pairs)):
+            if errand.failure is None and self._doubt_privilege:
                 server.run(PRIVILEGED, judged)
             else:
                 errand.rows.clear()

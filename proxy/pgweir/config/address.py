@@ -15,12 +15,12 @@ _SOCKET_FILE: Final = re.compile(r"(?P<directory>.*)/\.s\.PGSQL\.(?P<port>[0-9]{
 
 @dataclass(frozen=True)
 class Address:
-    host: str  # a name, an IP address, or the directory of a Unix socket
+    host: str  # a name, an IP address, or the directory of a Unix socket; @ begins an abstract one
     port: int
 
     @property
     def is_unix(self) -> bool:
-        return self.host.startswith("/")
+        return self.host.startswith(("/", "@"))
 
     @property
     def is_local(self) -> bool:
@@ -33,6 +33,11 @@ class Address:
     @property
     def socket_path(self) -> str:
         return f"{self.host.rstrip('/')}/.s.PGSQL.{self.port}"
+
+    @property
+    def socket_name(self) -> str:
+        """As the system takes it."""
+        return re.sub("^@", "\0", self.socket_path)
 
     @property
     def server(self) -> Address:
@@ -52,9 +57,15 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def read_host(text: str) -> str:
+    if not re.fullmatch(r"[/@][^\0]*|[\w.:%-]+", text):
+        raise ValueError("the host is not a name, an IP address or a socket directory. Write one of those")
+    return text
+
+
 def read_address(text: str) -> Address:
     """A directory comes back with port 0, since its socket is named after another address's port."""
-    if text.startswith("/"):
+    if text.startswith(("/", "@")):
         named = _SOCKET_FILE.fullmatch(text)
         return Address(named["directory"] or "/", int(named["port"])) if named else Address(text, 0)
     found = _HOST_AND_PORT.fullmatch(text)

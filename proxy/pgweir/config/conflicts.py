@@ -24,7 +24,11 @@ def conflicts(config: Config) -> Iterator[Conflict]:
 def _top_level(config: Config) -> Iterator[tuple[str, str]]:
     if config.metrics is not None and config.metrics.port and config.metrics in config.listen:
         yield "metrics", "is an address that pgweir listens on. Give it another port"
-    if config.shutdown_delay > config.shutdown_timeout:
+    if config.client_tls_needs_certificate and not config.client_tls_ca_file:
+        yield "client_tls_needs_certificate", "needs to know who signs clients' certificates. Add client_tls_ca_file"
+    if config.client_tls_min_version > config.client_tls_max_version:
+        yield "client_tls_min_version", "is above client_tls_max_version. Remove one of the two"
+    if config.shutdown_delay > config.shutdown_timeout >= 0:
         yield "shutdown_delay", "is a part of shutdown_timeout, but longer than it. Raise shutdown_timeout"
     if config.auth_hba_file and config.auth_type != "auto":
         yield "auth_type", "has no effect beside auth_hba_file, whose rules name the methods. Remove one of the two"
@@ -49,7 +53,7 @@ def _database(config: Config, database: Database) -> Iterator[str]:
     needing_user = {
         "password_file": database.password_file,
         "password_command": database.password_command,
-        "auth_query": database.auth_query,
+        "auth_query": database.auth_query and not database.auth_user,
         "server_user: url": database.server_user == "url",
     }
     for key, given in needing_user.items():
@@ -57,8 +61,14 @@ def _database(config: Config, database: Database) -> Iterator[str]:
             yield f"the URL has no user, which {key} needs. Write postgresql://user@host/database"
     if database.auth_query is not None and "$1" not in database.auth_query:
         yield "auth_query does not use the name. Write it like SELECT * FROM pgweir.lookup($1)"
-    if database.auth_query is not None and database.server_user == "url":
+    if database.auth_query is not None and database.server_user == "url" and not database.auth_user:
         yield "with server_user: url, every client could run auth_query and read the secrets. Remove one of the two"
+    if url.address.is_unix and not all(host.startswith(("/", "@")) for host in database.more_hosts):
+        yield "a Unix socket comes first among the hosts, which turns TLS off for them all. Put it last"
+    if database.auth_entry and database.auth_database:
+        yield "auth_entry and auth_database both say where auth_query runs. Remove one of the two"
+    if database.auth_entry and not database.auth_user:
+        yield "auth_entry needs to know who runs auth_query there. Add auth_user"
     if config.passes_through(database):
         if database.has_password or database.auth_query or database.server_user == "url":
             yield "password_passthrough cannot go with a password, auth_query or server_user: url. Remove one side"

@@ -39,10 +39,13 @@ class Document:
     origins: dict[KeyPath, Origin] = field(default_factory=dict)
     mistakes: list[Mistake] = field(default_factory=list)
     unreadable: set[KeyPath] = field(default_factory=set)  # already reported, so not worth validating
+    spellings: dict[KeyPath, str] = field(default_factory=dict)  # where the file has another name for a setting
+    remarks: list[Mistake] = field(default_factory=list)  # on what it holds to no effect
 
     def report(self, path: KeyPath, problem: str, origin: Origin | None = None) -> None:
         nearest = path
         while nearest and nearest not in self.origins:
             nearest = nearest[:-1]
         origin = origin or self.origins[nearest]
-        self.mistakes.append(Mistake(origin, ".".join(map(str, path)) if origin.line else "", problem))
+        key = self.spellings.get(nearest) or ".".join(map(str, path))
+        self.mistakes.append(Mistake(origin, key if origin.line else "", problem))

@@ -1,8 +1,9 @@
 """Putting the file, the variables and the flags together, and finding every mistake in them."""
 
+import copy
 import difflib
+import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Final
 
 from pydantic import ValidationError
@@ -12,7 +13,6 @@ from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
 from pgweir.config.model import ANY_DATABASE, Config, Database, PoolSettings, Section, User
 from pgweir.config.url import EXAMPLE, read_url
-from pgweir.config.yaml_file import read_yaml
 
 TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("defaults", "databases", "users")]
 FLAGGED: Final = [*TOP_LEVEL, *PoolSettings.model_fields]  # each has a flag and a variable
@@ -29,24 +29,25 @@ def variable_of(name: str) -> str:
     return "PGWEIR_" + name.upper()
 
 
-def load(flags: Mapping[str, object], environment: Mapping[str, str]) -> Config:
-    """`flags` may hold "url", "config" and anything in FLAGGED. Raises ConfigError."""
-    given = _given(flags, environment)
-    if "config" in given:
-        document = read_yaml(Path(str(given.pop("config")[0])), environment)
+def settle(document: Document | None, given: Given, changed: Given) -> Config:
+    """What a file, the flags and variables, and changes since give together. Raises ConfigError."""
+    if document is not None:
+        document = copy.deepcopy(document)
     elif "url" in given:
         document = Document(origins={(): given["url"][1]})
     else:
         problem = f"no database to serve. Give a URL such as {EXAMPLE}, or --config FILE"
         raise ConfigError([Mistake(Origin("pgweir"), "", problem)])
     _override(document, given)
+    for name, (value, origin) in changed.items():  # unlike a flag, it leaves a database's own value alone
+        _put(document, (name,) if name in TOP_LEVEL else ("defaults", name), value, origin)
     _tidy(document)
     try:
         config = Config.model_validate(document.data)
     except ValidationError as error:
         for detail in error.errors():
             if detail["loc"] not in document.unreadable:
-                document.report(detail["loc"], _explain(detail))
+                document.report(detail["loc"], _explain(detail) + _comment_hint(detail))
         raise ConfigError(document.mistakes) from None
     for path, problem in conflicts(config):
         document.report(path, problem)
@@ -55,7 +56,8 @@ def load(flags: Mapping[str, object], environment: Mapping[str, str]) -> Config:
     return config
 
 
-def _given(flags: Mapping[str, object], environment: Mapping[str, str]) -> Given:
+def given_in(flags: Mapping[str, object], environment: Mapping[str, str]) -> Given:
+    """`flags` may hold "url", "config" and anything in FLAGGED."""
     given: Given = {}
     if negated := environment.get(NO_PRE_PING):
         try:
@@ -129,6 +131,7 @@ def _put(document: Document, path: tuple[str, ...], value: object, origin: Origi
             return  # validation says what is wrong
     section[path[-1]] = value
     document.origins[path] = origin
+    document.spellings.pop(path, None)
     # A variable that the file names need not be set, once its setting is overridden.
     if path in document.unreadable:
         document.unreadable.remove(path)
@@ -149,6 +152,11 @@ def _explain(detail: ErrorDetails) -> str:
         return 'is missing. Add "url: postgresql://..." under the database\'s name'
     example = {"defaults": "pool_size: 5", "users": "name: password"}.get(str(path[0]), "url: postgresql://...")
     return f'must be a mapping. Put indented lines such as "{example}" under it'
+
+
+def _comment_hint(detail: ErrorDetails) -> str:
+    commented = isinstance(detail["input"], str) and re.search(r"\s[;#]", detail["input"])
+    return ". A comment needs a line of its own" if commented else ""
 
 
 def _explain_unknown(path: KeyPath) -> str:

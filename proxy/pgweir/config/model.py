@@ -1,6 +1,7 @@
 """Every setting. Validation, the flags, the JSON Schema and the reference in docs/ all come from here."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -10,7 +11,12 @@ from pgweir.config.address import DEFAULT_PORT, Address
 
 ANY_DATABASE: Final = "*"
 CONSOLE_NAMES: Final = (b"pgweir", b"pgbouncer")
-PASSWORDLESS: Final = ("cert", "peer", "trust")
+PASSWORDLESS: Final = ("cert", "peer", "trust", "any")
+OF_ITS_POOLS: Final = "For the pools that log in to the server as this user."
+
+PoolMode = Literal["transaction", "session", "statement"]
+AuthType = Literal["auto", "scram-sha-256", "md5", "password", "cert", "peer", "trust", "any"]
+TlsVersion = Literal["tlsv1.2", "tlsv1.3"]
 
 
 class Section(BaseModel):
@@ -33,25 +39,74 @@ class PoolSettings(Section):
         description="Connections opened beyond pool_size when none is free, and closed after 5 s unused. "
         "-1: no limit of the pool's own. Connections that are opening or closing count.",
     )
+    min_pool_size: values.Count = Field(
+        default=0,
+        description="Connections opened ahead of demand, up to pool_size, while the pool has a client "
+        "or server_user is url.",
+    )
+    overflow_delay: values.Duration = Field(
+        default=0, description="How long a client waits before a connection beyond pool_size is opened for it."
+    )
+    server_idle_timeout: values.Duration = Field(
+        default=0, description="Close a connection that has been unused this long, down to min_pool_size. 0: never."
+    )
     pool_recycle: values.Lifetime = Field(
         default=3600,
         description="Greatest age of a connection, shortened for each by a random 0-20%. "
         "Idle connections go when due, busy ones on return. -1: never.",
     )
-    pool_timeout: values.Duration = Field(
+    pool_timeout: values.Lifetime = Field(
         default=30,
         description="Longest wait for a connection, first come first served. The client then gets ERROR 53300 "
-        "and stays connected. 0: fail at once unless a connection is free or can be opened.",
+        "and stays connected. 0: fail at once unless a connection is free or can be opened. -1: no limit.",
+    )
+    pool_timeout_ends_client: values.Switch = Field(
+        default=False, description="End the client at pool_timeout, or at query_timeout if that is shorter."
+    )
+    wait_notice_after: values.Duration = Field(
+        default=0, description="Send a notice to a client that has waited this long. 0: never."
     )
     pool_pre_ping: values.Switch = Field(
         default=True,
-        description="Ping a connection that has been idle for over 1 s before lending it. "
+        description="Ping a connection that has been idle for over pre_ping_delay before lending it. "
         "A failure retires every older connection, and the client gets a good one.",
     )
-    pool_mode: values.Choice[Literal["transaction", "session"]] = Field(
+    pre_ping_delay: values.Duration = Field(default=1, description="Idle time after which a connection is pinged.")
+    pre_ping_query: values.Text = Field(default=None, description="The ping, in place of an empty query.")
+    connect_query: values.Text = Field(
+        default=None,
+        description="Run on each new connection; a failure is only logged. What it sets is every client's default.",
+    )
+    server_round_robin: values.Switch = Field(
+        default=False, description="Lend the connection that has been idle longest, instead of the latest."
+    )
+    load_balance_hosts: values.Choice[Literal["round-robin", "disable"]] = Field(
+        default="round-robin",
+        description="With more_hosts. round-robin: each connection goes to the next. disable: only after a failure.",
+    )
+    pool_mode: values.Choice[PoolMode] = Field(
         default="transaction",
         description="transaction: a client holds a connection for one transaction. "
-        "session: from its first request until it leaves, and the connection is then reset.",
+        "session: from its first request until it leaves, and the connection is then reset. "
+        "statement: as transaction, but a client that leaves a transaction open is ended.",
+    )
+    server_reset_query: values.Text = Field(
+        default="DISCARD ALL",
+        description="That reset. Settings are cleared anyway; whatever else it leaves goes to the next client.",
+    )
+    server_fast_close: values.Switch = Field(
+        default=False,
+        description="After RECONNECT or a changed URL, end a client that keeps an old connection "
+        "as soon as it is between transactions.",
+    )
+    application_name_add_host: values.Switch = Field(
+        default=False, description="Add the client's address and port to the application_name that it starts with."
+    )
+    allow_simple_queries: values.Switch = Field(
+        default=True, description="If false, a client that does not keep to the extended protocol is ended."
+    )
+    max_message_size: values.Size = Field(
+        default=0, description="End a client at a request or a row of more bytes than this. 0: PostgreSQL's 1 GiB."
     )
     max_prepared_statements: values.PositiveCount = Field(
         default=500,
@@ -91,6 +146,9 @@ class PoolSettings(Section):
     max_database_clients: values.Count = Field(
         default=0, description="Client connections to this database. 0: no limit of its own."
     )
+    max_database_connections: values.Count = Field(
+        default=0, description="Server connections of this database, over all of its users' pools. 0: no limit."
+    )
     max_application_names: values.Count = Field(
         default=50,
         description="Values of application_name for which each pool counts the time held. "
@@ -100,6 +158,9 @@ class PoolSettings(Section):
         default="client",
         description="Who pgweir logs in to the server as. client: each client's own user, with a pool for each. "
         "url: the URL's user, for every client.",
+    )
+    url_admits_clients: values.Switch = Field(
+        default=True, description="Whether clients may log in to pgweir with the password of the URL's user."
     )
     password_file: values.File = Field(
         default=None, description="A file with the password of the URL's user. It is read again when it changes."
@@ -115,9 +176,14 @@ class PoolSettings(Section):
         description="A query that the URL's user runs to look up other users. "
         "$1 is the name, and the second column of the result is the secret.",
     )
+    auth_user: values.Text = Field(default=None, description="A listed user who runs auth_query in place of the URL's.")
     auth_database: values.Text = Field(
         default=None,
-        description='Where auth_query runs. By default the URL\'s database, or postgres for a "*" that names none.',
+        description='Where auth_query runs. By default the URL\'s database, or postgres for a "*" that names none. '
+        '"*": whichever the client asks for, whose owner can then answer as they like.',
+    )
+    auth_entry: values.Text = Field(
+        default=None, description="Run auth_query on the server and in the database that this name leads to."
     )
     auth_cache_ttl: values.Duration = Field(
         default=5,
@@ -133,11 +199,24 @@ class PoolSettings(Section):
         default=False, description="Pass passwords through even to a server that lets the user in without one."
     )
 
+    @property
+    def waits_for_query_timeout(self) -> bool:
+        """Whether that, and not pool_timeout, is what ends a wait."""
+        return (
+            self.pool_timeout_ends_client
+            and self.query_timeout > 0
+            and not 0 <= self.pool_timeout <= self.query_timeout
+        )
+
 
 class Database(PoolSettings):
     """A database that clients can ask for."""
 
     url: values.Url = Field(description="The server. Clients may log in to pgweir with this URL's user and password.")
+
+    more_hosts: values.Hosts = Field(
+        default=[], description="Hosts that serve the same data as the URL's, on its port. They share its cap."
+    )
 
     @property
     def has_password(self) -> bool:
@@ -151,7 +230,7 @@ class Database(PoolSettings):
 
 
 class User(Section):
-    """A user who may log in to any database."""
+    """A user who may log in to any database. Each limit that is given here beats the database's and the top level's."""
 
     password: values.StoredSecret = Field(default=None, description="A password, or an MD5 or SCRAM secret.")
     password_file: values.File = Field(
@@ -161,13 +240,28 @@ class User(Section):
     password_command_ttl: values.Duration = Field(
         default=300, description="How long its output is used before the command is run again."
     )
-    max_user_clients: values.Count = Field(
-        default=0, description="In place of the top-level setting, where it is given."
-    )
+    max_user_clients: values.Count | None = Field(default=None, description="Its client connections.")
+    max_user_connections: values.Count | None = Field(default=None, description="Its server connections.")
+    pool_size: values.Count | None = Field(default=None, description=OF_ITS_POOLS)
+    max_overflow: values.CountOrUnlimited | None = Field(default=None, description=OF_ITS_POOLS)
+    pool_mode: values.Choice[PoolMode] | None = Field(default=None, description=OF_ITS_POOLS)
+    pool_timeout: values.Lifetime | None = Field(default=None, description=OF_ITS_POOLS)
+    client_idle_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
+    idle_transaction_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
+    transaction_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
+    query_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
+
+    def applied_to(self, database: Database) -> Database:
+        own = {key: value for key, value in self if value is not None and key in PoolSettings.model_fields}
+        own = {key: value for key, value in own.items() if not key.startswith("password")}
+        return database.model_copy(update=own) if own else database
 
     @property
     def has_password(self) -> bool:
         return bool(self.password or self.password_file or self.password_command)
+
+
+_NOBODY: Final = User()
 
 
 class Config(Section):
@@ -183,7 +277,7 @@ class Config(Section):
     max_server_connections: values.Cap = Field(
         default="auto",
         description="Cap on the connections to each PostgreSQL server, over all pools. "
-        "auto: the server's max_connections, less its reserved slots and a margin of 3.",
+        "auto: the server's max_connections, less its reserved slots and a margin of 3. 0: no cap.",
     )
     log_level: values.Choice[Literal["debug", "info", "warning", "error"]] = Field(
         default="info", description="The least severe kind of line that is logged to standard error."
@@ -191,18 +285,44 @@ class Config(Section):
     log_format: values.Choice[Literal["text", "json"]] = Field(
         default="text", description="Either way, an event is one line."
     )
+    log_file: values.File = Field(default=None, description="A file that gets the log too. A reload opens it again.")
+    syslog_facility: values.Facility = Field(default=None, description="If given, the log goes to syslog too.")
+    syslog_ident: values.Text = Field(default="pgweir", description="The name that syslog shows.")
+    log_connections: values.Switch = Field(default=False, description="Log each client's login.")
+    log_disconnections: values.Switch = Field(default=False, description="Log each client's end.")
+    log_stats: values.Switch = Field(default=False, description="Log the averages once in each stats_period.")
+    stats_period: values.PositiveDuration = Field(
+        default=60, description="SHOW STATS takes its averages over one to two of these."
+    )
+    pid_file: values.File = Field(default=None, description="A file that holds pgweir's process id while it runs.")
+    run_as: values.Text = Field(default=None, description="The system user to become, once the files have been read.")
+    error_style: values.Choice[Literal["postgresql", "pgbouncer"]] = Field(
+        default="postgresql", description="Whose SQLSTATEs and words the errors of pgweir's own have."
+    )
+    console_logins: values.Text = Field(
+        default="auto",
+        description="Who vouches for the console's users. auto: the first database whose URL names the user, "
+        "or else the first. listed: only users and auth_file. Or the name of a database.",
+    )
     admin_users: values.UserNames = Field(default=[], description="Users who may run any command in the console.")
     stats_users: values.UserNames = Field(default=[], description="Users who may run its SHOW commands.")
-    shutdown_timeout: values.Duration = Field(
-        default=25, description="Time from SIGTERM until the last clients are ended. 0: they are ended at once."
+    shutdown_timeout: values.Lifetime = Field(
+        default=25, description="Time from SIGTERM until the last clients are ended. 0: at once. -1: never."
     )
     shutdown_delay: values.Duration = Field(
         default=0, description="The first part of that time, in which new clients are still accepted."
     )
-    auth_type: values.Choice[Literal["auto", "scram-sha-256", "md5", "password", "cert", "peer", "trust"]] = Field(
+    shutdown_closes_ports: values.Switch = Field(
+        default=False, description="Then close the TCP ports for a successor, though cancels come that way too."
+    )
+    auth_type: values.Choice[AuthType] = Field(
         default="auto",
         description="How every client logs in, where there is no auth_hba_file. "
-        "auto: by SCRAM-SHA-256, by MD5 if the secret is an MD5 one, or by password if it is passed through.",
+        "auto: by SCRAM-SHA-256, by MD5 if the secret is an MD5 one, or by password if it is passed through. "
+        "any: every name is let in where server_user is url, and may read in the console.",
+    )
+    known_users_only: values.Switch = Field(
+        default=False, description="trust, peer and cert let in only users whom a list or auth_query knows."
     )
     auth_file: values.File = Field(
         default=None, description="A user list in PgBouncer's format. It is read again when it changes."
@@ -221,11 +341,21 @@ class Config(Section):
     client_tls_ca_file: values.File = Field(
         default=None, description="The authorities that sign clients' certificates."
     )
+    client_tls_needs_certificate: values.Switch = Field(
+        default=False, description="Refuse TLS to a client that has no certificate from them."
+    )
+    client_tls_min_version: values.Choice[TlsVersion] = Field(default="tlsv1.2", description="The oldest allowed.")
+    client_tls_max_version: values.Choice[TlsVersion] = Field(default="tlsv1.3", description="The newest allowed.")
+    client_tls_ciphers: values.Ciphers = Field(default=None, description="For TLS 1.2, in OpenSSL's syntax.")
+    client_tls_curve: values.Curve = Field(default=None, description="The one curve for key exchange.")
     max_client_connections: values.PositiveCount = Field(
         default=10_000, description="Client connections in all. One more gets FATAL 53300."
     )
     max_user_clients: values.Count = Field(
         default=0, description="Client connections of each user. 0: no limit of its own."
+    )
+    max_user_connections: values.Count = Field(
+        default=0, description="Server connections of each user, over all databases. 0: no limit."
     )
     max_pending_logins: values.PositiveCount = Field(
         default=10_000, description="Connections that have yet to authenticate. One more ends the oldest of them."
@@ -243,9 +373,20 @@ class Config(Section):
         default=120,
         description="A client or server that acknowledges nothing for this long is given up. 0: the system's limit.",
     )
+    tcp_keepalive: values.Switch = Field(default=True, description="Probe idle clients and servers.")
+    tcp_keepidle: values.KeepaliveTime = Field(
+        default=60, description="Seconds until the first probe. 0: the system's."
+    )
+    tcp_keepintvl: values.KeepaliveTime = Field(default=10, description="Seconds between probes. 0: the system's.")
+    tcp_keepcnt: values.KeepaliveCount = Field(default=6, description="Probes that may fail. 0: the system's.")
+    tcp_socket_buffer: values.Size = Field(default=0, description="Bytes of each kernel buffer. 0: the system's.")
+    listen_backlog: values.PositiveCount = Field(default=4096, description="Connections that may wait to be accepted.")
+    so_reuseport: values.Switch = Field(default=False, description="Let other processes listen on the same TCP ports.")
+    unix_socket_mode: values.Mode = Field(default="0777", description="The Unix socket's permissions, in octal.")
+    unix_socket_group: values.Text = Field(default=None, description="The Unix socket's group.")
     defaults: PoolSettings = Field(default_factory=PoolSettings, description="Settings for every database.")
     databases: dict[str, Database] = Field(
-        min_length=1, description='The databases, by the name that clients ask for. "*" serves any other name.'
+        description='The databases, by the name that clients ask for. "*" serves any other name.'
     )
     users: dict[str, User] = Field(default_factory=dict, description="Users, by name.")
 
@@ -259,6 +400,22 @@ class Config(Section):
     @property
     def lists_passwords(self) -> bool:
         return self.auth_file is not None or any(user.has_password for user in self.users.values())
+
+    @property
+    def server_cap(self) -> int | None:
+        """None if the server is to be asked."""
+        return None if self.max_server_connections == "auto" else self.max_server_connections or values.LARGEST
+
+    def limit_of(self, user: bytes, key: Literal["max_user_clients", "max_user_connections"]) -> int:
+        own: int | None = getattr(self.user_named(user), key)
+        return getattr(self, key) if own is None else own
+
+    def user_named(self, name: bytes) -> User:
+        return self._users_by_name.get(name, _NOBODY)
+
+    @cached_property
+    def _users_by_name(self) -> dict[bytes, User]:
+        return {values.as_name(name): user for name, user in self.users.items()}
 
     def passes_through(self, database: Database) -> bool:
         if database.password_passthrough != "auto":

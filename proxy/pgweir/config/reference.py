@@ -1,10 +1,11 @@
-"""The JSON Schema and the settings tables, made from the model. `make reference` writes them."""
+"""The JSON Schema and the settings tables, made from the model and the ini keys. `make reference` writes them."""
 
 import json
 import re
 import sys
 from pathlib import Path
 
+from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Fate
 from pgweir.config.load import FLAGGED, flag_of, variable_of
 from pgweir.config.model import Config, Database, Section, User
 
@@ -17,10 +18,11 @@ def json_schema() -> str:
 def with_tables(page: str) -> str:
     """`page`, with the text between each pair of markers made anew."""
     sections: dict[str, type[Section]] = {"top-level": Config, "database": Database, "user": User}
-    for marker, section in sections.items():
-        opening = f"<!-- {marker} settings -->\n"
-        table = _table(section).replace("\\", "\\\\")
-        page = re.sub(f"(?s){opening}.*?<!-- end -->", f"{opening}{table}<!-- end -->", page)
+    tables = {f"{name} settings": _table(section) for name, section in sections.items()}
+    tables |= {f"keys: {fate.value}": _keys(fate) for fate in Fate}
+    for marker, table in tables.items():
+        opening = f"<!-- {marker} -->\n"
+        page = re.sub(f"(?s){opening}.*?<!-- end -->", opening + table.replace("\\", "\\\\") + "<!-- end -->", page)
     return page
 
 
@@ -33,7 +35,18 @@ def _table(section: type[Section]) -> str:
     return "\n".join(rows) + "\n"
 
 
+def _keys(fate: Fate) -> str:
+    rows = [f"| key | default | {'in YAML' if fate is Fate.WORKS else 'why'} |", "|---|---|---|"]
+    for name, key in KEYS.items():
+        if key.fate is fate:
+            default = "a query of `pg_authid`" if key.default == AUTH_QUERY else key.default and f"`{key.default}`"
+            meaning = "; ".join(filter(None, [key.setting and f"`{key.setting}`", key.note]))
+            rows.append(f"| `{name}` | {default} | {meaning} |")
+    return "\n".join(rows) + "\n"
+
+
 if __name__ == "__main__":
-    schema_file, page_file = map(Path, sys.argv[1:])
+    schema_file, *page_files = map(Path, sys.argv[1:])
     schema_file.write_text(json_schema())
-    page_file.write_text(with_tables(page_file.read_text()))
+    for page_file in page_files:
+        page_file.write_text(with_tables(page_file.read_text()))

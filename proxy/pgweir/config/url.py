@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
-from pgweir.config.address import Address
+from pgweir.config.address import Address, read_host
 
 EXAMPLE: Final = "postgresql://user:password@host:5432/database"
 PARAMETERS: Final = """host port user password dbname connect_timeout application_name options ssl sslmode sslrootcert
-    sslcrl sslcert sslkey sslpassword sslsni sslnegotiation channel_binding""".split()
+    sslcrl sslcert sslkey sslpassword sslsni sslnegotiation channel_binding ssl_min_protocol_version
+    ssl_max_protocol_version ssl_ciphers""".split()
 SSL_MODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
+TLS_VERSIONS: Final = ("tlsv1.2", "tlsv1.3")
 SYSTEM_ROOTS: Final = "system"
 CONNECT_TIMEOUT: Final = 10
 
@@ -21,7 +23,6 @@ _URL: Final = re.compile(
     r"(?P<place>[^/?]*)(?:/(?P<dbname>[^?]*))?(?:\?(?P<query>.*))?"
 )
 _PLACE: Final = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P<port>.*))?")
-_HOST: Final = re.compile(r"/.*|[\w.:%-]+")
 _BAD_ESCAPE: Final = re.compile(r"%(?![0-9A-Fa-f]{2})|%00|\x00")
 _USERINFO: Final = re.compile(r"(:/+(?!user:password@)[^:@/\s]*:).*@|(password=)\S*", re.IGNORECASE)
 _TLS_FILES: Final = ("rootcert", "crl", "cert", "key")
@@ -41,6 +42,9 @@ class TlsOptions:
     certificate: str
     key: str
     key_password: bytes = field(repr=False)
+    oldest: str
+    newest: str
+    ciphers: str
 
     @property
     def required(self) -> bool:
@@ -55,9 +59,13 @@ class ServerUrl:
     user: bytes
     password: bytes = field(repr=False)
     database: bytes
-    connect_timeout: int
+    connect_timeout: float
     parameters: tuple[tuple[bytes, bytes], ...]  # for the start-up packet
     tls: TlsOptions
+
+    def at(self, host: str) -> "ServerUrl":
+        address = Address(host, self.address.port)
+        return replace(self, address=address, tls=replace(self.tls, mode="disable") if address.is_unix else self.tls)
 
 
 def redact(text: str) -> str:
@@ -69,21 +77,20 @@ def read_url(text: str) -> ServerUrl:
     host = parts.get("host", b"localhost").decode(errors="replace")
     if "," in host:
         raise ValueError("several hosts are not supported. Name one")
-    if not _HOST.fullmatch(host):
-        raise ValueError(f"the host is not a name, an IP address or a socket directory. Write {EXAMPLE}")
-    port = _number(parts, "port", 5432)
+    port = int(_number(parts, "port", 5432, "[0-9]{1,9}"))
     if not 0 < port < 65536:
         raise ValueError("the port is out of range. Use 1 to 65535")
     if "password" in parts and "user" not in parts:
         raise ValueError(f"the URL has a password but no user. Write {EXAMPLE}")
+    address = Address(read_host(host), port)
     return ServerUrl(
-        address=Address(host, port),
+        address=address,
         user=parts.get("user", b""),
         password=parts.get("password", b""),
         database=parts.get("dbname", b""),
-        connect_timeout=_number(parts, "connect_timeout", CONNECT_TIMEOUT),
+        connect_timeout=_number(parts, "connect_timeout", CONNECT_TIMEOUT, r"[0-9]{1,9}(\.[0-9]*)?"),
         parameters=tuple((name.encode(), parts[name]) for name in ("application_name", "options") if name in parts),
-        tls=_tls_options(parts, host.startswith("/")),
+        tls=_tls_options(parts, address.is_unix),
     )
 
 
@@ -107,7 +114,12 @@ def _tls_options(parts: dict[str, bytes], unix: bool) -> TlsOptions:
         certificate=certificate,
         key=key,
         key_password=parts.get("sslpassword", b""),
+        oldest=choice("ssl_min_protocol_version", TLS_VERSIONS[0], TLS_VERSIONS),
+        newest=choice("ssl_max_protocol_version", TLS_VERSIONS[-1], TLS_VERSIONS),
+        ciphers=parts.get("ssl_ciphers", b"").decode(errors="replace"),
     )
+    if options.oldest > options.newest:
+        raise ValueError("ssl_min_protocol_version is above ssl_max_protocol_version. Remove one of the two")
     if "ssl" in parts and spelt not in ("disable", "allow", "prefer") and not options.required:
         raise ValueError('URL parameters "ssl" and "sslmode" disagree. Remove "ssl"')
     if root == SYSTEM_ROOTS and options.mode != "verify-full":
@@ -149,8 +161,8 @@ def _has_stray_at(query: str) -> bool:
     return any("@" in pair and pair.partition("=")[0] not in PARAMETERS for pair in query.split("&"))
 
 
-def _number(parts: dict[str, bytes], name: str, default: int) -> int:
+def _number(parts: dict[str, bytes], name: str, default: int, form: str) -> float:
     digits = parts.get(name, b"%d" % default)
-    if not digits.isdigit() or len(digits) > 9:
+    if not re.fullmatch(form.encode(), digits):
         raise ValueError(f"the URL's {name} is not a whole number. Write {EXAMPLE}?connect_timeout=10")
-    return int(digits)
+    return float(digits)

@@ -1,13 +1,15 @@
 """The kinds of value that settings take, and how each may be written."""
 
 import re
+import ssl
 from collections.abc import Callable
+from logging.handlers import SysLogHandler
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, TypeVar
 
 from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
-from pgweir.config.address import Address, read_address
+from pgweir.config.address import Address, read_address, read_host
 from pgweir.config.secrets import Secret, read_secret
 from pgweir.config.url import ServerUrl, read_url
 
@@ -37,6 +39,10 @@ def as_name(text: str) -> bytes:
     return text.encode(errors="surrogateescape")[:MAX_NAME]
 
 
+def as_sql(text: str | None) -> bytes:
+    return (text or "").encode(errors="surrogateescape")
+
+
 def as_text(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(as_text, value))
@@ -57,11 +63,11 @@ def _word(value: object) -> str:
     return _text(value).lower()
 
 
-def _whole_number(least: int, also: str = "") -> Callable[[object], int]:
+def _whole_number(least: int, also: str = "", most: int = LARGEST) -> Callable[[object], int]:
     def read(value: object) -> int:
         text = _text(value)
-        if not _WHOLE.fullmatch(text) or not least <= float(text) <= LARGEST:
-            raise ValueError(f"not a valid count. Write {also}a whole number from {least} to {LARGEST}")
+        if not _WHOLE.fullmatch(text) or not least <= float(text) <= most:
+            raise ValueError(f"not a valid count. Write {also}a whole number from {least} to {most}")
         return int(float(text))
 
     return read
@@ -80,6 +86,12 @@ def _duration(value: object) -> float:
     return seconds
 
 
+def _positive_duration(value: object) -> float:
+    if (seconds := _duration(value)) < 1:
+        raise ValueError("too short. Write 1s or more")
+    return seconds
+
+
 def _lifetime(value: object) -> float:
     return -1 if re.fullmatch(r"-1(\.0*)?", _text(value)) else _duration(value)
 
@@ -92,7 +104,7 @@ def _switch(value: object) -> bool:
 
 
 def _cap(value: object) -> int | Literal["auto"]:
-    return "auto" if _word(value) == "auto" else _whole_number(1, "auto, or ")(value)
+    return "auto" if _word(value) == "auto" else _whole_number(0, "auto, or ")(value)
 
 
 def _switch_or_auto(value: object) -> bool | Literal["auto"]:
@@ -139,6 +151,47 @@ def _user_names(value: object) -> list[str]:
     return [name for text in texts if (name := _text(text))]
 
 
+def _hosts(value: object) -> list[str]:
+    return [read_host(name) for name in _user_names(value)]
+
+
+def _mode(value: object) -> str:
+    """Kept as text, since nobody reads 511 as a mode."""
+    found = re.fullmatch("(?:0o?)?([0-7]{3})", _word(value))
+    if not found:
+        raise ValueError("not a mode. Write three octal digits, such as 0770")
+    return "0" + found[1]
+
+
+def _facility(value: object) -> str | None:
+    name = (_optional_text(value) or "").lower() or None
+    if name is not None and name not in SysLogHandler.facility_names:
+        raise ValueError("not a facility. Write one such as daemon, user, auth or local0")
+    return name
+
+
+def _known_to_openssl(use: Callable[[ssl.SSLContext, str], None], problem: str) -> Callable[[object], str | None]:
+    def read(value: object) -> str | None:
+        if (text := _optional_text(value)) is not None:
+            try:
+                use(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), text)
+            except (ssl.SSLError, ValueError):
+                raise ValueError(problem) from None
+        return text
+
+    return read
+
+
+_ciphers: Final = _known_to_openssl(ssl.SSLContext.set_ciphers, "selects no cipher. See `openssl ciphers`")
+_curve: Final = _known_to_openssl(ssl.SSLContext.set_ecdh_curve, "not a curve. Write one such as prime256v1")
+
+
+def _url(value: object) -> ServerUrl:
+    url = read_url(_text(value))
+    _ciphers(url.tls.ciphers)
+    return url
+
+
 def _tcp_address(value: object) -> Address | None:
     address = None if value is None else read_address(_text(value))
     if address is not None and address.is_unix:
@@ -158,12 +211,12 @@ def _integer(least: int) -> dict[str, Any]:
 Count = Annotated[int, PlainValidator(_whole_number(0)), _or_text(_integer(0))]
 PositiveCount = Annotated[int, PlainValidator(_whole_number(1)), _or_text(_integer(1))]
 CountOrUnlimited = Annotated[int, PlainValidator(_whole_number(-1)), _or_text(_integer(-1))]
-Cap = Annotated[int | Literal["auto"], PlainValidator(_cap), _or_text(_integer(1))]
+Cap = Annotated[int | Literal["auto"], PlainValidator(_cap), _or_text(_integer(0))]
 Duration = Annotated[float, PlainValidator(_duration), _or_text({"type": "number", "minimum": 0})]
 Lifetime = Annotated[float, PlainValidator(_lifetime), _or_text({"type": "number", "minimum": 0}, {"const": -1})]
 Switch = Annotated[bool, PlainValidator(_switch), _or_text({"type": "boolean"})]
 Choice = Annotated[T, BeforeValidator(_word)]
-Url = Annotated[ServerUrl, PlainValidator(lambda value: read_url(_text(value))), WithJsonSchema({"type": "string"})]
+Url = Annotated[ServerUrl, PlainValidator(_url), WithJsonSchema({"type": "string"})]
 Addresses = Annotated[
     list[Address],
     PlainValidator(_addresses),
@@ -176,3 +229,12 @@ SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)
 Text = Annotated[str | None, PlainValidator(_optional_text), _or_text({"type": "null"})]
 File = Annotated[Path | None, PlainValidator(_path), _or_text({"type": "null"})]
 StoredSecret = Annotated[Secret | None, PlainValidator(_secret), _or_text({"type": ["number", "null"]})]
+Size = Annotated[int, PlainValidator(_whole_number(0, most=(1 << 31) - 1)), _or_text({"type": "integer", "minimum": 0})]
+KeepaliveTime = Annotated[int, PlainValidator(_whole_number(0, most=32767)), _or_text(_integer(0))]  # Linux's limits
+KeepaliveCount = Annotated[int, PlainValidator(_whole_number(0, most=127)), _or_text(_integer(0))]
+PositiveDuration = Annotated[float, PlainValidator(_positive_duration), _or_text({"type": "number", "minimum": 1})]
+Hosts = Annotated[list[str], PlainValidator(_hosts), _or_text({"type": ["array", "null"]})]
+Mode = Annotated[str, PlainValidator(_mode), _or_text({"type": "integer"})]
+Facility = Annotated[str | None, PlainValidator(_facility), _or_text({"type": "null"})]
+Ciphers = Annotated[str | None, PlainValidator(_ciphers), _or_text({"type": "null"})]
+Curve = Annotated[str | None, PlainValidator(_curve), _or_text({"type": "null"})]

@@ -54,25 +54,25 @@ def database_limits(settings: Database, facts: Facts, instances: int) -> Iterato
 
 def fit(config: Config, realms: list[Realm], facts: Facts, instances: int) -> Iterator[Finding]:
     """`realms` are the entries on one server."""
-    each = sum(_most(realm.settings) for realm in realms) + any(realm.asks_server for realm in realms)
-    cap, free = config.max_server_connections, room(facts)
+    each = sum(_most(realm.settings) for realm in realms) + any(realm.asked_server is not None for realm in realms)
+    cap, free = config.server_cap, room(facts)
     wanted = f"The pools may open {_count(each * instances)}" + (
         f" over {instances} instances" if instances > 1 else ""
     )
     offered = f"{free} (max_connections {facts['max_connections']}, less {facts['reserved']} reserved)"
     if each * instances <= free:
         yield Finding("ok", f"{wanted}, which fits the server's {offered}.")
-    elif cap != "auto" and cap * instances <= free:
+    elif cap is not None and cap * instances <= free:
         yield Finding("ok", f"{wanted}, but max_server_connections keeps to {cap * instances}, which fits {offered}.")
     else:
         share = max((free - AUTO_MARGIN) // instances, 1)
         outcome = "Connections will be refused."
-        if cap == "auto" and instances == 1:
+        if cap is None and instances == 1:
             outcome = f"pgweir stops at {share}, and so can leave other programs almost none."
         remedy = f"Lower pool_size and max_overflow, or set max_server_connections to {share} or less."
         yield Finding("problem", f"{wanted}, which does not fit the server's {offered}. {outcome} {remedy}")
     if open_ended := [realm.name for realm in realms if _has_more_pools(config, realm)]:
-        limit = f"{max(free - AUTO_MARGIN, 1)} (auto)" if cap == "auto" else cap
+        limit = f"{max(free - AUTO_MARGIN, 1)} (auto)" if cap is None else config.max_server_connections or "0 (no cap)"
         text = f"That counts one pool for {', '.join(open_ended)}, but each user and database gets its own"
         yield Finding("note", f"{text}, up to max_server_connections, which is {limit}.")
 
@@ -93,7 +93,8 @@ def idle_connections(facts: Facts) -> Iterator[Finding]:
 
 
 def _most(settings: Database) -> float:
-    return settings.pool_size + settings.max_overflow if settings.pool_size and settings.max_overflow >= 0 else math.inf
+    own = settings.pool_size + settings.max_overflow if settings.pool_size and settings.max_overflow >= 0 else math.inf
+    return min(own, settings.max_database_connections or math.inf)
 
 
 def _count(connections: float) -> str:

@@ -63,8 +63,8 @@ async def visit(realm: Realm, files: Files) -> Visit:
             await _knock(made)
         else:
             await _look_around(made, account)
-        if realm.auth_query is not None:
-            await realm.secret_of(b"pgweir doctor", lambda: None)
+        if realm.settings.auth_query is not None:
+            await realm.secret_of(b"pgweir doctor", realm.target or b"postgres", lambda: None)
             made.findings.append(Finding("ok", "auth_query runs."))
     except (PgError, OSError, ProtocolError) as error:
         cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {DEADLINE:g} s"

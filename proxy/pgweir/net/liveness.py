@@ -6,17 +6,18 @@ So the timeout is lifted from a socket for as long as its peer answers that its 
 
 import asyncio
 import contextlib
+import math
 import socket
 import struct
 import sys
 import weakref
 from typing import Final
 
+from pgweir.config.model import Config
 from pgweir.net.tasks import spawn
 
-# An idle peer that is silent is given up after about two minutes.
-KEEPALIVE: Final = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 CHECKS_PER_TIMEOUT: Final = 4
+SHORTEST_PAUSE: Final = 0.05
 SOCKETS_AT_ONCE: Final = 200
 UNANSWERED_PROBES: Final = 2
 _TCP_INFO: Final = struct.Struct("3xBB19xI")  # probes, backoff and unacked, from linux/tcp.h
@@ -26,19 +27,33 @@ class Liveness:
     def __init__(self) -> None:
         self._milliseconds = 0
         self._lifted: weakref.WeakKeyDictionary[socket.socket, bool] = weakref.WeakKeyDictionary()
+        self._options: list[tuple[int, int, int]] = []
+        self._checking: asyncio.Task[None] | None = None
 
-    def start(self, timeout: float) -> None:
-        if timeout and sys.platform == "linux":
-            self._milliseconds = min(max(round(timeout * 1000), 1), (1 << 31) - 1)
-            spawn(self._check_forever(timeout / CHECKS_PER_TIMEOUT))
+    def configure(self, config: Config) -> None:
+        """For the sockets that are opened from now on."""
+        timeout = config.tcp_user_timeout if sys.platform == "linux" else 0
+        self._milliseconds = min(math.ceil(timeout * 1000), (1 << 31) - 1)
+        wanted = [
+            (socket.SOL_SOCKET, "SO_KEEPALIVE", config.tcp_keepalive),
+            (socket.SOL_SOCKET, "SO_SNDBUF", config.tcp_socket_buffer),
+            (socket.SOL_SOCKET, "SO_RCVBUF", config.tcp_socket_buffer),
+            (socket.IPPROTO_TCP, "TCP_KEEPIDLE", config.tcp_keepidle),
+            (socket.IPPROTO_TCP, "TCP_KEEPINTVL", config.tcp_keepintvl),
+            (socket.IPPROTO_TCP, "TCP_KEEPCNT", config.tcp_keepcnt),
+            (socket.IPPROTO_TCP, "TCP_USER_TIMEOUT", self._milliseconds),
+        ]
+        self._options = [
+            (level, getattr(socket, name), value) for level, name, value in wanted if value and hasattr(socket, name)
+        ]
+        if timeout:
+            if self._checking is not None:
+                self._checking.cancel()
+            self._checking = spawn(self._check_forever(max(timeout / CHECKS_PER_TIMEOUT, SHORTEST_PAUSE)))
 
     def guard(self, sock: socket.socket) -> None:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in KEEPALIVE.items():
-            if hasattr(socket, name):
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        if self._milliseconds:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, self._milliseconds)
+        for option in self._options:
+            sock.setsockopt(*option)
         self.follow(sock)
 
     def follow(self, sock: socket.socket) -> None:
@@ -47,12 +62,12 @@ class Liveness:
 
     async def _check_forever(self, pause: float) -> None:
         while True:
-            await asyncio.sleep(pause)
             for index, (sock, lifted) in enumerate(list(self._lifted.items())):
                 with contextlib.suppress(OSError):  # it has been closed
                     self._check(sock, lifted)
                 if index % SOCKETS_AT_ONCE == 0:
                     await asyncio.sleep(0)
+            await asyncio.sleep(pause)
 
     def _check(self, sock: socket.socket, lifted: bool) -> None:
         probes, backoff, unacked = _TCP_INFO.unpack(

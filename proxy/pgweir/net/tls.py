@@ -9,12 +9,14 @@ from functools import cache
 from pathlib import Path
 from typing import Final
 
+from pgweir.config.model import Config
 from pgweir.config.text_file import MAX_BYTES, read_bytes, refusal
 from pgweir.config.url import SYSTEM_ROOTS, TlsOptions
 from pgweir.net import certificates
 from pgweir.net.watched import Watched
 
 ALPN: Final = "postgresql"
+VERSIONS: Final = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
 HANDSHAKE: Final = b"\x16"  # a TLS connection's first byte, which no valid start-up packet has
 
 
@@ -26,17 +28,25 @@ class Identity:
     binding: bytes
 
 
-def identity_for_clients(certificate: Path | None, key: Path | None, authorities: Path | None) -> Watched[Identity]:
+def identity_for_clients(config: Config) -> Watched[Identity]:
     """With no certificate, it makes one."""
+    certificate, key, authorities = config.client_tls_cert_file, config.client_tls_key_file, config.client_tls_ca_file
     made = _own_certificate() if certificate is None else (b"", b"")
 
     def make() -> Identity:
-        context = _context(ssl.PROTOCOL_TLS_SERVER)
+        context = _context(
+            ssl.PROTOCOL_TLS_SERVER,
+            config.client_tls_min_version,
+            config.client_tls_max_version,
+            config.client_tls_ciphers,
+        )
+        if config.client_tls_curve is not None:
+            context.set_ecdh_curve(config.client_tls_curve)
         context.options |= ssl.OP_NO_TICKET  # PostgreSQL's clients never resume a session
         context.num_tickets = 0
         if authorities is not None:
             _trust(context, authorities)
-            context.verify_mode = ssl.CERT_OPTIONAL
+            context.verify_mode = ssl.CERT_REQUIRED if config.client_tls_needs_certificate else ssl.CERT_OPTIONAL
         if certificate is None:
             with _as_file(made[0]) as chain, _as_file(made[1]) as private:
                 context.load_cert_chain(chain, private)
@@ -58,7 +68,7 @@ def context_for_server(options: TlsOptions) -> Watched[ssl.SSLContext]:
     )
 
     def make() -> ssl.SSLContext:
-        context = _context(ssl.PROTOCOL_TLS_CLIENT)
+        context = _context(ssl.PROTOCOL_TLS_CLIENT, options.oldest, options.newest, options.ciphers)
         context.check_hostname = False  # libpq's rules are applied after the handshake
         if options.root == SYSTEM_ROOTS:
             context.load_default_certs()
@@ -84,9 +94,11 @@ def _own_certificate() -> tuple[bytes, bytes]:
     return certificates.self_signed()
 
 
-def _context(protocol: int) -> ssl.SSLContext:
+def _context(protocol: int, oldest: str, newest: str, ciphers: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.minimum_version, context.maximum_version = VERSIONS[oldest], VERSIONS[newest]
+    if ciphers:
+        context.set_ciphers(ciphers)
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols([ALPN])
     return context

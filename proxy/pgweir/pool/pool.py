@@ -10,54 +10,17 @@ from __future__ import annotations
 import math
 from typing import Final
 
-from mypy_extensions import mypyc_attr
-
 from pgweir.pool.backoff import Backoff
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.ports import Driver, Limits
 from pgweir.pool.queue import Queue, Ticket
+from pgweir.pool.quota import Quota
 from pgweir.pool.slot import Reason, Slot, State
 
 OVERFLOW_GRACE: Final = 5.0
 RECYCLE_JITTER: Final = 0.2
 PATIENCE: Final = 0.1  # how long a pool goes unserved before it may take room from a busy one
 AFFINITY_SEARCH: Final = 64  # idle connections looked at for a match
-
-
-@mypyc_attr(allow_interpreted_subclasses=True)
-class Quota:
-    """A cap that several pools share."""
-
-    def __init__(self) -> None:
-        self.provisional = False  # the cap will rise once a connection is open
-        self.contended = False  # some pool is waiting for room
-        self.overdrawn = False  # the cap has been lowered below what is in use
-
-    def full(self) -> bool:
-        raise NotImplementedError
-
-    def take(self) -> bool:
-        raise NotImplementedError
-
-    def give_back(self, heir: Pool | None) -> None:
-        """Free one unit, and offer it to `heir` first."""
-        raise NotImplementedError
-
-    def reserve_is_free(self) -> bool:
-        """Whether one more connection, outside the pools, may be opened."""
-        raise NotImplementedError
-
-    def surplus(self) -> int:
-        """How many connections, not yet closing, are beyond the cap."""
-        raise NotImplementedError
-
-    def make_room(self, pool: Pool, now: float) -> bool:
-        """Have another pool `give_up` a connection for this one now, or else remember the wish."""
-        raise NotImplementedError
-
-    def claimant(self, pool: Pool, slot: Slot, now: float) -> Pool | None:
-        """The pool, if any, for whose sake a connection just returned to `pool` should close."""
-        raise NotImplementedError
 
 
 class Pool:
@@ -70,12 +33,11 @@ class Pool:
         self.paused = False
         self.waits = Histogram()
         self.timeouts = 0
-        self.loans = 0
         self.most_lent = 0
         self.most_wanted = 0  # lent and waited for, at one time
         self._lent = 0
         self._driver = driver
-        self._quota = quota
+        self.quota = quota
         self._backoff = Backoff()
         self._coming: list[Slot] = []  # opening, or being pinged
         self._closing: dict[Slot, Pool | None] = {}  # each with the pool that gets its room
@@ -102,11 +64,11 @@ class Pool:
     @property
     def exhausted(self) -> bool:
         """Every connection that it may have is in use."""
-        return not self.idle and (len(self.slots) >= self.limits.most or self._quota.full() or self.paused)
+        return not self.idle and (len(self.slots) >= self.limits.most_after(0.0) or self.quota.full() or self.paused)
 
     def wants_back(self, slot: Slot) -> bool:
         now = self._driver.now()
-        wanted = self.waiters.first is not None or self._quota.contended or now >= slot.due_at
+        wanted = self.waiters.first is not None or self.quota.contended() or now >= slot.due_at
         return (wanted or self._too_large()) and now - slot.since > PATIENCE
 
     def enqueue(self, ticket: Ticket) -> None:
@@ -125,8 +87,8 @@ class Pool:
     def release(self, slot: Slot) -> None:
         """Take back a connection that is fit to be lent again."""
         now = self._driver.now()
-        if slot.state is State.LENT and self._quota.contended and not slot.retired:
-            heir = self._quota.claimant(self, slot, now)
+        if slot.state is State.LENT and self.quota.contended() and not slot.retired:
+            heir = self.quota.claimant(self, slot, now)
             if heir is not None:
                 self.give_up(slot, heir)
                 return
@@ -184,7 +146,7 @@ class Pool:
         heir = self._closing.pop(slot, None)
         if heir is not None:
             heir._inheriting -= 1
-        self._former.pop(slot, self._quota).give_back(heir)
+        self._former.pop(slot, self.quota).give_back(heir)
         self.serve()
 
     def wake(self) -> None:
@@ -196,6 +158,8 @@ class Pool:
         for slot in self.idle.copy():
             if self.size > self.limits.kept and now >= slot.since + OVERFLOW_GRACE:
                 self._close(slot, Reason.OVERFLOW_UNUSED, None)
+            elif self.size > self.limits.least and now >= slot.since + self.limits.idle_timeout:
+                self._close(slot, Reason.IDLE, None)
         self._watch_idle()
         while self.limits.timeout and (ticket := self.waiters.first) is not None:
             if now < ticket.since + self.limits.timeout:
@@ -203,6 +167,12 @@ class Pool:
                 break
             self._time_out(ticket, now)
         self.serve()
+
+    def top_up(self) -> None:
+        """Open connections ahead of demand, from room that nobody else wants."""
+        while self.size < self.limits.least and not self.paused and not self.quota.contended():
+            if not self._try_to_open(b"", self._driver.now()):
+                break
 
     # For the operator
 
@@ -236,8 +206,8 @@ class Pool:
     def move_to(self, quota: Quota) -> None:
         """Its connections go on counting where they were opened, so they must all be retired next."""
         for slot in self.slots:
-            self._former.setdefault(slot, self._quota)
-        self._quota = quota
+            self._former.setdefault(slot, self.quota)
+        self.quota = quota
 
     # For the quota
 
@@ -252,8 +222,11 @@ class Pool:
         return len(self.slots) - len(self._closing) + self._inheriting
 
     def wants_room(self, now: float) -> bool:
-        unprovided = not self.paused and self.waiters.length > len(self._coming) + self._inheriting
-        return unprovided and len(self.slots) + self._inheriting < self.limits.most and not self._backing_off(now)
+        first = self.waiters.first
+        if first is None or self.paused or self.waiters.length <= len(self._coming) + self._inheriting:
+            return False
+        allowed = len(self.slots) + self._inheriting < self.limits.most_after(now - first.since)
+        return allowed and not self._backing_off(now)
 
     def starving(self, now: float) -> bool:
         first = self.waiters.first
@@ -299,13 +272,13 @@ class Pool:
                     break
                 self._time_out(ticket, now)
                 return True
-            elif self._try_to_open(ticket.flavor, now):
+            elif len(self.slots) < self._most_for(ticket, now) and self._try_to_open(ticket.flavor, now):
                 return True
             elif freeing:
                 freeing -= 1
-            elif self._make_room(now):
+            elif self._make_room(self._most_for(ticket, now), now):
                 return True
-            elif not self.limits.timeout and not (self._quota.provisional and self._quota.full()):
+            elif not self.limits.timeout and not (self.quota.provisional() and self.quota.full()):
                 self._time_out(ticket, now)
                 return True
             elif not self.idle:
@@ -313,10 +286,16 @@ class Pool:
             ticket = ticket.behind
         return False
 
+    def _most_for(self, ticket: Ticket, now: float) -> int:
+        most = self.limits.most_after(now - ticket.since)
+        if len(self.slots) + self._inheriting >= most and most < self.limits.most:
+            self._wake_by(ticket.since + self.limits.overflow_delay)
+        return most
+
     def _too_large(self) -> bool:
         if len(self.slots) > self.limits.most and len(self.slots) - len(self._closing) > self.limits.most:
             return True
-        return self._quota.overdrawn and self._quota.surplus() > 0
+        return self.quota.overdrawn()
 
     def _retire(self, slots: list[Slot], reason: Reason) -> None:
         for slot in slots:
@@ -330,17 +309,16 @@ class Pool:
         return self._backoff.delay > 0 and (now < self._backoff.until or len(self._coming) > 0)
 
     def _try_to_open(self, flavor: bytes, now: float) -> bool:
-        if len(self.slots) >= self.limits.most or self._backing_off(now) or not self._quota.take():
+        if len(self.slots) >= self.limits.most or self._backing_off(now) or not self.quota.take():
             return False
         slot = Slot(flavor)
         self.slots.append(slot)
         self._coming.append(slot)
         self._driver.open(slot)
-        if self.size > self.limits.kept:
-            self._watch_idle()
+        self._watch_surplus()
         return True
 
-    def _make_room(self, now: float) -> bool:
+    def _make_room(self, most: int, now: float) -> bool:
         if self._backing_off(now):
             if now < self._backoff.until:
                 self._wake_by(self._backoff.until)
@@ -348,15 +326,17 @@ class Pool:
         if self.idle:
             self._close(self.idle[0], Reason.REPLACED, None)
             return True
-        if len(self.slots) + self._inheriting >= self.limits.most:
+        if len(self.slots) + self._inheriting >= most:
             return False
-        if self._quota.make_room(self, now):
+        if self.quota.make_room(self, now):
             return True
         self._wake_by(now + PATIENCE / 2)  # by then it may be starving, and have a better claim
         return False
 
     def _best_idle(self, ticket: Ticket, now: float) -> Slot | None:
         """The latest idle connection of the right flavor, or an earlier one that matches and needs no ping."""
+        if self.limits.round_robin:
+            return next((slot for slot in self.idle if slot.flavor == ticket.flavor), None)
         best: Slot | None = None
         top = len(self.idle) - 1
         for index in range(top, -1, -1):
@@ -379,22 +359,24 @@ class Pool:
         slot.since = now
         self.idle.append(slot)
         self._wake_by(slot.due_at)
-        if len(self.slots) > self.limits.kept:
-            self._wake_by(now + OVERFLOW_GRACE)
+        self._watch_surplus()
         if first is not None:
             self.serve()
 
     def _watch_idle(self) -> None:
         for slot in self.idle:
             self._wake_by(slot.due_at)
-        if self.idle and self.size > self.limits.kept:
-            self._wake_by(self.idle[0].since + OVERFLOW_GRACE)
+        self._watch_surplus()
+
+    def _watch_surplus(self) -> None:
+        if self.idle and self.size > self.limits.least:
+            grace = OVERFLOW_GRACE if self.size > self.limits.kept else math.inf
+            self._wake_by(self.idle[0].since + min(grace, self.limits.idle_timeout))
 
     def _lend(self, slot: Slot, now: float) -> None:
         slot.state = State.LENT
         slot.since = now
         self._served_at = now
-        self.loans += 1
         self._lent += 1
         self.most_lent = max(self.most_lent, self._lent)
 

@@ -1,23 +1,44 @@
 """What a pool is given: its limits, and the means to act on the world."""
 
 import math
+from typing import Final
 
 from mypy_extensions import mypyc_attr
 
 from pgweir.pool.slot import Reason, Slot
 
-UNLIMITED = 1 << 30
+UNLIMITED: Final = 1 << 30
 
 
 class Limits:
     """Takes the settings as users write them, where 0 and -1 have special meanings."""
 
-    def __init__(self, size: int, overflow: int, recycle: float, timeout: float, pre_ping: bool) -> None:
+    def __init__(
+        self,
+        size: int,
+        overflow: int,
+        recycle: float,
+        timeout: float,
+        pre_ping: bool,
+        *,
+        ping_delay: float = 1.0,
+        least: int = 0,
+        overflow_delay: float = 0.0,
+        idle_timeout: float = 0.0,
+        round_robin: bool = False,
+    ) -> None:
         self.kept = size or UNLIMITED
+        self.least = min(least, self.kept)
         self.most = UNLIMITED if size == 0 or overflow < 0 else size + overflow
+        self.overflow_delay = overflow_delay
         self.recycle = math.inf if recycle < 0 else recycle
-        self.timeout = timeout
-        self.ping_after = 1.0 if pre_ping else math.inf
+        self.timeout = math.inf if timeout < 0 else timeout
+        self.idle_timeout = idle_timeout or math.inf
+        self.ping_after = ping_delay if pre_ping else math.inf
+        self.round_robin = round_robin
+
+    def most_after(self, waited: float) -> int:
+        return self.most if waited >= self.overflow_delay else self.kept
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)

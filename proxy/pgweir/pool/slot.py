@@ -17,6 +17,7 @@ class Reason(Enum):
 
     RECYCLED = "recycled"
     OVERFLOW_UNUSED = "overflow_unused"
+    IDLE = "idle"  # for server_idle_timeout
     PING_FAILED = "ping_failed"
     RETIRED = "retired"  # it was open when another failed its ping
     REPLACED = "replaced"  # a waiter needs another flavor

@@ -30,7 +30,9 @@ log: Final = logging.getLogger("pgweir")
 FIRST_CANCEL: Final = 0.2  # seconds that abandoned work gets to end by itself
 CLOSE_DEADLINE: Final = 2.0
 MAX_CANCELS: Final = 4  # in flight at once
-LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", UNDECIDED)
+LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", UNDECIDED).or_for_pgbouncer(
+    "server conn crashed?"
+)
 
 
 @trait
@@ -58,6 +60,7 @@ class ServerConnection(Receiver):
     def __init__(self, login: Login, pool: Pool, slot: Slot, max_statements: int) -> None:
         self.link: Link = login.stream.link
         self.backend = Backend(reported_of(login.reported), max_statements)
+        self.backend.settings = login.settings
         self.replies = self.backend.replies
         self.scanner = ResponseScanner(self.backend)
         self.slot = slot
@@ -70,7 +73,7 @@ class ServerConnection(Receiver):
         self._torn = False  # a message was left half-written
         self._miscounted = False
         self._reclaiming = False
-        self._reset_due = False
+        self._reset = b""
         self.overdue = False  # it has passed a time limit, so all that it runs is to be cancelled
 
     @property
@@ -151,13 +154,13 @@ class ServerConnection(Receiver):
             self.slot.affinity = self.backend.settings
             self.pool.release(self.slot)
 
-    def reclaim(self, torn: bool, reset: bool) -> None:
-        """Take the connection from a client that has gone. `reset`: it left session state behind."""
+    def reclaim(self, torn: bool, reset: bytes) -> None:
+        """Take the connection from a client that has gone. `reset` clears what it left behind, if anything."""
         self.borrower = None
         self.scanner.session = None
         self.backend.ear = None
         self._torn = torn
-        self._reset_due = reset
+        self._reset = reset
         self._reclaiming = True
         self.link.set_reading(True)
         if self.errand is not None:
@@ -226,9 +229,10 @@ class ServerConnection(Receiver):
             return
         elif self.replies.status != IDLE:
             self.run(b"ROLLBACK", self._tidied)
-        elif self._reset_due:
-            self._reset_due = False
-            self.run(b"DISCARD ALL", self._tidied)
+        elif self._reset:
+            reset, self._reset = self._reset, b""
+            self.backend.settings = None
+            self.run(reset, self._tidied)
         else:
             self._reclaiming = False
             self.release()

@@ -2,15 +2,18 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final
 
+from pgweir.config.model import PoolSettings
 from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError
+from pgweir.server.connect_query import run_connect_query
 from pgweir.server.credentials import Credential, Keyring
 from pgweir.server.proof import prove, read_message
 from pgweir.server.route import Endpoint, Route
+from pgweir.session.settings import NO_SETTINGS, Settings
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import (
@@ -30,6 +33,7 @@ UNRESERVED_SLOTS: Final = (
     b" - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)"
 )
 SAME_EITHER_WAY: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
+HOST_AT_FAULT: Final = ("08", "53", "57")
 REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens use either
 HANG_UP_DEADLINE: Final = 2.0
 STALL_DEADLINE: Final = 120.0  # after which a server that neither answers nor closes is taken for dead
@@ -43,6 +47,7 @@ class Account:
     user: bytes
     database: bytes
     keyring: Keyring
+    with_connect_query: PoolSettings | None = None
 
 
 @dataclass
@@ -53,6 +58,7 @@ class Login:
     cancel_key: bytes = field(default=b"", repr=False)
     reported: dict[bytes, bytes] = field(default_factory=dict)
     unreserved_slots: int = 0
+    settings: Settings = NO_SETTINGS  # as connect_query has left them
 
     async def until_ready(self) -> Row | None:
         """Returns the first row, if any came."""
@@ -99,12 +105,24 @@ class Attempt:
 async def log_in(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool = False) -> Login:
     """Raises only PgError, after which `attempt` must be seen off."""
     try:
-        return await _log_in(account, parameters, attempt, count_slots)
+        return await _log_in_to_any(account, parameters, attempt, count_slots)
     except PgError as error:
         if error.code not in REFUSED or (pause := account.keyring.doubt()) == math.inf:
             raise
     await asyncio.sleep(pause + 0.002)  # the loop counts in milliseconds
-    return await _log_in(account, parameters, attempt, count_slots)
+    return await _log_in_to_any(account, parameters, attempt, count_slots)
+
+
+async def _log_in_to_any(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool) -> Login:
+    routes = account.route.in_turn()
+    while True:
+        route = routes.pop(0)
+        try:
+            return await _log_in(replace(account, route=route), parameters, attempt, count_slots)
+        except PgError as error:
+            account.route.pass_over(route)
+            if not routes or attempt.stalled or not error.code.startswith(HOST_AT_FAULT):
+                raise
 
 
 async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool) -> Login:
@@ -119,6 +137,8 @@ async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, count_s
                 if count_slots:
                     login.stream.link.write(fe.query(UNRESERVED_SLOTS))
                     login.unreserved_slots = int((await login.until_ready() or [None])[0] or 0)
+                if account.with_connect_query is not None:
+                    login.settings = await run_connect_query(login.stream, login.reported, account.with_connect_query)
             except BaseException as error:
                 await _give_up(login, error)
                 raise

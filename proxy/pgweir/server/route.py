@@ -1,7 +1,11 @@
 """Reaching a server, with or without TLS as the URL's sslmode says."""
 
+from __future__ import annotations
+
 import logging
 import ssl
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -20,10 +24,23 @@ log: Final = logging.getLogger("pgweir")
 class Route:
     """Raises ConfigError if a certificate file cannot be used."""
 
-    def __init__(self, url: ServerUrl) -> None:
+    def __init__(self, url: ServerUrl, more_hosts: Sequence[str] = (), takes_turns: bool = True) -> None:
         self.url = url
         self._context = None if url.tls.mode == "disable" else context_for_server(url.tls)
         self._said = ""
+        self._hosts = deque([self, *(Route(url.at(host)) for host in more_hosts)])
+        self._takes_turns = takes_turns
+
+    def in_turn(self) -> list[Route]:
+        """A route to each host, in the order in which a new connection should try them."""
+        routes = list(self._hosts)
+        if self._takes_turns:
+            self._hosts.rotate(-1)
+        return routes
+
+    def pass_over(self, failed: Route) -> None:
+        if self._hosts[0] is failed:
+            self._hosts.rotate(-1)
 
     async def connect(self, address: Address, tls: bool, insist: bool) -> tuple[Stream, Address]:
         """`insist`: fail if the server declines TLS. Also returns the address that answered."""

@@ -12,12 +12,15 @@ from pgweir.session.replies import NOTHING
 from pgweir.session.state import Backend, Session
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import CONNECTION_FAILURE, own_error
+from pgweir.wire.errors import CONNECTION_FAILURE, FEATURE_NOT_SUPPORTED, own_error
 from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message
 
 SMALL_MESSAGE: Final = 10_000 + 1  # PostgreSQL's PQ_SMALL_MESSAGE_LIMIT, and the type byte
 LARGE_QUERY: Final = 1 << 20  # a longer simple query streams through
 PROBE_MESSAGES: Final = fe.SYNC_MESSAGE + CLOSE_NOTHING + fe.SYNC_MESSAGE
+NO_SIMPLE_QUERIES: Final = own_error(
+    FEATURE_NOT_SUPPORTED, "only the extended protocol is allowed (allow_simple_queries)"
+).or_for_pgbouncer("PQexec disallowed")
 PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
 
 
@@ -70,6 +73,8 @@ class RequestScanner(Scanner):
             return self.need(min(end - start, SMALL_MESSAGE))
         if self.held_up:
             return STALL
+        if kind == fe.QUERY and not self.session.commons.simple_queries:
+            raise NO_SIMPLE_QUERIES.anew()
         if self.refused is not Refused.NO and self._drops_refused(kind):
             if kind == fe.QUERY or (kind == fe.PARSE and data[start + HEADER] == 0):
                 self.session.unnamed = None  # or a later Bind would run the statement that this was to replace

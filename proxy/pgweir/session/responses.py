@@ -11,10 +11,12 @@ from pgweir.session.state import Backend, Session
 from pgweir.session.statements import PREFIX
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import NO_SUCH_STATEMENT, PgError, is_fatal
-from pgweir.wire.framing import DROP, HEADER, PASS, ProtocolError, Scanner, message
+from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, NO_SUCH_STATEMENT, PgError, is_fatal, own_error
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message
 
 LARGE_ERROR: Final = 1 << 16  # an error can quote a whole value, so past this it streams
+_NO_BLOCKS: Final = "transaction blocks not allowed in statement pooling mode"
+NO_TRANSACTIONS: Final = own_error(FEATURE_NOT_SUPPORTED, _NO_BLOCKS).or_for_pgbouncer(_NO_BLOCKS)
 _OWN_NAME: Final = re.compile(PREFIX + rb"\d+")
 
 
@@ -55,6 +57,10 @@ class ResponseScanner(Scanner):
             return self._probe(kind, data[end - 1])
         last = self._is_last(kind, request)
         if kind == be.READY_FOR_QUERY:
+            if data[end - 1] != be.IDLE and self.session is not None and self.session.statement_mode:
+                self.fatal = NO_TRANSACTIONS.fatal()
+                self.insert(self.fatal)
+                return STALL
             self._ready(request, data[end - 1])
         elif kind == be.COMMAND_COMPLETE:
             self._command_complete(data, start + HEADER, end)

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Final
 
 from pgweir.config.model import PoolSettings
+from pgweir.config.values import as_sql
 from pgweir.session.channels import Channels, Ear
 from pgweir.session.doubts import Doubts
 from pgweir.session.replies import Replies
@@ -17,6 +18,7 @@ from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY
 from pgweir.wire.backend import parameter_status
 
+DISCARD_ALL: Final = b"DISCARD ALL"
 LEFTOVER: Final = Statement(b"", b"", None, {})  # stands for an unnamed statement that is nobody's
 
 
@@ -42,6 +44,9 @@ class Commons:
         self.analyser = Analyser(self._suspects)
         self.custom_settings: set[bytes] = set()
         self.session_mode = False
+        self.statement_mode = False
+        self.simple_queries = True
+        self.reset_query = b""  # for a session's connection
         self.strict = False
         self.max_pins = -1
         self.time_limits = TimeLimits(settings)
@@ -53,7 +58,10 @@ class Commons:
             self.analyser = Analyser(self._suspects)
         self.custom_settings = {name.encode().lower() for name in settings.custom_settings}
         self.session_mode = settings.pool_mode == "session"
-        self.ever_shared = self.ever_shared or not self.session_mode
+        self.statement_mode = settings.pool_mode == "statement"
+        self.simple_queries = settings.allow_simple_queries
+        self.reset_query = as_sql(settings.server_reset_query)
+        self.ever_shared = self.ever_shared or not self.session_mode or self.reset_query.upper() != DISCARD_ALL
         self.strict = settings.strict_state
         self.max_pins = settings.max_pins
         if (time_limits := TimeLimits(settings)).seconds != self.time_limits.seconds:
@@ -66,8 +74,9 @@ class Session:
         self.commons = commons
         self.tally = commons.tally
         self.meter = Meter(commons.tally)
-        # What is known of a session rests on these three, so a reload leaves them as they are.
+        # What is known of a session rests on these, so a reload leaves them as they are.
         self.session_mode = commons.session_mode
+        self.statement_mode = commons.statement_mode
         self.strict = commons.strict
         self.analyser = commons.analyser
         self.identity = object()  # for a connection to remember it by, without keeping it alive

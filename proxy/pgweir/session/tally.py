@@ -26,6 +26,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.transactions = Histogram()
+        self.loans = 0
         self.queries = 0
         self.query_seconds = 0.0
         self.received = 0

@@ -8,24 +8,32 @@ from pgweir.wire.errors import PgError, own_error
 
 
 class TimeLimit:
-    def __init__(self, name: str, seconds: float, code: str) -> None:
+    def __init__(self, name: str, seconds: float, code: str, in_pgbouncer: str) -> None:
         self.seconds = seconds or math.inf
         self._name = name
         self._code = code
+        self._in_pgbouncer = in_pgbouncer
 
     def error(self, running: bool) -> PgError:
         text = f"terminating connection due to {self._name} ({self.seconds:g} s)"
-        return own_error(self._code, text, errors.UNDECIDED if running else "")
+        return own_error(self._code, text, errors.UNDECIDED if running else "").or_for_pgbouncer(self._in_pgbouncer)
 
 
 class TimeLimits:
     def __init__(self, settings: PoolSettings) -> None:
-        self.idle = TimeLimit("client_idle_timeout", settings.client_idle_timeout, errors.IDLE_SESSION_TIMEOUT)
-        self.idle_in_transaction = TimeLimit(
-            "idle_transaction_timeout", settings.idle_transaction_timeout, errors.IDLE_TRANSACTION_TIMEOUT
+        self.idle = TimeLimit(
+            "client_idle_timeout", settings.client_idle_timeout, errors.IDLE_SESSION_TIMEOUT, "client_idle_timeout"
         )
-        self.transaction = TimeLimit("transaction_timeout", settings.transaction_timeout, errors.TRANSACTION_TIMEOUT)
-        self.query = TimeLimit("query_timeout", settings.query_timeout, errors.QUERY_CANCELED)
+        self.idle_in_transaction = TimeLimit(
+            "idle_transaction_timeout",
+            settings.idle_transaction_timeout,
+            errors.IDLE_TRANSACTION_TIMEOUT,
+            "idle transaction timeout",
+        )
+        self.transaction = TimeLimit(
+            "transaction_timeout", settings.transaction_timeout, errors.TRANSACTION_TIMEOUT, "transaction timeout"
+        )
+        self.query = TimeLimit("query_timeout", settings.query_timeout, errors.QUERY_CANCELED, "query timeout")
         limits = [self.idle, self.idle_in_transaction, self.transaction, self.query]
         self.seconds = [limit.seconds for limit in limits]
         self.any_set = min(self.seconds) < math.inf

@@ -5,13 +5,15 @@ from __future__ import annotations
 import logging
 from typing import Final
 
-from pgweir.wire.backend import ERROR_RESPONSE
+from pgweir.wire.backend import ERROR_RESPONSE, NOTICE_RESPONSE
 from pgweir.wire.framing import ProtocolError, message
 
 UNABLE_TO_CONNECT: Final = "08001"
 CONNECTION_FAILURE: Final = "08006"
 PROTOCOL_VIOLATION: Final = "08P01"
 FEATURE_NOT_SUPPORTED: Final = "0A000"
+INVALID_VALUE: Final = "22023"
+ACTIVE_TRANSACTION: Final = "25001"
 IDLE_TRANSACTION_TIMEOUT: Final = "25P03"
 TRANSACTION_TIMEOUT: Final = "25P04"
 NO_SUCH_STATEMENT: Final = "26000"
@@ -38,6 +40,13 @@ INTERNAL_ERROR: Final = "XX000"
 UNDECIDED: Final = (
     "An open transaction is rolled back. A statement or COMMIT in flight may or may not have taken effect."
 )
+MISCONFIGURED: Final = "bouncer config error"
+
+
+class Style:
+    """Whose words the whole process uses, for the errors that PgBouncer has too."""
+
+    pgbouncer = False
 
 
 class PgError(Exception):
@@ -48,6 +57,8 @@ class PgError(Exception):
         self.code = code
         self.text = text
         self.extra = extra  # further fields, such as detail and hint, as they are on the wire
+        self.ends_client = False  # though it could have gone on
+        self._for_pgbouncer: PgError | None = None
 
     @staticmethod
     def read(body: bytes) -> PgError:
@@ -57,11 +68,24 @@ class PgError(Exception):
 
     def anew(self) -> PgError:
         """Raise this and not a constant, which would keep every traceback that it has ever had."""
-        return PgError(self.code, self.text, self.extra)
+        error = PgError(self.code, self.text, self.extra)
+        error._for_pgbouncer = self._for_pgbouncer
+        return error
+
+    def or_for_pgbouncer(self, text: str | bytes, detailed: bool = False, code: str = PROTOCOL_VIOLATION) -> PgError:
+        """Give it PgBouncer's words too. `detailed`: its own go along as the detail."""
+        words = printable(text) if isinstance(text, str) else text
+        self._for_pgbouncer = PgError(code, words, b"D%b\0" % self.text if detailed else b"")
+        return self
 
     def response(self, severity: bytes = b"ERROR") -> bytes:
+        if Style.pgbouncer and self._for_pgbouncer is not None:
+            return self._for_pgbouncer.response(severity)
         code = self.code.encode("latin-1")
         return message(ERROR_RESPONSE, b"S%b\0V%b\0C%b\0M%b\0%b\0" % (severity, severity, code, self.text, self.extra))
+
+    def notice(self, severity: bytes = b"NOTICE") -> bytes:
+        return bytes([NOTICE_RESPONSE]) + self.response(severity)[1:]
 
     def fatal(self) -> bytes:
         return self.response(b"FATAL")

@@ -47,6 +47,7 @@ class Scanner:
     def __init__(self) -> None:
         self.stalled = False
         self.backlog: i64 = 0  # bytes held for a later scan
+        self._longest: i64 = MAX_LENGTH
         self._held: list[bytes] = []
         self._needed: i64 = 0  # the backlog at which another scan is worth it
         self._rest: i64 = 0  # bytes still to come of a message that is streaming
@@ -72,6 +73,10 @@ class Scanner:
     @property
     def mid_message(self) -> bool:
         return self._rest > 0 or self.backlog > 0
+
+    def limit_size(self, size: int) -> None:
+        """0 leaves PostgreSQL's own limit."""
+        self._longest = min(size - 1, MAX_LENGTH) if size else MAX_LENGTH
 
     def need(self, size: i64) -> i64:
         """For `handle`: wait until `size` bytes of this message are here."""
@@ -116,8 +121,9 @@ class Scanner:
         self._run = at if self._dropping else 0
         while size - at >= HEADER:
             length = i64(read_i32_be(data, at + 1))
-            if length < 4 or length > MAX_LENGTH:
-                raise ProtocolError("invalid message length")
+            if length < 4 or length > self._longest:
+                valid = 4 <= length <= MAX_LENGTH
+                raise ProtocolError("a message is larger than max_message_size" if valid else "invalid message length")
             end = at + 1 + length
             self._at = at
             verdict = self.handle(data[at], data, at, end)

@@ -13,9 +13,11 @@ from pgweir.config.document import ConfigError
 from pgweir.config.values import MAX_NAME
 from pgweir.pool.slot import Reason, Slot
 from pgweir.wire import errors
-from pgweir.wire.errors import PgError, own_error, printable
+from pgweir.wire.errors import PgError, Style, own_error, printable
 
-KILLED: Final = own_error(errors.ADMIN_SHUTDOWN, "terminating connection due to administrator command")
+KILLED: Final = own_error(
+    errors.ADMIN_SHUTDOWN, "terminating connection due to administrator command"
+).or_for_pgbouncer("admin forced disconnect")
 
 
 class Operator(Protocol):
@@ -60,7 +62,8 @@ class Actions:
         if database is not None and switches.all_paused:
             raise own_error(errors.WRONG_STATE, "every database is paused", "Run RESUME with no name.")
         if not (switches.all_paused or switches.paused if database is None else database in switches.paused):
-            raise own_error(errors.WRONG_STATE, f"{f'database {decoded(name)}' if name else 'pooler'} is not paused")
+            text = f"{f'database {decoded(name)}' if name else 'pooler'} is not paused"
+            raise own_error(errors.WRONG_STATE, text).or_for_pgbouncer(text if name else f"{text}/suspended")
         self._cluster.pause(database, False)
 
     async def disable(self, name: bytes) -> None:
@@ -87,7 +90,7 @@ class Actions:
     async def kill(self, name: bytes | None) -> None:
         database = self._database(name)
         self._cluster.pause(database, True)
-        services = set(self._cluster.in_use(database))
+        services = {*self._cluster.in_use(database)}
         dismiss([client for client in self._roster.everyone() if client.service in services], KILLED)
         await self.reconnect(name)
 
@@ -95,24 +98,37 @@ class Actions:
         wanted = int(number)
         found = [client for client in self._roster.everyone() if client.visit.line.number == wanted]
         if not found and not self._operator.dismiss_visitor(wanted, KILLED):
-            raise own_error(errors.NO_SUCH_OBJECT, f"client not found: {wanted}")
+            raise own_error(errors.NO_SUCH_OBJECT, f"client not found: {wanted}").or_for_pgbouncer("client not found")
         dismiss(found, KILLED)
 
     async def reload(self, _: None) -> None:
         try:
             warnings = await self._instance.reloader.reload()
         except ConfigError as error:
-            first, *more = (printable(str(mistake)) for mistake in error.mistakes)
-            detail = b"D" + b"\n".join(more) + b"\0" if more else b""
-            raise PgError(
-                errors.CONFIG_FILE_ERROR, b"pgweir: the reload has changed nothing: " + first, detail
+            words = "RELOAD failed, see logs for additional details"
+            refusal = _refusal(errors.CONFIG_FILE_ERROR, b"the reload has changed nothing", error)
+            raise refusal.or_for_pgbouncer(words, True, errors.CONFIG_FILE_ERROR) from None
+        for warning in warnings:
+            self._operator.warn(warning)
+
+    async def set(self, key: str, value: bytes) -> None:
+        try:
+            warnings = await self._instance.reloader.change(key, value.decode())
+        except UnicodeDecodeError:
+            raise own_error(errors.INVALID_VALUE, "the value is not UTF-8 text") from None
+        except ConfigError as error:
+            raise _refusal(errors.INVALID_VALUE, b"nothing was set", error).or_for_pgbouncer(
+                "SET failed", True
             ) from None
         for warning in warnings:
             self._operator.warn(warning)
 
-    async def shutdown(self, wait_for_clients: bytes | None) -> None:
+    async def shutdown(self, how: bytes | None) -> None:
         shutdown = self._instance.shutdown
-        asyncio.get_running_loop().call_soon(shutdown.drain if wait_for_clients else shutdown.stop)  # after the reply
+        ways = {b"": shutdown.stop, b"WAIT_FOR_CLIENTS": shutdown.drain, b"WAIT_FOR_SERVERS": shutdown.wait_for_servers}
+        asyncio.get_running_loop().call_soon(ways[(how or b"").upper()])  # after the reply
+        if how is None and Style.pgbouncer:  # its scripts take the end of the connection for the end of the process
+            await self._operator.until(lambda: False)
 
     def _database(self, name: bytes | None) -> bytes | None:
         return None if name is None else self._named(name)
@@ -124,8 +140,14 @@ class Actions:
             return name
         realm = cluster.realm_of(name)
         if realm is None or not name or (name == b"*" and not realm.target):
-            raise own_error(errors.NO_SUCH_DATABASE, f"no such database: {decoded(name)}")
+            text = f"no such database: {decoded(name)}"
+            raise own_error(errors.NO_SUCH_DATABASE, text).or_for_pgbouncer(text)
         return realm.pool_name(name)
+
+
+def _refusal(code: str, outcome: bytes, error: ConfigError) -> PgError:
+    first, *more = (printable(str(mistake)) for mistake in error.mistakes)
+    return PgError(code, b"pgweir: %b: %b" % (outcome, first), b"D" + b"\n".join(more) + b"\0" if more else b"")
 
 
 def _stays(service: Service, slot: Slot) -> bool:

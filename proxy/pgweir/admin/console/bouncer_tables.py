@@ -5,23 +5,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Final
 
+from pgweir.access.realm import Realm
 from pgweir.admin import census
+from pgweir.admin.console.socket_tables import SOCKET_TABLES, in_two
 from pgweir.admin.console.table import Row, Scene, Table
-from pgweir.admin.instance import VERSION
-from pgweir.admin.reload import NEED_A_RESTART
+from pgweir.admin.instance import AS_PGBOUNCER, VERSION
 from pgweir.admin.statistics import COUNTS, Period
-from pgweir.client.visit import Visit
-from pgweir.config.load import TOP_LEVEL
-from pgweir.config.model import Database, PoolSettings, Section
-from pgweir.config.values import as_name, as_text
-from pgweir.net.line import Line
+from pgweir.config.model import Database
+from pgweir.config.values import as_name
 from pgweir.pool.slot import State
 from pgweir.server.connection import ServerConnection
 
-SOCKET_COLUMNS: Final = """type user database replication state addr port:int4 local_addr local_port:int4 connect_time
-    request_time wait:int4 wait_us:int4 close_needed:int4 ptr link remote_pid:int4 tls application_name
-    prepared_statements:int4 id:int8"""
-SERVER_STATES: Final = {State.IDLE: "idle", State.PINGING: "tested", State.LENT: "active", State.CLOSING: "used"}
 TOTALS: Final = """server_assignment_count xact_count query_count client_bytes server_bytes xact_time query_time
     wait_time ps_client_parse_count ps_server_parse_count ps_bind_count""".split()
 
@@ -34,65 +28,10 @@ def _pools(scene: Scene) -> Iterator[Row]:
         yield (
             *(service.name, service.user, service.clients - waiting, waiting, sum(cancels), 0),
             *(states[State.LENT], sum(cancels), len(cancels), states[State.IDLE], states[State.CLOSING]),
-            *(states[State.PINGING], states[State.OPENING], *_split(census.longest_wait(service, time.monotonic()))),
-            *(service.realm.settings.pool_mode, None),
+            *(states[State.PINGING], states[State.OPENING], *in_two(census.longest_wait(service, time.monotonic()))),
+            *(service.settings.pool_mode, _balancing(service.settings)),
         )
     yield scene.name, scene.name, len(scene.visitors), *[0] * 12, "statement", None
-
-
-def _clients(scene: Scene) -> Iterator[Row]:
-    for client in scene.instance.reception.roster.everyone():
-        visit, session, server = client.visit, client.session, client.server
-        state = "waiting" if client.waiting else "idle" if server is None else "active"
-        yield (
-            *("C", visit.user, visit.database, "none", state, *_place(visit.line)),
-            _moment(max(session.meter.asked_at, client.since, visit.line.opened_at)),
-            *_split(time.monotonic() - client.since if client.waiting else 0),
-            *(0, _pointer(visit.line), _pointer(None if server is None else server.login.stream.line), 0),
-            *(visit.line.encryption(), session.application, len(session.statements.by_name), visit.line.number),
-        )
-    yield from map(_visitor, scene.visitors)
-
-
-def _visitor(visit: Visit) -> Row:
-    line = visit.line
-    return (
-        *("C", visit.user, visit.database, "none", "idle", *_place(line), _moment(line.opened_at)),
-        *(0, 0, 0, _pointer(line), "", 0, line.encryption(), "", 0, line.number),
-    )
-
-
-def _servers(scene: Scene) -> Iterator[Row]:
-    for service in scene.instance.cluster.with_connections():
-        for slot in service.slots:
-            server, client = slot.connection, census.holder_of(slot)
-            if isinstance(server, ServerConnection) and slot.state in SERVER_STATES:
-                line = server.login.stream.line
-                yield (
-                    *("S", service.user, service.name, "none", SERVER_STATES[slot.state], *_place(line)),
-                    _moment(max(slot.since, line.opened_at, client.session.meter.asked_at if client else 0)),
-                    *(0, 0, slot.retired, _pointer(line), _pointer(client.visit.line if client else None)),
-                    *(census.backend_pid(server), line.encryption()),
-                    *(server.backend.reported.get(b"application_name", b""), server.backend.statements.size),
-                    line.number,
-                )
-
-
-def _place(line: Line) -> Row:
-    far, near = line.ends()
-    return *far, *near, _moment(line.opened_at)
-
-
-def _pointer(line: Line | None) -> str:
-    return "" if line is None else hex(line.number)
-
-
-def _moment(monotonic: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(time.time() - time.monotonic() + monotonic))
-
-
-def _split(seconds: float) -> tuple[int, int]:
-    return divmod(round(seconds * 1e6), 1_000_000)
 
 
 def _databases(scene: Scene) -> Iterator[Row]:
@@ -102,22 +41,31 @@ def _databases(scene: Scene) -> Iterator[Row]:
         realms.setdefault(service.key[0], service.realm)
         connections[service.key[0]] += len(service.slots)
     for name, realm in sorted(realms.items()):
-        settings, budget = realm.settings, cluster.budgets.get(realm.server)
+        settings, address = realm.settings, realm.settings.url.address
         yield (
-            *(name, settings.url.address.host, settings.url.address.port, realm.target or name),
+            *(name, ",".join([address.host, *settings.more_hosts]), address.port, realm.target or name),
             realm.url_user if settings.server_user == "url" else None,
-            *(settings.pool_size, 0, settings.max_overflow, max(settings.pool_recycle, 0), settings.pool_mode, None),
-            *(_most_connections(settings, budget.limit if budget else 0), connections[name]),
+            *(settings.pool_size, settings.min_pool_size, settings.max_overflow, max(settings.pool_recycle, 0)),
+            *(settings.pool_mode, _balancing(settings), _most_connections(scene, realm), connections[name]),
             *(settings.max_database_clients, scene.instance.reception.capacity.of_database[name]),
             *(switches.is_paused(name), name in switches.disabled),
         )
-    yield scene.name, None, 0, scene.name, None, 0, 0, 0, 0, "statement", None, 0, 0, 0, len(scene.visitors), 0, 0
+    own = (cluster.config.defaults.max_database_clients, len(scene.visitors))
+    yield scene.name, None, 0, scene.name, None, 0, 0, 0, 0, "statement", None, 0, 0, *own, 0, 0
 
 
-def _most_connections(settings: Database, cap: int) -> int:
-    """Each user has a pool, so in general only the server's cap bounds a database."""
+def _balancing(settings: Database) -> str | None:
+    return settings.load_balance_hosts if settings.more_hosts else None
+
+
+def _most_connections(scene: Scene, realm: Realm) -> int:
+    """0 if nothing caps them."""
+    settings, cluster = realm.settings, scene.instance.cluster
+    if not cluster.config.max_server_connections or realm.server not in cluster.budgets:
+        return settings.max_database_connections
     one_pool = settings.server_user == "url" and settings.pool_size and settings.max_overflow >= 0
-    return min(cap, settings.pool_size + settings.max_overflow) if one_pool else cap
+    own = settings.pool_size + settings.max_overflow if one_pool else 0
+    return min(filter(None, [cluster.budgets[realm.server].limit, settings.max_database_connections, own]))
 
 
 def _users(scene: Scene) -> Iterator[Row]:
@@ -125,8 +73,13 @@ def _users(scene: Scene) -> Iterator[Row]:
     connections = Counter[bytes]()
     for service in cluster.in_use():
         connections[service.driver.account.user] += len(service.slots)
-    for name in _user_names(scene):
-        yield name, "", "", None, 0, connections[name], capacity.most_for(name), capacity.of_user[name]
+    for name in sorted(_user_names(scene)):
+        user = cluster.config.user_named(name)
+        sizes = ["" if size is None else f"{size:9}" for size in (user.pool_size, user.max_overflow)]  # as it pads them
+        yield (
+            *(name, *sizes, user.pool_mode, cluster.config.limit_of(name, "max_user_connections"), connections[name]),
+            *(capacity.most_for(name), capacity.of_user[name]),
+        )
 
 
 def _user_names(scene: Scene) -> list[bytes]:
@@ -155,12 +108,8 @@ def _lists(scene: Scene) -> Iterator[Row]:
 
 
 def _config(scene: Scene) -> Iterator[Row]:
-    config = scene.instance.cluster.config
-    sections: dict[str, Section] = dict.fromkeys(TOP_LEVEL, config)
-    sections |= dict.fromkeys(PoolSettings.model_fields, config.defaults)
-    for key, section in sorted(sections.items()):
-        default = as_text(type(section).model_fields[key].default)
-        yield key, section.shown(key), default, "no" if key in NEED_A_RESTART else "yes"
+    for key, value, default, changeable in scene.instance.reloader.settings():
+        yield key, value, default, "yes" if changeable else "no"
 
 
 def _state(scene: Scene) -> list[Row]:
@@ -169,8 +118,7 @@ def _state(scene: Scene) -> list[Row]:
 
 
 def _version(scene: Scene) -> list[Row]:
-    """Exporters choose their columns by the first number here."""
-    return [[f"PgBouncer 1.25.0 console of {VERSION}" if scene.name == b"pgbouncer" else VERSION]]
+    return [[AS_PGBOUNCER if scene.name == b"pgbouncer" else VERSION]]
 
 
 def _stats_table(totals: list[str], averages: list[str]) -> Table:
@@ -185,11 +133,7 @@ def _stats_table(totals: list[str], averages: list[str]) -> Table:
 
 
 async def _totals(scene: Scene) -> Iterator[Row]:
-    whole = Period()
-    for period in (await scene.instance.statistics.by_database()).values():
-        whole.totals.update(period.totals)
-        whole.recent.update(period.recent)
-        whole.seconds = period.seconds
+    whole = await scene.instance.statistics.whole()
     names = [f"{kind}_{name}" for kind in ("total", "avg") for name in TOTALS]
     return zip(names, whole.total_row() + whole.average_row(), strict=True)
 
@@ -202,8 +146,7 @@ BOUNCER_TABLES: Final = {
         sv_login:int4 maxwait:int4 maxwait_us:int4 pool_mode load_balance_hosts""",
         _pools,
     ),
-    "CLIENTS": Table(SOCKET_COLUMNS, _clients),
-    "SERVERS": Table(SOCKET_COLUMNS, _servers),
+    **SOCKET_TABLES,
     "DATABASES": Table(
         """name host port:int4 database force_user pool_size:int4 min_pool_size:int4 reserve_pool_size:int4
         server_lifetime:int4 pool_mode load_balance_hosts max_connections:int4 current_connections:int4
@@ -225,4 +168,13 @@ BOUNCER_TABLES: Final = {
     "CONFIG": Table("key value default changeable", _config),
     "STATE": Table("key value", _state),
     "VERSION": Table("version", _version),
+    # pgweir has none of these things, but scripts ask.
+    "PEERS": Table("peer_id:int4 host port:int4 pool_size:int4", lambda _: []),
+    "PEER_POOLS": Table(
+        "peer_id:int4 cl_active_cancel_req:int4 cl_waiting_cancel_req:int4 sv_active_cancel:int4 sv_login:int4",
+        lambda _: [],
+    ),
+    "MEM": Table("name size:int4 used:int4 free:int4 memtotal:int4", lambda _: []),
+    "DNS_HOSTS": Table("hostname ttl:int8 addrs", lambda _: []),
+    "DNS_ZONES": Table("zonename serial:int8 count:int4", lambda _: []),
 }

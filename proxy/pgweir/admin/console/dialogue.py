@@ -17,11 +17,12 @@ from pgweir.admin.logs import audit
 from pgweir.admin.pace import Pace
 from pgweir.admin.terminal import decoded
 from pgweir.client.visit import Visit
+from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
 from pgweir.wire import backend as be
 from pgweir.wire import errors
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import PgError, as_pg_error, own_error, printable
+from pgweir.wire.errors import PgError, as_pg_error, own_error
 from pgweir.wire.framing import ProtocolError, message
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ CANCELED: Final = own_error(errors.QUERY_CANCELED, "canceling the wait due to us
 class Host(Protocol):
     instance: Instance
 
-    def check(self, user: bytes, changes_something: bool) -> None: ...
+    def check(self, user: bytes, peer: Peer, changes_something: bool) -> None: ...
 
     def scene(self, name: bytes) -> Scene: ...
 
@@ -54,10 +55,11 @@ class Portal:
 
 
 class Dialogue:
-    def __init__(self, stream: Stream, visit: Visit, host: Host) -> None:
+    def __init__(self, stream: Stream, visit: Visit, peer: Peer, host: Host) -> None:
         self.visit = visit
         self.cancelled = False
         self._stream = stream
+        self._peer = peer
         self._host = host
         self._pace = Pace()
         self._out: list[bytes] = []
@@ -86,7 +88,7 @@ class Dialogue:
     # For actions
 
     def warn(self, text: str) -> None:
-        self._notice(b"WARNING", PgError("01000", printable("pgweir: " + text)))
+        self._out.append(own_error("01000", text).notice(b"WARNING"))
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -189,7 +191,7 @@ class Dialogue:
 
     async def _carry_out(self, command: Command) -> Iterator[Row]:
         verb, argument = command.verb, command.argument
-        self._host.check(self.visit.user, verb in ACTIONS)
+        self._host.check(self.visit.user, self._peer, verb in ACTIONS or command.value is not None)
         if command.table is not None:
             rows = command.table.rows(self._host.scene(self.visit.database))
             return iter(await rows if inspect.isawaitable(rows) else rows)
@@ -198,8 +200,12 @@ class Dialogue:
                 "console user %s runs %s", decoded(self.visit.user), f"{verb} {decoded(argument or b'')}".strip()
             )
             await getattr(Actions(self._host.instance, self), verb.lower())(argument)
+        elif command.value is not None:
+            key = decoded(argument or b"")
+            await Actions(self._host.instance, self).set(key, command.value)
+            audit.info("console user %s has set %s to %s", decoded(self.visit.user), key, decoded(command.value))
         elif verb == "SHOW":
-            self._notice(b"NOTICE", PgError("00000", b"Console usage", b"D\n%b\0" % HELP.encode()))
+            self._out.append(PgError("00000", b"Console usage", b"D\n%b\0" % HELP.encode()).notice())
         elif verb == "DEALLOCATE ALL":
             self._statements.clear()
         elif verb == "DEALLOCATE":
@@ -217,9 +223,6 @@ class Dialogue:
         with contextlib.suppress(KeyError):
             return self._portals[name]
         raise own_error(errors.NO_SUCH_PORTAL, f'portal "{decoded(name)}" does not exist')
-
-    def _notice(self, severity: bytes, notice: PgError) -> None:
-        self._out.append(bytes([be.NOTICE_RESPONSE]) + notice.response(severity)[1:])
 
     def _send(self, kind: int, body: bytes = b"") -> None:
         self._out.append(message(kind, body))

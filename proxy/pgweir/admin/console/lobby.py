@@ -6,9 +6,11 @@ from pgweir.admin.console.dialogue import Dialogue
 from pgweir.admin.console.table import Scene
 from pgweir.admin.instance import Instance
 from pgweir.client.arrival import Arrival
+from pgweir.client.policy import is_owner
 from pgweir.client.roster import cancel_key
 from pgweir.client.visit import Visit
 from pgweir.config.values import as_name
+from pgweir.net.peer import Peer
 from pgweir.wire import backend as be
 from pgweir.wire.errors import INVALID_AUTHORIZATION, NO_PRIVILEGE, TOO_MANY_CONNECTIONS, PgError, own_error
 from pgweir.wire.startup import StartupMessage
@@ -25,8 +27,10 @@ REPORTED: Final = {
 }
 NOT_LISTED: Final = own_error(
     INVALID_AUTHORIZATION, "this user is not allowed in the console", "Add the name to admin_users or stats_users."
+).or_for_pgbouncer("not allowed")
+NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user to admin_users.").or_for_pgbouncer(
+    "admin access needed"
 )
-NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user to admin_users.")
 
 
 class Lobby:
@@ -35,30 +39,40 @@ class Lobby:
         self._dialogues: dict[bytes, Dialogue] = {}  # by cancel key
 
     async def attend(self, arrival: Arrival, request: StartupMessage) -> None:
-        self.check(request.user, False)
-        if sum(each.visit.user == request.user for each in self._dialogues.values()) >= MAX_PER_USER:
+        user, peer, capacity = request.user, arrival.peer, self.instance.reception.capacity
+        self.check(user, peer, False)
+        if sum(each.visit.user == user for each in self._dialogues.values()) >= MAX_PER_USER:
             raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
+        if not self._is_admin(user, peer):
+            capacity.check_own_limits(
+                user, request.database, self.instance.cluster.config.defaults.max_database_clients
+            )
         key, stream = cancel_key(self._dialogues), arrival.stream
-        self._dialogues[key] = Dialogue(stream, Visit(request.user, request.database, stream.line), self)
+        self._dialogues[key] = Dialogue(stream, Visit(user, request.database, stream.line), peer, self)
+        capacity.count(user, request.database, 1)
         stream.link.write(arrival.accepted + be.greeting(REPORTED, key))
         try:
             await self._dialogues[key].run()
         finally:
             del self._dialogues[key]
+            capacity.count(user, request.database, -1)
 
     def cancel(self, key: bytes) -> None:
         if key in self._dialogues:
             self._dialogues[key].cancelled = True
 
-    def check(self, user: bytes, changes_something: bool) -> None:
+    def check(self, user: bytes, peer: Peer, changes_something: bool) -> None:
         """At each command, since a reload can take a right away."""
         config = self.instance.cluster.config
-        if user in map(as_name, config.admin_users):
+        if self._is_admin(user, peer):
             return
-        if user not in map(as_name, config.stats_users):
+        if user not in map(as_name, config.stats_users) and config.auth_type != "any":
             raise NOT_LISTED.anew()
         if changes_something:
             raise NOT_ADMIN.anew()
+
+    def _is_admin(self, user: bytes, peer: Peer) -> bool:
+        return is_owner(user, peer) or user in map(as_name, self.instance.cluster.config.admin_users)
 
     def scene(self, name: bytes) -> Scene:
         return Scene(self.instance, name, [each.visit for each in self._dialogues.values()])

@@ -18,7 +18,7 @@ def _load(scene: Scene) -> Iterator[Row]:
     instance = scene.instance
     for service in instance.cluster.in_use():
         census.book_holds(service)
-        pool, settings, tally, now = service.pool, service.realm.settings, service.commons.tally, time.monotonic()
+        pool, settings, tally, now = service.pool, service.settings, service.commons.tally, time.monotonic()
         states = {
             "draining": instance.shutdown.begun,
             "paused": pool.paused,
@@ -27,12 +27,18 @@ def _load(scene: Scene) -> Iterator[Row]:
         }
         yield (
             *(service.name, service.user, next((state for state, holds in states.items() if holds), "ok")),
-            *(settings.pool_size, settings.max_overflow, service.driver.budget.limit),
+            *(settings.pool_size, settings.max_overflow, service.driver.allowance.server.limit),
             *(service.clients, pool.waiters.length),
             *(sum(slot.state is State.LENT for slot in pool.slots), len(pool.idle)),
             sum(client.session.pin is not None for _, client in census.holders(service)),
             *(census.longest_wait(service, now), now - service.made_at, tally.transactions.count),
-            *(tally.query_seconds, tally.held_seconds, pool.loans, pool.waits.count, pool.waits.count_above(SLOW_WAIT)),
+            *(
+                tally.query_seconds,
+                tally.held_seconds,
+                tally.loans,
+                pool.waits.count,
+                pool.waits.count_above(SLOW_WAIT),
+            ),
             *(pool.waits.seconds, pool.timeouts, pool.most_lent, max(pool.most_wanted, pool.most_lent)),
         )
 

@@ -1,0 +1,94 @@
+"""The process itself: its user, its pid file, and leaving the terminal."""
+
+import codecs
+import contextlib
+import importlib
+import os
+import pwd
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Final
+
+from pgweir.sql.encodings import CODECS
+
+# The new user may be unable to read where Python is installed.
+LOADED_LATE: Final = ("cryptography.x509", "cryptography.hazmat.primitives.serialization")
+
+
+class StartError(Exception):
+    pass
+
+
+def become(name: str) -> None:
+    for module in LOADED_LATE:
+        importlib.import_module(module)
+    for codec in ("idna", "unicode_escape", "utf-8-sig", *CODECS.values()):
+        codecs.lookup(codec)
+    try:
+        user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
+        if os.getuid() != user.pw_uid:
+            os.initgroups(user.pw_name, user.pw_gid)
+            os.setgid(user.pw_gid)
+            os.setuid(user.pw_uid)
+    except (KeyError, OverflowError):
+        raise StartError(f"cannot run as {name}: this system has no such user") from None
+    except OSError as error:
+        raise StartError(f"cannot run as {name}: {error.strerror}. Start it as root, or as that user") from None
+
+
+@contextlib.contextmanager
+def pid_file(path: Path | None) -> Iterator[None]:
+    if path is None:
+        yield
+        return
+    own = f"{os.getpid()}\n"
+    try:
+        _refuse_if_running(path)
+        path.unlink(missing_ok=True)
+        with path.open("x") as file:  # which follows no link
+            file.write(own)
+    except OSError as error:
+        raise StartError(f"cannot write the pid file {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if path.read_text() == own:
+                path.unlink()
+
+
+def _refuse_if_running(path: Path) -> None:
+    if not path.exists():
+        return
+    text = path.read_bytes().strip() if path.is_file() else b"?"
+    if text and not (text.isdigit() and len(text) < 10):
+        raise StartError(f"{path} is there, and is not a pid file. Remove it, or name another")
+    if text and int(text) not in (0, os.getpid()):  # in a container, each run can have the same id
+        try:
+            os.kill(int(text), 0)
+        except ProcessLookupError:
+            return
+        except PermissionError:
+            pass
+        raise StartError(f"the pid file {path} names process {int(text)}, which is running. Stop it first")
+
+
+def go_to_background() -> Callable[[], None]:
+    """Returns in a child. The parent exits once the child has called the result, or has failed."""
+    reading, writing = os.pipe()
+    if os.fork():
+        os.close(writing)
+        os._exit(0 if os.read(reading, 1) else 1)
+    os.close(reading)
+    os.setsid()
+
+    def started() -> None:
+        with open(os.devnull, "r+b") as nothing:
+            for stream in (sys.stdin, sys.stdout, sys.stderr):
+                if stream is not None:
+                    os.dup2(nothing.fileno(), stream.fileno())
+        os.write(writing, b"!")
+        os.close(writing)
+
+    return started

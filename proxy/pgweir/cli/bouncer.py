@@ -1,0 +1,46 @@
+"""The pgweir-bouncer command, which has PgBouncer's command line and signals."""
+
+import os
+
+import click
+
+from pgweir import app
+from pgweir.access.files import Files
+from pgweir.admin.instance import AS_PGBOUNCER
+from pgweir.admin.logs import keep_off_stderr
+from pgweir.cli.failure import fail, run_command
+from pgweir.config.source import Source
+
+
+@click.command("pgweir-bouncer", context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("-d", "--daemon", is_flag=True, help="Go to the background once it listens. Needs pidfile.")
+@click.option("-q", "--quiet", is_flag=True, help="Do not log to standard error.")
+@click.option("-v", "--verbose", count=True, help="Log debug lines too.")
+@click.option("-u", "--user", metavar="USER", help="Become this user once the files have been read.")
+@click.option("-R", "--reboot", is_flag=True, hidden=True)
+@click.version_option(AS_PGBOUNCER, "-V", "--version", message="%(version)s")
+@click.argument("file")
+def bouncer(daemon: bool, quiet: bool, verbose: int, user: str | None, reboot: bool, file: str) -> None:
+    """Run pgweir in PgBouncer's place, on the pgbouncer.ini in FILE.
+
+    HUP reloads, USR1 pauses and USR2 resumes. TERM stops once the clients have left, INT once the server connections
+    have been given back, and QUIT or a second signal at once.
+    """
+    if reboot:
+        fail("pgweir: -R (online restart) is not supported. Start a second process with so_reuseport, then stop this")
+    flags = {"config": file, "run_as": user, "log_level": "debug" if verbose else None}
+    source = Source.open(flags, os.environ, always_ini=True)
+    files = Files(source.config)
+    if daemon and source.config.pid_file is None:
+        fail("pgweir: -d needs a pid file. Set pidfile")
+    if quiet:
+        keep_off_stderr()
+    app.run(source, files, background=daemon, patient_interrupt=True)
+
+
+def main() -> None:
+    run_command(bouncer)
+
+
+if __name__ == "__main__":
+    main()

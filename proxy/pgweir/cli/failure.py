@@ -1,0 +1,33 @@
+"""How a command ends when it cannot do its job."""
+
+import io
+import sys
+from typing import NoReturn
+
+import click
+
+from pgweir.admin.process import StartError
+from pgweir.admin.terminal import harmless
+from pgweir.config.document import ConfigError
+from pgweir.config.url import redact
+
+
+def run_command(command: click.Command) -> None:
+    try:
+        command(standalone_mode=False)
+    except ConfigError as error:
+        fail(*map(str, error.mistakes))
+    except StartError as error:
+        fail(f"pgweir: {error}")
+    except click.ClickException as error:
+        shown = io.StringIO()
+        error.show(shown)
+        click.echo(redact(shown.getvalue()), err=True, nl=False)  # it may quote a misplaced URL
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+
+
+def fail(*lines: str) -> NoReturn:
+    click.echo("\n".join(map(harmless, lines)), err=True)
+    sys.exit(1)

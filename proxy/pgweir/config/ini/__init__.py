@@ -1,0 +1,1 @@
+"""PgBouncer's configuration file, translated into the settings model."""

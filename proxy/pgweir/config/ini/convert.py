@@ -1,0 +1,95 @@
+"""Writing an ini file's settings as YAML."""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Final
+
+import yaml
+
+from pgweir.config.document import Document, KeyPath
+from pgweir.config.ini.translate import ALWAYS
+from pgweir.config.model import Config, PoolSettings, Section
+from pgweir.config.url import read_url
+
+ADVICE: Final = {
+    ("pool_mode", "session"): "transaction keeps settings, prepared statements, LISTEN and locks here too",
+    ("strict_state", "True"): "needed only if functions or triggers change the session; it costs two round trips",
+    ("server_reset_query", ""): "used only in session mode",
+    ("max_server_connections", "0"): "as PgBouncer; auto would keep within the server's max_connections",
+    ("error_style", "pgbouncer"): "remove it once no script looks for PgBouncer's words",
+}
+_PASSWORD: Final = re.compile(r"(://[^:@/]*:)[^@/]*@")
+
+
+def as_yaml(document: Document, config: Config, path: Path) -> str:
+    """`config` is what `document` gives. Settings that pgweir has by default are left out."""
+    lines = [_comment(f"Converted from {path.name}.")]
+    lines += [_comment(f"No longer needed: {remark.key} {remark.problem}.") for remark in document.remarks]
+    lines += ["", *_section(document, (), config, Config(databases={}))]
+    lines += ["", "defaults:", *_section(document, ("defaults",), config.defaults, PoolSettings())]
+    variables: set[str] = set()
+    for group, sections in (("databases", config.databases), ("users", config.users)):
+        if sections or group == "databases":
+            lines += ["", f"{group}:" if sections else f"{group}: {{}}"]
+        for name, section in sections.items():
+            own = list(_section(document, (group, name), section, None, variables))
+            lines += [f"  {_scalar(_literal(name))}:{'' if own else ' {}'}", *own]
+    return "\n".join(lines) + "\n"
+
+
+def _section(
+    document: Document, path: KeyPath, section: Section, usual: Section | None, variables: set[str] | None = None
+) -> Iterator[str]:
+    written: Any = document.data
+    for key in path:
+        written = written[key]
+    for key in [key for key in type(section).model_fields if key in written and not isinstance(written[key], dict)]:
+        value, comment = getattr(section, key), document.spellings.get((*path, key), "").rpartition(": ")[2]
+        if usual is not None and value == getattr(usual, key):
+            continue
+        comment = "as PgBouncer" if key in ALWAYS else "" if comment in (key, *path) else f"was {comment}"
+        comment = ADVICE.get((key, "" if value is None else str(value)), comment)
+        text = _value(written[key] if key == "url" else value)
+        if key == "url" and read_url(written[key]).password and variables is not None:
+            variable = _variable(str(path[-1]), variables)
+            text = _scalar(_PASSWORD.sub(rf"\1${{{variable}}}@", written[key]))
+            comment = f"export {variable} with the password on {document.origins[*path, key]}"
+        yield f"{'  ' * len(path)}{key}: {text}" + (comment and f"  {_comment(comment)}")
+
+
+def _variable(name: str, taken: set[str]) -> str:
+    """Not beginning with PGWEIR_, which would make it a setting."""
+    variable = "_".join(["PASSWORD", *re.findall("[A-Z0-9]+", name.upper())])
+    while variable in taken:
+        variable += "_"
+    taken.add(variable)
+    return variable
+
+
+def _value(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_scalar(_literal(str(each)), True) for each in value)}]"
+    if isinstance(value, bool | int):
+        return str(value).lower()
+    if isinstance(value, float):
+        return format(Decimal(repr(value)).normalize(), "f")
+    return _scalar(_literal("" if value is None else str(value)))
+
+
+def _literal(text: str) -> str:
+    return text.replace("${", "$${")
+
+
+def _scalar(text: str, in_list: bool = False) -> str:
+    if (
+        re.fullmatch(r"[A-Za-z/][\w./-]*" if in_list else r"[A-Za-z/][!-~]*(?<!:)", text, re.ASCII)
+        and yaml.safe_load(text) == text
+    ):
+        return text
+    return yaml.safe_dump(text, default_style='"', width=1 << 30, allow_unicode=text.isprintable()).strip()
+
+
+def _comment(text: str) -> str:
+    return "# " + "".join(each if each.isprintable() else "?" for each in text)

@@ -1,0 +1,180 @@
+"""Every key of PgBouncer 1.25's [pgbouncer] section, and what becomes of it. docs/pgbouncer.md is made from this."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Final
+
+AUTH_QUERY: Final = (
+    "SELECT rolname, CASE WHEN rolvaliduntil < now() THEN NULL ELSE rolpassword END "
+    "FROM pg_authid WHERE rolname=$1 AND rolcanlogin"
+)
+
+
+class Fate(Enum):
+    WORKS = "works"
+    NO_EFFECT = "no effect"
+    REFUSED = "refused"  # with any value but its default
+
+
+@dataclass(frozen=True)
+class Key:
+    default: str
+    fate: Fate
+    setting: str = ""  # the model's name for it, where the value carries over as it is
+    note: str = ""
+
+
+def _same(default: str, setting: str, note: str = "") -> Key:
+    return Key(default, Fate.WORKS, setting, note)
+
+
+def _works(default: str, note: str) -> Key:
+    return Key(default, Fate.WORKS, "", note)
+
+
+def _idle(default: str, reason: str) -> Key:
+    return Key(default, Fate.NO_EFFECT, "", reason)
+
+
+def _refused(default: str, reason: str) -> Key:
+    return Key(default, Fate.REFUSED, "", reason)
+
+
+_NO_CACHE: Final = "a host's name is looked up at every connect"
+_WINDOWS: Final = "it is for Windows"
+_NO_TLS13: Final = "Python cannot choose among the ciphers of TLS 1.3"
+
+KEYS: Final = {
+    "admin_users": _same("", "admin_users"),
+    "application_name_add_host": _same("0", "application_name_add_host"),
+    "auth_dbname": _works("", "`auth_entry`"),
+    "auth_file": _same("", "auth_file"),
+    "auth_hba_file": _works("", "`auth_hba_file`, if `auth_type` is `hba`"),
+    "auth_ident_file": _works("", "`auth_ident_file`, likewise"),
+    "auth_ldap_options": _refused("", "LDAP is not supported; PostgreSQL can judge passwords that are passed through"),
+    "auth_query": _works(AUTH_QUERY, "`auth_query`, where there is an `auth_user`"),
+    "auth_type": _works("md5", "`auth_type`; `pam` and `ldap` are refused"),
+    "auth_user": _works("", "`auth_user`"),
+    "autodb_idle_timeout": _same("3600", "unused_pool_timeout"),
+    "cancel_wait_timeout": _idle("10", "a cancel never waits for a pool, and has 10 s to reach the server"),
+    "client_idle_timeout": _same("0", "client_idle_timeout"),
+    "client_login_timeout": _same("60", "login_timeout"),
+    "client_tls13_ciphers": _refused("", _NO_TLS13),
+    "client_tls_ca_file": _works("", "`client_tls_ca_file`"),
+    "client_tls_cert_file": _works("", "`client_tls_cert_file`"),
+    "client_tls_ciphers": _works("default", "`client_tls_ciphers`"),
+    "client_tls_dheparams": _works("auto", "DHE is never offered, which every value allows"),
+    "client_tls_ecdhcurve": _works("auto", "`client_tls_curve`; `none` is refused"),
+    "client_tls_key_file": _works("", "`client_tls_key_file`"),
+    "client_tls_protocols": _works("secure", "`client_tls_min_version`, `client_tls_max_version`; never below 1.2"),
+    "client_tls_sslmode": _works("disable", "`client_tls`, `client_tls_needs_certificate`"),
+    "conffile": _refused("", "the file is named on the command line"),
+    "default_pool_size": _same("20", "pool_size"),
+    "disable_pqexec": _works("0", "`allow_simple_queries`"),
+    "dns_max_ttl": _idle("15", _NO_CACHE),
+    "dns_nxdomain_ttl": _idle("15", _NO_CACHE),
+    "dns_zone_check_period": _idle("0", _NO_CACHE),
+    "idle_transaction_timeout": _same("0", "idle_transaction_timeout"),
+    "ignore_startup_parameters": _idle("", "every start-up parameter follows its client"),
+    "job_name": _idle("pgbouncer", _WINDOWS),
+    "listen_addr": _works("", "`listen`"),
+    "listen_backlog": _same("128", "listen_backlog"),
+    "listen_port": _works("6432", "`listen`"),
+    "log_connections": _same("1", "log_connections"),
+    "log_disconnections": _same("1", "log_disconnections"),
+    "log_pooler_errors": _idle("1", "errors are always logged, with repeats held back"),
+    "log_stats": _same("1", "log_stats"),
+    "logfile": _same("", "log_file"),
+    "max_client_conn": _same("100", "max_client_connections"),
+    "max_db_client_connections": _same("0", "max_database_clients"),
+    "max_db_connections": _same("0", "max_database_connections"),
+    "max_packet_size": _works("2147483647", "`max_message_size`"),
+    "max_prepared_statements": _works("200", "`max_prepared_statements`; statements always work, so 0 means 200"),
+    "max_user_client_connections": _same("0", "max_user_clients"),
+    "max_user_connections": _same("0", "max_user_connections"),
+    "min_pool_size": _same("0", "min_pool_size"),
+    "peer_id": _refused("0", "peers are not supported"),
+    "pidfile": _same("", "pid_file"),
+    "pkt_buf": _idle("4096", "messages stream through, whatever their size"),
+    "pool_mode": _same("session", "pool_mode"),
+    "query_timeout": _same("0", "query_timeout"),
+    "query_wait_notify": _same("5", "wait_notice_after"),
+    "query_wait_timeout": _works("120", "`pool_timeout`, `pool_timeout_ends_client`"),
+    "reserve_pool_size": _works("0", "`max_overflow`"),
+    "reserve_pool_timeout": _works("5", "`overflow_delay`"),
+    "resolv_conf": _refused("", "names are looked up by the system, which could lead to another server"),
+    "sbuf_loopcnt": _idle("5", "each socket gets one read in its turn"),
+    "scram_iterations": _idle("4096", "keys that are made from a plain password always take 4,096"),
+    "server_check_delay": _same("30", "pre_ping_delay"),
+    "server_check_query": _works("<empty>", "`pre_ping_query`, `pool_pre_ping`"),
+    "server_connect_timeout": _works("15", "the URL's `connect_timeout`"),
+    "server_fast_close": _same("0", "server_fast_close"),
+    "server_idle_timeout": _same("600", "server_idle_timeout"),
+    "server_lifetime": _same("3600", "pool_recycle", "shortened for each connection by a random 0-20%"),
+    "server_login_retry": _idle("15", "pgweir tries again within 2 s, one connect at a time, while clients wait"),
+    "server_reset_query": _same("DISCARD ALL", "server_reset_query"),
+    "server_reset_query_always": _same("0", "strict_state", "state stays with its client instead of being lost"),
+    "server_round_robin": _same("0", "server_round_robin"),
+    "server_tls13_ciphers": _refused("", _NO_TLS13),
+    "server_tls_ca_file": _works("", "the URL's `sslrootcert`, if the mode verifies"),
+    "server_tls_cert_file": _works("", "the URL's `sslcert`"),
+    "server_tls_ciphers": _works("default", "the URL's `ssl_ciphers`"),
+    "server_tls_key_file": _works("", "the URL's `sslkey`"),
+    "server_tls_protocols": _works("secure", "the URL's `ssl_min_protocol_version`, `ssl_max_protocol_version`"),
+    "server_tls_sslmode": _works("prefer", "the URL's `sslmode`"),
+    "service_name": _idle("pgbouncer", _WINDOWS),
+    "so_reuseport": _same("0", "so_reuseport"),
+    "stats_period": _same("60", "stats_period"),
+    "stats_users": _same("", "stats_users"),
+    "suspend_timeout": _idle("10", "it is for online restart"),
+    "syslog": _works("0", "`syslog_facility`"),
+    "syslog_facility": _works("daemon", "`syslog_facility`"),
+    "syslog_ident": _works("pgbouncer", "`syslog_ident`"),
+    "tcp_defer_accept": _idle("1", "a peer that sends nothing is bounded by `login_timeout` and `max_pending_logins`"),
+    "tcp_keepalive": _same("1", "tcp_keepalive"),
+    "tcp_keepcnt": _same("0", "tcp_keepcnt"),
+    "tcp_keepidle": _same("0", "tcp_keepidle"),
+    "tcp_keepintvl": _same("0", "tcp_keepintvl"),
+    "tcp_socket_buffer": _same("0", "tcp_socket_buffer"),
+    "tcp_user_timeout": _works("0", "`tcp_user_timeout`, which is in seconds"),
+    "track_extra_parameters": _idle("IntervalStyle", "every setting follows its client"),
+    "transaction_timeout": _same("0", "transaction_timeout"),
+    "unix_socket_dir": _works("/tmp", "`listen`, and the host of a database that names none"),
+    "unix_socket_group": _same("", "unix_socket_group"),
+    "unix_socket_mode": _works("0777", "`unix_socket_mode`"),
+    "user": _same("", "run_as"),
+    "verbose": _works("0", "`log_level`"),
+}
+OLD_SPELLINGS: Final = {"reserve_pool": "reserve_pool_size"}
+
+# In [databases] and [users], these take the place of the key of the same meaning.
+LIMITS_OF_A_DATABASE: Final = {
+    "pool_size": "pool_size",
+    "min_pool_size": "min_pool_size",
+    "reserve_pool_size": "max_overflow",
+    "pool_mode": "pool_mode",
+    "query_wait_timeout": "pool_timeout",
+    "max_db_connections": "max_database_connections",
+    "max_db_client_connections": "max_database_clients",
+    "server_lifetime": "pool_recycle",
+    "connect_query": "connect_query",
+    "load_balance_hosts": "load_balance_hosts",
+}
+LIMITS_OF_A_USER: Final = {
+    "pool_size": "pool_size",
+    "reserve_pool_size": "max_overflow",
+    "pool_mode": "pool_mode",
+    "query_wait_timeout": "pool_timeout",
+    "max_user_connections": "max_user_connections",
+    "max_user_client_connections": "max_user_clients",
+    "query_timeout": "query_timeout",
+    "idle_transaction_timeout": "idle_transaction_timeout",
+    "transaction_timeout": "transaction_timeout",
+    "client_idle_timeout": "client_idle_timeout",
+}
+SERVER_SETTINGS: Final = ("client_encoding", "datestyle", "timezone")
+PARAMETERS_OF_A_DATABASE: Final = [
+    *"dbname host port user password auth_user auth_query auth_dbname application_name".split(),
+    *SERVER_SETTINGS,
+    *LIMITS_OF_A_DATABASE,
+]

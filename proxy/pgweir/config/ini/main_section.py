@@ -1,0 +1,101 @@
+"""Reading the values of [pgbouncer], and writing settings that remember which line they came from."""
+
+import difflib
+import os
+from collections.abc import Callable, Collection
+from typing import Any, Final, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from pgweir.config import values
+from pgweir.config.document import Document, KeyPath, Mistake, Origin
+from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS, Fate
+from pgweir.config.ini.syntax import Entry, unquoted
+
+T = TypeVar("T")
+
+SWITCH: Final[Callable[[str], bool]] = TypeAdapter(values.Switch).validate_python
+DURATION: Final[Callable[[str], float]] = TypeAdapter(values.Duration).validate_python
+SIZE: Final[Callable[[str], int]] = TypeAdapter(values.Size).validate_python
+_PROTOCOLS: Final = {"tlsv1.0": [], "tlsv1.1": [], "tlsv1.2": ["tlsv1.2"], "tlsv1.3": ["tlsv1.3"]}
+_PROTOCOLS.update(dict.fromkeys(["all", "secure", "default", "legacy"], ["tlsv1.2", "tlsv1.3"]))  # noqa: RUF024
+
+
+class MainSection:
+    def __init__(self, entries: dict[str, Entry], whole: Origin) -> None:
+        self.document = Document(origins={(): whole})
+        self._entries = {OLD_SPELLINGS.get(key, key): entry for key, entry in entries.items()}
+        self._whole = whole
+        for key in self._entries:
+            self._check(key)
+
+    def origin(self, key: str) -> Origin:
+        return self._entries[key].origin if key in self._entries else self._whole
+
+    def text(self, key: str) -> str:
+        return unquoted(self._entries[key].text) if key in self._entries else KEYS[key].default
+
+    def path(self, key: str) -> str:
+        """From the working directory, as in PgBouncer."""
+        return self.text(key) and os.path.abspath(self.text(key))
+
+    def read(self, key: str, reader: Callable[[str], T]) -> T:
+        """A bad value is reported, and the default stands in for it."""
+        try:
+            return reader(self.text(key))
+        except ValueError as error:
+            self.refuse(key, problem_of(error))
+            return reader(KEYS[key].default)
+
+    def choice(self, key: str, choices: Collection[str]) -> str:
+        def read(text: str) -> str:
+            if text.lower() not in choices:
+                raise ValueError(f"not one of the choices. Write one of: {', '.join(choices)}")
+            return text.lower()
+
+        return self.read(key, read)
+
+    def protocols(self, key: str) -> list[str]:
+        def read(text: str) -> list[str]:
+            names = text.lower().replace(",", " ").replace(":", " ").split()
+            if not set(names) <= _PROTOCOLS.keys() or not any(_PROTOCOLS[name] for name in names):
+                raise ValueError("names no version that pgweir has. Write secure, tlsv1.2 or tlsv1.3")
+            return sorted({version for name in names for version in _PROTOCOLS[name]})
+
+        return self.read(key, read)
+
+    def ciphers(self, key: str) -> str:
+        text = self.text(key)
+        return (
+            "" if text.lower() in ("default", "secure", "fast", "normal") else "ALL" if text.lower() == "all" else text
+        )
+
+    def refuse(self, key: str, problem: str) -> None:
+        self.document.mistakes.append(Mistake(self.origin(key), key, problem))
+
+    def put(self, path: KeyPath, value: object, key: str, origin: Origin | None = None) -> None:
+        """`key` is what messages about the value will call it."""
+        section: Any = self.document.data
+        for name in path[:-1]:
+            section = section.setdefault(name, {})
+        section[path[-1]] = value
+        self.document.origins[path] = origin or self.origin(key)
+        self.document.spellings[path] = key
+
+    def _check(self, key: str) -> None:
+        if key not in KEYS:
+            close = difflib.get_close_matches(key[:100], KEYS, n=1)
+            self.refuse(key, f"unknown key. Write {close[0]}" if close else "unknown key. Remove it")
+        elif self.text(key) not in (KEYS[key].default, "<empty>") and KEYS[key].fate is Fate.REFUSED:
+            self.refuse(key, f"is refused: {KEYS[key].note}. Remove it")
+        elif KEYS[key].fate is Fate.NO_EFFECT:
+            self.document.remarks.append(Mistake(self.origin(key), key, f"has no effect: {KEYS[key].note}"))
+
+
+def problem_of(error: ValueError) -> str:
+    return str(error.errors()[0]["ctx"]["error"] if isinstance(error, ValidationError) else error)
+
+
+def wait_limit(text: str) -> float:
+    """PgBouncer's 0 is no limit."""
+    return DURATION(text) or -1

@@ -1,0 +1,116 @@
+"""The lines of an ini file and of those that it includes."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final
+
+from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.text_file import MAX_BYTES, lines_of, read_text
+from pgweir.config.values import MAX_MISTAKES
+
+SECTIONS: Final = ("pgbouncer", "databases", "users", "peers")
+MAX_DEPTH: Final = 10  # PgBouncer's own
+MAX_FILES: Final = 1000
+MAX_ENTRIES: Final = 20_000
+_QUOTED: Final = r""""(?:[^"]|"")*+"|'(?:[^']|'')*+'"""
+_ENTRY: Final = re.compile(rf"""({_QUOTED}|[\w.*-]++)\s*+=(.*)""", re.DOTALL)
+_PAIR: Final = re.compile(r"""\s*+(\w++)\s*+=(\s*+)('(?:[^']|'')*+'(?!\S)|(?!')\S*+)""")
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str = field(repr=False)
+    origin: Origin
+
+
+Sections = dict[str, dict[str, Entry]]
+
+
+def read_sections(path: Path) -> Sections:
+    """As in PgBouncer, the last of a repeated key holds, and an included file goes on in the present section."""
+    reader = _Reader()
+    reader.read(path, ())
+    if reader.mistakes:
+        raise ConfigError(reader.mistakes)
+    return reader.sections
+
+
+def unquoted(text: str) -> str:
+    return text[1:-1].replace(text[0] * 2, text[0]) if re.fullmatch(_QUOTED, text) else text
+
+
+def read_pairs(text: str, known: Collection[str]) -> dict[str, str]:
+    """Of a connection string. No message quotes any of it, since any part may be a piece of a password."""
+    pairs, at, before = {}, 0, "at its start"
+    while at < len(text):
+        pair = _PAIR.match(text, at)
+        if pair is None:
+            if text[at:].lstrip().startswith((";", "#")):
+                raise ValueError("has a comment at the end of the line. Put it on a line of its own")
+            raise ValueError(f"cannot be read {before}. Write key=value, with single quotes around a value with spaces")
+        key, gap, value = pair[1].lower(), pair[2], pair[3]
+        if key not in known:
+            shown = "" if "password" in pairs else f" {key[:40]}"
+            raise ValueError(f"has an unknown parameter{shown} {before}. Use only: {', '.join(known)}")
+        if gap and value.partition("=")[0].lower() in known and "=" in value:
+            raise ValueError(f"has no value for {key}. Give it one, or remove it")
+        # Double quotes mean nothing to PgBouncer here, so in a password they are kept.
+        pairs[key] = value if key == "password" and value.startswith('"') else unquoted(value)
+        at, before = pair.end(), f"after {key}"
+    return pairs
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.sections: Sections = {name: {} for name in SECTIONS}
+        self.mistakes: list[Mistake] = []
+        self._section: str | None = None
+        self._files = self._characters = self._entries = 0
+
+    def read(self, path: Path, including: tuple[Path, ...]) -> None:
+        text = read_text(path)
+        self._files += 1
+        self._characters += len(text)
+        for number, line in enumerate(map(str.strip, lines_of(text)), 1):
+            if line and not line.startswith((";", "#")):
+                origin = Origin(str(path), number)
+                try:
+                    self._take(line, origin, (*including, path.resolve()))
+                except ValueError as error:
+                    self.mistakes.append(Mistake(origin, "", str(error)))
+                if len(self.mistakes) >= MAX_MISTAKES:
+                    raise ConfigError(self.mistakes)
+
+    def _take(self, line: str, origin: Origin, open_files: tuple[Path, ...]) -> None:
+        if "\0" in line:
+            raise ValueError("holds a zero byte. Save the file as UTF-8")
+        if include := re.fullmatch(r"(?i)%include\s++(.+)", line):
+            self._include(Path(unquoted(include[1])), origin, open_files)
+        elif heading := re.fullmatch(r"\[([^\]]*+)\]\s*+(?:[;#].*)?", line):
+            self._section = heading[1].strip().lower()
+            if self._section not in SECTIONS:
+                raise ValueError("is not a section. Write [pgbouncer], [databases] or [users]")
+        elif not (entry := _ENTRY.fullmatch(line)):
+            raise ValueError('is not a section or a setting. Write key = value, with a name like "my db" in quotes')
+        elif self._section is None:
+            raise ValueError("comes before any section. Put [pgbouncer] or [databases] above it")
+        elif self._section in SECTIONS:
+            self._entries += 1
+            if self._entries > MAX_ENTRIES:
+                raise ConfigError([Mistake(origin, "", f"is past the limit of {MAX_ENTRIES} settings. Use * for some")])
+            key = unquoted(entry[1])
+            self.sections[self._section][key.lower() if self._section == "pgbouncer" else key] = Entry(
+                entry[2].strip(), origin
+            )
+
+    def _include(self, path: Path, origin: Origin, open_files: tuple[Path, ...]) -> None:
+        if not path.is_file():
+            raise ValueError(f"includes {path}, which is not a file. A relative path starts from the working directory")
+        if path.resolve() in open_files:
+            raise ValueError(f"includes {path}, which is already being read: that is a loop. Remove this line")
+        if len(open_files) > MAX_DEPTH or self._files >= MAX_FILES or self._characters > MAX_BYTES:
+            limits = f"{MAX_DEPTH} deep, {MAX_FILES} files and {MAX_BYTES >> 20} MiB"
+            raise ConfigError([Mistake(origin, "", f"goes past the limits on %include ({limits}). Use fewer")])
+        self.read(path, open_files)

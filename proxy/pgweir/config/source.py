@@ -1,0 +1,134 @@
+"""Where the settings come from, whatever its format: reading it again, changing one key, and showing them all."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Final
+
+from pgweir.config import values
+from pgweir.config.document import ConfigError, Document, Mistake, Origin
+from pgweir.config.ini.convert import as_yaml
+from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS
+from pgweir.config.ini.main_section import MainSection
+from pgweir.config.ini.syntax import Entry, Sections, read_sections
+from pgweir.config.ini.translate import translate
+from pgweir.config.load import FLAGGED, TOP_LEVEL, Given, given_in, settle
+from pgweir.config.model import Config, Section
+from pgweir.config.text_file import read_text
+from pgweir.config.yaml_file import read_yaml
+
+NEED_A_RESTART: Final = """listen metrics listen_backlog so_reuseport unix_socket_mode unix_socket_group pid_file
+    run_as""".split()
+CONSOLE: Final = Origin("SET", 1)
+_FIXED_KEYS: Final = ("listen_addr", "listen_port", "unix_socket_dir", "conffile")
+_NEVER_SET: Final = ("password_command", "password_file")  # they would hand the console a shell, or any file
+# PgBouncer's keys that can stand for a setting where the file is YAML.
+_SETTING_OF: Final = {key: known.setting for key, known in KEYS.items() if known.setting} | {
+    "reserve_pool_size": "max_overflow",
+    "reserve_pool_timeout": "overflow_delay",
+    "query_wait_timeout": "pool_timeout",
+}
+_OPENS_LIKE_INI: Final = re.compile(r"(?:\s|[;#].*+)*+(?:\[|%include\s)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Every method that makes one raises ConfigError."""
+
+    config: Config
+    _path: Path | None
+    _given: Given = field(repr=False)
+    _environment: Mapping[str, str] = field(repr=False)
+    _document: Document | None = field(repr=False)
+    _ini: Sections | None = field(repr=False)
+    _set: Given = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def open(flags: Mapping[str, object], environment: Mapping[str, str], always_ini: bool = False) -> Source:
+        given = given_in(flags, environment)
+        path = Path(str(given.pop("config")[0])) if "config" in given else None
+        return _read(path, given, environment, path is not None and (always_ini or _is_ini(path)))
+
+    @property
+    def remarks(self) -> list[Mistake]:
+        return [] if self._document is None else self._document.remarks
+
+    def read_again(self) -> Source:
+        """What SET has changed is forgotten."""
+        return _read(self._path, self._given, self._environment, self._ini is not None)
+
+    def with_setting(self, key: str, value: str) -> Source:
+        """`key` is one of pgweir's, or of PgBouncer's."""
+        key = OLD_SPELLINGS.get(key.lower(), key.lower())
+        if key in _NEVER_SET or not _changeable(key):
+            raise ConfigError([Mistake(CONSOLE, key, "cannot be changed while pgweir runs. Change it in the file")])
+        if self._ini is not None and self._path is not None and key in KEYS:
+            changed = self._with_ini_key(self._ini, self._path, key, value)
+        elif setting := key if key in FLAGGED else _SETTING_OF.get(key):
+            no_limit = key == "query_wait_timeout" and re.fullmatch(r"0+(\.0*)?", value)
+            changed = replace(self, _set=self._set | {setting: (-1 if no_limit else value, CONSOLE)})
+        else:
+            raise ConfigError([Mistake(CONSOLE, key[:100], "unknown key. SHOW CONFIG lists them")])
+        return replace(changed, config=settle(changed._document, self._given, changed._set))
+
+    def shown(self, config: Config) -> Iterator[tuple[str, str, str, bool]]:
+        """Each key, its value in `config`, its default, and whether it can change. No secret is among them."""
+        rows = {key: _row(config, key) for key in FLAGGED}
+        if self._ini is not None and self._path is not None:
+            main = MainSection(self._ini["pgbouncer"], CONSOLE)
+            for key, known in KEYS.items():
+                overridden = known.setting in self._given or known.setting in self._set
+                rows[key] = (rows[known.setting][0] if overridden else main.text(key), known.default)
+            rows["conffile"] = (os.fspath(self._path), "")
+        else:
+            rows |= {key: rows[setting] for key, setting in _SETTING_OF.items() if key not in rows}
+        for key, (value, default) in sorted(rows.items()):
+            yield key, value, default, _changeable(key)
+
+    def as_yaml(self) -> str:
+        if self._ini is None or self._document is None or self._path is None:
+            raise ConfigError([Mistake(Origin(str(self._path)), "", "is not an ini file. Give a pgbouncer.ini")])
+        return as_yaml(self._document, self.config, self._path)
+
+    def _with_ini_key(self, ini: Sections, path: Path, key: str, value: str) -> Source:
+        quoted = "'" + value.replace("'", "''") + "'"
+        ini = ini | {"pgbouncer": ini["pgbouncer"] | {key: Entry(quoted, CONSOLE)}}
+        document, overriding = translate(ini, path), dict(self._set)
+        for setting in (self._given.keys() | self._set.keys()) & set(FLAGGED):  # or those would hide the new value
+            place, section = (
+                ((setting,), document.data)
+                if setting in TOP_LEVEL
+                else (("defaults", setting), document.data["defaults"])
+            )
+            if document.spellings.get(place) == key:
+                overriding[setting] = (section[setting], CONSOLE)
+        return replace(self, _ini=ini, _document=document, _set=overriding)
+
+
+def _read(path: Path | None, given: Given, environment: Mapping[str, str], is_ini: bool) -> Source:
+    ini = document = None
+    if path is not None and is_ini:
+        ini = read_sections(path)
+        document = translate(ini, path)
+    elif path is not None:
+        document = read_yaml(path, environment)
+    return Source(settle(document, given, {}), path, given, environment, document, ini)
+
+
+def _is_ini(path: Path) -> bool:
+    if path.suffix.lower() in (".ini", ".yaml", ".yml", ".json") or not path.is_file():  # a pipe can be read only once
+        return path.suffix.lower() == ".ini"
+    return _OPENS_LIKE_INI.match(read_text(path)) is not None
+
+
+def _changeable(key: str) -> bool:
+    return key not in (*NEED_A_RESTART, *_FIXED_KEYS) and (key not in KEYS or KEYS[key].setting not in NEED_A_RESTART)
+
+
+def _row(config: Config, key: str) -> tuple[str, str]:
+    section: Section = config if key in TOP_LEVEL else config.defaults
+    return section.shown(key), values.as_text(type(section).model_fields[key].default)

@@ -1,0 +1,125 @@
+"""The sockets that accept connections."""
+
+import asyncio
+import errno
+import grp
+import logging
+import os
+import socket
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, Final
+
+from pgweir.config.address import Address, read_address
+from pgweir.config.model import Config
+from pgweir.net.peer import Peer, peer_of
+from pgweir.net.sockets import look_up, tune
+from pgweir.net.tasks import spawn
+
+log: Final = logging.getLogger("pgweir")
+
+ACCEPT_BATCH: Final = 32  # so that a rush of logins does not hold up the relay
+ACCEPT_PAUSE: Final = 0.5
+UNUSABLE: Final = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
+
+Serve = Callable[[socket.socket, Peer], Coroutine[None, None, None]]
+
+
+class Listener:
+    def __init__(self, address: Address, serve: Serve, config: Config) -> None:
+        self.address = address
+        self._config = config
+        self._file: Path | None = None
+        self._serve = serve
+        self._sockets: list[socket.socket] = []
+        self._loop = asyncio.get_running_loop()
+
+    @staticmethod
+    def around(sock: socket.socket, serve: Serve, config: Config) -> "Listener":
+        """One that already listens, and whose file is somebody else's to remove."""
+        place = sock.getsockname()
+        if isinstance(place, tuple):
+            address = Address(*place[:2])
+        else:
+            address = read_address(os.path.abspath(place) if isinstance(place, str) else "@" + os.fsdecode(place[1:]))
+        listener = Listener(address, serve, config)
+        listener._adopt(sock)
+        return listener
+
+    async def open(self) -> None:
+        if self.address.is_unix:
+            self._open_unix()
+            return
+        places = await look_up(self.address)
+        for index, (family, place) in enumerate(places):
+            try:
+                self._listen(family, (place[0], self.address.port, *place[2:]))
+            except OSError as error:
+                # "localhost" often has an IPv6 address on a machine that has no IPv6.
+                if error.errno not in UNUSABLE or (index == len(places) - 1 and not self._sockets):
+                    raise
+            else:
+                self.address = Address(self.address.host, self._sockets[0].getsockname()[1])
+
+    def close(self) -> None:
+        for sock in self._sockets:
+            self._loop.remove_reader(sock.fileno())
+            sock.close()
+        self._sockets.clear()
+        if self._file is not None:
+            self._file.unlink(missing_ok=True)
+
+    def _open_unix(self) -> None:
+        name = self.address.socket_name
+        if name.startswith("\0"):
+            self._listen(socket.AF_UNIX, name)
+            return
+        _remove_stale(name)
+        sock = socket.socket(socket.AF_UNIX)
+        self._sockets.append(sock)
+        sock.bind(name)
+        self._file = Path(name)
+        # Before it listens, so that nobody gets in ahead of its permissions.
+        self._file.chmod(int(self._config.unix_socket_mode, 8))
+        if (group := self._config.unix_socket_group) is not None:
+            try:
+                os.chown(name, -1, int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid)
+            except (KeyError, OverflowError):
+                raise OSError(f"unix_socket_group names no group of this system: {group}") from None
+        sock.listen(self._config.listen_backlog)
+        self._adopt(self._sockets.pop())
+
+    def _listen(self, family: int, place: Any) -> None:
+        shared = self._config.so_reuseport and family != socket.AF_UNIX
+        self._adopt(socket.create_server(place, family=family, backlog=self._config.listen_backlog, reuse_port=shared))
+
+    def _adopt(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._sockets.append(sock)
+        self._resume(sock)
+
+    def _resume(self, listening: socket.socket) -> None:
+        if listening.fileno() >= 0:
+            self._loop.add_reader(listening.fileno(), self._accept, listening)
+
+    def _accept(self, listening: socket.socket) -> None:
+        for _ in range(ACCEPT_BATCH):
+            try:
+                sock, place = listening.accept()
+                tune(sock)
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:  # out of file descriptors, most likely
+                log.warning("cannot accept a connection on %s: %s", self.address, error.strerror)
+                self._loop.remove_reader(listening.fileno())
+                self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
+                return
+            spawn(self._serve(sock, peer_of(sock, place)))
+
+
+def _remove_stale(path: str) -> None:
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(path) == 0:
+            raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+    if Path(path).is_socket():
+        Path(path).unlink()

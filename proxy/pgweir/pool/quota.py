@@ -1,0 +1,45 @@
+"""What a pool asks of the caps that it shares with others."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mypy_extensions import mypyc_attr
+
+from pgweir.pool.slot import Slot
+
+if TYPE_CHECKING:
+    from pgweir.pool.pool import Pool
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class Quota:
+    def provisional(self) -> bool:
+        """Whether the cap will rise once a connection is open."""
+        raise NotImplementedError
+
+    def contended(self) -> bool:
+        """Whether some pool is waiting for room."""
+        raise NotImplementedError
+
+    def overdrawn(self) -> bool:
+        """Whether the cap has been lowered below the connections that are not yet closing."""
+        raise NotImplementedError
+
+    def full(self) -> bool:
+        raise NotImplementedError
+
+    def take(self) -> bool:
+        raise NotImplementedError
+
+    def give_back(self, heir: Pool | None) -> None:
+        """Free one unit, and offer it to `heir` first."""
+        raise NotImplementedError
+
+    def make_room(self, pool: Pool, now: float) -> bool:
+        """Have another pool `give_up` a connection for this one now, or else remember the wish."""
+        raise NotImplementedError
+
+    def claimant(self, pool: Pool, slot: Slot, now: float) -> Pool | None:
+        """The pool, if any, for whose sake a connection just returned to `pool` should close."""
+        raise NotImplementedError

@@ -1,0 +1,60 @@
+"""Running connect_query on a new connection, and finding out what it has set."""
+
+import logging
+import re
+from typing import Final
+
+from pgweir.config.model import PoolSettings
+from pgweir.config.values import as_sql
+from pgweir.net.stream import Stream
+from pgweir.session.inquiry import Inquiry
+from pgweir.session.settings import NO_SETTINGS, Reported, Settings
+from pgweir.session.state import Backend, Commons, Session
+from pgweir.sql.set_forms import IDENTITY
+from pgweir.wire import backend as be
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import ACTIVE_TRANSACTION, PgError
+from pgweir.wire.framing import MAX_LENGTH, message
+
+log: Final = logging.getLogger("pgweir")
+
+# PostgreSQL cannot list custom settings, so it is asked about whatever could be the name of one.
+_DOTTED_NAME: Final = re.compile(rb"\b[a-z_][\w$]*+(?:\.[a-z_][\w$]*+)++")
+
+
+async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSettings) -> Settings:
+    """Keeps `reported` up to date. Raises if the connection cannot be used."""
+    sql = as_sql(settings.connect_query)
+    _, failure = await _run(stream, reported, sql)
+    if failure is not None:
+        log.warning("connect_query has failed, with SQLSTATE %s", failure.code)  # its message may quote a secret
+    commons = Commons(settings)
+    session = Session(commons, NO_SETTINGS, reported)
+    doubts = session.doubt()
+    doubts.listed = True
+    doubts.names = {*IDENTITY, *commons.custom_settings, *_DOTTED_NAME.findall(sql.lower().replace(b'"', b""))}
+    inquiry = Inquiry(session, doubts)
+    rows, failure = await _run(stream, reported, inquiry.sql)
+    if failure is not None:
+        raise failure
+    inquiry.conclude(Backend(reported, 1), rows)
+    return session.settings
+
+
+async def _run(stream: Stream, reported: Reported, sql: bytes) -> tuple[list[list[bytes | None]], PgError | None]:
+    """A transaction that is left open is rolled back, and counts as a failure."""
+    rows, failure = [], None
+    stream.link.write(fe.query(sql))
+    while True:
+        kind, body = (await stream.read(1))[0], await stream.read_sized(0, MAX_LENGTH)
+        if kind == be.DATA_ROW:
+            rows.append(be.read_row(message(kind, body)))
+        elif kind == be.PARAMETER_STATUS:
+            reported.update([be.read_parameter_status(body)])
+        elif kind == be.ERROR_RESPONSE:
+            failure = PgError.read(body)
+        elif kind == be.READY_FOR_QUERY and body != bytes([be.IDLE]):
+            failure = failure or PgError(ACTIVE_TRANSACTION, b"")
+            stream.link.write(fe.query(b"ROLLBACK"))
+        elif kind == be.READY_FOR_QUERY:
+            return rows, failure
