@@ -130,6 +130,10 @@ def test_an_included_file_goes_on_in_the_same_section():
     assert re.match(r"more/b.ini:2: .* loop", mistakes("[databases]\n%include more/a.ini"))
 
 
+def test_a_file_that_was_cut_short_is_refused():
+    assert "has no [pgbouncer] section" in mistakes("") == mistakes(CLEAN.partition("[pgbouncer]")[0])
+
+
 def test_includes_that_multiply_are_refused():
     for depth in range(9):
         Path(f"{depth}.ini").write_text(f"%include {depth + 1}.ini\n" * 9)

@@ -32,6 +32,8 @@ def read_sections(path: Path) -> Sections:
     """As in PgBouncer, the last of a repeated key holds, and an included file goes on in the present section."""
     reader = _Reader()
     reader.read(path, ())
+    if not reader.mistakes and not reader.has_main:  # as when a template has failed
+        reader.mistakes.append(Mistake(Origin(str(path)), "", "has no [pgbouncer] section. Check that it is whole"))
     if reader.mistakes:
         raise ConfigError(reader.mistakes)
     return reader.sections
@@ -66,6 +68,7 @@ class _Reader:
     def __init__(self) -> None:
         self.sections: Sections = {name: {} for name in SECTIONS}
         self.mistakes: list[Mistake] = []
+        self.has_main = False
         self._section: str | None = None
         self._files = self._characters = self._entries = 0
 
@@ -90,6 +93,7 @@ class _Reader:
             self._include(Path(unquoted(include[1])), origin, open_files)
         elif heading := re.fullmatch(r"\[([^\]]*+)\]\s*+(?:[;#].*)?", line):
             self._section = heading[1].strip().lower()
+            self.has_main = self.has_main or self._section == "pgbouncer"
             if self._section not in SECTIONS:
                 raise ValueError("is not a section. Write [pgbouncer], [databases] or [users]")
         elif not (entry := _ENTRY.fullmatch(line)):
