@@ -90,6 +90,43 @@ def test_auth_user_looks_up_whoever_is_not_listed(rig):
     assert outcomes == [user, user, WRONG_PROOF, "08P01 no such user", "alice"]
 
 
+def test_a_row_of_nulls_and_an_empty_password_admit_nobody(rig):
+    user = add_role(rig.admin, f"{rig.name}_user")
+    sql = "select max(rolname::text), max(rolpassword) from pg_authid where rolname = $1"
+    main = f"auth_user = postgres\nauth_query = {sql}\nadmin_users = alice postgres\nlisten_addr = localhost,127.0.0.1"
+    bouncer = Bouncer(rig, main, "db = {here} user=by_trust", listed={user: ""})
+
+    def scenario():
+        by_password = bouncer.who("db", user)
+        bouncer.console().rows("set auth_type = trust")
+        return [
+            "by_trust" in outcome for outcome in (by_password, bouncer.who("db", "stranger"), bouncer.who("db", "bob"))
+        ]
+
+    assert bouncer.compare(scenario) == [False, False, True]
+
+
+def test_the_last_line_for_a_user_holds_and_pgweir_is_an_ordinary_name(rig):
+    bouncer = Bouncer(rig, "", "* = {here}", listed={'bob" "old"\n"bob': password_of("bob")})
+    assert bouncer.compare(lambda: [bouncer.who("pgweir", "bob", word) for word in (None, "old")]) == [
+        "bob",
+        WRONG_PROOF,
+    ]
+
+
+def test_server_reset_query_always(rig):
+    rig.admin.rows("create table resets (n int)")
+    main = "pool_mode = transaction\nserver_reset_query_always = 1\nserver_reset_query = insert into resets values (1)"
+    bouncer = Bouncer(rig, main + "\ndefault_pool_size = 1")
+
+    def scenario():
+        client = bouncer.connect()
+        client.rows("truncate resets")
+        return [client.value("select count(*) from resets") for _ in range(2)]
+
+    assert bouncer.compare(scenario) == ["1", "2"]
+
+
 def test_hba_rules(rig):
     rules = "host db alice 127.0.0.1/32 trust\nhost all bob 127.0.0.0/8 reject\nhost db all 127.0.0.1/32 md5\n"
     bouncer = Bouncer(rig, f"auth_type = hba\nauth_hba_file = {rig.write('hba.conf', rules)}")
@@ -136,7 +173,7 @@ def test_the_defaults_are_session_mode_and_a_pool_of_20(rig):
         ("default_pool_size = 2", "pool_size=1", "", 4),
         ("default_pool_size = 1\nreserve_pool_timeout = 0.2", "reserve_pool=1", "", 5),
         ("", "max_db_connections=3", "", 6),
-        ("max_db_connections = 2", "", "", 4),
+        ("max_db_connections = 2", "max_db_connections=0", "", 4),
         ("", "", "alice = max_user_connections=2", 5),
     ],
 )

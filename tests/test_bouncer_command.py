@@ -174,6 +174,12 @@ def test_a_users_own_limits(rig):
     assert waiter.last_words().text == "query_wait_timeout"
 
 
+def test_the_idle_limit_is_the_login_users(rig):
+    bouncer = Bouncer(rig, TRANSACTIONS, "db = {here} user=bob", "alice = client_idle_timeout=0.2").start()
+    other = bouncer.connect("db", "bob")
+    assert bouncer.connect("db", "alice").last_words().text == "client_idle_timeout" and other.value("select 1") == "1"
+
+
 def test_users_are_looked_up_in_auth_dbname(rig):
     user = add_role(rig.admin, f"{rig.name}_user")
     rig.admin.rows(f"create table vouched as select rolname, rolpassword from pg_authid where rolname = '{user}'")

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
+from pgweir.access.files import Files
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
 from pgweir.config.ini.keys import KEYS, LIMITS_OF_A_USER, PARAMETERS_OF_A_DATABASE, Fate
@@ -159,6 +160,7 @@ def test_includes_that_multiply_are_refused():
         ("[databases]\nx = host=a sslmode=require", "unknown parameter sslmode"),
         ("[databases]\nx = user=a password=my hunter2", "cannot be read after password"),
         ("[databases]\nx = user=a password='hunter2", "cannot be read after user"),
+        ("[databases]\nx = user=a,password=hunter2", "has a password inside its user"),
         ("[databases]\nx = host= port=1", "has no value for host"),
         ("[databases]\nx = pool_size=-2", "x: pool_size: not a valid count"),
         ("[databases]\npgbouncer = host=a", "reserved"),
@@ -178,6 +180,29 @@ def test_check_names_idle_keys_and_broken_users():
     Path("users").write_text('"a" "hunter2"\nb hunter2\n')
     said = pgweir("check", "--config", "pgbouncer.ini")
     assert said.returncode == 1 and "users:2: not a user and a secret" in said.stderr
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "host all all localhost",
+        "host all all samenet",
+        "hostnogssenc all all all",
+        "host all /^a all",
+        "host all all 10.0.0.5/8",
+    ],
+)
+def test_a_rule_that_pgbouncer_would_never_match_is_refused(rule):
+    Path("hba").write_text(f"host all all 10.0.0.0 255.0.0.0 md5\n{rule} trust\n")
+    with pytest.raises(ConfigError, match=r"^\S+hba:2: never matches in PgBouncer"):
+        Files(source(CLEAN + "auth_type = hba\nauth_hba_file = hba").config)
+
+
+def test_libpqs_own_files_are_left_alone(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path(".postgresql").mkdir()
+    Path(".postgresql/root.crt").write_text("nonsense")
+    assert Files(source(CLEAN).config).routes["shop"].url.tls.mode == "prefer"
 
 
 SAMPLES = {

@@ -13,7 +13,9 @@ STATE = "select current_user, current_setting('work_mem'), current_setting('app.
 def test_what_connect_query_sets_is_every_clients_default(rig, mode):
     role = f"{rig.name}_role"
     rig.admin.rows(f"create role {role}")
-    sql = f"set work_mem = '7MB'; select set_config('app.tenant', 'one', false); set role {role}"
+    rig.admin.rows("create function inner_one(text) returns text return set_config('app.tenant', $1, false)")
+    rig.admin.rows("create procedure log_in() language plpgsql as $$begin perform inner_one('one'); end$$")
+    sql = f"set work_mem = '7MB'; call log_in(); set role {role}"
     proxy = rig.serve(pool_size=1, pool_mode=mode, connect_query=sql)
     usual = [[role, "7MB", "one"]]
     for parameters, work, expected in [

@@ -61,11 +61,14 @@ async def _serve(
         listeners = [Listener.around(sock, instance.reception.serve, config) for sock in inherited]
         for listener in listeners:
             (stack if listener.address.is_unix else ports).callback(listener.close)
+        taken: set[tuple[str, int]] = set()
         for address in [] if inherited else config.listen_addresses():
-            listeners += await _open(address, instance.reception.serve, config, stack if address.is_unix else ports)
+            listeners += await _open(
+                address, instance.reception.serve, config, stack if address.is_unix else ports, taken
+            )
         instance.shutdown.close_ports = ports.close
         if config.metrics is not None:  # last, so that no probe passes before clients can connect
-            for http in await _open(config.metrics, Http(instance).serve, config, stack):
+            for http in await _open(config.metrics, Http(instance).serve, config, stack, set()):
                 log.info("metrics on http://%s/metrics", http.address)
         log.info("%s listening on %s", VERSION, ", ".join(str(listener.address) for listener in listeners))
         notify("READY=1")
@@ -95,12 +98,14 @@ def _take_signals(instance: Instance, patient_interrupt: bool) -> None:
     loop.add_signal_handler(signal.SIGUSR2, pause, False)
 
 
-async def _open(address: Address, serve: Serve, config: Config, stack: contextlib.ExitStack) -> list[Listener]:
+async def _open(
+    address: Address, serve: Serve, config: Config, stack: contextlib.ExitStack, taken: set[tuple[str, int]]
+) -> list[Listener]:
     """None where every address of both families is wanted, and the machine has no IPv6."""
     listener = Listener(address, serve, config)
     stack.callback(listener.close)
     try:
-        await listener.open()
+        await listener.open(taken)
     except OSError as error:
         if error.errno in UNUSABLE and address.host == "::" and Address("0.0.0.0", address.port) in config.listen:
             return []

@@ -2,7 +2,7 @@
 
 import re
 
-from pgweir.config.model import PoolSettings
+from pgweir.config.sections import PoolSettings
 from pgweir.session.requests import Host, RequestScanner
 from pgweir.session.responses import ResponseScanner
 from pgweir.session.settings import NO_SETTINGS

@@ -11,8 +11,8 @@ from typing import Final
 
 from pgweir.access.desk import Desk
 from pgweir.auth.recent import remember
-from pgweir.config.model import Database
 from pgweir.config.secrets import ScramSecret, Secret, read_secret
+from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
 from pgweir.server.login import Account, Attempt, Login, Row
 from pgweir.wire import frontend as fe
@@ -88,11 +88,12 @@ class AuthQuery:
         role, can_log_in, seconds = standing or (None, b"t", None)
         left = math.inf if seconds is None else float(seconds)
         barred = left <= 0 or can_log_in != b"t"
-        secret = None if barred or found is None else self._read(found[1])
+        exists = found is not None and found[0] is not None  # a function gives a row of nulls for a stranger
+        secret = None if barred or not found or not exists else self._read(found[1])
         if isinstance(secret, ScramSecret):
             self.models = [secret]
         good_until = asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left)
-        result = Result(secret, asked_at, good_until, role, can_log_in == b"t", found is not None)
+        result = Result(secret, asked_at, good_until, role, can_log_in == b"t", exists)
         remember(self._results, (database, user), result, REMEMBERED)
         return result
 

@@ -32,7 +32,12 @@ class Files:
             self._open_rules(config)
         for name, database in config.databases.items():
             with self._collecting():
-                self.routes[name] = Route(database.url, database.more_hosts, database.load_balance_hosts != "disable")
+                self.routes[name] = Route(
+                    database.url,
+                    config.server_tls_directory,
+                    database.more_hosts,
+                    database.load_balance_hosts != "disable",
+                )
             with self._collecting():
                 self.passwords[name] = source_of(name, database)
         if self._offers_tls(config):
@@ -57,10 +62,11 @@ class Files:
             self.directory = Directory(sources, config.auth_file)
 
     def _open_rules(self, config: Config) -> None:
+        as_pgbouncer = config.hba_syntax == "pgbouncer"
         if config.auth_ident_file is not None:
-            self.mappings = read_ident(config.auth_ident_file)
+            self.mappings = read_ident(config.auth_ident_file, as_pgbouncer)
         if (path := config.auth_hba_file) is not None:
-            self.rules = read_hba(path, {mapping.user_map for mapping in self.mappings})
+            self.rules = read_hba(path, {mapping.user_map for mapping in self.mappings}, as_pgbouncer)
             if not self.rules:
                 raise refusal(path, "has no rules, so nobody could log in. Add one")
             passing = any(map(config.passes_through, config.databases.values()))

@@ -12,8 +12,8 @@ from typing import Final
 from pgweir.access.desk import Desk
 from pgweir.auth import scram
 from pgweir.auth.recent import remember
-from pgweir.config.model import Database
 from pgweir.config.secrets import Password
+from pgweir.config.sections import Database
 from pgweir.server.credentials import FOR_CLIENTS, Keyring
 from pgweir.server.login import Account, Attempt, Login
 from pgweir.server.route import Route

@@ -11,8 +11,9 @@ from pgweir.access.files import Files
 from pgweir.access.passthrough import Passthrough
 from pgweir.auth.decoy import decoy_for
 from pgweir.config.address import Address
-from pgweir.config.model import ANY_DATABASE, Config, Database
+from pgweir.config.model import Config
 from pgweir.config.secrets import Md5Secret, Password, Secret
+from pgweir.config.sections import ANY_DATABASE, Database
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.server.credentials import Credential, Keyring
 from pgweir.server.login import Account
@@ -92,6 +93,10 @@ class Realm(Register):
     def settings_for(self, user: bytes) -> Database:
         return self.config.user_named(self.server_user(user)).applied_to(self.settings)
 
+    def idle_limit_of(self, user: bytes) -> float:
+        own = self.config.user_named(user).client_idle_timeout
+        return self.settings.client_idle_timeout if own is None else own
+
     def pool_name(self, database: bytes) -> bytes:
         """Every name that leads to one database of the server's is one name to the pools and the limits."""
         return as_name(self.name) if self.target else database
@@ -106,14 +111,14 @@ class Realm(Register):
         of_url = user == self.url_user and self.settings.url_admits_clients
         if of_url and self._url_password is not None and (secret := await self._url_password.get()) is not None:
             return Known(secret, known.as_of)
-        if self.settings.auth_query is None:
+        if self.settings.auth_query is None or known.exists:
             return replace(known, exists=known.exists or of_url)
         if self.auth_query is None:
             text = f'auth_entry names "{self.settings.auth_entry}", which is not among the databases'
             raise own_error(CONNECTION_FAILURE, text).or_for_pgbouncer(MISCONFIGURED)
         result = await self.auth_query.look_up(user, database, check_wanted)
-        secret, exists = result.secret or decoy_for(user, self.auth_query.models), known.exists or result.found
-        return Known(secret, result.asked_at, result.secret is not None, result.role, result.may_log_in, exists)
+        secret = result.secret or decoy_for(user, self.auth_query.models)
+        return Known(secret, result.asked_at, result.secret is not None, result.role, result.may_log_in, result.found)
 
     async def server_secret(self, user: bytes) -> Secret | None:
         if user == self.url_user and self._url_password is not None:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
-from pgweir.config.model import Database, User
 from pgweir.config.secrets import MAX_PASSWORD, Password, Secret, only_line, read_password, read_secret
+from pgweir.config.sections import Database, User
 from pgweir.config.text_file import read_text, refusal
 from pgweir.net.watched import Watched
 from pgweir.wire.errors import CONNECTION_FAILURE, own_error

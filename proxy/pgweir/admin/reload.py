@@ -1,6 +1,7 @@
 """Reading the configuration again, and applying all of it or none."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -22,7 +23,13 @@ from pgweir.net.liveness import LIVENESS
 from pgweir.net.tasks import spawn
 from pgweir.wire.errors import ADMIN_SHUTDOWN, Style, own_error
 
-FOR_NEW_CLIENTS: Final = ("pool_mode", "strict_state", "suspect_functions", "connect_query")
+FOR_NEW_CLIENTS: Final = (
+    "pool_mode",
+    "strict_state",
+    "suspect_functions",
+    "connect_query",
+    "server_reset_query_always",
+)
 MOVED: Final = own_error(ADMIN_SHUTDOWN, "terminating connection because this database now leads elsewhere")
 
 
@@ -65,6 +72,8 @@ class Reloader:
             try:
                 prepared = await asyncio.to_thread(self._prepare, self._source.read_again, True)
             except ConfigError as error:
+                with contextlib.suppress(ConfigError):  # the signal may have come from logrotate
+                    configure_logging(self._cluster.config, open_log_file(self._cluster.config))
                 self.failures += 1
                 self.last_succeeded = False
                 for mistake in error.mistakes:

@@ -87,6 +87,6 @@ def link_from_settings(config: Config, files: Files) -> ConsoleLink:
             "port": address.port,
             "user": user,
             "password": passwords.get(as_name(user)),
-            "database": next((name for name in map(bytes.decode, CONSOLE_NAMES) if name not in config.databases), ""),
+            "database": next(map(bytes.decode, config.console_databases), ""),
         },
     )

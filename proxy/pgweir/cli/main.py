@@ -19,7 +19,8 @@ from pgweir.admin.terminal import harmless
 from pgweir.cli.failure import fail, run_command
 from pgweir.cli.summary import summary
 from pgweir.config.load import FLAGGED, flag_of, variable_of
-from pgweir.config.model import Config, PoolSettings
+from pgweir.config.model import Config
+from pgweir.config.sections import PoolSettings
 from pgweir.config.source import Source
 from pgweir.config.values import LARGEST
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from pgweir.config.load import TOP_LEVEL
-from pgweir.config.model import Config, PoolSettings, Section
+from pgweir.config.model import Config
+from pgweir.config.sections import PoolSettings, Section
 
 
 def summary(config: Config) -> Iterator[str]:

@@ -47,7 +47,7 @@ class Client(Host, Receiver, Borrower, Ward):
         self._requests = RequestScanner(self.session, self)
         self.server: ServerConnection | None = None
         self.custody: Custody | None = None  # made when first needed
-        self._watched = service.commons.strict or admitted.settings.makes_temporary
+        self._watched = service.commons.strict or service.commons.always_reset or admitted.settings.makes_temporary
         self._answers: list[bytes] = []
         self._needs_server = False
         self._switch_failures = 0
@@ -259,9 +259,9 @@ class Client(Host, Receiver, Borrower, Ward):
     def apply_limits(self) -> None:
         """If the time limits have changed, whatever it is doing counts from now."""
         self._requests.limit_size(self.service.settings.max_message_size)
-        limits = self.session.commons.time_limits
+        limits = self.session.commons.time_limits(self.service.realm.idle_limit_of(self.visit.user))
         if self._stopwatch is not None:
-            if self._stopwatch.limits is limits:
+            if self._stopwatch.limits.seconds == limits.seconds:
                 return
             self._stopwatch.stop()
         self._stopwatch = Stopwatch(limits, self._expire) if limits.any_set else None
@@ -365,7 +365,7 @@ class Client(Host, Receiver, Borrower, Ward):
             session.lasting = False
             self.affinity = session.settings
             self._detach()
-            server.release()
+            server.reclaim(False, session.commons.reset_query if session.commons.always_reset else b"")
         self.deliver()
         if self.server is None or (server.errand is None and not self._keeper().awaits_listener):
             self.send_ready()

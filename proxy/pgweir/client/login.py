@@ -24,7 +24,7 @@ from pgweir.client.visit import Visit
 from pgweir.cluster.admission import APPLICATION_NAME, Admitted
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
-from pgweir.config.model import CONSOLE_NAMES, Config
+from pgweir.config.model import Config
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.net.line import Line
 from pgweir.net.peer import Peer
@@ -83,7 +83,7 @@ class Reception:
         self._identity = files.identity
         self._login_timeout = config.login_timeout
         self._policy = Policy(files, config.client_tls == "required")
-        self._console_names = [name for name in CONSOLE_NAMES if name.decode() not in config.databases]
+        self._console_names = config.console_databases
 
     async def _serve(self, arrival: Arrival) -> None:
         realm = None

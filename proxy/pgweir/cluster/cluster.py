@@ -12,7 +12,8 @@ from pgweir.cluster.caps import Caps
 from pgweir.cluster.service import Key, Service
 from pgweir.cluster.switches import Switches
 from pgweir.config.address import Address
-from pgweir.config.model import ANY_DATABASE, Config
+from pgweir.config.model import Config
+from pgweir.config.sections import ANY_DATABASE
 from pgweir.config.values import as_name
 from pgweir.net.tasks import spawn
 from pgweir.pool.slot import Reason

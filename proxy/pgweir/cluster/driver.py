@@ -13,7 +13,7 @@ from typing import Final, cast
 from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.shortage import explain_timeout
-from pgweir.config.model import Database
+from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool

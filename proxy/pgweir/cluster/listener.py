@@ -9,7 +9,7 @@ from mypy_extensions import trait
 
 from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.driver import ServerDriver
-from pgweir.config.model import Database
+from pgweir.config.sections import Database
 from pgweir.pool.queue import Ticket
 from pgweir.pool.slot import Reason, Slot
 from pgweir.server.connection import Borrower, ServerConnection

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Final, cast
 
 from pgweir.cluster.allowance import Allowance
-from pgweir.config.model import Database
+from pgweir.config.sections import Database
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import State
 from pgweir.server.connection import ServerConnection

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from pgweir.config.document import KeyPath
-from pgweir.config.model import ANY_DATABASE, PASSWORDLESS, Config, Database
+from pgweir.config.model import PASSWORDLESS, Config
+from pgweir.config.sections import ANY_DATABASE, Database
 
 Conflict = tuple[KeyPath, str]
 

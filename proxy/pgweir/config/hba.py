@@ -57,18 +57,41 @@ class UserMapping:
     user: Name
 
 
-def read_ident(path: Path) -> list[UserMapping]:
-    return read_rules(path, parse_mapping)
+def read_ident(path: Path, as_pgbouncer: bool = False) -> list[UserMapping]:
+    def parse(fields: Fields, origin: Origin) -> UserMapping:
+        mapping = parse_mapping(fields, origin)
+        if as_pgbouncer:
+            _check_pgbouncer_matches(origin.source == str(path), mapping.system_user, mapping.user)
+        return mapping
+
+    return read_rules(path, parse)
 
 
-def read_hba(path: Path, maps: Collection[str]) -> list[Rule]:
+def read_hba(path: Path, maps: Collection[str], as_pgbouncer: bool = False) -> list[Rule]:
     def parse(fields: Fields, origin: Origin) -> Rule:
         rule = parse_rule(fields, origin)
         if rule.user_map and rule.user_map not in maps:
             raise ValueError(f'there is no map "{rule.user_map}". Add it to the file that auth_ident_file names')
+        if as_pgbouncer:
+            plain = origin.source == str(path) and "gss" not in rule.kind and _has_plain_address(rule, fields)
+            _check_pgbouncer_matches(plain, *rule.databases, *rule.users)
         return rule
 
     return read_rules(path, parse)
+
+
+def _has_plain_address(rule: Rule, fields: Fields) -> bool:
+    if isinstance(rule.place, Keyword | str):
+        return rule.place is Keyword.ALL
+    return ipaddress.ip_address(re.split("[/%]", fields[3][0].text)[0]) == rule.place.network_address
+
+
+def _check_pgbouncer_matches(plain: bool, *names: object) -> None:
+    if not plain or any(isinstance(name, re.Pattern) for name in names):
+        raise ValueError(
+            "never matches in PgBouncer, which has no host names, samehost, samenet, bits beyond a mask, GSS, "
+            "regular expressions or includes. Remove it, or write it without them"
+        )
 
 
 def parse_mapping(fields: Fields, _: Origin) -> UserMapping:

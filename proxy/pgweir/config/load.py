@@ -11,7 +11,8 @@ from pydantic_core import ErrorDetails
 
 from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
-from pgweir.config.model import ANY_DATABASE, Config, Database, PoolSettings, Section, User
+from pgweir.config.model import Config
+from pgweir.config.sections import ANY_DATABASE, Database, PoolSettings, Section, User
 from pgweir.config.url import EXAMPLE, read_url
 
 TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("defaults", "databases", "users")]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Fate
 from pgweir.config.load import FLAGGED, flag_of, variable_of
-from pgweir.config.model import Config, Database, Section, User
+from pgweir.config.model import Config
+from pgweir.config.sections import Database, Section, User
 
 
 def json_schema() -> str:
@@ -29,7 +30,7 @@ def with_tables(page: str) -> str:
 def _table(section: type[Section]) -> str:
     rows = ["| key | default | flag and variable | meaning |", "|---|---|---|---|"]
     for name, field in section.model_fields.items():
-        default = "" if field.is_required() or field.default_factory else f"`{json.dumps(field.default)}`"
+        default = "" if field.is_required() or field.default_factory else f"`{json.dumps(field.default, default=str)}`"
         flagged = f"`{flag_of(name)}`, `{variable_of(name)}`" if name in FLAGGED and section is not User else ""
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {flagged} | {field.description} |")
     return "\n".join(rows) + "\n"

@@ -17,7 +17,8 @@ from pgweir.config.ini.main_section import MainSection
 from pgweir.config.ini.syntax import Entry, Sections, read_sections
 from pgweir.config.ini.translate import translate
 from pgweir.config.load import FLAGGED, TOP_LEVEL, Given, given_in, settle
-from pgweir.config.model import Config, Section
+from pgweir.config.model import Config
+from pgweir.config.sections import Section
 from pgweir.config.text_file import read_text
 from pgweir.config.yaml_file import read_yaml
 

@@ -1,5 +1,6 @@
 """PgBouncer's user list: a quoted name and a quoted secret on each line."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Final
@@ -26,8 +27,11 @@ def parse_user_list(text: str, source: str) -> UserList:
             continue
         try:
             name, secret = _read_entry(line)
-            if users.setdefault(name, secret) != secret:
-                raise ValueError("this user is listed earlier, with another secret. Remove one of the two")
+            if users.get(name, secret) != secret:
+                logging.getLogger("pgweir").warning(
+                    "%s:%d: this user is listed earlier too. This line holds", source, number
+                )
+            users[name] = secret
         except ValueError as error:
             mistakes.append(Mistake(Origin(source, number), "", str(error)))
             if len(mistakes) == MAX_MISTAKES:

@@ -7,7 +7,8 @@ from typing import Final
 
 from pgweir.access.realm import Realm
 from pgweir.cluster.budget import AUTO_MARGIN
-from pgweir.config.model import Config, Database
+from pgweir.config.model import Config
+from pgweir.config.sections import Database
 from pgweir.doctor.finding import Finding, span
 from pgweir.doctor.visit import Facts
 from pgweir.net.certificates import expiry

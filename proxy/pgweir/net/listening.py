@@ -20,6 +20,7 @@ log: Final = logging.getLogger("pgweir")
 
 ACCEPT_BATCH: Final = 32  # so that a rush of logins does not hold up the relay
 ACCEPT_PAUSE: Final = 0.5
+EVERYWHERE: Final[dict[int, str]] = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
 UNUSABLE: Final = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 Serve = Callable[[socket.socket, Peer], Coroutine[None, None, None]]
@@ -46,20 +47,25 @@ class Listener:
         listener._adopt(sock)
         return listener
 
-    async def open(self) -> None:
+    async def open(self, taken: set[tuple[str, int]]) -> None:
+        """`taken` is where pgweir already listens, since two names can lead to one address."""
         if self.address.is_unix:
             self._open_unix()
             return
-        places = await look_up(self.address)
+        places, covered = await look_up(self.address), False
         for index, (family, place) in enumerate(places):
+            if {(place[0], self.address.port), (EVERYWHERE[family], self.address.port)} & taken:
+                covered = True
+                continue
             try:
                 self._listen(family, (place[0], self.address.port, *place[2:]))
             except OSError as error:
                 # "localhost" often has an IPv6 address on a machine that has no IPv6.
-                if error.errno not in UNUSABLE or (index == len(places) - 1 and not self._sockets):
+                if error.errno not in UNUSABLE or (index == len(places) - 1 and not self._sockets and not covered):
                     raise
             else:
                 self.address = Address(self.address.host, self._sockets[0].getsockname()[1])
+                taken.add((place[0], self.address.port))
 
     def close(self) -> None:
         for sock in self._sockets:

@@ -58,9 +58,9 @@ def identity_for_clients(config: Config) -> Watched[Identity]:
     return Watched([certificate, key, authorities], make)
 
 
-def context_for_server(options: TlsOptions) -> Watched[ssl.SSLContext]:
+def context_for_server(options: TlsOptions, directory: Path | None) -> Watched[ssl.SSLContext]:
     """As in libpq, the server's certificate is verified in any mode once there is a root certificate."""
-    home = Path(os.path.expanduser("~/.postgresql"))
+    home = Path(os.path.expanduser(directory or os.devnull))
     root, revoked = Path(options.root or home / "root.crt"), Path(options.revoked or home / "root.crl")
     certificate, key = (
         Path(options.certificate or home / "postgresql.crt"),

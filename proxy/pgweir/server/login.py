@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Final
 
-from pgweir.config.model import PoolSettings
+from pgweir.config.sections import PoolSettings
 from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError

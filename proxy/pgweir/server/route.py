@@ -7,6 +7,7 @@ import ssl
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Final
 
 from pgweir.config.address import Address
@@ -24,11 +25,13 @@ log: Final = logging.getLogger("pgweir")
 class Route:
     """Raises ConfigError if a certificate file cannot be used."""
 
-    def __init__(self, url: ServerUrl, more_hosts: Sequence[str] = (), takes_turns: bool = True) -> None:
+    def __init__(
+        self, url: ServerUrl, tls_directory: Path | None, more_hosts: Sequence[str] = (), takes_turns: bool = True
+    ) -> None:
         self.url = url
-        self._context = None if url.tls.mode == "disable" else context_for_server(url.tls)
+        self._context = None if url.tls.mode == "disable" else context_for_server(url.tls, tls_directory)
         self._said = ""
-        self._hosts = deque([self, *(Route(url.at(host)) for host in more_hosts)])
+        self._hosts = deque([self, *(Route(url.at(host), tls_directory) for host in more_hosts)])
         self._takes_turns = takes_turns
 
     def in_turn(self) -> list[Route]:

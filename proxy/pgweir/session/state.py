@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from typing import Final
 
-from pgweir.config.model import PoolSettings
+from pgweir.config.sections import PoolSettings
 from pgweir.config.values import as_sql
 from pgweir.session.channels import Channels, Ear
 from pgweir.session.doubts import Doubts
@@ -47,9 +47,11 @@ class Commons:
         self.statement_mode = False
         self.simple_queries = True
         self.reset_query = b""  # for a session's connection
+        self.always_reset = False
         self.strict = False
         self.max_pins = -1
-        self.time_limits = TimeLimits(settings)
+        self._settings = settings
+        self._time_limits: dict[float, TimeLimits] = {}
         self.configure(settings)
 
     def configure(self, settings: PoolSettings) -> None:
@@ -62,11 +64,18 @@ class Commons:
         self.simple_queries = settings.allow_simple_queries
         self.reset_query = as_sql(settings.server_reset_query)
         self.ever_shared = self.ever_shared or not self.session_mode or self.reset_query.upper() != DISCARD_ALL
+        self.always_reset = settings.server_reset_query_always
         self.strict = settings.strict_state
         self.max_pins = settings.max_pins
-        if (time_limits := TimeLimits(settings)).seconds != self.time_limits.seconds:
-            self.time_limits = time_limits
+        self._settings = settings
+        self._time_limits.clear()
         self.tally.most_names = settings.max_application_names
+
+    def time_limits(self, idle: float) -> TimeLimits:
+        """Users who share a pool may each have an idle limit of their own."""
+        if idle not in self._time_limits:
+            self._time_limits[idle] = TimeLimits(self._settings, idle)
+        return self._time_limits[idle]
 
 
 class Session:

@@ -2,7 +2,7 @@
 
 import math
 
-from pgweir.config.model import PoolSettings
+from pgweir.config.sections import PoolSettings
 from pgweir.wire import errors
 from pgweir.wire.errors import PgError, own_error
 
@@ -20,10 +20,8 @@ class TimeLimit:
 
 
 class TimeLimits:
-    def __init__(self, settings: PoolSettings) -> None:
-        self.idle = TimeLimit(
-            "client_idle_timeout", settings.client_idle_timeout, errors.IDLE_SESSION_TIMEOUT, "client_idle_timeout"
-        )
+    def __init__(self, settings: PoolSettings, idle: float) -> None:
+        self.idle = TimeLimit("client_idle_timeout", idle, errors.IDLE_SESSION_TIMEOUT, "client_idle_timeout")
         self.idle_in_transaction = TimeLimit(
             "idle_transaction_timeout",
             settings.idle_transaction_timeout,

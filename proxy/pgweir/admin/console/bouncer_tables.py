@@ -11,7 +11,7 @@ from pgweir.admin.console.socket_tables import SOCKET_TABLES, in_two
 from pgweir.admin.console.table import Row, Scene, Table
 from pgweir.admin.instance import AS_PGBOUNCER, VERSION
 from pgweir.admin.statistics import COUNTS, Period
-from pgweir.config.model import Database
+from pgweir.config.sections import Database
 from pgweir.config.values import as_name
 from pgweir.pool.slot import State
 from pgweir.server.connection import ServerConnection

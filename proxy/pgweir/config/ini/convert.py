@@ -9,13 +9,13 @@ from typing import Any, Final
 import yaml
 
 from pgweir.config.document import Document, KeyPath
-from pgweir.config.ini.translate import ALWAYS
-from pgweir.config.model import Config, PoolSettings, Section
+from pgweir.config.model import Config
+from pgweir.config.sections import PoolSettings, Section
 from pgweir.config.url import read_url
 
 ADVICE: Final = {
     ("pool_mode", "session"): "transaction keeps settings, prepared statements, LISTEN and locks here too",
-    ("strict_state", "True"): "needed only if functions or triggers change the session; it costs two round trips",
+    ("server_reset_query_always", "True"): "needed only if functions or triggers change the session",
     ("server_reset_query", ""): "used only in session mode",
     ("max_server_connections", "0"): "as PgBouncer; auto would keep within the server's max_connections",
     ("error_style", "pgbouncer"): "remove it once no script looks for PgBouncer's words",
@@ -25,7 +25,7 @@ _PASSWORD: Final = re.compile(r"(://[^:@/]*:)[^@/]*@")
 
 def as_yaml(document: Document, config: Config, path: Path) -> str:
     """`config` is what `document` gives. Settings that pgweir has by default are left out."""
-    lines = [_comment(f"Converted from {path.name}.")]
+    lines = [_comment(f"Converted from {path.name}. What that file left out is set as PgBouncer has it.")]
     lines += [_comment(f"No longer needed: {remark.key} {remark.problem}.") for remark in document.remarks]
     lines += ["", *_section(document, (), config, Config(databases={}))]
     lines += ["", "defaults:", *_section(document, ("defaults",), config.defaults, PoolSettings())]
@@ -49,7 +49,8 @@ def _section(
         value, comment = getattr(section, key), document.spellings.get((*path, key), "").rpartition(": ")[2]
         if usual is not None and value == getattr(usual, key):
             continue
-        comment = "as PgBouncer" if key in ALWAYS else "" if comment in (key, *path) else f"was {comment}"
+        in_file = document.origins[*path, key] != document.origins[()]
+        comment = f"was {comment}" if in_file and comment not in (key, *path) else ""
         comment = ADVICE.get((key, "" if value is None else str(value)), comment)
         text = _value(written[key] if key == "url" else value)
         if key == "url" and read_url(written[key]).password and variables is not None:

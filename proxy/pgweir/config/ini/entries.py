@@ -11,10 +11,11 @@ from pgweir.config.ini.keys import (
     OLD_SPELLINGS,
     PARAMETERS_OF_A_DATABASE,
     SERVER_SETTINGS,
+    ZERO_IS_UNSET,
 )
 from pgweir.config.ini.main_section import DURATION, MainSection, problem_of, wait_limit
 from pgweir.config.ini.syntax import Entry, read_pairs, unquoted
-from pgweir.config.model import ANY_DATABASE
+from pgweir.config.sections import ANY_DATABASE
 from pgweir.config.url import CONNECT_TIMEOUT, SSL_MODES, SYSTEM_ROOTS, TLS_VERSIONS
 
 
@@ -33,6 +34,8 @@ def put_databases(main: MainSection, entries: dict[str, Entry]) -> None:
         except ValueError as error:
             main.document.mistakes.append(Mistake(entry.origin, name, str(error)))
             continue
+        if "password" in pairs and "user" not in pairs:
+            main.document.remarks.append(Mistake(entry.origin, name, "has a password but no user, so it is not used"))
         for setting, value in settings.items():
             main.put((*path, setting), value, name, entry.origin)
         _put_limits(main, path, entry, pairs, LIMITS_OF_A_DATABASE)
@@ -59,8 +62,9 @@ def _read(
 def _put_limits(main: MainSection, path: KeyPath, entry: Entry, pairs: dict[str, str], limits: dict[str, str]) -> None:
     for key, setting in limits.items():
         value: object = pairs.get(key, "-1")
-        if value == "-1" or (setting == "max_overflow" and not main.read("reserve_pool_timeout", DURATION)):
-            continue  # -1 is PgBouncer's mark for a value that is not set
+        unset = value == "-1" or (key in ZERO_IS_UNSET and re.fullmatch(r"0+(\.0*)?", pairs[key]))
+        if unset or (setting == "max_overflow" and not main.read("reserve_pool_timeout", DURATION)):
+            continue
         try:
             value = wait_limit(pairs[key]) if setting == "pool_timeout" else value
         except ValueError as error:
@@ -72,8 +76,6 @@ def _put_limits(main: MainSection, path: KeyPath, entry: Entry, pairs: dict[str,
 def _database(main: MainSection, name: str, pairs: dict[str, str], shared: dict[str, str]) -> dict[str, object]:
     if "pgbouncer" in (name, pairs.get("auth_dbname")):
         raise ValueError('cannot use the reserved "pgbouncer" database. Name another')
-    if "password" in pairs and "user" not in pairs:
-        main.document.remarks.append(Mistake(main.origin(""), name, "has a password but no user, so it is not used"))
     host, *more = [each.strip() for each in pairs["host"].split(",")] if "host" in pairs else [socket_directory(main)]
     if not host:
         raise ValueError("has no host, and unix_socket_dir is empty. Add host=")
@@ -91,11 +93,11 @@ def _database(main: MainSection, name: str, pairs: dict[str, str], shared: dict[
         "more_hosts": more,
         "server_user": "url" if who else "",
     }
-    if auth_user := pairs.get("auth_user", main.text("auth_user")):
+    if "auth_user" in pairs or main.text("auth_user"):
         entry = pairs.get("auth_dbname", main.text("auth_dbname"))
         settings |= {
-            "auth_user": auth_user,
-            "auth_query": pairs.get("auth_query", main.text("auth_query")),
+            "auth_user": pairs.get("auth_user"),
+            "auth_query": pairs.get("auth_query", "" if main.text("auth_user") else main.text("auth_query")),
             "auth_entry": entry,
             "auth_database": "" if entry or database else ANY_DATABASE,
         }

@@ -113,7 +113,7 @@ KEYS: Final = {
     "server_lifetime": _same("3600", "pool_recycle", "shortened for each connection by a random 0-20%"),
     "server_login_retry": _idle("15", "pgweir tries again within 2 s, one connect at a time, while clients wait"),
     "server_reset_query": _same("DISCARD ALL", "server_reset_query"),
-    "server_reset_query_always": _same("0", "strict_state", "state stays with its client instead of being lost"),
+    "server_reset_query_always": _same("0", "server_reset_query_always", "settings and pins still follow their client"),
     "server_round_robin": _same("0", "server_round_robin"),
     "server_tls13_ciphers": _refused("", _NO_TLS13),
     "server_tls_ca_file": _works("", "the URL's `sslrootcert`, if the mode verifies"),
@@ -172,6 +172,10 @@ LIMITS_OF_A_USER: Final = {
     "transaction_timeout": "transaction_timeout",
     "client_idle_timeout": "client_idle_timeout",
 }
+# There -1 leaves any of them to the key in [pgbouncer], and for these so does 0.
+ZERO_IS_UNSET: Final = """max_db_connections max_db_client_connections server_lifetime max_user_connections
+    max_user_client_connections query_timeout idle_transaction_timeout transaction_timeout
+    client_idle_timeout""".split()
 SERVER_SETTINGS: Final = ("client_encoding", "datestyle", "timezone")
 PARAMETERS_OF_A_DATABASE: Final = [
     *"dbname host port user password auth_user auth_query auth_dbname application_name".split(),

@@ -58,6 +58,8 @@ def read_pairs(text: str, known: Collection[str]) -> dict[str, str]:
             raise ValueError(f"has an unknown parameter{shown} {before}. Use only: {', '.join(known)}")
         if gap and value.partition("=")[0].lower() in known and "=" in value:
             raise ValueError(f"has no value for {key}. Give it one, or remove it")
+        if key not in ("password", "connect_query", "auth_query") and "password=" in value.lower():
+            raise ValueError(f"has a password inside its {key}. Put spaces between the parameters")
         # Double quotes mean nothing to PgBouncer here, so in a password they are kept.
         pairs[key] = value if key == "password" and value.startswith('"') else unquoted(value)
         at, before = pair.end(), f"after {key}"

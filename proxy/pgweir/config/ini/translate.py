@@ -16,6 +16,8 @@ from pgweir.config.values import LARGEST
 # How PgBouncer always behaves, where pgweir has a setting.
 ALWAYS: Final = {
     "error_style": "pgbouncer",
+    "console_names": ["pgbouncer"],
+    "server_tls_directory": "",
     "max_server_connections": 0,
     "max_pools": LARGEST,
     "max_failed_logins": 0,
@@ -58,7 +60,10 @@ def _listening(main: MainSection) -> None:
     hosts = [host.strip("[]") for host in re.split(r"[\s,]+", main.text("listen_addr")) if host]
     if "*" in hosts:
         hosts = ["0.0.0.0", "::"]
-    addresses = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host in dict.fromkeys(hosts)]
+    addresses = [
+        f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        for host in dict.fromkeys(sorted(hosts, key=lambda host: host not in ("0.0.0.0", "::")))
+    ]
     if directory := socket_directory(main):
         addresses.append(f"{directory}/.s.PGSQL.{port}")
     if not addresses:
@@ -89,10 +94,15 @@ def _logins(main: MainSection) -> None:
     if method == "hba":
         if not main.text("auth_hba_file"):
             main.refuse("auth_type", "is hba, but there is no auth_hba_file. Add it")
+        _set(main, "hba_syntax", "pgbouncer", "")
         for key in ("auth_hba_file", "auth_ident_file"):
             _set(main, key, main.path(key), key)
     elif method in AUTH_TYPES:
         _set(main, "auth_type", "password" if method == "plain" else method, "auth_type")
+    for key in ("auth_user", "auth_query") if main.text("auth_user") else ():
+        _set(main, key, main.text(key), key)
+    for key in ("admin_users", "stats_users"):
+        _set(main, key, main.text(key).replace(",", " ").split(), key)
     if main.text("auth_dbname") == "pgbouncer":
         main.refuse("auth_dbname", 'cannot use the reserved "pgbouncer" database as an auth_dbname. Name another')
     _set(main, "console_logins", (main.text("auth_user") and main.text("auth_dbname")) or "listed", "auth_dbname")
