@@ -14,6 +14,7 @@ HOT = [
     "cluster/budget.py",
     "cluster/driver.py",
     "cluster/listener.py",
+    "cluster/loan.py",
     "cluster/trial.py",
     "net/link.py",
     "net/poller.py",

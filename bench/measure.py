@@ -68,11 +68,15 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
 
 
 def _cpu(process: psutil.Process | None) -> float:
-    return sum(process.cpu_times()[:2]) if process else 0.0
+    return sum(sum(each.cpu_times()[:2]) for each in _family(process))
 
 
 def _memory(process: psutil.Process | None) -> float:
-    return process.memory_info().rss / 1e6 if process else 0.0
+    return sum(each.memory_info().rss for each in _family(process)) / 1e6
+
+
+def _family(process: psutil.Process | None) -> list[psutil.Process]:
+    return [process, *process.children()] if process else []
 
 
 def with_spread(ratios: list[float], digits: int = 2) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from flood import flooding
 from measure import Sample, Workload, measure, with_spread
 from pgbouncer import PgBouncer, pgbouncer_version
+from sharing import cost_of_sharing
 from watching import cost_of_metrics, stalls
 
 from pgweir.admin.instance import VERSION
@@ -98,7 +99,7 @@ def report(workload: Workload, samples: dict[str, list[Sample]]) -> None:
 
 
 def main() -> None:
-    names = [*(workload.name for workload in WORKLOADS), "metrics", "stalls"]
+    names = [*(workload.name for workload in WORKLOADS), "metrics", "stalls", "sharing"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=4)
@@ -121,6 +122,8 @@ def main() -> None:
             cost_of_metrics(postgres, WORKLOADS[0], options.rounds * 2, options.seconds, options.baseline)
         if "stalls" in (options.only or names):
             stalls(postgres, options.rounds)
+        if "sharing" in (options.only or names):
+            cost_of_sharing(postgres, WORKLOADS[0], options.rounds * 2, options.seconds)
 
 
 if __name__ == "__main__":

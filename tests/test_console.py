@@ -105,7 +105,7 @@ def test_the_tables_say_who_has_what(module_rig, busy):
     assert (stats["database"], stats["total_xact_count"], stats["total_query_count"]) == (module_rig.name, "2", "3")
 
 
-@pytest.mark.parametrize("table", [name for name in TABLES if not name.startswith(("PEER", "MEM", "DNS"))])
+@pytest.mark.parametrize("table", [name for name in TABLES if not name.startswith(("PEER", "MEM", "DNS", "FLEET"))])
 async def test_binary_results_are_the_text_ones(busy, table):
     url = url_of(busy.port, "pgweir", "watcher")
     binary = await asyncpg.connect(url)

@@ -27,7 +27,7 @@ def loaded(module_rig):
     """pgweir, and a function that asks a Prometheus which has scraped it through 2,000 transactions."""
     needs(shutil.which("prometheus") and shutil.which("promtool"), "prometheus")
     rig, port = module_rig, free_port()
-    proxy = rig.serve(pool_size=3)
+    proxy = rig.serve(pool_size=3, fleet_name="shop", fleet_max_server_connections=9)
     job = {"job_name": "pgweir", "static_configs": [{"targets": [f"127.0.0.1:{proxy.metrics_port}"]}]}
     settings = {"global": {"scrape_interval": "200ms"}, "rule_files": [str(ALERTS)], "scrape_configs": [job]}
     command = ["prometheus", f"--config.file={rig.write('prometheus.yml', json.dumps(settings))}", "--log.level=error"]

@@ -69,3 +69,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: pgweir at {{ $labels.instance }} is short of CPU.
+
+      - alert: PgweirCutOffFromFleet
+        expr: pgweir_fleet_connected == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: pgweir at {{ $labels.instance }} cannot reach its fleet, so it opens no connection.

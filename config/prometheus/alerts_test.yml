@@ -128,3 +128,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: ill}
             exp_annotations: {summary: "pgweir at ill is short of CPU."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_fleet_connected{instance="ill"}', values: 0x5}
+      - {series: 'pgweir_fleet_connected{instance="well"}', values: 0 1x5}
+    alert_rule_test:
+      - alertname: PgweirCutOffFromFleet
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: ill}
+            exp_annotations: {summary: "pgweir at ill cannot reach its fleet, so it opens no connection."}

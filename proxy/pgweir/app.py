@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import importlib
 import logging
 import signal
 import socket
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 import uvloop
 
@@ -16,19 +17,27 @@ from pgweir.admin.console.lobby import Lobby
 from pgweir.admin.http import Http
 from pgweir.admin.instance import VERSION, Instance
 from pgweir.admin.logs import audit, open_log_file
-from pgweir.admin.pace import measure_lag
 from pgweir.admin.process import StartError
-from pgweir.admin.reload import configure_process
-from pgweir.admin.shutdown import SHUTTING_DOWN
+from pgweir.admin.relay import Relay, configure_process
+from pgweir.admin.shutdown import ANSWER_DEADLINE
+from pgweir.admin.stats_log import log_stats
 from pgweir.admin.systemd import inherited_sockets, notify
-from pgweir.admin.upkeep import keep_up
+from pgweir.client.siblings import Siblings
+from pgweir.cluster.bank import Agent, Bank
+from pgweir.cluster.cluster import Cluster
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.config.source import Source
+from pgweir.net.channel import Port
 from pgweir.net.listening import UNUSABLE, Listener, Serve
 from pgweir.net.sockets import describe_failure
 from pgweir.net.tasks import spawn
+from pgweir.workers.count import usable_cores
+from pgweir.workers.crew import Crew
+
+if TYPE_CHECKING:
+    from pgweir.fleet.membership import Membership
 
 log: Final = logging.getLogger("pgweir")
 
@@ -36,45 +45,82 @@ log: Final = logging.getLogger("pgweir")
 def run(source: Source, files: Files, background: bool = False, patient_interrupt: bool = False) -> None:
     """Raises StartError or ConfigError. `patient_interrupt`: SIGINT waits for the servers, as PgBouncer's does."""
     config, inherited = source.config, inherited_sockets()
+    workers = usable_cores() if config.workers == "auto" else config.workers
+    started = process.go_to_background() if background else lambda: None
+    crew = Crew(workers, background) if workers > 1 else None
+    if config.fleet is not None:
+        importlib.import_module("pgweir.fleet.membership")  # asyncpg takes memory, so not always
     if config.run_as is not None:
         process.become(config.run_as)
-    started = process.go_to_background() if background else lambda: None
+
+    async def main() -> None:
+        configure_process(config, open_log_file(config))
+        instance = Instance(source, workers)
+        _take_signals(instance, patient_interrupt)
+        async with contextlib.AsyncExitStack() as stack:
+            await _serve(instance, await _assemble(instance, files, crew, stack), inherited, started)
+
     with process.pid_file(config.pid_file):
-        uvloop.run(_serve(source, files, inherited, started, patient_interrupt))
+        uvloop.run(main())
 
 
-async def _serve(
-    source: Source, files: Files, inherited: list[socket.socket], started: Callable[[], None], patient_interrupt: bool
-) -> None:
-    config = source.config
-    configure_process(config, files, open_log_file(config))
-    instance = Instance(source, files)
-    instance.reception.console = lobby = Lobby(instance)
-    _take_signals(instance, patient_interrupt)
-    for work in (measure_lag(instance.lags), instance.statistics.keep(), keep_up(instance.cluster)):
-        spawn(work)
+async def _assemble(instance: Instance, files: Files, crew: Crew | None, stack: contextlib.AsyncExitStack) -> Serve:
+    """Returns what takes a client's socket."""
+    config = instance.reloader.config
+    bank = Bank(config.fleet is not None)
     if files.identity is not None and config.client_tls_cert_file is None:
         log.info(
             "TLS uses a self-signed certificate, which clients cannot verify. To replace it, set client_tls_cert_file"
         )
+    spawn(log_stats(instance))
+    if crew is not None:
+        stack.push_async_callback(crew.dismiss)
+    if config.fleet is not None:
+        stack.push_async_callback((await _join_fleet(instance, files, bank)).leave)
+    stack.push_async_callback(instance.each, Relay.close_console, patience=ANSWER_DEADLINE)
+    if crew is not None:
+        await crew.start(instance, bank, files)
+        return crew.serve
+    agent = None if config.fleet is None else Agent(0, Port(bank), True, False)
+    if agent is not None:
+        bank.agents[0] = Port(agent)
+    relay = Relay(Cluster(config, files, agent), files, Port(instance), Siblings())
+    Lobby(relay)
+    instance.relays[0] = Port(relay)
+    return relay.reception.serve
+
+
+async def _join_fleet(instance: Instance, files: Files, bank: Bank) -> "Membership":
+    from pgweir.fleet.control import UnfitError  # noqa: PLC0415
+    from pgweir.fleet.membership import Membership  # noqa: PLC0415
+
+    fleet = instance.fleet = Membership(instance.reloader.config, files, bank)
+    instance.reloader.followers.append(fleet.configure)
+    try:
+        await fleet.start()
+    except UnfitError as error:
+        raise StartError(f"fleet.url: {error}") from None
+    return fleet
+
+
+async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket], started: Callable[[], None]) -> None:
+    config = instance.reloader.config
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as ports:
-        listeners = [Listener.around(sock, instance.reception.serve, config) for sock in inherited]
+        listeners = [Listener.around(sock, serve, config) for sock in inherited]
         for listener in listeners:
             (stack if listener.address.is_unix else ports).callback(listener.close)
         taken: set[tuple[str, int]] = set()
         for address in [] if inherited else config.listen_addresses():
-            listeners += await _open(
-                address, instance.reception.serve, config, stack if address.is_unix else ports, taken
-            )
+            listeners += await _open(address, serve, config, stack if address.is_unix else ports, taken)
         instance.shutdown.close_ports = ports.close
         if config.metrics is not None:  # last, so that no probe passes before clients can connect
             for http in await _open(config.metrics, Http(instance).serve, config, stack, set()):
                 log.info("metrics on http://%s/metrics", http.address)
-        log.info("%s listening on %s", VERSION, ", ".join(str(listener.address) for listener in listeners))
+        name = VERSION + f" with {instance.workers} workers" * (instance.workers > 1)
+        log.info("%s listening on %s", name, ", ".join(str(listener.address) for listener in listeners))
         notify("READY=1")
         started()
         await instance.shutdown.run()
-    lobby.dismiss(SHUTTING_DOWN)
 
 
 def _take_signals(instance: Instance, patient_interrupt: bool) -> None:
@@ -84,8 +130,7 @@ def _take_signals(instance: Instance, patient_interrupt: bool) -> None:
 
     def pause(paused: bool) -> None:
         audit.info("a signal has %s every database", "paused" if paused else "resumed")
-        instance.cluster.pause(None, paused)
-        spawn(instance.cluster.close_desks())
+        spawn(instance.pause(None, paused))
 
     loop, shutdown = asyncio.get_running_loop(), instance.shutdown
     loop.add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))

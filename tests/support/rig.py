@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -22,7 +23,8 @@ def eventually(condition, seconds=PATIENCE):
 
 class Proxy(Pgweir):
     def __init__(self, rig, *arguments, environment=None):
-        super().__init__(*arguments, "--metrics", "127.0.0.1:0", environment=environment)
+        more = os.environ.get("PGWEIR_TEST_FLAGS", "").split()
+        super().__init__(*more, *arguments, "--metrics", "127.0.0.1:0", environment=environment)
         self._rig = rig
 
     def __exit__(self, *_):

@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Callable, Coroutine
-from typing import Final, Protocol, TypeVar
+from typing import Final, TypeVar
 
 from pgweir.net.tasks import spawn
-from pgweir.server.login import Account, Attempt, Login, log_in
+from pgweir.server.login import UNANNOUNCED, Account, Attempt, Login, log_in
 from pgweir.server.route import Route
-from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, as_pg_error, own_error
 from pgweir.wire.startup import Pairs
 
 T = TypeVar("T")
@@ -20,16 +21,26 @@ ROOM_DEADLINE: Final = 10.0
 PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
 
 
-class Room(Protocol):
-    """The cap on a server's connections, of which one is kept for the desk."""
+class Room:
+    """For the desk's connection, under the server's cap."""
 
-    def reserve_is_free(self) -> bool: ...
+    asks_start_time = False
+    idle_since = math.inf  # the desk keeps this up to date
+    recall: Callable[[], None]  # the desk's, for when the room is wanted elsewhere
 
-    def take(self) -> bool: ...
+    async def enter(self) -> None:
+        raise NotImplementedError
 
-    def free(self) -> None: ...
+    def leave(self) -> None:
+        raise NotImplementedError
 
-    def share_out(self) -> None: ...
+    def set_aside(self) -> Callable[[], None] | None:
+        """In place of `leave`, for a login that has stalled, so that the desk can go on. Returns what ends that."""
+        raise NotImplementedError
+
+    async def announce(self, login: Login) -> bool:
+        """Whether the connection may be used."""
+        raise NotImplementedError
 
 
 class Desk:
@@ -37,6 +48,8 @@ class Desk:
 
     def __init__(self, room: Room) -> None:
         self._room = room
+        self._recalled = False
+        room.recall = self._close_soon
         self._turn = asyncio.Lock()
         self._strangers = asyncio.Lock()
         self._open: tuple[Account, Login] | None = None
@@ -52,6 +65,7 @@ class Desk:
         """A `familiar` job waits for one stranger's at most, so a flood of guesses does not hold it up."""
         async with contextlib.nullcontext() if familiar else self._strangers:
             await self._turn.acquire()
+            self._room.idle_since = math.inf
             task = asyncio.create_task(job())
             task.add_done_callback(self._next)
             return await asyncio.shield(task)  # a job that was cut short could leave its backend behind
@@ -70,41 +84,55 @@ class Desk:
         await self.close()
         await self._await_room()
         try:
-            login = await log_in(account, PARAMETERS, attempt)
-        except PgError as error:
-            if attempt.stalled and self._room.take():  # so that logins to other databases can go on
-                self._stalled[account.route, account.database] = error.anew()
-                spawn(self._see_off(account, attempt))
-            elif error.code == CONNECTION_FAILURE:
-                await attempt.see_off()
-                self._outages[account.route] = (time.monotonic() + OUTAGE, error.anew())
+            login = await log_in(account, PARAMETERS, attempt, self._room.asks_start_time)
+            if not await self._room.announce(login):
+                await login.hang_up()
+                raise UNANNOUNCED.anew()
+        except Exception as error:
+            await self._give_up(account, attempt, as_pg_error(error))
             raise
         self._open = (account, login)
-        self._timer = asyncio.get_running_loop().call_later(KEPT, lambda: spawn(self.run(self.close, True)))
+        self._timer = asyncio.get_running_loop().call_later(KEPT, self._close_soon)
         return login
 
     async def close(self) -> None:
+        self._recalled = False
         if self._timer is not None:
             self._timer.cancel()
         if self._open is not None:
             (_, login), self._open = self._open, None
             await login.hang_up()
+            self._room.leave()
+
+    def _close_soon(self) -> None:
+        if not self._recalled:
+            self._recalled = True
+            spawn(self.run(self.close, True))
 
     async def _await_room(self) -> None:
-        """After a reload, the pools may still have to give it up."""
-        until = time.monotonic() + ROOM_DEADLINE
-        while not self._room.reserve_is_free():
-            if time.monotonic() > until:
-                raise own_error(CONNECTION_FAILURE, "max_server_connections leaves no room to check a login yet")
-            await asyncio.sleep(0.02)
+        try:
+            async with asyncio.timeout(ROOM_DEADLINE):
+                await self._room.enter()
+        except TimeoutError:
+            raise own_error(CONNECTION_FAILURE, "max_server_connections leaves no room to check a login yet") from None
 
-    async def _see_off(self, account: Account, attempt: Attempt) -> None:
+    async def _give_up(self, account: Account, attempt: Attempt, error: PgError) -> None:
+        if attempt.stalled and (ended := self._room.set_aside()):  # so that logins to other databases can go on
+            self._stalled[account.route, account.database] = error.anew()
+            spawn(self._see_off(account, attempt, ended))
+            return
+        await attempt.see_off()
+        self._room.leave()
+        if error.code == CONNECTION_FAILURE:
+            self._outages[account.route] = (time.monotonic() + OUTAGE, error.anew())
+
+    async def _see_off(self, account: Account, attempt: Attempt, ended: Callable[[], None]) -> None:
         await attempt.see_off()
         del self._stalled[account.route, account.database]
-        self._room.free()
-        self._room.share_out()
+        ended()
 
     def _next(self, task: asyncio.Task[T]) -> None:
         self._turn.release()
+        self._room.idle_since = time.monotonic()
         if not task.cancelled():
             task.exception()  # its client may have gone

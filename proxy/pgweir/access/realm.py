@@ -167,6 +167,9 @@ class PoolKeyring(Keyring):
         """Whether the name has passed from one role to another between this proof and the last."""
         return None not in (proof.role, self._role) and proof.role != self._role
 
+    def is_news(self, proof: Proof) -> bool:
+        return proof.credential not in (None, self._credential) or proof.role not in (None, self._role)
+
     def learn(self, proof: Proof) -> bool:
         """False if a newer proof is known."""
         if proof.as_of < self._as_of:

@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz. They run on the relay's event loop, so an answer shows that it is alive."""
+"""/metrics, /healthz and /readyz. A probe passes only if a relay answers."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ import h11
 
 from pgweir.admin.instance import Instance
 from pgweir.admin.metrics import scrape
+from pgweir.admin.relay import Relay
 from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
 
@@ -17,6 +18,7 @@ MAX_CONNECTIONS: Final = 64
 MAX_REQUEST: Final = 1 << 14
 DEADLINE: Final = 30.0
 SCRAPE_PAUSE: Final = 4  # times the length of a scrape, so that scrapers get a fifth of the time at most
+PROBE_DEADLINE: Final = 0.8
 PIECE: Final = 1 << 16
 PLAIN: Final = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -74,6 +76,8 @@ class Http:
         if path == b"/readyz" and self._instance.shutdown.begun:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
         if path in (b"/healthz", b"/readyz"):
+            if not await self._instance.each(Relay.count_clients, patience=PROBE_DEADLINE):
+                return HTTPStatus.SERVICE_UNAVAILABLE, b"no worker answers\n"
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n"
 

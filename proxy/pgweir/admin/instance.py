@@ -1,29 +1,101 @@
-"""The parts of a running pgweir that operators see and act on."""
+"""A running pgweir as operators see it: one whole, however many workers it has."""
 
-from typing import Final
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Final
 
 from pgweir import __version__
-from pgweir.access.files import Files
+from pgweir.admin.merging import How, Merger, Row
+from pgweir.admin.relay import Relay
 from pgweir.admin.reload import Reloader
 from pgweir.admin.shutdown import Shutdown
-from pgweir.admin.statistics import Statistics
+from pgweir.admin.statistics import COUNTS, Period, Totals
 from pgweir.client import connection
-from pgweir.client.login import Reception
-from pgweir.cluster.cluster import Cluster
+from pgweir.cluster.switches import Positions
 from pgweir.config.source import Source
-from pgweir.pool.histogram import Histogram
+from pgweir.net.channel import GoneError, Port
+
+if TYPE_CHECKING:
+    from pgweir.fleet.membership import Membership
 
 COMPILED: Final = not connection.__file__.endswith(".py")
 VERSION: Final = f"pgweir {__version__} ({'compiled' if COMPILED else 'not compiled'})"
 # Exporters choose their columns by the first number here.
 AS_PGBOUNCER: Final = f"PgBouncer 1.25.0 console of {VERSION}"
+SHOWN_WITHOUT_AFTER: Final = 3.0  # seconds that a table waits for a worker
 
 
 class Instance:
-    def __init__(self, source: Source, files: Files) -> None:
-        self.cluster = Cluster(source.config, files)
-        self.reception = Reception(source.config, files, self.cluster)
-        self.reloader = Reloader(source, self.cluster, self.reception)
-        self.shutdown = Shutdown(self.cluster, self.reception)
-        self.statistics = Statistics(self.cluster)
-        self.lags = Histogram()
+    def __init__(self, source: Source, workers: int) -> None:
+        self.workers = workers
+        self.replacements = 0
+        self.relays: dict[int, Port[Relay]] = {}  # each start of a worker has a number of its own
+        self.positions = Positions()
+        self.fleet: Membership | None = None
+        self.reloader = Reloader(source, self)
+        self.shutdown = Shutdown(self)
+        self._mergers: dict[Hashable, Merger] = {}
+        self._turns: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def each(self, job: Callable[..., Any], *arguments: object, patience: float | None = None) -> dict[int, Any]:
+        """Each relay's result, but for those that die or take too long. An error is raised once all have answered."""
+
+        async def ask(number: int, relay: Port[Relay]) -> None:
+            with contextlib.suppress(GoneError, TimeoutError):
+                async with asyncio.timeout(patience):
+                    results[number] = await relay.ask(job, *arguments)
+
+        results: dict[int, Any] = {}
+        outcomes = await asyncio.gather(*(ask(*each) for each in self.relays.items()), return_exceptions=True)
+        for error in filter(None, outcomes):
+            raise error
+        return dict(sorted(results.items()))
+
+    async def merged(self, hows: Sequence[How], job: Callable[..., Any], *arguments: Hashable) -> list[Row]:
+        """The rows that `job` gives on every relay."""
+        if self.workers == 1:
+            return [row for rows in (await self.each(job, *arguments)).values() for row in rows]
+        async with self._turns[job, arguments]:
+            tables = await self.each(job, *arguments, patience=SHOWN_WITHOUT_AFTER)
+            return self._mergers.setdefault((job, arguments), Merger(hows)).merge(tables)
+
+    async def periods(self) -> dict[str, Period]:
+        """By database."""
+        size = len(COUNTS)
+        rows = await self.merged([How.KEY, How.MOST, *[How.COUNTER] * size, *[How.SUM] * size], _period_rows)
+        return {
+            name: Period(_totals(rest[:size]), _totals(rest[size:]), seconds)
+            for name, seconds, *rest in sorted(rows, key=lambda row: row[0])
+        }
+
+    async def pause(self, database: bytes | None, paused: bool) -> None:
+        self.positions = self.positions.with_paused(database, paused)
+        await self._send_switches()
+        if paused:
+            await self.each(_close_desks)
+
+    async def disable(self, database: bytes, disabled: bool) -> None:
+        self.positions = self.positions.with_disabled(database, disabled)
+        await self._send_switches()
+
+    async def _send_switches(self) -> None:
+        await self.each(Relay.set_switches, self.positions)
+
+
+def _totals(row: list[int]) -> Totals:
+    return Totals(dict(zip(COUNTS, row, strict=True)))
+
+
+async def _close_desks(relay: Relay) -> None:
+    await relay.cluster.close_desks()
+
+
+async def _period_rows(relay: Relay) -> list[Row]:
+    periods = await relay.statistics.by_database()
+    return [
+        [name, each.seconds, *each.total_row(), *(each.recent[key] for key in COUNTS)] for name, each in periods.items()
+    ]

@@ -13,6 +13,7 @@ from logging.handlers import SysLogHandler
 from typing import Final, TextIO
 
 from pgweir.admin.terminal import MAX_LINE, harmless
+from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.config.text_file import refusal
 
@@ -126,6 +127,10 @@ def keep_off_stderr() -> None:
     _outlets.to_stderr = False
 
 
+def logs_to_stderr() -> bool:
+    return _outlets.to_stderr
+
+
 def configure_logging(config: Config, file: TextIO | None) -> None:
     _outlets.acquire()
     former, _outlets.file = _outlets.file, file
@@ -142,3 +147,9 @@ def configure_logging(config: Config, file: TextIO | None) -> None:
     logging.basicConfig(handlers=[_handler])
     logging.captureWarnings(True)
     logging.getLogger("pgweir").setLevel(config.log_level.upper())
+
+
+def reopen_log(config: Config) -> None:
+    """After a reload that has failed, since its signal may have come from logrotate."""
+    with contextlib.suppress(ConfigError):
+        configure_logging(config, open_log_file(config))

@@ -7,91 +7,157 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Final
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pgweir import __version__
 from pgweir.admin.instance import COMPILED, Instance
+from pgweir.admin.merging import How, Row
 from pgweir.admin.pace import Pace
 from pgweir.admin.pool_metrics import POOL_METRICS, Value
+from pgweir.admin.relay import Relay
 from pgweir.client.refusal import Refusal
 from pgweir.pool.histogram import BOUNDS, Histogram
 
 SAMPLES_AT_ONCE: Final = 200
 BUCKETS: Final = [*map(str, BOUNDS), "+Inf"]
+OF_EACH_PROCESS: Final = (
+    "process_cpu_seconds",
+    "process_resident_memory_bytes",
+    "process_virtual_memory_bytes",
+    "process_open_fds",
+)
+
+Labels = tuple[tuple[str, str], ...]
+Sample = tuple[str, Labels, float]  # the first is what follows the family's name
+
+# A kind, how the workers' values are put together, and a description.
+OF_RELAYS: Final = {
+    "max_client_connections": ("gauge", How.MOST, "The limit in force."),
+    "pending_logins": ("gauge", How.SUM, "Connections that have yet to authenticate."),
+    "max_server_connections": ("gauge", How.MOST, "The cap in force on a server."),
+    "budget_used_connections": ("gauge", How.SUM, "Open or reserved under that cap."),
+    "refused_logins": ("counter", How.COUNTER, "Logins refused."),
+    "event_loop_lag_seconds": ("histogram", How.COUNTER, "How late a timer fires."),
+}
 
 
 class _Given(Collector):
-    def __init__(self, metrics: Iterable[Metric]) -> None:
-        self._metrics = metrics
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
 
     def collect(self) -> Iterable[Metric]:
-        return self._metrics
+        return [self._metric]
 
 
 async def scrape(instance: Instance) -> bytes:
-    # Counting 10,000 open files takes 10 ms, nearly all of it without the GIL.
-    of_process = await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
-    pace = Pace()
-    parts = [generate_latest(_Given([*_of_instance(instance), *of_process]))]
-    services = {(service.name, service.user): service for service in instance.cluster.in_use()}
-    for each in POOL_METRICS:
-        metric = Metric(f"pgweir_{each.name}", each.text, each.kind)
-        heading = generate_latest(_Given([metric]))
-        parts.append(heading)
-        for count, ((database, user), service) in enumerate(services.items(), 1):
-            labels, value = {"database": database, "user": user}, each.read(service)
-            for key, part in value.items() if isinstance(value, Mapping) else [("", value)]:
-                _add(metric, labels | {each.label: key} if each.label else labels, part)
-                if len(metric.samples) >= SAMPLES_AT_ONCE:
-                    parts.append(_take_samples(metric, heading))
-                    await pace.breathe()
-            if count == len(services):
-                parts.append(_take_samples(metric, heading))
-            await pace.breathe()
+    parts = [await _text(f"pgweir_{name}", kind, text, rows) for name, kind, text, rows in _of_instance(instance)]
+    for name, (kind, how, text) in OF_RELAYS.items():
+        parts.append(await _text(f"pgweir_{name}", kind, text, await instance.merged(_hows(how), _of_relay, name)))
+    parts += await _of_processes(instance)
+    for index, each in enumerate(POOL_METRICS):
+        rows = await instance.merged(_hows(each.how if each.kind == "gauge" else How.COUNTER), _of_pools, index)
+        parts.append(await _text(f"pgweir_{each.name}", each.kind, each.text, rows))
     return b"".join(parts)
 
 
-def _take_samples(metric: Metric, heading: bytes) -> bytes:
-    lines = generate_latest(_Given([metric])).removeprefix(heading)
-    metric.samples.clear()
-    return lines
+def _hows(of_value: How) -> list[How]:
+    return [How.KEY, How.KEY, of_value]
 
 
-def _add(metric: Metric, labels: dict[str, str], value: Value) -> None:
-    if not isinstance(value, Histogram):
-        metric.add_sample(f"{metric.name}_total" if metric.type == "counter" else metric.name, labels, value)
-        return
-    for bound, count in zip(BUCKETS, itertools.accumulate(value.counts()), strict=True):
-        metric.add_sample(f"{metric.name}_bucket", labels | {"le": bound}, count)
-    metric.add_sample(f"{metric.name}_count", labels, value.count)
-    metric.add_sample(f"{metric.name}_sum", labels, value.seconds)
+async def _text(name: str, kind: str, text: str, samples: list[Row]) -> bytes:
+    metric, pace = Metric(name, text, kind), Pace()
+    parts = [heading := generate_latest(_Given(metric))]
+    for start in range(0, len(samples), SAMPLES_AT_ONCE):
+        for suffix, labels, value in samples[start : start + SAMPLES_AT_ONCE]:
+            metric.add_sample(name + ("_total" if kind == "counter" else suffix), dict(labels), value)
+        parts.append(generate_latest(_Given(metric)).removeprefix(heading))
+        metric.samples.clear()
+        await pace.breathe()
+    await asyncio.sleep(0)
+    return b"".join(parts)
 
 
-def _of_instance(instance: Instance) -> Iterator[Metric]:
-    reception, reloader = instance.reception, instance.reloader
+def _samples(labels: Labels, label: str, value: Value | Mapping[str, Value]) -> Iterator[Sample]:
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _samples((*labels, (label, key)), "", part)
+    elif isinstance(value, Histogram):
+        for bound, count in zip(BUCKETS, itertools.accumulate(value.counts()), strict=True):
+            yield "_bucket", (*labels, ("le", bound)), count
+        yield "_count", labels, value.count
+        yield "_sum", labels, value.seconds
+    else:
+        yield "", labels, value
+
+
+async def _of_pools(relay: Relay, index: int) -> list[Sample]:
+    metric, pace = POOL_METRICS[index], Pace()
+    samples: list[Sample] = []
+    for (database, user), service in {(each.name, each.user): each for each in relay.cluster.in_use()}.items():
+        samples += _samples((("database", database), ("user", user)), metric.label, metric.read(service))
+        await pace.breathe()
+    return samples
+
+
+def _of_relay(relay: Relay, name: str) -> list[Sample]:
+    reception, budgets = relay.reception, {str(address): each for address, each in relay.cluster.budgets.items()}
+    share = 1 / reception.siblings.count  # of what the workers reserve together
+    values: dict[str, tuple[str, Value | Mapping[str, Value]]] = {
+        "max_client_connections": ("", reception.capacity.most_clients),
+        "pending_logins": ("", len(reception.capacity.pending)),
+        "max_server_connections": ("server", {server: each.limit for server, each in budgets.items()}),
+        "budget_used_connections": ("server", {at: each.used + each.reserved * share for at, each in budgets.items()}),
+        "refused_logins": ("reason", {reason.value: reception.refusals[reason] for reason in Refusal}),
+        "event_loop_lag_seconds": ("", relay.lags),
+    }
+    return list(_samples((), *values[name]))
+
+
+async def _of_process(_: Relay | None = None) -> list[Metric]:
+    # Counting 10,000 open files takes 10 ms, nearly all of it without the GIL.
+    return await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
+
+
+async def _use_of_process(relay: Relay, name: str) -> list[Sample]:
+    return [("", (), each.samples[0].value) for each in await _of_process() if each.name == name]
+
+
+async def _of_processes(instance: Instance) -> list[bytes]:
+    parts = []
+    for metric in await _of_process():
+        value = metric.samples[0].value
+        if instance.workers > 1 and metric.name in OF_EACH_PROCESS:
+            how = How.COUNTER if metric.type == "counter" else How.SUM
+            value += sum(row[-1] for row in await instance.merged(_hows(how), _use_of_process, metric.name))
+        parts.append(await _text(metric.name, metric.type, metric.documentation, [("", (), value)]))
+    return parts
+
+
+def _of_instance(instance: Instance) -> Iterator[tuple[str, str, str, list[Row]]]:
+    def one(value: float, labels: Labels = ()) -> list[Row]:
+        return [("", labels, value)]
+
+    reloader = instance.reloader
     build = {"version": __version__, "compiled": str(COMPILED).lower(), "python": platform.python_version()}
-    for name, text, labels, value in [
-        ("build_info", "Always 1.", build, 1),
-        ("max_client_connections", "The limit in force.", {}, reception.capacity.most_clients),
-        ("pending_logins", "Connections that have yet to authenticate.", {}, len(reception.capacity.pending)),
-        ("draining", "1 from SIGTERM on.", {}, instance.shutdown.begun),
-        ("last_reload_successful", "0 if the latest reload changed nothing.", {}, reloader.last_succeeded),
-    ]:
-        gauge = GaugeMetricFamily(f"pgweir_{name}", text)
-        _add(gauge, labels, value)
-        yield gauge
-    limits = GaugeMetricFamily("pgweir_max_server_connections", "The cap in force on a server.", labels=["server"])
-    used = GaugeMetricFamily("pgweir_budget_used_connections", "Open or reserved under that cap.", labels=["server"])
-    for address, budget in instance.cluster.budgets.items():
-        limits.add_metric([str(address)], budget.limit)
-        used.add_metric([str(address)], budget.used + budget.reserved)
-    refusals = CounterMetricFamily("pgweir_refused_logins", "Logins refused.", labels=["reason"])
-    for reason in Refusal:
-        refusals.add_metric([reason.value], reception.refusals[reason])
-    reloads = CounterMetricFamily("pgweir_reloads", "Reloads of the configuration.", labels=["result"])
-    reloads.add_metric(["success"], reloader.successes)
-    reloads.add_metric(["failure"], reloader.failures)
-    lags = Metric("pgweir_event_loop_lag_seconds", "How late a timer fires.", "histogram")
-    _add(lags, {}, instance.lags)
-    yield from (limits, used, refusals, reloads, lags)
+    reloads = {"success": reloader.successes, "failure": reloader.failures}
+    yield "build_info", "gauge", "Always 1.", one(1, tuple(build.items()))
+    yield "draining", "gauge", "1 from SIGTERM on.", one(instance.shutdown.begun)
+    yield "last_reload_successful", "gauge", "0 if the latest reload changed nothing.", one(reloader.last_succeeded)
+    yield "reloads", "counter", "Reloads of the configuration.", [*_samples((), "result", reloads)]
+    yield "workers", "gauge", "Workers that are running.", one(len(instance.relays))
+    yield "worker_deaths", "counter", "Workers that have had to be replaced.", one(instance.replacements)
+    if (fleet := instance.fleet) is None:
+        return
+    member, bulletin = fleet.member, fleet.member.bulletin
+    yield "fleet_connected", "gauge", "1 while this instance may borrow slots.", one(member.seated)
+    yield "fleet_members", "gauge", "Instances in the fleet.", one(bulletin.members)
+    yield "fleet_max_server_connections", "gauge", "The lowest cap of any member.", one(bulletin.cap or member.cap)
+    own = {"held": {name: stake.held for name, stake in member.stakes.items()}}
+    own["wanted"] = {name: stake.wanted for name, stake in member.stakes.items()}
+    for kind, whole in {"held": bulletin.held, "wanted": bulletin.wanted}.items():
+        rows: list[Row] = [
+            ("", (("server", fleet.shown(server)), ("by", by)), counts.get(server, 0))
+            for server in sorted({"", *whole, *own[kind]})
+            for by, counts in (("instance", own[kind]), ("fleet", whole))
+        ]
+        yield f"fleet_slots_{kind}", "gauge", f"Slots for server connections that are {kind}.", rows

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Final, Literal
 
 from pgweir.admin import census
+from pgweir.admin.merging import How
 from pgweir.admin.terminal import decoded
 from pgweir.cluster.driver import ServerDriver
 from pgweir.cluster.service import Service
@@ -27,6 +28,7 @@ class PoolMetric:
     text: str
     read: Callable[[Service], Value | Mapping[str, Value]]
     label: str = ""  # what the keys are, if `read` returns a mapping
+    how: How = How.SUM  # of a gauge, over the workers
 
 
 def _clients(service: Service) -> dict[str, int]:
@@ -66,16 +68,28 @@ POOL_METRICS: Final = [
     PoolMetric("gauge", "clients", "Clients that are logged in.", _clients, "state"),
     PoolMetric("gauge", "clients_waiting", "Clients and logins that wait.", lambda s: s.pool.waiters.length),
     PoolMetric("gauge", "server_connections", "Server connections.", _connections, "state"),
-    PoolMetric("gauge", "pool_size", "The setting.", lambda s: s.settings.pool_size),
-    PoolMetric("gauge", "max_overflow", "The setting.", lambda s: s.settings.max_overflow),
-    PoolMetric("gauge", "pool_limit", "The most connections the pool may have.", lambda s: _limit(s.pool.limits.most)),
-    PoolMetric("gauge", "pool_timeout_seconds", "The setting.", lambda s: s.pool.limits.timeout),
-    PoolMetric("gauge", "pool_recycle_seconds", "The setting.", lambda s: s.pool.limits.recycle),
-    PoolMetric("gauge", "paused", "1 while the pool is paused.", lambda s: s.pool.paused),
+    PoolMetric("gauge", "pool_size", "The setting.", lambda s: s.settings.pool_size, how=How.MOST),
+    PoolMetric("gauge", "max_overflow", "The setting.", lambda s: s.settings.max_overflow, how=How.MOST),
     PoolMetric(
-        "gauge", "longest_wait_seconds", "Of the present waits.", lambda s: census.longest_wait(s, time.monotonic())
+        "gauge",
+        "pool_limit",
+        "The most connections the pool may have.",
+        lambda s: _limit(s.pool.limits.most),
+        how=How.MOST,
     ),
-    PoolMetric("gauge", "longest_hold_seconds", "Of the present holds on server connections.", _longest_hold),
+    PoolMetric("gauge", "pool_timeout_seconds", "The setting.", lambda s: s.pool.limits.timeout, how=How.MOST),
+    PoolMetric("gauge", "pool_recycle_seconds", "The setting.", lambda s: s.pool.limits.recycle, how=How.MOST),
+    PoolMetric("gauge", "paused", "1 while the pool is paused.", lambda s: s.pool.paused, how=How.MOST),
+    PoolMetric(
+        "gauge",
+        "longest_wait_seconds",
+        "Of the present waits.",
+        lambda s: census.longest_wait(s, time.monotonic()),
+        how=How.MOST,
+    ),
+    PoolMetric(
+        "gauge", "longest_hold_seconds", "Of the present holds on server connections.", _longest_hold, how=How.MOST
+    ),
     PoolMetric(
         "gauge",
         "pinned_connections",

@@ -1,40 +1,33 @@
 """Draining and stopping."""
 
+from __future__ import annotations
+
 import asyncio
-import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
-from pgweir.admin import census
 from pgweir.admin.logs import audit
+from pgweir.admin.relay import LOOK_AGAIN, Relay
 from pgweir.admin.systemd import notify
-from pgweir.client.login import Reception
-from pgweir.client.roster import dismiss
-from pgweir.cluster.cluster import Cluster
-from pgweir.net.poller import poller_of
-from pgweir.pool.slot import Reason
-from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
+
+if TYPE_CHECKING:
+    from pgweir.admin.instance import Instance
 
 LAST_CALL: Final = 0.8  # of the time after the delay; the rest is for open transactions
-LOOK_AGAIN: Final = 0.02
 STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
-SHUTTING_DOWN: Final = own_error(
-    ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down"
-).or_for_pgbouncer("server shutting down")
+ANSWER_DEADLINE: Final = 0.5
 
 
 class Shutdown:
-    def __init__(self, cluster: Cluster, reception: Reception) -> None:
-        self._cluster = cluster
-        self._reception = reception
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
         self._begun = asyncio.Event()
         self._at_once = False
         self._signalled = False
         self._for_servers = False
         self.close_ports: Callable[[], None] = lambda: None
-        self._poller = poller_of(asyncio.get_running_loop())
 
     @property
     def begun(self) -> bool:
@@ -63,45 +56,25 @@ class Shutdown:
         notify("STOPPING=1")
         if not self._at_once:
             await self._drain()
-        self._reception.accepting = False
-        audit.info("shutting down, and ending %d clients", len(self._reception.roster.by_key))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(STOP_DEADLINE):
-                await self._close_everything()
+        audit.info("shutting down, and ending %d clients", await self._count_clients())
+        await self._instance.each(Relay.close_everything, patience=STOP_DEADLINE)
+
+    async def _count_clients(self) -> int:
+        return sum((await self._instance.each(Relay.count_clients, patience=ANSWER_DEADLINE)).values())
 
     async def _drain(self) -> None:
-        config, reception, began = self._cluster.config, self._reception, time.monotonic()
+        instance, config, began = self._instance, self._instance.reloader.config, time.monotonic()
         delay, timeout = config.shutdown_delay, math.inf if config.shutdown_timeout < 0 else config.shutdown_timeout
-        audit.info(
-            "draining %d clients%s", reception.capacity.clients, f" for up to {timeout:g} s" * (timeout < math.inf)
-        )
+        told = False
         while not self._at_once and (passed := time.monotonic() - began) < timeout:
-            reception.accepting = passed < delay and not self._for_servers
-            if not reception.accepting and config.shutdown_closes_ports:
+            accepting = passed < delay and not self._for_servers
+            last_call = passed >= delay + (timeout - delay) * LAST_CALL
+            busy = await instance.each(Relay.drain, accepting, last_call, self._for_servers, patience=ANSWER_DEADLINE)
+            if not accepting and config.shutdown_closes_ports:
                 self.close_ports()
-            if passed >= delay + (timeout - delay) * LAST_CALL:
-                for client in reception.roster.everyone():
-                    client.dismiss_when_idle(SHUTTING_DOWN)
-            busy = self._lend_no_more() if self._for_servers else reception.capacity.clients
-            if not reception.accepting and not busy and not self._poller.lingering:
+            if not told:
+                told, limit = True, f" for up to {timeout:g} s" if timeout < math.inf else ""
+                audit.info("draining %d clients%s", await self._count_clients(), limit)
+            if not accepting and not any(busy.get(number, True) for number in instance.relays):
                 return
             await asyncio.sleep(LOOK_AGAIN)
-
-    def _lend_no_more(self) -> int:
-        """Returns how many clients still hold a connection."""
-        self._cluster.pause(None, True)
-        services = self._cluster.in_use()
-        dismiss([client for service in services for client in census.waiters(service)], SHUTTING_DOWN)
-        return sum(len(census.holders(service)) for service in services)
-
-    async def _close_everything(self) -> None:
-        while True:
-            dismiss(self._reception.roster.everyone(), SHUTTING_DOWN)
-            services = self._cluster.with_connections()
-            for service in services:
-                service.pool.paused = True  # logins may still be waiting
-                service.retire_all(Reason.SHUTDOWN)
-            if not any(service.slots for service in services) and not self._poller.lingering:
-                break
-            await asyncio.sleep(LOOK_AGAIN)
-        await self._cluster.close_desks()

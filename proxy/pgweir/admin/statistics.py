@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
 
 from pgweir.admin import census
-from pgweir.admin.logs import audit
 from pgweir.admin.pace import Pace
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
@@ -16,10 +16,6 @@ LOOK_AGAIN: Final = 1.0  # a reload may shorten the period
 COUNTS: Final = """server_assignment_count xact_count query_count received sent xact_time query_time wait_time
     client_parse_count server_parse_count bind_count""".split()
 PER_EVENT: Final = {"xact_time": "xact_count", "query_time": "query_count", "wait_time": "server_assignment_count"}
-STATS_LINE: Final = (
-    "stats: %(xact_count)d xacts/s, %(query_count)d queries/s, in %(received)d B/s, out %(sent)d B/s, "
-    "xact %(xact_time)d us, query %(query_time)d us, wait %(wait_time)d us"
-)
 
 Totals = Counter[str]
 
@@ -36,6 +32,15 @@ class Period:
     def average_row(self) -> list[int]:
         divisors = [self.recent[PER_EVENT[name]] if name in PER_EVENT else self.seconds for name in COUNTS]
         return [round(self.recent[name] / by) if by else 0 for name, by in zip(COUNTS, divisors, strict=True)]
+
+
+def whole(periods: Iterable[Period]) -> Period:
+    total = Period()
+    for period in periods:
+        total.totals.update(period.totals)
+        total.recent.update(period.recent)
+        total.seconds = period.seconds
+    return total
 
 
 @dataclass
@@ -76,17 +81,6 @@ class Statistics:
                     census.book_holds(service)
                     service.commons.tally.forget_unused(time.monotonic())
                     await pace.breathe()
-            if self._cluster.config.log_stats:
-                whole = await self.whole()
-                audit.info(STATS_LINE, dict(zip(COUNTS, whole.average_row(), strict=True)))
-
-    async def whole(self) -> Period:
-        whole = Period()
-        for period in (await self.by_database()).values():
-            whole.totals.update(period.totals)
-            whole.recent.update(period.recent)
-            whole.seconds = period.seconds
-        return whole
 
     def _refreshed(self) -> list[tuple[str, _Record]]:
         live: dict[str, set[Service]] = {}

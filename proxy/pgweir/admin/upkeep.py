@@ -35,7 +35,7 @@ async def keep_up(cluster: Cluster) -> None:
 def _keep_up(service: Service, last: float, now: float) -> None:
     settings = service.settings
     if settings.min_pool_size and (service.holders or (service.permanent and settings.server_user == "url")):
-        service.pool.top_up()
+        service.driver.allowance.top_up(service.pool)
     if (after := settings.wait_notice_after) and census.longest_wait(service, now) >= after:
         for client in census.waiters(service):
             if last < client.since + after <= now:

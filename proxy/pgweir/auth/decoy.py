@@ -9,7 +9,7 @@ from pgweir.auth.scram import ITERATIONS, SALT_SIZE
 from pgweir.config.secrets import Md5Secret, Password, ScramSecret, Secret
 
 USUAL: Final = ScramSecret(bytes(SALT_SIZE), ITERATIONS, b"", b"")
-_KEY: Final = secrets.token_bytes(32)
+KEY: Final = bytearray(secrets.token_bytes(32))  # a worker takes its parent's, so that all answer alike
 
 
 def salt_for(user: bytes, size: int = SALT_SIZE) -> bytes:
@@ -31,4 +31,4 @@ def scram_decoy(user: bytes, model: ScramSecret = USUAL) -> ScramSecret:
 
 
 def _secret_bytes(purpose: bytes, user: bytes) -> bytes:
-    return hmac.digest(_KEY, purpose + b"\0" + user, "sha256")
+    return hmac.digest(KEY, purpose + b"\0" + user, "sha256")

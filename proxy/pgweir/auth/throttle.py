@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Final
 
 from pgweir.auth.recent import remember
@@ -14,7 +15,8 @@ REMEMBERED: Final = 50_000  # addresses, and likewise users at an address
 class Throttle:
     """Clients often share an address, so one with a wrong password must not lock the others out."""
 
-    def __init__(self, per_period: int) -> None:
+    def __init__(self, per_period: int, share: Callable[[str, bytes, bool], None] = lambda *_: None) -> None:
+        self._share = share
         self.allow(per_period)
         self._clear_at: OrderedDict[str, float] = OrderedDict()  # when all of its failures will be forgotten
         self._proven: OrderedDict[tuple[str, bytes], float] = OrderedDict()  # with the time of their last failure
@@ -27,6 +29,15 @@ class Throttle:
         if not self._cost or self._clear_at.get(address, now) - now <= PERIOD - self._cost / 2:
             return 0.0
         return max(self._proven.get((address, user), math.inf) + PAUSE - now, 0.0)
+
+    def note(self, address: str, user: bytes, passed: bool, now: float) -> None:
+        """A verdict of this process's own."""
+        if self._cost and not (passed and (address, user) in self._proven):
+            self._share(address, user, passed)
+        self.learn(address, user, passed, now)
+
+    def learn(self, address: str, user: bytes, passed: bool, now: float) -> None:
+        self.succeeded(address, user) if passed else self.failed(address, user, now)
 
     def failed(self, address: str, user: bytes, now: float) -> None:
         clear_at = max(self._clear_at.get(address, now), now) + self._cost

@@ -18,6 +18,7 @@ from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.doctor import checks, sizing
 from pgweir.doctor.finding import Finding
+from pgweir.doctor.fleet import examine_fleet
 from pgweir.doctor.visit import Visit, visit
 
 COLOURS: Final = {"ok": "green", "note": None, "advice": "cyan", "warning": "yellow", "problem": "red"}
@@ -60,6 +61,8 @@ async def examine(
         else:
             rooms = _servers(report, config, visits, instances)
             rooms += [] if config.server_cap is None else [config.server_cap]
+            if config.fleet is not None:
+                report.section(f"Fleet {config.fleet.name}", await examine_fleet(config, files, instances))
             most_clients = config.max_client_connections
             report.section("pgweir", checks.own_settings(config))
     if application is not None:

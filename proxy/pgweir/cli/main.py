@@ -18,9 +18,8 @@ from pgweir.admin.instance import VERSION
 from pgweir.admin.terminal import harmless
 from pgweir.cli.failure import fail, run_command
 from pgweir.cli.summary import summary
-from pgweir.config.load import FLAGGED, flag_of, variable_of
+from pgweir.config.load import FLAGGED, field_of, flag_of, variable_of
 from pgweir.config.model import Config
-from pgweir.config.sections import PoolSettings
 from pgweir.config.source import Source
 from pgweir.config.values import LARGEST
 
@@ -30,10 +29,9 @@ COUNT = click.IntRange(1, LARGEST)
 
 def settings_options(command: Command) -> Command:
     """Values stay text here: the model reads them, just as it reads a file's."""
-    fields = Config.model_fields | PoolSettings.model_fields
     for name in reversed(FLAGGED):
-        field = fields[name]
-        default = "" if field.default is None else f"default: {str(field.default).lower()}; "
+        field = field_of(name)
+        default = "" if field.default is None or field.is_required() else f"default: {str(field.default).lower()}; "
         text = f"{field.description}  [{default}{variable_of(name)}]"
         if field.annotation is bool:
             option = click.option(f"{flag_of(name)}/{flag_of('no_' + name)}", default=None, help=text)

@@ -11,6 +11,8 @@ def summary(config: Config) -> Iterator[str]:
     yield f"listen: {', '.join(map(str, config.listen_addresses()))}"
     yield f"metrics: {config.metrics or 'off'}"
     yield from _settings(config, [key for key in TOP_LEVEL if key not in ("listen", "metrics")], "")
+    if config.fleet is not None and (url := config.meeting_place) is not None:
+        yield f"fleet {config.fleet.name}: {config.fleet.max_server_connections} connections, meeting on {url.address}"
     if config.users:
         yield f"users: {', '.join(config.users)}"
     for name, database in config.databases.items():

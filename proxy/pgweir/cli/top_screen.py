@@ -24,6 +24,7 @@ class Reading:
     waiters: Records
     holders: Records
     pins: Records
+    fleet: Records
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,14 @@ PIN_COLUMNS: Final = [
     Column("reason", 0, lambda row: row["reason"], True),
     *WHERE,
 ]
+FLEET_COLUMNS: Final = [
+    Column("member", 0, lambda row: (row["member"] or "(left behind)") + " *" * (row["self"] == "yes"), True),
+    Column("held", 0, lambda row: row["held"]),
+    Column("wanted", 0, lambda row: row["wanted"]),
+    Column("cap", 2, lambda row: row["max_server_connections"] or "-"),
+    Column("role", 1, lambda row: row["role"], True),
+    Column("server", 3, lambda row: row["server"], True),
+]
 
 
 def screen(place: str, before: Reading | None, latest: Reading, trouble: str, width: int, height: int | None) -> Group:
@@ -98,6 +107,9 @@ def screen(place: str, before: Reading | None, latest: Reading, trouble: str, wi
         Panel("Waiters", WAITER_COLUMNS, sorted(latest.waiters, key=lambda row: -row["longest_wait"])),
         Panel("Pins", PIN_COLUMNS, latest.pins),
     ]
+    if latest.fleet:
+        members = sorted(latest.fleet, key=lambda row: (row["self"] != "yes", -row["held"]))
+        panels.append(Panel("Fleet", FLEET_COLUMNS, members, lambda row: row["wanted"] > row["held"]))
     heading = f"pgweir at {place}  {time.strftime('%H:%M:%S')}" + ("" if height is None else "  q quits")
     lines = [Text(harmless(trouble), "bold red") if trouble else Text(harmless(heading), "bold")]
     for panel, count in zip(panels, _share_rows(panels, height), strict=True):

@@ -19,7 +19,8 @@ Seat = tuple[bytes, bytes]  # a user and a database
 
 
 class Capacity:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, workers: int = 1) -> None:
+        self._workers = workers
         self.pending: OrderedDict[Arrival, None] = OrderedDict()
         self.clients = 0
         self.of_user: Counter[bytes] = Counter()
@@ -41,7 +42,8 @@ class Capacity:
 
     def begin_login(self, arrival: Arrival) -> None:
         """The oldest makes way. Refusing the newest would let peers that only stall keep everyone out."""
-        while self.pending and len(self.pending) >= min(self._config.max_pending_logins, self._sockets - self.clients):
+        most = min(self._config.max_pending_logins // self._workers, self._sockets - self.clients)
+        while self.pending and len(self.pending) >= most:
             oldest, _ = self.pending.popitem(last=False)
             oldest.crowded_out = True
             if not oldest.deadline.expired():

@@ -78,10 +78,10 @@ class Challenge:
         except PgError as error:
             await self._await_turn()
             if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION):
-                self._throttle.failed(self._arrival.peer.origin, self._user, time.monotonic())
+                self._throttle.note(self._arrival.peer.origin, self._user, False, time.monotonic())
             raise
         await self._await_turn()
-        self._throttle.succeeded(self._arrival.peer.origin, self._user)
+        self._throttle.note(self._arrival.peer.origin, self._user, True, time.monotonic())
         self._arrival.accepted = self._signature + be.authentication(be.AUTH_OK)
         return proof
 

@@ -423,7 +423,7 @@ class Client(Host, Receiver, Borrower, Ward):
         self._pool.withdraw(self)
         self._on_end()
         session = self.session
-        session.commons.pinning.discard(session)
+        session.commons.unpin(session)
         # These can be large, and the client's objects refer to each other, so they wait for the garbage collector.
         session.statements.clear()
         session.unnamed = None

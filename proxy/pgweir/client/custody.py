@@ -90,7 +90,7 @@ class Custody(Subscriber):
                 session.tally.pins[session.pin.value] += 1
         if session.pin is None:
             self._misapplied = False
-            session.commons.pinning.discard(session)
+            session.commons.unpin(session)
             return True
         session.commons.pinning.add(session)
         if self._misapplied:
@@ -216,7 +216,7 @@ class Custody(Subscriber):
                 channels.own = set()
                 self._listening = False
                 self._session.pin = self._counted = None
-                self._session.commons.pinning.discard(self._session)
+                self._session.commons.unpin(self._session)
                 self._ward.surrender()
                 return True
             if self._retry is None:

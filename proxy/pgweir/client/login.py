@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import time
@@ -14,12 +15,13 @@ from pgweir.access.realm import Proof, Realm, Register
 from pgweir.auth.throttle import Throttle
 from pgweir.client import refusal
 from pgweir.client.arrival import Arrival
-from pgweir.client.capacity import Capacity, Seat
+from pgweir.client.capacity import Capacity
 from pgweir.client.challenge import Challenge
 from pgweir.client.connection import Client
 from pgweir.client.policy import Policy, is_owner
 from pgweir.client.refusal import Refusal, usual_reason
 from pgweir.client.roster import Roster, cancel_key, dismiss
+from pgweir.client.siblings import SeatWanted, Siblings
 from pgweir.client.visit import Visit
 from pgweir.cluster.admission import APPLICATION_NAME, Admitted
 from pgweir.cluster.cluster import Cluster
@@ -49,18 +51,19 @@ class Console(Protocol):
 class Reception:
     console: Console
 
-    def __init__(self, config: Config, files: Files, cluster: Cluster) -> None:
+    def __init__(self, config: Config, files: Files, cluster: Cluster, siblings: Siblings) -> None:
+        self.siblings = siblings
         self.refusals: Counter[Refusal] = Counter()
         self.roster = Roster()
-        self.capacity = Capacity(config)
+        self.capacity = Capacity(config, siblings.count)
         self.accepting = True  # cancels and the console are served regardless
         self._cluster = cluster
-        self._throttle = Throttle(config.max_failed_logins)
+        self.throttle = Throttle(config.max_failed_logins, siblings.share_verdict)
         self._take_rules(config, files)
 
     def configure(self, config: Config, files: Files) -> None:
         self.capacity.configure(config)
-        self._throttle.allow(config.max_failed_logins)
+        self.throttle.allow(config.max_failed_logins)
         self._take_rules(config, files)
 
     async def serve(self, sock: socket.socket, peer: Peer) -> None:
@@ -78,6 +81,14 @@ class Reception:
             self._refuse(arrival, own_error(errors.PROTOCOL_VIOLATION, str(error)))
         except Exception as error:
             self._refuse(arrival, as_pg_error(error))
+
+    async def cancel(self, key: bytes) -> None:
+        self.console.cancel(key)
+        await self.roster.cancel(key)
+
+    async def _cancel_anywhere(self, key: bytes) -> None:
+        self.console.cancel(key)
+        await self.siblings.cancel(key)
 
     def _take_rules(self, config: Config, files: Files) -> None:
         self._identity = files.identity
@@ -98,8 +109,7 @@ class Reception:
             finally:
                 self.capacity.end_login(arrival)
         if isinstance(request, bytes):
-            self.console.cancel(request)
-            await self.roster.cancel(request)
+            await (self.cancel if request in self.roster.by_key else self._cancel_anywhere)(request)
             arrival.stream.link.close()
         elif realm is None:
             await self.console.attend(arrival, request)
@@ -140,7 +150,7 @@ class Reception:
             )
 
         challenge, names = (
-            Challenge(arrival, request, self._throttle, console),
+            Challenge(arrival, request, self.throttle, console),
             self._console_names if console else [request.database],
         )
         challenge.check_standing()
@@ -164,22 +174,28 @@ class Reception:
             service = self._cluster.hold(realm, database, request.user)
             undo.callback(self._cluster.let_go, service)
             if realm.settings.server_user == "client":
-                self._learn(service, proof)
+                if service.keyring.is_news(proof):
+                    self.siblings.share_proof(service.key, proof)
+                self.learn(service, proof)
+            wanted = SeatWanted(*seat, realm.settings.max_database_clients, service.key, self._cluster.most_pools)
+            await self.siblings.seat(wanted)
+            undo.callback(self.siblings.unseat, wanted)
             arrival.reason = Refusal.SERVER
             admitted = await self._check_parameters(arrival, request, service)
             undo.pop_all()
-        self._welcome(arrival, request, seat, service, admitted)
+        self._welcome(arrival, request, wanted, service, admitted)
 
     async def _check_parameters(self, arrival: Arrival, request: StartupMessage, service: Service) -> Admitted:
         settings, parameters = service.settings, request.parameters
+        ask_around = functools.partial(self.siblings.admissions, service.key)
         if settings.application_name_add_host:
             parameters = _with_host(parameters, arrival.stream.line)
         if not settings.pool_timeout_ends_client and settings.pool_timeout >= 0:
-            return await service.admission.admit(service.pool, parameters)
+            return await service.admission.admit(service.pool, parameters, ask_around)
         async with asyncio.timeout_at(arrival.deadline.when()):
-            return await service.admission.admit(service.pool, parameters)
+            return await service.admission.admit(service.pool, parameters, ask_around)
 
-    def _learn(self, service: Service, proof: Proof) -> None:
+    def learn(self, service: Service, proof: Proof) -> None:
         """A pool goes by a name, so it must not carry clients or connections over from one role to the next."""
         other_role = service.keyring.is_other_role(proof)
         newest = service.keyring.learn(proof)
@@ -191,7 +207,7 @@ class Reception:
             dismiss([client for client in self.roster.everyone() if client.service is service], refusal.ROLE_REPLACED)
 
     def _welcome(
-        self, arrival: Arrival, request: StartupMessage, seat: Seat, service: Service, admitted: Admitted
+        self, arrival: Arrival, request: StartupMessage, seat: SeatWanted, service: Service, admitted: Admitted
     ) -> None:
         clients, stream, peer = self.roster.by_key, arrival.stream, arrival.peer
         key, visit = cancel_key(clients), Visit(request.user, request.database, stream.line)
@@ -203,7 +219,8 @@ class Reception:
                 visit.log(f"has gone after {time.monotonic() - visit.line.opened_at:.1f} s", peer)
             del clients[key]
             service.clients -= 1
-            self.capacity.unseat(seat)
+            self.capacity.unseat((seat.user, seat.database))
+            self.siblings.unseat(seat)
             self._cluster.let_go(service)
 
         clients[key] = Client(stream.link, visit, service, admitted, ended)

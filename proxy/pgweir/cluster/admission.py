@@ -7,7 +7,9 @@ the client is served by connections that were opened with them.
 
 import asyncio
 import re
-from dataclasses import dataclass
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Final
 
 from pgweir.cluster.trial import Trial
@@ -33,10 +35,22 @@ class Admitted:
     flavor: bytes
     settings: Settings
     reported: Reported
+    at: float = field(default_factory=time.monotonic)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _interned, (self.flavor, dict(self.settings.pairs), self.reported, self.at)
+
+
+def _interned(flavor: bytes, values: dict[bytes, bytes], reported: Reported, at: float) -> Admitted:
+    return Admitted(flavor, settings_of(values), reported_of(reported), at)
+
+
+AskAround = Callable[[Pairs], Awaitable[list[Admitted]]]  # the other workers
 
 
 class Admission:
     def __init__(self) -> None:
+        self._forgot_at = 0.0
         self._valid: dict[Pairs, Admitted] = {}
         self._checking: dict[Pairs, asyncio.Task[Admitted]] = {}
 
@@ -44,28 +58,39 @@ class Admission:
         """A connection with no flavor has just logged in. `defaults` are what connect_query has set."""
         plain = self._valid.get(())
         if plain is not None and (plain.reported != reported or plain.settings.pairs != defaults.pairs):
-            self._valid.clear()  # the server was upgraded or reconfigured
+            self.forget()  # the server was upgraded or reconfigured
         self._valid[()] = Admitted(b"", defaults, reported)
 
     def forget(self, defaults_too: bool = False) -> None:
+        self._forgot_at = time.monotonic()
         self._valid = {key: admitted for key, admitted in self._valid.items() if not key and not defaults_too}
 
-    async def admit(self, pool: Pool, parameters: Pairs) -> Admitted:
-        while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
-            await self._shared(pool, ())
+    def known(self, parameters: Pairs) -> Admitted | None:
+        return self._valid.get(parameters)
+
+    async def admit(self, pool: Pool, parameters: Pairs, ask_around: AskAround) -> Admitted:
+        if () not in self._valid and (plain := await self._learn(ask_around, ())) is not None:
+            self._valid.setdefault((), plain)
         # Applications often put a process id in their name, which must not make each login a new case.
         name = dict(parameters).get(APPLICATION_NAME)
         if name is None or not _ALWAYS_VALID_NAME.fullmatch(name):
-            return await self._checked(pool, parameters)
-        admitted = await self._checked(pool, tuple(pair for pair in parameters if pair[0] != APPLICATION_NAME))
+            return await self._checked(pool, parameters, ask_around)
+        unnamed = tuple(pair for pair in parameters if pair[0] != APPLICATION_NAME)
+        admitted = await self._checked(pool, unnamed, ask_around)
         return Admitted(
             admitted.flavor,
             settings_of({**dict(admitted.settings.pairs), APPLICATION_NAME: name}),
             reported_of({**admitted.reported, APPLICATION_NAME: name}),
         )
 
-    async def _checked(self, pool: Pool, parameters: Pairs) -> Admitted:
-        admitted = self._valid.pop(parameters, None) or await self._shared(pool, parameters)
+    async def _learn(self, ask_around: AskAround, parameters: Pairs) -> Admitted | None:
+        return next((each for each in await ask_around(parameters) if each.at > self._forgot_at), None)
+
+    async def _checked(self, pool: Pool, parameters: Pairs, ask_around: AskAround) -> Admitted:
+        learnt = await self._learn(ask_around, parameters) if parameters and parameters not in self._valid else None
+        while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
+            await self._shared(pool, ())
+        admitted = self._valid.pop(parameters, None) or learnt or await self._shared(pool, parameters)
         self._valid[parameters] = admitted
         if len(self._valid) > REMEMBERED:
             del self._valid[next(key for key in self._valid if key)]

@@ -5,13 +5,34 @@ from typing import cast
 from pgweir.cluster.budget import Budget
 from pgweir.pool.pool import Pool
 from pgweir.pool.quota import Quota
-from pgweir.pool.slot import Slot
+from pgweir.pool.slot import Slot, State
+from pgweir.server.login import Login
 
 
 class Allowance(Quota):
     def __init__(self, server: Budget, *others: Budget) -> None:
         self.server = server
+        self.asks_start_time = False  # of the server, at each login
         self.budgets = [server, *others]
+
+    def for_listener(self) -> "Allowance":
+        return self
+
+    async def announce(self, slot: Slot, login: Login) -> bool:
+        """Whether a connection that has just logged in may be used."""
+        return True
+
+    def top_up(self, pool: Pool) -> None:
+        pool.top_up()
+
+    def in_the_way(self, pool: Pool) -> list[str]:
+        """For a client that has waited in vain."""
+        opening = sum(slot.state is State.OPENING for slot in pool.slots)
+        return [
+            f"{budget.setting} ({budget.limit}) is reached, {budget.used - len(pool.slots)} by other pools"
+            for budget in self.reached()
+            if len(pool.slots) < pool.limits.most and opening < budget.used
+        ]
 
     def enrol(self, pool: Pool) -> None:
         for budget in self.budgets:
@@ -36,7 +57,7 @@ class Allowance(Quota):
         return [budget for budget in self.budgets if budget.full()]
 
     def provisional(self) -> bool:
-        return all(budget.provisional for budget in self.reached())
+        return self.full() and all(budget.provisional for budget in self.reached())
 
     def contended(self) -> bool:
         return any(budget.contended for budget in self.budgets)
@@ -46,6 +67,9 @@ class Allowance(Quota):
 
     def full(self) -> bool:
         return any(budget.full() for budget in self.budgets)
+
+    def denied(self) -> bool:
+        return self.full()
 
     def take(self) -> bool:
         return not self.full() and all(budget.take() for budget in self.budgets)
@@ -67,12 +91,13 @@ class Allowance(Quota):
             donor.give_up(donor.idle[0], pool)
         return donor is not None
 
-    def claimant(self, pool: Pool, slot: Slot, now: float) -> Pool | None:
+    def claim(self, pool: Pool, slot: Slot, now: float) -> bool:
         for budget in self.budgets:
             heir = budget.claimant(pool, slot, now, _gains) if budget.contended else None
             if heir is not None:
-                return heir
-        return None
+                pool.give_up(slot, heir)
+                return True
+        return False
 
 
 def _gains(heir: Pool, donor: Pool, now: float) -> bool:

@@ -4,7 +4,7 @@ Moving room between pools costs a reconnect, so it moves only to even out shares
 lain idle, or to feed a pool that is getting nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Final
 
 from pgweir.pool.pool import PATIENCE, Pool
@@ -15,8 +15,9 @@ AUTO_MARGIN: Final = 3  # left for administrators and monitoring
 
 
 class Budget:
-    def __init__(self, limit: int | None, setting: str = "max_server_connections") -> None:
+    def __init__(self, limit: int | None, setting: str = "max_server_connections", subject: Hashable = None) -> None:
         self.setting = setting
+        self.subject = subject
         self.provisional = False  # the limit will rise once a connection is open
         self.contended = False  # some pool is waiting for room
         self.overdrawn = False  # the limit has been lowered below what is in use
@@ -101,7 +102,7 @@ class Budget:
         # A new connection serves its own waiters for a while, or many pools would do nothing but reconnect.
         settled_in = pool.waiters.first is None or now - slot.opened_at >= PATIENCE
         for other in list(self._wanting):
-            if not other.wants_room(now):
+            if not other.unprovided(now):
                 del self._wanting[other]
                 continue
             deserving = other is not pool and (_uneven(pool, other) or (settled_in and other.starving(now)))

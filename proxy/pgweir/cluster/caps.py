@@ -16,7 +16,7 @@ class Caps:
 
     def of(self, name: bytes) -> Budget:
         if name not in self._budgets:
-            self._budgets[name] = Budget(self._limit_of(name) or LARGEST, self._setting)
+            self._budgets[name] = Budget(self._limit_of(name) or LARGEST, self._setting, name)
         return self._budgets[name]
 
     def apply(self) -> None:

@@ -7,23 +7,30 @@ from pgweir.access.desk import Desk
 from pgweir.access.files import Files
 from pgweir.access.realm import Realm, Register
 from pgweir.cluster.allowance import Allowance
+from pgweir.cluster.bank import Agent
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.caps import Caps
+from pgweir.cluster.loan import Loan
+from pgweir.cluster.pins import PinBook
+from pgweir.cluster.rooms import KeptRoom, LentRoom
 from pgweir.cluster.service import Key, Service
-from pgweir.cluster.switches import Switches
+from pgweir.cluster.switches import Positions, Switches
 from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.config.sections import ANY_DATABASE
 from pgweir.config.values import as_name
 from pgweir.net.tasks import spawn
 from pgweir.pool.slot import Reason
-from pgweir.wire.errors import TOO_MANY_CONNECTIONS, own_error
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
 
 CLOSING_PAUSE: Final = 0.05
 
 
 class Cluster:
-    def __init__(self, config: Config, files: Files) -> None:
+    def __init__(self, config: Config, files: Files, agent: Agent | None = None, pins: PinBook | None = None) -> None:
+        """With an agent, room comes from the instance's ledger."""
+        self._agent = agent
+        self._pins = pins
         self.budgets: dict[Address, Budget] = {}
         self.desks: dict[Address, Desk] = {}
         self.realms: dict[bytes, Realm] = {}
@@ -59,11 +66,13 @@ class Cluster:
             service.permanent = service.key in wanted and not service.former
             self._keep(service)
             self._let_go_if_unused(service)
-        self._most_pools = config.max_pools + len(wanted)
+        self.most_pools = config.max_pools + len(wanted)
         named = {realm.server for realm in self.realms.values()}
         for server, budget in list(self.budgets.items()):
             if server not in named and not (budget.pools or budget.used or self.desks[server].is_open):
                 del self.budgets[server], self.desks[server]
+        if self._agent is not None:
+            self._agent.survey()
 
     def in_use(self, database: bytes | None = None) -> list[Service]:
         return [each for each in (*self._former, *self.services.values()) if database in (None, each.key[0])]
@@ -72,9 +81,9 @@ class Cluster:
         """Those that are closing too."""
         return self.in_use(database) + [each for each in self._closing if database in (None, each.key[0])]
 
-    def pause(self, database: bytes | None, paused: bool) -> None:
-        self.switches.set_paused(database, paused)
-        for service in self.in_use(database):
+    def set_switches(self, positions: Positions) -> None:
+        self.switches.set(positions)
+        for service in self.in_use():
             service.pause(self.switches.is_paused(service.key[0]))
 
     async def close_desks(self) -> None:
@@ -108,8 +117,10 @@ class Cluster:
     def _make_realms(self, config: Config, files: Files) -> None:
         self.realms, self._realm_of_user, self._listed = {}, {}, Register(config, files)
         for server in {database.url.address.server for database in config.databases.values()} - self.budgets.keys():
-            self.budgets[server] = Budget(config.server_cap)
-            self.desks[server] = Desk(self.budgets[server])
+            budget = self.budgets[server] = Budget(config.server_cap, subject=server)
+            self.desks[server] = Desk(
+                KeptRoom(budget) if self._agent is None else LentRoom(self._agent, server, budget)
+            )
         for name in config.databases:
             realm = self.realms[as_name(name)] = Realm(name, config, files, self.desks)
             self._realm_of_user.setdefault(realm.url_user, realm)
@@ -119,7 +130,8 @@ class Cluster:
 
     def _allowance(self, realm: Realm, key: Key) -> Allowance:
         caps = self._database_caps.of(key[0]), self._user_caps.of(realm.server_user(key[1]))
-        return Allowance(self.budgets[realm.server], *caps)
+        budgets = [self.budgets[realm.server], *caps]
+        return Allowance(*budgets) if self._agent is None else Loan(self._agent, realm.server, key, budgets, False)
 
     def _most_for_database(self, name: bytes) -> int:
         realm = self.realm_of(name) or next((each.realm for each in self.with_connections(name)), None)
@@ -164,6 +176,7 @@ class Cluster:
         service = next((each for each in self._closing if each.key == key and each.can_follow(realm)), None)
         if service is None:
             service = Service(key, realm, self._allowance(realm, key))
+            service.commons.hold_pins = None if self._pins is None else self._pins.of(key)
         else:
             self._closing.pop(service).cancel()
             service.former = False
@@ -173,11 +186,10 @@ class Cluster:
         return service
 
     def _make_room(self) -> None:
-        if len(self.services) < self._most_pools:
+        if len(self.services) < self.most_pools:
             return
         if not self._unused:
-            text = f"too many databases and users are in use (max_pools is {self.config.max_pools})"
-            raise own_error(TOO_MANY_CONNECTIONS, text)
+            raise too_many_pools(self.config)
         self._close(next(iter(self._unused)))
 
     def _close(self, service: Service) -> None:
@@ -198,6 +210,10 @@ class Cluster:
         service.listener.driver.stop()
         self._database_caps.tidy()
         self._user_caps.tidy()
+
+
+def too_many_pools(config: Config) -> PgError:
+    return own_error(TOO_MANY_CONNECTIONS, f"too many databases and users are in use (max_pools is {config.max_pools})")
 
 
 def _key(realm: Realm, database: bytes, user: bytes) -> Key:

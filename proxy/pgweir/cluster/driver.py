@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Final, cast
 
 from pgweir.cluster.allowance import Allowance
-from pgweir.cluster.budget import Budget
 from pgweir.cluster.shortage import explain_timeout
 from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
@@ -21,7 +20,7 @@ from pgweir.pool.ports import Driver, Limits
 from pgweir.pool.slot import Reason, Slot, State
 from pgweir.server.connection import ServerConnection
 from pgweir.server.errand import Errand
-from pgweir.server.login import Account, Attempt, log_in
+from pgweir.server.login import UNANNOUNCED, Account, Attempt, log_in
 from pgweir.session.settings import Reported, Settings
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
@@ -87,7 +86,7 @@ class ServerDriver(Driver):
         self._timer = self._loop.call_later(when - self.now() + 0.001, self.pool.wake)
 
     def open(self, slot: Slot) -> None:
-        spawn(self._open(slot, self.account, self.allowance.server))
+        spawn(self._open(slot, self.account, self.allowance))
 
     def ping(self, slot: Slot) -> None:
         server = cast(ServerConnection, slot.connection)
@@ -111,12 +110,12 @@ class ServerDriver(Driver):
     def timeout_error(self, waited: float) -> Exception:
         return explain_timeout(self.name, self._settings, self.pool, self.allowance, waited, self.now())
 
-    async def _open(self, slot: Slot, account: Account, budget: Budget) -> None:
-        url = account.route.url
+    async def _open(self, slot: Slot, account: Account, allowance: Allowance) -> None:
+        url, budget = account.route.url, allowance.server
         parameters, attempt = read_pairs(slot.flavor) if slot.flavor else (), Attempt()
         error: PgError | None = None
         try:
-            login = await log_in(account, parameters, attempt, budget.automatic)
+            login = await log_in(account, parameters, attempt, budget.automatic or allowance.asks_start_time)
         except Exception as failure:  # the slot must be given back, whatever went wrong
             error = as_pg_error(failure)
         if error is not None:
@@ -125,6 +124,12 @@ class ServerDriver(Driver):
                 self.pool.last_failure = error
             await attempt.see_off()
             self._open_failed(slot, error, error.code == UNABLE_TO_CONNECT or not error.code.startswith(PASSING))
+            return
+        if budget.automatic and login.unreserved_slots:
+            budget.fit_to(login.unreserved_slots)
+        if not await allowance.announce(slot, login):
+            await login.hang_up()
+            self._open_failed(slot, UNANNOUNCED.anew(), False)
             return
         if login.stream.ended.is_set():
             self._open_failed(slot, own_error(CONNECTION_FAILURE, f"{url.address} closed the connection"), False)
@@ -141,8 +146,6 @@ class ServerDriver(Driver):
         login.stream.hand_over(server)
         if server.alive:
             self.pool.opened(slot)
-        if budget.automatic and login.unreserved_slots:
-            budget.fit_to(login.unreserved_slots)
 
     def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
         self.failed += 1

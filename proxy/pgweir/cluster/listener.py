@@ -67,7 +67,9 @@ class SharedListener(Ticket, Borrower):
 
     def __init__(self, name: str, settings: Database, account: Account, allowance: Allowance) -> None:
         super().__init__(b"", None)
-        self.driver = ServerDriver(name, _pool_of_one(settings), account, allowance, lambda _reported, _defaults: None)
+        self.driver = ServerDriver(
+            name, _pool_of_one(settings), account, allowance.for_listener(), lambda _reported, _defaults: None
+        )
         self._board = Switchboard()
         self._server: ServerConnection | None = None
         self._listening: set[bytes] = set()  # as the server has confirmed
@@ -77,7 +79,7 @@ class SharedListener(Ticket, Borrower):
 
     def configure(self, settings: Database, account: Account, allowance: Allowance, retire: bool) -> None:
         """Its connection stays unless `hang_up` is called, which must come first if the budgets are others."""
-        self.driver.configure(_pool_of_one(settings), account, allowance, retire)
+        self.driver.configure(_pool_of_one(settings), account, allowance.for_listener(), retire)
 
     def uses(self, slot: Slot) -> bool:
         return self._server is not None and self._server.slot is slot
@@ -109,7 +111,12 @@ class SharedListener(Ticket, Borrower):
     def adopt(self, server: ServerConnection, subscriber: Subscriber, channels: set[bytes]) -> bool:
         """Take over a subscriber's own connection if there is no room for another, as listeners may pin them all."""
         pool, reported = self.driver.pool, server.backend.reported
-        if not self.waiting or pool.size or reported.get(b"client_encoding") != reported.get(b"server_encoding"):
+        if (
+            not self.waiting
+            or pool.size
+            or not pool.quota.denied()
+            or reported.get(b"client_encoding") != reported.get(b"server_encoding")
+        ):
             return False
         pool.withdraw(self)
         self._expecting.discard(subscriber)

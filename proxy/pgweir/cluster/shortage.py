@@ -24,12 +24,8 @@ def explain_timeout(
         f"connections: {counts} (pool_size {settings.pool_size}, max_overflow {settings.max_overflow})",
         f"clients waiting: {pool.waiters.length}",
     ]
-    for budget in allowance.reached():
-        if len(pool.slots) < pool.limits.most and states[State.OPENING.value] < budget.used:
-            parts.append(
-                f"{budget.setting} ({budget.limit}) is reached, {budget.used - len(pool.slots)} by other pools"
-            )
-    if holders := _holders(pool, now):
+    parts += allowance.in_the_way(pool)
+    if holders := describe_holders(pool, now):
         parts.append(f"longest holders: {holders}")
     hint = "End the holders' transactions sooner, or raise pool_size, max_overflow or pool_timeout."
     if pool.last_failure is not None:
@@ -43,7 +39,7 @@ def explain_timeout(
     return error.or_for_pgbouncer("query_timeout" if settings.waits_for_query_timeout else "query_wait_timeout", True)
 
 
-def _holders(pool: Pool, now: float) -> str:
+def describe_holders(pool: Pool, now: float) -> str:
     """Grouped, so that one application that holds many connections stands out."""
     groups: dict[tuple[bytes, str], list[float]] = {}
     for slot in sorted(pool.slots, key=lambda slot: slot.since):

@@ -1,29 +1,36 @@
 """Which databases an operator has paused or disabled. A reload leaves that as it is."""
 
 import asyncio
+from typing import NamedTuple
+
+
+class Positions(NamedTuple):
+    all_paused: bool = False
+    paused: frozenset[bytes] = frozenset()
+    disabled: frozenset[bytes] = frozenset()
+
+    def with_paused(self, database: bytes | None, paused: bool) -> "Positions":
+        """None stands for every database."""
+        if database is None:
+            return self._replace(all_paused=paused, paused=frozenset())
+        return self._replace(paused=self.paused | {database} if paused else self.paused - {database})
+
+    def with_disabled(self, database: bytes, disabled: bool) -> "Positions":
+        return self._replace(disabled=self.disabled | {database} if disabled else self.disabled - {database})
 
 
 class Switches:
     def __init__(self) -> None:
-        self.all_paused = False
-        self.paused: set[bytes] = set()
-        self.disabled: set[bytes] = set()
         self._changed = asyncio.Event()
+        self.set(Positions())
+
+    def set(self, positions: Positions) -> None:
+        self.all_paused, self.paused, self.disabled = positions
+        self._changed.set()
+        self._changed.clear()
 
     def is_paused(self, database: bytes) -> bool:
         return self.all_paused or database in self.paused
-
-    def set_paused(self, database: bytes | None, paused: bool) -> None:
-        """None stands for every database."""
-        if database is None:
-            self.all_paused = paused
-            self.paused.clear()
-        elif paused:
-            self.paused.add(database)
-        else:
-            self.paused.discard(database)
-        self._changed.set()
-        self._changed.clear()
 
     async def until_resumed(self, database: bytes) -> None:
         while self.is_paused(database):

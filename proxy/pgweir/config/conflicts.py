@@ -12,6 +12,10 @@ Conflict = tuple[KeyPath, str]
 def conflicts(config: Config) -> Iterator[Conflict]:
     for key, problem in _top_level(config):
         yield (key,), problem
+    for problem in _fleet(config) if config.fleet is not None else ():
+        yield ("fleet", "url"), problem
+    if config.fleet is not None and config.fleet.max_server_connections < 3:
+        yield ("fleet", "max_server_connections"), "is too small for one instance. Write 2 x instances + 1, or more"
     for name, user in config.users.items():
         if sum(map(bool, (user.password, user.password_file, user.password_command))) > 1:
             yield ("users", name), "has more than one of password, password_file and password_command. Keep one"
@@ -45,6 +49,16 @@ def _top_level(config: Config) -> Iterator[tuple[str, str]]:
         yield "client_tls", "turns off the certificates that are configured. Remove them, or write optional"
     if config.max_server_connections == 1 and any(map(config.asks_server, config.databases.values())):
         yield "max_server_connections", "leaves no room, since one connection is kept for logins. Write 2 or more"
+
+
+def _fleet(config: Config) -> Iterator[str]:
+    url = config.meeting_place
+    if url is None or not url.user or url.database == ANY_DATABASE.encode():
+        yield "is needed unless there is one database, whose URL has a user. Add postgresql://user@host/database"
+    elif url.address.server in [each.from_this_machine.server for each in config.listen_addresses()]:
+        yield "leads to pgweir itself. Name the PostgreSQL primary"
+    elif url.tls.channel_binding == "require":
+        yield "cannot have channel_binding=require. Give the fleet a URL of its own, with sslmode=verify-full"
 
 
 def _database(config: Config, database: Database) -> Iterator[str]:

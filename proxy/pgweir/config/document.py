@@ -32,6 +32,9 @@ class ConfigError(Exception):
         self.mistakes = sorted(set(mistakes))
         super().__init__("\n".join(map(str, self.mistakes)))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return ConfigError, (self.mistakes,)
+
 
 @dataclass
 class Document:

@@ -7,19 +7,42 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
-from pgweir.config.model import Config
+from pgweir.config.model import Config, FleetSettings
 from pgweir.config.sections import ANY_DATABASE, Database, PoolSettings, Section, User
 from pgweir.config.url import EXAMPLE, read_url
 
-TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("defaults", "databases", "users")]
-FLAGGED: Final = [*TOP_LEVEL, *PoolSettings.model_fields]  # each has a flag and a variable
+TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("fleet", "defaults", "databases", "users")]
+# Each of these has a flag and a variable. With it is where it stands in a file.
+FLAGGED: Final[dict[str, tuple[str, ...]]] = {
+    **{name: (name,) for name in TOP_LEVEL},
+    **{f"fleet_{name}": ("fleet", name) for name in FleetSettings.model_fields},
+    **{name: ("defaults", name) for name in PoolSettings.model_fields},
+}
+_SECTIONS: Final[dict[object, type[Section]]] = {
+    "fleet": FleetSettings,
+    "defaults": PoolSettings,
+    "databases": Database,
+    "users": User,
+}
 NO_PRE_PING: Final = "PGWEIR_NO_POOL_PRE_PING"
 
 Given = dict[str, tuple[object, Origin]]
+
+
+def field_of(name: str) -> FieldInfo:
+    *section, key = FLAGGED[name]
+    return (_SECTIONS[section[0]] if section else Config).model_fields[key]
+
+
+def shown(config: Config, name: str) -> str:
+    *place, key = FLAGGED[name]
+    section: Section | None = getattr(config, place[0]) if place else config
+    return "" if section is None else section.shown(key)
 
 
 def flag_of(name: str) -> str:
@@ -41,7 +64,7 @@ def settle(document: Document | None, given: Given, changed: Given) -> Config:
         raise ConfigError([Mistake(Origin("pgweir"), "", problem)])
     _override(document, given)
     for name, (value, origin) in changed.items():  # unlike a flag, it leaves a database's own value alone
-        _put(document, (name,) if name in TOP_LEVEL else ("defaults", name), value, origin)
+        _put(document, FLAGGED[name], value, origin)
     _tidy(document)
     try:
         config = Config.model_validate(document.data)
@@ -83,8 +106,8 @@ def _override(document: Document, given: Given) -> None:
     for name, (value, origin) in given.items():
         if name == "url":
             _put(document, ("databases", _database_name(str(value)), "url"), value, origin)
-        elif name in TOP_LEVEL:
-            _put(document, (name,), value, origin)
+        elif FLAGGED[name][0] != "defaults":
+            _put(document, FLAGGED[name], value, origin)
         else:
             _put(document, ("defaults", name), value, origin)
             databases = document.data.get("databases")
@@ -131,6 +154,7 @@ def _put(document: Document, path: tuple[str, ...], value: object, origin: Origi
         if not isinstance(section, dict):
             return  # validation says what is wrong
     section[path[-1]] = value
+    document.origins.setdefault(path[:-1], origin)
     document.origins[path] = origin
     document.spellings.pop(path, None)
     # A variable that the file names need not be set, once its setting is overridden.
@@ -149,9 +173,13 @@ def _explain(detail: ErrorDetails) -> str:
         return f"not one of the choices. Write {detail['ctx']['expected']}"
     if path == ("databases",):
         return 'needs at least one database. Under "databases:", write its name, and under that "url: ..."'
+    if kind == "missing" and path[0] == "fleet":
+        return "is missing. A fleet needs a name and max_server_connections"
     if kind == "missing":
         return 'is missing. Add "url: postgresql://..." under the database\'s name'
-    example = {"defaults": "pool_size: 5", "users": "name: password"}.get(str(path[0]), "url: postgresql://...")
+    example = {"defaults": "pool_size: 5", "users": "name: password", "fleet": "name: shop"}.get(
+        str(path[0]), "url: postgresql://..."
+    )
     return f'must be a mapping. Put indented lines such as "{example}" under it'
 
 
@@ -162,8 +190,7 @@ def _comment_hint(detail: ErrorDetails) -> str:
 
 def _explain_unknown(path: KeyPath) -> str:
     key = str(path[-1])
-    sections: dict[object, type[Section]] = {"defaults": PoolSettings, "databases": Database, "users": User}
-    known = list((sections[path[0]] if len(path) > 1 else Config).model_fields)
+    known = list((_SECTIONS[path[0]] if len(path) > 1 else Config).model_fields)
     if key in Config.model_fields:
         return "does not belong here. Move it to the top level"
     if key in Database.model_fields:

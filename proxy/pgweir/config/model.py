@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from pgweir.config import values
 from pgweir.config.address import DEFAULT_PORT, Address
 from pgweir.config.sections import Database, PoolSettings, Section, User
+from pgweir.config.url import ServerUrl
 
 CONSOLE_NAMES: Final = (b"pgweir", b"pgbouncer")
 PASSWORDLESS: Final = ("cert", "peer", "trust", "any")
@@ -19,6 +20,20 @@ TlsVersion = Literal["tlsv1.2", "tlsv1.3"]
 
 
 _NOBODY: Final = User()
+
+
+class FleetSettings(Section):
+    """One cap on the connections of many instances."""
+
+    name: values.RequiredText = Field(description="Instances that have the same name share the cap.")
+    max_server_connections: values.PositiveCount = Field(
+        description="For each PostgreSQL server, with the control connections. At least 2 x instances + 1."
+    )
+    url: values.Url | None = Field(
+        default=None,
+        repr=False,
+        description="The database, on a primary, in which they all meet. By default the URL of the only database.",
+    )
 
 
 class Config(Section):
@@ -31,9 +46,12 @@ class Config(Section):
     metrics: values.TcpAddress = Field(
         default=None, description="The host:port that serves /metrics, /healthz and /readyz, if any."
     )
+    workers: values.Workers = Field(
+        default=1, description="Processes that serve clients. auto: one for each core that pgweir may use."
+    )
     max_server_connections: values.Cap = Field(
         default="auto",
-        description="Cap on the connections to each PostgreSQL server, over all pools. "
+        description="Cap on the connections to each PostgreSQL server, over all pools and workers. "
         "auto: the server's max_connections, less its reserved slots and a margin of 3. 0: no cap.",
     )
     log_level: values.Choice[Literal["debug", "info", "warning", "error"]] = Field(
@@ -151,6 +169,7 @@ class Config(Section):
     so_reuseport: values.Switch = Field(default=False, description="Let other processes listen on the same TCP ports.")
     unix_socket_mode: values.Mode = Field(default="0777", description="The Unix socket's permissions, in octal.")
     unix_socket_group: values.Text = Field(default=None, description="The Unix socket's group.")
+    fleet: FleetSettings | None = Field(default=None, description="Share a cap with other instances.")
     defaults: PoolSettings = Field(default_factory=PoolSettings, description="Settings for every database.")
     databases: dict[str, Database] = Field(
         description='The databases, by the name that clients ask for. "*" serves any other name.'
@@ -172,6 +191,12 @@ class Config(Section):
     def server_cap(self) -> int | None:
         """None if the server is to be asked."""
         return None if self.max_server_connections == "auto" else self.max_server_connections or values.LARGEST
+
+    @property
+    def meeting_place(self) -> ServerUrl | None:
+        """Of its fleet."""
+        urls = [database.url for database in self.databases.values()]
+        return None if self.fleet is None else self.fleet.url or (urls[0] if len(urls) == 1 else None)
 
     @property
     def console_databases(self) -> list[bytes]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Fate
 from pgweir.config.load import FLAGGED, flag_of, variable_of
-from pgweir.config.model import Config
+from pgweir.config.model import Config, FleetSettings
 from pgweir.config.sections import Database, Section, User
 
 
@@ -18,7 +18,12 @@ def json_schema() -> str:
 
 def with_tables(page: str) -> str:
     """`page`, with the text between each pair of markers made anew."""
-    sections: dict[str, type[Section]] = {"top-level": Config, "database": Database, "user": User}
+    sections: dict[str, type[Section]] = {
+        "top-level": Config,
+        "fleet": FleetSettings,
+        "database": Database,
+        "user": User,
+    }
     tables = {f"{name} settings": _table(section) for name, section in sections.items()}
     tables |= {f"keys: {fate.value}": _keys(fate) for fate in Fate}
     for marker, table in tables.items():
@@ -31,7 +36,8 @@ def _table(section: type[Section]) -> str:
     rows = ["| key | default | flag and variable | meaning |", "|---|---|---|---|"]
     for name, field in section.model_fields.items():
         default = "" if field.is_required() or field.default_factory else f"`{json.dumps(field.default, default=str)}`"
-        flagged = f"`{flag_of(name)}`, `{variable_of(name)}`" if name in FLAGGED and section is not User else ""
+        whole = f"fleet_{name}" if section is FleetSettings else name
+        flagged = f"`{flag_of(whole)}`, `{variable_of(whole)}`" if whole in FLAGGED and section is not User else ""
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {flagged} | {field.description} |")
     return "\n".join(rows) + "\n"
 

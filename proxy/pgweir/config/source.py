@@ -16,16 +16,15 @@ from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS
 from pgweir.config.ini.main_section import MainSection
 from pgweir.config.ini.syntax import Entry, Sections, read_sections
 from pgweir.config.ini.translate import translate
-from pgweir.config.load import FLAGGED, TOP_LEVEL, Given, given_in, settle
+from pgweir.config.load import FLAGGED, Given, field_of, given_in, settle, shown
 from pgweir.config.model import Config
-from pgweir.config.sections import Section
 from pgweir.config.text_file import read_text
 from pgweir.config.yaml_file import read_yaml
 
-NEED_A_RESTART: Final = """listen metrics listen_backlog so_reuseport unix_socket_mode unix_socket_group pid_file
-    run_as""".split()
+NEED_A_RESTART: Final = """listen metrics workers listen_backlog so_reuseport unix_socket_mode unix_socket_group
+    pid_file run_as""".split()
 CONSOLE: Final = Origin("SET", 1)
-_FIXED_KEYS: Final = ("listen_addr", "listen_port", "unix_socket_dir", "conffile")
+_FIXED_KEYS: Final = ("listen_addr", "listen_port", "unix_socket_dir", "conffile", "fleet_name", "fleet_url")
 _NEVER_SET: Final = ("password_command", "password_file")  # they would hand the console a shell, or any file
 # PgBouncer's keys that can stand for a setting where the file is YAML.
 _SETTING_OF: Final = {key: known.setting for key, known in KEYS.items() if known.setting} | {
@@ -100,13 +99,9 @@ class Source:
         ini = ini | {"pgbouncer": ini["pgbouncer"] | {key: Entry(quoted, CONSOLE)}}
         document, overriding = translate(ini, path), dict(self._set)
         for setting in (self._given.keys() | self._set.keys()) & set(FLAGGED):  # or those would hide the new value
-            place, section = (
-                ((setting,), document.data)
-                if setting in TOP_LEVEL
-                else (("defaults", setting), document.data["defaults"])
-            )
+            place = FLAGGED[setting]
             if document.spellings.get(place) == key:
-                overriding[setting] = (section[setting], CONSOLE)
+                overriding[setting] = ((document.data[place[0]] if place[1:] else document.data)[setting], CONSOLE)
         return replace(self, _ini=ini, _document=document, _set=overriding)
 
 
@@ -131,5 +126,5 @@ def _changeable(key: str) -> bool:
 
 
 def _row(config: Config, key: str) -> tuple[str, str]:
-    section: Section = config if key in TOP_LEVEL else config.defaults
-    return section.shown(key), values.as_text(type(section).model_fields[key].default)
+    field = field_of(key)
+    return shown(config, key), "" if field.is_required() else values.as_text(field.default)

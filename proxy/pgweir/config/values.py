@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 MAX_NAME: Final = 63  # bytes; PostgreSQL cuts longer names short
 MAX_MISTAKES: Final = 50  # reported for one file of rules or users
+MAX_WORKERS: Final = 256
 LARGEST: Final = 1_000_000
 LONGEST: Final = 10 * 365 * 86400
 UNITS: Final = {
@@ -105,6 +106,14 @@ def _switch(value: object) -> bool:
 
 def _cap(value: object) -> int | Literal["auto"]:
     return "auto" if _word(value) == "auto" else _whole_number(0, "auto, or ")(value)
+
+
+def _workers(value: object) -> int | Literal["auto"]:
+    return "auto" if _word(value) == "auto" else _whole_number(1, "auto, or ", MAX_WORKERS)(value)
+
+
+def _required_text(value: object) -> str:
+    return _optional_text(value) or _text(None)
 
 
 def _switch_or_auto(value: object) -> bool | Literal["auto"]:
@@ -238,3 +247,5 @@ Mode = Annotated[str, PlainValidator(_mode), _or_text({"type": "integer"})]
 Facility = Annotated[str | None, PlainValidator(_facility), _or_text({"type": "null"})]
 Ciphers = Annotated[str | None, PlainValidator(_ciphers), _or_text({"type": "null"})]
 Curve = Annotated[str | None, PlainValidator(_curve), _or_text({"type": "null"})]
+Workers = Annotated[int | Literal["auto"], PlainValidator(_workers), _or_text(_integer(1))]
+RequiredText = Annotated[str, PlainValidator(_required_text), WithJsonSchema({"type": "string"})]

@@ -61,6 +61,13 @@ def fit(config: Config, realms: list[Realm], facts: Facts, instances: int) -> It
         f" over {instances} instances" if instances > 1 else ""
     )
     offered = f"{free} (max_connections {facts['max_connections']}, less {facts['reserved']} reserved)"
+    if config.fleet is not None:
+        shared = config.fleet.max_server_connections
+        verdict = "fits" if shared <= free else "does not fit"
+        yield Finding(
+            "ok" if shared <= free else "problem", f"The fleet's cap of {shared} {verdict} the server's {offered}."
+        )
+        return
     if each * instances <= free:
         yield Finding("ok", f"{wanted}, which fits the server's {offered}.")
     elif cap is not None and cap * instances <= free:

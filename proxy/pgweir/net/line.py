@@ -4,18 +4,18 @@ import itertools
 import socket
 import ssl
 import time
-from typing import Final
+from collections.abc import Iterator
+from typing import ClassVar
 
 End = tuple[str, int]
-
-_numbers: Final = itertools.count(1)
 
 
 class Line:
     __slots__ = ("number", "opened_at", "socket")
+    numbers: ClassVar[Iterator[int]] = itertools.count(1)  # each worker has a series of its own
 
     def __init__(self, sock: socket.socket) -> None:
-        self.number = next(_numbers)
+        self.number = next(Line.numbers)
         self.opened_at = time.monotonic()
         self.socket = sock
 

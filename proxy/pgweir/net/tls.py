@@ -5,7 +5,6 @@ import os
 import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Final
 
@@ -17,6 +16,7 @@ from pgweir.net.watched import Watched
 
 ALPN: Final = "postgresql"
 VERSIONS: Final = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
+OWN_CERTIFICATE: Final[list[bytes]] = []  # and its key, once made: the same after a reload, and in every worker
 HANDSHAKE: Final = b"\x16"  # a TLS connection's first byte, which no valid start-up packet has
 
 
@@ -31,7 +31,7 @@ class Identity:
 def identity_for_clients(config: Config) -> Watched[Identity]:
     """With no certificate, it makes one."""
     certificate, key, authorities = config.client_tls_cert_file, config.client_tls_key_file, config.client_tls_ca_file
-    made = _own_certificate() if certificate is None else (b"", b"")
+    made = _own_certificate() if certificate is None else []
 
     def make() -> Identity:
         context = _context(
@@ -88,10 +88,10 @@ def context_for_server(options: TlsOptions, directory: Path | None) -> Watched[s
     return Watched([root, revoked, certificate, key], make)
 
 
-@cache
-def _own_certificate() -> tuple[bytes, bytes]:
-    """The same after a reload."""
-    return certificates.self_signed()
+def _own_certificate() -> list[bytes]:
+    if not OWN_CERTIFICATE:
+        OWN_CERTIFICATE.extend(certificates.self_signed())
+    return OWN_CERTIFICATE
 
 
 def _context(protocol: int, oldest: str, newest: str, ciphers: str | None) -> ssl.SSLContext:

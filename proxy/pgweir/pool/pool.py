@@ -87,11 +87,13 @@ class Pool:
     def release(self, slot: Slot) -> None:
         """Take back a connection that is fit to be lent again."""
         now = self._driver.now()
-        if slot.state is State.LENT and self.quota.contended() and not slot.retired:
-            heir = self.quota.claimant(self, slot, now)
-            if heir is not None:
-                self.give_up(slot, heir)
-                return
+        if (
+            slot.state is State.LENT
+            and self.quota.contended()
+            and not slot.retired
+            and self.quota.claim(self, slot, now)
+        ):
+            return
         if now >= slot.due_at:
             self.discard(slot, slot.due_reason)
         elif self._too_large():
@@ -156,9 +158,9 @@ class Pool:
             if now >= slot.due_at:
                 self._close(slot, slot.due_reason, None)
         for slot in self.idle.copy():
-            if self.size > self.limits.kept and now >= slot.since + OVERFLOW_GRACE:
+            if self.size > self.limits.kept_here and now >= slot.since + OVERFLOW_GRACE:
                 self._close(slot, Reason.OVERFLOW_UNUSED, None)
-            elif self.size > self.limits.least and now >= slot.since + self.limits.idle_timeout:
+            elif self.size > self.limits.least_here and now >= slot.since + self.limits.idle_timeout:
                 self._close(slot, Reason.IDLE, None)
         self._watch_idle()
         while self.limits.timeout and (ticket := self.waiters.first) is not None:
@@ -170,7 +172,7 @@ class Pool:
 
     def top_up(self) -> None:
         """Open connections ahead of demand, from room that nobody else wants."""
-        while self.size < self.limits.least and not self.paused and not self.quota.contended():
+        while self.size < self.limits.least_here and not self.paused and not self.quota.contended():
             if not self._try_to_open(b"", self._driver.now()):
                 break
 
@@ -221,12 +223,16 @@ class Pool:
         """The connections that it will have once those now closing are gone."""
         return len(self.slots) - len(self._closing) + self._inheriting
 
-    def wants_room(self, now: float) -> bool:
+    def unprovided(self, now: float) -> int:
+        """How many more connections it would open for its waiters."""
         first = self.waiters.first
-        if first is None or self.paused or self.waiters.length <= len(self._coming) + self._inheriting:
-            return False
-        allowed = len(self.slots) + self._inheriting < self.limits.most_after(now - first.since)
-        return allowed and not self._backing_off(now)
+        if first is None or self.paused or self._backing_off(now):
+            return 0
+        allowed = self.limits.most_after(now - first.since) - len(self.slots)
+        return max(min(self.waiters.length - len(self._coming), allowed) - self._inheriting, 0)
+
+    def served_at(self, now: float) -> float:
+        return now if self._inheriting or self._coming else self._served_at
 
     def starving(self, now: float) -> bool:
         first = self.waiters.first
@@ -234,8 +240,9 @@ class Pool:
             return False
         return now >= max(first.since, self._served_at) + min(PATIENCE, self.limits.timeout / 2)
 
-    def give_up(self, slot: Slot, heir: Pool) -> None:
-        heir._inheriting += 1
+    def give_up(self, slot: Slot, heir: Pool | None) -> None:
+        if heir is not None:
+            heir._inheriting += 1
         self._close(slot, Reason.GIVEN_UP, heir)
 
     def serve(self) -> None:
@@ -278,7 +285,7 @@ class Pool:
                 freeing -= 1
             elif self._make_room(self._most_for(ticket, now), now):
                 return True
-            elif not self.limits.timeout and not (self.quota.provisional() and self.quota.full()):
+            elif not self.limits.timeout and not self.quota.provisional():
                 self._time_out(ticket, now)
                 return True
             elif not self.idle:
@@ -323,7 +330,7 @@ class Pool:
             if now < self._backoff.until:
                 self._wake_by(self._backoff.until)
             return False
-        if self.idle:
+        if self.idle and (len(self.slots) >= most or self.quota.denied()):
             self._close(self.idle[0], Reason.REPLACED, None)
             return True
         if len(self.slots) + self._inheriting >= most:
@@ -369,8 +376,8 @@ class Pool:
         self._watch_surplus()
 
     def _watch_surplus(self) -> None:
-        if self.idle and self.size > self.limits.least:
-            grace = OVERFLOW_GRACE if self.size > self.limits.kept else math.inf
+        if self.idle and self.size > self.limits.least_here:
+            grace = OVERFLOW_GRACE if self.size > self.limits.kept_here else math.inf
             self._wake_by(self.idle[0].since + min(grace, self.limits.idle_timeout))
 
     def _lend(self, slot: Slot, now: float) -> None:

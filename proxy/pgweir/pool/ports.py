@@ -29,6 +29,7 @@ class Limits:
     ) -> None:
         self.kept = size or UNLIMITED
         self.least = min(least, self.kept)
+        self.kept_here, self.least_here = self.kept, self.least  # less, where other workers have a part of the pool
         self.most = UNLIMITED if size == 0 or overflow < 0 else size + overflow
         self.overflow_delay = overflow_delay
         self.recycle = math.inf if recycle < 0 else recycle

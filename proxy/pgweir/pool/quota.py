@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Quota:
     def provisional(self) -> bool:
-        """Whether the cap will rise once a connection is open."""
+        """Whether it is too early to say that there is no room."""
         raise NotImplementedError
 
     def contended(self) -> bool:
@@ -29,6 +29,10 @@ class Quota:
     def full(self) -> bool:
         raise NotImplementedError
 
+    def denied(self) -> bool:
+        """Whether room has been asked for, and there is none."""
+        raise NotImplementedError
+
     def take(self) -> bool:
         raise NotImplementedError
 
@@ -40,6 +44,6 @@ class Quota:
         """Have another pool `give_up` a connection for this one now, or else remember the wish."""
         raise NotImplementedError
 
-    def claimant(self, pool: Pool, slot: Slot, now: float) -> Pool | None:
-        """The pool, if any, for whose sake a connection just returned to `pool` should close."""
+    def claim(self, pool: Pool, slot: Slot, now: float) -> bool:
+        """Have the pool `give_up` a connection that has just been returned to it, if another deserves the room."""
         raise NotImplementedError

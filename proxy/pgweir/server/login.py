@@ -27,11 +27,14 @@ from pgweir.wire.errors import (
 from pgweir.wire.framing import ProtocolError, message
 from pgweir.wire.startup import PROTOCOL_3_0, Pairs, packet, write_pairs
 
-UNRESERVED_SLOTS: Final = (
+# Which tells one server from another, however it is reached.
+START_TIME: Final = b"(pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time()) * 1e6)::bigint"
+SERVER_FACTS: Final = (
     b"SELECT pg_catalog.current_setting('max_connections')::int"
     b" - pg_catalog.current_setting('superuser_reserved_connections')::int"
-    b" - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0)"
+    b" - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0), " + START_TIME
 )
+UNANNOUNCED: Final = own_error(CONNECTION_FAILURE, "the fleet could not be told of a new connection")
 SAME_EITHER_WAY: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
 HOST_AT_FAULT: Final = ("08", "53", "57")
 REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens use either
@@ -58,6 +61,7 @@ class Login:
     cancel_key: bytes = field(default=b"", repr=False)
     reported: dict[bytes, bytes] = field(default_factory=dict)
     unreserved_slots: int = 0
+    start_time: int = 0
     settings: Settings = NO_SETTINGS  # as connect_query has left them
 
     async def until_ready(self) -> Row | None:
@@ -102,30 +106,30 @@ class Attempt:
             await self.login.hang_up(b"", STALL_DEADLINE)
 
 
-async def log_in(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool = False) -> Login:
+async def log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_facts: bool = False) -> Login:
     """Raises only PgError, after which `attempt` must be seen off."""
     try:
-        return await _log_in_to_any(account, parameters, attempt, count_slots)
+        return await _log_in_to_any(account, parameters, attempt, ask_facts)
     except PgError as error:
         if error.code not in REFUSED or (pause := account.keyring.doubt()) == math.inf:
             raise
     await asyncio.sleep(pause + 0.002)  # the loop counts in milliseconds
-    return await _log_in_to_any(account, parameters, attempt, count_slots)
+    return await _log_in_to_any(account, parameters, attempt, ask_facts)
 
 
-async def _log_in_to_any(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool) -> Login:
+async def _log_in_to_any(account: Account, parameters: Pairs, attempt: Attempt, ask_facts: bool) -> Login:
     routes = account.route.in_turn()
     while True:
         route = routes.pop(0)
         try:
-            return await _log_in(replace(account, route=route), parameters, attempt, count_slots)
+            return await _log_in(replace(account, route=route), parameters, attempt, ask_facts)
         except PgError as error:
             account.route.pass_over(route)
             if not routes or attempt.stalled or not error.code.startswith(HOST_AT_FAULT):
                 raise
 
 
-async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, count_slots: bool) -> Login:
+async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_facts: bool) -> Login:
     url = account.route.url
     credential = await account.keyring.credential()
     try:
@@ -134,9 +138,11 @@ async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, count_s
             login = await _authenticate(account, credential, opening, attempt)
             try:
                 await login.until_ready()
-                if count_slots:
-                    login.stream.link.write(fe.query(UNRESERVED_SLOTS))
-                    login.unreserved_slots = int((await login.until_ready() or [None])[0] or 0)
+                if ask_facts:
+                    login.stream.link.write(fe.query(SERVER_FACTS))
+                    login.unreserved_slots, login.start_time = (
+                        int(each or 0) for each in await login.until_ready() or []
+                    )
                 if account.with_connect_query is not None:
                     login.settings = await run_connect_query(login.stream, login.reported, account.with_connect_query)
             except BaseException as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum
 from typing import Final
 
@@ -37,6 +38,7 @@ class Commons:
 
     def __init__(self, settings: PoolSettings) -> None:
         self.pinning: set[Session] = set()  # those that are pinned, or have sent something that may pin them
+        self.hold_pins: Callable[[int, int], bool] | None = None  # where other workers share max_pins
         self.known = KnownTexts()
         self.tally = Tally()
         self.ever_shared = False  # some connection may have passed between clients without a reset
@@ -70,6 +72,17 @@ class Commons:
         self._settings = settings
         self._time_limits.clear()
         self.tally.most_names = settings.max_application_names
+
+    def may_pin_another(self) -> bool:
+        if self.max_pins < 0:
+            return True
+        count = len(self.pinning) + 1
+        return count <= self.max_pins and (self.hold_pins is None or self.hold_pins(count, self.max_pins))
+
+    def unpin(self, session: Session) -> None:
+        self.pinning.discard(session)
+        if self.hold_pins is not None and self.max_pins >= 0:
+            self.hold_pins(len(self.pinning), self.max_pins)
 
     def time_limits(self, idle: float) -> TimeLimits:
         """Users who share a pool may each have an idle limit of their own."""

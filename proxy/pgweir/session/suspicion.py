@@ -59,7 +59,7 @@ class Suspicion:
         heard += 0 if session.doubts is None else session.doubts.channels
         if self.effects.channels and heard + self.effects.channels > MAX_CHANNELS:
             return _past_limit(f"a client may listen on {MAX_CHANNELS} channels")
-        if self._may_pin() and session not in commons.pinning and 0 <= commons.max_pins <= len(commons.pinning):
+        if self._may_pin() and session not in commons.pinning and not commons.may_pin_another():
             return own_error(
                 CONFIGURATION_LIMIT,
                 f"this statement would pin a server connection, and max_pins ({commons.max_pins}) is reached",

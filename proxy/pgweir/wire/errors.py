@@ -60,6 +60,9 @@ class PgError(Exception):
         self.ends_client = False  # though it could have gone on
         self._for_pgbouncer: PgError | None = None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return PgError, (self.code, self.text, self.extra), self.__dict__
+
     @staticmethod
     def read(body: bytes) -> PgError:
         fields = {field[:1]: field[1:] for field in body.split(b"\0") if field}

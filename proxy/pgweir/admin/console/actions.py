@@ -1,11 +1,13 @@
 """The console's commands that change something."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Final, Protocol
 
 from pgweir.admin import census
 from pgweir.admin.instance import Instance
+from pgweir.admin.relay import Relay
+from pgweir.admin.shutdown import Shutdown
 from pgweir.admin.terminal import decoded
 from pgweir.client.roster import dismiss
 from pgweir.cluster.service import Service
@@ -23,38 +25,36 @@ KILLED: Final = own_error(
 class Operator(Protocol):
     def warn(self, text: str) -> None: ...
 
-    async def until(self, condition: Callable[[], bool]) -> None:
+    async def until(self, condition: Callable[[], Awaitable[bool]]) -> None:
         """Raises if the operator cancels the wait, or leaves."""
-
-    def dismiss_visitor(self, number: int, error: PgError) -> bool:
-        """Whether the console has a client of that number."""
 
 
 class Actions:
-    """Each method is named after its command."""
+    """Each method is named after its command, and acts on every worker."""
 
-    def __init__(self, instance: Instance, operator: Operator) -> None:
-        self._instance = instance
-        self._cluster = instance.cluster
-        self._roster = instance.reception.roster
+    def __init__(self, relay: Relay, operator: Operator) -> None:
+        self._instance = relay.instance
+        self._everywhere = relay.everywhere
+        self._cluster = relay.cluster
         self._operator = operator
 
     async def pause(self, name: bytes | None) -> None:
         database = self._database(name)
-        self._cluster.pause(database, True)
-        await self._cluster.close_desks()
-
-        def services() -> list[Service]:
-            return self._cluster.with_connections(database)
+        await self._instance.ask(Instance.pause, database, True)
 
         def resumed() -> bool:
             switches = self._cluster.switches
             return not (switches.all_paused if database is None else switches.is_paused(database))
 
-        await self._operator.until(lambda: resumed() or all(_stays(s, slot) for s in services() for slot in s.slots))
+        async def settled() -> bool:
+            counts[:] = await self._everywhere(_count_open, database)
+            return resumed() or not any(going for going, _ in counts)
+
+        counts: list[tuple[int, int]] = []
+        await self._operator.until(settled)
         if resumed():
             raise own_error(errors.WRONG_STATE, "RESUME came before the pause was complete")
-        if left := sum(len(service.slots) for service in services()):
+        if left := sum(staying for _, staying in counts):
             self._operator.warn(f"server connections that stay open for pinned or listening clients: {left}")
 
     async def resume(self, name: bytes | None) -> None:
@@ -64,46 +64,38 @@ class Actions:
         if not (switches.all_paused or switches.paused if database is None else database in switches.paused):
             text = f"{f'database {decoded(name)}' if name else 'pooler'} is not paused"
             raise own_error(errors.WRONG_STATE, text).or_for_pgbouncer(text if name else f"{text}/suspended")
-        self._cluster.pause(database, False)
+        await self._instance.ask(Instance.pause, database, False)
 
     async def disable(self, name: bytes) -> None:
-        self._cluster.switches.disabled.add(self._named(name))
+        await self._instance.ask(Instance.disable, self._named(name), True)
 
     async def enable(self, name: bytes) -> None:
-        self._cluster.switches.disabled.discard(self._named(name))
+        await self._instance.ask(Instance.disable, self._named(name), False)
 
     async def reconnect(self, name: bytes | None) -> None:
-        for service in self._cluster.in_use(self._database(name)):
-            service.retire_all(Reason.COMMANDED)
-            service.pool.start_afresh(Reason.COMMANDED)
-            service.admission.forget()
-        await self._cluster.close_desks()
+        await self._everywhere(_reconnect, self._database(name))
 
     async def wait_close(self, name: bytes | None) -> None:
-        database, services = self._database(name), self._cluster.with_connections
+        database = self._database(name)
 
-        def closed(service: Service) -> bool:
-            return all(not slot.retired or service.listener.uses(slot) for slot in service.slots)
+        async def closed() -> bool:
+            return not any(await self._everywhere(_has_retired, database))
 
-        await self._operator.until(lambda: all(map(closed, services(database))))
+        await self._operator.until(closed)
 
     async def kill(self, name: bytes | None) -> None:
         database = self._database(name)
-        self._cluster.pause(database, True)
-        services = {*self._cluster.in_use(database)}
-        dismiss([client for client in self._roster.everyone() if client.service in services], KILLED)
-        await self.reconnect(name)
+        await self._instance.ask(Instance.pause, database, True)
+        await self._everywhere(_kill, database)
 
     async def kill_client(self, number: bytes) -> None:
-        wanted = int(number)
-        found = [client for client in self._roster.everyone() if client.visit.line.number == wanted]
-        if not found and not self._operator.dismiss_visitor(wanted, KILLED):
-            raise own_error(errors.NO_SUCH_OBJECT, f"client not found: {wanted}").or_for_pgbouncer("client not found")
-        dismiss(found, KILLED)
+        if not any(await self._everywhere(_kill_client, int(number))):
+            error = own_error(errors.NO_SUCH_OBJECT, f"client not found: {int(number)}")
+            raise error.or_for_pgbouncer("client not found")
 
     async def reload(self, _: None) -> None:
         try:
-            warnings = await self._instance.reloader.reload()
+            warnings = await self._instance.ask(_reload)
         except ConfigError as error:
             words = "RELOAD failed, see logs for additional details"
             refusal = _refusal(errors.CONFIG_FILE_ERROR, b"the reload has changed nothing", error)
@@ -113,7 +105,7 @@ class Actions:
 
     async def set(self, key: str, value: bytes) -> None:
         try:
-            warnings = await self._instance.reloader.change(key, value.decode())
+            warnings = await self._instance.ask(_change, key, value.decode())
         except UnicodeDecodeError:
             raise own_error(errors.INVALID_VALUE, "the value is not UTF-8 text") from None
         except ConfigError as error:
@@ -124,11 +116,11 @@ class Actions:
             self._operator.warn(warning)
 
     async def shutdown(self, how: bytes | None) -> None:
-        shutdown = self._instance.shutdown
-        ways = {b"": shutdown.stop, b"WAIT_FOR_CLIENTS": shutdown.drain, b"WAIT_FOR_SERVERS": shutdown.wait_for_servers}
-        asyncio.get_running_loop().call_soon(ways[(how or b"").upper()])  # after the reply
+        ways = {b"": Shutdown.stop, b"WAIT_FOR_CLIENTS": Shutdown.drain, b"WAIT_FOR_SERVERS": Shutdown.wait_for_servers}
+        way = ways[(how or b"").upper()]
+        asyncio.get_running_loop().call_soon(self._instance.tell, _shut_down, way)  # after the reply
         if how is None and Style.pgbouncer:  # its scripts take the end of the connection for the end of the process
-            await self._operator.until(lambda: False)
+            await self._operator.until(lambda: asyncio.sleep(0, False))
 
     def _database(self, name: bytes | None) -> bytes | None:
         return None if name is None else self._named(name)
@@ -148,6 +140,49 @@ class Actions:
 def _refusal(code: str, outcome: bytes, error: ConfigError) -> PgError:
     first, *more = (printable(str(mistake)) for mistake in error.mistakes)
     return PgError(code, b"pgweir: %b: %b" % (outcome, first), b"D" + b"\n".join(more) + b"\0" if more else b"")
+
+
+async def _reload(instance: Instance) -> list[str]:
+    return await instance.reloader.reload()
+
+
+async def _change(instance: Instance, key: str, value: str) -> list[str]:
+    return await instance.reloader.change(key, value)
+
+
+def _shut_down(instance: Instance, way: Callable[[Shutdown], None]) -> None:
+    way(instance.shutdown)
+
+
+async def _reconnect(relay: Relay, database: bytes | None) -> None:
+    for service in relay.cluster.in_use(database):
+        service.retire_all(Reason.COMMANDED)
+        service.pool.start_afresh(Reason.COMMANDED)
+        service.admission.forget()
+    await relay.cluster.close_desks()
+
+
+async def _kill(relay: Relay, database: bytes | None) -> None:
+    services = set(relay.cluster.in_use(database))
+    dismiss([client for client in relay.reception.roster.everyone() if client.service in services], KILLED)
+    await _reconnect(relay, database)
+
+
+def _kill_client(relay: Relay, number: int) -> bool:
+    found = [client for client in relay.reception.roster.everyone() if client.visit.line.number == number]
+    dismiss(found, KILLED)
+    return bool(found) or relay.visitors.dismiss(KILLED, number)
+
+
+def _has_retired(relay: Relay, database: bytes | None) -> bool:
+    services = relay.cluster.with_connections(database)
+    return any(slot.retired and not each.listener.uses(slot) for each in services for slot in each.slots)
+
+
+def _count_open(relay: Relay, database: bytes | None) -> tuple[int, int]:
+    """The connections that a pause waits for, and those that it does not."""
+    stays = [_stays(each, slot) for each in relay.cluster.with_connections(database) for slot in each.slots]
+    return stays.count(False), stays.count(True)
 
 
 def _stays(service: Service, slot: Slot) -> bool:

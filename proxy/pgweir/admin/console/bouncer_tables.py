@@ -2,15 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
-from typing import Final
+from collections.abc import Hashable, Iterator
+from typing import Final, cast
 
 from pgweir.access.realm import Realm
 from pgweir.admin import census
 from pgweir.admin.console.socket_tables import SOCKET_TABLES, in_two
 from pgweir.admin.console.table import Row, Scene, Table
-from pgweir.admin.instance import AS_PGBOUNCER, VERSION
-from pgweir.admin.statistics import COUNTS, Period
+from pgweir.admin.instance import AS_PGBOUNCER, VERSION, Instance
+from pgweir.admin.relay import Relay
+from pgweir.admin.statistics import COUNTS, Period, whole
 from pgweir.config.sections import Database
 from pgweir.config.values import as_name
 from pgweir.pool.slot import State
@@ -20,22 +21,26 @@ TOTALS: Final = """server_assignment_count xact_count query_count client_bytes s
     wait_time ps_client_parse_count ps_server_parse_count ps_bind_count""".split()
 
 
-def _pools(scene: Scene) -> Iterator[Row]:
-    for service in scene.instance.cluster.in_use():
+def _own_pools(scene: Scene) -> Iterator[Row]:
+    for service in scene.relay.cluster.in_use():
         waiting, states = len(census.waiters(service)), Counter(slot.state for slot in service.slots)
         servers = [slot.connection for slot in service.slots if isinstance(slot.connection, ServerConnection)]
         cancels = [server.cancels for server in servers if server.cancels]
         yield (
             *(service.name, service.user, service.clients - waiting, waiting, sum(cancels), 0),
             *(states[State.LENT], sum(cancels), len(cancels), states[State.IDLE], states[State.CLOSING]),
-            *(states[State.PINGING], states[State.OPENING], *in_two(census.longest_wait(service, time.monotonic()))),
+            *(states[State.PINGING], states[State.OPENING], census.longest_wait(service, time.monotonic())),
             *(service.settings.pool_mode, _balancing(service.settings)),
         )
-    yield scene.name, scene.name, len(scene.visitors), *[0] * 12, "statement", None
+    yield scene.name, scene.name, len(scene.visitors), *[0] * 11, "statement", None
+
+
+async def _pools(scene: Scene) -> Iterator[Row]:
+    return ((*row[:-3], *in_two(cast(float, row[-3])), *row[-2:]) for row in await _POOLS.rows(scene))
 
 
 def _databases(scene: Scene) -> Iterator[Row]:
-    cluster, switches = scene.instance.cluster, scene.instance.cluster.switches
+    cluster, switches = scene.relay.cluster, scene.relay.cluster.switches
     realms, connections = dict(cluster.realms), Counter[bytes]()
     for service in cluster.in_use():
         realms.setdefault(service.key[0], service.realm)
@@ -47,7 +52,7 @@ def _databases(scene: Scene) -> Iterator[Row]:
             realm.url_user if settings.server_user == "url" else None,
             *(settings.pool_size, settings.min_pool_size, settings.max_overflow, max(settings.pool_recycle, 0)),
             *(settings.pool_mode, _balancing(settings), _most_connections(scene, realm), connections[name]),
-            *(settings.max_database_clients, scene.instance.reception.capacity.of_database[name]),
+            *(settings.max_database_clients, scene.relay.reception.capacity.of_database[name]),
             *(switches.is_paused(name), name in switches.disabled),
         )
     own = (cluster.config.defaults.max_database_clients, len(scene.visitors))
@@ -60,7 +65,7 @@ def _balancing(settings: Database) -> str | None:
 
 def _most_connections(scene: Scene, realm: Realm) -> int:
     """0 if nothing caps them."""
-    settings, cluster = realm.settings, scene.instance.cluster
+    settings, cluster = realm.settings, scene.relay.cluster
     if not cluster.config.max_server_connections or realm.server not in cluster.budgets:
         return settings.max_database_connections
     one_pool = settings.server_user == "url" and settings.pool_size and settings.max_overflow >= 0
@@ -69,7 +74,7 @@ def _most_connections(scene: Scene, realm: Realm) -> int:
 
 
 def _users(scene: Scene) -> Iterator[Row]:
-    cluster, capacity = scene.instance.cluster, scene.instance.reception.capacity
+    cluster, capacity = scene.relay.cluster, scene.relay.reception.capacity
     connections = Counter[bytes]()
     for service in cluster.in_use():
         connections[service.driver.account.user] += len(service.slots)
@@ -83,20 +88,20 @@ def _users(scene: Scene) -> Iterator[Row]:
 
 
 def _user_names(scene: Scene) -> list[bytes]:
-    cluster, config = scene.instance.cluster, scene.instance.cluster.config
+    cluster, config = scene.relay.cluster, scene.relay.cluster.config
     names = [*map(as_name, [*config.users, *config.admin_users, *config.stats_users]), *cluster.directory.secrets()]
     names += [realm.url_user for realm in cluster.realms.values() if realm.url_user]
-    return list(dict.fromkeys([*names, *scene.instance.reception.capacity.of_user]))
+    return list(dict.fromkeys([*names, *scene.relay.reception.capacity.of_user]))
 
 
-def _lists(scene: Scene) -> Iterator[Row]:
-    cluster, reception = scene.instance.cluster, scene.instance.reception
-    services = cluster.in_use()
-    yield from {
-        "databases": len(cluster.realms.keys() | {service.key[0] for service in services}) + 1,
-        "users": len(_user_names(scene)),
+def _own_lists(relay: Relay) -> dict[str, set[Hashable] | int]:
+    """What several workers may have is named, so that it counts once."""
+    scene, reception, services = Scene(relay, b""), relay.reception, relay.cluster.in_use()
+    return {
+        "databases": {None, *relay.cluster.realms, *(service.key[0] for service in services)},
+        "users": {*_user_names(scene)},
         "peers": 0,
-        "pools": len(services) + 1,
+        "pools": {None, *((service.name, service.user) for service in services)},
         "peer_pools": 0,
         "free_clients": 0,
         "used_clients": len(reception.roster.by_key) + len(scene.visitors),
@@ -104,16 +109,21 @@ def _lists(scene: Scene) -> Iterator[Row]:
         "free_servers": 0,
         "used_servers": sum(len(service.slots) for service in services),
         **dict.fromkeys(["dns_names", "dns_zones", "dns_queries", "dns_pending"], 0),
-    }.items()
+    }
 
 
-def _config(scene: Scene) -> Iterator[Row]:
-    for key, value, default, changeable in scene.instance.reloader.settings():
-        yield key, value, default, "yes" if changeable else "no"
+async def _lists(scene: Scene) -> list[Row]:
+    lists = await scene.relay.everywhere(_own_lists)
+    parts = {name: [each[name] for each in lists] for name in lists[0]}
+    return [(name, len(set().union(*of)) if isinstance(of[0], set) else sum(of)) for name, of in parts.items()]
+
+
+def _settings(instance: Instance) -> list[Row]:
+    return [(*row, "yes" if changeable else "no") for *row, changeable in instance.reloader.settings()]
 
 
 def _state(scene: Scene) -> list[Row]:
-    paused = scene.instance.cluster.switches.all_paused
+    paused = scene.relay.cluster.switches.all_paused
     return [("active", "no" if paused else "yes"), ("paused", "yes" if paused else "no"), ("suspended", "no")]
 
 
@@ -123,7 +133,7 @@ def _version(scene: Scene) -> list[Row]:
 
 def _stats_table(totals: list[str], averages: list[str]) -> Table:
     async def rows(scene: Scene) -> Iterator[Row]:
-        periods = await scene.instance.statistics.by_database()
+        periods = await scene.relay.instance.ask(Instance.periods)
         return (
             [name, *(period.total_row() if totals else []), *(period.average_row() if averages else [])]
             for name, period in (periods | {scene.name.decode(): Period()}).items()
@@ -133,30 +143,31 @@ def _stats_table(totals: list[str], averages: list[str]) -> Table:
 
 
 async def _totals(scene: Scene) -> Iterator[Row]:
-    whole = await scene.instance.statistics.whole()
+    total = whole((await scene.relay.instance.ask(Instance.periods)).values())
     names = [f"{kind}_{name}" for kind in ("total", "avg") for name in TOTALS]
-    return zip(names, whole.total_row() + whole.average_row(), strict=True)
+    return zip(names, total.total_row() + total.average_row(), strict=True)
 
 
+_POOL_COUNTS: Final = """*database *user +cl_active:int4 +cl_waiting:int4 +cl_active_cancel_req:int4
+    +cl_waiting_cancel_req:int4 +sv_active:int4 +sv_active_cancel:int4 +sv_being_canceled:int4 +sv_idle:int4
+    +sv_used:int4 +sv_tested:int4 +sv_login:int4"""
+_POOLS: Final = Table(f"{_POOL_COUNTS} ^longest_wait:float8 pool_mode load_balance_hosts", _own_pools, True)
 _WITH_BYTES: Final = [f"bytes_{name}" if name in ("received", "sent") else name for name in COUNTS]
 BOUNCER_TABLES: Final = {
-    "POOLS": Table(
-        """database user cl_active:int4 cl_waiting:int4 cl_active_cancel_req:int4 cl_waiting_cancel_req:int4
-        sv_active:int4 sv_active_cancel:int4 sv_being_canceled:int4 sv_idle:int4 sv_used:int4 sv_tested:int4
-        sv_login:int4 maxwait:int4 maxwait_us:int4 pool_mode load_balance_hosts""",
-        _pools,
-    ),
+    "POOLS": Table(f"{_POOL_COUNTS} maxwait:int4 maxwait_us:int4 pool_mode load_balance_hosts", _pools),
     **SOCKET_TABLES,
     "DATABASES": Table(
-        """name host port:int4 database force_user pool_size:int4 min_pool_size:int4 reserve_pool_size:int4
-        server_lifetime:int4 pool_mode load_balance_hosts max_connections:int4 current_connections:int4
-        max_client_connections:int4 current_client_connections:int4 paused:int4 disabled:int4""",
+        """*name host port:int4 database force_user pool_size:int4 min_pool_size:int4 reserve_pool_size:int4
+        server_lifetime:int4 pool_mode load_balance_hosts ^max_connections:int4 +current_connections:int4
+        max_client_connections:int4 +current_client_connections:int4 paused:int4 disabled:int4""",
         _databases,
+        True,
     ),
     "USERS": Table(
-        """name pool_size reserve_pool_size pool_mode max_user_connections:int4 current_connections:int4
-        max_user_client_connections:int4 current_client_connections:int4""",
+        """*name pool_size reserve_pool_size pool_mode max_user_connections:int4 +current_connections:int4
+        max_user_client_connections:int4 +current_client_connections:int4""",
         _users,
+        True,
     ),
     "STATS": _stats_table(
         [f"total_{name}" for name in COUNTS], [f"avg_{name}".replace("received", "recv") for name in COUNTS]
@@ -165,7 +176,7 @@ BOUNCER_TABLES: Final = {
     "STATS_AVERAGES": _stats_table([], [*_WITH_BYTES[:-3], *(f"avg_{name}" for name in COUNTS[-3:])]),
     "TOTALS": Table("name value:numeric", _totals),
     "LISTS": Table("list items:int4", _lists),
-    "CONFIG": Table("key value default changeable", _config),
+    "CONFIG": Table("key value default changeable", lambda scene: scene.relay.instance.ask(_settings)),
     "STATE": Table("key value", _state),
     "VERSION": Table("version", _version),
     # pgweir has none of these things, but scripts ask.

@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-import inspect
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Final, Protocol, TypeVar
 
 from pgweir.admin.console.actions import Actions
 from pgweir.admin.console.grammar import ACTIONS, HELP, Command, read_commands
 from pgweir.admin.console.table import Row, Scene
-from pgweir.admin.instance import Instance
 from pgweir.admin.logs import audit
 from pgweir.admin.pace import Pace
+from pgweir.admin.relay import Relay
 from pgweir.admin.terminal import decoded
 from pgweir.client.visit import Visit
 from pgweir.net.peer import Peer
@@ -34,13 +33,9 @@ CANCELED: Final = own_error(errors.QUERY_CANCELED, "canceling the wait due to us
 
 
 class Host(Protocol):
-    instance: Instance
+    relay: Relay
 
     def check(self, user: bytes, peer: Peer, changes_something: bool) -> None: ...
-
-    def scene(self, name: bytes) -> Scene: ...
-
-    def dismiss(self, error: PgError, number: int | None = None) -> bool: ...
 
 
 @dataclass
@@ -90,15 +85,12 @@ class Dialogue:
     def warn(self, text: str) -> None:
         self._out.append(own_error("01000", text).notice(b"WARNING"))
 
-    async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
+    async def until(self, condition: Callable[[], Awaitable[bool]]) -> None:
+        while not await condition():
             if self.cancelled:
                 raise CANCELED.anew()
             await self._flush()
             await asyncio.sleep(LOOK_AGAIN)
-
-    def dismiss_visitor(self, number: int, error: PgError) -> bool:
-        return self._host.dismiss(error, number)
 
     # The protocol
 
@@ -193,16 +185,15 @@ class Dialogue:
         verb, argument = command.verb, command.argument
         self._host.check(self.visit.user, self._peer, verb in ACTIONS or command.value is not None)
         if command.table is not None:
-            rows = command.table.rows(self._host.scene(self.visit.database))
-            return iter(await rows if inspect.isawaitable(rows) else rows)
+            return iter(await command.table.rows(Scene(self._host.relay, self.visit.database)))
         if verb in ACTIONS:
             audit.info(
                 "console user %s runs %s", decoded(self.visit.user), f"{verb} {decoded(argument or b'')}".strip()
             )
-            await getattr(Actions(self._host.instance, self), verb.lower())(argument)
+            await getattr(Actions(self._host.relay, self), verb.lower())(argument)
         elif command.value is not None:
             key = decoded(argument or b"")
-            await Actions(self._host.instance, self).set(key, command.value)
+            await Actions(self._host.relay, self).set(key, command.value)
             audit.info("console user %s has set %s to %s", decoded(self.visit.user), key, decoded(command.value))
         elif verb == "SHOW":
             self._out.append(PgError("00000", b"Console usage", b"D\n%b\0" % HELP.encode()).notice())

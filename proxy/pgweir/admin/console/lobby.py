@@ -3,11 +3,11 @@
 from typing import Final
 
 from pgweir.admin.console.dialogue import Dialogue
-from pgweir.admin.console.table import Scene
-from pgweir.admin.instance import Instance
+from pgweir.admin.relay import Relay
 from pgweir.client.arrival import Arrival
 from pgweir.client.policy import is_owner
 from pgweir.client.roster import cancel_key
+from pgweir.client.siblings import SeatWanted
 from pgweir.client.visit import Visit
 from pgweir.config.values import as_name
 from pgweir.net.peer import Peer
@@ -34,19 +34,21 @@ NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user
 
 
 class Lobby:
-    def __init__(self, instance: Instance) -> None:
-        self.instance = instance
+    def __init__(self, relay: Relay) -> None:
+        self.relay = relay
+        relay.visitors = relay.reception.console = self
         self._dialogues: dict[bytes, Dialogue] = {}  # by cancel key
 
     async def attend(self, arrival: Arrival, request: StartupMessage) -> None:
-        user, peer, capacity = request.user, arrival.peer, self.instance.reception.capacity
+        user, peer, capacity = request.user, arrival.peer, self.relay.reception.capacity
         self.check(user, peer, False)
         if sum(each.visit.user == user for each in self._dialogues.values()) >= MAX_PER_USER:
             raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
-        if not self._is_admin(user, peer):
-            capacity.check_own_limits(
-                user, request.database, self.instance.cluster.config.defaults.max_database_clients
-            )
+        most = self.relay.cluster.config.defaults.max_database_clients
+        seat = SeatWanted(user, request.database, most, exempt=self._is_admin(user, peer))
+        if not seat.exempt:
+            capacity.check_own_limits(user, request.database, most)
+        await self.relay.reception.siblings.seat(seat)
         key, stream = cancel_key(self._dialogues), arrival.stream
         self._dialogues[key] = Dialogue(stream, Visit(user, request.database, stream.line), peer, self)
         capacity.count(user, request.database, 1)
@@ -56,6 +58,7 @@ class Lobby:
         finally:
             del self._dialogues[key]
             capacity.count(user, request.database, -1)
+            self.relay.reception.siblings.unseat(seat)
 
     def cancel(self, key: bytes) -> None:
         if key in self._dialogues:
@@ -63,7 +66,7 @@ class Lobby:
 
     def check(self, user: bytes, peer: Peer, changes_something: bool) -> None:
         """At each command, since a reload can take a right away."""
-        config = self.instance.cluster.config
+        config = self.relay.cluster.config
         if self._is_admin(user, peer):
             return
         if user not in map(as_name, config.stats_users) and config.auth_type != "any":
@@ -72,10 +75,10 @@ class Lobby:
             raise NOT_ADMIN.anew()
 
     def _is_admin(self, user: bytes, peer: Peer) -> bool:
-        return is_owner(user, peer) or user in map(as_name, self.instance.cluster.config.admin_users)
+        return is_owner(user, peer) or user in map(as_name, self.relay.cluster.config.admin_users)
 
-    def scene(self, name: bytes) -> Scene:
-        return Scene(self.instance, name, [each.visit for each in self._dialogues.values()])
+    def visits(self) -> list[Visit]:
+        return [each.visit for each in self._dialogues.values()]
 
     def dismiss(self, error: PgError, number: int | None = None) -> bool:
         """End the client of that number, or all. Returns whether there was any."""

@@ -1,11 +1,13 @@
 """The SHOW commands for what only pgweir knows."""
 
+import os
 import time
 from collections.abc import Iterator
 from typing import Final, cast
 
 from pgweir.admin import census
 from pgweir.admin.console.table import Row, Scene, Table
+from pgweir.admin.instance import Instance
 from pgweir.client.connection import Client
 from pgweir.pool.slot import Slot, State
 from pgweir.server.connection import ServerConnection
@@ -15,14 +17,14 @@ WHO: Final = "database user application_name id:int8 addr port:int4 server_pid:i
 
 
 def _load(scene: Scene) -> Iterator[Row]:
-    instance = scene.instance
-    for service in instance.cluster.in_use():
+    relay = scene.relay
+    for service in relay.cluster.in_use():
         census.book_holds(service)
         pool, settings, tally, now = service.pool, service.settings, service.commons.tally, time.monotonic()
         states = {
-            "draining": instance.shutdown.begun,
+            "draining": relay.draining,
             "paused": pool.paused,
-            "disabled": service.key[0] in instance.cluster.switches.disabled,
+            "disabled": service.key[0] in relay.cluster.switches.disabled,
             "failing": pool.last_failure is not None,
         }
         yield (
@@ -45,7 +47,7 @@ def _load(scene: Scene) -> Iterator[Row]:
 
 def _held(scene: Scene) -> Iterator[tuple[Slot, Client, Row]]:
     """The longest held first."""
-    found = [each for service in scene.instance.cluster.in_use() for each in census.holders(service)]
+    found = [each for service in scene.relay.cluster.in_use() for each in census.holders(service)]
     for slot, client in sorted(found, key=lambda each: each[0].since):
         if census.holder_of(slot) is client:  # the relay runs between rows
             line, pid = client.visit.line, census.backend_pid(cast(ServerConnection, slot.connection))
@@ -66,7 +68,7 @@ def _pins(scene: Scene) -> Iterator[Row]:
 
 
 def _waiters(scene: Scene) -> Iterator[Row]:
-    for service in scene.instance.cluster.in_use():
+    for service in scene.relay.cluster.in_use():
         waits: dict[bytes, list[float]] = {}
         for client in census.waiters(service):
             waits.setdefault(client.session.application, []).append(client.since)
@@ -75,22 +77,48 @@ def _waiters(scene: Scene) -> Iterator[Row]:
 
 
 def _applications(scene: Scene) -> Iterator[Row]:
-    for service in scene.instance.cluster.in_use():
+    for service in scene.relay.cluster.in_use():
         census.book_holds(service)
         for name, usage in sorted(service.commons.tally.usage.items(), key=lambda each: -each[1].seconds):
             yield service.name, service.user, name, usage.seconds
 
 
+def _worker(scene: Scene) -> Iterator[Row]:
+    relay = scene.relay
+    yield os.getpid(), relay.count_clients(), sum(len(service.slots) for service in relay.cluster.with_connections())
+
+
+async def _fleet(instance: Instance) -> list[Row]:
+    """Without the leader's answer, only this instance."""
+    if (fleet := instance.fleet) is None:
+        return []
+    member, roll = fleet.member, await fleet.roll()
+    stakes = [(server, stake.held, stake.wanted) for server, stake in member.stakes.items()] or [("", 0, 0)]
+    rows = roll.rows if roll else [(member.label, "cut off", *stake, member.cap) for stake in stakes]
+    return [
+        (label, "yes" * (label == member.label) or "no", role, fleet.shown(at), *rest)
+        for label, role, at, *rest in rows
+    ]
+
+
 OWN_TABLES: Final = {
     "LOAD": Table(
-        """database user state pool_size:int4 max_overflow:int4 max_server_connections:int4 clients:int4 waiting:int4
-        active:int4 idle:int4 pinned:int4 longest_wait:float8 age:float8 transactions:int8 query_seconds:float8
-        held_seconds:float8 loans:int8 waits:int8 slow_waits:int8 wait_seconds:float8 timeouts:int8 peak_active:int4
-        peak_wanted:int4""",
+        """*database *user <state pool_size:int4 max_overflow:int4 ^max_server_connections:int4 +clients:int4
+        +waiting:int4 +active:int4 +idle:int4 +pinned:int4 ^longest_wait:float8 ^age:float8 #transactions:int8
+        #query_seconds:float8 #held_seconds:float8 #loans:int8 #waits:int8 #slow_waits:int8 #wait_seconds:float8
+        #timeouts:int8 +peak_active:int4 +peak_wanted:int4""",
         _load,
+        True,
     ),
-    "HOLDERS": Table(f"{WHO} state held_seconds:float8 transaction_seconds:float8", _holders),
-    "PINS": Table(f"{WHO} reason pinned_seconds:float8", _pins),
-    "WAITERS": Table("database user application_name clients:int4 longest_wait:float8", _waiters),
-    "APPLICATIONS": Table("database user application_name held_seconds:float8", _applications),
+    "HOLDERS": Table(f"{WHO} state held_seconds:float8 transaction_seconds:float8", _holders, True, "held_seconds"),
+    "PINS": Table(f"{WHO} reason pinned_seconds:float8", _pins, True, "pinned_seconds"),
+    "WAITERS": Table("*database *user *application_name +clients:int4 ^longest_wait:float8", _waiters, True),
+    "APPLICATIONS": Table(
+        "*database *user *application_name #held_seconds:float8", _applications, True, "held_seconds"
+    ),
+    "WORKERS": Table("pid:int4 clients:int4 server_connections:int4", _worker, True),
+    "FLEET": Table(
+        "member self role server held:int4 wanted:int4 max_server_connections:int4",
+        lambda scene: scene.relay.instance.ask(_fleet),
+    ),
 }

@@ -22,7 +22,7 @@ STATE: Final = 4
 
 
 def _clients(scene: Scene) -> Iterator[Row]:
-    for client in scene.instance.reception.roster.everyone():
+    for client in scene.relay.reception.roster.everyone():
         visit, session, server = client.visit, client.session, client.server
         state = "waiting" if client.waiting else "idle" if server is None else "active"
         yield (
@@ -44,7 +44,7 @@ def _visitor(visit: Visit) -> Row:
 
 
 def _servers(scene: Scene) -> Iterator[Row]:
-    for service in scene.instance.cluster.with_connections():
+    for service in scene.relay.cluster.with_connections():
         for slot in service.slots:
             server, client = slot.connection, census.holder_of(slot)
             if isinstance(server, ServerConnection) and slot.state in SERVER_STATES:
@@ -81,10 +81,14 @@ def _sockets(scene: Scene) -> Iterable[Row]:
     return ((*row, *[0] * len(BUFFER_COLUMNS)) for row in itertools.chain(_clients(scene), _servers(scene)))
 
 
+def _active_sockets(scene: Scene) -> Iterable[Row]:
+    return (row for row in _sockets(scene) if row[STATE] != "idle")
+
+
 _WITH_BUFFERS: Final = " ".join([SOCKET_COLUMNS, *(f"{name}:int4" for name in BUFFER_COLUMNS)])
 SOCKET_TABLES: Final = {
-    "CLIENTS": Table(SOCKET_COLUMNS, _clients),
-    "SERVERS": Table(SOCKET_COLUMNS, _servers),
-    "SOCKETS": Table(_WITH_BUFFERS, _sockets),
-    "ACTIVE_SOCKETS": Table(_WITH_BUFFERS, lambda scene: (row for row in _sockets(scene) if row[STATE] != "idle")),
+    "CLIENTS": Table(SOCKET_COLUMNS, _clients, True),
+    "SERVERS": Table(SOCKET_COLUMNS, _servers, True),
+    "SOCKETS": Table(_WITH_BUFFERS, _sockets, True),
+    "ACTIVE_SOCKETS": Table(_WITH_BUFFERS, _active_sockets, True),
 }

@@ -1,11 +1,17 @@
 """The console's results, on the wire."""
 
+import inspect
+import operator
+import re
 import struct
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 from pgweir.admin.instance import Instance
+from pgweir.admin.merging import How
+from pgweir.admin.pace import Pace
+from pgweir.admin.relay import Relay
 from pgweir.client.visit import Visit
 from pgweir.wire import backend as be
 from pgweir.wire.framing import message
@@ -15,6 +21,7 @@ Row = Sequence[Cell]
 
 TYPES: Final = {"text": (25, -1), "int4": (23, 4), "int8": (20, 8), "float8": (701, 8), "numeric": (1700, -1)}
 NULL: Final = b"\xff" * 4
+_COLUMN: Final = re.compile(r"(\W?)(\w+):?(\w*)")
 _PACKED: Final = {"int4": "!i", "int8": "!q", "float8": "!d"}
 
 
@@ -22,16 +29,36 @@ _PACKED: Final = {"int4": "!i", "int8": "!q", "float8": "!d"}
 class Scene:
     """What a command can see."""
 
-    instance: Instance
+    relay: Relay
     name: bytes  # by which this client reached the console
-    visitors: list[Visit]
+
+    @property
+    def visitors(self) -> list[Visit]:
+        return self.relay.visitors.visits()
 
 
 class Table:
-    def __init__(self, columns: str, rows: Callable[[Scene], Iterable[Row] | Awaitable[Iterable[Row]]]) -> None:
-        """`columns` are like "name size:int4"; the type is text unless one is given."""
-        self.columns = [(name, kind or "text") for name, _, kind in (each.partition(":") for each in columns.split())]
-        self.rows = rows
+    def __init__(
+        self,
+        columns: str,
+        rows: Callable[[Scene], Iterable[Row] | Awaitable[Iterable[Row]]],
+        of_each_worker: bool = False,
+        largest_first: str = "",
+    ) -> None:
+        """`columns` are like "*name +size:int4": a mark of `How` for merging, and a type unless it is text."""
+        parts = [_COLUMN.findall(each)[0] for each in columns.split()]
+        self.columns = [(name, kind or "text") for _, name, kind in parts]
+        self._hows = [How(mark) for mark, _, _ in parts]
+        self._rows = rows
+        self._of_each_worker = of_each_worker
+        self._order = next((at for at, (name, _) in enumerate(self.columns) if name == largest_first), None)
+
+    async def rows(self, scene: Scene) -> Iterable[Row]:
+        if not self._of_each_worker or scene.relay.reception.siblings.count == 1:
+            rows = self._rows(scene)
+            return await rows if inspect.isawaitable(rows) else rows
+        merged = await scene.relay.instance.ask(_merged, self._hows, self._rows, scene.name)
+        return merged if self._order is None else sorted(merged, key=operator.itemgetter(self._order), reverse=True)
 
     def description(self, binary: Sequence[bool]) -> bytes:
         fields = [
@@ -46,6 +73,18 @@ class Table:
             value = None if cell is None else _encode(cell, kind, packed)
             parts.append(NULL if value is None else len(value).to_bytes(4) + value)
         return message(be.DATA_ROW, b"".join(parts))
+
+
+async def _merged(instance: Instance, hows: list[How], rows: Callable[[Scene], Any], name: bytes) -> list[Row]:
+    return await instance.merged(hows, _listed, rows, name)
+
+
+async def _listed(relay: Relay, rows: Callable[[Scene], Iterable[Row]], name: bytes) -> list[Row]:
+    pace, listed = Pace(), []
+    for row in rows(Scene(relay, name)):
+        listed.append(row)
+        await pace.breathe()
+    return listed
 
 
 def _encode(cell: str | bytes | float, kind: str, binary: bool) -> bytes:

@@ -1,0 +1,56 @@
+"""What sharing one budget costs."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from measure import Workload, measure, with_spread
+
+from pgweir.demo.postgres import Postgres
+from pgweir.demo.process import Pgweir
+
+Setup = list[tuple[str, ...]]  # the flags of each instance, which get equal parts of the clients
+
+
+def _pool(size: int, *more: str) -> tuple[str, ...]:
+    return "--pool-size", str(size), "--max-overflow", "0", *more
+
+
+ONE: Setup = [_pool(10)]
+TWO: Setup = [_pool(5)] * 2
+WORKERS: Setup = [_pool(10, "--workers", "2")]
+FLEET: Setup = [_pool(10, "--fleet-name", "bench", "--fleet-max-server-connections", "13")] * 2
+COMPARISONS = {
+    "2 workers / 1 worker": (WORKERS, ONE),
+    "2 workers / 2 instances with half of the pool each": (WORKERS, TWO),
+    "a fleet of 2 / the same 2 with no fleet": (FLEET, TWO),
+}
+
+
+def cost_of_sharing(postgres: Postgres, workload: Workload, rounds: int, seconds: int) -> None:
+    """The two sides run at the same time, since the machine's speed drifts by far more than the difference."""
+    print(f"\nsharing: {workload.name}, {workload.clients} clients on 10 connections on each side")
+    for name, sides in COMPARISONS.items():
+        ratios = [_ratio(postgres, workload, seconds, sides, turn % 2 == 0) for turn in range(rounds)]
+        print(f"CPU per transaction, {name}: {with_spread(ratios, 3)}", flush=True)
+
+
+def _ratio(postgres: Postgres, workload: Workload, seconds: int, sides: tuple[Setup, Setup], in_order: bool) -> float:
+    with contextlib.ExitStack() as stack:
+        started = [[stack.enter_context(Pgweir(postgres.url(), *flags)) for flags in side] for side in sides]
+        threads = stack.enter_context(ThreadPoolExecutor(4))
+        runs = {
+            each: threads.submit(
+                measure,
+                postgres,
+                each.port,
+                each.process.pid,
+                replace(workload, clients=workload.clients // len(side)),
+                seconds,
+            )
+            for side in (started if in_order else started[::-1])
+            for each in side
+        }
+        samples = [[runs[each].result() for each in side] for side in started]
+    ours, theirs = (sum(each.cpu_us * each.tps for each in side) / sum(each.tps for each in side) for side in samples)
+    return ours / theirs

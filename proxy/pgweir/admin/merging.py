@@ -1,0 +1,76 @@
+"""Making one table of each worker's."""
+
+import time
+from collections.abc import Collection, Hashable, Sequence
+from enum import Enum
+from typing import Any, Final
+
+KEPT: Final = 3600.0  # seconds for which what only a dead worker counted is still shown
+
+Row = Sequence[Any]
+Reading = tuple[tuple[Hashable, ...], int]  # a row's key, and a column
+
+
+class How(Enum):
+    SAME = ""
+    KEY = "*"
+    SUM = "+"
+    MOST = "^"
+    LEAST = "<"
+    COUNTER = "#"  # a sum that does not fall when a worker, or one of its pools, starts again
+
+
+class Merger:
+    """For one table, whose keys come first. With none, rows are only put together."""
+
+    def __init__(self, hows: Sequence[How]) -> None:
+        self._hows = hows
+        self._keys = [column for column, how in enumerate(hows) if how is How.KEY]
+        self._counters = [column for column, how in enumerate(hows) if how is How.COUNTER]
+        self._totals: dict[Reading, float] = {}
+        self._latest: dict[int, tuple[float, dict[Reading, float]]] = {}
+
+    def merge(self, tables: dict[int, list[Row]]) -> list[Row]:
+        """The tables must be newer than those of the last call."""
+        if not self._keys:
+            return [row for rows in tables.values() for row in rows]
+        groups: dict[tuple[Hashable, ...], list[Row]] = {}
+        for worker, rows in tables.items():
+            keyed = [(tuple(row[column] for column in self._keys), row) for row in rows]
+            for key, row in keyed:
+                groups.setdefault(key, []).append(row)
+            self._count(worker, {(key, column): row[column] for key, row in keyed for column in self._counters})
+        self._forget_old(tables.keys())
+        if self._counters and len(self._keys) + len(self._counters) == len(self._hows):
+            groups |= {key: [key] for key, _ in self._totals if key not in groups}
+        return [[self._cell(key, rows, column) for column in range(len(self._hows))] for key, rows in groups.items()]
+
+    def _count(self, worker: int, readings: dict[Reading, float]) -> None:
+        _, before = self._latest.get(worker, (0.0, {}))
+        for reading, value in readings.items():
+            earlier = before.get(reading, 0)
+            self._totals[reading] = self._totals.get(reading, 0) + value - (earlier if earlier <= value else 0)
+        self._latest[worker] = (time.monotonic(), readings)
+
+    def _forget_old(self, answered: Collection[int]) -> None:
+        now = time.monotonic()
+        self._latest = {
+            worker: each for worker, each in self._latest.items() if worker in answered or now - each[0] < KEPT
+        }
+        known = {reading for _, readings in self._latest.values() for reading in readings}
+        self._totals = {reading: total for reading, total in self._totals.items() if reading in known}
+
+    def _cell(self, key: tuple[Hashable, ...], rows: list[Row], column: int) -> Any:
+        how = self._hows[column]
+        if how is How.COUNTER:
+            return self._totals[key, column]
+        cells = [row[column] for row in rows]
+        return (
+            sum(cells)
+            if how is How.SUM
+            else max(cells)
+            if how is How.MOST
+            else min(cells)
+            if how is How.LEAST
+            else cells[0]
+        )

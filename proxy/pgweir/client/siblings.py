@@ -1,0 +1,40 @@
+"""What a login needs of the instance's other workers. This one has none."""
+
+from typing import NamedTuple
+
+from pgweir.access.realm import Proof
+from pgweir.cluster.admission import Admitted
+from pgweir.cluster.service import Key
+from pgweir.wire.startup import Pairs
+
+
+class SeatWanted(NamedTuple):
+    user: bytes
+    database: bytes
+    most_for_database: int
+    pool: Key | None = None  # None in the console
+    most_pools: int = 0
+    exempt: bool = False  # from the limits, as an administrator is
+
+
+class Siblings:
+    count = 1  # with this worker
+
+    async def seat(self, wanted: SeatWanted) -> None:
+        """Raises PgError if the instance as a whole has no room."""
+
+    def unseat(self, wanted: SeatWanted) -> None:
+        """After `seat` has returned."""
+
+    async def cancel(self, key: bytes) -> None:
+        """Of a client that is not this worker's."""
+
+    def share_verdict(self, address: str, user: bytes, passed: bool) -> None:
+        """Of a login."""
+
+    def share_proof(self, pool: Key, proof: Proof) -> None:
+        """Of a credential or a role that is new to the pool."""
+
+    async def admissions(self, pool: Key, parameters: Pairs) -> list[Admitted]:
+        """What they have found out about these start-up parameters, so that this login needs no server."""
+        return []

@@ -1,0 +1,30 @@
+"""Whether a fleet can meet, and whether its cap fits its members."""
+
+from pgweir.access.files import Files
+from pgweir.config.model import Config
+from pgweir.doctor.finding import Finding
+from pgweir.fleet.control import FAILURES, UnfitError, explain
+from pgweir.fleet.messages import least_cap, too_small
+from pgweir.fleet.places import open_control
+
+
+async def examine_fleet(config: Config, files: Files, instances: int) -> list[Finding]:
+    url = config.meeting_place
+    assert config.fleet is not None and url is not None
+    try:
+        control = await open_control(config, files, url, False)
+        try:
+            await control.check_fit(url)
+            members = len((await control.look([]))[0])
+        finally:
+            control.abort()
+    except UnfitError as error:
+        return [Finding("problem", f"fleet.url: {error}.")]
+    except FAILURES as error:
+        return [Finding("problem", f"The fleet cannot meet on {url.address}: {explain(error)}.")]
+    cap, count = config.fleet.max_server_connections, max(members, instances)
+    fits = Finding("ok", f"With {count} instances, {cap - count - 1} of the {cap} connections are left for pools.")
+    return [
+        Finding("ok", f"It can meet on {url.address}. Members now: {members}."),
+        fits if cap >= least_cap(count) else Finding("problem", f"The fleet's {too_small(cap, count)}."),
+    ]

@@ -1,0 +1,168 @@
+"""The control connection, over which an instance takes part in its fleet."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import logging
+from collections.abc import Callable, Collection
+from typing import Final
+from urllib.parse import urlencode
+
+import asyncpg
+from pydantic import ValidationError
+
+from pgweir.config.url import SYSTEM_ROOTS, ServerUrl
+from pgweir.fleet.messages import MESSAGE, Letter, Message
+from pgweir.net.sockets import describe_failure
+from pgweir.server.login import START_TIME
+from pgweir.wire.errors import PgError
+
+log: Final = logging.getLogger("pgweir")
+
+DEADLINE: Final = 2.0
+SILENCE: Final = 3  # seconds after which PostgreSQL ends the session of a member that is frozen or cut off
+LEADER: Final = 0  # the lock's number; the stewards' follow it
+STEWARD_COUNT: Final = 3
+PIECE: Final = 1900  # characters, since a notification holds 8,000 bytes
+MAX_PIECES: Final = 2000
+FAILURES: Final = (
+    OSError,
+    ValueError,
+    PgError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+)
+
+_SETTINGS: Final = (
+    f"SET idle_session_timeout = '{SILENCE}s'; SET tcp_user_timeout = '{SILENCE}s'; SET statement_timeout = 0;"
+    "SET synchronous_commit = off; SET default_transaction_isolation = 'read committed'; SET search_path = pg_catalog"
+)
+_LOOK: Final = """
+SELECT coalesce(array_agg(pid) FILTER (WHERE application_name = $1 AND datname = current_database()), '{}'),
+  coalesce(array_agg(pid) FILTER (WHERE pid = ANY($2::int[])), '{}')
+FROM pg_catalog.pg_stat_activity"""
+_RUNNING_SINCE_BEFORE: Final = """
+SELECT pid FROM pg_stat_activity WHERE usename = session_user AND backend_type = 'client backend' AND state = 'active'
+  AND query_start < (SELECT backend_start FROM pg_stat_activity WHERE pid = pg_backend_pid())"""
+
+
+class UnfitError(Exception):
+    """fleet.url leads to something on which no fleet can meet."""
+
+
+class Control:
+    def __init__(self, connection: asyncpg.Connection[asyncpg.Record], fleet: str) -> None:
+        digest = hashlib.sha256(fleet.encode(errors="surrogateescape")).digest()
+        self.start_time = 0
+        self.title = f"pgweir fleet {digest[:6].hex()}"
+        self._connection = connection
+        self._lock_class = int.from_bytes(digest[:4], signed=True)
+        self._numbers = itertools.count()
+        self._pieces: list[str] = []
+
+    @staticmethod
+    async def open(url: ServerUrl, password: bytes, fleet: str, as_member: bool) -> Control:
+        """Raises one of FAILURES, or UnfitError. Members know each other by their application_name."""
+        tls = url.tls
+        files = {"sslrootcert": tls.root, "sslcrl": tls.revoked, "sslcert": tls.certificate, "sslkey": tls.key}
+        options = {
+            "sslmode": tls.mode,
+            "sslpassword": tls.key_password,
+            "ssl_min_protocol_version": tls.oldest.replace("tls", "TLS"),
+            **files,
+        }
+        connection = await asyncpg.connect(
+            "postgresql://?" + urlencode({key: value for key, value in options.items() if value}),
+            host=url.address.host,
+            port=url.address.port,
+            user=url.user.decode(),
+            password=password.decode() or None,
+            database=(url.database or url.user).decode(),
+            ssl=True if tls.root == SYSTEM_ROOTS else None,
+            direct_tls=tls.direct,
+            timeout=url.connect_timeout or 60,
+            command_timeout=DEADLINE,
+            server_settings={"application_name": "pgweir fleet"},
+        )
+        control = Control(connection, fleet)
+        try:
+            if as_member:
+                await control.check_fit(url)
+                await connection.execute(f"{_SETTINGS}; SET application_name = '{control.title}'")
+        except BaseException:
+            control.abort()
+            raise
+        return control
+
+    async def check_fit(self, url: ServerUrl) -> None:
+        if self._connection.get_server_version().major < 14:
+            raise UnfitError(f"{url.address} is older than PostgreSQL 14, which cannot end a frozen member's session")
+        # With no statement left behind, in case it is a pooler.
+        tag = await self._connection.execute(
+            f"SELECT WHERE pg_catalog.pg_backend_pid() = {self._connection.get_server_pid()}"
+        )
+        if tag != "SELECT 1":
+            raise UnfitError(f"{url.address} is a pooler, through which locks cannot be held. Name PostgreSQL itself")
+        [(standby, self.start_time)] = await self._connection.fetch(
+            f"SELECT pg_catalog.pg_is_in_recovery(), {START_TIME.decode()}"
+        )
+        if standby:
+            raise UnfitError(f"{url.address} is a standby, which cannot carry notifications. Name the primary")
+
+    def abort(self) -> None:
+        self._connection.terminate()
+
+    async def close(self) -> None:
+        await self._connection.close(timeout=DEADLINE)
+
+    async def listen(self, addressee: str, hear: Callable[[Message, int], None]) -> None:
+        def notified(_connection: object, sender: int, _channel: str, payload: object) -> None:
+            try:
+                _, more, piece = str(payload).split(" ", 2)
+                self._pieces = [*self._pieces[-MAX_PIECES:], piece]
+                if more == "-":
+                    text, self._pieces = "".join(self._pieces), []
+                    hear(MESSAGE.validate_json(text), sender)
+            except (ValueError, ValidationError):
+                log.warning("fleet: backend %d has sent a notification that is not one of pgweir's", sender)
+
+        await self._connection.add_listener(self._channel(addressee), notified)
+
+    async def send(self, letters: list[Letter]) -> None:
+        """In one transaction, so that no other notification comes between the pieces of a message."""
+        channels, payloads = [], []
+        for addressee, message in letters:
+            text = message.model_dump_json()
+            for at in range(0, len(text), PIECE):
+                channels.append(self._channel(addressee))
+                payloads.append(f"{next(self._numbers)} {'+' if text[at + PIECE :] else '-'} {text[at : at + PIECE]}")
+        sql = "SELECT count(pg_notify(channel, payload)) FROM unnest($1::text[], $2::text[]) AS each (channel, payload)"
+        await self._connection.fetchval(sql, channels, payloads)
+
+    async def try_to_be_steward(self) -> bool:
+        sql = "SELECT true FROM generate_series(1, $2) AS seat WHERE pg_try_advisory_lock($1, seat) LIMIT 1"
+        return bool(await self._connection.fetchval(sql, self._lock_class, STEWARD_COUNT))
+
+    async def try_to_lead(self) -> bool:
+        return bool(await self._connection.fetchval("SELECT pg_try_advisory_lock($1, $2)", self._lock_class, LEADER))
+
+    async def look(self, pids: Collection[int]) -> tuple[set[int], set[int]]:
+        """The members' control connections, and those of `pids` that are still there."""
+        [(members, alive)] = await self._connection.fetch(_LOOK, self.title, list(pids))
+        return set(members), set(alive)
+
+    async def older_queries(self) -> set[int]:
+        """This user's backends that are still running what they were when this connection was made."""
+        return {pid for (pid,) in await self._connection.fetch(_RUNNING_SINCE_BEFORE)}
+
+    def _channel(self, addressee: str) -> str:
+        return f"{self.title} {addressee}"[:63]
+
+
+def explain(error: Exception) -> str:
+    """A ValueError's text could quote a password."""
+    if isinstance(error, ValueError):
+        return "the URL's user, password or TLS options cannot be used"
+    return describe_failure(error).partition("\n")[0].removeprefix("pgweir: ") or "no answer"

@@ -1,0 +1,106 @@
+"""What the fleet lends this instance, as a limit on its ledger."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Final
+
+from pgweir.cluster.claims import Cap, Claim
+from pgweir.cluster.ledger import Ledger, Outside
+from pgweir.config.address import Address
+from pgweir.fleet.member import Member, Use
+from pgweir.fleet.messages import HOME, Report, least_cap
+
+log: Final = logging.getLogger("pgweir")
+
+ANNOUNCE_DEADLINE: Final = 2.0
+
+
+class Lease(Outside):
+    def __init__(self, member: Member, ledger: Ledger, home: Address, changed: Callable[[], None]) -> None:
+        self.trouble = "it has yet to connect"  # with the control connection
+        self.start_time = 0  # of the server on which the fleet meets
+        self._member = member
+        self._ledger = ledger
+        self._changed = changed
+        self._names = {home.server: HOME}
+        self._announcing: dict[tuple[str, int], asyncio.Future[None]] = {}
+        self._declared: set[tuple[str, int]] = set()
+
+    def meet_at(self, home: Address) -> None:
+        self._names = {home.server: HOME}
+
+    def name_of(self, server: Address) -> str:
+        """Until one connection has shown otherwise, another address may lead to the same server."""
+        return self._names.get(server, HOME)
+
+    def limits(self, claim: Claim) -> dict[Cap, int]:
+        name = self.name_of(claim.server)
+        limits = {Cap("fleet", name): (lease := self._member.lease(name))}
+        if claim.reserved:
+            limits[Cap("fleet, less one for logins", name)] = max(lease - claim.reserved, min(lease, 1))
+        if claim.server not in self._names:
+            limits[Cap("fleet, until the server is known", claim.server)] = 1
+        return limits
+
+    def may_grant(self, now: float) -> bool:
+        return self._member.may_open(now)
+
+    def remark(self, claim: Claim) -> str:
+        name, bulletin = self.name_of(claim.server), self._member.bulletin
+        if self.trouble or not self._member.seated:
+            return f"this instance is cut off from its fleet: {self.trouble or 'the leader has not answered'}"
+        stake = self._member.stakes.get(name)
+        held, wanted = (stake.held, stake.wanted) if stake else (0, 0)
+        text = (
+            f"fleet: {bulletin.members} members share {bulletin.cap} connections; slots here: {held}, wanted: {wanted}"
+        )
+        needed = least_cap(bulletin.members)
+        return text + (f" (the cap is too small: it must be at least {needed})" if bulletin.cap < needed else "")
+
+    def follow(self, now: float) -> None:
+        uses: defaultdict[str, Use] = defaultdict(Use)
+        with_desk, needing_desk = set(), set()
+        for account, (wanted, kept) in self._ledger.wishes().items():
+            claim = account.claim
+            use = uses[name := self.name_of(claim.server)]
+            use.open += account.held
+            use.wanted += wanted
+            use.kept += kept
+            use.pids += [backend.pid for backend in claim.backends]
+            if claim.pool is None:
+                with_desk.add(name)
+            elif claim.reserved:
+                needing_desk.add(name)
+        for name in needing_desk - with_desk:
+            uses[name].wanted += uses[name].wanted > 0
+            uses[name].kept += 1
+        before = self._member.stakes
+        self._member.observe(uses, now)
+        if self._member.stakes != before:
+            self._changed()
+
+    async def announce(self, server: Address, start_time: int, pid: int) -> bool:
+        """So that its slot is not lent again while the backend outlives this instance."""
+        self._names.setdefault(server, HOME if start_time == self.start_time else str(server))
+        key = (self._names[server], pid)
+        if key in self._declared:
+            return True
+        self._announcing[key] = asyncio.get_running_loop().create_future()
+        self._changed()
+        try:
+            async with asyncio.timeout(ANNOUNCE_DEADLINE):
+                await self._announcing[key]
+        except TimeoutError:
+            return False
+        finally:
+            self._announcing.pop(key, None)
+        return True
+
+    def delivered(self, report: Report) -> None:
+        self._member.delivered(report)
+        self._declared = {(name, pid) for name, stake in report.stakes.items() for pid in stake.pids}
+        for key in self._declared & self._announcing.keys():
+            if not self._announcing[key].done():
+                self._announcing[key].set_result(None)

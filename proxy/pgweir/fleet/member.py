@@ -1,0 +1,116 @@
+"""One instance's side of the lending. It does no I/O, and is told the time.
+
+A member may open a connection only within its lease, which is what the leader has offered and the
+stewards have been told of. It must have heard from PostgreSQL lately, too: the stewards count the
+lease of a member that has vanished for only a little longer than that.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Final
+
+from pgweir.fleet.messages import Bulletin, Message, Report, RollCall, Share, Stake
+
+VALID_FOR: Final = 1.0  # seconds from the sending of a query that PostgreSQL has answered
+GIVE_UP_AFTER: Final = 10.0
+PEAK_FOR: Final = 1.0  # demand flickers, and each move of a slot costs a connect
+
+
+@dataclass
+class Use:
+    open: int = 0  # closing or opening too
+    wanted: int = 0
+    kept: int = 0
+    pids: list[int] = field(default_factory=list)
+
+
+class Peak:
+    def __init__(self) -> None:
+        self._highs: deque[tuple[float, int]] = deque()
+
+    def of(self, value: int, now: float) -> int:
+        while self._highs and self._highs[-1][1] <= value:
+            self._highs.pop()
+        self._highs.append((now, value))
+        while self._highs[0][0] < now - PEAK_FOR:
+            self._highs.popleft()
+        return self._highs[0][1]
+
+
+class Member:
+    def __init__(self, name: str, label: str, cap: int) -> None:
+        self.name = name
+        self.label = label
+        self.cap = cap
+        self.bulletin = Bulletin()
+        self.stakes: dict[str, Stake] = {}
+        self.seated = False
+        self.leaving = False
+        self._offered: dict[str, int] = {}
+        self._declared: dict[str, int] = {}
+        self._peaks: dict[str, tuple[Peak, Peak]] = {}
+        self._term, self._serial = "", 0
+        self._in_touch_at = self._seated_at = -math.inf
+        self._last: Report | None = None
+
+    def may_open(self, now: float) -> bool:
+        return self.seated and now < self._in_touch_at + VALID_FOR
+
+    def lease(self, server: str) -> int:
+        return min(self._offered.get(server, 0), self._declared.get(server, 0))
+
+    def in_touch(self, asked_at: float) -> None:
+        self._in_touch_at = asked_at
+        self._seated_at = asked_at if self.seated else self._seated_at
+
+    def cut_off(self) -> None:
+        self.seated, self._term, self._serial, self._last = False, "", 0, None
+
+    def hear(self, message: Message) -> None:
+        if isinstance(message, RollCall):
+            self._last = None
+            if message.term:
+                self._term, self._serial = message.term, 0
+                # The new leader knows nothing of an offer that has not been declared.
+                self._offered = {name: self.lease(name) for name in self._offered}
+        elif isinstance(message, Share):
+            self._term, self._serial, self._offered, self.seated = message.term, message.serial, message.slots, True
+        elif isinstance(message, Bulletin):
+            self.bulletin = message
+
+    def observe(self, uses: dict[str, Use], now: float) -> None:
+        if not self.seated:  # a slot whose backend ends now goes to others
+            given_up = now > self._seated_at + GIVE_UP_AFTER
+            self._offered = {name: 0 if given_up else min(self.lease(name), use.open) for name, use in uses.items()}
+        stakes = {}
+        for name in uses.keys() | self._offered.keys() | self._peaks.keys():
+            use, (wanted, kept) = uses.get(name, Use()), self._peaks.setdefault(name, (Peak(), Peak()))
+            stakes[name] = Stake(
+                held=max(use.open, 0 if self.leaving else self._offered.get(name, 0)),
+                wanted=wanted.of(min(use.wanted, self.cap), now),
+                kept=kept.of(min(use.kept, self.cap), now),
+                pids=sorted(use.pids),
+            )
+        self.stakes = {name: stake for name, stake in stakes.items() if stake.held or stake.wanted or stake.kept}
+
+    def report(self) -> Report | None:
+        """If there is news. `observe` must come just before, and `delivered` once it has been committed."""
+        report = Report(
+            member=self.name,
+            label=self.label,
+            cap=self.cap,
+            term=self._term,
+            serial=self._serial,
+            seated=self.seated,
+            leaving=self.leaving,
+            stakes=self.stakes,
+        )
+        if report == self._last:
+            return None
+        self._last = report
+        self._declared = {name: min(stake.held, self._declared.get(name, 0)) for name, stake in report.stakes.items()}
+        return report
+
+    def delivered(self, report: Report) -> None:
+        self._declared = {name: stake.held for name, stake in report.stakes.items()}

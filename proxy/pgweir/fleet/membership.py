@@ -1,0 +1,239 @@
+"""Taking part in a fleet: staying connected, reporting, and serving as a steward."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import random
+import secrets
+import socket
+import time
+from typing import Final
+
+from pgweir.access.files import Files
+from pgweir.cluster.bank import Bank
+from pgweir.config.model import Config
+from pgweir.config.url import ServerUrl
+from pgweir.fleet import messages
+from pgweir.fleet.control import DEADLINE, FAILURES, Control, UnfitError, explain
+from pgweir.fleet.lease import Lease
+from pgweir.fleet.member import Member
+from pgweir.fleet.messages import EVERYONE, HOME, STEWARDS, Bulletin, Letter, Message, Roll
+from pgweir.fleet.places import open_control, way_to
+from pgweir.fleet.steward import Steward
+from pgweir.net.tasks import spawn
+from pgweir.pool.backoff import Backoff
+
+log: Final = logging.getLogger("pgweir")
+
+MEMBER_BEAT: Final = 0.4
+STEWARD_BEAT: Final = 0.2
+SHORTEST_ROUND: Final = 0.002  # and a multiple of the last one's work, so that a large fleet is dealt with in batches
+LONGEST_BACKOFF: Final = 1.0
+FIRST_TRY: Final = 5.0  # for which the start waits, so that an unfit fleet.url can stop it
+REMEMBERS_AFTER: Final = 2.0  # as a steward; before that it knows of no backends that members have left behind
+GUESSED_FOR: Final = 30.0
+VISIT_PAUSE: Final = 1.0
+
+
+class Membership:
+    def __init__(self, config: Config, files: Files, bank: Bank) -> None:
+        assert config.fleet is not None
+        label = f"{socket.gethostname()}:{os.getpid()}".encode("ascii", "replace").decode()
+        self.member = Member(secrets.token_hex(8), label, config.fleet.max_server_connections)
+        self._config, self._files, self._bank = config, files, bank
+        self._woken = asyncio.Event()
+        self.lease = bank.ledger.outside = Lease(self.member, bank.ledger, self._url.address, self._woken.set)
+        self._control: Control | None = None
+        self._steward: Steward | None = None
+        self._steward_since = math.inf  # over this connection
+        self._remembers = False
+        self._guessed: set[int] = set()
+        self._outbox: list[Letter] = []
+        self._roll: asyncio.Future[Roll] | None = None
+        self._first_try: asyncio.Future[UnfitError | None] = asyncio.get_running_loop().create_future()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Raises UnfitError. If the server is merely away, it goes on trying."""
+        self._tasks = [spawn(self._stay_connected()), spawn(self._visit_other_servers())]
+        await asyncio.wait([self._first_try], timeout=FIRST_TRY)
+        if self._first_try.done() and (error := self._first_try.result()) is not None:
+            raise error
+
+    async def leave(self) -> None:
+        self.member.leaving = True
+        self._bank.settle()
+        self._woken.set()
+        if self._control is not None:
+            await asyncio.wait(self._tasks[:1], timeout=DEADLINE / 2)
+        for task in self._tasks:
+            task.cancel()
+
+    def configure(self, config: Config, files: Files) -> None:
+        assert config.fleet is not None
+        before, self._config, self._files = self._url, config, files
+        self.member.cap = config.fleet.max_server_connections
+        self._woken.set()
+        if (before.address, before.database) != (self._url.address, self._url.database):
+            self.lease.meet_at(self._url.address)
+            if self._control is not None:
+                self._control.abort()
+
+    def shown(self, server: str) -> str:
+        return server or str(self._url.address.server)
+
+    async def roll(self) -> Roll | None:
+        """None if the leader does not answer."""
+        if self._roll is None or self._roll.done():
+            self._roll = asyncio.get_running_loop().create_future()
+        roll, self._outbox = self._roll, [(STEWARDS, messages.Question(member=self.member.name))]
+        self._woken.set()
+        await asyncio.wait([roll], timeout=0 if self._control is None else DEADLINE / 2)
+        return roll.result() if roll.done() else None
+
+    @property
+    def _url(self) -> ServerUrl:
+        assert self._config.meeting_place is not None
+        return self._config.meeting_place
+
+    async def _stay_connected(self) -> None:
+        backoff = Backoff()
+        while not self.member.leaving:
+            unfit = None
+            try:
+                self._control = await open_control(self._config, self._files, self._url, True)
+                await self._take_part(self._control, backoff)
+            except UnfitError as error:
+                unfit = error
+                self._note_trouble(f"fleet.url: {error}")
+            except FAILURES as error:
+                self._note_trouble(f"{self._url.address}: {explain(error)}")
+            finally:
+                self._hang_up()
+            if not self._first_try.done():
+                self._first_try.set_result(unfit)
+            if not self.member.leaving:
+                backoff.failed(time.monotonic(), random.random())
+                await asyncio.sleep(min(backoff.delay, LONGEST_BACKOFF) * (1 - random.random() / 2))
+
+    def _note_trouble(self, trouble: str) -> None:
+        if trouble != self.lease.trouble:
+            log.warning("fleet: no control connection, so no server connection is opened: %s", trouble)
+        self.lease.trouble = trouble
+
+    def _hang_up(self) -> None:
+        if self._control is not None:
+            self._control.abort()
+        self._control, self._steward_since = None, math.inf
+        if self._steward is not None:
+            self._steward.term = ""
+        self.member.cut_off()
+        self._bank.settle()
+
+    async def _take_part(self, control: Control, backoff: Backoff) -> None:
+        if control.start_time != self.lease.start_time:  # process ids mean nothing after a restart
+            self.lease.start_time, self._steward, self._remembers = control.start_time, None, False
+        for addressee in (EVERYONE, self.member.name):
+            await control.listen(addressee, self._hear)
+        if not self._first_try.done():
+            self._first_try.set_result(None)
+        beat_at = -math.inf
+        while True:
+            if (began := time.monotonic()) >= beat_at:
+                await self._beat(control)
+                self.member.in_touch(began)
+                beat_at = began + (MEMBER_BEAT if self._steward is None else STEWARD_BEAT)
+            if self.lease.trouble:
+                log.info("fleet: joined on %s as %s", self._url.address, self.member.label)
+                self.lease.trouble = ""
+                backoff.succeeded()
+            leaving, worked = self.member.leaving, await self._exchange(control)
+            if leaving:
+                await control.close()
+                return
+            await asyncio.sleep(max(SHORTEST_ROUND, 4 * worked))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(beat_at - time.monotonic()):
+                    await self._woken.wait()
+
+    async def _exchange(self, control: Control) -> float:
+        """Returns the seconds that deciding took."""
+        began = time.monotonic()
+        self._bank.settle()
+        self._woken.clear()
+        letters, self._outbox = self._outbox, []
+        if (report := self.member.report()) is not None:
+            letters.append((STEWARDS, report))
+        if self._steward is not None:
+            letters += self._steward.decide(began)
+        worked = time.monotonic() - began
+        if letters:
+            await control.send(letters)
+        if report is not None:
+            self.lease.delivered(report)
+            self._bank.settle()
+        return worked
+
+    async def _beat(self, control: Control) -> None:
+        if self._steward_since == math.inf:
+            if not await control.try_to_be_steward():
+                self._steward, self._remembers = None, False
+                return
+            self._steward, self._steward_since = self._steward or Steward(self.member.name), time.monotonic()
+            await control.listen(STEWARDS, self._hear_as_steward)
+            await control.send([(EVERYONE, messages.RollCall())])
+        steward = self._steward
+        assert steward is not None
+        self._remembers = self._remembers or time.monotonic() - self._steward_since > REMEMBERS_AFTER
+        if not steward.term and await control.try_to_lead():
+            if not self._remembers:
+                self._guessed = await control.older_queries()
+                steward.suspect(HOME, self._guessed, time.monotonic() + GUESSED_FOR)
+            steward.lead(secrets.token_hex(8))
+        watched, expected = set(steward.watched(HOME)), steward.members()
+        members, alive = await control.look(watched)
+        self._guessed &= watched
+        if self._guessed:
+            alive -= self._guessed - await control.older_queries()
+        steward.saw_ended(HOME, watched - alive, time.monotonic())
+        steward.saw_members(members, expected, time.monotonic())
+
+    async def _visit_other_servers(self) -> None:
+        """Through the slot that is kept spare there, while members have left backends behind."""
+        while True:
+            await asyncio.sleep(VISIT_PAUSE)
+            steward = self._steward
+            for server in steward.servers() - {HOME} if steward is not None and steward.term else ():
+                assert steward is not None
+                if (watched := set(steward.watched(server))) and (url := way_to(self._config, server)) is not None:
+                    with contextlib.suppress(*FAILURES):
+                        steward.saw_ended(server, watched - await self._alive_on(url, watched), time.monotonic())
+
+    async def _alive_on(self, url: ServerUrl, pids: set[int]) -> set[int]:
+        control = await open_control(self._config, self._files, url, False)
+        try:
+            return (await control.look(pids))[1]
+        finally:
+            control.abort()
+
+    def _hear(self, message: Message, sender: int) -> None:
+        if isinstance(message, Bulletin):
+            self._remark_on(self.member.bulletin, message)
+        if isinstance(message, Roll) and self._roll is not None and not self._roll.done():
+            self._roll.set_result(message)
+        self.member.hear(message)
+        self._hear_as_steward(message, sender)
+
+    def _hear_as_steward(self, message: Message, sender: int) -> None:
+        if self._steward is not None:
+            self._steward.hear(message, sender, time.monotonic())
+        self._woken.set()
+
+    def _remark_on(self, before: Bulletin, now: Bulletin) -> None:
+        if now.cap != now.highest_cap and (now.cap, now.highest_cap) != (before.cap, before.highest_cap):
+            text = "fleet: its members disagree on max_server_connections (from %d to %d), so all keep to the lower"
+            log.warning(text, now.cap, now.highest_cap)
+        if now.cap < messages.least_cap(now.members) and (now.cap, now.members) != (before.cap, before.members):
+            log.warning("fleet: %s", messages.too_small(now.cap, now.members))

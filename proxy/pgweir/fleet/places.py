@@ -1,0 +1,37 @@
+"""The servers that a fleet's member can connect to by itself."""
+
+from pgweir.access.files import Files
+from pgweir.config.model import Config
+from pgweir.config.secrets import Password
+from pgweir.config.url import ServerUrl
+from pgweir.fleet.control import Control
+
+
+async def open_control(config: Config, files: Files, url: ServerUrl, as_member: bool) -> Control:
+    """A URL with no password has that of its database's entry, or of the listed user."""
+    assert config.fleet is not None
+    entries = [
+        name
+        for name, database in config.databases.items()
+        if (database.url.address, database.url.user) == (url.address, url.user)
+    ]
+    source = next(filter(None, (files.passwords[name] for name in entries)), None)
+    secret = (
+        Password(url.password)
+        if url.password
+        else await (source.get() if source else files.directory.secret_of(url.user))
+    )
+    try:
+        return await Control.open(
+            url, secret.text if isinstance(secret, Password) else b"", config.fleet.name, as_member
+        )
+    except Exception:
+        if source is not None:
+            source.doubt()
+        raise
+
+
+def way_to(config: Config, server: str) -> ServerUrl | None:
+    """A URL for a server other than the one on which the fleet meets."""
+    urls = (database.url for database in config.databases.values())
+    return next((url for url in urls if str(url.address.server) == server and url.user and url.database != b"*"), None)

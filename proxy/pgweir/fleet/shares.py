@@ -1,0 +1,20 @@
+"""Dividing slots fairly."""
+
+import bisect
+
+
+def divide(room: int, demands: list[int]) -> tuple[list[int], int]:
+    """Nobody gets more than they ask, and the rest get the same, but that the first get what is left over.
+
+    Also returns that level.
+    """
+    room = max(room, 0)
+    levels = range(max(demands, default=0) + 1)
+    level = bisect.bisect_right(levels, room, key=lambda level: sum(min(each, level) for each in demands)) - 1
+    shares = [min(each, level) for each in demands]
+    left = room - sum(shares)
+    for index, demand in enumerate(demands):
+        if left and demand > level:
+            shares[index] += 1
+            left -= 1
+    return shares, level

@@ -1,0 +1,236 @@
+"""The fleet's books. They do no I/O, and are told the time.
+
+A few members are stewards: they hear every report, and watch who is connected. One of them leads,
+and offers shares. Were every member to hear every other, traffic would grow with the square of
+the fleet. NOTIFY gives all of them the same messages in the same order, so a new leader has only
+to call the roll.
+
+A member that vanishes keeps its whole charge for a moment, since it may not know yet. From then on
+each of its backends counts, as a ward, until PostgreSQL no longer shows it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Final
+
+from pgweir.fleet import messages
+from pgweir.fleet.member import VALID_FOR
+from pgweir.fleet.messages import EVERYONE, HOME, STEWARDS, Bulletin, Letter, Message, Report, Stake
+from pgweir.fleet.shares import divide
+
+HELD_FOR: Final = VALID_FOR + 0.2
+STUCK_AFTER: Final = 0.3  # a member that has not shrunk by then is left out, and the others share the rest
+UNSEEN_FOR: Final = 60.0  # for which a ward counts on a server that cannot be looked at
+BULLETIN_PAUSE: Final = 1.0
+TURNS: Final = (0.5, 5.0, 5.0, 5.0)  # how long left-over slots stay with the same members, by what the others have
+NO_STAKE: Final = Stake()
+
+
+@dataclass(eq=False)
+class Record:
+    report: Report
+    pid: int  # of its control connection
+    gone_at: float = math.inf
+    serial: int = 0
+    offered: dict[str, int] | None = None
+    promised: dict[str, int] = field(default_factory=dict)  # the most in any offer that it has yet to answer
+    over_since: dict[str, float] = field(default_factory=dict)
+
+    def stake(self, server: str) -> Stake:
+        return self.report.stakes.get(server, NO_STAKE)
+
+    def charge(self, server: str) -> int:
+        return max(self.stake(server).held, self.promised.get(server, 0))
+
+
+class Steward:
+    def __init__(self, name: str) -> None:
+        self.term = ""  # while it leads
+        self.wards: defaultdict[str, dict[int, float]] = defaultdict(dict)  # each with when it stops counting
+        self._name = name
+        self._records: dict[str, Record] = {}  # in the order in which they get what is left over
+        self._present: set[int] = set()
+        self._unheard: set[int] | None = None  # who has yet to answer the roll call
+        self._answered: set[int] | None = None  # until its own roll call has come back
+        self._letters: list[Letter] = []
+        self._turn_at: dict[str, float] = {}
+        self._bulletin, self._bulletin_at = Bulletin(), -math.inf
+
+    def lead(self, term: str) -> None:
+        self.term, self._unheard, self._answered, self._bulletin = term, None, None, Bulletin()
+        for record in self._records.values():
+            record.serial, record.offered = 0, None
+        self._letters = [(EVERYONE, messages.RollCall(term=term))]
+
+    def hear(self, message: Message, sender: int, now: float) -> None:
+        if isinstance(message, Report):
+            self._take(message, sender)
+        elif isinstance(message, messages.Wards):
+            for server, pids in message.pids.items():
+                self.suspect(server, pids, _expiry(server, now))
+        elif self.term and isinstance(message, messages.Question):
+            self._letters.append((message.member, messages.Roll(rows=list(self._rows()))))
+        elif self.term and isinstance(message, messages.RollCall) and message.term == self.term:
+            self._answered = set()
+        elif self.term and isinstance(message, messages.RollCall):
+            guessed = {pid for pid, until in self.wards[HOME].items() if until < math.inf}
+            known = {name: [pid for pid in self.watched(name) if name or pid not in guessed] for name in self.servers()}
+            self._letters.append((STEWARDS, messages.Wards(pids=known)))
+
+    def suspect(self, server: str, pids: Iterable[int], until: float) -> None:
+        claimed = {pid for each in self._records.values() for pid in each.stake(server).pids}
+        self.wards[server] = {pid: until for pid in pids if pid not in claimed} | self.wards[server]
+
+    def watched(self, server: str) -> list[int]:
+        """The backends to ask the server about."""
+        gone = [each for each in self._records.values() if each.gone_at < math.inf]
+        return [*self.wards[server], *(pid for each in gone for pid in each.stake(server).pids)]
+
+    def saw_ended(self, server: str, pids: Collection[int], now: float) -> None:
+        """The others that were watched live on."""
+        self.wards[server] = {
+            pid: until if server == HOME else _expiry(server, now)
+            for pid, until in self.wards[server].items()
+            if pid not in pids
+        }
+        for each in self._records.values():
+            if each.gone_at < math.inf and server in each.report.stakes:
+                each.stake(server).pids = [pid for pid in each.stake(server).pids if pid not in pids]
+
+    def saw_members(self, pids: set[int], expected: Collection[int], now: float) -> None:
+        """`expected` is what `members` gave before the look, since a report can overtake its result."""
+        self._present = pids | (self._present - set(expected))
+        for record in self._records.values():
+            if record.pid not in self._present:
+                record.gone_at = min(record.gone_at, now)
+        if self.term:
+            self._unheard = set(pids) if self._unheard is None else self._unheard & pids
+
+    def members(self) -> set[int]:
+        return set(self._present)
+
+    def decide(self, now: float) -> list[Letter]:
+        self._bury(now)
+        if self._unheard and self._answered:
+            self._unheard -= self._answered
+        live = [each for each in self._records.values() if each.gone_at == math.inf and not each.report.leaving]
+        if self.term and None not in (self._unheard, self._answered) and not self._unheard and live:
+            cap = min(each.report.cap for each in live)
+            shares = {server: self._allot(server, cap, live, now) for server in self.servers()}
+            for each in live:
+                self._offer(each, {server: of[each] for server, of in shares.items() if of[each]})
+            self._publish(cap, live, now)
+        letters, self._letters = self._letters, []
+        return letters
+
+    def _take(self, report: Report, sender: int) -> None:
+        record = self._records.get(report.member)
+        if record is None or record.pid != sender:
+            record = self._records[report.member] = Record(report, sender)
+            self._bulletin = Bulletin()  # a newcomer has not heard it
+        record.report, record.gone_at = report, math.inf
+        self._present.add(sender)
+        if self._answered is not None and (report.term == self.term or not report.seated):
+            self._answered.add(sender)
+        if (report.term, report.serial) == (self.term, record.serial) or report.leaving:
+            record.promised = {}
+        for server, stake in report.stakes.items():
+            for pid in self.wards[server].keys() & stake.pids:
+                del self.wards[server][pid]
+
+    def _bury(self, now: float) -> None:
+        for name, record in list(self._records.items()):
+            if now >= record.gone_at + HELD_FOR:
+                del self._records[name]
+                for server, stake in record.report.stakes.items():
+                    self.suspect(server, stake.pids, _expiry(server, now))
+        for server, wards in self.wards.items():
+            self.wards[server] = {pid: until for pid, until in wards.items() if now < until}
+
+    def servers(self) -> set[str]:
+        named = {name for each in self._records.values() for name in (*each.report.stakes, *each.promised)}
+        return {HOME, *named, *(name for name, wards in self.wards.items() if wards)}
+
+    def _allot(self, server: str, cap: int, live: list[Record], now: float) -> dict[Record, int]:
+        controls = len(self._present) if server == HOME else 0
+        others = sum(each.charge(server) for each in self._records.values()) - sum(each.charge(server) for each in live)
+        spare = int(cap - controls > len(live))  # for a newcomer, or for looking after wards
+        room = cap - controls - spare - others - len(self.wards[server])
+        goals = self._goals(server, room, live, now)
+        free, shares = room - sum(each.charge(server) for each in live), {}
+        for each in sorted(live, key=lambda each: each.charge(server)):
+            charge = each.charge(server)
+            # One that has been away may count connections that have died, whose slots others now have.
+            returning = not each.report.seated and each.offered is None
+            most = charge + (free if free > 0 else min(free + spare, 0) if returning else 0)
+            shares[each] = max(min(goals[each], most), 0)
+            free -= max(shares[each] - charge, 0)
+            if charge > shares[each]:
+                each.over_since.setdefault(server, now)
+            else:
+                each.over_since.pop(server, None)
+        return shares
+
+    def _goals(self, server: str, room: int, live: list[Record], now: float) -> dict[Record, int]:
+        goals, level = _fair(server, room, live)
+        stuck = {each for each in live if now - each.over_since.get(server, now) >= STUCK_AFTER}
+        if stuck:
+            left = room - sum(each.charge(server) for each in stuck)
+            rest, level = _fair(server, left, [each for each in live if each not in stuck])
+            if any(goal < each.stake(server).wanted for each, goal in rest.items()):
+                goals = {each: min(goals[each], (each.offered or {}).get(server, 0)) for each in stuck}
+            goals |= rest
+        short = any(goals[each] < each.stake(server).wanted for each in live)
+        if not short or level >= len(TURNS):
+            self._turn_at.pop(server, None)
+        elif now >= self._turn_at.setdefault(server, now) + TURNS[level]:
+            self._turn_at[server] = now
+            for each in live:
+                if goals[each] > level:
+                    self._records[each.report.member] = self._records.pop(each.report.member)
+        return goals
+
+    def _offer(self, record: Record, slots: dict[str, int]) -> None:
+        if slots != record.offered:
+            record.offered = slots
+            record.serial += 1
+            record.promised |= {server: max(count, record.promised.get(server, 0)) for server, count in slots.items()}
+            share = messages.Share(term=self.term, serial=record.serial, slots=slots)
+            self._letters.append((record.report.member, share))
+
+    def _publish(self, cap: int, live: list[Record], now: float) -> None:
+        if now < self._bulletin_at + BULLETIN_PAUSE / 5:
+            return
+        servers, records = self.servers(), self._records.values()
+        bulletin = Bulletin(
+            members=len(live),
+            cap=cap,
+            highest_cap=max(each.report.cap for each in live),
+            held={name: sum(each.charge(name) for each in records) + len(self.wards[name]) for name in servers},
+            wanted={name: sum(each.stake(name).wanted for each in live) for name in servers},
+        )
+        urgent = (bulletin.members, cap) != (self._bulletin.members, self._bulletin.cap)
+        if bulletin != self._bulletin and (urgent or now >= self._bulletin_at + BULLETIN_PAUSE):
+            self._bulletin, self._bulletin_at = bulletin, now
+            self._letters.append((EVERYONE, bulletin))
+
+    def _rows(self) -> Iterator[tuple[str, str, str, int, int, int]]:
+        for each in sorted(self._records.values(), key=lambda each: each.report.label):
+            role = "gone" if each.gone_at < math.inf else "leader" if each.report.member == self._name else "member"
+            for server in each.report.stakes or [HOME]:
+                yield each.report.label, role, server, each.charge(server), each.stake(server).wanted, each.report.cap
+        yield from (("", "gone", server, len(wards), 0, 0) for server, wards in self.wards.items() if wards)
+
+
+def _fair(server: str, room: int, records: list[Record]) -> tuple[dict[Record, int], int]:
+    stakes = [each.stake(server) for each in records]
+    needed, level = divide(room, [stake.wanted for stake in stakes])
+    idle = [max(stake.kept - count, 0) for stake, count in zip(stakes, needed, strict=True)]
+    more, _ = divide(room - sum(needed), idle)
+    return {each: first + second for each, first, second in zip(records, needed, more, strict=True)}, level
+
+
+def _expiry(server: str, now: float) -> float:
+    return math.inf if server == HOME else now + UNSEEN_FOR

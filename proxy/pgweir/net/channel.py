@@ -1,0 +1,139 @@
+"""Calls between pgweir's own processes. A call is a function and its arguments, pickled, so both ends must be ours."""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import logging
+import pickle
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, Generic, TypeVar, TypeVarTuple, overload
+
+from pgweir.net.tasks import spawn
+
+T = TypeVar("T")
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+Job = Callable[..., Any]
+
+log: Final = logging.getLogger("pgweir")
+
+UNANSWERED: Final = 0
+
+
+class GoneError(ConnectionError):
+    """The other process has ended."""
+
+
+class Port(Generic[T]):
+    """Has functions run on an object, in the order of the calls. This one's object is in the same process."""
+
+    def __init__(self, target: T) -> None:
+        self._target = target
+
+    def tell(self, job: Callable[[T, *Ts], object], *arguments: *Ts) -> None:
+        job(self._target, *arguments)
+
+    @overload
+    async def ask(self, job: Callable[[T, *Ts], Awaitable[R]], *arguments: *Ts) -> R: ...
+    @overload
+    async def ask(self, job: Callable[[T, *Ts], R], *arguments: *Ts) -> R: ...
+    async def ask(self, job: Callable[[T, *Ts], Any], *arguments: *Ts) -> Any:
+        return await self._ask(job, arguments)
+
+    async def _ask(self, job: Job, arguments: tuple[Any, ...]) -> Any:
+        result = job(self._target, *arguments)
+        return await result if inspect.isawaitable(result) else result
+
+
+class _FarPort(Port[T]):
+    def __init__(self, channel: "Channel", kind: type[T]) -> None:
+        self._channel = channel
+        self._kind = kind
+
+    def tell(self, job: Callable[[T, *Ts], object], *arguments: *Ts) -> None:
+        self._channel.send((UNANSWERED, self._kind, job, arguments))
+
+    async def _ask(self, job: Job, arguments: tuple[Any, ...]) -> Any:
+        return await self._channel.ask(self._kind, job, arguments)
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._targets: dict[type, object] = {}
+        self._numbers = itertools.count(UNANSWERED + 1)
+        self._answers: dict[int, asyncio.Future[Any]] = {}
+
+    @staticmethod
+    async def over(sock: socket.socket) -> "Channel":
+        return Channel(*await asyncio.open_unix_connection(sock=sock))
+
+    def offer(self, *targets: object) -> None:
+        """The other end reaches each by its class."""
+        self._targets |= {type(target): target for target in targets}
+
+    def to(self, kind: type[T]) -> Port[T]:
+        return _FarPort(self, kind)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def send(self, message: tuple[Any, ...]) -> None:
+        if not self._writer.is_closing():
+            data = pickle.dumps(message)
+            self._writer.write(len(data).to_bytes(4) + data)
+
+    async def ask(self, kind: type, job: Job, arguments: tuple[Any, ...]) -> Any:
+        if self._writer.is_closing():
+            raise GoneError
+        number = next(self._numbers)
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        try:
+            self.send((number, kind, job, arguments))
+            return await self._answers[number]
+        finally:
+            del self._answers[number]
+
+    async def run(self) -> None:
+        """Until either end closes."""
+        try:
+            with contextlib.suppress(OSError, EOFError):
+                while True:
+                    size = int.from_bytes(await self._reader.readexactly(4))
+                    self._take(*pickle.loads(await self._reader.readexactly(size)))
+        finally:
+            self.close()
+            for answer in self._answers.values():
+                if not answer.done():
+                    answer.set_exception(GoneError())
+
+    def _take(self, number: int, kind: type | None, *rest: Any) -> None:
+        if kind is None:
+            result, error = rest
+            if (answer := self._answers.get(number)) is not None and not answer.done():
+                answer.set_result(result) if error is None else answer.set_exception(error)
+            return
+        job, arguments = rest
+        try:
+            result = job(self._targets[kind], *arguments)
+        except Exception as error:
+            self._reply(number, None, error)
+        else:
+            spawn(self._finish(number, result)) if inspect.isawaitable(result) else self._reply(number, result, None)
+
+    async def _finish(self, number: int, work: Awaitable[object]) -> None:
+        try:
+            result = await work
+        except Exception as error:
+            self._reply(number, None, error)
+        else:
+            self._reply(number, result, None)
+
+    def _reply(self, number: int, result: object, error: Exception | None) -> None:
+        if number != UNANSWERED:
+            self.send((number, None, result, error))
+        elif error is not None:
+            log.error("internal error", exc_info=error)

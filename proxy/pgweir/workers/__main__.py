@@ -1,0 +1,3 @@
+from pgweir.workers.worker import main
+
+main()

@@ -1,0 +1,28 @@
+"""How many workers `auto` means."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+from pgweir.config.values import MAX_WORKERS
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(math.ceil(min(cores, MAX_WORKERS, *_quotas(root))), 1)
+
+
+def _quotas(root: Path) -> list[float]:
+    """Of this process's control group and those above it, in either version of cgroups."""
+    quotas, groups = [], root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, place = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            for group in (Path(place.lstrip("/")), *Path(place.lstrip("/")).parents):
+                with contextlib.suppress(OSError, ValueError):  # "max" is no number
+                    directory = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
+                    quota, period = map(int, " ".join((directory / name).read_text() for name in names).split())
+                    quotas += [quota / period] if quota > 0 else []
+    return quotas
