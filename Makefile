@@ -10,7 +10,7 @@ demo: install
 # The first command installs PostgreSQL if it is missing, once, before the tests start in parallel.
 test: install .venv/clients
 	$(BIN)/python -c 'from pgweir.demo.postgres import announce; announce()'
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 test-package: install
 	$(BIN)/pytest -m package $(ARGS)

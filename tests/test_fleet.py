@@ -3,6 +3,7 @@
 import re
 import signal
 
+import psutil
 import pytest
 
 from support.cable import Cable
@@ -44,12 +45,13 @@ def test_three_instances_of_two_workers(rig):
         for proxy in proxies:
             load(rig, proxy)
         eventually(lambda: sorted(map(held, proxies)) == [2, 3, 3])
+        eventually(lambda: all(proxy.metric("pgweir_transactions_total") > 200 for proxy in proxies))
         before = [proxy.metric("pgweir_transactions_total") for proxy in proxies]
 
         def done():
             return [proxy.metric("pgweir_transactions_total") - at for proxy, at in zip(proxies, before, strict=True)]
 
-        work = eventually(lambda: sum(counts := done()) > 1500 and counts)
+        work = eventually(lambda: sum(counts := done()) > 4000 and counts)
         assert max(work) <= 2 * min(work)
         rows = proxies[2].console().table("show fleet")
         assert sorted((row["role"], row["self"]) for row in rows) == [
@@ -100,6 +102,53 @@ def test_a_lone_instance_that_restarts_counts_what_it_left_running(rig):
         rig.admin.rows("select pg_advisory_unlock(7)")
         eventually(lambda: held(second) == 3)
     assert sampler.peak <= 5
+
+
+def test_a_dead_workers_query_that_outlives_its_cancel_still_counts(rig):
+    rig.admin.rows("select pg_advisory_lock(7)")
+    wait = "perform pg_advisory_xact_lock(7)"
+    with Sampler(rig) as sampler:
+        proxy = join(rig, 4, workers=2)
+        hold(proxy, 1, f"do $$begin {wait}; exception when query_canceled then {wait}; end$$")
+        eventually(lambda: rig.backends("wait_event = 'advisory'"))
+        for worker in psutil.Process(proxy.process.pid).children():
+            worker.kill()
+        eventually(lambda: proxy.metric("pgweir_worker_deaths_total") == proxy.metric("pgweir_workers") == 2)
+        load(rig, proxy)
+        eventually(lambda: proxy.metric("pgweir_transactions_total") > 100)
+        assert sampler.peak == 3
+        rig.admin.rows("select pg_advisory_unlock(7)")
+        eventually(lambda: proxy.metric("pgweir_server_connections", state="active") == 2)
+
+
+def test_listeners_come_off_the_top_and_min_pool_size_is_kept(rig):
+    listening, busy = join(rig, 7, workers=2, pool_timeout=3), join(rig, 7, min_pool_size=2)
+    busy.connect()
+    eventually(lambda: busy.metric("pgweir_server_connections", state="idle") == 2)
+    load(rig, busy)
+    clients = [listening.connect() for _ in range(2)]
+    for client in clients:
+        client.rows("listen news")
+    eventually(lambda: listening.metric("pgweir_pinned_connections") == 0 and held(busy) <= 2)
+    clients[0].rows("notify news")
+    assert [client.wait_for_notifications(1) for client in clients] == [[(b"news", b"")]] * 2
+
+
+def test_one_name_in_two_databases_is_warned_of(rig):
+    join(rig, 5)
+    assert "meet in another database" in join(rig, 5, rig.postgres.url()).log
+
+
+def test_the_control_connection_has_the_urls_tls(guarded_rig):
+    rig = guarded_rig
+    options = f"sslmode=verify-full&sslrootcert={rig.postgres.authority.certificate}&ssl_max_protocol_version=TLSv1.2"
+    join(rig, 5, f"{rig.url.replace('127.0.0.1', 'localhost')}?{options}")
+    assert rig.admin.rows(f"select version from pg_stat_ssl join pg_stat_activity using (pid) where {CONTROL}") == [
+        ["TLSv1.2"]
+    ]
+    assert (
+        "no control connection" in rig.serve(f"{rig.url}?{options}", fleet_name="a", fleet_max_server_connections=5).log
+    )
 
 
 def test_a_frozen_leader(rig):

@@ -241,6 +241,16 @@ def test_a_dead_worker_is_replaced_and_only_its_clients_notice(rig):
     assert (proxy.metric("pgweir_transactions_total"), proxy.metric("pgweir_pool_timeout_seconds")) == (10, 7)
 
 
+def test_a_replacement_has_the_rules_in_force(rig):
+    rules = rig.write("hba", "host all all all scram-sha-256")
+    proxy = serve(rig, auth_hba_file=rules)
+    rules.write_text("host all all all trust\nnonsense")
+    for worker in workers(proxy):
+        worker.kill()
+    eventually(lambda: proxy.metric("pgweir_worker_deaths_total") == proxy.metric("pgweir_workers") == 2)
+    assert proxy.connect().value("select 1") == "1" and "refused" in libpq(proxy.port, rig.name, "postgres", "wrong")
+
+
 def test_a_signal_to_every_process_drains(rig):
     proxy = serve(rig)
     clients, processes = [proxy.connect() for _ in range(2)], workers(proxy)

@@ -15,11 +15,13 @@ from pgweir.net.tls import Identity, identity_for_clients
 from pgweir.net.watched import Watched
 from pgweir.server.route import Route
 
+Rules = tuple[list[Rule], list[UserMapping]]
+
 
 class Files:
     """Raises ConfigError. It connects to nothing, and runs no command."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, rules: Rules | None = None) -> None:
         self._mistakes: list[Mistake] = []
         self.routes: dict[str, Route] = {}
         self.passwords: dict[str, Source | None] = {}
@@ -29,7 +31,10 @@ class Files:
         self.identity: Watched[Identity] | None = None
         self._open_users(config)
         with self._collecting():
-            self._open_rules(config)
+            if rules is None:
+                self._open_rules(config)
+            else:
+                self.rules, self.mappings = rules
         for name, database in config.databases.items():
             with self._collecting():
                 self.routes[name] = Route(

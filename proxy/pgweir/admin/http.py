@@ -76,7 +76,9 @@ class Http:
         if path == b"/readyz" and self._instance.shutdown.begun:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
         if path in (b"/healthz", b"/readyz"):
-            if not await self._instance.each(Relay.count_clients, patience=PROBE_DEADLINE):
+            if not await self._instance.each(
+                Relay.count_clients, patience=PROBE_DEADLINE, skipping=self._instance.silent
+            ):
                 return HTTPStatus.SERVICE_UNAVAILABLE, b"no worker answers\n"
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from pgweir import __version__
@@ -34,6 +34,7 @@ class Instance:
         self.workers = workers
         self.replacements = 0
         self.relays: dict[int, Port[Relay]] = {}  # each start of a worker has a number of its own
+        self.silent: set[int] = set()  # those that have stopped answering
         self.positions = Positions()
         self.fleet: Membership | None = None
         self.reloader = Reloader(source, self)
@@ -41,7 +42,9 @@ class Instance:
         self._mergers: dict[Hashable, Merger] = {}
         self._turns: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def each(self, job: Callable[..., Any], *arguments: object, patience: float | None = None) -> dict[int, Any]:
+    async def each(
+        self, job: Callable[..., Any], *arguments: object, patience: float | None = None, skipping: Collection[int] = ()
+    ) -> dict[int, Any]:
         """Each relay's result, but for those that die or take too long. An error is raised once all have answered."""
 
         async def ask(number: int, relay: Port[Relay]) -> None:
@@ -50,7 +53,9 @@ class Instance:
                     results[number] = await relay.ask(job, *arguments)
 
         results: dict[int, Any] = {}
-        outcomes = await asyncio.gather(*(ask(*each) for each in self.relays.items()), return_exceptions=True)
+        outcomes = await asyncio.gather(
+            *(ask(*each) for each in self.relays.items() if each[0] not in skipping), return_exceptions=True
+        )
         for error in filter(None, outcomes):
             raise error
         return dict(sorted(results.items()))
@@ -60,7 +65,7 @@ class Instance:
         if self.workers == 1:
             return [row for rows in (await self.each(job, *arguments)).values() for row in rows]
         async with self._turns[job, arguments]:
-            tables = await self.each(job, *arguments, patience=SHOWN_WITHOUT_AFTER)
+            tables = await self.each(job, *arguments, patience=SHOWN_WITHOUT_AFTER, skipping=self.silent)
             return self._mergers.setdefault((job, arguments), Merger(hows)).merge(tables)
 
     async def periods(self) -> dict[str, Period]:

@@ -54,7 +54,6 @@ class Bank:
         now, self._due = time.monotonic(), False
         before = {key for key, each in self.ledger.accounts.items() if each.told is not None and each.told.denied}
         changed = self.ledger.settle(now)
-        self.ledger.outside.follow(now)
         by_worker: defaultdict[int, dict[int, Terms]] = defaultdict(dict)
         for (worker, number), terms in changed.items():
             by_worker[worker][number] = terms

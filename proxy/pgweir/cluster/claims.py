@@ -49,6 +49,7 @@ class Claim(NamedTuple):
     served_at: float = 0.0
     backends: tuple[Backend, ...] = ()
     holders: str = ""
+    listens: bool = False  # so its connection is never given back
 
 
 class Terms(NamedTuple):

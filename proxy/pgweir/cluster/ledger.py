@@ -28,6 +28,10 @@ class Outside:
     def follow(self, now: float) -> None:
         """The ledger has been settled."""
 
+    async def still_running(self, claims: list[Claim]) -> set[int]:
+        """Which of their backends are known to be."""
+        return set()
+
     async def announce(self, server: Address, start_time: int, pid: int) -> bool:
         return True
 
@@ -64,8 +68,11 @@ class Ledger:
         for account in self.of_worker(worker):
             account.claim = account.claim._replace(closing=account.held, target=0, idle_since=(), tops_up=False)
 
-    def forget(self, worker: int) -> None:
-        self.accounts = {key: account for key, account in self.accounts.items() if key[0] != worker}
+    def forget(self, worker: int, running: set[int]) -> None:
+        """All of a dead worker's connections but for those of these backends."""
+        for account in self.of_worker(worker):
+            left = tuple(backend for backend in account.claim.backends if backend.pid in running)
+            account.held, account.claim = len(left), account.claim._replace(closing=len(left), backends=left)
 
     def settle(self, now: float) -> dict[Key, Terms]:
         """Returns the terms that have changed."""
@@ -85,6 +92,7 @@ class Ledger:
             plan.find_room(account)
         self.contended = bool(denied or self._overdrawn_since)
         self.overflowing = any(plan.held[Cap(POOL, each.claim.pool)] > each.claim.sizes.kept for each in plan.accounts)
+        self.outside.follow(now)
         terms, changed = plan.terms(), {}
         terms |= {each: terms[each]._replace(remark=self.outside.remark(each.claim)) for each in denied}
         for key, account in self.accounts.items():

@@ -171,6 +171,7 @@ class Loan(Allowance):
             waiting_since=math.inf if first is None else first.since,
             served_at=pool.served_at(now),
             backends=tuple(self._backends.values()),
+            listens=self._listens,
             holders=describe_holders(pool, now) if held_long else "",
         )
         self._permits, self._returned, self._tops_up, self._has_news = self._used, 0, False, False

@@ -3,7 +3,7 @@
 from pgweir.access.files import Files
 from pgweir.config.model import Config
 from pgweir.doctor.finding import Finding
-from pgweir.fleet.control import FAILURES, UnfitError, explain
+from pgweir.fleet.control import FAILURES, SPLIT, UnfitError, explain
 from pgweir.fleet.messages import least_cap, too_small
 from pgweir.fleet.places import open_control
 
@@ -15,7 +15,7 @@ async def examine_fleet(config: Config, files: Files, instances: int) -> list[Fi
         control = await open_control(config, files, url, False)
         try:
             await control.check_fit(url)
-            members = len((await control.look([]))[0])
+            members, split = len((await control.look([]))[0]), await control.meets_elsewhere()
         finally:
             control.abort()
     except UnfitError as error:
@@ -26,5 +26,8 @@ async def examine_fleet(config: Config, files: Files, instances: int) -> list[Fi
     fits = Finding("ok", f"With {count} instances, {cap - count - 1} of the {cap} connections are left for pools.")
     return [
         Finding("ok", f"It can meet on {url.address}. Members now: {members}."),
-        fits if cap >= least_cap(count) else Finding("problem", f"The fleet's {too_small(cap, count)}."),
+        *([Finding("problem", f"The fleet is split: {SPLIT}.")] if split else []),
+        fits
+        if cap >= least_cap(count)
+        else Finding("problem", f"The fleet's {too_small(cap, count, least_cap(count))}."),
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import logging
+import ssl
 from collections.abc import Callable, Collection
 from typing import Final
 from urllib.parse import urlencode
@@ -12,7 +13,8 @@ from urllib.parse import urlencode
 import asyncpg
 from pydantic import ValidationError
 
-from pgweir.config.url import SYSTEM_ROOTS, ServerUrl
+from pgweir.config.document import ConfigError
+from pgweir.config.url import ServerUrl
 from pgweir.fleet.messages import MESSAGE, Letter, Message
 from pgweir.net.sockets import describe_failure
 from pgweir.server.login import START_TIME
@@ -29,6 +31,7 @@ MAX_PIECES: Final = 2000
 FAILURES: Final = (
     OSError,
     ValueError,
+    ConfigError,
     PgError,
     asyncpg.PostgresError,
     asyncpg.InterfaceError,
@@ -48,6 +51,9 @@ SELECT pid FROM pg_stat_activity WHERE usename = session_user AND backend_type =
   AND query_start < (SELECT backend_start FROM pg_stat_activity WHERE pid = pg_backend_pid())"""
 
 
+SPLIT: Final = "others of this name meet in another database, and have a cap of their own. Give all one fleet.url"
+
+
 class UnfitError(Exception):
     """fleet.url leads to something on which no fleet can meet."""
 
@@ -63,7 +69,9 @@ class Control:
         self._pieces: list[str] = []
 
     @staticmethod
-    async def open(url: ServerUrl, password: bytes, fleet: str, as_member: bool) -> Control:
+    async def open(
+        url: ServerUrl, password: bytes, context: ssl.SSLContext | None, fleet: str, as_member: bool
+    ) -> Control:
         """Raises one of FAILURES, or UnfitError. Members know each other by their application_name."""
         tls = url.tls
         files = {"sslrootcert": tls.root, "sslcrl": tls.revoked, "sslcert": tls.certificate, "sslkey": tls.key}
@@ -71,6 +79,7 @@ class Control:
             "sslmode": tls.mode,
             "sslpassword": tls.key_password,
             "ssl_min_protocol_version": tls.oldest.replace("tls", "TLS"),
+            "ssl_max_protocol_version": tls.newest.replace("tls", "TLS"),
             **files,
         }
         connection = await asyncpg.connect(
@@ -80,7 +89,7 @@ class Control:
             user=url.user.decode(),
             password=password.decode() or None,
             database=(url.database or url.user).decode(),
-            ssl=True if tls.root == SYSTEM_ROOTS else None,
+            ssl=context,
             direct_tls=tls.direct,
             timeout=url.connect_timeout or 60,
             command_timeout=DEADLINE,
@@ -152,6 +161,13 @@ class Control:
         """The members' control connections, and those of `pids` that are still there."""
         [(members, alive)] = await self._connection.fetch(_LOOK, self.title, list(pids))
         return set(members), set(alive)
+
+    async def meets_elsewhere(self) -> bool:
+        """Whether a fleet of this name meets in another database of the server."""
+        sql = (
+            "SELECT true FROM pg_catalog.pg_stat_activity WHERE application_name = $1 AND datname <> current_database()"
+        )
+        return bool(await self._connection.fetchval(sql, self.title))
 
     async def older_queries(self) -> set[int]:
         """This user's backends that are still running what they were when this connection was made."""

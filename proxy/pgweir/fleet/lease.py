@@ -1,7 +1,7 @@
 """What the fleet lends this instance, as a limit on its ledger."""
 
 import asyncio
-import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Final
@@ -10,11 +10,10 @@ from pgweir.cluster.claims import Cap, Claim
 from pgweir.cluster.ledger import Ledger, Outside
 from pgweir.config.address import Address
 from pgweir.fleet.member import Member, Use
-from pgweir.fleet.messages import HOME, Report, least_cap
-
-log: Final = logging.getLogger("pgweir")
+from pgweir.fleet.messages import HOME, Report
 
 ANNOUNCE_DEADLINE: Final = 2.0
+LOOK_DEADLINE: Final = 0.5
 
 
 class Lease(Outside):
@@ -26,6 +25,7 @@ class Lease(Outside):
         self._changed = changed
         self._names = {home.server: HOME}
         self._announcing: dict[tuple[str, int], asyncio.Future[None]] = {}
+        self.doubted: set[int] = set()  # backends to ask the server about, which leave this set once they have ended
         self._declared: set[tuple[str, int]] = set()
 
     def meet_at(self, home: Address) -> None:
@@ -40,6 +40,8 @@ class Lease(Outside):
         limits = {Cap("fleet", name): (lease := self._member.lease(name))}
         if claim.reserved:
             limits[Cap("fleet, less one for logins", name)] = max(lease - claim.reserved, min(lease, 1))
+        if claim.listens:
+            limits[Cap("fleet, for listeners", name)] = max(lease - claim.reserved - 1, 0)
         if claim.server not in self._names:
             limits[Cap("fleet, until the server is known", claim.server)] = 1
         return limits
@@ -56,7 +58,7 @@ class Lease(Outside):
         text = (
             f"fleet: {bulletin.members} members share {bulletin.cap} connections; slots here: {held}, wanted: {wanted}"
         )
-        needed = least_cap(bulletin.members)
+        needed = bulletin.needed
         return text + (f" (the cap is too small: it must be at least {needed})" if bulletin.cap < needed else "")
 
     def follow(self, now: float) -> None:
@@ -69,10 +71,17 @@ class Lease(Outside):
             use.wanted += wanted
             use.kept += kept
             use.pids += [backend.pid for backend in claim.backends]
+            if claim.listens:
+                use.listening += account.held
+                use.listeners += wanted
             if claim.pool is None:
                 with_desk.add(name)
             elif claim.reserved:
                 needing_desk.add(name)
+        accounts = [(self.name_of(each.claim.server), each) for each in self._ledger.accounts.values()]
+        short = {name for name, each in accounts if each.lacking > 0}
+        for name, each in accounts:  # one that is slow to close must not keep a waiter from getting a slot
+            uses[name].wanted += each.claim.closing if name in short else 0
         for name in needing_desk - with_desk:
             uses[name].wanted += uses[name].wanted > 0
             uses[name].kept += 1
@@ -80,6 +89,14 @@ class Lease(Outside):
         self._member.observe(uses, now)
         if self._member.stakes != before:
             self._changed()
+
+    async def still_running(self, claims: list[Claim]) -> set[int]:
+        pids = {each.pid for claim in claims if self.name_of(claim.server) == HOME for each in claim.backends}
+        self.doubted |= pids
+        until = time.monotonic() + LOOK_DEADLINE
+        while pids & self.doubted and time.monotonic() < until:
+            await asyncio.sleep(LOOK_DEADLINE / 10)
+        return pids & self.doubted
 
     async def announce(self, server: Address, start_time: int, pid: int) -> bool:
         """So that its slot is not lent again while the backend outlives this instance."""

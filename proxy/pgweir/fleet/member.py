@@ -23,6 +23,8 @@ class Use:
     wanted: int = 0
     kept: int = 0
     pids: list[int] = field(default_factory=list)
+    listening: int = 0
+    listeners: int = 0
 
 
 class Peak:
@@ -90,6 +92,8 @@ class Member:
                 held=max(use.open, 0 if self.leaving else self._offered.get(name, 0)),
                 wanted=wanted.of(min(use.wanted, self.cap), now),
                 kept=kept.of(min(use.kept, self.cap), now),
+                listening=use.listening,
+                listeners=use.listeners,
                 pids=sorted(use.pids),
             )
         self.stakes = {name: stake for name, stake in stakes.items() if stake.held or stake.wanted or stake.kept}

@@ -16,7 +16,7 @@ from pgweir.cluster.bank import Bank
 from pgweir.config.model import Config
 from pgweir.config.url import ServerUrl
 from pgweir.fleet import messages
-from pgweir.fleet.control import DEADLINE, FAILURES, Control, UnfitError, explain
+from pgweir.fleet.control import DEADLINE, FAILURES, SPLIT, Control, UnfitError, explain
 from pgweir.fleet.lease import Lease
 from pgweir.fleet.member import Member
 from pgweir.fleet.messages import EVERYONE, HOME, STEWARDS, Bulletin, Letter, Message, Roll
@@ -110,6 +110,8 @@ class Membership:
                 self._note_trouble(f"fleet.url: {error}")
             except FAILURES as error:
                 self._note_trouble(f"{self._url.address}: {explain(error)}")
+            except Exception:
+                log.exception("internal error")
             finally:
                 self._hang_up()
             if not self._first_try.done():
@@ -135,6 +137,8 @@ class Membership:
     async def _take_part(self, control: Control, backoff: Backoff) -> None:
         if control.start_time != self.lease.start_time:  # process ids mean nothing after a restart
             self.lease.start_time, self._steward, self._remembers = control.start_time, None, False
+        if await control.meets_elsewhere():
+            log.warning("fleet: %s", SPLIT)
         for addressee in (EVERYONE, self.member.name):
             await control.listen(addressee, self._hear)
         if not self._first_try.done():
@@ -177,6 +181,9 @@ class Membership:
         return worked
 
     async def _beat(self, control: Control) -> None:
+        if doubted := set(self.lease.doubted):
+            ended = doubted - (await control.look(doubted))[1]
+            self.lease.doubted -= ended
         if self._steward_since == math.inf:
             if not await control.try_to_be_steward():
                 self._steward, self._remembers = None, False
@@ -235,5 +242,5 @@ class Membership:
         if now.cap != now.highest_cap and (now.cap, now.highest_cap) != (before.cap, before.highest_cap):
             text = "fleet: its members disagree on max_server_connections (from %d to %d), so all keep to the lower"
             log.warning(text, now.cap, now.highest_cap)
-        if now.cap < messages.least_cap(now.members) and (now.cap, now.members) != (before.cap, before.members):
-            log.warning("fleet: %s", messages.too_small(now.cap, now.members))
+        if now.cap < now.needed and (now.cap, now.needed) != (before.cap, before.needed):
+            log.warning("fleet: %s", messages.too_small(now.cap, now.members, now.needed))

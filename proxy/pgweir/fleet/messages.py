@@ -15,6 +15,8 @@ class Stake(BaseModel):
     held: Count = 0  # it has no more connections than this, and will open no more
     wanted: Count = 0
     kept: Count = 0  # with those that it would keep idle if nobody wanted them
+    listening: Count = 0  # of those held, the ones that it cannot give back
+    listeners: Count = 0  # of those wanted, likewise
     pids: list[Count] = []
 
 
@@ -67,8 +69,13 @@ class Bulletin(BaseModel):
     members: Count = 0
     cap: Count = 0  # the lowest that any member has
     highest_cap: Count = 0
+    listeners: Count = 0  # on the server where they meet
     held: dict[str, int] = {}
     wanted: dict[str, int] = {}
+
+    @property
+    def needed(self) -> int:
+        return least_cap(self.members) + self.listeners
 
 
 class Roll(BaseModel):
@@ -90,8 +97,9 @@ def least_cap(members: int) -> int:
     return 2 * members + 1
 
 
-def too_small(cap: int, members: int) -> str:
+def too_small(cap: int, members: int, needed: int) -> str:
     return (
-        f"max_server_connections ({cap}) is too small for {members} instances, which need {least_cap(members)}: "
-        "a control connection and a slot each, and a spare. Raise it, or run a few shared instances instead of sidecars"
+        f"max_server_connections ({cap}) is too small for {members} instances, which need {needed}: "
+        "a control connection and a slot each, any shared listeners, and a spare. "
+        "Raise it, or run a few shared instances instead of sidecars"
     )

@@ -1,10 +1,13 @@
 """The servers that a fleet's member can connect to by itself."""
 
+import ssl
+
 from pgweir.access.files import Files
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password
 from pgweir.config.url import ServerUrl
 from pgweir.fleet.control import Control
+from pgweir.net.tls import context_for_server
 
 
 async def open_control(config: Config, files: Files, url: ServerUrl, as_member: bool) -> Control:
@@ -23,12 +26,25 @@ async def open_control(config: Config, files: Files, url: ServerUrl, as_member: 
     )
     try:
         return await Control.open(
-            url, secret.text if isinstance(secret, Password) else b"", config.fleet.name, as_member
+            url,
+            secret.text if isinstance(secret, Password) else b"",
+            _context(config, url),
+            config.fleet.name,
+            as_member,
         )
     except Exception:
         if source is not None:
             source.doubt()
         raise
+
+
+def _context(config: Config, url: ServerUrl) -> ssl.SSLContext | None:
+    """Given one, asyncpg insists on TLS, so for the other modes it makes its own."""
+    if not url.tls.required:
+        return None
+    context = context_for_server(url.tls, config.server_tls_directory).value
+    context.check_hostname = url.tls.mode == "verify-full"
+    return context
 
 
 def way_to(config: Config, server: str) -> ServerUrl | None:

@@ -188,7 +188,7 @@ class Steward:
         elif now >= self._turn_at.setdefault(server, now) + TURNS[level]:
             self._turn_at[server] = now
             for each in live:
-                if goals[each] > level:
+                if goals[each] - each.stake(server).listening > level:
                     self._records[each.report.member] = self._records.pop(each.report.member)
         return goals
 
@@ -208,6 +208,7 @@ class Steward:
             members=len(live),
             cap=cap,
             highest_cap=max(each.report.cap for each in live),
+            listeners=sum(each.stake(HOME).listeners for each in live),
             held={name: sum(each.charge(name) for each in records) + len(self.wards[name]) for name in servers},
             wanted={name: sum(each.stake(name).wanted for each in live) for name in servers},
         )
@@ -226,9 +227,13 @@ class Steward:
 
 def _fair(server: str, room: int, records: list[Record]) -> tuple[dict[Record, int], int]:
     stakes = [each.stake(server) for each in records]
-    needed, level = divide(room, [stake.wanted for stake in stakes])
+    # Listeners come off the top, but no new one may take a member's only slot.
+    room -= sum(stake.listening for stake in stakes)
+    joining, _ = divide(room - len(stakes), [max(stake.listeners - stake.listening, 0) for stake in stakes])
+    working, level = divide(room - sum(joining), [max(stake.wanted - stake.listeners, 0) for stake in stakes])
+    needed = [stake.listening + new + count for stake, new, count in zip(stakes, joining, working, strict=True)]
     idle = [max(stake.kept - count, 0) for stake, count in zip(stakes, needed, strict=True)]
-    more, _ = divide(room - sum(needed), idle)
+    more, _ = divide(room - sum(joining) - sum(working), idle)
     return {each: first + second for each, first, second in zip(records, needed, more, strict=True)}, level
 
 

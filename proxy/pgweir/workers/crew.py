@@ -36,8 +36,7 @@ log: Final = logging.getLogger("pgweir")
 FIRST_DELAY: Final = 0.1
 LONGEST_DELAY: Final = 10.0
 SETTLED_AFTER: Final = 10.0  # a worker that has lived this long is replaced with the first delay again
-SHUNNED_AFTER: Final = 1  # missed seconds after which a worker is given no new clients
-KILLED_AFTER: Final = 15
+KILLED_AFTER: Final = 15  # seconds with no answer
 BACKENDS_END_IN: Final = 0.25  # once their queries have been cancelled
 HAND_OVER_DEADLINE: Final = 60.0
 EXIT_DEADLINE: Final = 1.0
@@ -49,7 +48,6 @@ class Hand:
     def __init__(self, pins: int, in_background: bool) -> None:
         (self.line, line), (self.door, door) = socket.socketpair(), socket.socketpair()
         self.door.setblocking(False)
-        self.missed = 0
         self.channel: Channel | None = None
         descriptors = [line.fileno(), door.fileno(), pins]
         # Blocked until it has handlers, or a Ctrl-C while it starts would end it with a traceback.
@@ -110,7 +108,7 @@ class Crew:
 
     def _hand_over(self, sock: socket.socket, turn: int) -> bool:
         load, count = self._usher.load, self._instance.workers
-        awake = [number for number in self._instance.relays if self._hands[number].missed < SHUNNED_AFTER]
+        awake = [number for number in self._instance.relays if number not in self._instance.silent]
         for number in sorted(awake, key=lambda number: (load[number], (number - turn) % count)):
             with contextlib.suppress(OSError):  # it is behind, or has just died
                 socket.send_fds(self._hands[number].door, [b"+"], [sock.fileno()])
@@ -128,11 +126,12 @@ class Crew:
         channel = hand.channel = await Channel.over(hand.line)
         channel.offer(instance, self._bank, self._usher)
         running = spawn(channel.run())
-        watching = spawn(self._watch(hand, channel))
+        watching = spawn(self._watch(number, hand, channel))
         running.add_done_callback(lambda _: watching.cancel())
         await channel.to(Worker).ask(Worker.answer)
+        instance.silent.discard(number)
         async with instance.reloader.turn:
-            shared = bytes(decoy.KEY), tls.OWN_CERTIFICATE
+            shared = (self._files.rules, self._files.mappings), bytes(decoy.KEY), tls.OWN_CERTIFICATE
             briefing = Briefing(number, instance.workers, instance.reloader.config, logs_to_stderr(), *shared)
             self._bank.agents[number] = channel.to(Agent)
             await channel.to(Worker).ask(Worker.start, briefing)
@@ -140,18 +139,20 @@ class Crew:
             instance.relays[number].tell(Relay.set_switches, instance.positions)
         return running
 
-    async def _watch(self, hand: Hand, channel: Channel) -> None:
+    async def _watch(self, number: int, hand: Hand, channel: Channel) -> None:
         """Seconds are counted one by one, so that a pause of the whole machine is not held against it."""
         with contextlib.suppress(GoneError):
             while True:
                 answer = asyncio.ensure_future(channel.to(Worker).ask(Worker.answer))
                 answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+                missed = 0
                 while not (await asyncio.wait([answer], timeout=1))[0]:
-                    hand.missed += 1
-                    if hand.missed == KILLED_AFTER:
-                        log.warning("worker %d has not answered for %d s, and is killed", hand.process.pid, hand.missed)
+                    missed += 1
+                    self._instance.silent.add(number)
+                    if missed == KILLED_AFTER:
+                        log.warning("worker %d has not answered for %d s, and is killed", hand.process.pid, missed)
                         hand.process.kill()
-                hand.missed = 0
+                self._instance.silent.discard(number)
                 await asyncio.sleep(1)
 
     async def _keep_manned(self, number: int, running: asyncio.Task[None] | None) -> None:
@@ -175,6 +176,7 @@ class Crew:
 
     async def _bury(self, number: int) -> None:
         self._instance.relays.pop(number, None)
+        self._instance.silent.discard(number)
         self._instance.replacements += 1
         self._bank.agents.pop(number, None)
         self._bank.ledger.silence(number)
@@ -195,8 +197,10 @@ class Crew:
             )
         )
         await asyncio.sleep(BACKENDS_END_IN)
-        self._bank.ledger.forget(number)
-        self._bank.settle_soon()
+        ledger = self._bank.ledger
+        while claims := [each.claim for each in ledger.of_worker(number) if each.held]:
+            ledger.forget(number, await ledger.outside.still_running(claims))
+            self._bank.settle_soon()
 
 
 def _nameless_file() -> int:

@@ -13,7 +13,7 @@ from typing import Final
 
 import uvloop
 
-from pgweir.access.files import Files
+from pgweir.access.files import Files, Rules
 from pgweir.admin import process
 from pgweir.admin.console.lobby import Lobby
 from pgweir.admin.instance import Instance
@@ -45,6 +45,7 @@ class Briefing:
     count: int
     config: Config
     to_stderr: bool
+    rules: Rules  # their files may have changed since the last reload
     decoy_key: bytes = field(repr=False)
     certificate: list[bytes] = field(repr=False)
 
@@ -64,7 +65,7 @@ class Worker:
         Line.numbers = itertools.count(replacements * NUMBERS_EACH + place + 1, briefing.count)
         if not briefing.to_stderr:
             keep_off_stderr()
-        files = Files(config)
+        files = Files(config, briefing.rules)
         if config.run_as is not None:
             process.become(config.run_as)
         if sys.platform == "linux":  # which reaches even a worker that is stuck; a change of user would clear it
