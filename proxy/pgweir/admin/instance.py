@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, cast
 
 from pgweir import __version__
 from pgweir.admin.merging import How, Merger, Row
@@ -63,7 +63,7 @@ class Instance:
     async def merged(self, hows: Sequence[How], job: Callable[..., Any], *arguments: Hashable) -> list[Row]:
         """The rows that `job` gives on every relay."""
         if self.workers == 1:
-            return [row for rows in (await self.each(job, *arguments)).values() for row in rows]
+            return cast(list[Row], await self.relays[0].ask(job, *arguments))
         async with self._turns[job, arguments]:
             tables = await self.each(job, *arguments, patience=SHOWN_WITHOUT_AFTER, skipping=self.silent)
             return self._mergers.setdefault((job, arguments), Merger(hows)).merge(tables)

@@ -1,9 +1,10 @@
 """Prometheus metrics, read from plain counters when they are scraped."""
 
 import asyncio
+import functools
 import itertools
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Final
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
@@ -29,6 +30,7 @@ OF_EACH_PROCESS: Final = (
 
 Labels = tuple[tuple[str, str], ...]
 Sample = tuple[str, Labels, float]  # the first is what follows the family's name
+Family = tuple[str, str, str, list[Row]]  # a name, a kind, a description and samples
 
 # A kind, how the workers' values are put together, and a description.
 OF_RELAYS: Final = {
@@ -50,31 +52,41 @@ class _Given(Collector):
 
 
 async def scrape(instance: Instance) -> bytes:
-    parts = [await _text(f"pgweir_{name}", kind, text, rows) for name, kind, text, rows in _of_instance(instance)]
+    pace, parts = Pace(), []
+    async for name, kind, text, samples in _families(instance):
+        parts.append(heading := _heading(name, kind, text))
+        for start in range(0, len(samples), SAMPLES_AT_ONCE):
+            metric = Metric(name, text, kind)
+            for suffix, labels, value in samples[start : start + SAMPLES_AT_ONCE]:
+                metric.add_sample(name + ("_total" if kind == "counter" else suffix), dict(labels), value)
+            parts.append(generate_latest(_Given(metric)).removeprefix(heading))
+            await pace.breathe()
+    return b"".join(parts)
+
+
+@functools.cache
+def _heading(name: str, kind: str, text: str) -> bytes:
+    return generate_latest(_Given(Metric(name, text, kind)))
+
+
+async def _families(instance: Instance) -> AsyncIterator[Family]:
+    for name, kind, text, rows in _of_instance(instance):
+        yield f"pgweir_{name}", kind, text, rows
     for name, (kind, how, text) in OF_RELAYS.items():
-        parts.append(await _text(f"pgweir_{name}", kind, text, await instance.merged(_hows(how), _of_relay, name)))
-    parts += await _of_processes(instance)
+        yield f"pgweir_{name}", kind, text, await instance.merged(_hows(how), _of_relay, name)
+    for metric in await _of_process():
+        value = metric.samples[0].value
+        if instance.workers > 1 and metric.name in OF_EACH_PROCESS:
+            how = How.COUNTER if metric.type == "counter" else How.SUM
+            value += sum(row[-1] for row in await instance.merged(_hows(how), _use_of_process, metric.name))
+        yield metric.name, metric.type, metric.documentation, [("", (), value)]
     for index, each in enumerate(POOL_METRICS):
         rows = await instance.merged(_hows(each.how if each.kind == "gauge" else How.COUNTER), _of_pools, index)
-        parts.append(await _text(f"pgweir_{each.name}", each.kind, each.text, rows))
-    return b"".join(parts)
+        yield f"pgweir_{each.name}", each.kind, each.text, rows
 
 
 def _hows(of_value: How) -> list[How]:
     return [How.KEY, How.KEY, of_value]
-
-
-async def _text(name: str, kind: str, text: str, samples: list[Row]) -> bytes:
-    metric, pace = Metric(name, text, kind), Pace()
-    parts = [heading := generate_latest(_Given(metric))]
-    for start in range(0, len(samples), SAMPLES_AT_ONCE):
-        for suffix, labels, value in samples[start : start + SAMPLES_AT_ONCE]:
-            metric.add_sample(name + ("_total" if kind == "counter" else suffix), dict(labels), value)
-        parts.append(generate_latest(_Given(metric)).removeprefix(heading))
-        metric.samples.clear()
-        await pace.breathe()
-    await asyncio.sleep(0)
-    return b"".join(parts)
 
 
 def _samples(labels: Labels, label: str, value: Value | Mapping[str, Value]) -> Iterator[Sample]:
@@ -113,7 +125,7 @@ def _of_relay(relay: Relay, name: str) -> list[Sample]:
     return list(_samples((), *values[name]))
 
 
-async def _of_process(_: Relay | None = None) -> list[Metric]:
+async def _of_process() -> list[Metric]:
     # Counting 10,000 open files takes 10 ms, nearly all of it without the GIL.
     return await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
 
@@ -122,18 +134,7 @@ async def _use_of_process(relay: Relay, name: str) -> list[Sample]:
     return [("", (), each.samples[0].value) for each in await _of_process() if each.name == name]
 
 
-async def _of_processes(instance: Instance) -> list[bytes]:
-    parts = []
-    for metric in await _of_process():
-        value = metric.samples[0].value
-        if instance.workers > 1 and metric.name in OF_EACH_PROCESS:
-            how = How.COUNTER if metric.type == "counter" else How.SUM
-            value += sum(row[-1] for row in await instance.merged(_hows(how), _use_of_process, metric.name))
-        parts.append(await _text(metric.name, metric.type, metric.documentation, [("", (), value)]))
-    return parts
-
-
-def _of_instance(instance: Instance) -> Iterator[tuple[str, str, str, list[Row]]]:
+def _of_instance(instance: Instance) -> Iterator[Family]:
     def one(value: float, labels: Labels = ()) -> list[Row]:
         return [("", labels, value)]
 

@@ -17,9 +17,9 @@ from pgweir.net.channel import GoneError, Port
 from pgweir.net.tasks import spawn
 from pgweir.server.login import Login
 
-# Seconds between surveys: while some worker has nothing, while any wants more, and while idle connections matter.
+# Seconds between surveys: when a worker has nothing, while one goes unserved, and while idle connections matter.
 URGENT: Final = 0.005
-CONTENDED: Final = 0.05
+UNSETTLED: Final = 0.05
 CALM: Final = 0.5
 PER_ACCOUNT: Final = 0.0005  # and at least this, so that many pools do not keep the workers busy with them
 RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
@@ -62,9 +62,9 @@ class Bank:
         accounts = self.ledger.accounts
         if any(terms.denied and key not in before and not accounts[key].held for key, terms in changed.items()):
             self._survey_within(URGENT, now)
-        elif self.ledger.contended:
-            self._survey_within(CONTENDED, now)
-        elif self.ledger.overflowing or (self._in_fleet and accounts):
+        elif self.ledger.unsettled:
+            self._survey_within(UNSETTLED, now)
+        elif self.ledger.watchful or (self._in_fleet and accounts):
             self._survey_within(CALM, now)
 
     def _survey_within(self, pause: float, now: float) -> None:

@@ -47,6 +47,7 @@ class Claim(NamedTuple):
     idle_since: tuple[float, ...] = ()  # the longest idle first
     waiting_since: float = math.inf
     served_at: float = 0.0
+    starving: bool = False
     backends: tuple[Backend, ...] = ()
     holders: str = ""
     listens: bool = False  # so its connection is never given back

@@ -9,6 +9,7 @@ from collections import Counter
 from pgweir.cluster.claims import Cap, Claim, Terms
 from pgweir.cluster.plan import INSIST_AFTER, POOL, Account, Plan
 from pgweir.config.address import Address
+from pgweir.pool.ports import UNLIMITED
 
 Key = tuple[int, int]  # a worker, and its number for the pool
 
@@ -40,8 +41,8 @@ class Ledger:
     def __init__(self) -> None:
         self.accounts: dict[Key, Account] = {}
         self.outside = Outside()
-        self.contended = False  # it needs fresh claims often
-        self.overflowing = False  # it needs them now and then
+        self.unsettled = False  # it needs fresh claims often
+        self.watchful = False  # it needs them now and then
         self._limits: dict[Cap, int] = {}
         self._learnt: set[Cap] = set()
         self._overdrawn_since: dict[Cap, float] = {}
@@ -90,8 +91,10 @@ class Ledger:
             plan.shrink(cap, now - since >= INSIST_AFTER)
         for account in denied if may_grant else []:
             plan.find_room(account)
-        self.contended = bool(denied or self._overdrawn_since)
-        self.overflowing = any(plan.held[Cap(POOL, each.claim.pool)] > each.claim.sizes.kept for each in plan.accounts)
+        in_need = any(not each.held or each.claim.starving for each in denied)
+        self.unsettled = in_need or any(each.keep < UNLIMITED for each in plan.accounts)
+        overflowing = any(plan.held[Cap(POOL, each.claim.pool)] > each.claim.sizes.kept for each in plan.accounts)
+        self.watchful = overflowing or bool(denied)
         self.outside.follow(now)
         terms, changed = plan.terms(), {}
         terms |= {each: terms[each]._replace(remark=self.outside.remark(each.claim)) for each in denied}

@@ -43,6 +43,7 @@ class Loan(Allowance):
         self._has_news = False
         self._tops_up = False
         self._sated_until = 0.0
+        self._complained_at = 0.0
 
     def for_listener(self) -> Allowance:
         return Loan(self._clerk, self._place, (self._name, self._clerk.worker), self.budgets, True)
@@ -108,6 +109,9 @@ class Loan(Allowance):
         self._tell()
 
     def make_room(self, pool: Pool, now: float) -> bool:
+        if now >= self._complained_at + PATIENCE and pool.starving(now):  # a survey could be long in coming
+            self._complained_at = now
+            self._tell()
         return False
 
     def claim(self, pool: Pool, slot: Slot, now: float) -> bool:
@@ -170,6 +174,7 @@ class Loan(Allowance):
             idle_since=() if self._forgotten else tuple([slot.since for slot in pool.idle]),
             waiting_since=math.inf if first is None else first.since,
             served_at=pool.served_at(now),
+            starving=pool.starving(now),
             backends=tuple(self._backends.values()),
             listens=self._listens,
             holders=describe_holders(pool, now) if held_long else "",

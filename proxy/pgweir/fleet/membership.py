@@ -147,6 +147,8 @@ class Membership:
         while True:
             if (began := time.monotonic()) >= beat_at:
                 await self._beat(control)
+                if not self.member.may_open(time.monotonic()) or not self._bank.ledger.accounts:
+                    self._woken.set()  # no survey would bring the ledger up to date
                 self.member.in_touch(began)
                 beat_at = began + (MEMBER_BEAT if self._steward is None else STEWARD_BEAT)
             if self.lease.trouble:
@@ -165,7 +167,8 @@ class Membership:
     async def _exchange(self, control: Control) -> float:
         """Returns the seconds that deciding took."""
         began = time.monotonic()
-        self._bank.settle()
+        if self._woken.is_set():
+            self._bank.settle()
         self._woken.clear()
         letters, self._outbox = self._outbox, []
         if (report := self.member.report()) is not None:
