@@ -75,7 +75,6 @@ class Realm(Register):
         self.route = files.routes[name]
         self.target = settings.target(name)
         self.server = settings.url.address.server
-        self.serves_any = name == ANY_DATABASE
         url = settings.url
         self.connection_traits = (
             *(url.address, url.parameters, url.tls, settings.more_hosts),

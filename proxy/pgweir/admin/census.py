@@ -1,6 +1,7 @@
 """Who has a pool's connections at this moment, and who waits for one."""
 
 from pgweir.client.connection import Client
+from pgweir.cluster.claims import backend_of
 from pgweir.cluster.service import Service
 from pgweir.pool.slot import Slot
 from pgweir.server.connection import ServerConnection
@@ -32,4 +33,4 @@ def book_holds(service: Service) -> None:
 
 
 def backend_pid(server: ServerConnection) -> int:
-    return int.from_bytes(server.login.cancel_key[:4], signed=True)
+    return backend_of(server.login).pid

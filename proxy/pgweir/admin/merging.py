@@ -1,7 +1,8 @@
 """Making one table of each worker's."""
 
+import operator
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import Enum
 from typing import Any, Final
 
@@ -18,6 +19,9 @@ class How(Enum):
     MOST = "^"
     LEAST = "<"
     COUNTER = "#"  # a sum that does not fall when a worker, or one of its pools, starts again
+
+
+_COMBINED: Final[dict[How, Callable[[list[Any]], Any]]] = {How.SUM: sum, How.MOST: max, How.LEAST: min}
 
 
 class Merger:
@@ -64,13 +68,4 @@ class Merger:
         how = self._hows[column]
         if how is How.COUNTER:
             return self._totals[key, column]
-        cells = [row[column] for row in rows]
-        return (
-            sum(cells)
-            if how is How.SUM
-            else max(cells)
-            if how is How.MOST
-            else min(cells)
-            if how is How.LEAST
-            else cells[0]
-        )
+        return _COMBINED.get(how, operator.itemgetter(0))([row[column] for row in rows])

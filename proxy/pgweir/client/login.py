@@ -26,6 +26,7 @@ from pgweir.client.visit import Visit
 from pgweir.cluster.admission import APPLICATION_NAME, Admitted
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
+from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.net.line import Line
@@ -236,7 +237,6 @@ class Reception:
 
 
 def _with_host(parameters: Pairs, line: Line) -> Pairs:
-    (host, port), _ = line.ends()
-    place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    place = str(Address(*line.ends()[0]))
     name = b"%b - %b" % (dict(parameters).get(APPLICATION_NAME, b"app"), place.encode())
     return tuple((dict(parameters) | {APPLICATION_NAME: name[:MAX_NAME] if name.isascii() else name}).items())
