@@ -43,7 +43,11 @@ class Proxy(Pgweir):
 
     def connect(self, database=None, **parameters):
         url = self._rig.postgres.url(database or self._rig.name, self.port)
-        return self._rig.stack.enter_context(Wire(url, **parameters))
+        return self.enter(Wire(url, **parameters))
+
+    def enter(self, client):
+        """Closes it at the end of the test."""
+        return self._rig.stack.enter_context(client)
 
     def metric(self, name, **labels):
         found = [each.value for each in self.scrape() if each.name == name and labels.items() <= each.labels.items()]

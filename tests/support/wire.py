@@ -94,10 +94,10 @@ def summary(kind, body):
 
 
 class Wire:
-    def __init__(self, url, transcript=None, *, login=True, version=3 << 16, **parameters):
+    def __init__(self, url, transcript=None, *, login=True, source=None, version=3 << 16, **parameters):
         parts = urlsplit(url)
         self.address = (parts.hostname, parts.port)
-        self.socket = socket.create_connection(self.address, PATIENCE)
+        self.socket = socket.create_connection(self.address, PATIENCE, source and (source, 0))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.transcript = [] if transcript is None else transcript
         self.reported, self.notifications, self.errors, self.greeting = {}, [], [], []

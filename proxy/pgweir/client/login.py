@@ -7,7 +7,7 @@ import logging
 import socket
 import time
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Final, Protocol
 
 from pgweir.access.files import Files
@@ -48,6 +48,17 @@ class Console(Protocol):
         """Serve a client that has authenticated, until it leaves. Raises PgError to refuse it."""
 
     def cancel(self, key: bytes) -> None: ...
+
+
+@dataclass
+class Authenticated:
+    """A login that has passed authentication, and what it was judged by."""
+
+    challenge: Challenge
+    console: bool
+    method: str
+    judge: Register
+    proof: Proof
 
 
 class Reception:
@@ -100,7 +111,7 @@ class Reception:
         self._console_names = config.console_databases
 
     async def _serve(self, arrival: Arrival) -> None:
-        realm = None
+        login = None
         async with arrival.deadline:
             self.capacity.begin_login(arrival)
             try:
@@ -108,16 +119,17 @@ class Reception:
                 if isinstance(request, StartupMessage) and request.database in self._console_names:
                     await self._authenticate_for_console(arrival, request)
                 elif isinstance(request, StartupMessage):
-                    realm, proof = await self._authenticate(arrival, request)
+                    login = await self._authenticate(arrival, request)
             finally:
                 self.capacity.end_login(arrival)
         if isinstance(request, bytes):
             await (self.cancel if request in self.roster.by_key else self._cancel_anywhere)(request)
             arrival.stream.link.close()
-        elif realm is None:
+        elif login is None:
             await self.console.attend(arrival, request)
         else:
-            await self._admit(arrival, request, realm, proof)
+            while not await self._admit(arrival, request, login):
+                pass
 
     async def _authenticate_for_console(self, arrival: Arrival, request: StartupMessage) -> None:
         if is_owner(request.user, arrival.peer):
@@ -127,7 +139,7 @@ class Reception:
         if self._cluster.switches.all_paused or self._cluster.switches.paused:
             spawn(self._cluster.close_desks())
 
-    async def _authenticate(self, arrival: Arrival, request: StartupMessage) -> tuple[Realm, Proof]:
+    async def _authenticate(self, arrival: Arrival, request: StartupMessage) -> Authenticated:
         if not self.accepting:
             raise arrival.refusal(Refusal.SHUTTING_DOWN, refusal.NOT_ACCEPTING)
         self.capacity.check_total()
@@ -137,46 +149,58 @@ class Reception:
             if asked in self._cluster.switches.disabled and not self._cluster.directory.lists(request.user):
                 raise arrival.refusal(Refusal.DISABLED, refusal.AUTH_ENTRY_DISABLED)
             await self._cluster.switches.until_resumed(asked or realm.pool_name(request.database))
-        proof = await self._challenge(arrival, request, False)
+        return await self._challenge(arrival, request, False)
+
+    async def _challenge(self, arrival: Arrival, request: StartupMessage, console: bool) -> Authenticated:
+        """The client has passed the rules and the secret that are in force when this returns."""
+        challenge = Challenge(arrival, request, self.throttle, console)
+        challenge.check_standing()
+        judge = self._judge(request, console)
+        method = await self._method(arrival, request, console)
+        login = Authenticated(challenge, console, method, judge, await challenge.run(judge, method))
+        await self._authenticate_again(arrival, request, login)
+        return login
+
+    async def _authenticate_again(self, arrival: Arrival, request: StartupMessage, login: Authenticated) -> None:
+        """After any wait: if a reload has come between, the login must pass the new rules and secret too."""
+        while (latest := self._judge(request, login.console)) is not login.judge:
+            same_servers = latest.asked_servers == login.judge.asked_servers
+            same_method = await self._method(arrival, request, login.console) == login.method
+            # A password that one server accepted proves nothing to another.
+            unproved = latest.passthrough is not None and not same_servers
+            if unproved or not same_method or not await login.challenge.holds_in(latest):
+                raise arrival.refusal(Refusal.NOT_ALLOWED, refusal.RELOADED)
+            login.judge, login.proof = latest, login.proof if same_servers else replace(login.proof, role=None)
+
+    def _judge(self, request: StartupMessage, console: bool) -> Register:
+        return (None if console else self._cluster.realm_of(request.database)) or self._cluster.stand_in(request.user)
+
+    async def _method(self, arrival: Arrival, request: StartupMessage, console: bool) -> str:
+        names = self._console_names if console else [request.database]
+        return (await self._policy.rule_for(arrival, request, names)).method
+
+    def _open_realm(self, arrival: Arrival, request: StartupMessage) -> Realm:
+        """The entry that the client asks for. Raises if it takes no client."""
         if (realm := self._cluster.realm_of(request.database)) is None:
             raise refusal.no_such_database(request.database)
         if self._cluster.config.auth_type == "any" and realm.settings.server_user != "url":
             raise refusal.NO_FIXED_USER.anew()
-        return realm, proof
-
-    async def _challenge(self, arrival: Arrival, request: StartupMessage, console: bool) -> Proof:
-        """The client has passed the rules and the secret that are in force when this returns."""
-
-        def judge() -> Register:
-            return (None if console else self._cluster.realm_of(request.database)) or self._cluster.stand_in(
-                request.user
-            )
-
-        challenge, names = (
-            Challenge(arrival, request, self.throttle, console),
-            self._console_names if console else [request.database],
-        )
-        challenge.check_standing()
-        realm = judge()
-        rule = await self._policy.rule_for(arrival, request, names)
-        proof = await challenge.run(realm, rule.method)
-        while (latest := judge()) is not realm:
-            same_method = (await self._policy.rule_for(arrival, request, names)).method == rule.method
-            if not same_method or not await challenge.holds_in(latest):
-                raise arrival.refusal(Refusal.NOT_ALLOWED, refusal.RELOADED)
-            realm, proof = latest, proof if latest.asked_servers == realm.asked_servers else replace(proof, role=None)
-        return proof
-
-    async def _admit(self, arrival: Arrival, request: StartupMessage, realm: Realm, proof: Proof) -> None:
-        database = realm.pool_name(request.database)
-        if database in self._cluster.switches.disabled:
+        if realm.pool_name(request.database) in self._cluster.switches.disabled:
             raise arrival.refusal(Refusal.DISABLED, refusal.disabled(request.database))
+        return realm
+
+    async def _admit(self, arrival: Arrival, request: StartupMessage, login: Authenticated) -> bool:
+        """False if a reload came while the login waited for a server, so that its pool must be chosen again."""
+        await self._authenticate_again(arrival, request, login)
+        realm, proof = self._open_realm(arrival, request), login.proof
+        database = realm.pool_name(request.database)
         with contextlib.ExitStack() as undo:
             seat = self.capacity.seat(request.user, database, realm.settings.max_database_clients)
             undo.callback(self.capacity.unseat, seat)
             service = self._cluster.hold(realm, database, request.user)
             undo.callback(self._cluster.let_go, service)
-            if realm.settings.server_user == "client":
+            as_client = realm.settings.server_user == "client"
+            if as_client:
                 if service.keyring.is_news(proof):
                     self.siblings.share_proof(service.key, proof)
                 self.learn(service, proof)
@@ -185,8 +209,15 @@ class Reception:
             undo.callback(self.siblings.unseat, wanted)
             arrival.reason = Refusal.SERVER
             admitted = await self._check_parameters(arrival, request, service)
+            arrival.reason = None
+            # A reload and a replaced role end only the clients that have logged in, so the login checks for itself.
+            if as_client and service.keyring.is_other_role(proof):
+                raise refusal.ROLE_REPLACED.anew()
+            if self._open_realm(arrival, request) is not realm:
+                return False
             undo.pop_all()
         self._welcome(arrival, request, wanted, service, admitted)
+        return True
 
     async def _check_parameters(self, arrival: Arrival, request: StartupMessage, service: Service) -> Admitted:
         settings, parameters = service.settings, request.parameters

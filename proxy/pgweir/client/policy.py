@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv6Network
 from typing import Final
 
 from pgweir.access.files import Files
@@ -15,6 +16,7 @@ from pgweir.net.peer import Peer
 from pgweir.wire.errors import INVALID_AUTHORIZATION, PgError, own_error
 from pgweir.wire.startup import StartupMessage
 
+IPV4_MAPPED: Final = IPv6Network("::ffff:0:0/96")
 TLS_REQUIRED: Final = own_error(
     INVALID_AUTHORIZATION, "TLS is required (client_tls)", "Connect with sslmode=require."
 ).or_for_pgbouncer("SSL required")
@@ -67,6 +69,8 @@ def _is_at(peer: Peer, place: Place, host_name: str) -> bool:
         return place is Keyword.ALL or peer.is_near(place is Keyword.SAME_NET)
     if isinstance(place, str):
         return host_name_matches(place, host_name)
+    if isinstance(place, IPv6Network) and isinstance(peer.address, IPv4Address) and place.subnet_of(IPV4_MAPPED):
+        return IPV4_MAPPED[int(peer.address)] in place  # a rule that was written for a dual-stack socket
     return peer.address is not None and peer.address in place
 
 

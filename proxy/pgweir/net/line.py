@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import ClassVar
 
+from pgweir.net.peer import unmapped
+
 End = tuple[str, int]
 
 
@@ -25,7 +27,9 @@ class Line:
             far, near = self.socket.getpeername(), self.socket.getsockname()
         except OSError:
             return ("", 0), ("", 0)
-        return (far[:2], near[:2]) if isinstance(far, tuple) else (("unix", 0), ("unix", 0))
+        if not isinstance(far, tuple):
+            return ("unix", 0), ("unix", 0)
+        return (unmapped(far[0]), far[1]), (unmapped(near[0]), near[1])
 
     def encryption(self) -> str:
         cipher = self.socket.cipher() if isinstance(self.socket, ssl.SSLSocket) else None

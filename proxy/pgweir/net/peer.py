@@ -65,9 +65,14 @@ def peer_of(sock: socket.socket, place: Any) -> Peer:
     return Peer(None, f"uid {uid}", uid)
 
 
+def unmapped(host: str) -> str:
+    """A dual-stack socket reports an IPv4 address as ::ffff:a.b.c.d."""
+    return host.removeprefix("::ffff:") if "." in host else host
+
+
 @lru_cache(maxsize=1024)
 def _remote(host: str) -> Peer:
     """Whoever has one IPv6 address usually has all of its /64."""
-    address = ipaddress.ip_address(host.partition("%")[0])
+    address = ipaddress.ip_address(unmapped(host).partition("%")[0])
     whole = address.version == 6 and not address.is_loopback
     return Peer(address, str(ipaddress.ip_network((address, 64), strict=False) if whole else address))
