@@ -11,6 +11,8 @@ from setuptools import Extension, setup
 
 # A class that inherits from a compiled one must be compiled too.
 HOT = [
+    "catalog/cache.py",
+    "client/catalog_check.py",
     "client/connection.py",
     "client/custody.py",
     "client/fitting.py",
@@ -26,10 +28,12 @@ HOT = [
     "net/clock.py",
     "net/link.py",
     "net/poller.py",
+    "net/shared_times.py",
     "net/socket_link.py",
     "net/stream.py",
     "net/tls_link.py",
     "pool/*.py",
+    "server/catalog_query.py",
     "server/connection.py",
     "server/errand.py",
     "session/*.py",

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from pgweir.sql.analyser import Analyser
+from pgweir.sql.effects import CREATES, DEFINES
 from pgweir.sql.lexer import Dialect, Lexer
+from pgweir.sql.stored import StoredEffects
 
 HARMLESS = [
     "update t set role = 1, work_mem = 2",
@@ -13,9 +15,7 @@ HARMLESS = [
     "select 'a''; set x = 1', e'\\'; set x = 1', \"; set x = 1\", u&'; listen \\0061'",
     "select e'a'\n -- continued\n '\\'; set x = 1'",
     "select $a$ $$; set x = 1 $b$ $a$, a$b$ /* /* */ ; set x = 1 */ -- ; set x = 1",
-    "create function f() returns int set work_mem = 1 as $$ begin set x = 1; listen y; end $$",
-    "create function f() returns int set search_path = app, pg_temp return 1",
-    "alter role r set x = 1; grant execute on function f to r; prepare transaction 'x'",
+    "grant execute on function f, pg_advisory_lock(bigint) to r; prepare transaction 'x'",
     "set transaction read only; set constraints all deferred",
     "select temp, hold, load, set_config, currval from temporary",
     "create temp table t () on commit drop; declare c cursor without hold for select 1",
@@ -25,13 +25,32 @@ HARMLESS = [
 
 def effects_of(text, **reported):
     data = text.encode() + b"\0"
-    return Analyser([]).effects(data, 0, len(data), {name.encode(): value for name, value in reported.items()})
+    return Analyser(StoredEffects()).effects(
+        data, 0, len(data), {name.encode(): value for name, value in reported.items()}
+    )
 
 
 @pytest.mark.parametrize("text", HARMLESS)
 def test_a_keyword_out_of_place_changes_nothing(text):
     assert effects_of(text) is None
     assert effects_of(f"{text}\n; set after = 1").names == {b"after"}
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "defaults"),
+    [
+        ("create function f() returns int set work_mem = 1 as $$ begin set x = 1; listen y; end $$", DEFINES, []),
+        ("create function f() returns int set search_path = app, pg_temp return 1", DEFINES, []),
+        ("create view v as select setseed(0), set_config(name, '', false) from t", DEFINES, []),
+        ("create table t (a int)", 0, []),
+        ("alter role r set x = 1; alter database d reset all; alter table t set (fillfactor = 50)", 0, [b"r", b"d"]),
+        ("alter role current_user in database d set x = 1; alter role r password 'set'", 0, [b""]),
+    ],
+)
+def test_a_definition_runs_nothing_of_what_it_holds(text, flags, defaults):
+    effects = effects_of(f"{text}\n; set after = 1")
+    assert (effects.flags & ~CREATES, effects.defaults) == (flags, set(defaults))
+    assert (effects.names, effects.local_names, effects.steps) == ({b"after"}, set(), [])
 
 
 def test_standard_conforming_strings_decides_where_a_string_ends():

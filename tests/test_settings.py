@@ -320,7 +320,8 @@ def test_switching_costs_one_query_and_a_match_none(rig):
     pid = b.value("select pg_backend_pid()")
 
     def logged():
-        return rig.postgres.log.read_text().count(f"[{pid}] LOG:  statement")
+        lines = [each for each in rig.postgres.log.read_text().splitlines() if "reading the catalog" not in each]
+        return sum(f"[{pid}] LOG:  statement" in each for each in lines)
 
     before = logged()
     b.sql("select 1", "update pg_class set relname = relname where false")

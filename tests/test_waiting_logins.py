@@ -3,12 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from test_reload import serve, sized
+from test_server_judges import by_passthrough, by_query
 
 from support.guarded import add_role
 from support.logins import password_of, url_of
 from support.wire import ServerError, Wire
-from test_reload import serve, sized
-from test_server_judges import by_passthrough, by_query
 
 NEW_PARAMETERS = {"options": "-c work_mem=7MB"}  # which the login must try on a server
 

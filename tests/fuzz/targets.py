@@ -11,6 +11,7 @@ from pgweir.config.secrets import Password
 from pgweir.config.user_list import parse_user_list
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.purpose import Purposes
+from pgweir.sql.stored import StoredEffects
 from pgweir.wire import startup
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import ProtocolError
@@ -141,7 +142,7 @@ def replies(data):
     "declare c cursor with hold for select u&'!0041' uescape '!'; set session authorization default; unlisten *",
 )
 def sql(data):
-    text, analyser = data.partition(b"\0")[0], Analyser(["f"])
+    text, analyser = data.partition(b"\0")[0], Analyser(StoredEffects(frozenset([b"f"])))
     dialects = [{}, {b"standard_conforming_strings": b"off"}, {b"client_encoding": b"SJIS"}]
     reported = dialects[len(text) % 3]
     whole, reader = analyser.reader(reported, False).finish(text), analyser.reader(reported, False)

@@ -11,6 +11,7 @@ from typing import Final, Literal
 from pgweir.admin import census
 from pgweir.admin.merging import How
 from pgweir.admin.terminal import decoded
+from pgweir.catalog.cache import CatalogCache
 from pgweir.cluster.driver import ServerDriver
 from pgweir.cluster.service import Service
 from pgweir.cluster.site import Site
@@ -64,6 +65,10 @@ def _longest_hold(service: Service) -> float:
 
 def _drivers(service: Service, read: Callable[[ServerDriver], int]) -> int:
     return sum(map(read, service.drivers))
+
+
+def _catalogs(service: Service, read: Callable[[CatalogCache], int]) -> int:
+    return sum(read(site.catalog) for site in service.pools.sites)
 
 
 def _failed_pings(service: Service) -> int:
@@ -141,6 +146,20 @@ POOL_METRICS: Final = [
     PoolMetric("counter", "read_retries", "Those run again on the primary.", lambda s: s.commons.tally.reruns),
     PoolMetric("counter", "switches", "Times a connection got other settings.", lambda s: s.commons.tally.switches),
     PoolMetric("counter", "state_checks", "Times a session was read back.", lambda s: s.commons.tally.inquiries),
+    PoolMetric(
+        "counter", "sequence_reads", "Times currval and lastval were read.", lambda s: s.commons.tally.sequence_reads
+    ),
+    PoolMetric(
+        "counter", "catalog_checks", "Checks of the catalog for changes.", lambda s: _catalogs(s, lambda c: c.checks)
+    ),
+    PoolMetric("counter", "catalog_reads", "Those that found one.", lambda s: _catalogs(s, lambda c: c.reads)),
+    PoolMetric(
+        "gauge",
+        "catalog_unreadable",
+        "1 while the catalog cannot be read.",
+        lambda s: any(site.catalog.failure for site in s.pools.sites),
+        how=How.MOST,
+    ),
     PoolMetric("counter", "statement_cache_hits", "Binds that found their statement.", lambda s: s.commons.tally.hits),
     PoolMetric("counter", "statement_cache_misses", "Statements prepared again.", lambda s: s.commons.tally.misses),
     PoolMetric("counter", "server_connects", "Server connections opened.", lambda s: _drivers(s, lambda d: d.opened)),

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 FOR_NEW_CLIENTS: Final = (
     "pool_mode",
     "strict_state",
-    "suspect_functions",
     "connect_query",
     "server_reset_query_always",
 )

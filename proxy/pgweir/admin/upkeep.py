@@ -6,12 +6,14 @@ from typing import Final
 
 from pgweir.admin import census
 from pgweir.admin.pace import Pace
+from pgweir.client.connection import Client
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
 from pgweir.pool.slot import Reason
 from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 
 PERIOD: Final = 0.25
+EARLY_CANCEL_AFTER: Final = 0.02
 QUEUED: Final = own_error("00000", "no server connection is available yet, so this request is queued").or_for_pgbouncer(
     "No server connection available in postgres backend, client being queued", code="00000"
 )
@@ -34,17 +36,26 @@ async def keep_up(cluster: Cluster) -> None:
 
 def _keep_up(service: Service, last: float, now: float) -> None:
     settings = service.settings
+    service.commons.sequences.follow_workers()
     if service.pools.leaving:
         service.pools.tidy()
     if settings.min_pool_size and (service.holders or (service.permanent and settings.server_user == "url")):
         for site in service.pools.at_work():
             site.driver.allowance.top_up(site.pool)
-    if (after := settings.wait_notice_after) and census.longest_wait(service, now) >= after:
-        for client in census.waiters(service):
-            if last < client.since + after <= now:
-                client.notify(QUEUED.notice())
+    for client in _have_waited(service, EARLY_CANCEL_AFTER, last, now):
+        client.cancel_early()
+    if settings.wait_notice_after:
+        for client in _have_waited(service, settings.wait_notice_after, last, now):
+            client.notify(QUEUED.notice())
     if settings.server_fast_close:
         for slot, client in census.holders(service):
             keeps_it = client.session.session_mode or client.session.pin is not None
             if keeps_it and slot.due_reason in (Reason.COMMANDED, Reason.RECONFIGURED):
                 client.dismiss_when_idle(REPLACED)
+
+
+def _have_waited(service: Service, seconds: float, last: float, now: float) -> list[Client]:
+    """The clients whose wait has reached `seconds` since the `last` look."""
+    if census.longest_wait(service, now) < seconds:
+        return []
+    return [client for client in census.waiters(service) if last < client.since + seconds <= now]

@@ -13,11 +13,14 @@ from pgweir.client.stopwatch import Stopwatch
 from pgweir.client.visit import Visit, doing
 from pgweir.cluster.admission import Admitted
 from pgweir.cluster.service import Service
+from pgweir.net.clock import CLOCK
 from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import soon
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import Reason, Slot
 from pgweir.server.connection import Borrower, ServerConnection
+from pgweir.session.early_cancel import MAX_REQUEST, cancelled_by
+from pgweir.session.recheck import has_missed_state
 from pgweir.session.replies import NOTHING
 from pgweir.session.requests import Host, Refused, RequestScanner
 from pgweir.session.router import Router
@@ -32,6 +35,7 @@ log: Final = logging.getLogger("pgweir")
 MAX_BACKLOG: Final = 1 << 18  # read ahead from a client that has to wait
 MAX_UNREAD: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
 LOOK_AGAIN: Final = 0.1
+MISSED_STATE: Final = "closed a server connection that may have session state from DDL that pgweir had yet to see"
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
@@ -48,7 +52,7 @@ class Client(Host, Receiver, Borrower, Customer):
         self._router: Router | None = None
         self._recall: PgError | None = None  # it is ended with this rather than keep its present connection
         self._on_end = on_end
-        self.session = Session(service.commons, admitted.settings, admitted.reported)
+        self.session = Session(service.commons, admitted.settings, admitted.reported, visit.login_id)
         self._requests = RequestScanner(self.session, self)
         self.server: ServerConnection | None = None
         self.custody: Custody | None = None  # made when first needed
@@ -74,7 +78,7 @@ class Client(Host, Receiver, Borrower, Customer):
         self.session.tally.received += len(data)
         requests = self._requests
         server = self.server
-        requests.held_up = (self.waiting or not self._link.writable) if server is None else server.errand is not None
+        requests.held_up = (self.waiting or not self._link.writable) if server is None else self._is_busy(server)
         try:
             output = requests.scan(data)
             if requests.refused is not Refused.NO and not requests.mid_message:
@@ -157,8 +161,11 @@ class Client(Host, Receiver, Borrower, Customer):
         if rehearsal is not None and rehearsal.open:
             self._rerun(cast(ServerConnection, self.server))
             return
+        spared = self.custody is not None and self.custody.loses_nothing(cast(ServerConnection, self.server))
         self._detach()
-        if self._fitting is None:
+        if spared:
+            soon(self.received, b"")
+        elif self._fitting is None:
             self._end(last_words, False)
         else:
             self._fitting.failed(last_words)
@@ -180,6 +187,7 @@ class Client(Host, Receiver, Borrower, Customer):
 
     def refused(self, error: Exception) -> None:
         assert isinstance(error, PgError)
+        self.session.signals = None
         router = self._router
         if error.ends_client or (router is not None and router.opening):  # it has been told that it is in a transaction
             self._expire(error, False)
@@ -292,7 +300,7 @@ class Client(Host, Receiver, Borrower, Customer):
         if self.waiting:
             self._pool.withdraw(self)
             self.refused(CANCELED)
-        elif server is not None and server.errand is not None:
+        elif server is not None and self._is_busy(server):
             self._cancel_due = self._requests.stalled
             self.send_ready()
         elif server is not None and server.replies.kind != NOTHING:
@@ -301,6 +309,26 @@ class Client(Host, Receiver, Borrower, Customer):
 
     def dismiss(self, error: PgError) -> None:
         self._end(error.fatal(), False)
+
+    def terminate(self, error: PgError) -> None:
+        """As pg_terminate_backend would: whatever it is running ends too."""
+        if self.server is not None:
+            self.server.overdue = True
+        self.dismiss(error)
+
+    def cancel_early(self) -> None:
+        """While it waits: if its request only cancels another client, that need not wait."""
+        port, requests = self.session.commons.signal_port, self._requests
+        victim = cancelled_by(self.session, requests.held()) if requests.backlog <= MAX_REQUEST else 0
+        if port is not None and victim:
+            port.cancel_early(self.session.login_id, victim)
+
+    def go_on(self) -> None:
+        """Something outside its two sockets that it was waiting for has happened."""
+        if self.server is not None and self.server.scanner.stalled:
+            self.server.received(b"")
+        elif self._requests.stalled:
+            self.received(b"")
 
     def dismiss_when_idle(self, error: PgError) -> None:
         if self._last_call is None:
@@ -344,6 +372,12 @@ class Client(Host, Receiver, Borrower, Customer):
             self._pool = self._pools.holding.pool
             self._needs_server = True
             return
+        backend = server.backend
+        if backend.edition != backend.catalog.edition and not self._catch_up(server):
+            self._needs_server = True
+            return
+        if backend.plans_of is not None and backend.plans_of is not self.session.identity:
+            backend.settings = None  # the switch discards them
         self.session.meter.held_since = slot.since
         self.session.tally.loans += 1
         self.server = server
@@ -353,6 +387,21 @@ class Client(Host, Receiver, Borrower, Customer):
         else:
             self._fitting = self._fitting or Fitting(self._requests, self.service.admission, self)
             self._fitting.begin(server)
+
+    def _catch_up(self, server: ServerConnection) -> bool:
+        """With a catalog that has changed since the connection was last used. False if it had to be closed."""
+        backend = server.backend
+        if has_missed_state(backend, self.session.reported):
+            log.warning("database %s: %s", self.service.name, MISSED_STATE)
+            server.discard(Reason.UNUSABLE)
+            return False
+        backend.edition, backend.analyser = backend.catalog.edition, backend.catalog.analyser
+        self.session.commons.analyser = backend.analyser
+        return True
+
+    def _is_busy(self, server: ServerConnection) -> bool:
+        """With work of pgweir's own, so that the client's requests must wait."""
+        return server.errand is not None or (self.custody is not None and self.custody.catalog.holds_requests)
 
     def _takes_it_for_primary(self) -> bool:
         return self.session.reported.get(IN_HOT_STANDBY) == b"off"
@@ -407,29 +456,38 @@ class Client(Host, Receiver, Borrower, Customer):
             return
         if session.reported is not session.accounted:
             session.account_for_reported()
-        if self.session.session_mode:
-            session.doubts = None
-        elif session.unkept:
+        backend, now = server.backend, CLOCK.now()
+        judged = backend.catalog.needs_nothing(now) and backend.edition == backend.catalog.edition
+        if session.unkept:
             self.send_ready()
-        elif self.custody is None and session.doubts is None and not self._watched:
+        elif session.session_mode:  # what its functions leave matters to the connection's next client
+            backend.history.settle(now) if judged else self._keeper().catalog.passes(server, self._requests.stalled)
+            session.doubts = None
+        elif judged and self.custody is None and session.doubts is None and not self._needs_custody():
+            backend.history.settle(now)
             self._detach()
             server.release()
         else:
             self._settle_in_custody(server)
 
+    def _needs_custody(self) -> bool:
+        return self._watched or self.session.commons.sequences.carries or self.session.sequence_values is not None
+
     def _settle_in_custody(self, server: ServerConnection) -> None:
-        session = self.session
-        if self._keeper().frees(server):
+        session, custody = self.session, self._keeper()
+        if custody.frees(server, self._requests.stalled):
             server.backend.spoilt = server.backend.spoilt or session.lasting
             session.lasting = False
-            self.affinity = session.settings
+            self.affinity = server.backend.settings  # so that on a quiet pool it comes back to its lastval
+            if not custody.has_joined:  # its next transactions may need none
+                self.custody = None
             self._detach()
             server.reclaim(False, session.commons.reset_query if session.commons.always_reset else b"")
-        elif self._recall is not None and server.errand is None:
+        elif self._recall is not None and server.errand is None and not custody.catalog.waiting:
             self.dismiss(self._recall)
             return
         self.deliver()
-        if self.server is None or (server.errand is None and not self._keeper().awaits_listener):
+        if self.server is None or (server.errand is None and not custody.awaits_listener):
             self.send_ready()
 
     def _keeper(self) -> Custody:
@@ -459,14 +517,12 @@ class Client(Host, Receiver, Borrower, Customer):
 
     def _observe(self, stopwatch: Stopwatch, spoke: bool) -> None:
         server = self.server
-        held = server is not None and server.errand is not None and self._requests.stalled
+        held = server is not None and self._is_busy(server) and self._requests.stalled
         stopwatch.observe(server, self.waiting or held, self.session.owed_ready, spoke)
 
     def _expire(self, error: PgError, running: bool) -> None:
         log.info("database %s: ended a client's connection: %s", self.service.name, error)
-        if running and self.server is not None:
-            self.server.overdue = True
-        self.dismiss(error)
+        self.terminate(error) if running else self.dismiss(error)
 
     def _end(self, last_words: bytes, torn: bool) -> None:
         if self._ended:
@@ -488,10 +544,12 @@ class Client(Host, Receiver, Borrower, Customer):
         session.statements.clear()
         session.unnamed = None
         self._requests.drop_backlog()
-        reset = self._keeper().end()
+        reset = self._keeper().end(None if server is None else server.backend)
         if server is not None:
+            if session.defines or session.altered_defaults is not None:
+                session.announce_ddl(server.backend, False)
             self._detach()
             if session.doubts is not None or session.session_mode or session.reported is not session.accounted:
                 server.backend.settings = None
-            server.backend.spoilt = server.backend.spoilt or session.lasting
+            server.backend.spoilt = server.backend.spoilt or session.lasting or session.has_slots
             server.reclaim(torn or self._requests.half_sent, reset)

@@ -8,15 +8,18 @@ from typing import Final
 
 from mypy_extensions import trait
 
+from pgweir.client.catalog_check import CatalogCheck
 from pgweir.cluster.listener import SharedListener, Subscriber
 from pgweir.net.clock import CLOCK
 from pgweir.server.connection import ServerConnection
 from pgweir.server.errand import Errand
-from pgweir.session.channels import FENCE, MAX_WAITING_BYTES, Channels
+from pgweir.session.channels import FENCE, MAX_WAITING_BYTES, Channels, sender_mark, with_sender
 from pgweir.session.inquiry import Inquiry
 from pgweir.session.notes import QuietlyDescribed
 from pgweir.session.replies import HIDDEN
-from pgweir.session.state import DISCARD_ALL, Pin, Session
+from pgweir.session.sequences import SequenceReading, needs_reading
+from pgweir.session.settings import PLAIN_TRANSACTION
+from pgweir.session.state import DISCARD_ALL, Backend, Pin, Session
 from pgweir.session.statements import fresh_name
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
@@ -24,6 +27,7 @@ from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
 log: Final = logging.getLogger("pgweir")
 
 HANDOVER_RETRY: Final = 5.0
+BRIEF_TRANSACTION: Final = PLAIN_TRANSACTION + b"SET LOCAL lock_timeout = '1s';"
 TOO_SLOW: Final = own_error(
     LIMIT_EXCEEDED,
     f"over {MAX_WAITING_BYTES >> 20} MiB of notifications were waiting for this client",
@@ -61,7 +65,9 @@ class Custody(Subscriber):
         self._session = session
         self._listener = listener
         self._ward = ward
+        self.catalog = CatalogCheck(session, ward.resume)
         self._joined: set[bytes] = set()  # the channels that the shared listener knows this client by
+        self.has_joined = False  # the shared listener may call it
         self._listening = False  # the connection listens to something
         self._misapplied = False
         self._counted: Pin | None = None
@@ -69,7 +75,7 @@ class Custody(Subscriber):
         self.stuck = False  # an errand failed, so none is tried until after the next transaction
         self._retry: asyncio.TimerHandle | None = None
 
-    def frees(self, server: ServerConnection) -> bool:
+    def frees(self, server: ServerConnection, has_request: bool) -> bool:
         """Whether the connection, which is at rest and idle, can go back now. If not, an errand may have begun."""
         session = self._session
         if session.worked:
@@ -82,6 +88,16 @@ class Custody(Subscriber):
         if self.stuck or (session.doubts is not None and self._inquire(server)):
             return False
         if self._listening and self._stop_listening(server):
+            return False
+        if not self.catalog.passes(server, has_request):
+            return False
+        if session.doubts is not None and self._inquire(server):  # a newer catalog has raised them
+            return False
+        if needs_reading(session, server.backend):
+            self._read_sequences(server)
+            return False
+        if session.pin is None and session.channels is not None and session.channels.marked:
+            self._unmark_sender(server, session.channels)
             return False
         if session.pin is not self._counted:
             self._counted = session.pin
@@ -98,9 +114,9 @@ class Custody(Subscriber):
             server.switch(session.settings, self._ran)
         return False
 
-    def end(self) -> bytes:
+    def end(self, backend: Backend | None) -> bytes:
         """The client has gone. Returns the query that resets its connection, if it may have left more than settings."""
-        session = self._session
+        session, unjudged = self._session, self.catalog.end(backend)
         if self._retry is not None:
             self._retry.cancel()
         if session.channels is not None:
@@ -110,8 +126,16 @@ class Custody(Subscriber):
         doubts = session.doubts
         doubtful = doubts is not None and (doubts.holds or doubts.listens or b"search_path" in doubts.names)
         watched = session.strict or session.settings.makes_temporary
-        left_state = doubtful or watched or self._listening or session.pin is not None or session.unseen
+        left_state = doubtful or unjudged or watched or self._listening or session.pin is not None or session.unseen
         return DISCARD_ALL if left_state else b""
+
+    def loses_nothing(self, server: ServerConnection) -> bool:
+        """Whether a lost connection was kept only to confirm a catalog by which the client had left nothing on it."""
+        session, check = self._session, self.catalog
+        only_waiting = check.holds_requests and server.backend.catalog.checks > 0
+        check.waiting = check.holds_requests = False
+        unread = needs_reading(session, server.backend)
+        return only_waiting and not (unread or session.doubts or session.pin or session.session_mode or self.stuck)
 
     @property
     def awaits_listener(self) -> bool:
@@ -126,8 +150,10 @@ class Custody(Subscriber):
         self._ward.send_ready()
         self._ward.resume()
 
-    def notified(self, channel: bytes, notification: bytes) -> None:
+    def notified(self, channel: bytes, notification: bytes, login_id: int) -> None:
         channels = self._session.channels
+        if channels is not None and login_id and login_id == self._session.login_id:
+            notification = with_sender(notification, channels.login_id)
         if channels is not None and channels.hold(channel, notification):
             self._ward.deliver()
         else:
@@ -164,6 +190,26 @@ class Custody(Subscriber):
         session.tally.inquiries += 1
         server.run(inquiry.sql, answered)
         return True
+
+    def _read_sequences(self, server: ServerConnection) -> None:
+        reading = SequenceReading(self._session, server.backend, True)
+
+        def answered(errand: Errand) -> None:
+            if errand.failure is not None:
+                log.warning("a client's currval and lastval are lost, since they could not be read: %s", errand.failure)
+            reading.conclude(errand.rows if errand.failure is None else None)
+            self._ward.resume()
+
+        self._session.tally.sequence_reads += 1
+        server.run(BRIEF_TRANSACTION + b";".join(reading.statements), answered)
+
+    def _unmark_sender(self, server: ServerConnection, channels: Channels) -> None:
+        def unmarked(errand: Errand) -> None:
+            channels.marked = False
+            server.backend.spoilt = server.backend.spoilt or errand.failure is not None
+            self._ward.resume()
+
+        server.run(sender_mark(0), unmarked)
 
     def _describe_new_statements(self, server: ServerConnection) -> bool:
         session = self._session
@@ -211,6 +257,7 @@ class Custody(Subscriber):
     def _hand_over(self, server: ServerConnection, channels: Channels) -> bool:
         moving = channels.own
         self._joined |= moving
+        self.has_joined = True
         if not self._listener.join(self, moving):
             if self._session.pin is Pin.LISTEN and self._may_give_away(server, moving):
                 channels.shared |= moving

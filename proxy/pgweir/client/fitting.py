@@ -10,9 +10,11 @@ from pgweir.pool.slot import Reason
 from pgweir.server.connection import ServerConnection
 from pgweir.session.requests import RequestScanner
 from pgweir.session.router import Router
+from pgweir.session.settings import Reported
 from pgweir.wire.errors import PgError
 
 ATTEMPTS: Final = 3
+DATE_SETTINGS: Final = (b"TimeZone", b"DateStyle", b"IntervalStyle")
 MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary tables have fixed their temp_buffers
 
 
@@ -42,6 +44,9 @@ class Fitting:
         session, router = self._requests.session, self._requests.router
         if server.backend.settings is not session.settings:
             session.tally.switches += 1
+            backend = server.backend
+            if backend.analyser.stored.caches_dates and _reads_dates_otherwise(backend.reported, session.reported):
+                backend.plans_of = backend.plans_of or session.identity
             server.switch(session.settings, lambda errand: self._switched(server, errand.failure))
         elif router is not None and router.opening:  # a read is being run again, inside its transaction
             server.run(router.opening, lambda errand: self._reopened(server, errand.failure))
@@ -79,3 +84,8 @@ class Fitting:
             return
         cast(Router, self._requests.router).opening = b""
         self.begin(server)
+
+
+def _reads_dates_otherwise(one: Reported, other: Reported) -> bool:
+    """A function's cached plans hold its dates as they were first read."""
+    return any(one.get(name) != other.get(name) for name in DATE_SETTINGS)

@@ -22,6 +22,7 @@ from pgweir.client.policy import Policy, is_owner
 from pgweir.client.refusal import Refusal, usual_reason
 from pgweir.client.roster import Roster, cancel_key, dismiss
 from pgweir.client.siblings import SeatWanted, Siblings
+from pgweir.client.signals import ClientSignals
 from pgweir.client.vacating import Vacator
 from pgweir.client.visit import Visit
 from pgweir.cluster.admission import APPLICATION_NAME, Admitted
@@ -244,23 +245,24 @@ class Reception:
     def _welcome(
         self, arrival: Arrival, request: StartupMessage, seat: SeatWanted, service: Service, admitted: Admitted
     ) -> None:
-        clients, stream = self.roster.by_key, arrival.stream
-        key = cancel_key(clients)
+        stream, key = arrival.stream, cancel_key(self.roster.by_login_id, self.siblings.place, self.siblings.count)
         visit = Visit(request.user, request.database, stream.line, arrival.peer, key, seat)
         if self._cluster.config.log_connections:
             visit.log("has logged in")
         if service.commons.vacate is None:
             service.commons.vacate = functools.partial(self._vacator.vacate, service)
-        clients[key] = Client(stream.link, visit, service, admitted, self._see_out)
+            service.commons.signal_port = ClientSignals(self.roster, self.siblings)
+        client = Client(stream.link, visit, service, admitted, self._see_out)
+        self.roster.add(client)
         service.clients += 1
         stream.link.write(arrival.accepted + be.greeting(admitted.statuses, key))
-        stream.hand_over(clients[key])
+        stream.hand_over(client)
 
     def _see_out(self, client: Client) -> None:
         visit = client.visit
         if self._cluster.config.log_disconnections:
             visit.log(f"has gone after {time.monotonic() - visit.line.opened_at:.1f} s")
-        del self.roster.by_key[visit.cancel_key]
+        self.roster.remove(client)
         client.service.clients -= 1
         self.capacity.unseat((visit.seat.user, visit.seat.database))
         self.siblings.unseat(visit.seat)

@@ -5,12 +5,20 @@ import secrets
 from collections.abc import Container, Iterable
 
 from pgweir.client.connection import Client
+from pgweir.sql.call_sites import FIRST_LOGIN_ID, LOGIN_ID_STEP, LOGIN_IDS
 from pgweir.wire.errors import PgError
 
 
 class Roster:
     def __init__(self) -> None:
         self.by_key: dict[bytes, Client] = {}
+        self.by_login_id: dict[int, Client] = {}
+
+    def add(self, client: Client) -> None:
+        self.by_key[client.visit.cancel_key] = self.by_login_id[client.visit.login_id] = client
+
+    def remove(self, client: Client) -> None:
+        del self.by_key[client.visit.cancel_key], self.by_login_id[client.visit.login_id]
 
     def everyone(self) -> list[Client]:
         return list(self.by_key.values())
@@ -29,8 +37,9 @@ def dismiss(clients: Iterable[Client], error: PgError) -> None:
         client.dismiss(error)
 
 
-def cancel_key(taken: Container[bytes]) -> bytes:
-    """Clients read the first half as a process id, so it is positive."""
-    while (key := secrets.randbits(63).to_bytes(8)) in taken or key.startswith(bytes(4)):
-        pass
-    return key
+def cancel_key(taken: Container[int], place: int = 0, workers: int = 1) -> bytes:
+    """Clients read the first half as a process id. Each worker draws from a series of its own."""
+    while True:
+        login_id = FIRST_LOGIN_ID + (secrets.randbelow(LOGIN_IDS // workers) * workers + place) * LOGIN_ID_STEP
+        if login_id not in taken:
+            return login_id.to_bytes(4) + secrets.token_bytes(4)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from pgweir.access.realm import Proof
 from pgweir.cluster.admission import Admitted
 from pgweir.cluster.service import Key
+from pgweir.config.address import Address
 from pgweir.wire.startup import Pairs
 
 
@@ -19,6 +20,7 @@ class SeatWanted(NamedTuple):
 
 class Siblings:
     count = 1  # with this worker
+    place = 0  # of this one among them
 
     async def seat(self, wanted: SeatWanted) -> None:
         """Raises PgError if the instance as a whole has no room."""
@@ -28,6 +30,13 @@ class Siblings:
 
     async def cancel(self, key: bytes) -> None:
         """Of a client that is not this worker's."""
+
+    async def server_users(self, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
+        """Of those that are other workers' clients."""
+        return {}
+
+    async def signal(self, login_id: int, terminate: bool) -> None:
+        """Cancel or terminate a client that is not this worker's."""
 
     def share_verdict(self, address: str, user: bytes, passed: bool) -> None:
         """Of a login."""

@@ -23,6 +23,11 @@ class Visit:
     cancel_key: bytes = field(repr=False)
     seat: SeatWanted
 
+    @property
+    def login_id(self) -> int:
+        """What the client takes for its backend's process id."""
+        return int.from_bytes(self.cancel_key[:4])
+
     def log(self, event: str) -> None:
         user, database = (name.decode(errors="backslashreplace") for name in (self.user, self.database))
         text = 'client %d from %s %s: user "%s", database "%s"'

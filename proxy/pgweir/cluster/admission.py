@@ -64,6 +64,7 @@ AskAround = Callable[[Pairs], Awaitable[list[Admitted]]]  # the other workers
 class Admission:
     def __init__(self) -> None:
         self._forgot_at = 0.0
+        self._defaults_epoch = 0
         self._valid: dict[Pairs, Admitted] = {}
         self._checking: dict[Pairs, asyncio.Task[Admitted]] = {}
 
@@ -76,6 +77,7 @@ class Admission:
 
     def forget(self, defaults_too: bool = False) -> None:
         self._forgot_at = time.monotonic()
+        self._defaults_epoch += defaults_too
         self._valid = {key: admitted for key, admitted in self._valid.items() if not key and not defaults_too}
 
     def known(self, parameters: Pairs) -> Admitted | None:
@@ -98,7 +100,12 @@ class Admission:
         learnt = await self._learn(ask_around, parameters) if parameters and parameters not in self._valid else None
         while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
             await self._shared(pool, ())
-        admitted = self._valid.pop(parameters, None) or learnt or await self._shared(pool, parameters)
+        admitted = self._valid.pop(parameters, None) or learnt
+        if admitted is None:
+            epoch = self._defaults_epoch
+            admitted = await self._shared(pool, parameters)
+            if epoch != self._defaults_epoch:  # it may have been tried under the old defaults
+                return await self._checked(pool, parameters, ask_around)
         self._valid[parameters] = admitted
         if len(self._valid) > REMEMBERED:
             del self._valid[next(key for key in self._valid if key)]

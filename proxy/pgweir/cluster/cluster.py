@@ -10,6 +10,7 @@ from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.bank import Agent
 from pgweir.cluster.budget import Budget
 from pgweir.cluster.caps import Caps
+from pgweir.cluster.catalogs import Catalogs
 from pgweir.cluster.loan import Loan
 from pgweir.cluster.rooms import KeptRoom, LentRoom
 from pgweir.cluster.service import Allowances, Key, Service
@@ -20,6 +21,7 @@ from pgweir.config.model import Config
 from pgweir.config.sections import ANY_DATABASE
 from pgweir.config.values import as_name
 from pgweir.hosts.view import UNSEEN, Views, rank_for_logins
+from pgweir.net.shared_times import SharedTimes
 from pgweir.net.tasks import spawn
 from pgweir.pool.slot import Reason
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
@@ -34,6 +36,7 @@ class Cluster:
         """With an agent, room comes from the instance's ledger."""
         self._agent = agent
         self._shared = shared
+        self._catalogs = Catalogs(SharedTimes() if shared is None else shared.times)
         self.views: Views = {}
         self.budgets: dict[Address, Budget] = {}
         self.desks = Desks(lambda server: rank_for_logins(self.views.get(server, UNSEEN)))
@@ -198,7 +201,7 @@ class Cluster:
         # A new pool beside one that is closing could pass their limit.
         service = next((each for each in self._closing if each.key == key and each.can_follow(realm)), None)
         if service is None:
-            service = Service(key, realm, self._allowances(realm, key), self._shared)
+            service = Service(key, realm, self._allowances(realm, key), self._shared, self._catalogs)
             service.follow_hosts(self.views)
         else:
             self._closing.pop(service).cancel()

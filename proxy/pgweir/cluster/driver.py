@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from typing import Final, cast
 
+from pgweir.catalog.cache import NO_CATALOG
 from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.shortage import explain_obstacle, explain_timeout
 from pgweir.config.sections import Database
@@ -28,10 +29,14 @@ log: Final = logging.getLogger("pgweir")
 
 # Classes of SQLSTATE that waiting may cure: the server is starting, stopping, full or unreachable.
 PASSING: Final = ("08", "53", "57", "XX")
+FIRST_READING: Final = 1.0  # seconds that a new connection may spend on the catalog
 
 
 class Overseer:
     """Is told what becomes of a driver's connections. This one does not care."""
+
+    def __init__(self) -> None:
+        self.catalog = NO_CATALOG
 
     def objection(self, login: Login) -> PgError | None:
         return None
@@ -152,15 +157,23 @@ class ServerDriver(Driver):
         if self.pool.last_failure is not None:
             log.info("database %s: connected to %s again", self.name, url.address)
         self.opened += 1
-        server = ServerConnection(login, self.pool, slot, self._settings.max_prepared_statements)
+        server = ServerConnection(
+            login, self.pool, slot, self._settings.max_prepared_statements, self._overseer.catalog
+        )
         server.scanner.limit_size(self._settings.max_message_size)
         slot.connection = server
         slot.affinity = login.settings
         if not slot.retired:
             self._overseer.logged_in(server)
         login.stream.hand_over(server)
-        if server.alive:
-            self.pool.opened(slot)
+        # A small catalog is read ahead of the first client, whose transaction then has nothing to wait for.
+        catalog, until = self._overseer.catalog, self.now() + FIRST_READING
+        first = catalog is not NO_CATALOG and catalog.checks == 0 and not catalog.failure and server.alive
+        if first:
+            catalog.begin_if_due(self.now())
+        server.read_catalog(
+            lambda: first and not catalog.is_large and self.now() < until, lambda: self.pool.opened(slot)
+        )
 
     def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
         self.failed += 1

@@ -15,8 +15,9 @@ from pgweir.pool.slot import Reason, Slot
 from pgweir.server.connection import Borrower, ServerConnection
 from pgweir.server.errand import Errand
 from pgweir.server.login import Account
-from pgweir.session.channels import FENCE, Ear, read_notification
+from pgweir.session.channels import FENCE, SENDER_MARK, Ear, read_notification, sender_of
 from pgweir.session.settings import settings_of
+from pgweir.sql.call_sites import LOGIN_ID_DIGITS
 from pgweir.sql.quoting import identifier
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
 
@@ -28,6 +29,7 @@ DEAF: Final = own_error(
     "Connect and LISTEN again, then catch up from your tables.",
 )
 NAME: Final = b"pgweir listener"
+MAX_SENDERS: Final = 10_000
 
 
 @trait
@@ -35,7 +37,8 @@ class Subscriber:
     def listener_ready(self) -> None:
         raise NotImplementedError
 
-    def notified(self, channel: bytes, notification: bytes) -> None:
+    def notified(self, channel: bytes, notification: bytes, login_id: int) -> None:
+        """`login_id` is that of the client that sent it, where that is certain, and else 0."""
         raise NotImplementedError
 
     def cut_off(self, error: PgError) -> None:
@@ -44,6 +47,8 @@ class Subscriber:
 
 class Switchboard(Ear):
     def __init__(self) -> None:
+        super().__init__()
+        self.senders: dict[bytes, int] = {}  # by backend: the login id in its latest sender mark
         # Per channel and subscriber, the fence that has to pass before anything is delivered; None until one is sent.
         self.members: dict[bytes, dict[Subscriber, bytes | None]] = {}
         self.fences: dict[bytes, tuple[Subscriber, set[bytes]]] = {}
@@ -53,13 +58,22 @@ class Switchboard(Ear):
         if channel != FENCE:
             for member, fence in list(self.members.get(channel, {}).items()):
                 if fence == b"":
-                    member.notified(channel, notification)
+                    member.notified(channel, notification, self.senders.get(sender_of(notification), 0))
+        elif payload.startswith(SENDER_MARK):
+            self._note_sender(sender_of(notification), payload.removeprefix(SENDER_MARK))
         elif payload in self.fences:
             subscriber, channels = self.fences.pop(payload)
             for name in channels:
                 if self.members.get(name, {}).get(subscriber) == payload:
                     self.members[name][subscriber] = b""
         return False
+
+    def _note_sender(self, backend: bytes, login_id: bytes) -> None:
+        self.senders.pop(backend, None)
+        if login_id.isdigit() and len(login_id) == LOGIN_ID_DIGITS:
+            self.senders[backend] = int(login_id)
+        if len(self.senders) > MAX_SENDERS:  # a client that leaves sends no closing mark
+            del self.senders[next(iter(self.senders))]
 
 
 class SharedListener(Ticket, Borrower):

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pgweir.access.realm import PoolKeyring, Realm
+from pgweir.catalog.cache import CatalogCache
 from pgweir.cluster.admission import Admission, Admitted, AskAround
 from pgweir.cluster.allowance import Allowance
+from pgweir.cluster.catalogs import Catalogs, CatalogUse
 from pgweir.cluster.drift import Drift
 from pgweir.cluster.driver import ServerDriver
 from pgweir.cluster.listener import SharedListener
@@ -21,7 +23,8 @@ from pgweir.pool.slot import Reason, Slot
 from pgweir.server.connection import ServerConnection
 from pgweir.server.login import Account
 from pgweir.session.settings import NO_SETTINGS, reported_of
-from pgweir.session.state import IN_HOT_STANDBY, Commons
+from pgweir.session.state import IN_HOT_STANDBY, Commons, defaults_time
+from pgweir.sql.effects import EVERY
 from pgweir.wire.startup import Pairs
 
 Key = tuple[bytes, bytes]  # the database, and the clients' user unless all of them share the URL's
@@ -29,8 +32,13 @@ Allowances = Callable[[Address], Allowance]
 
 
 class Service(Owner):
-    def __init__(self, key: Key, realm: Realm, allowances: Allowances, shared: SharedFile | None) -> None:
+    def __init__(
+        self, key: Key, realm: Realm, allowances: Allowances, shared: SharedFile | None, catalogs: Catalogs
+    ) -> None:
         self.key = key
+        self._catalogs = catalogs
+        self._catalog_uses: dict[Address, CatalogUse] = {}
+        self._defaults_as_of = time.monotonic()
         self.former = False  # no new client is given it
         self.paused = False
         self.realm = realm
@@ -38,7 +46,7 @@ class Service(Owner):
         self.keyring = PoolKeyring(realm, realm.server_user(key[1]))
         self.settings = realm.settings_for(key[1])
         self.admission = Admission()
-        self.commons = Commons(self.settings, None if shared is None else shared.write_clock_of(key))
+        self.commons = Commons(self.settings, catalogs.times, key)
         self.commons.hold_pins = None if shared is None else shared.pins_of(key)
         self.pools = Pools(self, self.name, self.settings, self._ways(allowances))
         self.drift = Drift(self.pools, self.admission, self.settings)
@@ -47,6 +55,7 @@ class Service(Owner):
         self.holders = 0  # its clients, and logins that are about to be
         self.permanent = False
         self._listens_at = self._place_to_listen()
+        self._follow_account()
 
     @property
     def name(self) -> str:
@@ -100,6 +109,7 @@ class Service(Owner):
             self.admission.forget(realm.settings.connect_query != was.settings.connect_query)
         self.commons.configure(self.settings)
         self.pools.configure(self.settings, ways, retire)
+        self._follow_account()
         if self._place_to_listen() is not self._listens_at:
             self.listener.hang_up(Reason.RECONFIGURED)
         self._move_listener(retire or moved)
@@ -114,6 +124,7 @@ class Service(Owner):
     async def admit(self, parameters: Pairs, ask_around: AskAround) -> Admitted:
         """Drivers with target_session_attrs go by what a login reports, so that says whether writes are possible."""
         settings, pools = self.settings, self.pools
+        self.follow_defaults()
         if not settings.url.several:
             await self.drift.check_role()
         elif not pools.has_home and pools.for_logins() is pools.home:
@@ -122,6 +133,18 @@ class Service(Owner):
         if not pools.has_home and IN_HOT_STANDBY in admitted.reported:
             return replace(admitted, reported=reported_of(admitted.reported | {IN_HOT_STANDBY: b"on"}))
         return admitted
+
+    def follow_defaults(self) -> None:
+        """ALTER ROLE and ALTER DATABASE ... SET take effect only on new connections, and a login must see them."""
+        if max(each.latest() for each in self._defaults_times) > self._defaults_as_of:
+            self._defaults_as_of = time.monotonic()
+            self.admission.forget(True)
+            for pool in self.client_pools:
+                pool.retire_all(Reason.DEFAULTS_ALTERED)
+
+    def catalog_on(self, account: Account) -> CatalogCache:
+        use = self._catalog_uses[account.route.url.address.server] = self._catalogs.use(account, self.settings)
+        return use.cache
 
     def logged_in(self, site: Site, server: ServerConnection) -> None:
         if not self.settings.url.several:
@@ -144,6 +167,11 @@ class Service(Owner):
         for pool, stops in wanted.items():
             if pool.paused != stops:
                 pool.pause(stops)
+
+    def _follow_account(self) -> None:
+        names = (self.account.user, self.account.database, EVERY)
+        self._defaults_times = [defaults_time(self.commons.times, name) for name in names]
+        self._catalog_uses = {server: use for server, use in self._catalog_uses.items() if server in self.realm.routes}
 
     def _place_to_listen(self) -> Site | None:
         main = self.pools.main

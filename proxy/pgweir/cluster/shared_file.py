@@ -1,32 +1,23 @@
 """What workers tell each other through one file, because a statement cannot wait for a message."""
 
 import fcntl
-import hashlib
 import mmap
 import os
 from collections.abc import Callable
-from typing import Final
 
 from pgweir.config.values import LARGEST
-from pgweir.session.write_clock import WriteClock
-
-CLOCKS: Final = 1024  # pools that share one only read from the primary more often
+from pgweir.net.shared_times import SIZE, SharedTimes, number_of
 
 
 class SharedFile:
     def __init__(self, descriptor: int, worker: int, workers: int) -> None:
         self._descriptor = descriptor
-        self._place, self._workers = worker % workers, workers
-        os.ftruncate(descriptor, CLOCKS * workers * 8)
-        self._cells = memoryview(mmap.mmap(descriptor, 0)).cast("d")
-
-    def write_clock_of(self, pool: tuple[bytes, bytes]) -> WriteClock:
-        start = _number(pool) % CLOCKS * self._workers
-        return WriteClock(self._cells[start : start + self._workers], self._place)
+        os.ftruncate(descriptor, SIZE * workers * 8)
+        self.times = SharedTimes(memoryview(mmap.mmap(descriptor, 0)).cast("d"), worker % workers, workers)
 
     def pins_of(self, pool: tuple[bytes, bytes]) -> Callable[[int, int], bool]:
         """For max_pins. A pin is a lock on one byte."""
-        start = _number(pool) * LARGEST
+        start = number_of(*pool) * LARGEST
         held: set[int] = set()
 
         def hold(count: int, most: int) -> bool:
@@ -46,7 +37,3 @@ class SharedFile:
         except OSError:
             return False
         return True
-
-
-def _number(pool: tuple[bytes, bytes]) -> int:
-    return int.from_bytes(hashlib.sha256(b"\0".join(pool)).digest()[:5])

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from mypy_extensions import mypyc_attr
 
+from pgweir.catalog.cache import CatalogCache
 from pgweir.cluster.allowance import Allowance
 from pgweir.cluster.driver import Overseer, ServerDriver
 from pgweir.config.address import Address
 from pgweir.config.sections import Database
-from pgweir.hosts.view import UNSEEN, Duty, HostView
+from pgweir.hosts.view import UNSEEN, Duty, HostView, Role
 from pgweir.pool.slot import Reason, State
 from pgweir.server.connection import ServerConnection
 from pgweir.server.login import Account, Login
@@ -21,6 +24,9 @@ class Owner:
     def logged_in(self, site: Site, server: ServerConnection) -> None:
         raise NotImplementedError
 
+    def catalog_on(self, account: Account) -> CatalogCache:
+        raise NotImplementedError
+
     def met_standby(self) -> None:
         """A server whose role no probe follows has refused a write."""
         raise NotImplementedError
@@ -28,6 +34,8 @@ class Owner:
 
 class Site(Overseer):
     def __init__(self, owner: Owner, name: str, settings: Database, account: Account, allowance: Allowance) -> None:
+        super().__init__()
+        self.catalog = owner.catalog_on(account)
         self.view = UNSEEN
         self.reads = 0
         self.lost_one = False  # since a connection was last opened
@@ -48,12 +56,17 @@ class Site(Overseer):
 
     def configure(self, settings: Database, account: Account, allowance: Allowance, retire: bool) -> None:
         self._settings = settings
+        catalog = self._owner.catalog_on(account)
+        if catalog is not self.catalog:  # its connections go on with the old one until they are closed
+            self.catalog, retire = catalog, True
         self.driver.configure(settings, account, allowance, retire)
         self.weight = settings.host(self.address).weight
 
     def follow(self, before: HostView) -> None:
         """Its view has been replaced."""
         view = self.view
+        if view is not UNSEEN:
+            self.catalog.replayed_until = view.fresh_as_of if view.role is Role.STANDBY else math.inf
         if view.epoch != before.epoch and before is not UNSEEN:
             self.pool.start_afresh(Reason.FAILOVER)
         if view.duty is before.duty:

@@ -153,6 +153,11 @@ class PoolSettings(Section):
         description="Custom settings, such as app.tenant, that those functions or triggers set. "
         "PostgreSQL cannot list them, so only these are carried.",
     )
+    carry_sequences: values.SwitchOrAuto = Field(
+        default="auto",
+        description="Keep each client's currval and lastval from one transaction to the next, at a round trip after "
+        "each transaction that writes. auto: from the pool's first call of either.",
+    )
     client_idle_timeout: values.Duration = Field(
         default=0, description="End a client that has been idle this long outside a transaction. 0: never."
     )

@@ -11,6 +11,7 @@ from pgweir.access.realm import PoolKeyring, Realm
 from pgweir.admin.terminal import decoded
 from pgweir.config.secrets import Password
 from pgweir.config.url import ServerUrl
+from pgweir.doctor.catalog import examine_catalog
 from pgweir.doctor.finding import Finding
 from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
@@ -115,6 +116,8 @@ async def _look_around(made: Visit, account: Account) -> None:
         if not made.through_a_pooler:
             made.facts = await _facts(login)
             made.through_a_pooler = made.facts["pid"] != int.from_bytes(login.cancel_key[:4])
+        if not made.through_a_pooler and made.realm.target:
+            made.findings += await examine_catalog(login, made.realm.settings)
     finally:
         await login.hang_up()
 

@@ -119,6 +119,12 @@ class Pool:
             self._leave_lists(slot)
             self._offer(slot, now)
 
+    def set_aside(self, slot: Slot) -> None:
+        """A lent connection is wanted for a brief query before its release. Waiters count on it, as during a ping."""
+        self._leave_lists(slot)
+        slot.state = State.PINGING
+        self._coming.append(slot)
+
     def discard(self, slot: Slot, reason: Reason) -> None:
         if slot.state is not State.CLOSING and slot.state is not State.GONE:
             self._close(slot, reason, None)

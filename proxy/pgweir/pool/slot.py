@@ -25,6 +25,7 @@ class Reason(Enum):
     UNUSABLE = "unusable"  # left in a state that cannot be cleaned
     POOL_UNUSED = "pool_unused"
     ROLE_REPLACED = "role_replaced"  # its user's name has passed to another role
+    DEFAULTS_ALTERED = "defaults_altered"  # by ALTER ROLE or ALTER DATABASE ... SET
     RESIZED = "resized"  # a limit was lowered
     RECONFIGURED = "reconfigured"  # its server, or the way to reach it, has changed
     PAUSED = "paused"

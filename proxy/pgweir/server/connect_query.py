@@ -11,6 +11,7 @@ from pgweir.session.inquiry import Inquiry
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings
 from pgweir.session.state import Backend, Commons, Session
 from pgweir.sql.effects import MAX_SETTINGS
+from pgweir.sql.literals import possible_names
 from pgweir.sql.quoting import literal
 from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire import backend as be
@@ -20,8 +21,6 @@ from pgweir.wire.framing import MAX_LENGTH, message
 
 log: Final = logging.getLogger("pgweir")
 
-# PostgreSQL cannot list custom settings, so it is asked about whatever could be the name of one.
-_DOTTED_NAME: Final = re.compile(rb"\b[a-z_][\w$]*+(?:\.[a-z_][\w$]*+)++")
 _CALL: Final = re.compile(rb"\b(\w++)\s*+\(")
 _SOURCES: Final = (
     b"SELECT pg_catalog.pg_get_functiondef(oid) FROM pg_catalog.pg_proc WHERE proname IN (%b) AND prokind IN ('f', 'p')"
@@ -33,34 +32,34 @@ MAX_DEPTH: Final = 3
 async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSettings) -> Settings:
     """Keeps `reported` up to date. Raises if the connection cannot be used."""
     sql = as_sql(settings.connect_query)
-    _, failure = await _run(stream, reported, sql)
+    _, failure = await run_query(stream, reported, sql)
     if failure is not None:
         log.warning("connect_query has failed, with SQLSTATE %s", failure.code)  # its message may quote a secret
     commons = Commons(settings)
     session = Session(commons, NO_SETTINGS, reported)
     doubts = session.doubt()
     doubts.listed = True
-    doubts.names = {*IDENTITY, *commons.custom_settings, *await _possible_names(stream, reported, sql)}
+    doubts.names = {*IDENTITY, *commons.custom_settings, *await _names_in(stream, reported, sql)}
     inquiry = Inquiry(session, doubts)
-    rows, failure = await _run(stream, reported, inquiry.sql)
+    rows, failure = await run_query(stream, reported, inquiry.sql)
     if failure is not None:
         raise failure
     inquiry.conclude(Backend(reported, 1), rows)
     return session.settings
 
 
-async def _possible_names(stream: Stream, reported: Reported, sql: bytes) -> list[bytes]:
+async def _names_in(stream: Stream, reported: Reported, sql: bytes) -> list[bytes]:
     """In the query, and in the functions that it calls."""
     texts = latest = sql.lower().replace(b'"', b"")
     for _ in range(MAX_DEPTH):
         if called := set(_CALL.findall(latest)):
-            rows, _failure = await _run(stream, reported, _SOURCES % b",".join(map(literal, called)))
+            rows, _failure = await run_query(stream, reported, _SOURCES % b",".join(map(literal, called)))
             latest = b" ".join(row[0] or b"" for row in rows).lower().replace(b'"', b"")
             texts += b" " + latest
-    return list(dict.fromkeys(_DOTTED_NAME.findall(texts)))[:MAX_SETTINGS]
+    return possible_names(texts, MAX_SETTINGS)
 
 
-async def _run(stream: Stream, reported: Reported, sql: bytes) -> tuple[list[list[bytes | None]], PgError | None]:
+async def run_query(stream: Stream, reported: Reported, sql: bytes) -> tuple[list[list[bytes | None]], PgError | None]:
     """A transaction that is left open is rolled back, and counts as a failure."""
     rows, failure = [], None
     stream.link.write(fe.query(sql))

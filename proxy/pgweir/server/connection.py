@@ -9,11 +9,13 @@ from typing import Final
 
 from mypy_extensions import trait
 
+from pgweir.catalog.cache import QUERY_DEADLINE, CatalogCache
 from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import Reason, Slot, State
 from pgweir.server.cancel import send_cancel
+from pgweir.server.catalog_query import CatalogQuery
 from pgweir.server.errand import Errand
 from pgweir.server.login import Login
 from pgweir.session.replies import NOTHING, Note
@@ -61,10 +63,11 @@ class Borrower:
 
 
 class ServerConnection(Receiver):
-    def __init__(self, login: Login, pool: Pool, slot: Slot, max_statements: int) -> None:
+    def __init__(self, login: Login, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
         self.link: Link = login.stream.link
-        self.backend = Backend(reported_of(login.reported), max_statements)
+        self.backend = Backend(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
         self.backend.settings = login.settings
+        self.backend.standby = login.standby
         self.replies = self.backend.replies
         self.scanner = ResponseScanner(self.backend)
         self.slot = slot
@@ -79,6 +82,7 @@ class ServerConnection(Receiver):
         self._given_up = False  # it was aborted from this side
         self._reclaiming = False
         self._reset = b""
+        self.serves_catalog = False  # when it is next released
         self.overdue = False  # it has passed a time limit, so all that it runs is to be cancelled
 
     @property
@@ -126,9 +130,12 @@ class ServerConnection(Receiver):
 
     def run(self, sql: bytes, then: Callable[[Errand], None]) -> None:
         """Only while at rest. If the connection is lost, a borrower hears of that instead of `then`."""
-        self.errand = Errand(then)
+        self.start(sql, Errand(then))
+
+    def start(self, sql: bytes, errand: Errand) -> None:
+        self.errand = errand
         self.scanner.session = None
-        self.replies.push(fe.QUERY, self.errand)
+        self.replies.push(fe.QUERY, errand)
         self.link.set_reading(True)
         self.link.write(fe.query(sql))
 
@@ -139,18 +146,21 @@ class ServerConnection(Receiver):
 
     def switch(self, settings: Settings, then: Callable[[Errand], None]) -> None:
         """Apply `settings` in a transaction of their own, which no ROLLBACK of a client's can undo."""
+        plans = b"" if self.backend.plans_of is None else b";DISCARD PLANS"
 
         def switched(errand: Errand) -> None:
             self.backend.settings = settings if errand.failure is None else None
+            if errand.failure is None:
+                self.backend.plans_of = None
             then(errand)
 
         def tried(errand: Errand) -> None:
             if errand.failure is not None and errand.failure.code == NO_PRIVILEGE and settings.sql_as_role:
-                self.run(settings.sql_as_role, switched)
+                self.run(settings.sql_as_role + plans, switched)
             else:
                 switched(errand)
 
-        self.run(settings.sql, tried)
+        self.run(settings.sql + plans, tried)
 
     def release(self) -> None:
         self.borrower = None
@@ -162,7 +172,29 @@ class ServerConnection(Receiver):
         elif self.alive:
             self.link.set_reading(True)
             self.slot.affinity = self.backend.settings
-            self.pool.release(self.slot)
+            if self.serves_catalog:
+                self._release_by_way_of_catalog()
+            else:
+                self.pool.release(self.slot)
+
+    def read_catalog(self, goes_on: Callable[[], bool], then: Callable[[], None]) -> None:
+        """With no borrower: run the catalog's queries while it has any and `goes_on`. If lost, `then` is not called."""
+        catalog = self.backend.catalog
+        if not self.alive:
+            return
+        if not catalog.busy or self.slot.retired or not goes_on():
+            then()
+        elif catalog.query:
+            deadline = asyncio.get_running_loop().call_later(QUERY_DEADLINE, self.discard, Reason.UNUSABLE)
+
+            def answered(_: Errand) -> None:
+                deadline.cancel()
+                self.read_catalog(goes_on, then)
+
+            query = CatalogQuery(catalog, answered)
+            self.start(query.sql, query)
+        else:
+            catalog.waiters[lambda: self.read_catalog(goes_on, then)] = None
 
     def reclaim(self, torn: bool, reset: bytes) -> None:
         """Take the connection from a client that has gone. `reset` clears what it left behind, if anything."""
@@ -189,6 +221,8 @@ class ServerConnection(Receiver):
 
     def close(self) -> None:
         """The slot stays taken until the server hangs up, since only then is its backend gone."""
+        if self.alive and self.errand is not None and not self.errand.finished:
+            self.errand.abandon(LOST)
         self.alive = False
         self.borrower = None
         if not self._torn:  # more bytes could complete the torn message
@@ -203,6 +237,16 @@ class ServerConnection(Receiver):
             return None
         self.cancels += 1
         return spawn(self._cancel())
+
+    def _release_by_way_of_catalog(self) -> None:
+        """It runs the query that is waiting, and the next ones for as long as no client wants a connection."""
+        self.serves_catalog = False
+        catalog, pool, answered = self.backend.catalog, self.pool, self.replies.answered
+        if not catalog.query or self.slot.retired:
+            pool.release(self.slot)
+            return
+        pool.set_aside(self.slot)
+        self.read_catalog(lambda: self.replies.answered == answered or pool.waiters.first is None, self.release)
 
     async def _cancel(self) -> None:
         if not await send_cancel(self.login.endpoint, self.login.cancel_key):
@@ -286,6 +330,8 @@ class ServerConnection(Receiver):
             self._give_up()
         else:
             self.discard(Reason.LOST)
+        if errand is not None:
+            errand.abandon(error)
         if borrower is not None:
             borrower.server_lost(b"" if told else error.fatal())
         elif errand is not None:

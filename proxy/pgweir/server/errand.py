@@ -25,5 +25,8 @@ class Errand(Note):
         self.failure = PgError.read(message[HEADER:])
         return b""
 
+    def abandon(self, error: PgError) -> None:
+        """Its connection is lost."""
+
     def done(self) -> None:
         self.finished = True

@@ -62,6 +62,7 @@ class Login:
     reported: dict[bytes, bytes] = field(default_factory=dict)
     unreserved_slots: int = 0
     start_time: int = 0
+    standby: bool = False  # whatever its clients are told
     settings: Settings = NO_SETTINGS  # as connect_query has left them
 
     async def until_ready(self) -> Row | None:
@@ -138,6 +139,7 @@ async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_fac
             login = await _authenticate(account, credential, opening, attempt)
             try:
                 await login.until_ready()
+                login.standby = login.reported.get(b"in_hot_standby") == b"on"
                 if ask_facts:
                     login.stream.link.write(fe.query(SERVER_FACTS))
                     login.unreserved_slots, login.start_time = (

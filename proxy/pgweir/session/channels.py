@@ -4,6 +4,10 @@ A client's LISTEN runs on its own server connection, which then passes notificat
 free that connection, the shared listener joins the same channels, and a *fence* is sent: a
 notification that both receive, at the same place in the server's one order. The client is given what
 its own connection received before the fence, and what the shared listener received after it.
+
+A notification names the backend that sent it, and the shared listener may receive it after that backend has passed to
+another client. So a listening client's own NOTIFY is put between two *sender marks*: notifications on the fence's
+channel, from the same backend. Whatever that backend sends between them is the client's own.
 """
 
 from collections import deque
@@ -13,14 +17,18 @@ from pgweir.session.statements import MAX_NAME, PREFIX
 from pgweir.sql.effects import EVERY
 from pgweir.sql.encodings import clip, transcode
 from pgweir.wire.backend import NOTIFICATION_RESPONSE
-from pgweir.wire.framing import HEADER, message
+from pgweir.wire.framing import HEADER, int32, message
 
 FENCE: Final = PREFIX + b"fence"
+SENDER_MARK: Final = b"sender "
 MAX_CHANNELS: Final = 10_000  # per client
 MAX_WAITING_BYTES: Final = 8 << 20  # per client
 
 
 class Ear:
+    def __init__(self, login_id: int = 0) -> None:
+        self.login_id = int32(login_id) if login_id else b""  # replaces the connection's own process id as the sender
+
     def passes(self, notification: bytes, reported: dict[bytes, bytes]) -> bool:
         """Whether a notification that a server connection received goes on to its borrower."""
         raise NotImplementedError
@@ -29,7 +37,9 @@ class Ear:
 class Channels(Ear):
     """Names are in the server's encoding."""
 
-    def __init__(self) -> None:
+    def __init__(self, login_id: int) -> None:
+        super().__init__(login_id)
+        self.marked = False  # the shared listener takes its connection's notifications for this client's
         self.shared: set[bytes] = set()
         self.own: set[bytes] = set()  # heard only on the client's own connection, which they pin
         self.fence = b""  # the token of the handover under way
@@ -69,6 +79,19 @@ class Channels(Ear):
 def read_notification(notification: bytes) -> tuple[bytes, bytes]:
     channel, _, payload = notification[HEADER + 4 : -1].partition(b"\0")
     return channel, payload
+
+
+def sender_of(notification: bytes) -> bytes:
+    return notification[HEADER : HEADER + 4]
+
+
+def with_sender(notification: bytes, pid: bytes) -> bytes:
+    return notification[:HEADER] + pid + notification[HEADER + 4 :]
+
+
+def sender_mark(login_id: int) -> bytes:
+    """The statement after which a backend's notifications are this client's, or with 0, nobody's."""
+    return b"NOTIFY %b, '%b%d'" % (FENCE, SENDER_MARK, login_id)
 
 
 def server_spelling(name: bytes, reported: dict[bytes, bytes]) -> bytes:

@@ -12,13 +12,24 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.session.channels import sender_mark
 from pgweir.session.notes import Described
-from pgweir.session.prepared import CLOSE_NOTHING, NO_PARAMETERS, SHAPE_CHANGED, Translator
-from pgweir.session.replies import HIDDEN, SILENT, Note
+from pgweir.session.prepared import (
+    CLOSE_NOTHING,
+    IN_BATCH,
+    NO_PARAMETERS,
+    OPENS_BATCH,
+    QUERY_IN_BATCH,
+    SHAPE_CHANGED,
+    Translator,
+)
+from pgweir.session.replies import HIDDEN, Note
+from pgweir.session.sequences import has_foreign_values
 from pgweir.session.state import Backend, Session
 from pgweir.session.statements import Prepared, Statement
-from pgweir.session.suspicion import Arguments, Suspicion
-from pgweir.sql.effects import EVERY, Act, Effects, Step
+from pgweir.session.suspicion import Arguments, Suspicion, edited
+from pgweir.session.wrapped_calls import Insertion, WrappedCalls, reads_sequences
+from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Act, Effects, Step
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import PgError
@@ -34,20 +45,30 @@ class Commands:
         self.session = session
         self.translator = translator
         self.setup_failed = False  # what was sent ahead of a simple query failed, and the client has the error
+        self._wrapped: WrappedCalls | None = None
+        self._marked_in: i64 = -1  # the latest batch that had a sender mark put ahead of it
+
+    @property
+    def wrapped(self) -> WrappedCalls:
+        if self._wrapped is None:
+            self._wrapped = WrappedCalls(self.session, self.translator)
+        return self._wrapped
 
     def set_up(self, backend: Backend, effects: Effects, simple: bool, between_batches: bool) -> i64:
         """PASS if the server has what the request needs."""
-        session, translator = self.session, self.translator
+        session, translator, where = self.session, self.translator, _where(simple, between_batches)
         names = _names_used(effects)
         if names:
             backend.by_name_owner = session.identity
-        session.reads_sequences = session.reads_sequences or self._reads_sequences(effects, names)
-        discarding = session.reads_sequences and session.foreign_sequences
         misplaced = [name for name, executed in names.items() if not self._in_place(backend, name, executed)]
-        if (names and translator.unsure()) or ((discarding or misplaced) and not backend.replies.quiet):
+        if (names and translator.unsure()) or (misplaced and not backend.replies.quiet):
             return translator.wait(backend)
-        if discarding:
-            self._discard_sequences(backend, simple, between_batches)
+        if self._reaches(effects, names, READS_SEQUENCES):
+            verdict = self.wrapped.sequences.prepare(backend, reads_sequences(session, effects), where)
+            if verdict != PASS:
+                return verdict
+        if session.channels is not None and self._reaches(effects, names, NOTIFIES):
+            self._mark_sender(backend, where)
         if not misplaced:
             return PASS
         for name in misplaced:
@@ -58,7 +79,13 @@ class Commands:
                 translator.send(backend, fe.SYNC_MESSAGE, HIDDEN)
         return translator.wait(backend)
 
-    def query(self, backend: Backend, effects: Effects, data: bytes, start: i64, end: i64) -> i64:
+    def query(self, backend: Backend, effects: Effects, request: bytes, end: i64, between_batches: bool) -> i64:
+        """`end` is where the request ends in the scanner's input."""
+        text = request[HEADER:-1]
+        if effects.sites:
+            verdict = self.wrapped.prepare(backend, effects, text, [], _where(True, between_batches))
+            if verdict != PASS:
+                return verdict
         suspicion = Suspicion(self.session, effects, None)
         objection = self._objection(backend, suspicion)
         discards = effects.statements == 1 and len(effects.steps) == 1 and effects.steps[0].act is Act.DISCARD_ALL
@@ -71,10 +98,10 @@ class Commands:
         suspicion.record(backend)
         # Alone and outside a transaction, SET LOCAL only draws a warning.
         futile = effects.statements == 1 and backend.replies.at_rest and backend.replies.status == be.IDLE
-        if all(futile and step.act is Act.RESET_LOCAL and step.index == 0 for step in effects.steps):
+        wrappers = self.wrapped.for_query(backend, effects, text) if effects.sites else []
+        if not wrappers and all(futile and step.act is Act.RESET_LOCAL and step.index == 0 for step in effects.steps):
             backend.replies.push(fe.QUERY)
             return PASS
-        text = data[start + HEADER : end - 1]
         may_select = backend.replies.outside_transaction() and _TRANSACTION_WORD.search(text) is None
         added = [(step, suspicion.additions(step, may_select)) for step in effects.steps]
         if discards and added[0][1]:
@@ -85,9 +112,9 @@ class Commands:
                 self.translator.run(backend, statement, HIDDEN)
             return self.end_query(backend)
         note = Followed(self.session, backend, text, effects.steps)
-        edited = note.edit([(step, extra) for step, extra in added if extra])
+        text = note.edit([(step, extra) for step, extra in added if extra], wrappers)
         backend.replies.push(fe.QUERY, note)
-        self.translator.out.replace_start(end, fe.query(edited))
+        self.translator.out.replace_start(end, fe.query(text))
         return PASS
 
     def end_query(self, backend: Backend) -> i64:
@@ -99,14 +126,17 @@ class Commands:
 
     def execute(self, backend: Backend, statement: Statement, arguments: Arguments, request: bytes, last: bool) -> i64:
         """`last`: Sync comes next."""
-        effects = statement.effects
-        assert effects is not None
+        effects = statement.effects or Effects()  # a newer catalog may have taken them away since the Bind
+        text = statement.source.partition(b"\0")[0]
+        if effects.sites and (verdict := self.wrapped.prepare(backend, effects, text, arguments, IN_BATCH)) != PASS:
+            return verdict
         suspicion = Suspicion(self.session, effects, arguments)
         objection = self._objection(backend, suspicion)
         if objection is not None:
             return self.translator.refuse(backend, objection)
         suspicion.record(backend)
-        text = statement.definition.partition(b"\0")[0]
+        if effects.sites:
+            self.wrapped.before_execute(backend, effects, text, arguments)
         may_select = last and backend.replies.outside_transaction()
         self.translator.send(backend, request, Followed(self.session, backend, text, effects.steps))
         for step in effects.steps:
@@ -130,17 +160,34 @@ class Commands:
 
     def clean(self, backend: Backend) -> None:
         """Ahead of the first request on a connection, remove what this client could see of the last one's."""
-        if self.session.reads_sequences:
-            self._discard_sequences(backend, False, True)
-        if backend.by_name_owner is not self.session.identity:
+        session, sequences = self.session, backend.sequences
+        discards = session.commons.sequences.discards or session.session_mode
+        if discards and sequences.own_since == backend.history.end and has_foreign_values(session, backend):
+            self.translator.run_ahead(backend, [b"DISCARD SEQUENCES"], None, OPENS_BATCH)
+            sequences.discarded = sequences.own_since
+        if backend.by_name_owner is not session.identity:
             for name in backend.by_name:
                 self.translator.send(backend, fe.close_statement(name), HIDDEN)
             backend.by_name.clear()
 
-    def _reads_sequences(self, effects: Effects, names: dict[bytes, bool]) -> bool:
-        statements = [self.session.statements.by_name.get(name) for name in names]
+    def _reaches(self, effects: Effects, names: dict[bytes, bool], flag: int) -> bool:
+        """Whether the text has it, or one of the prepared statements that it names."""
+        statements = [self.session.statement_named(name) for name in names]
         reached = [effects, *(statement.effects for statement in statements if statement is not None)]
-        return any(each is not None and each.reads_sequences for each in reached)
+        return any(each is not None and each.has(flag) for each in reached)
+
+    def _mark_sender(self, backend: Backend, where: i64) -> None:
+        """In each batch, since the last mark may have been rolled back."""
+        channels = self.session.channels
+        if (
+            channels is not None
+            and channels.shared
+            and not backend.standby
+            and self._marked_in != self.translator.batch
+        ):
+            self._marked_in = self.translator.batch
+            channels.marked = True
+            self.translator.run_ahead(backend, [sender_mark(self.session.login_id)], None, where)
 
     def _objection(self, backend: Backend, suspicion: Suspicion) -> PgError | None:
         first = suspicion.effects.steps[:1]
@@ -151,16 +198,6 @@ class Commands:
                 entry.parsed_for = None  # the next try looks again
             return SHAPE_CHANGED
         return suspicion.objection()
-
-    def _discard_sequences(self, backend: Backend, simple: bool, between_batches: bool) -> None:
-        self.session.foreign_sequences = False
-        if backend.replies.status == be.IN_FAILED_TRANSACTION:
-            return
-        if between_batches:
-            self.translator.run(backend, b"DISCARD SEQUENCES", SILENT, SILENT)
-            self.translator.send(backend, fe.SYNC_MESSAGE, SILENT)
-        elif not simple:
-            self.translator.run(backend, b"DISCARD SEQUENCES", HIDDEN)
 
     def _in_place(self, backend: Backend, name: bytes, executed: bool) -> bool:
         wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
@@ -229,17 +266,15 @@ class Followed(Note):
         self._completed = 0
         self._to_hide = 0
 
-    def edit(self, additions: list[tuple[Step, list[bytes]]]) -> bytes:
-        parts, at = [], 0
+    def edit(self, additions: list[tuple[Step, list[bytes]]], wrappers: list[Insertion]) -> bytes:
+        insertions = wrappers.copy()
         for step, statements in additions:
             if step.act is Act.DISCARD_ALL:
                 continue  # beside other statements it fails anyway
-            inserted = b"".join(b";" + statement for statement in statements)
-            parts += [self._text[at : step.end], inserted]
-            at = step.end
+            insertions.append((step.end, b"".join(b";" + statement for statement in statements)))
             self._added[step.index] = self._added.get(step.index, 0) + len(statements)
-            self._insertions.append((at, len(inserted)))
-        return b"".join(parts) + self._text[at:]
+        self._insertions = sorted((at, len(inserted)) for at, inserted in insertions)
+        return edited(self._text, insertions)
 
     def reply(self, kind: i64, message: bytes) -> bytes:
         if kind != be.COMMAND_COMPLETE:
@@ -266,15 +301,15 @@ class Followed(Note):
     def _original_position(self, found: re.Match[bytes]) -> bytes:
         position = int(found[0])
         for at, size in self._insertions:
-            if position > at + size:
-                position -= size
+            if position > at:
+                position = max(position - size, at + 1)
         return b"%d" % position
 
     def _prepared(self, step: Step) -> None:
         session = self._session
         definition = self._text[step.start : step.end] + NO_PARAMETERS
-        effects = session.analyser.effects(definition, 0, len(definition), session.reported)
-        statement = Statement(step.name, definition, effects, session.reported)
+        statement = Statement(step.name, definition, session.reported)
+        statement.analyse(session.analyser)
         statement.from_sql = True
         statement.share(b"")
         session.statements.add(statement)
@@ -283,6 +318,10 @@ class Followed(Note):
             session.undescribed = [each for each in session.undescribed[-1000:] if each.name != step.name]
             session.undescribed.append(statement)
             session.doubt()
+
+
+def _where(simple: bool, between_batches: bool) -> i64:
+    return OPENS_BATCH if between_batches else QUERY_IN_BATCH if simple else IN_BATCH
 
 
 def _entry(statement: Statement) -> Prepared:

@@ -5,16 +5,20 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.session.commands import Commands
+from pgweir.session.history import MAX_BIND
 from pgweir.session.prepared import Translator
 from pgweir.session.state import Backend, Session
 from pgweir.session.statements import MAX_NAME, Statement
-from pgweir.session.suspicion import Arguments, suspect_function_call, with_blocks_edited
+from pgweir.session.suspicion import Arguments, Suspicion, edited, function_call_effects, restorations_in_blocks
+from pgweir.session.wrapped_calls import wrappers_for_parse
+from pgweir.sql.effects import CACHES_FOLDED
 from pgweir.sql.reader import Reader
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
 from pgweir.wire.framing import HEADER, PASS, STALL, string_end
 
 MAX_PORTALS: Final = 10_000
+MAX_WAITING_VALUE: Final = 1024
 TOO_MANY_PORTALS: Final = own_error(
     LIMIT_EXCEEDED, f"a client may have {MAX_PORTALS} portals that would change its session, bound and not executed"
 )
@@ -28,25 +32,31 @@ class Dispatcher:
         self._translator = translator
         self._executed_in: i64 = -1  # the latest batch with an Execute
         self._unclean = False  # something must be cleared from the connection before the first request
-        self._has_effects = False  # some statement of this client's has had effects
         self._portals: dict[bytes, tuple[Statement, Arguments]] = {}  # those with effects
         self._reader: Reader | None = None  # of the text that is streaming through
         self._streaming: Statement | None = None
 
     def attach(self, backend: Backend) -> None:
         session = self._session
-        session.foreign_sequences = session.commons.ever_shared
-        self._unclean = session.reads_sequences or len(backend.by_name) > 0
+        if session.analyser is not backend.analyser:
+            session.use_analyser(backend.analyser)
+        sequences = backend.sequences
+        if sequences.user is not session.identity or not (
+            session.sequences_on is sequences.identity or backend.standby
+        ):
+            sequences.pass_to(session.identity, backend.history.end)
+        if not backend.standby:
+            session.sequences_on = sequences.identity
+        self._unclean = session.commons.sequences.discards or session.session_mode or len(backend.by_name) > 0
 
     def detach(self) -> None:
         self._session.tainted = False
         self.between_batches = True
         self._translator.detach()
-        if self._has_effects:
+        if self._session.has_effects:
             self._portals.clear()
-
-    def notice(self, statement: Statement) -> None:
-        self._has_effects = self._has_effects or statement.effects is not None
+        if self._session.signals is not None:
+            self._session.signals.allowed.clear()
 
     def request(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if self._unclean:
@@ -55,7 +65,7 @@ class Dispatcher:
         translator = self._translator
         if kind == fe.SYNC or kind == fe.FUNCTION_CALL:
             if kind == fe.FUNCTION_CALL:
-                suspect_function_call(self._session, int.from_bytes(data[start + HEADER : start + HEADER + 4], "big"))
+                self._function_call(backend, data[start : start + HEADER + 4])
             backend.replies.skipping = False
             if backend.replies.copy_in:
                 backend.replies.doubtful += 1
@@ -66,13 +76,15 @@ class Dispatcher:
             verdict = self._query(backend, data, start, end)
         elif kind == fe.PARSE:
             verdict = self._parse(backend, data, start, end)
-        elif self._has_effects:
+        elif self._session.has_effects:
             verdict = self._with_effects(backend, kind, data, start, end)
         else:
             verdict = self._plain(backend, kind, data, start, end)
         if verdict != STALL:
             if kind == fe.EXECUTE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
                 self._session.tally.queries += 1
+            if self._session.defines:
+                self._session.announce_ddl(backend, True)
             self.between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
             if self.between_batches:
                 translator.batch += 1
@@ -89,7 +101,7 @@ class Dispatcher:
             self.commands.streamed(backend, effects)
         elif effects and self._streaming is not None:
             self._streaming.effects = effects
-            self._has_effects = True
+            self._session.has_effects = True
         self._reader = self._streaming = None
 
     def _query(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
@@ -100,23 +112,41 @@ class Dispatcher:
         backend.spoilt = backend.spoilt or self._executed_in == self._translator.batch
         if end > len(data):
             self._stream(backend, None, data[start + HEADER :], False)
-        elif (effects := session.analyser.effects(data, start + HEADER, end, session.reported)) is not None:
-            self._has_effects = True  # it may prepare such a statement
+            backend.history.add(b"", None)
+            backend.replies.push(fe.QUERY)
+            return PASS
+        request, effects = data[start:end], session.analyser.effects(data, start + HEADER, end, session.reported)
+        verdict: i64 = PASS
+        if effects is None:
+            backend.replies.push(fe.QUERY)
+        else:
+            session.has_effects = session.has_effects or len(effects.steps) > 0  # it may prepare such a statement
             verdict = commands.set_up(backend, effects, True, self.between_batches)
-            return commands.query(backend, effects, data, start, end) if verdict == PASS else verdict
-        backend.replies.push(fe.QUERY)
-        return PASS
+            if verdict == PASS:
+                verdict = commands.query(backend, effects, request, end, self.between_batches)
+        if verdict == PASS:
+            backend.history.add(request, None)
+        return verdict
+
+    def _function_call(self, backend: Backend, start_of_message: bytes) -> None:
+        backend.history.add(start_of_message, None)
+        effects = function_call_effects(self._session.analyser, start_of_message)
+        if effects is not None:
+            Suspicion(self._session, effects, None).record(backend)
 
     def _parse(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
         statement = self._translator.read(data, start, end)
-        if statement.effects is not None:
-            self._has_effects = True
-            if self.commands.set_up(backend, statement.effects, False, self.between_batches) != PASS:
+        session, effects = self._session, statement.effects
+        if effects is not None:
+            session.has_effects = True
+            if self.commands.set_up(backend, effects, False, self.between_batches) != PASS:
                 return STALL
-            statement.definition = with_blocks_edited(self._session, statement.definition, statement.effects)
-            statement.share(statement.context)
+            if effects.steps or effects.sites:
+                insertions = restorations_in_blocks(session, effects) + wrappers_for_parse(session, effects)
+                statement.definition = edited(statement.source, insertions)
+                statement.share(statement.context)
         verdict = self._translator.parse(backend, statement, end - start)
-        if verdict == PASS and statement.effects is not None:
+        if verdict == PASS and statement.definition is not statement.source:
             self._translator.out.replace_start(end, fe.parse(b"", statement.definition))
         if verdict == PASS and self._session.unkept:
             self._stream(backend, statement, data[start + HEADER + 1 : end], end <= len(data))
@@ -130,7 +160,12 @@ class Dispatcher:
 
     def _plain(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if kind == fe.BIND:
-            return self._translator.bind(backend, data, start, end)
+            verdict = self._translator.bind(backend, data, start, end)
+            if verdict == PASS:
+                bound = self._translator.bound
+                kept = bound is not None and len(bound.source) > 0
+                backend.history.add(data[start : min(end, start + MAX_BIND)] if kept else b"", bound)
+            return verdict
         if kind == fe.EXECUTE:
             self._executed_in = self._translator.batch
             backend.replies.push(kind)
@@ -154,23 +189,29 @@ class Dispatcher:
         if effects is not None and self.commands.set_up(backend, effects, False, self.between_batches) != PASS:
             return STALL
         if bound is not None:
-            del self._portals[portal]
-            self._executed_in = translator.batch
             last = data[end : end + HEADER] == fe.SYNC_MESSAGE
-            return self.commands.execute(backend, bound[0], bound[1], data[start:end], last)
+            verdict = self.commands.execute(backend, bound[0], bound[1], data[start:end], last)
+            if verdict != STALL:
+                del self._portals[portal]
+                self._executed_in = translator.batch
+            return verdict
         if kind == fe.BIND and len(self._portals) >= MAX_PORTALS:
             self._portals.clear()  # the failure ends them all
             return translator.refuse(backend, TOO_MANY_PORTALS)
         verdict = self._plain(backend, kind, data, start, end)
         if kind == fe.BIND and verdict == PASS:
-            self._remember(portal, translator.bound, data, start, limit)
+            self._remember(backend, portal, translator.bound, data[start:limit])
         return verdict
 
-    def _remember(self, portal: bytes, statement: Statement | None, data: bytes, start: i64, limit: i64) -> None:
+    def _remember(self, backend: Backend, portal: bytes, statement: Statement | None, bind: bytes) -> None:
         effects = None if statement is None else statement.effects
         if statement is None or effects is None:
             self._portals.pop(portal, None)
             return
-        arguments = fe.read_arguments(data[start:limit]) if effects.bound_names else []
-        names = [each if number in effects.bound_names else None for number, each in enumerate(arguments, 1)]
-        self._portals[portal] = (statement, names)
+        if effects.has(CACHES_FOLDED):  # planning can call a function, whether or not the portal is executed
+            backend.plans_of = self._session.identity
+        needed = effects.takes_arguments or effects.sites or (effects.indirect and effects.indirect.takes_arguments)
+        arguments = fe.read_arguments(bind) if needed else []
+        # Portals can wait in any number, so only the first may keep long values.
+        longest = len(bind) if not self._portals else MAX_WAITING_VALUE
+        self._portals[portal] = (statement, [each if each and len(each) <= longest else None for each in arguments])

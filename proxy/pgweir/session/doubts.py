@@ -4,6 +4,7 @@
 class Doubts:
     def __init__(self) -> None:
         self.names: set[bytes] = set()
+        self.possible_names: set[bytes] = set()  # in the server's encoding; most are no settings at all
         self.listed = False  # any setting in pg_settings
         self.unnamed = False  # even a custom setting whose name is not known
         self.reset = False  # settings may have gone back to their start-up values

@@ -42,6 +42,10 @@ _HOLDS: Final = (
     b" WHEN EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory'"
     b" AND pid = pg_catalog.pg_backend_pid()) THEN 'advisory_lock' END"
 )
+_SLOTS: Final = (
+    b"SELECT 't', '', '' FROM pg_catalog.pg_get_replication_slots()"
+    b" WHERE temporary AND active_pid = pg_catalog.pg_backend_pid()"
+)
 
 
 class Inquiry:
@@ -50,12 +54,16 @@ class Inquiry:
         self._doubts = doubts
         self._startup = dict(session.startup.pairs)
         self._names: set[bytes] = set()
+        self._guessed: set[bytes] = set()  # those of them that nothing shows to be settings of this client's
         self._listing = False
         self.misapplied = False  # the connection's settings are not the session's
         self.left_listening = False  # the connection listens to something
         parts = [] if session.unseen else self._settings_parts()
         if doubts.holds and not session.unseen:
             parts.append(_HOLDS)
+        self._asks_slots = doubts.unnamed or (doubts.holds and session.has_slots)
+        if self._asks_slots:
+            parts.append(_SLOTS)
         if doubts.unnamed and not session.unseen:
             parts.append(_STATEMENTS)
         if doubts.listens:
@@ -79,12 +87,16 @@ class Inquiry:
                 values[_unhex(name).lower()] = _unhex(value)
             elif value is not None and kind == b"p":
                 pin = Pin(value.decode())
+        if self._asks_slots:
+            session.has_slots = any(row[0] == b"t" for row in rows)
         if not session.unseen:
             self._conclude_settings(backend, values)
         if self._doubts.listens:
             self._conclude_channels(channels)
         if session.unseen:
             pin = Pin.UNSEEN_STATE
+        elif session.has_slots:
+            pin = Pin.TEMPORARY_OBJECT
         elif pin is None and session.channels is not None and session.channels.own:
             pin = Pin.LISTEN
         session.pin = pin
@@ -101,8 +113,11 @@ class Inquiry:
                 if doubts.listed
                 or (value != self._startup.get(name, b"" if b"." in name else None) and name not in IDENTITY)
             )
+        guessed = doubts.possible_names
         if doubts.unnamed:
-            names.update(session.commons.custom_settings)
+            guessed = guessed | session.commons.custom_settings | session.analyser.stored.settings
+        self._guessed = guessed.difference(names, dict(session.settings.pairs))
+        names |= guessed
         if doubts.unnamed or not names.isdisjoint(IDENTITY):
             names.update(IDENTITY)
         self._names = names
@@ -141,7 +156,7 @@ class Inquiry:
         values = dict(session.settings.pairs)
         for name in asked:
             value = self._settled_value(name, found.get(name))
-            if value is None:
+            if value is None or (not value and name in self._guessed):  # an earlier client may have left it empty
                 values.pop(name, None)
             else:
                 values[name] = value

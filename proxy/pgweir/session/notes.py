@@ -1,5 +1,7 @@
 """Notes that keep the picture of statements true as replies arrive."""
 
+from collections.abc import Callable
+
 from mypy_extensions import i64
 
 from pgweir.session.replies import Note
@@ -16,6 +18,28 @@ class Evicted(Note):
 
     def undo(self, skipped: bool) -> None:
         self._backend.statements.doomed.append(self._name)
+
+
+class Collected(Note):
+    """Gathers the rows of a statement of pgweir's own."""
+
+    def __init__(self, then: Callable[[list[list[bytes | None]] | None], None], silent: bool) -> None:
+        super().__init__(hidden=True)
+        self._then = then
+        self._silent = silent
+        self._rows: list[list[bytes | None]] = []
+
+    def row(self, message: bytes) -> None:
+        self._rows.append(be.read_row(message))
+
+    def error(self, message: bytes) -> bytes:
+        return b"" if self._silent else message
+
+    def done(self) -> None:
+        self._then(self._rows)
+
+    def undo(self, skipped: bool) -> None:
+        self._then(None)
 
 
 class Described(Note):

@@ -10,12 +10,13 @@ safe, since a failure skips the rest. A later batch waits until those changes ar
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.session.notes import Described, Evicted, Unnamed, learn
-from pgweir.session.replies import HIDDEN, Note, Refusal, Substitute
+from pgweir.session.notes import Collected, Described, Evicted, Unnamed, learn
+from pgweir.session.replies import HIDDEN, SILENT, Note, Refusal, Substitute
 from pgweir.session.state import LEFTOVER, Backend, Session
 from pgweir.session.statements import (
     MAX_NAME,
@@ -33,6 +34,11 @@ from pgweir.wire import errors
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import PgError, own_error
 from pgweir.wire.framing import DROP, HEADER, PASS, STALL, Scanner, int32, message, string_end
+
+# Where the client's next request stands, which decides how statements of pgweir's own can go ahead of it.
+OPENS_BATCH: Final = 0
+IN_BATCH: Final = 1
+QUERY_IN_BATCH: Final = 2  # a simple query behind extended requests that have had no Sync
 
 MAX_UNNAMED: Final = 16 << 20  # a larger unnamed statement streams through, and is not kept
 NO_PARAMETERS: Final = b"\0\0\0"  # a text's terminator, and a count of zero
@@ -78,18 +84,12 @@ class Translator:
         name_end = string_end(data, start + HEADER, min(end, len(data)))
         name = _name(data, start + HEADER, name_end) if name_end > start + HEADER else b""
         if not self.will_keep(data, start, end):
-            return Statement(name, b"", None, session.reported)
-        definition, last = data[name_end + 1 : end], session.unnamed
-        if (
-            last is not None
-            and last.effects is None
-            and last.reported is session.reported
-            and last.definition == definition
-        ):
-            effects = None  # drivers send one text again and again
-        else:
-            effects = session.analyser.effects(data, name_end + 1, end, session.reported)
-        statement = Statement(name, definition, effects, session.reported)
+            return Statement(name, b"", session.reported)
+        statement, last = Statement(name, data[name_end + 1 : end], session.reported), session.unnamed
+        if last is not None and last.reported is session.reported and last.source == statement.source:
+            statement.effects, statement.analysed = last.effects, last.analysed  # drivers send one text again and again
+        statement.analyse(session.analyser)
+        statement.value_context = session.settings.value_context
         if len(name) > 0:
             statement.share(session.context)
         return statement
@@ -97,8 +97,11 @@ class Translator:
     def named_at(self, data: bytes, at: i64, limit: i64) -> Statement | None:
         name = _name(data, at, string_end(data, at, limit))
         if name:
-            return self.session.statements.by_name.get(name)
-        return self._unnamed if self._unnamed_in == self.batch else self.session.unnamed
+            return self.session.statement_named(name)
+        statement = self._unnamed if self._unnamed_in == self.batch else self.session.unnamed
+        if statement is not None:
+            statement.analyse(self.session.analyser)
+        return statement
 
     def will_keep(self, data: bytes, start: i64, end: i64) -> bool:
         """Whether this Parse is within the limits, and so is worth buffering."""
@@ -154,6 +157,10 @@ class Translator:
             tally.hits += 1
         self._missed = False
         self.bound = statement
+        if statement.value_context != self.session.settings.value_context and statement.context:
+            backend.plans_of = (
+                self.session.identity
+            )  # the server may read its literals again, by this client's settings
         length = end - start - 1 + len(entry.name) - (name_end - name_start)
         self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
         backend.replies.push(fe.BIND)
@@ -214,6 +221,30 @@ class Translator:
         self.send(backend, fe.execute(name), note)
         self.send(backend, fe.close_portal(name), around)
         self.send(backend, fe.close_statement(name), Evicted(backend, name))
+
+    def run_ahead(self, backend: Backend, statements: list[bytes], note: Note | None, where: i64) -> bool:
+        """Execute these ahead of the client's next request, if that can be done. `note` is for the last.
+
+        They get a batch of their own where they can, and the client then hears nothing of a failure.
+        """
+        if where == QUERY_IN_BATCH or (backend.replies.quiet and backend.replies.status == be.IN_FAILED_TRANSACTION):
+            return False
+        around = SILENT if where == OPENS_BATCH else HIDDEN
+        for index, sql in enumerate(statements, 1):
+            self.run(backend, sql, note if note is not None and index == len(statements) else around, around)
+        if where == OPENS_BATCH:
+            self.send(backend, fe.SYNC_MESSAGE, SILENT)
+        return True
+
+    def ask(
+        self,
+        backend: Backend,
+        statements: list[bytes],
+        then: Callable[[list[list[bytes | None]] | None], None],
+        where: i64,
+    ) -> bool:
+        """Likewise. `then` is given the rows of the last, or None if one fails."""
+        return self.run_ahead(backend, statements, Collected(then, where == OPENS_BATCH), where)
 
     def load(self, backend: Backend, name: bytes, statement: Statement, note: Note) -> None:
         if not statement.reads_the_same(self.session.reported):

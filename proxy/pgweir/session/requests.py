@@ -212,11 +212,13 @@ class RequestScanner(Scanner):
         statement = self._translator.read(data, start, end)
         if statement.name in self.session.statements.by_name or not self.session.commons.known.has(statement):
             return False
-        if statement.effects is not None and statement.effects.steps:  # its text may need editing
+        if statement.effects is not None and (
+            statement.effects.steps or statement.effects.sites
+        ):  # its text may need editing
             return False
         self.session.statements.add(statement)
         self.session.tally.client_parses += 1
-        self._dispatcher.notice(statement)
+        self.session.has_effects = self.session.has_effects or statement.effects is not None
         self._answered_parse = True
         return True
 

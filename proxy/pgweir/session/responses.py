@@ -5,8 +5,11 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.session.channels import sender_of, with_sender
 from pgweir.session.replies import HIDDEN, NOTHING, PROBE, Note
+from pgweir.session.sequences import NOT_DEFINED, UNDEFINED
 from pgweir.session.settings import reported_of
+from pgweir.session.signals import DENIED, NOT_PERMITTED, send_signal
 from pgweir.session.state import IN_HOT_STANDBY, Backend, Session
 from pgweir.session.statements import PREFIX
 from pgweir.wire import backend as be
@@ -57,12 +60,13 @@ class ResponseScanner(Scanner):
         if kind == be.PARAMETER_STATUS:
             return self._parameter_status(data[start + HEADER : end])
         if kind == be.NOTIFICATION_RESPONSE:
-            ear = self.backend.ear
-            return PASS if ear is not None and ear.passes(data[start:end], self.backend.reported) else DROP
+            return self._notification(data[start:end], end)
         if request == PROBE:
             return self._probe(kind, data[end - 1])
         last = self._is_last(kind, request)
         if kind == be.READY_FOR_QUERY:
+            if self.backend.signals_in_flight:  # on a direct connection, they have been sent by the time of the reply
+                return STALL
             if data[end - 1] != be.IDLE and self.session is not None and self.session.statement_mode:
                 self.fatal = NO_TRANSACTIONS.fatal()
                 self.insert(self.fatal)
@@ -88,8 +92,8 @@ class ResponseScanner(Scanner):
         elif request == fe.EXECUTE or request == fe.QUERY:
             if kind == be.COMMAND_COMPLETE or kind == be.EMPTY_QUERY_RESPONSE or kind == be.PORTAL_SUSPENDED:
                 self._worked = True
-                if kind == be.PORTAL_SUSPENDED and self.session is not None:
-                    self.session.foreign_sequences = self._only_prepared = False
+                if kind == be.PORTAL_SUSPENDED:
+                    self._only_prepared = False
                 return request == fe.EXECUTE
             if kind == be.COPY_IN_RESPONSE:
                 self.replies.begin_copy_in()
@@ -129,8 +133,12 @@ class ResponseScanner(Scanner):
         worked = self._worked or request == fe.FUNCTION_CALL
         if session is not None:
             session.meter.ready(status == be.IDLE, worked, not self.replies.one_left)
+            if session.defines or session.altered_defaults is not None:
+                session.announce_ddl(self.backend, False)
         if status == be.IDLE:
             self.replies.idles += 1
+            if worked:
+                self.backend.sequences.last_idle = self.backend.history.end
             if session is not None and worked:
                 session.worked = True
                 channels = None if self.backend.rehearsing else session.channels
@@ -159,19 +167,54 @@ class ResponseScanner(Scanner):
             self._only_prepared = False
         if end - start < 4:
             return
-        if session is not None and not _calls_nothing(data, start):
-            session.foreign_sequences = False
-        if data[start] == ord("D") and data[start : end - 1] in (b"DEALLOCATE ALL", b"DISCARD ALL"):
-            self.backend.statements.clear()
-            self.backend.by_name.clear()
+        if data[start] == ord("I") and session is not None:
+            session.commons.sequences.follow_workers()
+            self.backend.sequences.inserted = self.backend.history.end
+            if data[end - 2] == ord("0") and data[end - 3] == ord(" "):  # INSERT 0 0
+                self.backend.sequences.succeeded_since = self.backend.history.end
+        elif data[start] == ord("D") and data[start + 2] != ord("L"):  # not DELETE
+            self._discarded(data[start : end - 1])
+
+    def _discarded(self, tag: bytes) -> None:
+        backend, session = self.backend, self.session
+        if tag == b"DEALLOCATE ALL" or tag == b"DISCARD ALL":
+            backend.statements.clear()
+            backend.by_name.clear()
             if session is not None:
                 session.statements.clear()
-            if data[start + 1] == ord("I"):
-                self.backend.settings = None
-                if session is not None:
-                    session.discarded_all()
+        note = self.replies.note
+        if tag == b"DISCARD ALL" or (tag == b"DISCARD SEQUENCES" and (note is None or not note.hidden)):
+            if session is None:
+                backend.sequences.pass_to(None, backend.history.end)
+            else:
+                session.sequence_values = None
+            backend.sequences.discarded = backend.sequences.own_since
+        if tag == b"DISCARD ALL":
+            backend.settings = None
+            if session is not None:
+                session.discarded_all()
+
+    def _notification(self, notification: bytes, end: i64) -> i64:
+        ear = self.backend.ear
+        if ear is None or not ear.passes(notification, self.backend.reported):
+            return DROP
+        # The connection began to listen for this client, so no other can have sent from it since.
+        if ear.login_id and sender_of(notification) == self.backend.pid:
+            self.replace_start(end, with_sender(notification, ear.login_id))
+        return PASS
 
     def _notice(self, data: bytes, start: i64, end: i64) -> i64:
+        session = self.session
+        if (
+            session is not None
+            and session.signals is not None
+            and session.signals.allowed
+            and end - start < LARGE_ERROR
+        ):
+            if end > len(data):
+                return self.need(end - start)
+            if send_signal(session, self.backend, data[start:end]):
+                return DROP
         if self.backend.rehearsing and GOING_DOWN not in data[start:end]:
             self.backend.noticed = True
         return PASS
@@ -204,6 +247,7 @@ class ResponseScanner(Scanner):
             self._swap(error, self._reword(error if note is None else note.error(error)), end)
         self._worked = True
         self._only_prepared = False
+        backend.sequences.succeeded_since = backend.history.end
         if self.session is not None and self.session.doubts is not None:
             self.session.doubts.failed = True
         extended = request != fe.QUERY and request != fe.FUNCTION_CALL and request != fe.SYNC
@@ -215,9 +259,12 @@ class ResponseScanner(Scanner):
         return PASS
 
     def _reword(self, error: bytes) -> bytes:
-        """Give statements the names that the client knows them by."""
+        """Give statements the names that the client knows them by, and wrapped calls their own errors."""
         if PREFIX not in error:
             return error
+        for marker, meaning in ((UNDEFINED, NOT_DEFINED), (DENIED, NOT_PERMITTED)):
+            if marker in error:
+                return meaning.response()
         cache = self.backend.statements
         body = _OWN_NAME.sub(lambda found: cache.alias_of(found[0]), error[HEADER:])
         if PgError.read(body).code == NO_SUCH_STATEMENT:
@@ -241,11 +288,6 @@ class ResponseScanner(Scanner):
         replies.pop()
         replies.push(fe.SYNC, HIDDEN)
         return DROP
-
-
-def _calls_nothing(data: bytes, tag: i64) -> bool:
-    """Whether the tag is BEGIN, START TRANSACTION, SAVEPOINT, SET or SHOW."""
-    return data[tag] == ord("B") or (data[tag] == ord("S") and data[tag + 2] != ord("L"))
 
 
 def _unexpected(kind: i64) -> ProtocolError:

@@ -11,11 +11,17 @@ from pgweir.wire.startup import Pairs, write_pairs
 INTERNED: Final = 4096  # past this, equal sets may be distinct objects, which costs time but is not wrong
 MAX_INTERNED_BYTES: Final = 2048
 
-# These change what a statement's text means, so a statement is shared only where they agree.
-PARSE_SETTINGS: Final = frozenset(
-    b"array_nulls backslash_quote client_encoding datestyle intervalstyle lc_monetary role row_security search_path "
-    b"session_authorization standard_conforming_strings timezone timezone_abbreviations transform_null_equals "
+# These decide what a literal means. PostgreSQL does not notice when a cached plan is used under other values of them.
+VALUE_SETTINGS: Final = frozenset(
+    b"array_nulls datestyle intervalstyle lc_monetary timezone timezone_abbreviations transform_null_equals "
     b"xmloption".split()
+)
+# Nothing of these goes into a plan, and clients often differ in them.
+_RUN_TIME_SETTINGS: Final = frozenset(
+    b"application_name client_min_messages deadlock_timeout default_transaction_deferrable "
+    b"default_transaction_isolation default_transaction_read_only idle_in_transaction_session_timeout "
+    b"idle_session_timeout lock_timeout statement_timeout synchronous_commit transaction_deferrable "
+    b"transaction_isolation transaction_read_only transaction_timeout".split()
 )
 
 # Under a client's own defaults, a serializable and deferrable transaction could wait for a long time.
@@ -36,14 +42,27 @@ class Settings:
 
     def __init__(self, pairs: Pairs) -> None:
         self.pairs = pairs
-        parsing = write_pairs(tuple(pair for pair in pairs if pair[0] in PARSE_SETTINGS))
-        self.context = hashlib.blake2b(parsing, digest_size=16).digest()
+        # A statement is shared only among clients with the same `context`.
+        self.context = _digest(tuple(pair for pair in pairs if shapes_statements(pair[0])))
+        self.value_context = _digest(tuple(pair for pair in pairs if pair[0] in VALUE_SETTINGS))
         self.makes_temporary = may_create_in_temp(list_items(dict(pairs).get(b"search_path", b"")))
         # The login role may be allowed what the session's role is not, or the other way round.
         identity = tuple(pair for name in reversed(IDENTITY) for pair in pairs if pair[0] == name)
         others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
         self.sql = _applying(others + identity)
         self.sql_as_role = _applying(identity + others) if identity else b""
+
+
+def shapes_statements(name: bytes) -> bool:
+    """Whether a setting can change how a text is parsed or planned.
+
+    A custom one can only through a function that is falsely IMMUTABLE, and the catalog shows those.
+    """
+    return name not in _RUN_TIME_SETTINGS and b"." not in name
+
+
+def _digest(pairs: Pairs) -> bytes:
+    return hashlib.blake2b(write_pairs(pairs), digest_size=16).digest()
 
 
 def _applying(pairs: Pairs) -> bytes:

@@ -7,24 +7,34 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Final
 
+from mypy_extensions import i64
+
+from pgweir.catalog.cache import NO_CATALOG, CatalogCache
 from pgweir.config.sections import Database, PoolSettings
 from pgweir.config.values import as_sql
+from pgweir.net.shared_times import SharedTime, SharedTimes
 from pgweir.session.channels import Channels, Ear
 from pgweir.session.doubts import Doubts
+from pgweir.session.history import History
 from pgweir.session.replies import Replies
+from pgweir.session.sequence_state import BackendSequences, PoolSequences
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, settings_of
+from pgweir.session.signal_state import SignalPort, Signals
 from pgweir.session.statements import KnownTexts, Prepared, Statement, StatementCache, StatementTable
 from pgweir.session.tally import Meter, Tally
 from pgweir.session.time_limits import TimeLimits
-from pgweir.session.write_clock import WriteClock
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY
 from pgweir.sql.purpose import Purposes
-from pgweir.wire.backend import parameter_status
+from pgweir.sql.stored import StoredEffects
+from pgweir.wire.backend import IDLE, parameter_status
 
 IN_HOT_STANDBY: Final = b"in_hot_standby"
 DISCARD_ALL: Final = b"DISCARD ALL"
-LEFTOVER: Final = Statement(b"", b"", None, {})  # stands for an unnamed statement that is nobody's
+LEFTOVER: Final = Statement(b"", b"", {})  # stands for an unnamed statement that is nobody's
+STOCK_ANALYSER: Final = Analyser(StoredEffects())
+DDL_IN_FLIGHT: Final = 1.0  # seconds for which a request that may commit DDL is taken to be about to
+MAX_ANALYSED_AT_ONCE: Final = 1 << 16  # bytes of a client's statements; more are each read again when they are used
 
 
 class Pin(Enum):
@@ -40,15 +50,16 @@ class Pin(Enum):
 class Commons:
     """What all the sessions of one pool share."""
 
-    def __init__(self, settings: PoolSettings, writes: WriteClock | None = None) -> None:
+    def __init__(self, settings: PoolSettings, times: SharedTimes | None = None, key: tuple[bytes, ...] = ()) -> None:
+        self.times = times or SharedTimes()
         self.pinning: set[Session] = set()  # those that are pinned, or have sent something that may pin them
         self.hold_pins: Callable[[int, int], bool] | None = None  # where other workers share max_pins
         self.vacate: Callable[[bytes, Replies], None] | None = None  # closes unused connections to a database
+        self.signal_port: SignalPort | None = None
         self.known = KnownTexts()
         self.tally = Tally()
-        self.ever_shared = False  # some connection may have passed between clients without a reset
-        self._suspects = settings.suspect_functions
-        self.analyser = Analyser(self._suspects)
+        self.analyser = STOCK_ANALYSER  # for a new client, until it has had a connection
+        self.sequences = PoolSequences(self.times, key)
         self.custom_settings: set[bytes] = set()
         self.session_mode = False
         self.statement_mode = False
@@ -58,7 +69,7 @@ class Commons:
         self.strict = False
         self.max_pins = -1
         self.purposes = Purposes(settings.safe_functions)
-        self.writes = writes or WriteClock()
+        self.writes = self.times.of(b"write", *key)
         self.routes_reads = False
         self.routes_selects = False
         self.reads_own_writes = False
@@ -68,15 +79,12 @@ class Commons:
         self.configure(settings)
 
     def configure(self, settings: PoolSettings) -> None:
-        if settings.suspect_functions != self._suspects:
-            self._suspects = settings.suspect_functions
-            self.analyser = Analyser(self._suspects)
+        self.sequences.configure(settings.carry_sequences)
         self.custom_settings = {name.encode().lower() for name in settings.custom_settings}
         self.session_mode = settings.pool_mode == "session"
         self.statement_mode = settings.pool_mode == "statement"
         self.simple_queries = settings.allow_simple_queries
         self.reset_query = as_sql(settings.server_reset_query)
-        self.ever_shared = self.ever_shared or not self.session_mode or self.reset_query.upper() != DISCARD_ALL
         self.always_reset = settings.server_reset_query_always
         self.strict = settings.strict_state
         self.max_pins = settings.max_pins
@@ -114,7 +122,7 @@ class Commons:
 
 
 class Session:
-    def __init__(self, commons: Commons, settings: Settings, reported: Reported) -> None:
+    def __init__(self, commons: Commons, settings: Settings, reported: Reported, login_id: int = 0) -> None:
         self.commons = commons
         self.tally = commons.tally
         self.meter = Meter(commons.tally)
@@ -123,6 +131,8 @@ class Session:
         self.statement_mode = commons.statement_mode
         self.strict = commons.strict
         self.analyser = commons.analyser
+        self.has_effects = False  # some statement of this client's has had effects, or may have by a newer catalog
+        self.login_id = login_id  # the process id that it was given at login
         self.identity = object()  # for a connection to remember it by, without keeping it alive
         self.startup = settings
         self.startup_reported = reported
@@ -139,10 +149,14 @@ class Session:
         self.unseen = False  # it has state on its connection that cannot be asked for
         self.lasting = False  # and that only closing the connection ends
         self.worked = False  # a transaction has ended since the server was last asked
-        self.channels: Channels | None = Channels() if commons.strict or commons.session_mode else None
+        self.channels: Channels | None = Channels(login_id) if commons.strict or commons.session_mode else None
         self.owed_ready = False  # its ReadyForQuery is held back until its doubts are settled
-        self.reads_sequences = False
-        self.foreign_sequences = False  # currval could show another's value, and has none of this client's to lose
+        self.has_slots = False  # it may have a temporary replication slot, which DISCARD ALL leaves
+        self.defines = False  # it has sent DDL that changes what the catalog shows, and that has not ended
+        self.altered_defaults: set[bytes] | None = None  # likewise, the roles and databases of ALTER ... SET
+        self.sequence_values: dict[bytes, bytes] | None = None  # currval by OID, and lastval under 0
+        self.sequences_on: object = None  # the connection that it last ran on, other than a standby's
+        self.signals: Signals | None = None
 
     @property
     def application(self) -> bytes:
@@ -152,6 +166,35 @@ class Session:
     def context(self) -> bytes:
         """What statements that are parsed now may be shared under."""
         return b"" if self.tainted else self.settings.context
+
+    def use_analyser(self, analyser: Analyser) -> None:
+        same, self.analyser = analyser.version == self.analyser.version, analyser
+        if same:
+            return
+        unnamed = self.unnamed
+        if self.statements.size + (0 if unnamed is None else len(unnamed.source)) > MAX_ANALYSED_AT_ONCE:
+            self.has_effects = True
+            return
+        for statement in [*self.statements.by_name.values(), *([] if unnamed is None else [unnamed])]:
+            statement.analyse(analyser)
+            self.has_effects = self.has_effects or statement.effects is not None
+
+    def statement_named(self, name: bytes) -> Statement | None:
+        statement = self.statements.by_name.get(name)
+        if statement is not None:
+            statement.analyse(self.analyser)
+        return statement
+
+    def announce_ddl(self, backend: Backend, in_flight: bool) -> None:
+        """Tell every worker, as each request is sent and answered, since any of them may commit the DDL."""
+        now = time.monotonic()
+        if self.defines:
+            backend.catalog.ddl.stamp(now + DDL_IN_FLIGHT if in_flight or not backend.replies.one_left else now)
+        if self.altered_defaults is not None and not in_flight:
+            for name in self.altered_defaults:
+                defaults_time(self.commons.times, name).stamp(now)
+        if not in_flight and backend.replies.status == IDLE and backend.replies.one_left:
+            self.defines, self.altered_defaults = False, None
 
     def doubt(self) -> Doubts:
         if self.doubts is None:
@@ -183,7 +226,7 @@ class Session:
 
     def open_channels(self) -> Channels:
         if self.channels is None:
-            self.channels = Channels()
+            self.channels = Channels(self.login_id)
         return self.channels
 
     def discarded_all(self) -> None:
@@ -199,15 +242,32 @@ class Session:
         after.reset_unaided = before.reset_unaided
         after.listed = len(after.reset_unaided) > 0
         after.reset = True
+        after.holds = self.has_slots
         if self.channels is not None:
             after.listens = True
             after.unmarked_unlistens.add(EVERY)
         self.doubts = after
 
 
+def defaults_time(times: SharedTimes, name: bytes) -> SharedTime:
+    """When the default settings of this role or database, or of EVERY one, were last altered through pgweir."""
+    return times.of(b"defaults", name)
+
+
 class Backend:
-    def __init__(self, reported: Reported, max_statements: int) -> None:
+    def __init__(
+        self, reported: Reported, max_statements: int, catalog: CatalogCache = NO_CATALOG, pid: bytes = b""
+    ) -> None:
         self.replies = Replies()
+        self.pid = pid  # as it is on the wire
+        self.standby = False
+        self.history = History()
+        self.sequences = BackendSequences()
+        self.catalog = catalog
+        self.analyser = catalog.analyser  # by which its history was judged
+        self.edition = catalog.edition  # likewise
+        self.signals_in_flight: i64 = 0  # cancels and terminations that its client's last request has set off
+        self.plans_of: object = None  # the client whose values may be folded into its cached plans
         self.settings: Settings | None = NO_SETTINGS  # None: unknown
         self.reported = reported
         self.statements = StatementCache(max_statements)

@@ -1,11 +1,15 @@
 """Prepared statements: as a client knows them, and as a server connection holds them."""
 
 import itertools
-import re
 import secrets
 from typing import Final
 
-from pgweir.sql.effects import Effects
+from mypy_extensions import i64
+
+from pgweir.sql.analyser import Analyser
+from pgweir.sql.effects import FOLDS, Effects
+from pgweir.sql.lexer import dialect_of
+from pgweir.sql.literals import reads_the_clock
 from pgweir.wire.backend import read_columns
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
 
@@ -24,8 +28,6 @@ TOO_MANY_STATEMENTS: Final = own_error(
 # Random, so that no name of a client's can be mistaken for one of these.
 PREFIX: Final = b"pgweir_" + secrets.token_hex(4).encode() + b"_"
 NEVER_PREPARED: Final = PREFIX + b"none"
-# These are read when the statement is parsed, so another client's copy would hold another time.
-_MOMENT: Final = re.compile(rb"['$]\s*+(?:now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _serials: Final = itertools.count(1)
 
 
@@ -47,15 +49,26 @@ class Shape:
 
 
 class Statement(Shape):
-    def __init__(self, name: bytes, definition: bytes, effects: Effects | None, reported: dict[bytes, bytes]) -> None:
+    def __init__(self, name: bytes, source: bytes, reported: dict[bytes, bytes]) -> None:
         super().__init__()
         self.name = name
-        self.definition = definition  # as in Parse; empty if it was too large to keep
-        self.effects = effects
+        self.source = source  # as in the client's Parse; empty if it was too large to keep
+        self.definition = source  # as the server is given it
+        self.effects: Effects | None = None
+        self.analysed: i64 = -1  # the version of the analyser that gave them
         self.reported = reported  # as it was when the text was written, which says how to read it
         self.from_sql = False  # made by PREPARE, so its text is all that followed the name
         self.context = b""  # the settings that it was parsed under; empty if it must not be shared
         self.key = b""
+        self.value_context = b""  # those of them that decide what its literals mean
+
+    def analyse(self, analyser: Analyser) -> None:
+        """What a text does depends on the catalog, which can change while the statement lasts."""
+        if self.analysed != analyser.version and self.source:
+            self.effects = analyser.effects(self.source, 0, len(self.source), self.reported)
+            self.analysed = analyser.version
+            if self.context and self._folds():
+                self.share(b"")
 
     def reads_the_same(self, reported: dict[bytes, bytes]) -> bool:
         text = self.definition.partition(b"\0")[0]
@@ -64,8 +77,14 @@ class Statement(Shape):
         return same_characters and (b"\\" not in text or reported.get(strings) == self.reported.get(strings))
 
     def share(self, context: bytes) -> None:
-        self.context = b"" if _MOMENT.search(self.definition) else context
+        """Unless its plan may hold a value of this client's, or the time at which a literal such as 'now' was read."""
+        text = self.definition.partition(b"\0")[0]
+        private = not context or self._folds() or reads_the_clock(text, dialect_of(self.reported))
+        self.context = b"" if private else context
         self.key = context + self.definition if self.context else fresh_name()
+
+    def _folds(self) -> bool:
+        return self.effects is not None and self.effects.has(FOLDS)
 
 
 class StatementTable:
@@ -74,6 +93,11 @@ class StatementTable:
     def __init__(self) -> None:
         self.by_name: dict[bytes, Statement] = {}
         self._bytes = 0
+
+    @property
+    def size(self) -> int:
+        """In bytes, with an allowance for each statement."""
+        return self._bytes + 100 * len(self.by_name)
 
     def has_room(self, size: int) -> bool:
         return len(self.by_name) < MAX_STATEMENTS and self._bytes + size <= MAX_STATEMENT_BYTES

@@ -9,7 +9,8 @@ from pgweir.session.prepared import Translator
 from pgweir.session.settings import Settings
 from pgweir.session.state import Session
 from pgweir.session.statements import MAX_NAME, Statement
-from pgweir.sql.effects import Act, Effects
+from pgweir.sql.call_sites import SIGNALLERS
+from pgweir.sql.effects import LISTENS, PINS, SLOTS, UNSEEN, Act, Effects
 from pgweir.sql.purpose import BEGIN, END, MODES, NO, PASSIVE, READ, UNSAID, YES, Purpose
 from pgweir.wire import frontend as fe
 from pgweir.wire.framing import HEADER, string_end
@@ -84,10 +85,12 @@ class Survey:
         if purpose.needs_primary or effects is None:
             return purpose.needs_primary
         for step in effects.steps:
-            executed = self._session.statements.by_name.get(step.name) if step.act is Act.EXECUTE else None
+            executed = self._session.statement_named(step.name) if step.act is Act.EXECUTE else None
             if executed is not None and self.purpose_of(executed).needs_primary:
                 return True
-        return effects.pins or effects.listens or effects.unseen
+        return effects.has(PINS | LISTENS | UNSEEN | SLOTS) or any(
+            site.function in SIGNALLERS for site in effects.sites
+        )
 
     def _bound(self, data: bytes, name: i64, end: i64, parsed: dict[bytes, Purpose]) -> Purpose | None:
         purpose = parsed.get(data[name : min(string_end(data, name, end), name + MAX_NAME)])

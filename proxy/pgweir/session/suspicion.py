@@ -3,12 +3,17 @@
 from typing import Final
 
 from pgweir.session.channels import MAX_CHANNELS, channel_named
-from pgweir.session.settings import PARSE_SETTINGS
+from pgweir.session.settings import VALUE_SETTINGS, shapes_statements
 from pgweir.session.state import Backend, Session
 from pgweir.session.statements import TOO_MANY_STATEMENTS, fresh_name
+from pgweir.sql import effects as fx
+from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Act, Effects, Step
+from pgweir.sql.literals import is_sql
 from pgweir.sql.quoting import QUOTED_LISTS, set_exactly, set_statement
+from pgweir.sql.set_forms import setting_name
 from pgweir.wire.errors import CONFIGURATION_LIMIT, LIMIT_EXCEEDED, PgError, own_error
+from pgweir.wire.framing import HEADER
 
 _LEXICAL: Final = frozenset([b"client_encoding", b"standard_conforming_strings"])
 _RESETS: Final = (Act.RESET, Act.RESET_LOCAL, Act.DISCARD_ALL)
@@ -25,21 +30,17 @@ class Suspicion:
     def __init__(self, session: Session, effects: Effects, arguments: Arguments | None) -> None:
         self.effects = effects
         self._session = session
-        self._all = {effects}
-        self._names = effects.names.copy()
-        self._computed = False
-        if arguments is not None:
-            self._bind(effects, arguments)
+        self._direct: set[Effects] = set()  # of the client's own texts
+        self._indirect: set[Effects] = set()  # of the stored objects that those name
+        self._names: set[bytes] = set()
+        self._add(effects, arguments)
         prepared_here = {step.name for step in effects.steps if step.act is Act.PREPARE}
         for step in effects.steps:
             if step.act is Act.EXECUTE:
-                statement = session.statements.by_name.get(step.name)
+                statement = session.statement_named(step.name)
                 inner = effects if step.name in prepared_here else None if statement is None else statement.effects
                 if inner is not None:
-                    if inner not in self._all:
-                        self._all.add(inner)
-                        self._names |= inner.names
-                    self._bind(inner, step.arguments)
+                    self._add(inner, step.arguments)
 
     def objection(self) -> PgError | None:
         """The limit, if any, that running it would pass."""
@@ -69,27 +70,22 @@ class Suspicion:
 
     def record(self, backend: Backend) -> None:
         """Call as it is sent."""
-        session, names = self._session, self._names
+        session = self._session
         if self._may_pin():
             session.commons.pinning.add(session)
-            session.doubt().holds = True
-        if names:
-            session.doubt().names |= names
-        session.unseen = session.unseen or self._computed
-        for effects in self._all:
-            self._record_flags(effects, backend)
-            for step in effects.steps if effects is not self.effects else []:
-                self.unaided(step)
-                session.unseen = session.unseen or step.act in _ON_STATEMENTS
+        self._record(backend, self._direct | self._indirect)
         if (vacate := session.commons.vacate) is not None:
             for database in self.effects.vacates:
                 vacate(channel_named(database, session.reported), backend.replies)
-        changed = names.union(*(effects.local_names for effects in self._all))
-        if session.unseen or EVERY in changed or not changed.isdisjoint(PARSE_SETTINGS):
-            session.tainted = True
         # The next request must be read, or looked up, by what this one leaves.
-        if not changed.isdisjoint(_LEXICAL) or any(step.act in _ON_STATEMENTS for step in self.effects.steps):
+        if any(step.act in _ON_STATEMENTS for step in self.effects.steps):
             backend.replies.barrier = True
+
+    def record_indirect(self, backend: Backend) -> None:
+        """For a request that has run already, once a newer reading of the catalog has shown what it reached."""
+        self._record(backend, self._indirect)
+        if any(each.flags & fx.FOLDS for each in self._indirect):  # its statement may be a shared one
+            backend.plans_of = self._session.identity
 
     def additions(self, step: Step, may_select: bool = False) -> list[bytes]:
         """The statements to run right after `step`. `may_select`: no SET TRANSACTION can follow in its transaction."""
@@ -135,53 +131,123 @@ class Suspicion:
         doubts.unlistens[marker] = name
         return [b"LISTEN " + marker]
 
+    def _record(self, backend: Backend, reached: set[Effects]) -> None:
+        session, changed = self._session, self._names.copy()
+        if self._names:
+            session.doubt().names |= self._names
+        for effects in reached:
+            self._record_flags(effects, backend)
+            changed |= effects.local_names
+            for step in effects.steps if effects is not self.effects else []:
+                self.unaided(step)
+                session.unseen = session.unseen or step.act in _ON_STATEMENTS
+        if session.unseen or any(shapes_statements(name) for name in changed):  # as EVERY does
+            session.tainted = True
+        if not changed.isdisjoint(VALUE_SETTINGS) and (backend.statements.size or session.analyser.stored.caches_dates):
+            backend.plans_of = session.identity
+        if not changed.isdisjoint(_LEXICAL):
+            backend.replies.barrier = True
+        if session.defines:
+            session.announce_ddl(backend, True)
+
     def _record_flags(self, effects: Effects, backend: Backend) -> None:
-        session = self._session
-        if effects.anything:
+        session, flags = self._session, effects.flags
+        if flags & fx.COMPUTED:  # with custom_settings, the operator has said what the name can be
+            flags |= fx.UNREADABLE if session.commons.custom_settings else fx.UNSEEN
+        if flags & (fx.UNREADABLE | fx.DEFINES):
             session.doubt().suspect_everything()
-        if effects.may_catch_errors and session.doubts is not None:
+            flags |= fx.LISTED | fx.LISTENS | (session.analyser.stored.everything.flags & fx.CACHES_FOLDED)
+        if effects.possible_names and len(session.doubt().possible_names) < MAX_SETTINGS:
+            session.doubt().possible_names |= effects.possible_names
+        if flags & (fx.PINS | fx.CREATES | fx.SLOTS | fx.UNSEEN):
+            session.doubt().holds = True
+        if flags & fx.CATCHES_ERRORS and session.doubts is not None:
             session.doubts.failed = True
-        if effects.listed:
-            session.doubt().listed = True
-        if effects.listens or effects.anything:
+        if flags & fx.LISTED:
+            session.doubt().listed = session.tainted = True
+        if flags & fx.LISTENS:
             session.doubt().listens = True
             session.doubt().channels += effects.channels
             backend.ear = session.open_channels()
-        if effects.deallocates_unseen:
+        if flags & fx.DEALLOCATES_UNSEEN:
             backend.statements.evict_all()
-        session.tainted = session.tainted or effects.anything or effects.listed
-        session.unseen = session.unseen or effects.unseen
-        session.lasting = session.lasting or effects.lasting
+        if flags & fx.CACHES_FOLDED:
+            backend.plans_of = session.identity
+        if effects.defaults:
+            session.altered_defaults = (session.altered_defaults or set()) | effects.defaults
+        session.defines = session.defines or flags & fx.DEFINES != 0
+        session.has_slots = session.has_slots or flags & fx.SLOTS != 0
+        session.unseen = session.unseen or flags & fx.UNSEEN != 0
+        session.lasting = session.lasting or flags & fx.LASTING != 0
 
-    def _bind(self, effects: Effects, arguments: Arguments) -> None:
-        for number in effects.bound_names:
-            name = arguments[number - 1] if 0 < number <= len(arguments) else None
-            if name is None or name.lower() == b"seed":
-                self._computed = True
+    def _add(self, effects: Effects, arguments: Arguments | None) -> None:
+        self._include(self._direct, effects)
+        self._bind(self._direct, effects, arguments, fx.UNSEEN)
+        indirect = effects.indirect
+        if indirect is not None:
+            self._include(self._indirect, indirect)
+            self._bind(self._indirect, indirect, arguments, fx.COMPUTED)
+            if indirect.flags & fx.RUNS_ARGUMENTS and arguments is not None:
+                self._include(self._indirect, self._effects_as_sql(arguments))
+
+    def _include(self, reached: set[Effects], effects: Effects) -> None:
+        if effects not in reached:
+            reached.add(effects)
+            self._names |= effects.names
+
+    def _bind(self, reached: set[Effects], effects: Effects, arguments: Arguments | None, if_unknown: int) -> None:
+        for number, prefix in effects.bound_names if arguments is not None else ():
+            value = arguments[number - 1] if arguments and 0 < number <= len(arguments) else None
+            if value is None:
+                reached.add(Effects(if_unknown))
+            elif setting_name(prefix + value) == b"seed":
+                reached.add(Effects(fx.UNSEEN | fx.LASTING))
             else:
-                self._names.add(name.lower())
+                self._names.add(setting_name(prefix + value))
+
+    def _effects_as_sql(self, arguments: Arguments) -> Effects:
+        """Of values that are bound for a function that runs what it is given."""
+        texts = [each for each in arguments if each is not None and is_sql(each)]
+        effects = Effects(0 if texts else fx.COMPUTED)
+        for text in texts:
+            reader = self._session.analyser.reader(self._session.reported, False)
+            reader.read_as_body({})
+            found = reader.finish(text)
+            effects.include(found)
+            effects.flags |= fx.COMPUTED if found.flags & fx.RUNS_ARGUMENTS else 0
+        return effects
 
     def _may_pin(self) -> bool:
-        return self._computed or any(effects.pins or effects.unseen for effects in self._all)
+        """By the client's own text. A stored function may well drop what it creates, so it is never refused."""
+        return any(each.flags & (fx.PINS | fx.UNSEEN) for each in self._direct)
 
 
-def suspect_function_call(session: Session, function: int) -> None:
+def function_call_effects(analyser: Analyser, message: bytes) -> Effects | None:
     """A FunctionCall names its function by OID. Those of built-in functions never change."""
-    if function in _LOCKER_OIDS or function == _SET_CONFIG_OID:
-        session.commons.pinning.add(session)
-        session.doubt().holds = True
-        session.unseen = session.unseen or function == _SET_CONFIG_OID
-        session.tainted = session.tainted or session.unseen
+    oid = int.from_bytes(message[HEADER : HEADER + 4], "big")
+    if oid in _LOCKER_OIDS or oid == _SET_CONFIG_OID:
+        return Effects(fx.UNSEEN if oid == _SET_CONFIG_OID else fx.PINS)
+    called = analyser.stored.by_oid.get(oid)
+    if called is None:
+        return None
+    effects, indirect = Effects(), Effects(fx.COMPUTED if called.takes_arguments else 0)
+    indirect.include(called, fx.RUNS_ARGUMENTS)
+    effects.indirect = indirect
+    return effects
 
 
-def with_blocks_edited(session: Session, definition: bytes, effects: Effects) -> bytes:
-    """A Parse's definition, with the start-up value set again after each RESET inside a DO block."""
+def edited(text: bytes, insertions: list[tuple[int, bytes]]) -> bytes:
     parts, at = [], 0
-    for step in effects.steps:
-        if step.act in _RESETS and step.index < 0 <= step.end:
-            parts += [definition[at : step.end], *(b";" + statement for statement in _restoring(session, step))]
-            at = step.end
-    return b"".join(parts) + definition[at:]
+    for position, inserted in sorted(insertions, key=lambda each: each[0]):
+        parts += [text[at:position], inserted]
+        at = position
+    return b"".join(parts) + text[at:]
+
+
+def restorations_in_blocks(session: Session, effects: Effects) -> list[tuple[int, bytes]]:
+    """For a Parse: the start-up value is set again after each RESET inside a DO block."""
+    steps = [step for step in effects.steps if step.act in _RESETS and step.index < 0 <= step.end]
+    return [(step.end, b";" + statement) for step in steps for statement in _restoring(session, step)]
 
 
 def _restoring(session: Session, step: Step) -> list[bytes]:

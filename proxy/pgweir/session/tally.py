@@ -37,6 +37,7 @@ class Tally:
         self.hits = 0
         self.misses = 0
         self.inquiries = 0
+        self.sequence_reads = 0
         self.switches = 0
         self.standby_reads = 0
         self.fallback_reads = 0

@@ -1,31 +1,36 @@
 """From a text to its effects, as cheaply as the text allows."""
 
-import re
 from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.sql.effects import Effects
-from pgweir.sql.lexer import Dialect
+from pgweir.sql import ddl
+from pgweir.sql.call_sites import call_sites
+from pgweir.sql.effects import READS_SEQUENCES, SIGNALS, Effects
+from pgweir.sql.lexer import dialect_of
 from pgweir.sql.reader import ANYWHERE_WORDS, OPENING_WORDS, Reader
 from pgweir.sql.sieve import Sieve
+from pgweir.sql.stored import StoredEffects
 from pgweir.sql.vacancy import DATABASE_VERBS
 
 REMEMBERED: Final = 1024
 MAX_REMEMBERED_TEXT: Final = 1024
-_WORD: Final = re.compile(rb"[\w\x80-\xff]+")
 
 
 class Analyser:
-    def __init__(self, suspect_functions: list[str]) -> None:
-        self._suspects = frozenset(name.rpartition(".")[2].encode() for name in suspect_functions)
-        pieces = frozenset(piece for name in self._suspects for piece in _WORD.findall(name)[:1])
-        self._sieve = Sieve(ANYWHERE_WORDS | pieces, OPENING_WORDS | DATABASE_VERBS)
+    """Reads clients' texts by one state of a database's catalog. Add each name in `stored` to `sieve`."""
+
+    def __init__(self, stored: StoredEffects, version: int = 0) -> None:
+        self.stored = stored
+        self.version: i64 = version & 0xFFFFFFFFFFFFFFF  # the same for analysers that find the same effects
+        opening = OPENING_WORDS | DATABASE_VERBS | {b"explain", b"truncate"} | (ddl.VERBS if stored.ddl else set())
+        self.sieve = Sieve(ANYWHERE_WORDS | stored.suspects, opening)
+        self._reads_all = bool(stored.always)
         self._recent: dict[bytes, Effects | None] = {}
 
     def effects(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
         """The text runs from `start` to its terminator, which lies before `end`. The result is shared."""
-        if not self._sieve.catches(data, start, end):
+        if not self.sieve.catches(data, start, end) and not self._reads_all:
             return None
         text = data[start:end].partition(b"\0")[0]
         # Only a backslash or a byte past ASCII reads differently under different settings.
@@ -33,6 +38,8 @@ class Analyser:
         if plain and text in self._recent:
             return self._recent[text]
         found = self.reader(reported, True).finish(text)
+        if found.flags & (READS_SEQUENCES | SIGNALS):
+            found.sites = call_sites(text, dialect_of(reported))
         effects = found if found else None
         if plain:
             if len(self._recent) >= REMEMBERED:
@@ -41,5 +48,8 @@ class Analyser:
         return effects
 
     def reader(self, reported: dict[bytes, bytes], editable: bool) -> Reader:
-        conforming = reported.get(b"standard_conforming_strings") != b"off"
-        return Reader(Dialect(reported.get(b"client_encoding", b""), conforming), self._suspects, editable)
+        return Reader(dialect_of(reported), self.stored, editable)
+
+
+def last_names(functions: list[str]) -> frozenset[bytes]:
+    return frozenset(name.rpartition(".")[2].encode() for name in functions)

@@ -1,11 +1,33 @@
 """What a text may do to its session. These are suspicions: the server is asked what really happened."""
 
+from __future__ import annotations
+
 from enum import Enum
 from typing import Final
 
 EVERY: Final = b""  # in place of a name: RESET ALL, UNLISTEN *
 MAX_STEPS: Final = 10_000  # per text
 MAX_SETTINGS: Final = 1000  # per client
+
+# The bits of `Effects.flags`. Each says that the text may:
+LISTED: Final = 1  # change any setting that pg_settings lists
+UNREADABLE: Final = 1 << 1  # run code that cannot be read, and so do anything
+PINS: Final = 1 << 2  # take an advisory lock, a temporary object or a held cursor
+CREATES: Final = 1 << 3  # create an object, which search_path can make a temporary one
+SLOTS: Final = 1 << 4  # create a temporary replication slot
+LISTENS: Final = 1 << 5
+NOTIFIES: Final = 1 << 6
+READS_SEQUENCES: Final = 1 << 7  # call currval or lastval
+SIGNALS: Final = 1 << 8  # call pg_cancel_backend or pg_terminate_backend
+UNSEEN: Final = 1 << 9  # leave state that cannot be asked for
+LASTING: Final = 1 << 10  # leave state that even DISCARD ALL leaves
+COMPUTED: Final = 1 << 11  # set a custom setting whose name is computed
+DEALLOCATES_UNSEEN: Final = 1 << 12
+CATCHES_ERRORS: Final = 1 << 13
+FOLDS: Final = 1 << 14  # have a value of the session's folded into its own plan
+DEFINES: Final = 1 << 15  # change which stored objects have effects
+RUNS_ARGUMENTS: Final = 1 << 16  # run SQL that its caller gives it
+CACHES_FOLDED: Final = 1 << 17  # have such a value folded into a plan that a function keeps in the backend
 
 
 class Act(Enum):
@@ -30,26 +52,68 @@ class Step:
         self.arguments: list[bytes | None] = []  # for EXECUTE: those that are plain strings
 
 
+class CallSite:
+    """A call of currval, lastval, pg_cancel_backend or pg_terminate_backend that can be wrapped in an expression."""
+
+    def __init__(self, function: bytes, start: int) -> None:
+        self.function = function
+        self.start = start
+        self.end = start
+        self.argument = b""  # the text of the first
+
+
 class Effects:
-    def __init__(self) -> None:
+    """Of a client's text, or of a stored object such as a function."""
+
+    def __init__(self, flags: int = 0) -> None:
+        self.flags = flags
         self.names: set[bytes] = set()  # settings that it may change for the session
         self.local_names: set[bytes] = set()  # or for the transaction; EVERY if the name is computed
-        self.bound_names: set[int] = set()  # parameters, from 1, that name such a setting
-        self.listed = False  # it may change any setting that pg_settings lists
-        self.anything = False  # it runs code that cannot be read
-        self.pins = False  # it may take an advisory lock, a temporary object or a held cursor
-        self.listens = False
+        self.possible_names: set[bytes] = set()  # in the server's encoding: words that might be custom settings
+        # Parameters, from 1, whose value names such a setting. Each has the prefix that goes before the value.
+        self.bound_names: set[tuple[int, bytes]] = set()
         self.channels = 0  # its LISTEN statements
-        self.reads_sequences = False
-        self.unseen = False  # it leaves state that cannot be asked for
-        self.lasting = False  # and that even DISCARD ALL leaves
-        self.deallocates_unseen = False
-        self.may_catch_errors = False
         self.vacates: set[bytes] = set()  # databases that it needs everyone else to have left
+        self.defaults: set[bytes] = set()  # roles and databases whose default settings it alters, or EVERY
         self.steps: list[Step] = []
+        self.sites: list[CallSite] = []
         self.statements = 0
+        self.indirect: Effects | None = None  # of the stored objects that it names, and of SQL that it passes to them
 
     def __bool__(self) -> bool:
-        named = len(self.names) + len(self.local_names) + len(self.bound_names) + len(self.steps) > 0
-        named = named or len(self.vacates) > 0
-        return named or self.listed or self.anything or self.pins or self.listens or self.reads_sequences or self.unseen
+        named = len(self.names) + len(self.local_names) + len(self.possible_names) + len(self.bound_names)
+        others = len(self.steps) + len(self.vacates) + len(self.defaults)
+        return named + others > 0 or self.flags & ~CATCHES_ERRORS != 0 or bool(self.indirect)
+
+    def has(self, flags: int) -> bool:
+        """Whether it has any of them, directly or not."""
+        return self.flags & flags != 0 or (self.indirect is not None and self.indirect.flags & flags != 0)
+
+    @property
+    def takes_arguments(self) -> bool:
+        """Whether what it does depends on the values that it is given."""
+        return len(self.bound_names) > 0 or self.flags & RUNS_ARGUMENTS != 0
+
+    def include(self, other: Effects, without: int = 0) -> None:
+        """Add what running `other` does, but for the flags in `without` and whatever depends on its arguments."""
+        self.flags |= other.flags & ~without
+        for own, others in (
+            (self.names, other.names),
+            (self.local_names, other.local_names),
+            (self.possible_names, other.possible_names),
+            (self.defaults, other.defaults),
+        ):
+            if len(own) <= MAX_SETTINGS:
+                own.update(others)
+        if len(self.names) > MAX_SETTINGS:
+            self.flags |= UNSEEN
+        if other.steps and len(self.steps) <= MAX_STEPS:
+            known = {(step.act, step.name) for step in self.steps}
+            fresh = {(step.act, step.name) for step in other.steps} - known
+            self.steps += [Step(act, name, -1, -1) for act, name in fresh]
+
+    def key(self) -> tuple[object, ...]:
+        """Equal for stored objects that have the same effects."""
+        sets = (self.names, self.local_names, self.possible_names, self.defaults)
+        steps = frozenset((step.act.value, step.name) for step in self.steps)
+        return self.flags, steps, frozenset(self.bound_names), *(frozenset(each) for each in sets)

@@ -40,6 +40,15 @@ def transcode(text: bytes, source: bytes, target: bytes) -> bytes:
     return text.decode(CODECS[source], "replace").encode(CODECS[target], "replace")
 
 
+def spellings(name: bytes, encoding: bytes) -> set[bytes]:
+    """A name of the server's, as clients in any encoding that has its characters would write it."""
+    if name.isascii() or encoding not in CODECS:
+        return {name}
+    text = name.decode(CODECS[encoding], "replace")
+    encoded = {codec: text.encode(codec, "replace") for codec in CODECS.values()}
+    return {name} | {each for codec, each in encoded.items() if each.decode(codec, "replace") == text}
+
+
 def clip(text: bytes, size: int, encoding: bytes) -> bytes:
     """As PostgreSQL shortens a name: to whole characters."""
     codec = CODECS.get(encoding, "latin-1")

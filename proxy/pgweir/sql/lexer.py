@@ -33,7 +33,6 @@ _DASH: Final = 0x2D
 _SLASH: Final = 0x2F
 _STAR: Final = 0x2A
 
-_TAG: Final = re.compile(rb"\$(?:[A-Za-z_\x80-\xff][\w\x80-\xff]*+)?\$")
 _CONTINUATION: Final = re.compile(rb"[ \t\f]*+(?:--[^\r\n]*+)?[\r\n](?:\s|--[^\r\n]*+)*+'")
 _C_ESCAPE: Final = re.compile(rb"\\(?:([0-7]{1,3})|x([\da-fA-F]{1,2})|u([\da-fA-F]{4})|U([\da-fA-F]{8})|(.))", re.S)
 _U_ESCAPE: Final = re.compile(rb"\\(?:([\da-fA-F]{4})|\+([\da-fA-F]{6})|\\)")
@@ -46,6 +45,23 @@ class Dialect:
     def __init__(self, encoding: bytes, conforming: bool) -> None:
         self.leads = lead_bytes(encoding)
         self.conforming = conforming
+
+    def fold(self, word: bytes) -> bytes:
+        """To lower case. In an encoding such as SJIS, the second byte of a character can look like a capital."""
+        if word.isascii():
+            return word.lower()
+        folded = bytearray(word.lower())
+        at = 0
+        while at < len(word) - 1:
+            if self.leads[word[at]]:
+                at += 1
+                folded[at] = word[at]
+            at += 1
+        return bytes(folded)
+
+
+def dialect_of(reported: dict[bytes, bytes]) -> Dialect:
+    return Dialect(reported.get(b"client_encoding", b""), reported.get(b"standard_conforming_strings") != b"off")
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -96,10 +112,12 @@ class Lexer:
             self._state = _LINE_COMMENT if byte == _DASH else _BLOCK_COMMENT
             self._depth = 1
             return start + 2
-        if byte == _DOLLAR and (tag := _TAG.match(data, start)):
-            self._state = _DOLLAR_QUOTED
-            self._tag = tag[0]
-            return tag.end()
+        if byte == _DOLLAR and not _is_digit(following):
+            closing = self._word_end(data, start + 1, False)
+            if closing < len(data) and data[closing] == _DOLLAR:
+                self._state = _DOLLAR_QUOTED
+                self._tag = data[start : closing + 1]
+                return closing + 1
         end = start + 1
         if byte == _DOLLAR or _is_digit(byte):
             while end < len(data) and _is_digit(data[end]):
@@ -110,16 +128,20 @@ class Lexer:
             self.token(SYMBOL, data[start:end], self._offset + end)
         return end
 
-    def _word(self, data: bytes, start: i64) -> i64:
+    def _word_end(self, data: bytes, start: i64, dollars: bool) -> i64:
         leads = self.dialect.leads
         size: i64 = len(data) - 2
         end = start
         while end < size:
             byte: i64 = data[end]
-            if not (_begins_word(byte) or _is_digit(byte) or byte == _DOLLAR):
+            if not (_begins_word(byte) or _is_digit(byte) or (dollars and byte == _DOLLAR)):
                 break
             end += 1 + leads[byte]
-        word = data[start:end].lower()
+        return end
+
+    def _word(self, data: bytes, start: i64) -> i64:
+        end = self._word_end(data, start, True)
+        word = self.dialect.fold(data[start:end])
         if end == start + 1:
             if word == b"e" and data[end] == _QUOTE:
                 return self._open(data, end, True, False)
@@ -201,6 +223,11 @@ class Lexer:
         self._parts.clear()
         self._size = 0
         self.token(kind, text, self._offset + end)
+
+    @property
+    def unclosed(self) -> bool:
+        """Whether the text so far ends inside a string or a quoted name."""
+        return self._state == _QUOTED or self._state == _DOLLAR_QUOTED
 
     @property
     def tag_size(self) -> int:

@@ -5,7 +5,8 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.sql.lexer import NAME, SYMBOL, WORD, Dialect, Lexer
+from pgweir.sql.analyser import last_names
+from pgweir.sql.lexer import NAME, SYMBOL, WORD, Dialect, Lexer, dialect_of
 from pgweir.sql.safe_words import ABOUT_THE_SERVER, FUNCTIONS, SYNTAX
 
 # Kinds of statement.
@@ -47,6 +48,7 @@ class Clause:
 
     def __init__(self, kind: i64) -> None:
         self.kind = kind
+        self.chains = False  # it ends the transaction, and begins another
         self.read_only: i64 = UNSAID
         self.serializable: i64 = UNSAID
 
@@ -70,7 +72,7 @@ class Purpose:
 class Purposes:
     def __init__(self, safe_functions: list[str]) -> None:
         self.safe_functions = safe_functions
-        self._vouched = frozenset(name.rpartition(".")[2].encode() for name in safe_functions)
+        self._vouched = last_names(safe_functions)
         self._recent: dict[bytes, Purpose] = {}
         self._bytes = 0
 
@@ -82,7 +84,7 @@ class Purposes:
         text, encoding = definition.partition(b"\0")[0], reported.get(b"client_encoding", b"")
         if len(text) > MAX_READ or not definition:
             return Purpose(text, [Clause(OTHER)])
-        reader = _ClauseReader(Dialect(encoding, reported.get(b"standard_conforming_strings") != b"off"), self._vouched)
+        reader = _ClauseReader(dialect_of(reported), self._vouched)
         reader.feed(text, True)
         purpose = Purpose(text, reader.clauses)
         if b"\\" not in text and (encoding == b"UTF8" or text.isascii()):  # so it reads the same for every client
@@ -155,6 +157,7 @@ class _ClauseReader(Lexer):
                 clause.kind = OTHER
             elif word == b"to" or (word == b"chain" and last == b"and"):
                 clause.kind = PASSIVE
+                clause.chains = word == b"chain"
         elif clause.kind == PASSIVE and word in _MODES and last in (b"set", b"reset", b"local", b"session"):
             clause.kind = MODES
             clause.read_only = NO if word == b"transaction_read_only" else UNSAID

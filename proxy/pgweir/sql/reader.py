@@ -1,4 +1,4 @@
-"""Tokens to effects."""
+"""Tokens to effects, for a client's text and for the body of a stored object."""
 
 from __future__ import annotations
 
@@ -7,240 +7,393 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.sql import ddl
+from pgweir.sql import effects as fx
 from pgweir.sql.calls import Call
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Act, Effects, Step
 from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, PARAMETER, STRING, SYMBOL, WORD, Dialect, Lexer
+from pgweir.sql.literals import is_moment, is_sql, possible_names
 from pgweir.sql.quoting import list_items, may_create_in_temp
-from pgweir.sql.set_forms import Change, Token, read_reset, read_set
+from pgweir.sql.set_forms import Change, Token, read_reset, read_set, setting_name
+from pgweir.sql.stock_functions import BUILT_IN
+from pgweir.sql.stored import MAX_NAME, PG_SETTINGS, StoredEffects, look_up
 from pgweir.sql.vacancy import DATABASE_VERBS, database_to_vacate
 
 HEAD: Final = 24  # tokens kept of each statement
 MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its own arguments
-MAX_NAME: Final = 63
 MAX_DATABASES: Final = 16  # that one text has vacated
+MAX_STRING_BYTES: Final = 1 << 20  # kept of a client's statement, in case it passes them to a function that runs SQL
+STRING_OVERHEAD: Final = 100
 
-LOCKERS: Final = frozenset(
-    b"pg_advisory_lock pg_advisory_lock_shared pg_try_advisory_lock pg_try_advisory_lock_shared".split()
-)
-LASTING: Final = frozenset(b"setseed dblink_connect dblink_connect_u".split())
-SEQUENCE_READERS: Final = frozenset([b"currval", b"lastval"])
-OPENING_WORDS: Final = frozenset(b"set reset discard listen unlisten prepare deallocate declare do load".split())
+OPENING_WORDS: Final = frozenset(b"set reset discard listen unlisten notify prepare deallocate declare do load".split())
 OTHER_WORDS: Final = frozenset(b"set_config execute temp temporary pg_temp pg_settings".split())
-ANYWHERE_WORDS: Final = OTHER_WORDS | LOCKERS | LASTING | SEQUENCE_READERS
+ANYWHERE_WORDS: Final = OTHER_WORDS | frozenset(BUILT_IN)
 _BEFORE_TEMP: Final = frozenset(b"create replace local global into".split())
 _BLOCK_OPENERS: Final = frozenset(b"begin then else loop".split())
+_WRITING: Final = frozenset(b"insert update delete merge copy truncate refresh".split())
+_SOURCES: Final = frozenset(b"select from join values with table".split())
 _TRUE: Final = frozenset(b"true t on yes y 1".split())
+_OPERATOR_CHARACTERS: Final = b"+-*/<>=~!@#%^&|`?"
+_FROM_PG_SETTINGS: Final = [b"select", b"from", PG_SETTINGS]
 
 
 class Place(Enum):
     TOP = 1
-    BLOCK = 2  # the body of DO
-    DYNAMIC = 3  # a string that a block may execute
+    BLOCK = 2  # the body of DO or of a stored object
+    DYNAMIC = 3  # a string that may be executed
     FRAGMENT = 4  # the same, but joined on behind something else
 
 
 class Reader(Lexer):
-    def __init__(self, dialect: Dialect, suspects: frozenset[bytes], editable: bool = True) -> None:
+    def __init__(self, dialect: Dialect, stored: StoredEffects, editable: bool = True) -> None:
         super().__init__(dialect)
         self.effects = Effects()
-        self._suspects = suspects
+        self._indirect = Effects()
+        self._stored = stored
+        self._parameters: dict[Token, int] | None = None  # of the stored function that this is the body of
         self._place = Place.TOP
         self._base: i64 = 0 if editable else -1  # where this text starts in the client's; -1 if it cannot be edited
         self._nesting = 0
+        self._end: i64 = 0
+        self._parentheses = 0
+        self._executes = False  # any of `_strings` may be run as SQL
+        self._strings: list[tuple[int, bytes, Place]] = []  # of this block, or of the client's present statement
+        self._string_bytes = 0
+        # The rest is about the present statement.
         self._head: list[Token] = []
         self._first = b""
+        self._object_type = b""
+        self._runs = True  # it uses the objects that it names, as a definition or a GRANT does not
+        self._writes = False
         self._previous = b""  # the last token, if it was a word, a name or a symbol
-        self._end: i64 = 0
+        self._second_last = b""
+        self._operator = b""  # the run of operator characters that ends here
         self._name_end: i64 = 0
-        self._parentheses = 0
-        self._atomic = 0  # depth in BEGIN ATOMIC, where a semicolon does not end the statement
+        self._atomic = False  # inside BEGIN ATOMIC, where a semicolon does not end the statement
         self._calls: list[Call] = []
         self._executed: Step | None = None
         self._executed_call: Call | None = None
-        self._marks: set[bytes] = set()  # words of this statement that matter only together
-        self._executes = False  # this block has an EXECUTE
-        self._strings: list[tuple[int, bytes, Place]] = []  # this block's, any of which a variable may take there
+        self._marks: set[bytes] = set()  # words that matter only together
+        self._sources: list[bytes] = []  # the first few words that bring rows in
+
+    def read_as_body(self, parameters: dict[Token, int]) -> None:
+        """Before the first piece. `parameters` gives the position of each that still has the caller's value."""
+        self._indirect = self.effects
+        self._parameters = parameters
+        self._place = Place.BLOCK
+        self._base = -1
 
     def finish(self, piece: bytes) -> Effects:
         self.feed(piece, True)
         self._end_statement()
-        if self._executes:
-            for kind, text, place in self._strings:
-                self._read_inside(kind, text, place, -1)
-        return self.effects
+        effects = self.effects
+        if self._executes and not self._read_strings(effects):
+            # A stored function must have been given the SQL. A DO block has found it somewhere else.
+            self._indirect.flags |= fx.COMPUTED if self._parameters is None else fx.RUNS_ARGUMENTS
+        if self._place is Place.BLOCK and self.unclosed:  # it is meant for other settings of how strings end
+            effects.flags |= fx.UNREADABLE
+        if self._place is Place.TOP:
+            effects.flags |= fx.UNSEEN if effects.flags & fx.COMPUTED else 0
+            effects.indirect = self._indirect if self._indirect else None
+        return effects
 
     def token(self, kind: i64, text: bytes, end: i64) -> None:
-        if kind == SYMBOL and text == b";" and self._parentheses == 0 and self._atomic == 0:
+        if self._second_last == b"." and not (kind == SYMBOL and (text == b"(" or text == b".")):
+            self._on_function(self._previous, False)  # x.f can mean f(x)
+        if kind == SYMBOL and text == b";" and self._parentheses == 0 and not self._atomic:
             self._end_statement()
             return
         if kind == WORD and self._place is Place.BLOCK and self._parentheses == 0 and text in _BLOCK_OPENERS:
             self._end_statement()
             return
         if len(self._head) < HEAD:
-            self._head.append((kind, text))
-            if len(self._head) == 1:
-                self._first = text if kind == WORD else b""
-            elif len(self._head) == 2:
-                self._name_end = end
+            self._on_head(kind, text, end)
         self._end = end
         for call in self._calls:
             call.add(kind, text, self._parentheses)
         if self._executed_call is not None:
             self._executed_call.add(kind, text, self._parentheses)
+        if self._stored.operators:
+            self._on_operator(kind, text)
+        if self._previous == b"execute" and self._place is Place.BLOCK and self._parameter((kind, text)):
+            self.effects.flags |= fx.RUNS_ARGUMENTS
         if kind == WORD or kind == NAME:
             self._on_name(kind == WORD, text)
         elif kind == SYMBOL:
             self._on_symbol(text)
-        elif kind != PARAMETER:
+        elif kind == PARAMETER:
+            self._marks.add(b"$")
+        else:
             self._on_string(kind, text, end)
+        self._second_last = self._previous
         self._previous = text if kind == WORD or kind == NAME or kind == SYMBOL else b""
 
+    def _on_head(self, kind: i64, text: bytes, end: i64) -> None:
+        self._head.append((kind, text))
+        if len(self._head) == 1:
+            self._first = text if kind == WORD else b""
+            self._writes = self._place is Place.DYNAMIC or self._place is Place.FRAGMENT
+        elif len(self._head) == 2:
+            self._name_end = end
+        if not self._object_type and len(self._head) <= 6:
+            self._object_type = ddl.object_type(self._head)
+            self._runs = not ddl.runs_nothing(self._first, self._object_type)
+
     def _on_name(self, keyword: bool, text: bytes) -> None:
-        previous = self._previous
-        if (
-            previous == b"execute"
-            and self._place is not Place.BLOCK
-            and self._first in (b"execute", b"explain", b"create")
-        ):
-            self._executed = self._step(Act.EXECUTE, text)
-        if text == b"pg_settings" or (text == b"pg_temp" and previous == b"schema"):
+        previous, stored = self._previous, self._stored
+        if previous == b"execute" and self._place is not Place.BLOCK and self._runs:
+            if self._first in (b"execute", b"explain", b"create"):
+                self._executed = self._step(Act.EXECUTE, text)
+        elif text == b"pg_temp" and previous == b"schema":
             self._marks.add(text)
-        if not keyword:
-            return
-        if text == b"temp" or text == b"temporary":
+        if stored.reads:
+            self._reach(look_up(stored.reads, text))
+        if self._writes or self._object_type:
+            self._reach(look_up(stored.writes, text), self._writes)
+        if len(self._sources) <= len(_FROM_PG_SETTINGS):
+            self._note_source(keyword, text)
+        if keyword:
+            self._on_keyword(text, previous)
+
+    def _on_keyword(self, text: bytes, previous: bytes) -> None:
+        if text in _WRITING and previous != b"on":
+            self._writes = True
+        elif text == b"temp" or text == b"temporary":
             if previous in _BEFORE_TEMP and self._first != b"insert":
                 self._marks.add(b"temp")
         elif (
-            (text == b"drop" and previous == b"commit")
+            (text == b"drop" and previous == b"commit" and self._second_last == b"on")
             or (text == b"hold" and previous == b"with")
-            or text == b"uescape"
+            or (text == b"cascade" and self._first == b"truncate")
         ):
             self._marks.add(text)
-        elif text == b"execute" and self._place is Place.BLOCK:
-            self._executes = self.effects.anything = True
-        elif self._first == b"create":
-            if (text == b"atomic" and previous == b"begin") or (text == b"case" and self._atomic > 0):
-                self._atomic += 1
-            elif text == b"end" and self._atomic > 0:
-                self._atomic -= 1
+        elif text == b"uescape":  # the lexer has misread what comes before it
+            self._marks.add(b"?" if previous else text)
+        elif text == b"execute" and self._place is Place.BLOCK and self._runs:
+            self._executes = True
+            self.effects.flags |= fx.UNREADABLE
+        elif (text == b"create" and self._first in (b"create", b"explain")) or (
+            text == b"into" and self._place is not Place.BLOCK and previous != b"insert" and previous != b"merge"
+        ):
+            self._marks.add(b"create")
+        elif self._object_type in ddl.ROUTINES and self._parentheses == 0:
+            if text == b"atomic" and previous == b"begin":
+                self._atomic = True
+            elif text == b"end" and (previous == b";" or previous == b"atomic"):  # any other ends CASE, or is a label
+                self._atomic = False
+
+    def _note_source(self, keyword: bool, text: bytes) -> None:
+        """So that set_config(name, ...) FROM pg_settings, as pg_dump sends it, is told from any other `name`."""
+        if (keyword and text in _SOURCES) or (self._sources == _FROM_PG_SETTINGS[:2] and text != b"pg_catalog"):
+            self._sources.append(text)
 
     def _on_symbol(self, text: bytes) -> None:
         if text == b"(":
             self._parentheses += 1
-            self._on_call(self._previous)
+            self._on_function(self._previous, True)
+            if self._executed is not None and self._executed_call is None:
+                self._executed_call = Call(self._parentheses)
         elif text == b")":
             if self._calls and self._calls[-1].depth == self._parentheses:
-                self._on_set_config(self._calls.pop())
+                self._end_call(self._calls.pop())
             self._parentheses = max(self._parentheses - 1, 0)
         elif text == b"." and self._previous == b"pg_temp":
             self._marks.add(b"pg_temp")
+        elif text == b"," and self._parentheses == 0 and self._sources == _FROM_PG_SETTINGS:
+            self._sources.append(text)
 
-    def _on_call(self, function: bytes) -> None:
-        effects = self.effects
-        if function == b"set_config":
-            if len(self._calls) < MAX_NESTING:
-                self._calls.append(Call(self._parentheses))
-            else:
-                effects.unseen = True
-        elif function in LOCKERS:
-            effects.pins = True
-        elif function in SEQUENCE_READERS:
-            effects.reads_sequences = True
-        elif function in LASTING:
-            effects.unseen = effects.lasting = True
-        elif self._suspects and function.lower() in self._suspects:
-            effects.anything = True
-        if self._executed is not None and self._executed_call is None:
-            self._executed_call = Call(self._parentheses)
+    def _on_operator(self, kind: i64, text: bytes) -> None:
+        self._operator = self._operator[-MAX_NAME:] + text if kind == SYMBOL and text in _OPERATOR_CHARACTERS else b""
+        for start in range(len(self._operator)):
+            self._reach(self._stored.operators.get(self._operator[start:]))
+
+    def _on_function(self, name: bytes, called: bool) -> None:
+        stored = self._stored
+        if stored.suspects and name.lower() in stored.suspects:
+            self._reach(Effects(fx.UNREADABLE))
+        if name == b"set_config" and called:
+            self._begin_call(None)
+        elif name in BUILT_IN and (called or name != b"lastval"):
+            self._reach(BUILT_IN[name], direct=True)
+        callee = look_up(stored.calls, name) if stored.calls else None
+        self._reach(callee)
+        if callee is not None and callee.bound_names and self._runs:
+            self._begin_call(callee) if called else self._end_call(Call(0, callee))
+
+    def _reach(self, effects: Effects | None, used: bool = True, direct: bool = False) -> None:
+        """The statement names an object that has `effects`, if any."""
+        if effects is None:
+            return
+        self._marks.add(b"named")
+        if used and self._runs:
+            (self.effects if direct else self._indirect).include(effects, fx.RUNS_ARGUMENTS)
+            self._executes = self._executes or effects.has(fx.RUNS_ARGUMENTS)
+            if effects.has(fx.UNREADABLE):
+                self._marks.add(b"unreadable")
+
+    def _begin_call(self, callee: Effects | None) -> None:
+        self._marks.add(b"named")
+        if self._runs and len(self._calls) < MAX_NESTING:
+            self._calls.append(Call(self._parentheses, callee))
+        elif self._runs:
+            self.effects.flags |= fx.UNSEEN
+
+    def _end_call(self, call: Call) -> None:
+        if call.callee is None:
+            self._on_set_config(call)
+            return
+        for position, prefix in call.callee.bound_names:
+            more, token = call.prefixed_value(position - 1)
+            if not self._name_setting(self._indirect, prefix + more, token):
+                self._indirect.flags |= fx.COMPUTED
+
+    def _name_setting(self, effects: Effects, prefix: bytes, token: Token) -> bool:
+        """False if the name is computed."""
+        if token[0] == STRING:
+            _change(effects, setting_name(prefix + token[1]))
+        elif position := self._parameter(token):
+            effects.bound_names.add((position, prefix))
+        else:
+            return False
+        return True
+
+    def _parameter(self, token: Token) -> int:
+        """The position of the caller's value that `token` stands for, or 0."""
+        if self._parameters is not None:
+            return self._parameters.get(token, 0)
+        return int(token[1]) if token[0] == PARAMETER and self._place is Place.TOP and len(token[1]) < 6 else 0
 
     def _on_set_config(self, call: Call) -> None:
-        kind, name = call.value(0)
+        kind, text = call.value(0)
+        name = setting_name(text)
         if len(call.arguments) != 3:
             return
-        if kind != STRING or name.lower() == b"search_path":
+        if kind != STRING or name == b"search_path":
             self._weigh_path(list_items(call.value(1)[1]))
         scope = call.value(2)
         if scope == (WORD, b"true") or (scope[0] in (STRING, SYMBOL) and scope[1].lower() in _TRUE):
-            self._local(name.lower() if kind == STRING else EVERY)
-        elif kind == STRING:
-            self._change(Change((name.lower(),), False, False))
-            if call.value(1) == (WORD, b"null"):
-                self._add(Step(Act.RESET, name.lower(), -1, -1))
-        elif kind == PARAMETER and self._place is Place.TOP and len(name) < 6:
-            self.effects.bound_names.add(int(name))
-        else:
-            self._marks.add(
-                b"name" if call.arguments[0][-1:] == [(WORD, b"name")] and len(call.arguments[0]) < 3 else b"?"
-            )
+            _change(self.effects, name if kind == STRING else EVERY, True)
+        elif not self._name_setting(self.effects, *call.prefixed_value(0)):
+            of_a_row = call.arguments[0][-1:] == [(WORD, b"name")] and len(call.arguments[0]) < 3
+            self._marks.add(b"name" if of_a_row else b"?")
+        elif kind == STRING and call.value(1) == (WORD, b"null"):
+            self._add(Step(Act.RESET, name, -1, -1))
 
     def _on_string(self, kind: i64, text: bytes, end: i64) -> None:
         if self._first == b"do" and self._previous != b"language":
-            self.effects.may_catch_errors = True
+            self.effects.flags |= fx.CATCHES_ERRORS
             editable = kind == DOLLAR_STRING and self._base >= 0
-            self._read_inside(kind, text, Place.BLOCK, self._base + end - self.tag_size - len(text) if editable else -1)
-        elif self._place is Place.BLOCK and self._first != b"raise":
+            base = self._base + end - self.tag_size - len(text) if editable else -1
+            self._read_inside(self.effects, kind, text, Place.BLOCK, base)
+        if self._first == b"raise":
+            return
+        if self._parameters is not None and self._place is Place.BLOCK and is_moment(text):
+            self.effects.flags |= fx.FOLDS
+        self._string_bytes += len(text) + STRING_OVERHEAD
+        if self._place is not Place.TOP or self._string_bytes <= MAX_STRING_BYTES:
             after_semicolon = len(self._strings) > 0 and self._strings[-1][1].rstrip().endswith(b";")
             joined = self._previous == b"|" and not after_semicolon
             self._strings.append((kind, text, Place.FRAGMENT if joined else Place.DYNAMIC))
 
-    def _read_inside(self, kind: i64, text: bytes, place: Place, base: i64) -> None:
+    def _read_strings(self, effects: Effects) -> bool:
+        """Any of them may be run as SQL. Returns whether one looks like it."""
+        for kind, text, place in self._strings:
+            if not text.isalpha():  # a lone word is a value, as in action = 'reset'
+                self._read_inside(effects, kind, text, place, -1)
+        return any(is_sql(text) for _, text, _ in self._strings)
+
+    def _read_inside(self, effects: Effects, kind: i64, text: bytes, place: Place, base: i64) -> None:
         if kind == LONG_STRING or self._nesting == MAX_NESTING:
-            self.effects.unseen = True
+            effects.flags |= fx.UNSEEN
             return
-        inner = Reader(self.dialect, self._suspects)
-        inner.effects = self.effects
+        inner = Reader(self.dialect, self._stored)
+        inner.effects = effects
+        inner._indirect = self._indirect
         inner._place = place
         inner._nesting = self._nesting + 1
         inner._base = base
         inner.finish(text)
 
     def _end_statement(self) -> None:
-        if not self._head:
-            self._past_fragment()
-            return
+        if self._second_last == b".":
+            self._on_function(self._previous, False)
+        if self._head:
+            self._weigh_statement()
+        self._head.clear()
+        self._calls.clear()
+        self._marks.clear()
+        self._sources.clear()
+        self._first = self._previous = self._second_last = self._object_type = b""
+        self._executed = self._executed_call = None
+        if self._place is Place.FRAGMENT:
+            self._place = Place.DYNAMIC
+
+    def _weigh_statement(self) -> None:
         if self._first in OPENING_WORDS and self._place is not Place.FRAGMENT:
             self._command(self._first, self._head[1:])
         elif self._first == b"set" and (change := read_set(self._head[1:])) is not None:
             self._change(Change(change.names, change.local, False))
-        elif self._first in DATABASE_VERBS and self._place is Place.TOP and self._head[1:2] == [(WORD, b"database")]:
-            self._vacate(database_to_vacate(self._first, self._head[2:]))
+        elif self._first in ddl.VERBS or b"create" in self._marks:
+            self._definition()
+        if self._stored.always:
+            self._reach(self._stored.always)
+        if b"cascade" in self._marks:
+            self._reach(self._stored.any_write)
         if self._marks:
             self._weigh_marks(self._marks)
-            self._marks.clear()
         if self._executed is not None and self._executed_call is not None:
             self._executed.arguments = self._executed_call.strings()
         if self._place is Place.TOP:
+            self._weigh_strings()
             self.effects.statements += 1
-        self._head.clear()
-        self._calls.clear()
-        self._first = self._previous = b""
-        self._executed = self._executed_call = None
-        self._past_fragment()
 
-    def _vacate(self, database: bytes) -> None:
-        if database and len(self.effects.vacates) < MAX_DATABASES:
-            self.effects.vacates.add(database)
+    def _weigh_strings(self) -> None:
+        """Those of a client's statement."""
+        indirect = self._indirect
+        if b"unreadable" in self._marks:
+            strings = b" ".join([text for _, text, _ in self._strings])
+            indirect.possible_names.update(possible_names(strings))
+        if self._executes:
+            shown = self._read_strings(indirect)
+            if b"$" in self._marks:
+                indirect.flags |= fx.RUNS_ARGUMENTS
+            if self._string_bytes > MAX_STRING_BYTES or not (shown or b"$" in self._marks):
+                indirect.flags |= fx.COMPUTED
+        self._executes = False
+        self._strings.clear()
+        self._string_bytes = 0
 
-    def _past_fragment(self) -> None:
-        if self._place is Place.FRAGMENT:
-            self._place = Place.DYNAMIC
+    def _definition(self) -> None:
+        effects, head = self.effects, self._head
+        if self._first in DATABASE_VERBS and self._place is Place.TOP and head[1:2] == [(WORD, b"database")]:
+            database = database_to_vacate(self._first, head[2:])
+            if database and len(effects.vacates) < MAX_DATABASES:
+                effects.vacates.add(database)
+        if (owner := ddl.altered_defaults(head)) is not None:
+            effects.defaults.add(owner if len(effects.defaults) < MAX_DATABASES else EVERY)
+        if self._object_type in ddl.CODE or (self._object_type and b"named" in self._marks):
+            effects.flags |= fx.DEFINES
+            self._marks.add(b"unreadable")  # its own transaction may call what it defines, and then drop it
+        if self._stored.ddl:
+            self._runs = True
+            self._reach(self._stored.ddl)
 
     def _weigh_path(self, schemas: list[bytes]) -> None:
-        self.effects.pins = self.effects.pins or may_create_in_temp(schemas)
+        self.effects.flags |= fx.PINS if may_create_in_temp(schemas) else 0
 
     def _weigh_marks(self, marks: set[bytes]) -> None:
         effects = self.effects
-        creates = b"temp" in marks or (
-            b"pg_temp" in marks and self._first in (b"create", b"select", b"with", b"explain")
-        )
-        if (creates and b"drop" not in marks) or (b"hold" in marks and self._first == b"declare"):
-            effects.pins = True
-        if b"pg_settings" in marks and (b"name" in marks or self._first == b"update"):
-            effects.listed = True
+        temporary = b"temp" in marks or (b"pg_temp" in marks and b"create" in marks)
+        if (temporary and b"drop" not in marks) or (b"hold" in marks and self._first == b"declare"):
+            effects.flags |= fx.PINS
+        elif b"create" in marks and b"drop" not in marks:
+            effects.flags |= fx.CREATES
+        if b"name" in marks and self._sources == _FROM_PG_SETTINGS:
+            effects.flags |= fx.LISTED
         elif b"name" in marks or b"?" in marks:
-            effects.unseen = True
-        if b"uescape" in marks and (self._first in OPENING_WORDS or effects.names):
-            effects.unseen = True
+            effects.flags |= fx.COMPUTED
+        if b"uescape" in marks and (self._first in OPENING_WORDS or effects.names or self._executes):
+            effects.flags |= fx.UNSEEN
 
     def _command(self, first: bytes, rest: list[Token]) -> None:
         effects = self.effects
@@ -249,46 +402,47 @@ class Reader(Lexer):
         kind, name = rest[0] if rest else (SYMBOL, b"")
         named = kind == WORD or kind == NAME
         followed = self._place is Place.TOP and self._base >= 0
+        incomplete = self._place is Place.DYNAMIC and (not rest or rest[-1][0] == SYMBOL or (SYMBOL, b"%") in rest)
         if first == b"set" or first == b"reset":
             change = read_set(rest) if first == b"set" else read_reset(rest)
             if change is not None:
                 self._change(change)
                 self._weigh_path([text for _, text in rest])
-            elif (self._place is Place.DYNAMIC and rest[:1] != [(WORD, b"local")]) or len(self._head) == HEAD:
-                effects.unseen = True
+            elif self._place is Place.DYNAMIC and rest[:1] == [(WORD, b"local")]:
+                _change(effects, EVERY, True)
+            elif self._place is Place.DYNAMIC or len(self._head) == HEAD:
+                effects.flags |= fx.COMPUTED
         elif first == b"listen":
-            effects.listens = True
+            effects.flags |= fx.LISTENS
             effects.channels += 1
+        elif first == b"notify":
+            effects.flags |= fx.NOTIFIES
         elif first == b"unlisten" and (named or name == b"*"):
             self._step(Act.UNLISTEN, b"").name = name if named else EVERY
         elif first == b"discard" and name == b"all":
             self._step(Act.DISCARD_ALL, EVERY)
-        elif first == b"load" and rest and kind != SYMBOL:
-            effects.unseen = effects.lasting = True
-        elif first == b"prepare" and len(rest) > 2:  # PREPARE TRANSACTION 'name' is shorter
+        elif first == b"do":
+            languages = [rest[at + 1][1] for at in range(len(rest) - 1) if rest[at] == (WORD, b"language")]
+            if languages and languages != [b"plpgsql"]:
+                self._reach(Effects(fx.UNREADABLE))
+        elif first == b"load" and (kind == STRING or kind == DOLLAR_STRING or incomplete):
+            effects.flags |= fx.UNSEEN | fx.LASTING
+        elif first == b"prepare" and (rest[1:2] in ([(WORD, b"as")], [(SYMBOL, b"(")]) or incomplete):
             if followed:
                 self._step(Act.PREPARE, name).start = self._name_end
             else:
-                effects.unseen = True
+                effects.flags |= fx.UNSEEN
         elif first == b"deallocate":
             if followed:
                 self._step(Act.DEALLOCATE, EVERY if (kind, name) == (WORD, b"all") else name)
             else:
-                effects.unseen = effects.deallocates_unseen = True
+                effects.flags |= fx.UNSEEN | fx.DEALLOCATES_UNSEEN
 
     def _change(self, change: Change) -> None:
         for name in change.names:
-            if change.local:
-                self._local(name)
-            elif name == b"seed" or len(self.effects.names) > MAX_SETTINGS:
-                self.effects.unseen = self.effects.lasting = True
-            elif name != EVERY:
-                self.effects.names.add(name)
+            _change(self.effects, name, change.local)
             if change.resets:
                 self._step(Act.RESET_LOCAL if change.local else Act.RESET, b"").name = name
-
-    def _local(self, name: bytes) -> None:
-        self.effects.local_names.add(name if len(self.effects.local_names) < MAX_SETTINGS else EVERY)
 
     def _step(self, act: Act, name: bytes) -> Step:
         index = self.effects.statements if self._place is Place.TOP else -1
@@ -299,3 +453,14 @@ class Reader(Lexer):
     def _add(self, step: Step) -> None:
         if len(self.effects.steps) <= MAX_STEPS:  # one over, so that the excess shows
             self.effects.steps.append(step)
+
+
+def _change(effects: Effects, name: bytes, local: bool = False) -> None:
+    if name == b"seed":  # which outlasts even SET LOCAL
+        effects.flags |= fx.UNSEEN | fx.LASTING
+    elif local:
+        effects.local_names.add(name if len(effects.local_names) < MAX_SETTINGS else EVERY)
+    elif len(effects.names) > MAX_SETTINGS:
+        effects.flags |= fx.UNSEEN | fx.LASTING
+    elif name != EVERY:
+        effects.names.add(name)

@@ -34,6 +34,11 @@ class Change(NamedTuple):
     resets: bool
 
 
+def setting_name(name: bytes) -> bytes:
+    """In lower case, unless that could change the second byte of a character. The server ignores the case anyway."""
+    return name.lower() if name.isascii() else name
+
+
 def read_set(tokens: list[Token]) -> Change | None:
     """`tokens` follow the word SET. None if they name no setting."""
     change = _read_unscoped(tokens, False)
@@ -75,7 +80,7 @@ def _dotted_name(tokens: list[Token]) -> tuple[bytes, list[Token]]:
     for at in range(0, len(tokens), 2):
         if tokens[at][0] != WORD and tokens[at][0] != NAME:
             break
-        parts.append(tokens[at][1][:63].lower())
+        parts.append(setting_name(tokens[at][1][:63]))
         if tokens[at + 1 : at + 2] != [(SYMBOL, b".")]:
             return b".".join(parts), tokens[at + 1 :]
     return b"", tokens

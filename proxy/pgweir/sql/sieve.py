@@ -5,7 +5,13 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.sql.stored import MAX_NAME
+
 _BUCKETS: Final = 1 << 14
+_NO_LIMIT: Final = 1 << 40
+_INTO: Final = b"into"
+_INSERT_INTO: Final = b"insert into"
+_WORD: Final = re.compile(rb"[a-z_\x80-\xff][a-z0-9_\x80-\xff]*+")
 _NINE: Final = 0x39
 _SEMICOLON: Final = 0x3B
 _AMPERSAND: Final = 0x26
@@ -18,21 +24,39 @@ class Sieve:
     """Says whether a text has a word that may change the session, in a string or a comment or not."""
 
     def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes]) -> None:
-        self._words = words
+        self._words: set[bytes] = set()
         self._opening_words = opening_words  # these count only at the start of a statement
-        buckets = bytearray(_BUCKETS)
-        for word in words | opening_words:
-            bucket = 0
-            for byte in word:
-                bucket = (bucket * 31 + byte) % _BUCKETS
-            buckets[bucket] = 1
-        self._buckets = bytes(buckets)
+        self._fragments: list[bytes] = []  # operators, and names that have no word in them
+        self._longest: i64 = _NO_LIMIT  # a longer word may be one that the server cuts to a name that counts
+        self._buckets = bytes(_BUCKETS)
+        for word in opening_words | {_INTO}:
+            self._mark(word)
+        for word in words:
+            self.add(word)
+
+    def add(self, name: bytes) -> None:
+        """Any name, even one that SQL must quote."""
+        word = max(_WORD.findall(name.lower()), key=len, default=b"")
+        if word:
+            self._words.add(word)
+            self._mark(word)
+        else:
+            self._fragments.append(name.partition(b'"')[0])
+        if word and len(name) > MAX_NAME - 4:
+            self._longest = min(self._longest, len(word))
+
+    def _mark(self, word: bytes) -> None:
+        at = _bucket(word)
+        if not self._buckets[at]:  # compiled code reads bytes faster than a bytearray
+            self._buckets = self._buckets[:at] + b"\1" + self._buckets[at + 1 :]
 
     def catches(self, data: bytes, start: i64, end: i64) -> bool:
         """The text runs from `start` to its terminator, which lies before `end`."""
         folded = _FOLDED
         buckets = self._buckets
+        longest = self._longest
         bucket: i64 = 0
+        last_bucket: i64 = 0
         word = start
         opening = True  # a statement may begin here, so SET is not UPDATE's
         doubt = False  # a comment may hide where statements begin
@@ -47,13 +71,14 @@ class Sieve:
                 bucket = (bucket * 31 + letter) & (_BUCKETS - 1)
                 continue
             if at - word > 1:
-                if buckets[bucket]:
+                if buckets[bucket] and not (last_bucket == _INSERT_BUCKET and _is_insert_into(data, word, at - 1)):
                     found = data[word : at - 1].lower()
-                    if found in self._words or ((opening or doubt) and found in self._opening_words):
+                    if found in self._words or found == _INTO or ((opening or doubt) and found in self._opening_words):
                         return True
-                if byte == _AMPERSAND and at < end and data[at] == 0x22:
+                if at - word > longest + 1 or (byte == _AMPERSAND and at < end and data[at] == 0x22):
                     return True  # U&"..." can spell any word
                 opening = False
+                last_bucket = bucket
                 bucket = 0
             if byte == 0:
                 break
@@ -62,7 +87,24 @@ class Sieve:
             elif opening and byte > 32:
                 doubt = True
             word = at
+        return len(self._fragments) > 0 and any(data.find(each, start, at) >= 0 for each in self._fragments)
+
+
+def _bucket(word: bytes) -> int:
+    bucket = 0
+    for byte in word:
+        bucket = (bucket * 31 + byte) % _BUCKETS
+    return bucket
+
+
+def _is_insert_into(data: bytes, start: i64, end: i64) -> bool:
+    """Any other INTO may be that of SELECT INTO, which creates a table."""
+    if end - start != len(_INTO) or start < len(_INSERT_INTO) - len(_INTO):
         return False
+    return all(data[end - back] | 0x20 == _INSERT_INTO[-back] for back in range(1, len(_INSERT_INTO) + 1))
+
+
+_INSERT_BUCKET: Final[i64] = _bucket(b"insert")
 
 
 def shape_may_vary(text: bytes) -> bool:

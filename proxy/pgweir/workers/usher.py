@@ -11,9 +11,11 @@ from pgweir.admin.relay import Relay
 from pgweir.admin.shutdown import ANSWER_DEADLINE
 from pgweir.client.capacity import Capacity
 from pgweir.client.siblings import SeatWanted, Siblings
+from pgweir.client.signals import server_users, signal_client
 from pgweir.cluster.admission import Admitted
 from pgweir.cluster.cluster import too_many_pools
 from pgweir.cluster.service import Key
+from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.net.channel import GoneError, Port
 from pgweir.server.cancel import DEADLINE as CANCEL_DEADLINE
@@ -55,6 +57,13 @@ class Usher:
     async def cancel(self, key: bytes) -> None:
         await self._instance.each(_cancel, key, patience=CANCEL_DEADLINE)
 
+    async def server_users(self, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
+        answers = await self._instance.each(_server_users, login_ids, servers, patience=ANSWER_DEADLINE)
+        return {login_id: user for each in answers.values() for login_id, user in each.items()}
+
+    async def signal(self, login_id: int, terminate: bool) -> None:
+        await self._instance.each(_signal, login_id, terminate, patience=CANCEL_DEADLINE)
+
     def tell_others(self, worker: int, job: Callable[..., None], arguments: tuple[object, ...]) -> None:
         for number, relay in self._instance.relays.items():
             if number != worker:
@@ -80,6 +89,7 @@ class Usher:
 class Crewmates(Siblings):
     def __init__(self, worker: int, count: int, usher: Port[Usher]) -> None:
         self.count = count
+        self.place = worker % count
         self._worker = worker
         self._usher = usher
 
@@ -92,6 +102,13 @@ class Crewmates(Siblings):
     async def cancel(self, key: bytes) -> None:
         with contextlib.suppress(GoneError):
             await self._usher.ask(Usher.cancel, key)
+
+    async def server_users(self, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
+        return await self._usher.ask(Usher.server_users, login_ids, servers)
+
+    async def signal(self, login_id: int, terminate: bool) -> None:
+        with contextlib.suppress(GoneError):
+            await self._usher.ask(Usher.signal, login_id, terminate)
 
     def share_verdict(self, address: str, user: bytes, passed: bool) -> None:
         self._usher.tell(Usher.tell_others, self._worker, _take_verdict, (address, user, passed))
@@ -107,6 +124,14 @@ async def _cancel(relay: Relay, key: bytes) -> None:
     await relay.reception.cancel(key)
 
 
+def _server_users(relay: Relay, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
+    return server_users(relay.reception.roster, login_ids, servers)
+
+
+async def _signal(relay: Relay, login_id: int, terminate: bool) -> None:
+    await signal_client(relay.reception.roster, login_id, terminate)
+
+
 def _take_verdict(relay: Relay, address: str, user: bytes, passed: bool) -> None:
     relay.reception.throttle.learn(address, user, passed, time.monotonic())
 
@@ -119,4 +144,7 @@ def _take_proof(relay: Relay, pool: Key, proof: Proof) -> None:
 
 def _admission(relay: Relay, pool: Key, parameters: Pairs) -> Admitted | None:
     service = relay.cluster.services.get(pool)
-    return None if service is None else service.admission.known(parameters)
+    if service is None:
+        return None
+    service.follow_defaults()
+    return service.admission.known(parameters)

@@ -49,7 +49,7 @@ class Lobby:
         if not seat.exempt:
             capacity.check_own_limits(user, request.database, most)
         await self.relay.reception.siblings.seat(seat)
-        key, stream = cancel_key(self._dialogues), arrival.stream
+        key, stream = cancel_key({each.login_id for each in self.visits()}), arrival.stream
         self._dialogues[key] = Dialogue(stream, Visit(user, request.database, stream.line, peer, key, seat), self)
         capacity.count(user, request.database, 1)
         stream.link.write(arrival.accepted + be.greeting(be.parameter_statuses(REPORTED), key))

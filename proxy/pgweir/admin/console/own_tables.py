@@ -8,6 +8,7 @@ from typing import Final, cast
 from pgweir.admin import census
 from pgweir.admin.console.table import Row, Scene, Table
 from pgweir.admin.instance import Instance
+from pgweir.catalog.report import action_for, state_of
 from pgweir.client.connection import Client
 from pgweir.pool.slot import Slot, State
 from pgweir.server.connection import ServerConnection
@@ -80,6 +81,19 @@ def _applications(scene: Scene) -> Iterator[Row]:
             yield service.name, service.user, name, usage.seconds
 
 
+def _catalog(scene: Scene) -> Iterator[Row]:
+    """Of each database's primary, or else of the first host that has been read."""
+    services = {service.name: service for service in scene.relay.cluster.in_use()}
+    for name, service in services.items():
+        caches = [site.catalog for site in (service.pools.main, *service.pools.sites)]
+        cache = next((each for each in caches if each.checks or each.failure), caches[0])
+        if cache.failure:
+            yield name, "any statement", "", "unknown", "check", f"the catalog cannot be read: {cache.failure}"
+        for use, subject, effects, reason, _ in cache.catalog.found:
+            action = action_for(effects, bool(service.settings.custom_settings))
+            yield name, use.value, subject, state_of(effects), action, reason
+
+
 def _worker(scene: Scene) -> Iterator[Row]:
     relay = scene.relay
     yield os.getpid(), relay.count_clients(), sum(len(service.slots) for service in relay.cluster.with_connections())
@@ -113,6 +127,7 @@ OWN_TABLES: Final = {
     "APPLICATIONS": Table(
         "*database *user *application_name #held_seconds:float8", _applications, True, "held_seconds"
     ),
+    "CATALOG": Table("*database *kind *name state action reason", _catalog, True),
     "WORKERS": Table("pid:int4 clients:int4 server_connections:int4", _worker, True),
     "FLEET": Table(
         "member self role server held:int4 wanted:int4 max_server_connections:int4",

@@ -1,0 +1,1 @@
+"""Learning from a database's catalog which stored objects can leave session state."""

@@ -1,0 +1,187 @@
+"""What is known of one database's catalog, and whether that is recent enough to judge a transaction by.
+
+It has no connection of its own. When it needs a query run, it waits for one of a pool's to come to rest and take it.
+So it never adds to the connections, and an idle pool sends nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Final
+
+from pgweir.catalog.closure import Catalog, Closure, empty_catalog
+from pgweir.catalog.fingerprints import NONE_YET, take_fingerprints
+from pgweir.catalog.queries import PREAMBLE, Queries, Row
+from pgweir.catalog.report import warnings
+from pgweir.net.shared_times import SharedTime
+
+log: Final = logging.getLogger("pgweir")
+
+INTERVAL: Final = 1.0  # seconds between checks; a check vouches for twice that
+COST_FACTOR: Final = 20  # the interval is at least this many times what a check takes
+RETRY_AFTER: Final = 5.0
+QUERY_DEADLINE: Final = 6.0  # just past the queries' statement_timeout
+ATTEMPTS: Final = 3
+FEW_RANGES: Final = 6
+LONGEST_LAG: Final = 30.0  # for which a standby is checked after every transaction, until it has replayed some DDL
+SLICE: Final = 0.002  # seconds of work between turns of the event loop
+
+
+class CatalogCache:
+    def __init__(self, name: str, suspects: frozenset[bytes], safe: frozenset[bytes], ddl: SharedTime) -> None:
+        self.name = name
+        self.catalog = empty_catalog(suspects)
+        self.analyser = self.catalog.analyser
+        self.ddl = ddl  # when DDL that matters last came through pgweir, or a time ahead while it is being run
+        self.replayed_until = math.inf  # on a standby: it has every commit from before then
+        self.edition = 0  # grows whenever transactions under way may have been misjudged
+        self.failure = ""  # why the catalog cannot be read
+        self.query = b""  # waits for a connection
+        self.waiters: dict[Callable[[], None], None] = {}  # called once, at the next query or result
+        self.is_large = False  # so that reading it takes more than a moment
+        self.checks = 0
+        self.reads = 0
+        self.checked_at = -math.inf  # when the latest check that succeeded began
+        # The latest edition to bring effects that no DDL through pgweir announced, and the check before it.
+        self.surprise_edition = 0
+        self.surprise_since = -math.inf
+        self._suspects = suspects
+        self._safe = safe
+        self._prints = NONE_YET
+        self._complete_until = -math.inf  # the catalog that was seen had all DDL from before then
+        self._due_at = -math.inf
+        self._valid_until = -math.inf
+        self._work: Queries[None] | None = None
+        self._serial = 0  # of the query that is out
+        self._asked_at = 0.0
+        self._cost = 0.0
+        self._attempts = 0
+        self._warned: set[str] = set()
+
+    def needs_nothing(self, now: float) -> bool:
+        """All that a transaction asks, unless a check is due."""
+        return now < self._due_at and self.ddl.latest() <= self._complete_until
+
+    def covers(self, ended_at: float) -> bool:
+        """Whether `analyser` can judge a transaction that ended then."""
+        recent = ended_at < self._valid_until and self.ddl.latest() <= self._complete_until
+        return recent or self.checked_at >= ended_at
+
+    @property
+    def busy(self) -> bool:
+        return self._work is not None
+
+    def begin_if_due(self, now: float) -> None:
+        due = now >= self._due_at if self.failure else not self.needs_nothing(now)
+        if self._work is None and due:
+            self._begin()
+
+    def take_query(self) -> tuple[int, bytes]:
+        """Its outcome goes to `answered` or `failed`, with this serial number."""
+        sql, self.query = PREAMBLE + self.query, b""
+        self._asked_at = time.monotonic()
+        serial = self._serial
+        _call_later(QUERY_DEADLINE, lambda: self.failed(serial, f"no answer within {QUERY_DEADLINE:g} s", False))
+        return serial, sql
+
+    def answered(self, serial: int, rows: list[Row]) -> None:
+        if serial == self._serial:
+            self._serial += 1
+            self._cost += time.monotonic() - self._asked_at
+            self._advance(rows)
+
+    def failed(self, serial: int, cause: str, passing: bool) -> None:
+        """`passing`: the cause lies with that connection, so another may do better."""
+        if serial != self._serial:
+            return
+        self._serial += 1
+        self._attempts += 1
+        if passing and self._attempts < ATTEMPTS:
+            self._begin()
+            return
+        if cause != self.failure:
+            log.warning(
+                "database %s: cannot read the catalog, so the session is checked after every transaction, "
+                "and a custom setting that a function sets is lost unless it is in custom_settings: %s",
+                self.name,
+                cause,
+            )
+        self.failure, self._work, self._attempts = cause, None, 0
+        self._due_at = time.monotonic() + RETRY_AFTER
+        self._complete_until = self._valid_until = -math.inf
+        self._wake()
+
+    def _begin(self) -> None:
+        self._due_at, self._cost = -math.inf, 0.0
+        self._work = self._refresh()
+        self._advance(None)
+
+    def _advance(self, rows: list[Row] | None) -> None:
+        work, until = self._work, time.monotonic() + SLICE
+        assert work is not None
+        try:
+            query = next(work) if rows is None else work.send(rows)
+            while not query and time.monotonic() < until:
+                query = next(work)
+        except StopIteration:
+            self._work = None
+        except Exception as error:  # the server does not answer as PostgreSQL does
+            self.failed(self._serial, f"unexpected answer ({error!r})", False)
+            return
+        else:
+            if not query:
+                _call_later(0.001, lambda: self._advance(None))
+                return
+            self.query = query
+        self._wake()
+
+    def _wake(self) -> None:
+        waiters, self.waiters = self.waiters, {}
+        for waiter in waiters:
+            _call_later(0, waiter)
+
+    def _refresh(self) -> Queries[None]:
+        began = time.monotonic()
+        complete_until = min(began, max(self.replayed_until, began - LONGEST_LAG))
+        prints = yield from take_fingerprints(self._prints, self._note_ranges)
+        interval = max(INTERVAL, COST_FACTOR * self._cost)
+        catalog = self.catalog
+        if prints.ranges != self._prints.ranges:
+            catalog = yield from Closure(prints, catalog.memo, self._suspects, self._safe).read()
+        self._install(catalog)
+        if self.failure:
+            log.info("database %s: the catalog can be read again", self.name)
+        self.checks += 1
+        self.failure, self._prints, self._attempts = "", prints, 0
+        self.checked_at, self._complete_until = began, complete_until
+        self._due_at, self._valid_until = began + interval, began + 2 * interval
+
+    def _note_ranges(self, count: int) -> None:
+        self.is_large = count > FEW_RANGES
+
+    def _install(self, catalog: Catalog) -> None:
+        # After DDL, an object may have come and gone since the last check.
+        announced = self.checks > 0 and self.ddl.latest() > self._complete_until
+        if announced or self.checks == 0 or catalog.analyser.version != self.analyser.version:
+            self.edition += 1
+        if catalog is self.catalog:
+            return
+        if not announced and not catalog.hashes <= self.catalog.hashes:
+            self.surprise_edition, self.surprise_since = self.edition, self.checked_at
+        self.reads += 1
+        self.catalog, self.analyser = catalog, catalog.analyser
+        for text in warnings(catalog):
+            if text not in self._warned:
+                self._warned.add(text)
+                log.warning("database %s: %s", self.name, text)
+
+
+def _call_later(delay: float, callback: Callable[[], None]) -> None:
+    asyncio.get_running_loop().call_later(delay, callback)
+
+
+NO_CATALOG: Final = CatalogCache("", frozenset(), frozenset(), SharedTime())  # for connections that serve no client

@@ -1,0 +1,328 @@
+"""Finding every stored object through which a statement can leave session state.
+
+It starts from the functions and expressions that have effects of their own. Each round then adds what uses the objects
+of the round before: by pg_depend where PostgreSQL records that, and by searching function sources where it does not.
+"""
+
+import re
+from collections import defaultdict
+from enum import Enum
+from typing import Final, NamedTuple
+
+from pgweir.catalog import queries
+from pgweir.catalog.fingerprints import Fingerprints
+from pgweir.catalog.function_body import READABLE, Function, effects_of, inputs_of, read_text
+from pgweir.catalog.queries import PAUSE, Queries, Row
+from pgweir.sql import effects as fx
+from pgweir.sql.analyser import Analyser
+from pgweir.sql.effects import MAX_SETTINGS, Effects
+from pgweir.sql.encodings import spellings
+from pgweir.sql.literals import MOMENTS, possible_names
+from pgweir.sql.reader import ANYWHERE_WORDS, OPENING_WORDS
+from pgweir.sql.stock_functions import BUILT_IN
+from pgweir.sql.stored import PG_SETTINGS, StoredEffects
+
+OIDS_PER_QUERY: Final = 200
+MAX_SEARCHED_NAMES: Final = 300  # with more, the server's regular expression is slower than sending every source
+_ASCII_RUN: Final = re.compile(rb"\w+|[-+*/<>=~!@#%^&|`?]+")
+# A rough form of what `Sieve` catches, in PostgreSQL's regular expressions. DECLARE matters only WITH HOLD.
+_OF_ITS_OWN: Final = rb"""\m(%b|hold)\M|(^|;|\*/|--[^\n\r]*|\m(begin|then|else|loop))\s*(%b)\M|u&"|'[^']*(%b)\M""" % (
+    b"|".join(sorted(ANYWHERE_WORDS)),
+    b"|".join(sorted(OPENING_WORDS - {b"declare"} | {b"create", b"alter"})),
+    MOMENTS,
+)
+
+
+class Use(Enum):
+    """How a statement comes to have an object's effects."""
+
+    CALL = "call of"
+    READ = "use of"
+    WRITE = "write to"
+    OPERATOR = "operator"
+    DDL = "any DDL"
+    ALWAYS = "any statement"
+
+
+class Link(NamedTuple):
+    """How effects pass from an object to one that uses it."""
+
+    catalog: bytes  # of the user
+    on_read: Use | None  # the use of the user that has the effects of reading or calling the object
+    on_write: Use | None  # and the use that has those of writing to it
+    without: int = 0
+    cached: bool = False  # the backend keeps the plan of that use
+
+
+LINKS: Final = {
+    b"call": Link(b"pg_proc", Use.CALL, Use.CALL, cached=True),
+    b"view": Link(b"pg_class", Use.READ, Use.WRITE),
+    b"read": Link(b"pg_class", Use.READ, None),
+    b"write": Link(b"pg_class", Use.WRITE, Use.WRITE),
+    b"cascade": Link(b"pg_class", None, Use.WRITE, cached=True),
+    b"check": Link(b"pg_class", Use.WRITE, None, fx.FOLDS),  # constraints and indexes are not part of a plan
+    b"type": Link(b"pg_type", Use.READ, None),
+    b"operator": Link(b"pg_operator", Use.OPERATOR, None),
+    b"ddl": Link(b"", Use.DDL, None),
+    b"always": Link(b"", Use.ALWAYS, None),
+}
+_READ_AS: Final = {b"pg_proc": Use.CALL, b"pg_class": Use.READ, b"pg_type": Use.READ, b"pg_operator": Use.OPERATOR}
+
+Memo = dict[tuple[object, ...], list[Row]]  # the rows that mattered, by query and by the fingerprint of what it read
+
+
+class Found(NamedTuple):
+    use: Use
+    name: bytes
+    effects: Effects
+    reason: bytes
+    extension: bool  # it belongs to one of the known extensions
+
+
+class Catalog(NamedTuple):
+    """What one reading has shown."""
+
+    analyser: Analyser
+    found: list[Found]
+    hashes: set[int]  # one for each of those, with its effects
+    unmatched: frozenset[bytes]  # names in suspect_functions that no function has
+    memo: Memo
+
+
+def empty_catalog(suspects: frozenset[bytes]) -> Catalog:
+    return Catalog(Analyser(StoredEffects(suspects), _version_of(suspects)), [], set(), frozenset(), {})
+
+
+def _version_of(suspects: frozenset[bytes]) -> int:
+    return hash(suspects) if suspects else 0
+
+
+class Closure:
+    def __init__(self, prints: Fingerprints, memo: Memo, suspects: frozenset[bytes], safe: frozenset[bytes]) -> None:
+        self._ranges = prints.ranges
+        self._old_memo = memo
+        self._memo: Memo = {}
+        self._safe = safe
+        self._unmatched = set(suspects)
+        self._stored = stored = StoredEffects(suspects)
+        self._objects = {
+            Use.CALL: stored.calls,
+            Use.READ: stored.reads,
+            Use.WRITE: stored.writes,
+            Use.OPERATOR: stored.operators,
+            Use.DDL: {b"": stored.ddl},
+            Use.ALWAYS: {b"": stored.always},
+        }
+        self._reasons: dict[tuple[Use, bytes], bytes] = {}
+        self._names: defaultdict[bytes, dict[int, bytes]] = defaultdict(dict)  # by catalog and OID
+        self._oids: defaultdict[bytes, set[tuple[bytes, int]]] = defaultdict(set)  # the reverse
+        self._unvisited: defaultdict[bytes, set[int]] = defaultdict(set)  # by catalog: their users are yet to be found
+        self._unsearched: set[bytes] = set()  # names that function sources are yet to be searched for
+        self._of_extensions: set[bytes] = set()
+        self._state = 0  # a hash of all that has been added
+        self._version = 0
+        self._encoding = b""
+
+    def read(self) -> Queries[Catalog]:
+        yield from self._find_sources()
+        while self._unsearched or any(self._unvisited.values()):
+            while catalog := next((name for name, oids in self._unvisited.items() if oids), None):
+                yield from self._visit(catalog)
+            names, self._unsearched = self._unsearched, set()
+            if names:
+                yield from self._search(names)
+        return (yield from self._conclude())
+
+    def _find_sources(self) -> Queries[None]:
+        stored = self._stored
+        numbers: defaultdict[bytes, list[int]] = defaultdict(list)
+        (encoding, version, may_cancel), *rows = yield queries.stock(stored.suspects)
+        self._encoding, self._version = encoding or b"", int(version or 0)
+        stored.anyone_may_cancel = may_cancel == b"t"
+        for name, number in rows:
+            numbers[name or b""].append(int(number or 0))
+        self._register(b"pg_class", numbers.pop(PG_SETTINGS), PG_SETTINGS)
+        self._unmatched -= numbers.keys()
+        getters = numbers.pop(b"current_setting")
+        stock = {oid: name for name, oids in sorted(numbers.items()) for oid in sorted(oids) if not _signals(name)}
+        for oid, name in stock.items():
+            self._names[b"pg_proc"][oid] = name
+        for span, marks in self._ranges.items():
+            sql = queries.functions(span, self._version, _OF_ITS_OWN, list(stock), stored.suspects)
+            yield from self._read_functions((sql, marks.functions), sql, [])
+            for row in (yield from self._remembered(queries.users_of_stock(span, self._version, list(stock)), marks)):
+                yield from self._follow(b"pg_proc", row)
+            for kind, value in (yield from self._remembered(queries.settings_read(span, getters), marks)):
+                stored.caches_dates = stored.caches_dates or kind == b"d"
+                text = bytes(int(each) % 256 for each in (value or b"").split()[4:]) if kind == b"n" else value or b""
+                self._note_settings(set(possible_names(text)))
+
+    def _remembered(self, sql: bytes, marks: object) -> Queries[list[Row]]:
+        key = (hash(sql), marks)
+        rows = self._old_memo.get(key)
+        # A row with a name in it goes out of date when an object in another range is renamed.
+        if rows is None or any(len(row) > 2 for row in rows):
+            rows = yield sql
+        self._memo[key] = rows
+        return rows
+
+    def _search(self, names: set[bytes]) -> Queries[None]:
+        runs = {max(_ASCII_RUN.findall(name), key=len, default=b"") for name in list(names)[: MAX_SEARCHED_NAMES + 1]}
+        unfiltered = len(names) > MAX_SEARCHED_NAMES or b"" in runs
+        pattern = b"" if unfiltered else b"|".join([b'u&"', *sorted(map(re.escape, runs))])
+        state, hints = self._state, [] if unfiltered else sorted(names)
+        for span, marks in self._ranges.items():
+            sql = queries.functions(span, self._version, pattern, None, ())
+            yield from self._read_functions((sql, marks.functions, state), sql, hints)
+
+    def _read_functions(self, key: tuple[object, ...], sql: bytes, sought: list[bytes]) -> Queries[None]:
+        """`key` holds all that decides which rows matter."""
+        first_round, key = len(key) == 2, (hash(key[0]), *key[1:])
+        rows = self._old_memo.get(key)
+        if rows is None:
+            rows = yield sql
+        kept = self._memo[key] = []
+        doubtful: list[tuple[Function, set[bytes], set[bytes]]] = []
+        for row in rows:
+            function = Function.of_row(row)
+            matters = yield from self._read_function(function, sought)
+            if first_round and function.immutable and function.language in READABLE and not function.of_known_extension:
+                inputs = yield from inputs_of(function)
+                if inputs.of_the_session:
+                    self._add_folding(function, b"on the session")
+                elif inputs.called or inputs.read:
+                    doubtful.append((function, inputs.called, inputs.read))
+                matters = matters or inputs.of_the_session or bool(inputs.called or inputs.read)
+            if matters:
+                kept.append(row)
+            yield PAUSE
+        if doubtful:
+            called = {name for _, names, _ in doubtful for name in names}
+            read = {name for _, _, names in doubtful for name in names}
+            mutable = {row[0] for row in (yield queries.mutable(called, read))}
+            for function, called, read in doubtful:
+                if name := min((called | read) & mutable, default=None):
+                    self._add_folding(function, b"on " + name)
+                yield PAUSE
+
+    def _read_function(self, function: Function, sought: list[bytes]) -> Queries[bool]:
+        """Returns whether it has effects."""
+        lower = function.name.lower()
+        suspect = lower in self._stored.suspects
+        effects = yield from effects_of(function, self._stored, lower in self._safe and not suspect)
+        if suspect:
+            self._unmatched.discard(lower)
+            effects.flags |= fx.UNREADABLE
+        if not effects:
+            return False
+        if function.of_known_extension:
+            self._of_extensions.add(function.name)
+        source = function.source.lower() if sought else b""
+        used = next((name for name in sought if name.lower() in source), None)
+        reason = b"its body" if used is None else b"its body uses " + used
+        if function.language not in READABLE:
+            reason = b"it is written in " + function.language
+        self._add(Use.CALL, function.name, effects, b"suspect_functions" if suspect else reason)
+        self._register(b"pg_proc", function.oids, function.name)
+        return True
+
+    def _add_folding(self, function: Function, dependence: bytes) -> None:
+        self._add(Use.CALL, function.name, Effects(fx.FOLDS), b"it is IMMUTABLE, but depends " + dependence)
+        self._register(b"pg_proc", function.oids, function.name)
+
+    def _visit(self, catalog: bytes) -> Queries[None]:
+        unvisited = self._unvisited[catalog]
+        oids = [unvisited.pop() for _ in range(min(len(unvisited), OIDS_PER_QUERY))]
+        deparsed = [oid for oid in oids if self._on_read(catalog, self._names[catalog][oid]).takes_arguments]
+        for row in (yield queries.dependents(catalog, oids, self._version, deparsed)):
+            yield from self._follow(catalog, row)
+
+    def _follow(self, catalog: bytes, row: Row) -> Queries[None]:
+        """Pass effects on to the object in a row of `queries.dependents`."""
+        kind, owner, name, via, used_oid, definition = (each or b"" for each in row)
+        link, used = LINKS[kind], self._names[catalog].get(int(used_oid), b"")
+        name = name if link.catalog else b""
+        on_read, on_write = Effects(), Effects()
+        passed = self._on_read(catalog, used)
+        if definition.strip():  # which shows the arguments that the function is given
+            on_read = yield from read_text(b"SELECT " + definition, self._stored, {})
+            on_read.include(passed, fx.RUNS_ARGUMENTS)
+        else:
+            on_read.include(passed)
+            on_read.flags |= fx.COMPUTED if passed.bound_names else 0
+        if catalog == b"pg_class":
+            on_write.include(self._stored.writes.get(used) or Effects())
+        for use, effects in ((link.on_read, on_read), (link.on_write, on_write)):
+            effects.flags &= ~link.without
+            effects.flags |= fx.CACHES_FOLDED if link.cached and effects.has(fx.FOLDS) else 0
+            if use is not None and effects:
+                self._add(use, name, effects, via + (b" uses " + used if used else b""))
+                if link.catalog:
+                    self._register(link.catalog, [int(owner)], name)
+        yield PAUSE
+
+    def _on_read(self, catalog: bytes, name: bytes) -> Effects:
+        stored = self._objects[_READ_AS[catalog]].get(name)
+        if stored is not None or catalog != b"pg_proc":
+            return stored or Effects()
+        return (
+            Effects(fx.COMPUTED) if name == b"set_config" else BUILT_IN.get(name, Effects(fx.UNREADABLE if name else 0))
+        )
+
+    def _add(self, use: Use, name: bytes, effects: Effects, reason: bytes) -> None:
+        known = self._objects[use].setdefault(name, Effects())
+        before = known.key()
+        known.include(effects, fx.CATCHES_ERRORS)
+        known.bound_names |= effects.bound_names
+        if known.key() == before:
+            return
+        self._reasons.setdefault((use, name), reason)
+        self._state ^= hash((use.value, name, before)) ^ hash((use.value, name, known.key()))
+        if name:
+            self._unsearched.add(name)
+        for catalog, oid in self._oids.get(name, ()):
+            self._unvisited[catalog].add(oid)
+
+    def _register(self, catalog: bytes, oids: list[int], name: bytes) -> None:
+        for oid in oids:
+            if oid not in self._names[catalog]:
+                self._names[catalog][oid] = name
+                self._oids[name].add((catalog, oid))
+                self._unvisited[catalog].add(oid)
+
+    def _note_settings(self, names: set[bytes]) -> None:
+        if len(self._stored.settings) < MAX_SETTINGS:
+            self._stored.settings |= {name for name in names if b"." in name}
+
+    def _conclude(self) -> Queries[Catalog]:
+        stored, found, hashes = self._stored, [], set()
+        analyser = Analyser(stored, _version_of(stored.suspects) ^ self._state)
+        alike: dict[tuple[object, ...], Effects] = {}
+        for (use, name), reason in self._reasons.items():
+            objects = self._objects[use]
+            effects = objects[name]
+            key = effects.key()
+            hashes.add(hash((use.value, name, key)))
+            self._note_settings(effects.names | effects.possible_names)
+            # `names` are in the client's encoding, and these are in the server's.
+            foreign = {each for each in effects.names if not each.isascii()}
+            effects.possible_names |= foreign
+            effects.names -= foreign
+            effects = alike.setdefault(key, effects) if name else effects
+            found.append(Found(use, name, effects, reason, use is Use.CALL and name in self._of_extensions))
+            stored.everything.include(effects)
+            stored.everything.flags |= fx.COMPUTED if effects.takes_arguments else 0
+            if use is Use.WRITE:
+                stored.any_write.include(effects)
+            for spelling in spellings(name, self._encoding) if name else ():
+                objects[spelling] = effects
+                analyser.sieve.add(spelling)
+            yield PAUSE
+        for oid, name in self._names[b"pg_proc"].items():
+            stored.by_oid[oid] = self._on_read(b"pg_proc", name)
+            yield PAUSE
+        return Catalog(analyser, found, hashes, frozenset(self._unmatched), self._memo)
+
+
+def _signals(name: bytes) -> bool:
+    return name in BUILT_IN and BUILT_IN[name].has(fx.SIGNALS)

@@ -1,0 +1,152 @@
+"""The effects of one stored function, from its source."""
+
+import re
+from typing import Final, NamedTuple
+
+from pgweir.catalog.queries import PAUSE, Queries, Row
+from pgweir.sql import effects as fx
+from pgweir.sql.effects import Effects
+from pgweir.sql.lexer import NAME, PARAMETER, SYMBOL, WORD, Dialect, Lexer
+from pgweir.sql.literals import possible_names
+from pgweir.sql.reader import Reader
+from pgweir.sql.safe_words import FUNCTIONS, SYNTAX
+from pgweir.sql.set_forms import Token
+from pgweir.sql.stock_functions import BUILT_IN, OF_EXTENSIONS
+from pgweir.sql.stored import StoredEffects
+
+PIECE: Final = 1 << 14  # bytes lexed between pauses
+MAX_PARAMETERS: Final = 100
+READABLE: Final = (b"sql", b"plpgsql")
+_SERVER_DIALECT: Final = Dialect(b"", True)  # no server encoding has bytes that look like ASCII
+_WORD: Final = re.compile(rb"[A-Za-z_\x80-\xff][\w$\x80-\xff]*+")
+_INTERPRETER_STATE: Final = re.compile(rb"\b(?:GD|SD|_SHARED)\b")  # PL/Python's, PL/Tcl's and PL/Perl's
+_ASSIGNED: Final = re.compile(
+    rb'(?:^|;|\b(?:begin|then|else|loop))\s*+"?([\w$]++)"?\s*+=|([\w$]++)"?\s*+:=|\b(?:into|for|foreach)\s++([^;]{0,80})',
+    re.I,
+)
+# An IMMUTABLE function that uses one of these has a value that differs between sessions.
+_OF_THE_SESSION: Final = frozenset(
+    b"""age clock_timestamp current_date current_role current_schema current_schemas current_setting current_time
+    current_timestamp current_user execute gen_random_uuid localtime localtimestamp now random session_user show
+    statement_timestamp system_user timeofday transaction_timestamp user uuidv4 uuidv7""".split()
+)
+_PURE: Final = FUNCTIONS | SYNTAX
+
+
+class Function(NamedTuple):
+    """All the functions that share a name and a definition."""
+
+    name: bytes
+    language: bytes
+    immutable: bool
+    of_known_extension: bool
+    parameters: list[bytes]
+    source: bytes
+    oids: list[int]
+
+    @staticmethod
+    def of_row(row: Row) -> "Function":
+        name, language, volatility, known, parameters, source, oids = (each or b"" for each in row)
+        numbers = [int(each) for each in oids.split()]
+        return Function(name, language, volatility == b"i", known == b"t", parameters.split(b"\n"), source, numbers)
+
+
+def effects_of(function: Function, stored: StoredEffects, vouched_for: bool) -> Queries[Effects]:
+    """`vouched_for`: the operator says that the code in it that cannot be read leaves nothing."""
+    if function.language == b"c":
+        effects = Effects()
+        known = OF_EXTENSIONS.get(function.name)
+        effects.include(known if known is not None else Effects(0 if vouched_for else fx.UNREADABLE))
+        return effects
+    if function.language == b"internal":  # another name for a built-in function
+        return (yield from read_text(b"SELECT %b($1, $2, $3)" % function.source, stored, _parameters(function)))
+    if function.language not in READABLE:
+        return _foreign(function, stored, vouched_for)
+    effects = yield from read_text(function.source, stored, _parameters(function))
+    if vouched_for or function.of_known_extension:
+        effects.flags &= ~(fx.UNREADABLE | fx.RUNS_ARGUMENTS)
+    if function.of_known_extension:
+        effects.flags &= ~fx.FOLDS
+    effects.flags |= fx.CACHES_FOLDED if effects.has(fx.FOLDS) else 0
+    return effects
+
+
+def read_text(text: bytes, stored: StoredEffects, parameters: dict[Token, int]) -> Queries[Effects]:
+    reader = Reader(_SERVER_DIALECT, stored)
+    reader.read_as_body(parameters)
+    for at in range(0, len(text), PIECE):
+        reader.feed(text[at : at + PIECE], False)
+        yield PAUSE
+    effects = reader.finish(b"")
+    effects.flags &= ~fx.SIGNALS  # only a client's own calls can be given a login's process id
+    return effects
+
+
+def _parameters(function: Function) -> dict[Token, int]:
+    """Those that the body leaves as the caller gave them."""
+    assigned = {word.lower() for found in _ASSIGNED.findall(function.source) for word in _words(b" ".join(found))}
+    parameters: dict[Token, int] = {}
+    for position in range(1, MAX_PARAMETERS + 1 if b"$" in function.source or function.language == b"internal" else 0):
+        if b"$%d" % position not in assigned:
+            parameters[PARAMETER, b"%d" % position] = position
+    for position, name in enumerate(function.parameters, 1):
+        if name.lower() in assigned or b"$%d" % position in assigned:
+            parameters.pop((PARAMETER, b"%d" % position), None)
+        elif name:
+            parameters[WORD, name] = parameters[NAME, name] = position
+    return parameters
+
+
+def _words(text: bytes) -> list[bytes]:
+    """The names at the start of `text`, such as the targets of INTO a, b."""
+    found = re.match(rb'\s*+(?:strict\s++)?((?:[\w$"]++\s*+,\s*+)*+[\w$"]++)', text, re.I)
+    return re.findall(rb"[\w$]+", found[1]) if found else []
+
+
+def _foreign(function: Function, stored: StoredEffects, vouched_for: bool) -> Effects:
+    """In another language, any word may be part of some SQL."""
+    effects, source = Effects(), function.source
+    if not vouched_for:
+        effects.flags = fx.UNREADABLE | (fx.FOLDS if function.immutable else 0)
+        effects.flags |= fx.UNSEEN | fx.LASTING if _INTERPRETER_STATE.search(source) else 0
+    words = {spelling for word in _WORD.findall(source) for spelling in (word, word.lower())}
+    for objects in (BUILT_IN, stored.calls, stored.reads, stored.writes):
+        for word in words & objects.keys():
+            effects.include(objects[word], fx.RUNS_ARGUMENTS | fx.SIGNALS)
+    if b"set_config" in words:
+        effects.flags |= fx.UNREADABLE
+    if effects.has(fx.UNREADABLE):
+        effects.possible_names.update(possible_names(source))
+    return effects
+
+
+class Inputs(Lexer):
+    """What an IMMUTABLE function's value may depend on, beside its arguments."""
+
+    def __init__(self) -> None:
+        super().__init__(_SERVER_DIALECT)
+        self.of_the_session = False
+        self.called: set[bytes] = set()  # functions that are not known to depend on their arguments alone
+        self.read: set[bytes] = set()  # names that may be relations
+        self._last: Token = (SYMBOL, b"")
+        self._after_from = False
+
+    def token(self, kind: int, text: bytes, end: int) -> None:
+        last_kind, last = self._last
+        if kind == WORD and text in _OF_THE_SESSION:
+            self.of_the_session = True
+        elif (kind, text) == (SYMBOL, b"(") and last_kind in (WORD, NAME) and last not in _PURE:
+            self.called.add(last)
+        elif kind in (WORD, NAME) and self._after_from and last in (b"from", b"join", b"table", b"only", b".", b","):
+            self.read.add(text)
+        self._after_from = text != b";" and (self._after_from or text in (b"from", b"table"))
+        self._last = (kind, text)
+
+
+def inputs_of(function: Function) -> Queries[Inputs]:
+    inputs = Inputs()
+    for at in range(0, len(function.source), PIECE):
+        inputs.feed(function.source[at : at + PIECE], False)
+        yield PAUSE
+    inputs.feed(b"", True)
+    return inputs

@@ -1,0 +1,275 @@
+"""The SQL with which the catalog is read. Any role may run it, on a primary or a standby.
+
+A large catalog is read in ranges of OIDs, so that no query holds a connection for long. Only the few expressions that
+matter are deparsed, since that locks their tables.
+"""
+
+from collections.abc import Generator, Iterable
+from typing import Final, NamedTuple, TypeVar
+
+from pgweir.sql.quoting import literal
+from pgweir.sql.stock_functions import BUILT_IN, KNOWN_EXTENSIONS, OF_EXTENSIONS
+
+T = TypeVar("T")
+Row = list[bytes | None]
+# Work that yields each query and is sent its rows. It yields PAUSE wherever it may be put aside.
+Queries = Generator[bytes, list[Row], T]
+PAUSE: Final = b""
+
+LAST_STOCK_OID: Final = 16383
+LAST_OID: Final = (1 << 32) - 1
+
+# These run on clients' connections, whose settings must not change what they mean. Text comes in the server's encoding.
+PREAMBLE: Final = (
+    b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '5s'; SET LOCAL ROLE NONE;"
+    b" SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL client_encoding = 'SQL_ASCII';"
+    b" SET LOCAL lock_timeout = '250ms'; SET LOCAL jit = off; /* pgweir: reading the catalog */ "
+)
+
+# The rows of each catalog that make up one range, and which of its rows count.
+_RANGE_SIZES: Final = {b"pg_proc": 500, b"pg_rewrite": 200, b"pg_class": 1000, b"pg_type": 2000, b"pg_trigger": 1000}
+_FINGERPRINTED: Final = {
+    b"pg_class": b" AND relpersistence <> 't'",
+    b"pg_type": b" AND typtype <> 'c' AND typelem = 0",
+    **dict.fromkeys(b"pg_rewrite pg_trigger pg_policy pg_attrdef pg_constraint pg_operator pg_cast".split(), b""),
+    b"pg_event_trigger": b"",
+}
+# Where expressions are stored as node trees, which show calls of built-in functions. pg_depend leaves those out.
+_NODE_TREES: Final = {
+    b"pg_rewrite": b"concat(ev_qual, ev_action)",
+    b"pg_policy": b"concat(polqual, polwithcheck)",
+    b"pg_attrdef": b"adbin::text",
+    b"pg_constraint": b"conbin::text",
+    b"pg_trigger": b"tgqual::text",
+    b"pg_type": b"typdefaultbin::text",
+    b"pg_proc": b"proargdefaults::text",
+}
+# Changes with every commit. A standby's snapshot does not list the transactions that are running.
+_SNAPSHOT: Final = (
+    b"concat(timestamptz_send(pg_postmaster_start_time()), txid_current_snapshot(), pg_last_wal_replay_lsn())"
+)
+_NOT_CALLED_BY_SQL: Final = (
+    b"'{internal,cstring,language_handler,fdw_handler,index_am_handler,table_am_handler,tsm_handler}'::regtype[]::oid[]"
+)
+_DATE: Final = rb"\d[-/.]\d+[-/.]\d|\d:\d\d|\m(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[^']{0,16}\d{4}"
+# These operators can be spelt as keywords, such as IN, BETWEEN, DISTINCT and LIKE.
+_KEYWORD_OPERATORS: Final = b"'=', '<>', '<', '>', '<=', '>=', '~~', '~~*', '!~~', '!~~*', '~', '!~'"
+
+
+class Range(NamedTuple):
+    """The OIDs above `low`, up to `high`."""
+
+    low: int
+    high: int
+
+    def holds(self, column: bytes = b"oid") -> bytes:
+        return b"%b > '%d' AND %b <= '%d'" % (column, self.low, column, self.high)
+
+
+def _names(names: Iterable[bytes]) -> bytes:
+    return b"ARRAY[%b]::name[]" % b",".join(map(literal, sorted(names)))
+
+
+def _oids(oids: Iterable[int]) -> bytes:
+    return b"'{%b}'::oid[]" % b",".join(b"%d" % oid for oid in oids)
+
+
+_IS_KNOWN: Final = (
+    b"EXISTS (SELECT FROM pg_depend JOIN pg_extension e ON e.oid = refobjid WHERE classid = 'pg_proc'::regclass"
+    b" AND objid = p.oid AND deptype = 'e' AND extname = ANY (%b))" % _names(KNOWN_EXTENSIONS)
+)
+
+
+def stock(suspects: Iterable[bytes]) -> bytes:
+    """A row of facts about the server. Then names and OIDs: of pg_settings, and of built-in functions."""
+    return (
+        b"SELECT getdatabaseencoding(), current_setting('server_version_num'),"
+        b" has_function_privilege('public', 'pg_cancel_backend(int)', 'EXECUTE');"
+        b" SELECT 'pg_settings', 'pg_settings'::regclass::oid"
+        b" UNION ALL SELECT proname, oid FROM pg_proc WHERE proname = ANY (%b) AND oid <= %d"
+        % (_names([*BUILT_IN, b"set_config", b"current_setting", *suspects]), LAST_STOCK_OID)
+    )
+
+
+def range_end(low: int) -> bytes:
+    ends = b", ".join(
+        b"(SELECT oid FROM %b WHERE oid > '%d' ORDER BY oid OFFSET %d LIMIT 1)" % (catalog, low, size)
+        for catalog, size in _RANGE_SIZES.items()
+    )
+    return b"SELECT least(%b, '%d'::oid)" % (ends, LAST_OID)
+
+
+def fingerprints(ranges: list[Range], unchanged_since: bytes) -> bytes:
+    """A row of the server's snapshot. Then, unless that is the one given, a row for each range.
+
+    Those hold whether the range has outgrown its size, and a fingerprint each of its functions and of its other rows.
+    A row gets a new xmin whenever it changes.
+    """
+    within = b"oid > low AND oid <= high"
+    summed = b"(SELECT count(*) || ':' || coalesce(sum(xmin::text::int8), 0) FROM %b WHERE %b)"
+    others = [summed % (catalog, within + condition) for catalog, condition in _FINGERPRINTED.items()]
+    others.append(summed % (b"pg_inherits", b"inhrelid > low AND inhrelid <= high"))
+    outgrown = b" OR ".join(
+        b"EXISTS (SELECT FROM (SELECT FROM %b WHERE %b OFFSET %d) AS more)" % (catalog, within, 2 * size)
+        for catalog, size in _RANGE_SIZES.items()
+    )
+    bounds = b",".join(b"('%d'::oid, '%d'::oid)" % each for each in ranges)
+    columns = b"%b, %b, concat_ws(' ', %b)" % (outgrown, summed % (b"pg_proc", within), b", ".join(others))
+    return b"SELECT %b; SELECT %b FROM (VALUES %b) AS ranges (low, high) WHERE %b <> %b ORDER BY low" % (
+        *(_SNAPSHOT, columns, bounds, _SNAPSHOT, literal(unchanged_since)),
+    )
+
+
+def functions(
+    span: Range, version: int, pattern: bytes, stock_oids: list[int] | None, suspects: Iterable[bytes]
+) -> bytes:
+    """The functions whose source matches `pattern`. With `stock_oids`, also all that may have effects of their own.
+
+    Functions that are alike in many schemas come as one row: name, language, volatility, whether it is of a known
+    extension, parameter names, source, and OIDs.
+    """
+    standard = b"prosqlbody" if version >= 140000 else b"NULL"
+    deparsed = b"pg_get_function_sqlbody(p.oid)" if version >= 140000 else b"NULL"
+    matches = b"prosrc ~* " + literal(pattern)
+    wanted = b"lanname NOT IN ('c', 'internal') AND " + matches
+    if stock_oids is not None:
+        wanted = b"""CASE
+          WHEN lower(proname) = ANY (%b) THEN true
+          WHEN lanname = 'c' THEN proname = ANY (%b) OR (provolatile = 'v'
+            AND NOT ((proargtypes::oid[] || prorettype) && %b) AND NOT %b)
+          WHEN lanname = 'internal' THEN prosrc IN (SELECT prosrc FROM pg_proc WHERE oid = ANY (%b))
+          WHEN lanname IN ('sql', 'plpgsql') THEN %b OR %b::text ~ %b OR (provolatile = 'i' AND NOT %b)
+          ELSE true END""" % (
+            *(_names(suspects), _names(OF_EXTENSIONS), _NOT_CALLED_BY_SQL, _IS_KNOWN, _oids(stock_oids)),
+            *(matches, standard, _calls(stock_oids), _IS_KNOWN),
+        )
+    return b"""SELECT proname, lanname, provolatile, %b,
+        CASE WHEN proargmodes IS NULL OR 'i' = ALL (proargmodes[1:pronargs])
+          THEN array_to_string(proargnames[1:pronargs], E'\\n') END,
+        CASE WHEN lanname = 'internal'
+          THEN (SELECT min(proname::text) FROM pg_proc WHERE oid = ANY (%b) AND prosrc = p.prosrc)
+          WHEN %b IS NOT NULL THEN %b ELSE prosrc END,
+        string_agg(p.oid::text, ' ')
+      FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE %b AND %b GROUP BY 1, 2, 3, 4, 5, 6""" % (
+        *(_IS_KNOWN, _oids(stock_oids or []), standard, deparsed, span.holds(b"p.oid"), wanted),
+    )
+
+
+def settings_read(span: Range, current_setting: list[int]) -> bytes:
+    """Rows of a kind and a value. s: a name that a function reads. n: the bytes of one that an expression reads.
+
+    d: some function's plans may hold a date.
+    """
+    in_nodes = literal(rb":funcid (?:%b) [^[]*\[ ([-\d ]+)\]" % b"|".join(b"%d" % oid for oid in current_setting))
+    expressions = b"".join(
+        b" UNION SELECT 'n', (regexp_matches(%b, %b, 'g'))[1] FROM %b WHERE %b AND (%b)"
+        % (tree, in_nodes, catalog, span.holds(), _mentions(tree, current_setting))
+        for catalog, tree in _NODE_TREES.items()
+    )
+    return b"""SELECT 's', (regexp_matches(prosrc, %b, 'gi'))[1] FROM pg_proc
+        WHERE %b AND prosrc ILIKE '%%current_setting%%'
+      UNION SELECT 'd', '' FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+        WHERE %b AND lanname IN ('sql', 'plpgsql') AND (provolatile = 'i' OR prosrc ~* %b) AND NOT %b%b""" % (
+        *(literal(rb"current_setting\s*\(\s*'+([^']+)'"), span.holds(), span.holds(b"p.oid")),
+        *(literal(rb"'[^']*(%b)" % _DATE), _IS_KNOWN, expressions),
+    )
+
+
+def mutable(called: Iterable[bytes], read: Iterable[bytes]) -> bytes:
+    """Those of the functions that are not immutable, and those of the names that are relations."""
+    return (
+        b"SELECT proname FROM pg_proc p WHERE proname = ANY (%b) AND provolatile <> 'i'"
+        b" AND (provolatile = 'v' OR NOT %b) UNION SELECT relname FROM pg_class WHERE relname = ANY (%b)"
+        % (_names(called), _IS_KNOWN, _names(read))
+    )
+
+
+def users_of_stock(span: Range, version: int, stock_oids: list[int]) -> bytes:
+    """The expressions, operators and casts that call one of these built-in functions. Rows as of `_described`."""
+    found = [
+        b"SELECT '%b'::regclass::oid, oid, 0::oid, true FROM %b WHERE %b AND %b ~ %b"
+        % (catalog, catalog, span.holds(), tree, _calls(stock_oids))
+        for catalog, tree in _NODE_TREES.items()
+    ]
+    found += [
+        b"SELECT '%b'::regclass::oid, oid, %b::oid, false FROM %b WHERE %b AND %b = ANY (%b)"
+        % (catalog, column, catalog, span.holds(), column, _oids(stock_oids))
+        for catalog, column in ((b"pg_operator", b"oprcode"), (b"pg_cast", b"castfunc"))
+    ]
+    return _described(b" UNION ALL ".join(found), version)
+
+
+def dependents(catalog: bytes, oids: list[int], version: int, deparsed: list[int]) -> bytes:
+    """What uses these objects. Rows as of `_described`, with a definition for the users of those in `deparsed`."""
+    source = b"SELECT classid, objid, refobjid, refobjid = ANY (%b) FROM pg_depend" % _oids(deparsed)
+    source += b" WHERE refclassid = '%b'::regclass AND refobjid = ANY (%b)" % (catalog, _oids(oids))
+    if catalog != b"pg_class":
+        return _described(source, version)
+    source += b" AND classid IN ('pg_proc'::regclass, 'pg_rewrite'::regclass, 'pg_policy'::regclass)"
+    return _described(source, version) + (
+        b""" UNION SELECT 'view', inhparent, relname, 'a partition or child table', inhrelid, NULL
+          FROM pg_inherits JOIN pg_class c ON c.oid = inhparent WHERE inhrelid = ANY (%b)
+        UNION SELECT 'cascade', confrelid, relname, 'foreign key ' || conname, conrelid, NULL
+          FROM pg_constraint JOIN pg_class c ON c.oid = confrelid WHERE conrelid = ANY (%b) AND contype = 'f'
+          AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))"""
+        % (_oids(oids), _oids(oids))
+    )
+
+
+def _described(source: bytes, version: int) -> bytes:
+    """For each (catalog, object, what it uses, whether to deparse it) of `source`, the object by which SQL reaches it.
+
+    Rows: how the use passes effects on (`closure.LINKS`), that object's OID and name, a word on what lies between, what
+    is used, and the definition.
+    """
+    body = b"pg_get_function_sqlbody(oid)" if version >= 140000 else b"NULL"
+    return b"""SELECT DISTINCT link, owner, CASE link
+          WHEN 'call' THEN (SELECT proname FROM pg_proc WHERE oid = owner)
+          WHEN 'type' THEN (SELECT typname FROM pg_type WHERE oid = owner)
+          WHEN 'operator' THEN (SELECT oprname FROM pg_operator WHERE oid = owner)
+          ELSE (SELECT relname FROM pg_class WHERE oid = owner) END, via, used, definition
+      FROM (%b) AS uses (class, id, used, deparse), LATERAL (
+        SELECT 'call', oid, 'its definition', CASE WHEN deparse THEN concat(pg_get_expr(proargdefaults, 0), ' ', %b) END
+          FROM pg_proc WHERE class = 'pg_proc'::regclass AND oid = id
+        UNION ALL SELECT CASE WHEN ev_type = '1' AND relkind = 'v' THEN 'view' ELSE 'write' END, ev_class,
+            CASE ev_type WHEN '1' THEN 'its definition' ELSE 'rule ' || rulename END,
+            CASE WHEN deparse THEN pg_get_ruledef(r.oid) END
+          FROM pg_rewrite r JOIN pg_class c ON c.oid = ev_class WHERE class = 'pg_rewrite'::regclass AND r.oid = id
+        UNION ALL SELECT CASE WHEN polcmd IN ('r', '*') THEN 'read' ELSE 'write' END, polrelid, 'policy ' || polname,
+            CASE WHEN deparse THEN concat(pg_get_expr(polqual, polrelid), ' ', pg_get_expr(polwithcheck, polrelid)) END
+          FROM pg_policy WHERE class = 'pg_policy'::regclass AND oid = id
+        UNION ALL SELECT 'write', adrelid, 'a column default', CASE WHEN deparse THEN pg_get_expr(adbin, adrelid) END
+          FROM pg_attrdef WHERE class = 'pg_attrdef'::regclass AND oid = id
+        UNION ALL SELECT CASE contypid WHEN 0 THEN 'check' ELSE 'type' END, greatest(conrelid, contypid),
+            'constraint ' || conname, CASE WHEN deparse THEN pg_get_constraintdef(oid) END
+          FROM pg_constraint WHERE class = 'pg_constraint'::regclass AND oid = id
+        UNION ALL SELECT 'write', tgrelid, 'trigger ' || tgname,
+            CASE WHEN deparse AND tgqual IS NOT NULL AND tgfoid <> used THEN pg_get_triggerdef(oid) END
+          FROM pg_trigger WHERE class = 'pg_trigger'::regclass AND oid = id
+        UNION ALL SELECT 'check', indrelid, 'an index', NULL FROM pg_index
+          WHERE class = 'pg_class'::regclass AND indexrelid = id
+        UNION ALL SELECT 'read', oid, 'a column', NULL FROM pg_class
+          WHERE class = 'pg_class'::regclass AND oid = id AND relkind NOT IN ('i', 'I')
+        UNION ALL SELECT 'type', oid, 'its definition', CASE WHEN deparse THEN pg_get_expr(typdefaultbin, 0) END
+          FROM pg_type WHERE class = 'pg_type'::regclass AND oid = id
+        UNION ALL SELECT 'operator', oid, 'its function', NULL FROM pg_operator
+          WHERE class = 'pg_operator'::regclass AND oid = id AND oprname NOT IN (%b)
+        UNION ALL SELECT CASE WHEN type > %d THEN 'type' ELSE 'always' END, type, via, NULL FROM (
+            SELECT greatest(oprleft, oprright), 'operator ' || oprname FROM pg_operator
+              WHERE class = 'pg_operator'::regclass AND oid = id AND oprname IN (%b)
+            UNION ALL SELECT type, 'a cast' FROM pg_cast, unnest(ARRAY[castsource, casttarget]) AS type
+              WHERE class = 'pg_cast'::regclass AND oid = id AND (type > %d OR type = greatest(castsource, casttarget))
+          ) AS typed (type, via)
+        UNION ALL SELECT 'ddl', 0, 'event trigger ' || evtname, NULL FROM pg_event_trigger
+          WHERE class = 'pg_event_trigger'::regclass AND oid = id AND evtenabled <> 'D' AND evtevent <> 'login'
+      ) AS found (link, owner, via, definition)""" % (
+        *(source, body, _KEYWORD_OPERATORS, LAST_STOCK_OID, _KEYWORD_OPERATORS, LAST_STOCK_OID),
+    )
+
+
+def _calls(oids: list[int]) -> bytes:
+    return literal(b":funcid (%b) " % b"|".join(b"%d" % oid for oid in oids))
+
+
+def _mentions(tree: bytes, oids: list[int]) -> bytes:
+    return b" OR ".join(b"strpos(%b, ':funcid %d ') > 0" % (tree, oid) for oid in oids) or b"false"

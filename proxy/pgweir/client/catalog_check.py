@@ -1,0 +1,74 @@
+"""Between transactions: making sure that a recent catalog has judged what a client ran."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mypy_extensions import i64
+
+from pgweir.net.clock import CLOCK
+from pgweir.server.catalog_query import CatalogQuery
+from pgweir.server.connection import ServerConnection
+from pgweir.session.recheck import may_have_called, recheck, suspect_everything
+from pgweir.session.state import Backend, Session
+
+
+class CatalogCheck:
+    """A client keeps its connection until then, since its state may be there. The catalog's queries run on it."""
+
+    def __init__(self, session: Session, resume: Callable[[], None]) -> None:
+        self.waiting = False
+        self.holds_requests = False
+        self._session = session
+        self._resume = resume
+        self._position: i64 = -1  # in the connection's history, of the transaction's end
+        self._ended_at = 0.0
+
+    def passes(self, server: ServerConnection, has_request: bool) -> bool:
+        """Whether the client's requests have been judged. If not, `resume` will be called."""
+        backend, catalog, now = server.backend, server.backend.catalog, CLOCK.now()
+        if not self.waiting or backend.history.end != self._position:
+            self._position, self._ended_at = backend.history.end, now
+        called = may_have_called(backend)
+        doubtful = called and not catalog.covers(self._ended_at)
+        if called or catalog.checks == 0:
+            catalog.begin_if_due(now)
+        self.waiting = doubtful and catalog.busy and not catalog.failure
+        self.holds_requests = self.waiting and self._must_hold(server)
+        if self.waiting and catalog.query and (self.holds_requests or not has_request):
+            query = CatalogQuery(catalog, lambda _: self._resume())
+            server.start(query.sql, query)
+        elif self.waiting:
+            catalog.waiters[self._resume] = None
+        else:
+            self._conclude(server, doubtful, now)
+        return not self.waiting
+
+    def end(self, backend: Backend | None) -> bool:
+        """The client has gone. Returns whether it may have left state that the catalog has yet to show."""
+        if backend is None:
+            return False
+        catalog, now = backend.catalog, CLOCK.now()
+        catalog.waiters.pop(self._resume, None)
+        doubtful = not catalog.covers(now) and may_have_called(backend)
+        if backend.edition != catalog.edition:
+            recheck(self._session, backend)
+        backend.history.settle(now)
+        return doubtful
+
+    def _must_hold(self, server: ServerConnection) -> bool:
+        """A large catalog takes long, so the next transaction may run here, unless it should go elsewhere or wait."""
+        elsewhere = server.slot.retired or self._session.commons.routes_reads or server.backend.stray
+        wanted = elsewhere or server.pool.waiters.first is not None
+        return not self._session.session_mode and (wanted or not server.backend.catalog.is_large)
+
+    def _conclude(self, server: ServerConnection, doubtful: bool, now: float) -> None:
+        backend = server.backend
+        if backend.edition != backend.catalog.edition:
+            recheck(self._session, backend)
+        if doubtful:
+            suspect_everything(self._session, backend)
+        # After an INSERT the connection stays at hand, so that on a quiet pool lastval finds it.
+        inserted = backend.sequences.inserted > backend.history.judged
+        server.serves_catalog = backend.catalog.busy and not (inserted and server.pool.idle)
+        backend.history.settle(now)

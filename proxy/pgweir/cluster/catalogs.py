@@ -1,0 +1,31 @@
+"""The cached catalogs. The pools of all users on one database of one host share one."""
+
+import weakref
+
+from pgweir.catalog.cache import CatalogCache
+from pgweir.config.sections import Database
+from pgweir.net.shared_times import SharedTimes
+from pgweir.server.login import Account
+from pgweir.sql.analyser import last_names
+
+
+class CatalogUse:
+    """A cache is kept for as long as some pool holds this."""
+
+    def __init__(self, cache: CatalogCache) -> None:
+        self.cache = cache
+
+
+class Catalogs:
+    def __init__(self, times: SharedTimes) -> None:
+        self.times = times
+        self._in_use: weakref.WeakValueDictionary[tuple[object, ...], CatalogUse] = weakref.WeakValueDictionary()
+
+    def use(self, account: Account, settings: Database) -> CatalogUse:
+        suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
+        key = (account.route.url.address.server, account.database, suspects, safe)
+        use = self._in_use.get(key)
+        if use is None:
+            name, ddl = account.database.decode(errors="backslashreplace"), self.times.of(b"ddl", account.database)
+            use = self._in_use[key] = CatalogUse(CatalogCache(name, suspects, safe, ddl))
+        return use

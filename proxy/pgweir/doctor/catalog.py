@@ -1,0 +1,76 @@
+"""What a database's catalog shows of session state that clients' SQL does not."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Final, TypeVar
+
+from pgweir.catalog.cache import QUERY_DEADLINE
+from pgweir.catalog.closure import Catalog, Closure, Use
+from pgweir.catalog.fingerprints import NONE_YET, take_fingerprints
+from pgweir.catalog.queries import PREAMBLE, Queries, Row
+from pgweir.catalog.report import action_for, state_of, subject_of, text_of, warnings
+from pgweir.config.sections import Database
+from pgweir.doctor.finding import Finding
+from pgweir.server.connect_query import run_query
+from pgweir.server.login import Login
+from pgweir.sql.analyser import last_names
+from pgweir.sql.effects import RUNS_ARGUMENTS, UNSEEN
+from pgweir.wire.errors import PgError
+
+T = TypeVar("T")
+MOST_LISTED: Final = 20
+_OUTCOMES: Final = {
+    "pin": "Its client is pinned until it leaves or runs DISCARD ALL.",
+    "check": "The session is read back after it.",
+    "discard plans": "Cached plans are discarded before the next client.",
+    "private plan": "Such statements are not shared between clients.",
+}
+
+
+async def examine_catalog(login: Login, settings: Database) -> list[Finding]:
+    try:
+        prints = await _run(login, take_fingerprints(NONE_YET, lambda _: None))
+        suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
+        catalog = await _run(login, Closure(prints, {}, suspects, safe).read())
+    except PgError as error:
+        text = "so every transaction is checked, and only the custom settings in custom_settings are carried"
+        return [Finding("problem", f"The catalog cannot be read, {text}: {error}.")]
+    return list(_findings(catalog, bool(settings.custom_settings)))
+
+
+async def _run(login: Login, work: Queries[T]) -> T:
+    rows: list[Row] = []
+    try:
+        sql = next(work)
+        while True:
+            if sql:
+                async with asyncio.timeout(QUERY_DEADLINE):
+                    rows, failure = await run_query(login.stream, login.reported, PREAMBLE + sql)
+                if failure is not None:
+                    raise failure
+            sql = work.send(rows)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+
+
+def _findings(catalog: Catalog, has_custom_settings: bool) -> Iterator[Finding]:
+    for text in warnings(catalog):
+        yield Finding("warning", f"{text}.")
+    rated = [(action_for(each.effects, has_custom_settings), each) for each in catalog.found]
+    listed = sorted(
+        [(action, each) for action, each in rated if action in _OUTCOMES],
+        key=lambda pair: (pair[1].extension, pair[0] != "pin", pair[1].use is not Use.CALL, pair[1].name),
+    )
+    if not listed:
+        yield Finding("ok", "No function, view, default, policy or trigger leaves session state.")
+    for action, found in listed[:MOST_LISTED]:
+        text = f"Session state in {subject_of(found)}: {state_of(found.effects)} ({text_of(found.reason)})."
+        text += f" {_OUTCOMES[action]}"
+        if action == "pin" and not found.effects.has(UNSEEN):
+            text += " To avoid that, list the settings that it can set in custom_settings."
+        elif found.effects.has(RUNS_ARGUMENTS) and not has_custom_settings:
+            text += " If the statement does not show that SQL, its client is pinned."
+        yield Finding("warning" if action == "pin" and not found.extension else "note", text)
+    if len(listed) > MOST_LISTED:
+        yield Finding("note", f"SHOW CATALOG in the console lists {len(listed) - MOST_LISTED} more such objects.")

@@ -1,0 +1,29 @@
+"""Running the catalog's queries on a server connection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pgweir.catalog.cache import CatalogCache
+from pgweir.server.errand import Errand
+from pgweir.wire.errors import PgError
+
+
+class CatalogQuery(Errand):
+    """Takes the query that is waiting. Its outcome reaches the cache whoever has the connection by then."""
+
+    def __init__(self, catalog: CatalogCache, then: Callable[[Errand], None]) -> None:
+        super().__init__(then)
+        self._catalog = catalog
+        self._serial, self.sql = catalog.take_query()
+
+    def done(self) -> None:
+        self.finished = True
+        if self.failure is None:
+            self._catalog.answered(self._serial, self.rows)
+        else:
+            self.abandon(self.failure)
+
+    def abandon(self, error: PgError) -> None:
+        interrupted = error.code.startswith(("08", "57"))
+        self._catalog.failed(self._serial, str(error), interrupted)

@@ -1,0 +1,72 @@
+"""Judging again, by a newer reading of the catalog, requests that have already run."""
+
+from pgweir.session.history import Request
+from pgweir.session.state import Backend, Session
+from pgweir.session.suspicion import Suspicion, function_call_effects
+from pgweir.sql.analyser import Analyser
+from pgweir.sql.effects import CACHES_FOLDED, FOLDS, Effects
+from pgweir.wire import frontend as fe
+
+
+def may_have_called(backend: Backend) -> bool:
+    """Whether the requests that are yet to be judged could have reached a stored object at all."""
+    requests = backend.history.since(backend.history.judged)
+    return requests is None or not all(each.calls_nothing for each in requests)
+
+
+def recheck(session: Session, backend: Backend) -> None:
+    """Between transactions: raise the doubts that the client's latest requests would have raised by today's catalog."""
+    catalog = backend.catalog
+    backend.spoilt = backend.spoilt or has_missed_state(backend, session.reported)
+    session.use_analyser(catalog.analyser)
+    if may_have_called(backend):
+        requests = backend.history.since(backend.history.judged)
+        reached = (
+            []
+            if requests is None
+            else [(_effects(catalog.analyser, each, session.reported), each) for each in requests]
+        )
+        for effects, request in reached:
+            if effects is not None:
+                arguments = fe.read_arguments(request.message) if request.message[0] == fe.BIND else None
+                Suspicion(session, effects, arguments).record_indirect(backend)
+        unknown = Effects()
+        unknown.indirect = catalog.analyser.stored.everything if requests is None else Effects()
+        Suspicion(session, unknown, None).record_indirect(backend)
+        if backend.edition > 0:  # an object may have had other effects between two readings
+            suspect_everything(session, backend)
+    if session.defines or session.altered_defaults is not None:
+        session.announce_ddl(backend, False)
+    backend.edition, backend.analyser = catalog.edition, catalog.analyser
+
+
+def suspect_everything(session: Session, backend: Backend) -> None:
+    """For requests that the catalog cannot vouch for."""
+    session.doubt().suspect_everything()
+    if backend.catalog.failure or backend.catalog.analyser.stored.everything.has(FOLDS | CACHES_FOLDED):
+        backend.plans_of = session.identity
+
+
+def has_missed_state(backend: Backend, reported: dict[bytes, bytes]) -> bool:
+    """Whether an earlier transaction may have reached an object that had changed behind pgweir's back."""
+    catalog, history = backend.catalog, backend.history
+    if backend.edition >= catalog.surprise_edition or history.judged_at <= catalog.surprise_since:
+        return False
+    if history.dropped_at > catalog.surprise_since or history.first > history.judged:
+        return True
+    for request in history.since(history.first, history.judged) or []:
+        now = _indirect(catalog.analyser, request, reported)
+        if now and now.key() != _indirect(backend.analyser, request, reported).key():
+            return True
+    return False
+
+
+def _indirect(analyser: Analyser, request: Request, reported: dict[bytes, bytes]) -> Effects:
+    effects = _effects(analyser, request, reported)
+    return Effects() if effects is None or effects.indirect is None else effects.indirect
+
+
+def _effects(analyser: Analyser, request: Request, reported: dict[bytes, bytes]) -> Effects | None:
+    if request.message[0] == fe.FUNCTION_CALL:
+        return function_call_effects(analyser, request.message)
+    return analyser.effects(request.text, 0, len(request.text), reported)

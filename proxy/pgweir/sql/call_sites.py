@@ -1,0 +1,93 @@
+"""Where a text calls the functions whose answer pgweir has to supply, in a place where an expression may stand in."""
+
+import re
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.sql.effects import CallSite
+from pgweir.sql.lexer import NAME, SYMBOL, WORD, Dialect, Lexer
+
+SEQUENCE_READERS: Final = frozenset([b"currval", b"lastval"])
+SIGNALLERS: Final = frozenset([b"pg_cancel_backend", b"pg_terminate_backend"])
+MAX_SITES: Final = 100
+MAX_ARGUMENT: Final = 1000  # bytes; an argument is written several times
+
+# The process ids that clients get at login. Linux's end at 2^22, and Windows' are multiples of 4.
+FIRST_LOGIN_ID: Final = (1 << 30) + 1
+LOGIN_ID_STEP: Final = 4
+LOGIN_IDS: Final = 1 << 28
+LOGIN_ID_DIGITS: Final = 10
+_TEN_DIGITS: Final = re.compile(rb"(?<!\d)[12]\d{9}(?!\d)")
+_PARAMETER: Final = re.compile(rb"\$\d")
+
+_QUERIES: Final = frozenset(b"select with values insert update delete merge (".split())
+_FROM_WORDS: Final = frozenset(b"from join using lateral".split())
+_OTHER_CLAUSES: Final = frozenset(b"select where on group having order limit offset returning set values".split())
+
+
+def is_login_id(number: int) -> bool:
+    return 0 <= number - FIRST_LOGIN_ID < LOGIN_IDS * LOGIN_ID_STEP and (number - FIRST_LOGIN_ID) % LOGIN_ID_STEP == 0
+
+
+def login_ids_in(text: bytes) -> list[int]:
+    return [number for number in map(int, _TEN_DIGITS.findall(text)) if is_login_id(number)]
+
+
+def call_sites(text: bytes, dialect: Dialect) -> list[CallSite]:
+    signals = _PARAMETER.search(text) is not None or len(login_ids_in(text)) > 0
+    finder = _Finder(dialect, text, SEQUENCE_READERS | SIGNALLERS if signals else SEQUENCE_READERS)
+    finder.feed(text, True)
+    return finder.sites
+
+
+class _Finder(Lexer):
+    def __init__(self, dialect: Dialect, text: bytes, functions: frozenset[bytes]) -> None:
+        super().__init__(dialect)
+        self.sites: list[CallSite] = []
+        self._text = text
+        self._functions = functions
+        self._first = b""
+        self._recent = [(b"", 0)] * 3  # the last tokens, each with its start
+        self._in_from = [False]  # for each depth of parentheses
+        self._site: CallSite | None = None
+        self._site_depth = 0  # inside that call
+        self._argument_start = 0
+
+    def token(self, kind: i64, text: bytes, end: i64) -> None:
+        self._first = self._first or text
+        if kind == SYMBOL:
+            self._on_symbol(text, end)
+        elif kind == WORD and self._recent[2][0] != b"." and (text in _FROM_WORDS or text in _OTHER_CLAUSES):
+            self._in_from[-1] = text in _FROM_WORDS and self._recent[2][0] != b"distinct"
+        named = kind == WORD or kind == NAME or kind == SYMBOL
+        start = end - len(text) - (2 if kind == NAME else 0)
+        self._recent = [self._recent[1], self._recent[2], (text if named else b"", start)]
+
+    def _on_symbol(self, text: bytes, end: int) -> None:
+        site = self._site
+        if site is not None and len(self._in_from) == self._site_depth and (text == b"," or text == b")"):
+            site.argument = site.argument or self._text[self._argument_start : end - 1]
+            if text == b")":
+                site.end, self._site = end, None
+                has_argument = len(site.argument.strip()) > 0
+                if len(site.argument) <= MAX_ARGUMENT and has_argument == (site.function != b"lastval"):
+                    self.sites.append(site)
+        if text == b"(":
+            self._begin_call(end)
+            self._in_from.append(False)
+        elif text == b")" and len(self._in_from) > 1:
+            self._in_from.pop()
+        elif text == b";" and len(self._in_from) == 1:
+            self._first, self._in_from[0] = b"", False
+
+    def _begin_call(self, end: int) -> None:
+        (schema, schema_start), (dot, _), (name, start) = self._recent
+        if name not in self._functions or self._first not in _QUERIES or len(self.sites) == MAX_SITES:
+            return
+        if self._in_from[-1] or dot in (b"into", b"as", b"with") or (dot == b"." and schema != b"pg_catalog"):
+            return
+        start = schema_start if dot == b"." else start
+        if self._text[start - 1 : start] != b"&":  # in U&"..." the length of the name does not show where it starts
+            self._site = CallSite(name, start)
+            self._site_depth, self._argument_start = len(self._in_from) + 1, end

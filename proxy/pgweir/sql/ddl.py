@@ -1,0 +1,42 @@
+"""What the opening words of a DDL statement say about it."""
+
+from typing import Final
+
+from pgweir.sql.effects import EVERY
+from pgweir.sql.lexer import NAME, WORD
+from pgweir.sql.set_forms import Token
+
+# The statements that fire event triggers.
+VERBS: Final = frozenset(b"create alter drop grant revoke comment security refresh import reindex".split())
+ROUTINES: Final = frozenset(b"function procedure routine".split())
+# Defining one of these can give an object effects even if the statement names nothing that has any.
+CODE: Final = ROUTINES | frozenset(b"extension".split())
+
+_MODIFIERS: Final = frozenset(b"or replace temp temporary constraint recursive unique global local unlogged".split())
+_ONLY_NAMING: Final = frozenset(b"drop grant revoke comment security lock".split())
+_OWNERS: Final = frozenset(b"role user database".split())
+_ONLY_DEFINED: Final = ROUTINES | _OWNERS | frozenset(b"aggregate operator cast trigger policy rule view event".split())
+_ANY_ROLE: Final = frozenset(b"all current_user current_role session_user".split())
+
+
+def object_type(head: list[Token]) -> bytes:
+    """What a CREATE or ALTER is about, such as "table". Empty for other statements, and until that word has come."""
+    if not head or head[0][0] != WORD or not (head[0][1] == b"create" or head[0][1] == b"alter"):
+        return b""
+    return next((text for _, text in head[1:6] if text not in _MODIFIERS), b"")
+
+
+def runs_nothing(verb: bytes, kind: bytes) -> bool:
+    """Whether the functions and relations that the statement names stay unused. `kind` is its `object_type`."""
+    return verb in _ONLY_NAMING or kind in _ONLY_DEFINED
+
+
+def altered_defaults(head: list[Token]) -> bytes | None:
+    """The role or database in ALTER ... SET or RESET. EVERY if the text does not show which."""
+    if len(head) < 4 or head[0][1] != b"alter" or head[1][1] not in _OWNERS:
+        return None
+    if (WORD, b"set") not in head[3:] and (WORD, b"reset") not in head[3:]:
+        return None
+    kind, name = head[2]
+    plain = kind == NAME or (kind == WORD and name not in _ANY_ROLE)
+    return name if plain and name.isascii() and head[3][0] == WORD else EVERY

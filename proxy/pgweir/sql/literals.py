@@ -1,0 +1,63 @@
+"""What a string constant may be: SQL, the name of a custom setting, or the present time."""
+
+import re
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, STRING, Dialect, Lexer
+
+MAX_POSSIBLE_NAMES: Final = 200  # taken from one text
+_DOTTED_NAME: Final = re.compile(rb"(?<![\w$\x80-\xff])[a-z_\x80-\xff][\w$\x80-\xff]*+(?:\.[\w$\x80-\xff]++)++", re.I)
+_SQL: Final = re.compile(
+    rb"(?:[\s(]|--[^\r\n]*+|/\*.*?\*/)*+(?:select|with|values|table|insert|update|delete|merge|copy|truncate|call|do"
+    rb"|create|alter|drop|grant|revoke|comment|refresh|reindex|cluster|vacuum|analyze|explain|lock|import|security"
+    rb"|set|reset|show|discard|listen|unlisten|notify|prepare|execute|deallocate|declare|fetch|close|load)[\s(]",
+    re.I | re.S,
+)
+# PostgreSQL turns these into a constant when it parses a statement, also inside a range, an array or a row.
+MOMENTS: Final = b"now|today|tomorrow|yesterday"
+_MOMENT: Final = re.compile(rb"(?<![a-z])(?:%b)(?![a-z])" % MOMENTS, re.I)
+_OPENS_WITH_MOMENT: Final = re.compile(rb"(?:^|[\[({,])[\s\"\d:+.-]*+(?:%b)(?![a-z])" % MOMENTS, re.I)
+_MAY_HIDE_MOMENT: Final = re.compile(rb"%b|\\|[a-z]\"++[a-z]|'\s*+(?:--|')" % MOMENTS, re.I)
+_QUOTING: Final = b'"\\'  # inside a range, an array or a row
+
+
+def possible_names(text: bytes, most: int = MAX_POSSIBLE_NAMES) -> list[bytes]:
+    """PostgreSQL cannot list custom settings, so it is asked about whatever could be the name of one."""
+    names: dict[bytes, None] = {}
+    for found in _DOTTED_NAME.finditer(text):
+        names[found[0].lower()] = None
+        if len(names) == most:
+            break
+    return list(names)
+
+
+def is_sql(text: bytes) -> bool:
+    return _SQL.match(text, 0, 1024) is not None
+
+
+def is_moment(text: bytes) -> bool:
+    """For the strings of function bodies, most of which are messages."""
+    return _OPENS_WITH_MOMENT.search(text) is not None
+
+
+def reads_the_clock(text: bytes, dialect: Dialect) -> bool:
+    """Whether any string in a statement might hold a word such as 'now'."""
+    if _MAY_HIDE_MOMENT.search(text) is None:
+        return False
+    finder = _MomentFinder(dialect)
+    finder.feed(text, True)
+    return finder.found
+
+
+class _MomentFinder(Lexer):
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
+        self.found = False
+
+    def token(self, kind: i64, text: bytes, end: i64) -> None:
+        if kind == STRING or kind == DOLLAR_STRING:
+            self.found = self.found or _MOMENT.search(text.translate(None, _QUOTING)) is not None
+        elif kind == LONG_STRING:
+            self.found = True
