@@ -2,6 +2,8 @@
 
 import os
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -30,6 +32,28 @@ COMMANDS = [
     *["create temp table scratch ()", "discard temp", "declare c cursor with hold for select {n}", "close all"],
     *["listen {name}", "unlisten {name}", "unlisten *"],
 ]
+# Each object may use those before it.
+OBJECTS = ["f0", "v1", "t2", "f3", "v4", "t5", "f6"]
+USES = {"f": "select {}({})", "v": "select count(x) from {}", "t": "insert into {} values ({})"}
+STORED_USES = [USES[name[0]].format(name, "{own}") for name in OBJECTS]
+WITH_STORED_OBJECTS = [
+    *STORED_USES * 3,
+    *["begin", "commit", "commit", "rollback", "reset all", "reset role", "discard all", "discard temp"],
+    *["select pg_advisory_unlock_all()", "prepare {name} as select f6({own})", "execute {name}", "deallocate all"],
+]
+EXPRESSIONS = [
+    *["set_config('app.tenant', 't' || {n}, false)", "set_config('work_mem', {n} + 5 || 'MB', false)"],
+    *[
+        "set_config('app.tenant', 'local', true)",
+        "pg_try_advisory_lock_shared(1)",
+        "lower('HARMLESS')",
+        "now() - now()",
+    ],
+]
+STATEMENTS = [
+    *["set enable_sort = off", "set role visitor", "set search_path = public, west", "null", "null"],
+    *["execute format('set app.tenant = %L', n)", "create temp table if not exists scratch ()"],
+]
 
 
 @pytest.fixture(scope="module")
@@ -38,18 +62,49 @@ def proxy(module_rig):
 
 
 def requests(dice, commands, own):
+    stored = commands is WITH_STORED_OBJECTS
+
     def command():
         return dice.choice(commands).format(n=dice.randint(5, 9), name=dice.choice("pq"), own=own)
+
+    def prepared():
+        return dice.choice(STORED_USES).format(own=own) if stored else f"select {dice.randint(1, 4)}"
+
+    def second():
+        """COMMIT; EXECUTE in a failed transaction is a known difference."""
+        return prepared() if stored else command()
 
     def request():
         name = dice.choice("pq")
         return dice.choice(
             [query(command())] * 3
-            + [query(f"{command()}; {command()}"), extended(command()) + SYNC, query(LOOK)]
-            + [dice.choice([parse(name, f"select {dice.randint(1, 4)}"), run(name), close(name)]) + SYNC]
+            + [query(f"{command()}; {second()}"), extended(command()) + SYNC, query(LOOK)]
+            + [dice.choice([parse(name, prepared()), run(name), close(name)]) + SYNC]
         )
 
     return b"".join(request() for _ in range(dice.choice([1, 1, 1, 3])))
+
+
+def redefine(dice, name):
+    """A new definition of one object. It uses an earlier one, has an effect of its own, or has none."""
+    earlier = OBJECTS[: OBJECTS.index(name)]
+    used = dice.choice(earlier) if earlier and dice.random() < 0.7 else None
+    if name[0] == "v":
+        uses = {"f": f"public.{used}(7)", "v": f"(select x from public.{used})"}
+        value = uses.get((used or " ")[0]) or dice.choice(EXPRESSIONS).format(n=7)
+        return f"create or replace view {name} as select ({value})::text as x; grant all on {name} to public"
+    own = dice.choice([*STATEMENTS, *(f"perform {each.format(n='n')}" for each in EXPRESSIONS)])
+    body = USES[used[0]].format(f"public.{used}", "n").replace("select", "perform") if used else own
+    if name[0] == "f":
+        source = f"$$ begin {body}; return n; end $$"
+        return f"create or replace function {name}(n int) returns int language plpgsql as {source}"
+    return (
+        f"create table if not exists {name} (m int); grant all on {name} to public;"
+        f" create or replace function on_{name}() returns trigger language plpgsql as"
+        f" $$ declare n int := new.m; begin {body}; return new; end $$; drop trigger if exists t on {name};"
+        + f"create trigger t before insert on {name} for each row execute function on_{name}()"
+        * (dice.random() < 0.8)
+    )
 
 
 def hear_everything(stage, client):
@@ -61,12 +116,19 @@ def hear_everything(stage, client):
     stage.note(client.notifications)
 
 
-def model(seed, commands):
+def model(seed, commands, redefinition=None):
     def scenario(stage):
         dice = random.Random(seed)
         clients = [(stage.client(**dice.choice(STARTUPS)), number) for number in range(CLIENTS)]
         bystanders = [stage.client() for _ in range(BYSTANDERS)]
+        author = stage.client()
+        for name in OBJECTS if redefinition else ():
+            author.rows(redefinition(dice, name))
         for step in range(CLIENTS, 200):
+            if redefinition and dice.random() < 0.05:
+                for client, _ in clients:  # an open transaction would block it, or see it at a time of its own
+                    client.sql("commit")
+                author.rows(redefinition(dice, dice.choice(OBJECTS)))
             dice.choice(bystanders).sql(dice.choice(["begin", "rollback", LOOK]))
             index = dice.randrange(CLIENTS)
             client, own = clients[index]
@@ -91,9 +153,54 @@ def test_random_sessions(module_rig, proxy, seed):
     eventually(lambda: proxy.metric("pgweir_pinned_connections") == 0)
 
 
-def test_the_model_notices_a_planted_leak(rig):
-    """A function that pgweir has not been told of changes a setting behind its back."""
-    rig.admin.rows("create function pg_catalog.leak() returns text return set_config('enable_sort', 'off', false)")
-    proxy = rig.serve(pool_size=CLIENTS + BYSTANDERS)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_sessions_with_stored_objects_that_change(module_rig, proxy, seed):
+    compare(module_rig, proxy, model(seed, WITH_STORED_OBJECTS, redefine))
+    eventually(lambda: proxy.metric("pgweir_pinned_connections") == 0)
+
+
+@pytest.mark.parametrize(
+    "planted",
+    [
+        "closure.Closure._find_sources = lambda self: iter(())",
+        "closure.Closure._search = lambda self, names: iter(())",
+        "closure.LINKS[b'view'] = closure.Link(b'', None, None)",
+        "closure.LINKS[b'write'] = closure.Link(b'', None, None)",
+    ],
+)
+def test_the_model_notices_a_broken_closure(rig, planted):
+    rig.write("sitecustomize.py", f"from pgweir.catalog import closure\n{planted}")
+    path = os.pathsep.join([str(rig.directory), os.environ.get("PYTHONPATH", "")])
+    proxy = rig.start(rig.url, "--pool-size", str(CLIENTS + BYSTANDERS), environment={"PYTHONPATH": path})
     with pytest.raises(AssertionError, match="reply"):
-        compare(rig, proxy, model(0, [*COMMANDS, *["select leak()"] * 5]))
+        for seed in range(10):
+            compare(rig, proxy, model(seed, WITH_STORED_OBJECTS, redefine))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_function_that_changes_while_it_is_called(rig, workers):
+    """No order of events can be compared here, but a client must only ever find its own value."""
+    define = "create or replace function f(t text) returns text language plpgsql as $$ begin return {}; end $$"
+    rig.admin.rows(define.format("null"))
+    proxy, done = rig.serve(pool_size=3, workers=workers), threading.Event()
+
+    def call(name, client):
+        wrong, kept = [], None
+        while not done.is_set():
+            kept = client.value(f"select f('{name}')") or kept
+            found = client.value("select nullif(current_setting('app.tenant', true), '')")
+            wrong += [found] if found != kept else []
+        return kept, wrong
+
+    author, names = proxy.connect(), "abcd"
+    with ThreadPoolExecutor(len(names)) as threads:
+        calling = [threads.submit(call, name, proxy.connect()) for name in names]
+        try:
+            for _ in range(15):
+                for body in ("set_config('app.tenant', t, false)", "null"):
+                    author.rows(define.format(body))
+                    author.rows("select pg_sleep(0.01)")
+        finally:
+            done.set()
+    results = [each.result() for each in calling]
+    assert [wrong for _, wrong in results] == [[]] * len(names) and any(kept for kept, _ in results)

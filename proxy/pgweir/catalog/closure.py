@@ -217,8 +217,8 @@ class Closure:
             return False
         if function.of_known_extension:
             self._of_extensions.add(function.name)
-        source = function.source.lower() if sought else b""
-        used = next((name for name in sought if name.lower() in source), None)
+        words = set(_ASCII_RUN.findall(function.source.lower())) if sought else set()
+        used = next((name for name in sought if name.lower() in words), None)
         reason = b"its body" if used is None else b"its body uses " + used
         if function.language not in READABLE:
             reason = b"it is written in " + function.language

@@ -53,6 +53,7 @@ class Client(Host, Receiver, Borrower, Customer):
         self._recall: PgError | None = None  # it is ended with this rather than keep its present connection
         self._on_end = on_end
         self.session = Session(service.commons, admitted.settings, admitted.reported, visit.login_id)
+        self.session.analyser = service.pools.main.catalog.analyser
         self._requests = RequestScanner(self.session, self)
         self.server: ServerConnection | None = None
         self.custody: Custody | None = None  # made when first needed
@@ -396,7 +397,6 @@ class Client(Host, Receiver, Borrower, Customer):
             server.discard(Reason.UNUSABLE)
             return False
         backend.edition, backend.analyser = backend.catalog.edition, backend.catalog.analyser
-        self.session.commons.analyser = backend.analyser
         return True
 
     def _is_busy(self, server: ServerConnection) -> bool:

@@ -57,7 +57,7 @@ class ClientSignals(SignalPort):
 
         # PostgreSQL lets a role signal its own sessions, unless the function has been revoked.
         as_itself = not client.flavor and all(name not in IDENTITY for name, _ in session.settings.pairs)
-        if as_itself and session.analyser.stored.anyone_may_cancel:
+        if as_itself and client.service.pools.main.catalog.analyser.stored.anyone_may_cancel:
             self.look_up(caller, [login_id], looked_up)
 
     def _go_on(self, caller: int) -> None:

@@ -22,7 +22,8 @@ _CANCEL: Final = re.compile(
 
 def cancelled_by(session: Session, waiting: bytes) -> int:
     """The login id that the first of these messages would cancel, or 0."""
-    text, arguments, executes = b"", None, False
+    text, executes = b"", False
+    arguments: list[bytes | None] | None = None
     at: i64 = 0
     while at + HEADER <= len(waiting) and not executes:
         end = at + 1 + max(int.from_bytes(waiting[at + 1 : at + HEADER], "big"), 4)

@@ -145,13 +145,18 @@ class SequenceReading:
         """With None, if the statements failed."""
         session = self._session
         values = {} if rows is None or self._foreign else session.sequence_values or {}
-        for item in (rows[0][0] or b"").split() if rows else []:
-            oid, _, value = item.partition(b"=")
-            if item == b"discarded":
-                self._state.discarded = self._state.own_since
-            elif not value or values.get(oid) != value:
-                values.pop(oid, None)
-                values |= {oid: value} if value else {}
+        items = (rows[0][0] or b"").split() if rows else []
+        found = {oid: value for oid, _, value in (item.partition(b"=") for item in items)}
+        if found.pop(b"discarded", None) is not None:
+            self._state.discarded = self._state.own_since
+        if LASTVAL in values and LASTVAL not in found:  # setval changes lastval too, if it is of the same sequence
+            candidates = {
+                found.get(oid, value) for oid, value in values.items() if oid != LASTVAL and value == values[LASTVAL]
+            }
+            found[LASTVAL] = values[LASTVAL] if not candidates else candidates.pop() if len(candidates) == 1 else b""
+        for oid, value in found.items():
+            values.pop(oid, None)
+            values |= {oid: value} if value else {}
         session.sequence_values = dict(list(values.items())[-MAX_VALUES:]) or None
         self._state.saved = self._end
 

@@ -58,7 +58,6 @@ class Commons:
         self.signal_port: SignalPort | None = None
         self.known = KnownTexts()
         self.tally = Tally()
-        self.analyser = STOCK_ANALYSER  # for a new client, until it has had a connection
         self.sequences = PoolSequences(self.times, key)
         self.custom_settings: set[bytes] = set()
         self.session_mode = False
@@ -130,7 +129,7 @@ class Session:
         self.session_mode = commons.session_mode
         self.statement_mode = commons.statement_mode
         self.strict = commons.strict
-        self.analyser = commons.analyser
+        self.analyser = STOCK_ANALYSER
         self.has_effects = False  # some statement of this client's has had effects, or may have by a newer catalog
         self.login_id = login_id  # the process id that it was given at login
         self.identity = object()  # for a connection to remember it by, without keeping it alive

@@ -150,6 +150,8 @@ class Reader(Lexer):
             self._reach(look_up(stored.reads, text))
         if self._writes or self._object_type:
             self._reach(look_up(stored.writes, text), self._writes)
+        if self._object_type and (text in BUILT_IN or text == b"set_config" or look_up(stored.calls, text) is not None):
+            self._marks.add(b"named")  # DDL can name a function with no parentheses
         if len(self._sources) <= len(_FROM_PG_SETTINGS):
             self._note_source(keyword, text)
         if keyword:
