@@ -63,12 +63,12 @@ clean:
 	$(BIN)/pip install --quiet --disable-pip-version-check --requirement $@.txt
 	touch $@
 
-# The exporter's own pins are stale. Where npm is missing, the test of node-postgres is skipped.
+# The exporter's own pins are stale. Where npm is missing, the tests of node-postgres and knex are skipped.
 .venv/clients: .venv/tools
 	mkdir -p $@
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $@/exporter \
 		prometheus-pgbouncer-exporter==2.1.2 python-json-logger
-	-npm install --silent --no-save --no-package-lock --prefix $@ pg@8
+	-npm install --silent --no-save --no-package-lock --prefix $@ pg@8 knex@3
 	touch $@
 
 # Not editable, so that what runs is what a wheel holds.

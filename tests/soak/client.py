@@ -20,6 +20,7 @@ SESSION = {
     "name": "current_setting('application_name')",
     "role": "current_user",
     "tenant": "nullif(current_setting('soak.tenant', true), '')",
+    "lodging": "nullif(current_setting('soak.lodging', true), '')",
     "work_mem": "current_setting('work_mem')",
     "lock": "(select string_agg(objid::text, ',') from pg_locks"
     " where locktype = 'advisory' and pid = pg_backend_pid())",

@@ -8,6 +8,12 @@ from support.wire import SYNC, close, extended, parse, query, run, values_of
 
 ROLES = ("clerk", "manager", "guest")
 COMMIT = "commit /* transfer */"
+# No client's own text sets soak.lodging, so pgweir can learn of it only from the catalog.
+FUNCTIONS = """
+    create function keep_tenant(tenant text) returns void language plpgsql
+        as $$ begin perform set_config('soak.lodging', tenant, false); end $$;
+    create function lend_tenant(tenant text) returns void language plpgsql
+        as $$ begin perform set_config('soak.lodging', tenant, true); end $$"""
 
 
 class Teller(Client):
@@ -63,6 +69,27 @@ class Tenant(Client):
             ]
         )
         self.wire.rows(sql)
+        self.session |= changes
+
+
+class Lodger(Client):
+    """Has its tenant set by stored functions, for good or only for a transaction."""
+
+    def prepare(self):
+        self.session["lodging"] = self.label()
+        self.ask(extended("select keep_tenant($1)", self.session["lodging"]), SYNC)
+
+    def step(self):
+        tenant = self.label()
+        request, changes = self.dice.choice(
+            [
+                (query(f"select keep_tenant('{tenant}')"), {"lodging": tenant}),
+                (extended("select keep_tenant($1)", tenant) + SYNC, {"lodging": tenant}),
+                (query(f"begin; select keep_tenant('{tenant}'); rollback"), {}),
+                (query(f"select lend_tenant('{tenant}')"), {}),
+            ]
+        )
+        self.ask(request)
         self.session |= changes
 
 
@@ -145,4 +172,14 @@ class Sleeper(Client):
         self.expect("its reply", rows, [[token, ""]])
 
 
-ON_EACH_INSTANCE = {Teller: 4, Auditor: 2, Tenant: 2, Preparer: 2, Locker: 1, Listener: 2, Canceller: 2, Sleeper: 4}
+ON_EACH_INSTANCE = {
+    Teller: 4,
+    Auditor: 2,
+    Tenant: 2,
+    Lodger: 2,
+    Preparer: 2,
+    Locker: 1,
+    Listener: 2,
+    Canceller: 2,
+    Sleeper: 4,
+}

@@ -50,6 +50,13 @@ class State(Meddler):
         return data.replace(b"set local soak.", b"set       soak.")
 
 
+class StoredState(Meddler):
+    """Has a stored function leave a setting, where pgweir saw a call of one that leaves none."""
+
+    def request(self, link, data):
+        return data.replace(b"select lend_tenant(", b"select keep_tenant(")
+
+
 class Reply(Meddler):
     """Answers a sleeper with the row that was meant for the one before."""
 
@@ -104,6 +111,7 @@ PLANTS = {
     "lost-commit": LostCommit,
     "doubled-commit": DoubledCommit,
     "state": State,
+    "stored-state": StoredState,
     "reply": Reply,
     "cancel": Cancel,
     "cap": Cap,

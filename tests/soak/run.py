@@ -9,7 +9,7 @@ from soak.census import SPARE, Census
 from soak.crowd import Crowd
 from soak.faults import Faults
 from soak.fleet import CAP, start_fleet
-from soak.kinds import ON_EACH_INSTANCE, ROLES
+from soak.kinds import FUNCTIONS, ON_EACH_INSTANCE, ROLES
 from soak.record import Record
 from soak.resources import check_flat, usage_at_rest
 from soak.servers import Servers
@@ -22,7 +22,7 @@ def soak(seconds, seed, plant=None):
     with record.catching(), contextlib.ExitStack() as stack:
         servers = Servers(stack, plant and plant())
         with servers.primary.connect() as direct:
-            direct.rows("; ".join([SCHEMA, *(f"create role {role}" for role in ROLES)]))
+            direct.rows("; ".join([SCHEMA, FUNCTIONS, *(f"create role {role}" for role in ROLES)]))
         fleet = start_fleet(stack, servers)
         crowd = Crowd(fleet, seed, record, bank)
         with record.catching(), Census(servers, record) as census:
