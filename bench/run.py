@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import copying
+from catalog import cost_of_catalog
 from growth import growth
 from measure import Route, Workload, in_turns, print_ratios, print_table
 from memory import memory
@@ -105,6 +106,9 @@ OTHERS: dict[str, Callable[[Postgres, argparse.Namespace, Scores], None]] = {
     "growth": lambda server, given, _: growth(server, min(given.rounds, 3)),
     "metrics": lambda server, given, _: cost_of_metrics(
         server, WORKLOADS[0], given.rounds, given.seconds, given.baseline
+    ),
+    "catalog": lambda server, given, _: cost_of_catalog(
+        server, WORKLOADS[:4], given.rounds, given.seconds, given.baseline
     ),
     "stalls": lambda server, given, _: stalls(server, given.rounds),
     "sharing": lambda server, given, _: cost_of_sharing(server, WORKLOADS[0], given.rounds, given.seconds),

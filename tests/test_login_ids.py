@@ -90,13 +90,16 @@ def test_across_workers(rig):
 
 
 @pytest.mark.parametrize("form", ["literal", "bound"])
-def test_a_cancel_does_not_wait_for_the_connection_that_its_victim_holds(rig, form):
-    proxy = rig.serve(pool_size=1)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_cancel_does_not_wait_for_the_connection_that_its_victim_holds(rig, form, workers):
+    proxy = rig.serve(pool_size=1, workers=workers)
     victim, caller = proxy.connect(), proxy.connect()
-    victim.send(SLEEP + query("select pg_sleep(0.2)"))
+    victim.send(SLEEP)
     rig.wait_for_sleeper()
-    assert ("D", b"\0\1\0\0\0\1t") in caller.talk(FORMS[form]("pg_cancel_backend", id_of(victim)))
-    assert victim.until("Z") and victim.until("Z") and [error.code for error in victim.errors] == ["57014"]
+    caller.send(FORMS[form]("pg_cancel_backend", id_of(victim)))
+    assert victim.until("Z") and victim.errors[-1].code == "57014"
+    victim.rows("select pg_sleep(0.2)")  # which the request, once it runs, must not cancel too
+    assert ("D", b"\0\1\0\0\0\1t") in caller.until("Z")
 
 
 def test_who_may(guarded_rig):

@@ -173,3 +173,17 @@ def test_currval_never_shows_anothers_value(rig):
     client = proxy.connect()
     assert fails(client, query("select lastval()"))
     assert fails(client, query("begin"), query("select 1"), query("select lastval()"))
+
+
+@pytest.mark.parametrize("sql", ["deallocate s", "execute s"])
+def test_clients_that_name_one_statement_do_not_undo_each_others_set_up(rig, sql):
+    proxy = rig.serve(pool_size=1)
+    holder, *clients = (proxy.connect() for _ in range(3))
+    for client in clients:
+        client.talk(parse("s", "select 1"), SYNC)
+    holder.rows("begin")
+    for client in clients:
+        client.send(query(sql))
+    proxy.wait_for_waiters(2)
+    holder.rows("commit")
+    assert [client.until("CE")[-1][0] for client in clients] == ["C", "C"]

@@ -445,7 +445,7 @@ class Client(Host, Receiver, Borrower, Customer):
             server.link.set_reading(False)
 
     def _settle(self, server: ServerConnection) -> None:
-        if server.replies.status != IDLE or not server.at_rest or self._requests.half_sent:
+        if server.replies.status != IDLE or not server.at_rest or self._requests.half_sent or self.session.set_up:
             return
         if self._last_call is not None:
             self.dismiss(self._last_call)

@@ -18,6 +18,14 @@ class SeatWanted(NamedTuple):
     exempt: bool = False  # from the limits, as an administrator is
 
 
+class SignalTarget(NamedTuple):
+    """A client that another wants to cancel or terminate."""
+
+    user: bytes  # on the server
+    servers: frozenset[Address]
+    open_to: Key | None  # its own pool, whose clients are sure to be allowed unless the function has been revoked
+
+
 class Siblings:
     count = 1  # with this worker
     place = 0  # of this one among them
@@ -31,7 +39,7 @@ class Siblings:
     async def cancel(self, key: bytes) -> None:
         """Of a client that is not this worker's."""
 
-    async def server_users(self, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
+    async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
         """Of those that are other workers' clients."""
         return {}
 

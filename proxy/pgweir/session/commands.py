@@ -77,7 +77,7 @@ class Commands:
             translator.send(backend, CLOSE_NOTHING, SetUp(self))
             if between_batches:  # or the query's BEGIN would find a snapshot taken
                 translator.send(backend, fe.SYNC_MESSAGE, HIDDEN)
-        return translator.wait(backend)
+        return translator.wait_for_set_up(backend)
 
     def query(self, backend: Backend, effects: Effects, request: bytes, end: i64, between_batches: bool) -> i64:
         """`end` is where the request ends in the scanner's input."""

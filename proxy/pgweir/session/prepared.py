@@ -265,6 +265,11 @@ class Translator:
         backend.replies.barrier = True
         return STALL
 
+    def wait_for_set_up(self, backend: Backend) -> i64:
+        """Were the connection given back meanwhile, two clients could undo each other's set-up for ever."""
+        self.session.set_up = True
+        return self.wait(backend)
+
     def detach(self) -> None:
         """A batch ends here too. A routed read can leave its connection in the middle of the client's."""
         self.batch += 1

@@ -89,6 +89,8 @@ class RequestScanner(Scanner):
             return self.need(min(end - start, SMALL_MESSAGE))
         if self.held_up:
             return STALL
+        if self.session.set_up and (self.backend is None or self.backend.replies.quiet):
+            self.session.set_up = False
         if kind == fe.QUERY and not self.session.commons.simple_queries:
             raise NO_SIMPLE_QUERIES.anew()
         if self.refused is not Refused.NO and self._drops_refused(kind):

@@ -191,9 +191,8 @@ class SequenceCalls:
             return PASS
         state.examined = backend.history.end
         reading = SequenceReading(session, backend, False)
-        return (
-            translator.wait(backend) if translator.ask(backend, reading.statements, reading.conclude, where) else PASS
-        )
+        asked = translator.ask(backend, reading.statements, reading.conclude, where)
+        return translator.wait_for_set_up(backend) if asked else PASS
 
     def note_asked(self, names: list[bytes]) -> None:
         for name in names:

@@ -74,11 +74,12 @@ class SignalCalls:
         signals = session.signals = session.signals or Signals()
         others = [each for each in wanted if each != session.login_id]
         if signals.asking:
+            session.set_up = True
             return STALL
         if wanted != signals.wanted:
             signals.wanted, signals.users, signals.permitted = wanted, None, None
         if signals.users is None and others and port is not None:
-            signals.asking = True
+            signals.asking = session.set_up = True
             port.look_up(session.login_id, others, lambda users: _looked_up(signals, users))
             return STALL
         if signals.users and signals.permitted is None:
@@ -91,7 +92,7 @@ class SignalCalls:
                     b",".join(map(literal, each)) for each in ({*signals.users.values()}, functions)
                 )
                 if self._translator.ask(backend, [sql], lambda rows: _judged(signals, rows), where):
-                    return self._translator.wait(backend)
+                    return self._translator.wait_for_set_up(backend)
         return PASS
 
     def take_values(self, effects: Effects) -> bytes:

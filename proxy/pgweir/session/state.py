@@ -150,6 +150,7 @@ class Session:
         self.worked = False  # a transaction has ended since the server was last asked
         self.channels: Channels | None = Channels(login_id) if commons.strict or commons.session_mode else None
         self.owed_ready = False  # its ReadyForQuery is held back until its doubts are settled
+        self.set_up = False  # its connection has been made ready for the request that is stalled, and must stay
         self.has_slots = False  # it may have a temporary replication slot, which DISCARD ALL leaves
         self.defines = False  # it has sent DDL that changes what the catalog shows, and that has not ended
         self.altered_defaults: set[bytes] | None = None  # likewise, the roles and databases of ALTER ... SET

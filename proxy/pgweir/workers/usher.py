@@ -10,12 +10,11 @@ from pgweir.admin.instance import Instance
 from pgweir.admin.relay import Relay
 from pgweir.admin.shutdown import ANSWER_DEADLINE
 from pgweir.client.capacity import Capacity
-from pgweir.client.siblings import SeatWanted, Siblings
-from pgweir.client.signals import server_users, signal_client
+from pgweir.client.siblings import SeatWanted, Siblings, SignalTarget
+from pgweir.client.signals import signal_client, signal_targets
 from pgweir.cluster.admission import Admitted
 from pgweir.cluster.cluster import too_many_pools
 from pgweir.cluster.service import Key
-from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.net.channel import GoneError, Port
 from pgweir.server.cancel import DEADLINE as CANCEL_DEADLINE
@@ -57,9 +56,9 @@ class Usher:
     async def cancel(self, key: bytes) -> None:
         await self._instance.each(_cancel, key, patience=CANCEL_DEADLINE)
 
-    async def server_users(self, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
-        answers = await self._instance.each(_server_users, login_ids, servers, patience=ANSWER_DEADLINE)
-        return {login_id: user for each in answers.values() for login_id, user in each.items()}
+    async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
+        answers = await self._instance.each(_signal_targets, login_ids, patience=ANSWER_DEADLINE)
+        return {login_id: target for each in answers.values() for login_id, target in each.items()}
 
     async def signal(self, login_id: int, terminate: bool) -> None:
         await self._instance.each(_signal, login_id, terminate, patience=CANCEL_DEADLINE)
@@ -103,8 +102,10 @@ class Crewmates(Siblings):
         with contextlib.suppress(GoneError):
             await self._usher.ask(Usher.cancel, key)
 
-    async def server_users(self, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
-        return await self._usher.ask(Usher.server_users, login_ids, servers)
+    async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
+        with contextlib.suppress(GoneError):
+            return await self._usher.ask(Usher.signal_targets, login_ids)
+        return {}
 
     async def signal(self, login_id: int, terminate: bool) -> None:
         with contextlib.suppress(GoneError):
@@ -124,8 +125,8 @@ async def _cancel(relay: Relay, key: bytes) -> None:
     await relay.reception.cancel(key)
 
 
-def _server_users(relay: Relay, login_ids: list[int], servers: frozenset[Address]) -> dict[int, bytes]:
-    return server_users(relay.reception.roster, login_ids, servers)
+def _signal_targets(relay: Relay, login_ids: list[int]) -> dict[int, SignalTarget]:
+    return signal_targets(relay.reception.roster, login_ids)
 
 
 async def _signal(relay: Relay, login_id: int, terminate: bool) -> None:
