@@ -67,8 +67,10 @@ def _postgis(postgres: Postgres, workload: Workload, seconds: int) -> None:
     with tempfile.TemporaryDirectory() as directory, Pgweir(postgres.url(), *POOL) as pgweir:
         (script := Path(directory, "spatial.sql")).write_text(SPATIAL)
         spatial = replace(workload, arguments=(f"--file={script}", "--protocol=extended"))
+        measure(postgres, pgweir.port, pgweir.process.pid, spatial, 1)  # each connection is given pgbench's settings
+        before = _counts(pgweir)
         measure(postgres, pgweir.port, pgweir.process.pid, spatial, seconds)
-        counts = _counts(pgweir)
+        counts = {name: count - before[name] for name, count in _counts(pgweir).items()}
     added = counts["switches"] + counts["state_checks"]
     print(f"PostGIS: {added:.0f} round trips added to {counts['transactions']:.0f} spatial queries", end="")
     print(f", beside {counts['catalog_checks']:.0f} periodic checks", flush=True)

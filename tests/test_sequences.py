@@ -42,6 +42,7 @@ def outcome(client, *requests):
         (["insert into item (name) values ('x')"], "lastval()", "2"),
         (["insert into public.item as i values (default, 'x'), (default, 'y')"], "currval('item_id_seq')", "3"),
         (["insert into part (item) select 1", "select 2 + 2"], "currval(pg_get_serial_sequence('part', 'id'))", "2"),
+        (["insert into item (name) values ('" + "long" * 20_000 + "')"], "lastval()", "2"),
         (["select nextval('item_id_seq')"], "pg_catalog.lastval()", "2"),
         (["begin", "select add_item()"], "lastval()", "2"),
         (["insert into item default values", "begin"], "lastval()", "2"),
@@ -57,6 +58,7 @@ def outcome(client, *requests):
         (["insert into item default values"], "currval('part_id_seq')", "55000"),
         (["begin", "insert into item default values"], "currval('part_id_seq')", "55000"),
     ],
+    ids=lambda value: str(value)[:60],
 )
 def test_the_first_call_of_a_quiet_pool_that_others_have_used(tables, own, call, expected, extend):
     proxy = tables.serve(pool_size=1)

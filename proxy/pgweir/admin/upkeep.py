@@ -6,14 +6,13 @@ from typing import Final
 
 from pgweir.admin import census
 from pgweir.admin.pace import Pace
-from pgweir.client.connection import Client
 from pgweir.cluster.cluster import Cluster
 from pgweir.cluster.service import Service
 from pgweir.pool.slot import Reason
 from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 
 PERIOD: Final = 0.25
-EARLY_CANCEL_AFTER: Final = 0.02
+STALLED_AFTER: Final = 0.05  # seconds in which a pool with waiters has lent nothing
 QUEUED: Final = own_error("00000", "no server connection is available yet, so this request is queued").or_for_pgbouncer(
     "No server connection available in postgres backend, client being queued", code="00000"
 )
@@ -42,20 +41,15 @@ def _keep_up(service: Service, last: float, now: float) -> None:
     if settings.min_pool_size and (service.holders or (service.permanent and settings.server_user == "url")):
         for site in service.pools.at_work():
             site.driver.allowance.top_up(site.pool)
-    for client in _have_waited(service, EARLY_CANCEL_AFTER, last, now):
-        client.cancel_early()
-    if settings.wait_notice_after:
-        for client in _have_waited(service, settings.wait_notice_after, last, now):
-            client.notify(QUEUED.notice())
+    if census.waiting(service) and now - service.pools.home.served_at(now) > STALLED_AFTER:
+        for client in census.waiters(service):
+            client.cancel_early()
+    if (after := settings.wait_notice_after) and census.longest_wait(service, now) >= after:
+        for client in census.waiters(service):
+            if last < client.since + after <= now:
+                client.notify(QUEUED.notice())
     if settings.server_fast_close:
         for slot, client in census.holders(service):
             keeps_it = client.session.session_mode or client.session.pin is not None
             if keeps_it and slot.due_reason in (Reason.COMMANDED, Reason.RECONFIGURED):
                 client.dismiss_when_idle(REPLACED)
-
-
-def _have_waited(service: Service, seconds: float, last: float, now: float) -> list[Client]:
-    """The clients whose wait has reached `seconds` since the `last` look."""
-    if census.longest_wait(service, now) < seconds:
-        return []
-    return [client for client in census.waiters(service) if last < client.since + seconds <= now]

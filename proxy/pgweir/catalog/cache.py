@@ -134,7 +134,7 @@ class CatalogCache:
             return
         else:
             if not query:
-                _call_later(0.001, lambda: self._advance(None))
+                _call_later(0, lambda: self._advance(None))
                 return
             self.query = query
         self._wake()

@@ -10,27 +10,20 @@ from enum import Enum
 from typing import Final, NamedTuple
 
 from pgweir.catalog import queries
-from pgweir.catalog.fingerprints import Fingerprints
+from pgweir.catalog.fingerprints import Fingerprint, Fingerprints
 from pgweir.catalog.function_body import READABLE, Function, effects_of, inputs_of, read_text
-from pgweir.catalog.queries import PAUSE, Queries, Row
+from pgweir.catalog.function_search import FunctionSearch
+from pgweir.catalog.queries import PAUSE, Queries, Range, Row
 from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import MAX_SETTINGS, Effects
 from pgweir.sql.encodings import spellings
-from pgweir.sql.literals import MOMENTS, possible_names
-from pgweir.sql.reader import ANYWHERE_WORDS, OPENING_WORDS
+from pgweir.sql.literals import possible_names
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import PG_SETTINGS, StoredEffects
 
 OIDS_PER_QUERY: Final = 200
-MAX_SEARCHED_NAMES: Final = 300  # with more, the server's regular expression is slower than sending every source
-_ASCII_RUN: Final = re.compile(rb"\w+|[-+*/<>=~!@#%^&|`?]+")
-# A rough form of what `Sieve` catches, in PostgreSQL's regular expressions. DECLARE matters only WITH HOLD.
-_OF_ITS_OWN: Final = rb"""\m(%b|hold)\M|(^|;|\*/|--[^\n\r]*|\m(begin|then|else|loop))\s*(%b)\M|u&"|'[^']*(%b)\M""" % (
-    b"|".join(sorted(ANYWHERE_WORDS)),
-    b"|".join(sorted(OPENING_WORDS - {b"declare"} | {b"create", b"alter"})),
-    MOMENTS,
-)
+_WORD: Final = re.compile(rb"[\w$\x80-\xff]++")
 
 
 class Use(Enum):
@@ -68,7 +61,15 @@ LINKS: Final = {
 }
 _READ_AS: Final = {b"pg_proc": Use.CALL, b"pg_class": Use.READ, b"pg_type": Use.READ, b"pg_operator": Use.OPERATOR}
 
-Memo = dict[tuple[object, ...], list[Row]]  # the rows that mattered, by query and by the fingerprint of what it read
+
+class Memo(NamedTuple):
+    """What the next reading need not ask for again, in the ranges that have not changed."""
+
+    functions: FunctionSearch | None
+    surveys: dict[tuple[Range, Fingerprint], list[Row]]
+
+
+NO_MEMO: Final = Memo(None, {})
 
 
 class Found(NamedTuple):
@@ -90,7 +91,7 @@ class Catalog(NamedTuple):
 
 
 def empty_catalog(suspects: frozenset[bytes]) -> Catalog:
-    return Catalog(Analyser(StoredEffects(suspects), _version_of(suspects)), [], set(), frozenset(), {})
+    return Catalog(Analyser(StoredEffects(suspects), _version_of(suspects)), [], set(), frozenset(), NO_MEMO)
 
 
 def _version_of(suspects: frozenset[bytes]) -> int:
@@ -101,7 +102,7 @@ class Closure:
     def __init__(self, prints: Fingerprints, memo: Memo, suspects: frozenset[bytes], safe: frozenset[bytes]) -> None:
         self._ranges = prints.ranges
         self._old_memo = memo
-        self._memo: Memo = {}
+        self._surveys: dict[tuple[Range, Fingerprint], list[Row]] = {}
         self._safe = safe
         self._unmatched = set(suspects)
         self._stored = stored = StoredEffects(suspects)
@@ -147,46 +148,42 @@ class Closure:
         stock = {oid: name for name, oids in sorted(numbers.items()) for oid in sorted(oids) if not _signals(name)}
         for oid, name in stock.items():
             self._names[b"pg_proc"][oid] = name
+        self._functions = FunctionSearch(self._old_memo.functions, self._version)
         for span, marks in self._ranges.items():
-            sql = queries.functions(span, self._version, _OF_ITS_OWN, list(stock), stored.suspects)
-            yield from self._read_functions((sql, marks.functions), sql, [])
-            for row in (yield from self._remembered(queries.users_of_stock(span, self._version, list(stock)), marks)):
-                yield from self._follow(b"pg_proc", row)
-            for kind, value in (yield from self._remembered(queries.settings_read(span, getters), marks)):
-                stored.caches_dates = stored.caches_dates or kind == b"d"
-                text = bytes(int(each) % 256 for each in (value or b"").split()[4:]) if kind == b"n" else value or b""
-                self._note_settings(set(possible_names(text)))
+            key = (span, marks.functions)
+            functions = yield from self._functions.with_own_effects(key, list(stock), stored.suspects)
+            self._functions.keep(key, (yield from self._read_functions(functions)))
+            yield from self._survey(span, marks, getters, list(stock))
 
-    def _remembered(self, sql: bytes, marks: object) -> Queries[list[Row]]:
-        key = (hash(sql), marks)
-        rows = self._old_memo.get(key)
-        # A row with a name in it goes out of date when an object in another range is renamed.
-        if rows is None or any(len(row) > 2 for row in rows):
-            rows = yield sql
-        self._memo[key] = rows
-        return rows
+    def _survey(self, span: Range, marks: Fingerprint, getters: list[int], stock: list[int]) -> Queries[None]:
+        rows = self._old_memo.surveys.get((span, marks))
+        if rows is None:
+            rows = yield queries.survey(span, getters, stock)
+        self._surveys[span, marks] = rows
+        for kind, value in rows:
+            if kind == b"u":  # asked each time, since the names in the answer can change in another range
+                for row in (yield queries.users_of_stock(span, self._version, stock)):
+                    yield from self._follow(b"pg_proc", row)
+            elif kind == b"d":
+                self._stored.caches_dates = True
+            elif kind == b"n":  # a constant in a node tree: its bytes in decimal, after four of its length
+                self._note_settings(set(possible_names(bytes(int(each) % 256 for each in (value or b"").split()[4:]))))
+            else:
+                self._note_settings(set(possible_names(value or b"")))
 
     def _search(self, names: set[bytes]) -> Queries[None]:
-        runs = {max(_ASCII_RUN.findall(name), key=len, default=b"") for name in list(names)[: MAX_SEARCHED_NAMES + 1]}
-        unfiltered = len(names) > MAX_SEARCHED_NAMES or b"" in runs
-        pattern = b"" if unfiltered else b"|".join([b'u&"', *sorted(map(re.escape, runs))])
-        state, hints = self._state, [] if unfiltered else sorted(names)
-        for span, marks in self._ranges.items():
-            sql = queries.functions(span, self._version, pattern, None, ())
-            yield from self._read_functions((sql, marks.functions, state), sql, hints)
+        keys = [(span, marks.functions) for span, marks in self._ranges.items()]
+        for function in (yield from self._functions.mentioning(keys, names)):
+            yield from self._read_function(function, names)
+            yield PAUSE
 
-    def _read_functions(self, key: tuple[object, ...], sql: bytes, sought: list[bytes]) -> Queries[None]:
-        """`key` holds all that decides which rows matter."""
-        first_round, key = len(key) == 2, (hash(key[0]), *key[1:])
-        rows = self._old_memo.get(key)
-        if rows is None:
-            rows = yield sql
-        kept = self._memo[key] = []
+    def _read_functions(self, functions: list[Function]) -> Queries[list[Function]]:
+        """Returns those that have effects of their own, or may come to have."""
+        kept = []
         doubtful: list[tuple[Function, set[bytes], set[bytes]]] = []
-        for row in rows:
-            function = Function.of_row(row)
-            matters = yield from self._read_function(function, sought)
-            if first_round and function.immutable and function.language in READABLE and not function.of_known_extension:
+        for function in functions:
+            matters = yield from self._read_function(function, set())
+            if function.immutable and function.language in READABLE and not function.of_known_extension:
                 inputs = yield from inputs_of(function)
                 if inputs.of_the_session:
                     self._add_folding(function, b"on the session")
@@ -194,7 +191,7 @@ class Closure:
                     doubtful.append((function, inputs.called, inputs.read))
                 matters = matters or inputs.of_the_session or bool(inputs.called or inputs.read)
             if matters:
-                kept.append(row)
+                kept.append(function)
             yield PAUSE
         if doubtful:
             called = {name for _, names, _ in doubtful for name in names}
@@ -204,8 +201,9 @@ class Closure:
                 if name := min((called | read) & mutable, default=None):
                     self._add_folding(function, b"on " + name)
                 yield PAUSE
+        return kept
 
-    def _read_function(self, function: Function, sought: list[bytes]) -> Queries[bool]:
+    def _read_function(self, function: Function, sought: set[bytes]) -> Queries[bool]:
         """Returns whether it has effects."""
         lower = function.name.lower()
         suspect = lower in self._stored.suspects
@@ -217,8 +215,8 @@ class Closure:
             return False
         if function.of_known_extension:
             self._of_extensions.add(function.name)
-        words = set(_ASCII_RUN.findall(function.source.lower())) if sought else set()
-        used = next((name for name in sought if name.lower() in words), None)
+        words = (found[0] for found in _WORD.finditer(function.source, 0, 1 << 14 if sought else 0))
+        used = next((word for word in words if word in sought or word.lower() in sought), None)
         reason = b"its body" if used is None else b"its body uses " + used
         if function.language not in READABLE:
             reason = b"it is written in " + function.language
@@ -321,7 +319,8 @@ class Closure:
         for oid, name in self._names[b"pg_proc"].items():
             stored.by_oid[oid] = self._on_read(b"pg_proc", name)
             yield PAUSE
-        return Catalog(analyser, found, hashes, frozenset(self._unmatched), self._memo)
+        self._functions.finish()
+        return Catalog(analyser, found, hashes, frozenset(self._unmatched), Memo(self._functions, self._surveys))
 
 
 def _signals(name: bytes) -> bool:

@@ -121,57 +121,63 @@ def fingerprints(ranges: list[Range], unchanged_since: bytes) -> bytes:
 
 
 def functions(
-    span: Range, version: int, pattern: bytes, stock_oids: list[int] | None, suspects: Iterable[bytes]
+    span: Range, version: int, patterns: list[bytes], stock_oids: list[int] | None, suspects: Iterable[bytes]
 ) -> bytes:
-    """The functions whose source matches `pattern`. With `stock_oids`, also all that may have effects of their own.
+    """The functions whose source matches a pattern. With `stock_oids`, also all that may have effects of their own.
 
-    Functions that are alike in many schemas come as one row: name, language, volatility, whether it is of a known
-    extension, parameter names, source, and OIDs.
+    Functions that are alike in many schemas are matched once, and come as one row: name, language, volatility, whether
+    it is of a known extension, parameter names, source, and OIDs.
     """
-    standard = b"prosqlbody" if version >= 140000 else b"NULL"
+    standard = b"prosqlbody::text" if version >= 140000 else b"NULL::text"
     deparsed = b"pg_get_function_sqlbody(p.oid)" if version >= 140000 else b"NULL"
-    matches = b"prosrc ~* " + literal(pattern)
-    wanted = b"lanname NOT IN ('c', 'internal') AND " + matches
+    matches = b"(%b)" % (b" OR ".join(b"prosrc ~* " + literal(each) for each in patterns) or b"true")
+    wanted = b"lanname NOT IN ('c', 'internal') AND tree IS NULL AND " + matches
     if stock_oids is not None:
         wanted = b"""CASE
           WHEN lower(proname) = ANY (%b) THEN true
-          WHEN lanname = 'c' THEN proname = ANY (%b) OR (provolatile = 'v'
-            AND NOT ((proargtypes::oid[] || prorettype) && %b) AND NOT %b)
+          WHEN lanname = 'c' THEN proname = ANY (%b) OR (provolatile = 'v' AND called_by_sql AND NOT %b)
           WHEN lanname = 'internal' THEN prosrc IN (SELECT prosrc FROM pg_proc WHERE oid = ANY (%b))
-          WHEN lanname IN ('sql', 'plpgsql') THEN %b OR %b::text ~ %b OR (provolatile = 'i' AND NOT %b)
+          WHEN lanname IN ('sql', 'plpgsql') THEN %b OR tree ~ %b OR (provolatile = 'i' AND NOT %b)
           ELSE true END""" % (
-            *(_names(suspects), _names(OF_EXTENSIONS), _NOT_CALLED_BY_SQL, _IS_KNOWN, _oids(stock_oids)),
-            *(matches, standard, _calls(stock_oids), _IS_KNOWN),
+            *(_names(suspects), _names(OF_EXTENSIONS), _IS_KNOWN, _oids(stock_oids)),
+            *(matches, _calls(stock_oids), _IS_KNOWN),
         )
-    return b"""SELECT proname, lanname, provolatile, %b,
-        CASE WHEN proargmodes IS NULL OR 'i' = ALL (proargmodes[1:pronargs])
-          THEN array_to_string(proargnames[1:pronargs], E'\\n') END,
+    return b"""SELECT proname, lanname, provolatile, %b, array_to_string(parameters, E'\\n'),
         CASE WHEN lanname = 'internal'
           THEN (SELECT min(proname::text) FROM pg_proc WHERE oid = ANY (%b) AND prosrc = p.prosrc)
-          WHEN %b IS NOT NULL THEN %b ELSE prosrc END,
-        string_agg(p.oid::text, ' ')
-      FROM pg_proc p JOIN pg_language l ON l.oid = prolang WHERE %b AND %b GROUP BY 1, 2, 3, 4, 5, 6""" % (
-        *(_IS_KNOWN, _oids(stock_oids or []), standard, deparsed, span.holds(b"p.oid"), wanted),
+          WHEN tree IS NOT NULL THEN %b ELSE prosrc END, array_to_string(oids, ' ')
+      FROM (SELECT proname, prolang, provolatile, prosrc, %b AS tree,
+          CASE WHEN proargmodes IS NULL OR 'i' = ALL (proargmodes[1:pronargs])
+            THEN proargnames[1:pronargs] END AS parameters,
+          bool_or(NOT (proargtypes::oid[] && %b OR prorettype = ANY (%b))) AS called_by_sql,
+          min(oid) AS oid, array_agg(oid) AS oids
+        FROM pg_proc WHERE %b GROUP BY 1, 2, 3, 4, 5, 6 OFFSET 0) AS p
+      JOIN pg_language l ON l.oid = prolang WHERE %b""" % (
+        *(_IS_KNOWN, _oids(stock_oids or []), deparsed, standard, _NOT_CALLED_BY_SQL, _NOT_CALLED_BY_SQL),
+        *(span.holds(), wanted),
     )
 
 
-def settings_read(span: Range, current_setting: list[int]) -> bytes:
+def survey(span: Range, current_setting: list[int], stock_oids: list[int]) -> bytes:
     """Rows of a kind and a value. s: a name that a function reads. n: the bytes of one that an expression reads.
 
-    d: some function's plans may hold a date.
+    d: some function's plans may hold a date. u: `users_of_stock` has something to find.
     """
     in_nodes = literal(rb":funcid (?:%b) [^[]*\[ ([-\d ]+)\]" % b"|".join(b"%d" % oid for oid in current_setting))
-    expressions = b"".join(
-        b" UNION SELECT 'n', (regexp_matches(%b, %b, 'g'))[1] FROM %b WHERE %b AND (%b)"
-        % (tree, in_nodes, catalog, span.holds(), _mentions(tree, current_setting))
-        for catalog, tree in _NODE_TREES.items()
+    trees = b" UNION ALL ".join(
+        b"SELECT %b FROM %b WHERE %b" % (tree, catalog, span.holds()) for catalog, tree in _NODE_TREES.items()
     )
-    return b"""SELECT 's', (regexp_matches(prosrc, %b, 'gi'))[1] FROM pg_proc
-        WHERE %b AND prosrc ILIKE '%%current_setting%%'
-      UNION SELECT 'd', '' FROM pg_proc p JOIN pg_language l ON l.oid = prolang
-        WHERE %b AND lanname IN ('sql', 'plpgsql') AND (provolatile = 'i' OR prosrc ~* %b) AND NOT %b%b""" % (
-        *(literal(rb"current_setting\s*\(\s*'+([^']+)'"), span.holds(), span.holds(b"p.oid")),
-        *(literal(rb"'[^']*(%b)" % _DATE), _IS_KNOWN, expressions),
+    return b"""WITH trees (tree) AS (SELECT * FROM (%b) AS every (tree) WHERE tree ~ %b),
+      sources AS (SELECT prosrc, provolatile, min(p.oid) AS oid FROM pg_proc p JOIN pg_language l ON l.oid = prolang
+        WHERE %b AND lanname IN ('sql', 'plpgsql') GROUP BY 1, 2)
+      SELECT 's', (regexp_matches(prosrc, %b, 'gi'))[1] FROM sources WHERE prosrc ILIKE '%%current_setting%%'
+      UNION SELECT 'd', '' FROM sources p WHERE (provolatile = 'i' OR prosrc ~* %b) AND NOT %b
+      UNION SELECT 'n', (regexp_matches(tree, %b, 'g'))[1] FROM trees
+      UNION SELECT 'u', '' FROM trees WHERE tree ~ %b
+      UNION SELECT 'u', '' FROM pg_operator WHERE %b UNION SELECT 'u', '' FROM pg_cast WHERE %b""" % (
+        *(trees, _calls(current_setting + stock_oids), span.holds(b"p.oid")),
+        *(literal(rb"current_setting\s*\(\s*'+([^']+)'"), literal(rb"'[^']*(%b)" % _DATE), _IS_KNOWN),
+        *(in_nodes, _calls(stock_oids), span.holds(), span.holds()),
     )
 
 
@@ -269,7 +275,3 @@ def _described(source: bytes, version: int) -> bytes:
 
 def _calls(oids: list[int]) -> bytes:
     return literal(b":funcid (%b) " % b"|".join(b"%d" % oid for oid in oids))
-
-
-def _mentions(tree: bytes, oids: list[int]) -> bytes:
-    return b" OR ".join(b"strpos(%b, ':funcid %d ') > 0" % (tree, oid) for oid in oids) or b"false"

@@ -64,6 +64,7 @@ class Client(Host, Receiver, Borrower, Customer):
         self._cancel_due = False  # a cancel came while the server was being made ready
         self._leaving = False  # its socket has closed, behind requests and a Terminate
         self._unread = 0
+        self._examined_wait = 0.0  # the start of the latest wait whose request `cancel_early` has looked at
         self._ended = False
         self._stopwatch: Stopwatch | None = None
         self._last_call: PgError | None = None  # it is ended with this once it is between transactions
@@ -320,7 +321,8 @@ class Client(Host, Receiver, Borrower, Customer):
     def cancel_early(self) -> None:
         """While it waits: if its request only cancels another client, that need not wait."""
         port, requests = self.session.commons.signal_port, self._requests
-        victim = cancelled_by(self.session, requests.held()) if requests.backlog <= MAX_REQUEST else 0
+        unseen, self._examined_wait = self._examined_wait != self.since, self.since
+        victim = cancelled_by(self.session, requests.held()) if unseen and requests.backlog <= MAX_REQUEST else 0
         if port is not None and victim:
             port.cancel_early(self.session.login_id, victim)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Final, TypeVar
 
 from pgweir.catalog.cache import QUERY_DEADLINE
-from pgweir.catalog.closure import Catalog, Closure, Use
+from pgweir.catalog.closure import NO_MEMO, Catalog, Closure, Use
 from pgweir.catalog.fingerprints import NONE_YET, take_fingerprints
 from pgweir.catalog.queries import PREAMBLE, Queries, Row
 from pgweir.catalog.report import action_for, state_of, subject_of, text_of, warnings
@@ -31,7 +31,7 @@ async def examine_catalog(login: Login, settings: Database) -> list[Finding]:
     try:
         prints = await _run(login, take_fingerprints(NONE_YET, lambda _: None))
         suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
-        catalog = await _run(login, Closure(prints, {}, suspects, safe).read())
+        catalog = await _run(login, Closure(prints, NO_MEMO, suspects, safe).read())
     except PgError as error:
         text = "so every transaction is checked, and only the custom settings in custom_settings are carried"
         return [Finding("problem", f"The catalog cannot be read, {text}: {error}.")]

@@ -1,7 +1,6 @@
 """Times that every worker can read at once, in shared memory, because a statement cannot wait for a message."""
 
 import hashlib
-from array import array
 from typing import Final
 
 SIZE: Final = 4096  # keys that come to share a time only cause work that was not needed
@@ -11,31 +10,38 @@ class SharedTime:
     """When something last happened. Each worker sets a cell of its own, so that none undoes another's."""
 
     def __init__(self, cells: "memoryview[float] | None" = None, own: int = 0) -> None:
-        self._cells: array[float] | memoryview[float] = array("d", [0.0]) if cells is None else cells
+        self._cells = cells
         self._own = own
-        self._alone = len(self._cells) == 1
+        self._only = 0.0  # in place of the cells, where there is one process
 
     def stamp(self, now: float) -> None:
-        self._cells[self._own] = now
+        self._only = now
+        if self._cells is not None:
+            self._cells[self._own] = now
 
     def latest(self) -> float:
-        return self._cells[0] if self._alone else max(self._cells)
+        return self._only if self._cells is None else max(self._cells)
 
     def holds(self, value: float) -> bool:
-        return value in self._cells
+        return self._only == value if self._cells is None else value in self._cells
 
 
 class SharedTimes:
     """One `SharedTime` for each key. Without `cells`, they are this process's alone."""
 
     def __init__(self, cells: "memoryview[float] | None" = None, place: int = 0, workers: int = 1) -> None:
-        self._cells = memoryview(bytearray(SIZE * 8)).cast("d") if cells is None else cells
+        self._cells = cells
         self._place = place
         self._workers = workers
+        self._made: dict[int, SharedTime] = {}
 
     def of(self, *key: bytes) -> SharedTime:
-        start = number_of(*key) % SIZE * self._workers
-        return SharedTime(self._cells[start : start + self._workers], self._place)
+        index = number_of(*key) % SIZE
+        if index not in self._made:
+            start = index * self._workers
+            cells = None if self._cells is None else self._cells[start : start + self._workers]
+            self._made[index] = SharedTime(cells, self._place)
+        return self._made[index]
 
 
 def number_of(*key: bytes) -> int:

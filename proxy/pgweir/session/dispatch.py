@@ -5,7 +5,6 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.session.commands import Commands
-from pgweir.session.history import MAX_BIND
 from pgweir.session.prepared import Translator
 from pgweir.session.state import Backend, Session
 from pgweir.session.statements import MAX_NAME, Statement
@@ -112,10 +111,10 @@ class Dispatcher:
         backend.spoilt = backend.spoilt or self._executed_in == self._translator.batch
         if end > len(data):
             self._stream(backend, None, data[start + HEADER :], False)
-            backend.history.add(b"", None)
+            backend.history.add_unkept()
             backend.replies.push(fe.QUERY)
             return PASS
-        request, effects = data[start:end], session.analyser.effects(data, start + HEADER, end, session.reported)
+        effects = session.analyser.effects(data, start + HEADER, end, session.reported)
         verdict: i64 = PASS
         if effects is None:
             backend.replies.push(fe.QUERY)
@@ -123,13 +122,13 @@ class Dispatcher:
             session.has_effects = session.has_effects or len(effects.steps) > 0  # it may prepare such a statement
             verdict = commands.set_up(backend, effects, True, self.between_batches)
             if verdict == PASS:
-                verdict = commands.query(backend, effects, request, end, self.between_batches)
+                verdict = commands.query(backend, effects, data[start:end], end, self.between_batches)
         if verdict == PASS:
-            backend.history.add(request, None)
+            backend.history.add(data, start, end, None)
         return verdict
 
     def _function_call(self, backend: Backend, start_of_message: bytes) -> None:
-        backend.history.add(start_of_message, None)
+        backend.history.add(start_of_message, 0, len(start_of_message), None)
         effects = function_call_effects(self._session.analyser, start_of_message)
         if effects is not None:
             Suspicion(self._session, effects, None).record(backend)
@@ -163,8 +162,10 @@ class Dispatcher:
             verdict = self._translator.bind(backend, data, start, end)
             if verdict == PASS:
                 bound = self._translator.bound
-                kept = bound is not None and len(bound.source) > 0
-                backend.history.add(data[start : min(end, start + MAX_BIND)] if kept else b"", bound)
+                if bound is not None and len(bound.source) > 0:
+                    backend.history.add(data, start, end, bound)
+                else:
+                    backend.history.add_unkept()
             return verdict
         if kind == fe.EXECUTE:
             self._executed_in = self._translator.batch

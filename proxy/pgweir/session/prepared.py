@@ -157,7 +157,7 @@ class Translator:
             tally.hits += 1
         self._missed = False
         self.bound = statement
-        if statement.value_context != self.session.settings.value_context and statement.context:
+        if statement.value_context != self.session.settings.value_context and len(statement.context) > 0:
             backend.plans_of = (
                 self.session.identity
             )  # the server may read its literals again, by this client's settings

@@ -55,6 +55,8 @@ def has_missed_state(backend: Backend, reported: dict[bytes, bytes]) -> bool:
     if history.dropped_at > catalog.surprise_since or history.first > history.judged:
         return True
     for request in history.since(history.first, history.judged) or []:
+        if request.text and not request.whole:
+            return True
         now = _indirect(catalog.analyser, request, reported)
         if now and now.key() != _indirect(backend.analyser, request, reported).key():
             return True

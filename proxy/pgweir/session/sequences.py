@@ -229,5 +229,6 @@ class SequenceCalls:
 def _may_advance(session: Session, requests: list[Request] | None) -> bool:
     purposes = session.commons.purposes
     return requests is None or any(
-        clause.kind == OTHER for each in requests for clause in purposes.of(each.text, session.reported).clauses
+        not each.whole or any(clause.kind == OTHER for clause in purposes.of(each.text, session.reported).clauses)
+        for each in requests
     )

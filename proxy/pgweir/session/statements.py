@@ -64,10 +64,10 @@ class Statement(Shape):
 
     def analyse(self, analyser: Analyser) -> None:
         """What a text does depends on the catalog, which can change while the statement lasts."""
-        if self.analysed != analyser.version and self.source:
+        if self.analysed != analyser.version and len(self.source) > 0:
             self.effects = analyser.effects(self.source, 0, len(self.source), self.reported)
             self.analysed = analyser.version
-            if self.context and self._folds():
+            if self.effects is not None and self.context and self._folds():
                 self.share(b"")
 
     def reads_the_same(self, reported: dict[bytes, bytes]) -> bool:

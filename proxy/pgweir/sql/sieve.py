@@ -10,7 +10,6 @@ from pgweir.sql.stored import MAX_NAME
 _BUCKETS: Final = 1 << 14
 _NO_LIMIT: Final = 1 << 40
 _INTO: Final = b"into"
-_INSERT_INTO: Final = b"insert into"
 _WORD: Final = re.compile(rb"[a-z_\x80-\xff][a-z0-9_\x80-\xff]*+")
 _NINE: Final = 0x39
 _SEMICOLON: Final = 0x3B
@@ -23,7 +22,8 @@ _VARYING: Final = re.compile(rb"\s*(fetch|execute)\b", re.IGNORECASE)
 class Sieve:
     """Says whether a text has a word that may change the session, in a string or a comment or not."""
 
-    def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes]) -> None:
+    def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes], select_into: bool = True) -> None:
+        self._select_into = select_into
         self._words: set[bytes] = set()
         self._opening_words = opening_words  # these count only at the start of a statement
         self._fragments: list[bytes] = []  # operators, and names that have no word in them
@@ -71,9 +71,11 @@ class Sieve:
                 bucket = (bucket * 31 + letter) & (_BUCKETS - 1)
                 continue
             if at - word > 1:
-                if buckets[bucket] and not (last_bucket == _INSERT_BUCKET and _is_insert_into(data, word, at - 1)):
+                if buckets[bucket]:
                     found = data[word : at - 1].lower()
-                    if found in self._words or found == _INTO or ((opening or doubt) and found in self._opening_words):
+                    if found in self._words or ((opening or doubt) and found in self._opening_words):
+                        return True
+                    if last_bucket != _INSERT_BUCKET and self._select_into and found == _INTO:  # it creates a table
                         return True
                 if at - word > longest + 1 or (byte == _AMPERSAND and at < end and data[at] == 0x22):
                     return True  # U&"..." can spell any word
@@ -95,13 +97,6 @@ def _bucket(word: bytes) -> int:
     for byte in word:
         bucket = (bucket * 31 + byte) % _BUCKETS
     return bucket
-
-
-def _is_insert_into(data: bytes, start: i64, end: i64) -> bool:
-    """Any other INTO may be that of SELECT INTO, which creates a table."""
-    if end - start != len(_INTO) or start < len(_INSERT_INTO) - len(_INTO):
-        return False
-    return all(data[end - back] | 0x20 == _INSERT_INTO[-back] for back in range(1, len(_INSERT_INTO) + 1))
 
 
 _INSERT_BUCKET: Final[i64] = _bucket(b"insert")
