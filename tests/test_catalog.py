@@ -189,3 +189,28 @@ def test_postgis_adds_no_round_trip(rig):
     assert proxy.metric("pgweir_state_checks_total") == proxy.metric("pgweir_switches_total") == 0
     print(*proxy.console().rows("SHOW CATALOG"), sep="\n")
     assert "addauth" in {row["name"] for row in proxy.console().table("SHOW CATALOG")}
+
+
+def test_ddl_that_builds_on_another_workers(rig):
+    proxy = rig.serve(pool_size=2, workers=2, admin_users="postgres")
+    first, second = one_on_each(proxy)
+    for number in range(5):
+        first.rows(f"create function f{number}() returns text return set_config('app.n{number}', 'set', false)")
+        second.rows(f"create view v{number} as select f{number}()")
+        second.rows("select now()")
+        first.rows(f"table v{number}")
+        look = f"select nullif(current_setting('app.n{number}', true), '')"
+        assert [proxy.connect().value(look) for _ in range(2)] + [first.value(look)] == [None, None, "set"]
+
+
+def test_a_trigger_that_may_run_ddl_does_not_have_the_catalog_checked_each_time(rig):
+    rig.admin.rows(
+        "create table event (day int); create function route() returns trigger language plpgsql as $$ begin"
+        " execute format('create table if not exists event_%s () inherits (event)', new.day); return new; end $$;"
+        " create trigger route before insert on event for each row execute function route()"
+    )
+    proxy = rig.serve(pool_size=1)
+    client = proxy.connect()
+    for _ in range(100):
+        client.rows("insert into event values (1)")
+    assert checks(proxy) < 50 and pins(proxy) == 0

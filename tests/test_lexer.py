@@ -40,7 +40,10 @@ def test_a_keyword_out_of_place_changes_nothing(text):
     ("text", "flags", "defaults"),
     [
         ("create function f() returns int set work_mem = 1 as $$ begin set x = 1; listen y; end $$", DEFINES, []),
-        ("create function f() returns int set search_path = app, pg_temp return 1", DEFINES, []),
+        ("create function f() returns int set search_path = app, pg_temp return 1", 0, []),
+        ("create function f() returns int language 'plpgsql' as 'begin update t set x = 1; end'", 0, []),
+        ("create function f() returns int language c as 'library'", DEFINES, []),
+        ("alter function f immutable", DEFINES, []),
         ("create view v as select setseed(0), set_config(name, '', false) from t", DEFINES, []),
         ("create table t (a int)", 0, []),
         ("alter role r set x = 1; alter database d reset all; alter table t set (fillfactor = 50)", 0, [b"r", b"d"]),

@@ -405,3 +405,16 @@ def test_the_next_session_finds_nothing_of_a_function(rig):
     with Wire(proxy.url) as first:
         pid = first.value("select pg_backend_pid(), f('')")
     assert proxy.connect().value("select pg_backend_pid()") != pid
+
+
+def test_what_a_login_trigger_sets_is_every_clients(rig):
+    if rig.postgres.version < 17:
+        pytest.skip("login triggers came with PostgreSQL 17")
+    rig.admin.rows(
+        SET_TENANT + "create function e() returns event_trigger language plpgsql as"
+        " $$ begin perform set_tenant('first'); end $$; create event trigger e on login execute function e()"
+    )
+    proxy = rig.serve(pool_size=1)
+    a, b = proxy.connect(), proxy.connect(work_mem="5MB")
+    a.rows("select set_tenant('a')")
+    assert (b.value(LOOK), proxy.connect().value(LOOK), a.value(LOOK)) == ("first", "first", "a")

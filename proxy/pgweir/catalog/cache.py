@@ -24,6 +24,7 @@ log: Final = logging.getLogger("pgweir")
 INTERVAL: Final = 1.0  # seconds between checks; a check vouches for twice that
 COST_FACTOR: Final = 20  # the interval is at least this many times what a check takes
 RETRY_AFTER: Final = 5.0
+POSSIBLE_DDL_PAUSE: Final = 2.0
 QUERY_DEADLINE: Final = 6.0  # just past the queries' statement_timeout
 ATTEMPTS: Final = 3
 FEW_RANGES: Final = 6
@@ -53,6 +54,7 @@ class CatalogCache:
         self._safe = safe
         self._prints = NONE_YET
         self._complete_until = -math.inf  # the catalog that was seen had all DDL from before then
+        self._possible_ddl_at = -math.inf
         self._due_at = -math.inf
         self._valid_until = -math.inf
         self._work: Queries[None] | None = None
@@ -74,6 +76,14 @@ class CatalogCache:
     @property
     def busy(self) -> bool:
         return self._work is not None
+
+    def takes_possible_ddl(self) -> bool:
+        """For DDL that a function may run, or that is of a temporary object. Every transaction could have some."""
+        now = time.monotonic()
+        taken = now >= self._possible_ddl_at + POSSIBLE_DDL_PAUSE
+        if taken:
+            self._possible_ddl_at = now
+        return taken
 
     def begin_if_due(self, now: float) -> None:
         due = now >= self._due_at if self.failure else not self.needs_nothing(now)

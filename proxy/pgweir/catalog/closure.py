@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 
 from pgweir.catalog import queries
 from pgweir.catalog.fingerprints import Fingerprint, Fingerprints
-from pgweir.catalog.function_body import READABLE, Function, effects_of, inputs_of, read_text
+from pgweir.catalog.function_body import Function, effects_of, inputs_of, read_text
 from pgweir.catalog.function_search import FunctionSearch
 from pgweir.catalog.queries import PAUSE, Queries, Range, Row
 from pgweir.sql import effects as fx
@@ -19,6 +19,7 @@ from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import MAX_SETTINGS, Effects
 from pgweir.sql.encodings import spellings
 from pgweir.sql.literals import possible_names
+from pgweir.sql.reader import READABLE_LANGUAGES
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import PG_SETTINGS, StoredEffects
 
@@ -183,7 +184,7 @@ class Closure:
         doubtful: list[tuple[Function, set[bytes], set[bytes]]] = []
         for function in functions:
             matters = yield from self._read_function(function, set())
-            if function.immutable and function.language in READABLE and not function.of_known_extension:
+            if function.immutable and function.language in READABLE_LANGUAGES and not function.of_known_extension:
                 inputs = yield from inputs_of(function)
                 if inputs.of_the_session:
                     self._add_folding(function, b"on the session")
@@ -218,7 +219,7 @@ class Closure:
         words = (found[0] for found in _WORD.finditer(function.source, 0, 1 << 14 if sought else 0))
         used = next((word for word in words if word in sought or word.lower() in sought), None)
         reason = b"its body" if used is None else b"its body uses " + used
-        if function.language not in READABLE:
+        if function.language not in READABLE_LANGUAGES:
             reason = b"it is written in " + function.language
         self._add(Use.CALL, function.name, effects, b"suspect_functions" if suspect else reason)
         self._register(b"pg_proc", function.oids, function.name)

@@ -8,7 +8,7 @@ from pgweir.sql import effects as fx
 from pgweir.sql.effects import Effects
 from pgweir.sql.lexer import NAME, PARAMETER, SYMBOL, WORD, Dialect, Lexer
 from pgweir.sql.literals import possible_names
-from pgweir.sql.reader import Reader
+from pgweir.sql.reader import READABLE_LANGUAGES, Reader
 from pgweir.sql.safe_words import FUNCTIONS, SYNTAX
 from pgweir.sql.set_forms import Token
 from pgweir.sql.stock_functions import BUILT_IN, OF_EXTENSIONS
@@ -16,7 +16,6 @@ from pgweir.sql.stored import StoredEffects
 
 PIECE: Final = 1 << 14  # bytes lexed between pauses
 MAX_PARAMETERS: Final = 100
-READABLE: Final = (b"sql", b"plpgsql")
 _SERVER_DIALECT: Final = Dialect(b"", True)  # no server encoding has bytes that look like ASCII
 _WORD: Final = re.compile(rb"[A-Za-z_\x80-\xff][\w$\x80-\xff]*+")
 _INTERPRETER_STATE: Final = re.compile(rb"\b(?:GD|SD|_SHARED)\b")  # PL/Python's, PL/Tcl's and PL/Perl's
@@ -60,7 +59,7 @@ def effects_of(function: Function, stored: StoredEffects, vouched_for: bool) -> 
         return effects
     if function.language == b"internal":  # another name for a built-in function
         return (yield from read_text(b"SELECT %b($1, $2, $3)" % function.source, stored, _parameters(function)))
-    if function.language not in READABLE:
+    if function.language not in READABLE_LANGUAGES:
         return _foreign(function, stored, vouched_for)
     effects = yield from read_text(function.source, stored, _parameters(function))
     if vouched_for or function.of_known_extension:

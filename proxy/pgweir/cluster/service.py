@@ -184,8 +184,7 @@ class Service(Owner):
     def _ways(self, allowances: Allowances) -> Ways:
         realm = self.realm
         user, database = realm.server_user(self.key[1]), realm.target or self.key[0]
-        with_connect_query = self.settings if self.settings.connect_query else None
         return {
-            server: (Account(route, user, database, self.keyring, with_connect_query), allowances(server))
+            server: (Account(route, user, database, self.keyring, self.settings), allowances(server))
             for server, route in realm.routes.items()
         }

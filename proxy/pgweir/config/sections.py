@@ -97,7 +97,8 @@ class PoolSettings(Section):
     )
     safe_functions: values.Names = Field(
         default=[],
-        description="Functions that only read, beside the built-in ones. A SELECT that calls them is routed.",
+        description="Functions that only read, beside the built-in ones. A SELECT that calls them is routed, "
+        "and code in them that pgweir cannot read is taken to leave no session state.",
     )
     probe_interval: values.Interval = Field(
         default=0.25, description="How often each of several hosts is asked for its role and position."
@@ -142,16 +143,16 @@ class PoolSettings(Section):
     )
     suspect_functions: values.Names = Field(
         default=[],
-        description="Functions and procedures that change session state. "
-        "After a transaction that names one, the server is asked what changed.",
+        description="Functions and procedures that change session state in a way that the catalog does not show. "
+        "After a transaction that reaches one, the server is asked what changed.",
     )
     strict_state: values.Switch = Field(
-        default=False, description="Ask the server what changed after every transaction. This covers triggers too."
+        default=False, description="Ask the server what changed after every transaction, whatever the catalog shows."
     )
     custom_settings: values.Names = Field(
         default=[],
-        description="Custom settings, such as app.tenant, that those functions or triggers set. "
-        "PostgreSQL cannot list them, so only these are carried.",
+        description="Custom settings, such as app.tenant, that stored code sets by a name that it computes. "
+        "Without this list such code pins its client. With it, a computed name that is not listed is lost.",
     )
     carry_sequences: values.SwitchOrAuto = Field(
         default="auto",

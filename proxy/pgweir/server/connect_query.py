@@ -1,4 +1,4 @@
-"""Running connect_query on a new connection, and finding out what it has set."""
+"""Running connect_query on a new connection, and finding out what it and any login trigger have set."""
 
 import logging
 import re
@@ -26,15 +26,24 @@ _SOURCES: Final = (
     b"SELECT pg_catalog.pg_get_functiondef(oid) FROM pg_catalog.pg_proc WHERE proname IN (%b) AND prokind IN ('f', 'p')"
     b" AND pronamespace <> 'pg_catalog'::pg_catalog.regnamespace"
 )
+_HAS_LOGIN_TRIGGERS: Final = re.compile(rb"1[7-9]|[2-9]\d")  # the server's version
+_LOGIN_TRIGGERS: Final = (
+    b"SELECT pg_catalog.pg_get_functiondef(evtfoid) FROM pg_catalog.pg_event_trigger"
+    b" WHERE evtevent = 'login' AND evtenabled <> 'D'"
+)
 MAX_DEPTH: Final = 3
 
 
 async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSettings) -> Settings:
     """Keeps `reported` up to date. Raises if the connection cannot be used."""
     sql = as_sql(settings.connect_query)
-    _, failure = await run_query(stream, reported, sql)
-    if failure is not None:
+    if sql and (failure := (await run_query(stream, reported, sql))[1]) is not None:
         log.warning("connect_query has failed, with SQLSTATE %s", failure.code)  # its message may quote a secret
+    if _HAS_LOGIN_TRIGGERS.match(reported.get(b"server_version", b"")):
+        rows, _ = await run_query(stream, reported, _LOGIN_TRIGGERS)
+        sql += b"".join(b" " + (row[0] or b"") for row in rows)
+    if not sql:
+        return NO_SETTINGS
     commons = Commons(settings)
     session = Session(commons, NO_SETTINGS, reported)
     doubts = session.doubt()

@@ -50,7 +50,7 @@ class Account:
     user: bytes
     database: bytes
     keyring: Keyring
-    with_connect_query: PoolSettings | None = None
+    pool_settings: PoolSettings | None = None  # for a connection that serves clients
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Login:
     unreserved_slots: int = 0
     start_time: int = 0
     standby: bool = False  # whatever its clients are told
-    settings: Settings = NO_SETTINGS  # as connect_query has left them
+    settings: Settings = NO_SETTINGS  # as connect_query and login triggers have left them
 
     async def until_ready(self) -> Row | None:
         """Returns the first row, if any came."""
@@ -145,8 +145,8 @@ async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_fac
                     login.unreserved_slots, login.start_time = (
                         int(each or 0) for each in await login.until_ready() or []
                     )
-                if account.with_connect_query is not None:
-                    login.settings = await run_connect_query(login.stream, login.reported, account.with_connect_query)
+                if account.pool_settings is not None:
+                    login.settings = await run_connect_query(login.stream, login.reported, account.pool_settings)
             except BaseException as error:
                 await _give_up(login, error)
                 raise

@@ -4,7 +4,7 @@ from pgweir.session.history import Request
 from pgweir.session.state import Backend, Session
 from pgweir.session.suspicion import Suspicion, function_call_effects
 from pgweir.sql.analyser import Analyser
-from pgweir.sql.effects import CACHES_FOLDED, FOLDS, Effects
+from pgweir.sql.effects import CACHES_FOLDED, DEFINES, FOLDS, Effects
 from pgweir.wire import frontend as fe
 
 
@@ -21,18 +21,12 @@ def recheck(session: Session, backend: Backend) -> None:
     session.use_analyser(catalog.analyser)
     if may_have_called(backend):
         requests = backend.history.since(backend.history.judged)
-        reached = (
-            []
-            if requests is None
-            else [(_effects(catalog.analyser, each, session.reported), each) for each in requests]
-        )
-        for effects, request in reached:
-            if effects is not None:
-                arguments = fe.read_arguments(request.message) if request.message[0] == fe.BIND else None
-                Suspicion(session, effects, arguments).record_indirect(backend)
-        unknown = Effects()
-        unknown.indirect = catalog.analyser.stored.everything if requests is None else Effects()
-        Suspicion(session, unknown, None).record_indirect(backend)
+        for request in requests or []:
+            _recheck_request(session, backend, request)
+        if requests is None:  # too many to keep, so they may have reached anything
+            unknown = Effects()
+            unknown.indirect = catalog.analyser.stored.everything
+            Suspicion(session, unknown, None).record_indirect(backend)
         if backend.edition > 0:  # an object may have had other effects between two readings
             suspect_everything(session, backend)
     if session.defines or session.altered_defaults is not None:
@@ -61,6 +55,17 @@ def has_missed_state(backend: Backend, reported: dict[bytes, bytes]) -> bool:
         if now and now.key() != _indirect(backend.analyser, request, reported).key():
             return True
     return False
+
+
+def _recheck_request(session: Session, backend: Backend, request: Request) -> None:
+    effects = _effects(backend.catalog.analyser, request, session.reported)
+    if effects is None:
+        return
+    arguments = fe.read_arguments(request.message) if request.message[0] == fe.BIND else None
+    Suspicion(session, effects, arguments).record_indirect(backend)
+    if effects.flags & DEFINES:  # it may build on an object that was not known when it was sent
+        before = _effects(backend.analyser, request, session.reported)
+        session.defines = session.defines or before is None or not before.flags & DEFINES
 
 
 def _indirect(analyser: Analyser, request: Request, reported: dict[bytes, bytes]) -> Effects:

@@ -175,7 +175,8 @@ class Suspicion:
             backend.plans_of = session.identity
         if effects.defaults:
             session.altered_defaults = (session.altered_defaults or set()) | effects.defaults
-        session.defines = session.defines or flags & fx.DEFINES != 0
+        if flags & fx.DEFINES and (effects in self._direct or backend.catalog.takes_possible_ddl()):
+            session.defines = True
         session.has_slots = session.has_slots or flags & fx.SLOTS != 0
         session.unseen = session.unseen or flags & fx.UNSEEN != 0
         session.lasting = session.lasting or flags & fx.LASTING != 0

@@ -9,8 +9,6 @@ from pgweir.sql.set_forms import Token
 # The statements that fire event triggers.
 VERBS: Final = frozenset(b"create alter drop grant revoke comment security refresh import reindex".split())
 ROUTINES: Final = frozenset(b"function procedure routine".split())
-# Defining one of these can give an object effects even if the statement names nothing that has any.
-CODE: Final = ROUTINES | frozenset(b"extension".split())
 
 _MODIFIERS: Final = frozenset(b"or replace temp temporary constraint recursive unique global local unlogged".split())
 _ONLY_NAMING: Final = frozenset(b"drop grant revoke comment security lock".split())

@@ -28,6 +28,7 @@ STRING_OVERHEAD: Final = 100
 OPENING_WORDS: Final = frozenset(b"set reset discard listen unlisten notify prepare deallocate declare do load".split())
 OTHER_WORDS: Final = frozenset(b"set_config execute temp temporary pg_temp pg_settings".split())
 ANYWHERE_WORDS: Final = OTHER_WORDS | frozenset(BUILT_IN)
+READABLE_LANGUAGES: Final = (b"sql", b"plpgsql")
 _BEFORE_TEMP: Final = frozenset(b"create replace local global into".split())
 _BLOCK_OPENERS: Final = frozenset(b"begin then else loop".split())
 _WRITING: Final = frozenset(b"insert update delete merge copy truncate refresh".split())
@@ -117,6 +118,8 @@ class Reader(Lexer):
             self._on_operator(kind, text)
         if self._previous == b"execute" and self._place is Place.BLOCK and self._parameter((kind, text)):
             self.effects.flags |= fx.RUNS_ARGUMENTS
+        if self._previous == b"language" and text.lower() not in READABLE_LANGUAGES:
+            self._marks.add(b"language")
         if kind == WORD or kind == NAME:
             self._on_name(kind == WORD, text)
         elif kind == SYMBOL:
@@ -166,6 +169,7 @@ class Reader(Lexer):
         elif (
             (text == b"drop" and previous == b"commit" and self._second_last == b"on")
             or (text == b"hold" and previous == b"with")
+            or text == b"immutable"
             or (text == b"cascade" and self._first == b"truncate")
         ):
             self._marks.add(text)
@@ -373,12 +377,25 @@ class Reader(Lexer):
                 effects.vacates.add(database)
         if (owner := ddl.altered_defaults(head)) is not None:
             effects.defaults.add(owner if len(effects.defaults) < MAX_DATABASES else EVERY)
-        if self._object_type in ddl.CODE or (self._object_type and b"named" in self._marks):
-            effects.flags |= fx.DEFINES
+        if self._object_type and (b"named" in self._marks or self._defines_code()):
+            (self._indirect if b"temp" in self._marks else effects).flags |= fx.DEFINES
             self._marks.add(b"unreadable")  # its own transaction may call what it defines, and then drop it
         if self._stored.ddl:
             self._runs = True
             self._reach(self._stored.ddl)
+
+    def _defines_code(self) -> bool:
+        """Whether it may give a function effects. A restore creates thousands that have none."""
+        if self._object_type not in ddl.ROUTINES:
+            return self._object_type == b"extension"
+        if b"immutable" in self._marks or b"language" in self._marks or self._place is not Place.TOP:
+            return True
+        for kind, text, _ in self._strings:
+            body = Reader(self.dialect, self._stored)
+            body.read_as_body({})
+            if kind == LONG_STRING or body.finish(text):
+                return True
+        return self._string_bytes > MAX_STRING_BYTES
 
     def _weigh_path(self, schemas: list[bytes]) -> None:
         self.effects.flags |= fx.PINS if may_create_in_temp(schemas) else 0
@@ -423,10 +440,8 @@ class Reader(Lexer):
             self._step(Act.UNLISTEN, b"").name = name if named else EVERY
         elif first == b"discard" and name == b"all":
             self._step(Act.DISCARD_ALL, EVERY)
-        elif first == b"do":
-            languages = [rest[at + 1][1] for at in range(len(rest) - 1) if rest[at] == (WORD, b"language")]
-            if languages and languages != [b"plpgsql"]:
-                self._reach(Effects(fx.UNREADABLE))
+        elif first == b"do" and b"language" in self._marks:
+            self._reach(Effects(fx.UNREADABLE))
         elif first == b"load" and (kind == STRING or kind == DOLLAR_STRING or incomplete):
             effects.flags |= fx.UNSEEN | fx.LASTING
         elif first == b"prepare" and (rest[1:2] in ([(WORD, b"as")], [(SYMBOL, b"(")]) or incomplete):
