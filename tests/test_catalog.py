@@ -59,9 +59,9 @@ def test_a_function_that_becomes_harmless_costs_nothing_again(rig):
     rig.admin.rows(SET_TENANT)
     proxy = rig.serve(pool_size=1, admin_users="postgres")
     client, console = proxy.connect(), proxy.console()
-    assert eventually(lambda: console.table("SHOW CATALOG"))
+    assert console.table("SHOW CATALOG")[0]["name"] == "set_tenant"
     client.rows(HARMLESS.replace("create", "create or replace"))
-    eventually(lambda: not console.rows("SHOW CATALOG"))
+    eventually(lambda: console.table("SHOW CATALOG")[0]["reason"] == "nothing was found")
 
 
 def test_pings_check_nothing(rig):
@@ -102,12 +102,28 @@ def test_a_user_with_no_privileges(rig, readable):
     assert ("The catalog cannot be read" in pgweir("doctor", url).stdout) != readable
 
 
-def test_a_locked_table_holds_up_no_client(rig):
-    rig.admin.rows("create table d (t text default set_config('app.tenant', 'd', false))")
+def test_a_locked_table_hides_nothing(rig):
+    rig.admin.rows(SET_TENANT + "create table d (t text default set_config('app.other', 'd', false))")
     rig.admin.rows("begin; lock d")
     proxy = rig.serve(pool_size=1)
-    assert proxy.connect().value("select 2 + 2") == "4"
+    a, b = proxy.connect(), proxy.connect()
+    a.rows("select set_tenant('a')")
+    assert (b.value(LOOK), a.value(LOOK)) == (None, "a")
+    assert "a call of set_tenant" in pgweir("doctor", rig.url).stdout
     rig.admin.rows("commit")
+    a.rows("insert into d default values")
+    assert [each.value("select nullif(current_setting('app.other', true), '')") for each in (b, a)] == [None, "d"]
+
+
+def test_a_bulk_load_is_not_pinned_by_anothers_ddl(rig):
+    rig.admin.rows("create table notes (t text);" + PINNING["computed name"][0])
+    proxy = rig.serve(pool_size=2)
+    loader, author = proxy.connect(), proxy.connect()
+    loader.sql("begin", f"insert into notes values ('{'x' * 1_500_000}')")
+    author.sql(SET_TENANT, "select now()")
+    loader.rows("select set_tenant('a'); commit")
+    loader.rows("select now()")
+    assert (author.value(LOOK), loader.value(LOOK), proxy.metric("pgweir_pins_total")) == (None, "a", 0)
 
 
 def test_standbys(replicas):

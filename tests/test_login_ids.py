@@ -180,3 +180,11 @@ def test_senders_that_take_turns_on_one_backend(rig):
             kind, body = client.read()
             heard += [(body[:4] == client.key[:4], body[9:10] == b"%d" % number)] if kind == "A" else []
         assert all(taken_for_own == is_own for taken_for_own, is_own in heard)
+
+
+@same_as_direct
+def test_arguments_that_cannot_be_repeated(stage):
+    client = stage.client()
+    client.talk(extended("select pg_terminate_backend(unnest($1::int[]))", "{4194303}"), SYNC)
+    client.talk(extended("select pg_terminate_backend(pid => $1)", 4194303), SYNC)
+    client.talk(extended("select pg_cancel_backend($1 + nextval('tickets')::int), nextval('tickets')", 4194303), SYNC)

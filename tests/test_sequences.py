@@ -167,3 +167,41 @@ def test_random_sessions(carrying, seed):
 
     compare(*carrying, scenario)
     eventually(lambda: carrying[1].metric("pgweir_pinned_connections") == 0)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "select case g % 2 when 0 then nextval('tickets') else currval('tickets') end from generate_series(1, 5) g",
+        "select lastval(), nextval('tickets') from generate_series(1, 3)",
+        "select c from shapes a join shapes b on true, currval('tickets') c",
+        "select * from rows from (currval('tickets'))",
+        "select currval(unnest(array['tickets']))",
+        "table next_ticket",
+    ],
+)
+@pytest.mark.parametrize("extend", [False, True])
+def test_unusual_calls_on_a_quiet_pool(carrying, sql, extend):
+    def scenario(stage):
+        a = stage.client()
+        a.rows("create view next_ticket as select nextval('tickets')")
+        a.rows("select nextval('tickets')")
+        a.talk(extended(sql) + SYNC if extend else query(sql))
+        stage.move()
+        a.sql("select currval('tickets'), lastval()")
+
+    compare(*carrying, scenario)
+
+
+def test_a_carried_value_is_never_shown_once_it_is_overtaken(tables):
+    proxy = tables.serve(pool_size=1, carry_sequences="on")
+    a, b = proxy.connect(), proxy.connect()
+    for client in (a, b):
+        client.rows("select add_item()")
+    sql = "select currval('item_id_seq'), nextval('item_id_seq') from generate_series(1, 3)"
+    assert a.failure(sql).code == "55000"
+
+
+def test_a_users_own_currval(tables):
+    tables.admin.rows("create function currval(name text) returns int return 7")
+    assert outcome(tables.serve().connect(), extended("select currval('mine')") + SYNC) == "7"

@@ -126,7 +126,7 @@ def model(seed, commands, redefinition=None):
             author.rows(redefinition(dice, name))
         for step in range(CLIENTS, 200):
             if redefinition and dice.random() < 0.05:
-                for client, _ in clients:  # an open transaction would block it, or see it at a time of its own
+                for client in bystanders + [each for each, _ in clients]:  # an open transaction could block it
                     client.sql("commit")
                 author.rows(redefinition(dice, dice.choice(OBJECTS)))
             dice.choice(bystanders).sql(dice.choice(["begin", "rollback", LOOK]))

@@ -17,6 +17,23 @@ FOLDED = {
         OWN,
     ),
     "by way of a view": (f"create view me as select {SETTING} as t;" + TENANT.format("(select t from me)"), OWN),
+    "quoted": (TENANT.format("\"current_setting\"('app.tenant')"), OWN),
+    "by way of a join": (
+        f"create view me as select {SETTING} as t;" + TENANT.format("(select t from (me cross join (select) o))"),
+        OWN,
+    ),
+    **{
+        name: (
+            'create function "left"(k text) returns text stable return current_setting(k);'
+            " create operator ### (rightarg = text, function = public.left);" + TENANT.format(expression),
+            OWN,
+        )
+        for name, expression in {
+            "by way of an operator": "### 'app.tenant'::text",
+            "by way of an attribute": "('app.tenant'::text).left",
+            "by way of a built-in's name": "public.left('app.tenant'::text)",
+        }.items()
+    },
     "view": (TENANT.format(SETTING) + f"create view own as {OWN}", "table own"),
     "policy": (
         TENANT.format(SETTING) + "alter table secrets enable row level security; grant select on secrets to public;"
@@ -149,3 +166,16 @@ def test_planner_settings_keep_statements_apart(rig):
     for client in (a, b):
         client.talk(parse("s", "select from pg_class where oid = 1"), run("s"), SYNC)
     assert b.value("select count(*) from pg_prepared_statements") == "2"
+
+
+def test_a_built_in_function_that_depends_on_a_setting(single):
+    def scenario(stage):
+        a, b = stage.client(), stage.client(default_text_search_config="simple")
+        a.rows(
+            "set default_text_search_config = english;"
+            "create function stem() returns text immutable language sql as $$ select to_tsvector('running')::text $$;"
+            "create function f() returns text language plpgsql as $$ begin return (select stem()); end $$"
+        )
+        assert a.value("select f()") != b.value("select f()") != a.value("select f()")
+
+    compare(*single, scenario)

@@ -6,7 +6,7 @@ import pytest
 
 from support.rig import eventually
 from support.twin import compare, same_as_direct
-from support.wire import SYNC, Wire, extended, frame, parse, run
+from support.wire import SYNC, Wire, bind, extended, frame, parse, query, run
 
 LOOK = (
     "select nullif(current_setting('app.tenant', true), ''), current_user, current_setting('work_mem'),"
@@ -156,6 +156,33 @@ CARRIED = {
         plpgsql("begin execute format('select %I($1)', 'set_' || 'tenant') using t; end"),
         "select f('{}')",
     ),
+    "dynamic set_config": (
+        plpgsql("begin execute 'select set_config(''app.tenant'', ' || quote_literal(t) || ', false)'; end"),
+        "select f('{}')",
+    ),
+    "dynamic SQL in a variable": (
+        plpgsql("declare q text := 'set '; begin q := q || 'app.tenant = ' || t; execute q; end"),
+        "select f('{}')",
+    ),
+    "dynamic SQL from a query": (
+        plpgsql("declare q text; begin select format('set app.tenant = %L', t) into q; execute q; end"),
+        "select f('{}')",
+    ),
+    "dynamic SQL by CASE": (
+        plpgsql(
+            "declare q text; begin q := case t when 'a' then 'set role visitor' else 'reset role' end; execute q; end"
+        ),
+        "select f('{}')",
+    ),
+    "named notation": (
+        "create function f(k text, v text) returns text language sql as $$ select set_config(k, v, false) $$",
+        "select f(v => '{}', k := 'app.tenant')",
+    ),
+    "domain in a composite column": (
+        "create domain checked as text check (set_tenant(value) <> ''); create type pair as (x checked);"
+        " create table d (p pair)",
+        "insert into d values ('({})')",
+    ),
     "SQL as an argument": (plpgsql("begin execute t; end"), "select f('set app.tenant = {}')"),
     "SQL for query_to_xml": ("", "select query_to_xml('select set_tenant(''{}'')', true, true, '')"),
     "table_to_xml": (
@@ -194,9 +221,23 @@ PINNING = {
         plpgsql("begin k := 'app.' || k; perform set_config(k, t, false); end", "k text, t text"),
         "select f('tenant', '{}')",
     ),
+    "hidden parameter": (
+        plpgsql("begin declare t text := 'app.tenant'; begin perform set_config(t, 'a', false); end; end"),
+        "select f('app.other')",
+    ),
+    "parameter hidden by a column": (
+        "create table keys as select 'app.tenant' as k; create function f(k text) returns text language sql as"
+        " $$ select set_config(k, 'a', false) from keys $$",
+        "select f('app.other')",
+    ),
+    "spliced name": (
+        plpgsql("begin execute 'select set_config(''app.' || t || ''', ''a'', false)'; end"),
+        "select f('tenant')",
+    ),
+    "formatted name": (plpgsql("begin execute format('set app.%s = a', t); end"), "select f('tenant')"),
     "SQL from a table": (
         "create table jobs as select 'set app.' || 'tenant = j' as q;"
-        + plpgsql("declare r record; begin for r in table jobs loop execute r.q; end loop; end"),
+        + plpgsql("declare r record; begin execute 'select 1'; for r in table jobs loop execute r.q; end loop; end"),
         "select f('{}')",
     ),
 }
@@ -250,10 +291,21 @@ def test_bound_values_and_function_calls(stage):
         + CARRIED["name with a prefix, passed on"][0]
         + "create procedure p(q text) language plpgsql as 'begin execute q; end'"
     )
+    a.rows(
+        "create function spliced(t text) returns void language plpgsql as $$ begin execute 'select ' || t; end $$;"
+        "create function folded() returns text immutable language sql as $$ select set_tenant('folded') $$"
+    )
     oid = int(stage.admin.value("select 'set_tenant'::regproc::oid"))
     for request in (
         extended("select set_tenant($1)", "one") + SYNC,
         extended("select f($1, $2)", "two", "tenant") + SYNC,
+        extended("select spliced($1)", "set_config('app.' || 'tenant', 'app.tenant', false)") + SYNC,
+        parse("", "select folded()") + bind("") + SYNC,
+        query("begin") + parse("", "select set_tenant('five')") + bind("", portal="c") + query("fetch c; commit"),
+        query("begin")
+        + parse("", f"select {SET} from (select 'six') v (t)")
+        + bind("", portal="c")
+        + query("fetch c; end"),
         extended("call p($1)", "set app.tenant = three") + SYNC,
         frame(b"F", struct.pack("!IHHi", oid, 0, 1, 4), b"four\0\0"),
     ):
@@ -318,6 +370,7 @@ def test_what_leaves_nothing_costs_nothing(rig):
     assert proxy.metric("pgweir_state_checks_total") == proxy.metric("pgweir_switches_total") == 0
     client.rows("select set_tenant('a')")
     eventually(lambda: proxy.metric("pgweir_state_checks_total") == 1)
+    assert proxy.metric("pgweir_server_closes_total") == 0
 
 
 @pytest.mark.parametrize(
@@ -418,3 +471,38 @@ def test_what_a_login_trigger_sets_is_every_clients(rig):
     a, b = proxy.connect(), proxy.connect(work_mem="5MB")
     a.rows("select set_tenant('a')")
     assert (b.value(LOOK), proxy.connect().value(LOOK), a.value(LOOK)) == ("first", "first", "a")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "begin execute format('insert into %I values ($1)', t) using 'Set by trigger'; end",
+        "begin execute 'select 1'; insert into notes values ('Reset all'), ('Load ' || t), ('Prepare data:'); end",
+        "begin execute concat('update ', t, ' set ', 'seed = 1'); end",
+        "declare s text := 'SET '; begin s := s || 'seed = 1'; execute format('update %I %s', t, s); end",
+        "begin execute format('alter table %I alter seed %s', t, case when true then 'SET NOT NULL' end); end",
+        "begin execute 'SELECT' || ' * FROM ' || t; end",
+        "begin execute 'set local role ' || quote_ident(session_user); execute format('set search_path = %I', t); end",
+        "begin perform n.run from (select 1 as run) n; end",
+    ],
+)
+def test_ordinary_dynamic_sql_never_pins(rig, body):
+    rig.admin.rows(
+        "create table notes (seed text); create function run(q text) returns void language plpgsql as"
+        " 'begin execute q; end';" + plpgsql(body)
+    )
+    proxy = rig.serve(pool_size=1, pool_timeout=5)
+    proxy.connect().rows("select f('notes')")
+    assert proxy.connect().value("select 1") == "1" and proxy.metric("pgweir_pins_total") == 0
+
+
+@pytest.mark.parametrize(
+    "unit", ["q := q || 'x'; ", "q := format('%s%s', q, q); ", "ab", "into a ", "execute q || q; "]
+)
+def test_a_long_body_is_read_in_linear_time(rig, unit):
+    """A quadratic pass would not end before the client's patience does."""
+    body = f"declare q text := 'a'; begin perform set_config(k, '', false); {unit * (200_000 // len(unit))}; end"
+    rig.admin.rows(f"set check_function_bodies = off; {plpgsql(body, 'k text')}")
+    proxy = rig.serve()
+    proxy.connect().rows("select now()")
+    eventually(lambda: proxy.metric("pgweir_catalog_reads_total") == 1)

@@ -15,9 +15,10 @@ from typing import Final
 
 from pgweir.catalog.closure import Catalog, Closure, empty_catalog
 from pgweir.catalog.fingerprints import NONE_YET, take_fingerprints
-from pgweir.catalog.queries import PREAMBLE, Queries, Row
+from pgweir.catalog.queries import PAUSE, PREAMBLE, LockedError, Queries, Row
 from pgweir.catalog.report import warnings
 from pgweir.net.shared_times import SharedTime
+from pgweir.sql.effects import COMPUTED, Effects
 
 log: Final = logging.getLogger("pgweir")
 
@@ -28,6 +29,7 @@ POSSIBLE_DDL_PAUSE: Final = 2.0
 QUERY_DEADLINE: Final = 6.0  # just past the queries' statement_timeout
 ATTEMPTS: Final = 3
 FEW_RANGES: Final = 6
+KEPT_CHANGES: Final = 64
 LONGEST_LAG: Final = 30.0  # for which a standby is checked after every transaction, until it has replayed some DDL
 SLICE: Final = 0.002  # seconds of work between turns of the event loop
 
@@ -62,6 +64,7 @@ class CatalogCache:
         self._asked_at = 0.0
         self._cost = 0.0
         self._attempts = 0
+        self._changes: list[tuple[int, Effects]] = []  # each with the edition that brought it
         self._warned: set[str] = set()
 
     def needs_nothing(self, now: float) -> bool:
@@ -76,6 +79,16 @@ class CatalogCache:
     @property
     def busy(self) -> bool:
         return self._work is not None
+
+    def changed_since(self, edition: int) -> Effects:
+        """Of all the objects whose effects have changed."""
+        if len(self._changes) == KEPT_CHANGES and self._changes[0][0] > edition:
+            return self.analyser.stored.everything
+        effects = Effects()
+        for brought_by, changed in self._changes:
+            if brought_by > edition:
+                effects.include(changed)
+        return effects
 
     def takes_possible_ddl(self) -> bool:
         """For DDL that a function may run, or that is of a temporary object. Every transaction could have some."""
@@ -104,6 +117,11 @@ class CatalogCache:
             self._cost += time.monotonic() - self._asked_at
             self._advance(rows)
 
+    def locked_out(self, serial: int) -> None:
+        if serial == self._serial:
+            self._serial += 1
+            self._advance(LockedError("a table is locked"))
+
     def failed(self, serial: int, cause: str, passing: bool) -> None:
         """`passing`: the cause lies with that connection, so another may do better."""
         if serial != self._serial:
@@ -130,11 +148,13 @@ class CatalogCache:
         self._work = self._refresh()
         self._advance(None)
 
-    def _advance(self, rows: list[Row] | None) -> None:
+    def _advance(self, rows: list[Row] | LockedError | None) -> None:
         work, until = self._work, time.monotonic() + SLICE
         assert work is not None
         try:
-            query = next(work) if rows is None else work.send(rows)
+            query = (
+                next(work) if rows is None else work.throw(rows) if isinstance(rows, LockedError) else work.send(rows)
+            )
             while not query and time.monotonic() < until:
                 query = next(work)
         except StopIteration:
@@ -160,9 +180,17 @@ class CatalogCache:
         prints = yield from take_fingerprints(self._prints, self._note_ranges)
         interval = max(INTERVAL, COST_FACTOR * self._cost)
         catalog = self.catalog
-        if prints.ranges != self._prints.ranges:
+        if prints.ranges != self._prints.ranges or not catalog.complete:
             catalog = yield from Closure(prints, catalog.memo, self._suspects, self._safe).read()
+        changed = Effects()
+        for found in catalog.found if catalog is not self.catalog else ():
+            if found.key not in self.catalog.hashes:
+                changed.include(found.effects)
+                changed.flags |= COMPUTED if found.effects.takes_arguments else 0
+            yield PAUSE
         self._install(catalog)
+        if changed:
+            self._changes = [*self._changes[1 - KEPT_CHANGES :], (self.edition, changed)]
         if self.failure:
             log.info("database %s: the catalog can be read again", self.name)
         self.checks += 1

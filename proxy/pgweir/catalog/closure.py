@@ -13,7 +13,7 @@ from pgweir.catalog import queries
 from pgweir.catalog.fingerprints import Fingerprint, Fingerprints
 from pgweir.catalog.function_body import Function, effects_of, inputs_of, read_text
 from pgweir.catalog.function_search import FunctionSearch
-from pgweir.catalog.queries import PAUSE, Queries, Range, Row
+from pgweir.catalog.queries import PAUSE, LockedError, Queries, Range, Row
 from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import MAX_SETTINGS, Effects
@@ -79,6 +79,7 @@ class Found(NamedTuple):
     effects: Effects
     reason: bytes
     extension: bool  # it belongs to one of the known extensions
+    key: int  # a hash of its name and effects
 
 
 class Catalog(NamedTuple):
@@ -86,9 +87,10 @@ class Catalog(NamedTuple):
 
     analyser: Analyser
     found: list[Found]
-    hashes: set[int]  # one for each of those, with its effects
+    hashes: set[int]  # their keys
     unmatched: frozenset[bytes]  # names in suspect_functions that no function has
     memo: Memo
+    complete: bool = True  # if not, it is read again at the next check
 
 
 def empty_catalog(suspects: frozenset[bytes]) -> Catalog:
@@ -122,6 +124,7 @@ class Closure:
         self._unsearched: set[bytes] = set()  # names that function sources are yet to be searched for
         self._of_extensions: set[bytes] = set()
         self._state = 0  # a hash of all that has been added
+        self._complete = True
         self._version = 0
         self._encoding = b""
 
@@ -142,10 +145,13 @@ class Closure:
         self._encoding, self._version = encoding or b"", int(version or 0)
         stored.anyone_may_cancel = may_cancel == b"t"
         for name, number in rows:
-            numbers[name or b""].append(int(number or 0))
+            if number == b"0":
+                stored.overloaded.add(name or b"")
+            else:
+                numbers[name or b""].append(int(number or 0))
         self._register(b"pg_class", numbers.pop(PG_SETTINGS), PG_SETTINGS)
         self._unmatched -= numbers.keys()
-        getters = numbers.pop(b"current_setting")
+        getters = numbers.pop(b"current_setting") + numbers[b"set_config"]
         stock = {oid: name for name, oids in sorted(numbers.items()) for oid in sorted(oids) if not _signals(name)}
         for oid, name in stock.items():
             self._names[b"pg_proc"][oid] = name
@@ -163,8 +169,11 @@ class Closure:
         self._surveys[span, marks] = rows
         for kind, value in rows:
             if kind == b"u":  # asked each time, since the names in the answer can change in another range
-                for row in (yield queries.users_of_stock(span, self._version, stock)):
+                with_and_without = [queries.users_of_stock(span, self._version, stock, each) for each in (True, False)]
+                for row in (yield from self._deparsed(*with_and_without)):
                     yield from self._follow(b"pg_proc", row)
+            elif kind == b"v":
+                self._stored.advancing_views |= {row[0] or b"" for row in (yield queries.advancing_views(span))}
             elif kind == b"d":
                 self._stored.caches_dates = True
             elif kind == b"n":  # a constant in a node tree: its bytes in decimal, after four of its length
@@ -181,25 +190,23 @@ class Closure:
     def _read_functions(self, functions: list[Function]) -> Queries[list[Function]]:
         """Returns those that have effects of their own, or may come to have."""
         kept = []
-        doubtful: list[tuple[Function, set[bytes], set[bytes]]] = []
+        doubtful: list[tuple[Function, set[bytes]]] = []
         for function in functions:
             matters = yield from self._read_function(function, set())
             if function.immutable and function.language in READABLE_LANGUAGES and not function.of_known_extension:
                 inputs = yield from inputs_of(function)
                 if inputs.of_the_session:
                     self._add_folding(function, b"on the session")
-                elif inputs.called or inputs.read:
-                    doubtful.append((function, inputs.called, inputs.read))
-                matters = matters or inputs.of_the_session or bool(inputs.called or inputs.read)
+                elif inputs.names:
+                    doubtful.append((function, inputs.names))
+                matters = matters or inputs.of_the_session or bool(inputs.names)
             if matters:
                 kept.append(function)
             yield PAUSE
         if doubtful:
-            called = {name for _, names, _ in doubtful for name in names}
-            read = {name for _, _, names in doubtful for name in names}
-            mutable = {row[0] for row in (yield queries.mutable(called, read))}
-            for function, called, read in doubtful:
-                if name := min((called | read) & mutable, default=None):
+            mutable = {row[0] for row in (yield queries.mutable({name for _, names in doubtful for name in names}))}
+            for function, names in doubtful:
+                if name := min(names & mutable, default=None):
                     self._add_folding(function, b"on " + name)
                 yield PAUSE
         return kept
@@ -233,8 +240,18 @@ class Closure:
         unvisited = self._unvisited[catalog]
         oids = [unvisited.pop() for _ in range(min(len(unvisited), OIDS_PER_QUERY))]
         deparsed = [oid for oid in oids if self._on_read(catalog, self._names[catalog][oid]).takes_arguments]
-        for row in (yield queries.dependents(catalog, oids, self._version, deparsed)):
+        with_and_without = [queries.dependents(catalog, oids, self._version, each) for each in (deparsed, [])]
+        for row in (yield from self._deparsed(*with_and_without)):
             yield from self._follow(catalog, row)
+
+    def _deparsed(self, sql: bytes, without_definitions: bytes) -> Queries[list[Row]]:
+        """A migration may hold a table's lock for long. Its expressions then count as unreadable."""
+        if self._complete:
+            try:
+                return (yield sql)
+            except LockedError:
+                self._complete = False
+        return (yield without_definitions)
 
     def _follow(self, catalog: bytes, row: Row) -> Queries[None]:
         """Pass effects on to the object in a row of `queries.dependents`."""
@@ -247,7 +264,7 @@ class Closure:
             on_read = yield from read_text(b"SELECT " + definition, self._stored, {})
             on_read.include(passed, fx.RUNS_ARGUMENTS)
         else:
-            on_read.include(passed)
+            on_read.include(passed if used else Effects(fx.UNREADABLE))
             on_read.flags |= fx.COMPUTED if passed.bound_names else 0
         if catalog == b"pg_class":
             on_write.include(self._stored.writes.get(used) or Effects())
@@ -295,20 +312,24 @@ class Closure:
 
     def _conclude(self) -> Queries[Catalog]:
         stored, found, hashes = self._stored, [], set()
+
+        for kind, names in enumerate((stored.advancing_views, stored.settings, stored.overloaded)):
+            self._state ^= hash((kind, frozenset(names))) if names else 0
+        self._state ^= hash("caches_dates") if stored.caches_dates else 0
         analyser = Analyser(stored, _version_of(stored.suspects) ^ self._state)
         alike: dict[tuple[object, ...], Effects] = {}
         for (use, name), reason in self._reasons.items():
             objects = self._objects[use]
             effects = objects[name]
             key = effects.key()
-            hashes.add(hash((use.value, name, key)))
+            hashes.add(hashed := hash((use.value, name, key)))
             self._note_settings(effects.names | effects.possible_names)
             # `names` are in the client's encoding, and these are in the server's.
             foreign = {each for each in effects.names if not each.isascii()}
             effects.possible_names |= foreign
             effects.names -= foreign
             effects = alike.setdefault(key, effects) if name else effects
-            found.append(Found(use, name, effects, reason, use is Use.CALL and name in self._of_extensions))
+            found.append(Found(use, name, effects, reason, use is Use.CALL and name in self._of_extensions, hashed))
             stored.everything.include(effects)
             stored.everything.flags |= fx.COMPUTED if effects.takes_arguments else 0
             if use is Use.WRITE:
@@ -321,7 +342,9 @@ class Closure:
             stored.by_oid[oid] = self._on_read(b"pg_proc", name)
             yield PAUSE
         self._functions.finish()
-        return Catalog(analyser, found, hashes, frozenset(self._unmatched), Memo(self._functions, self._surveys))
+        return Catalog(
+            analyser, found, hashes, frozenset(self._unmatched), Memo(self._functions, self._surveys), self._complete
+        )
 
 
 def _signals(name: bytes) -> bool:

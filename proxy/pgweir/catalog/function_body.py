@@ -9,7 +9,7 @@ from pgweir.sql.effects import Effects
 from pgweir.sql.lexer import NAME, PARAMETER, SYMBOL, WORD, Dialect, Lexer
 from pgweir.sql.literals import possible_names
 from pgweir.sql.reader import READABLE_LANGUAGES, Reader
-from pgweir.sql.safe_words import FUNCTIONS, SYNTAX
+from pgweir.sql.safe_words import SYNTAX
 from pgweir.sql.set_forms import Token
 from pgweir.sql.stock_functions import BUILT_IN, OF_EXTENSIONS
 from pgweir.sql.stored import StoredEffects
@@ -19,17 +19,17 @@ MAX_PARAMETERS: Final = 100
 _SERVER_DIALECT: Final = Dialect(b"", True)  # no server encoding has bytes that look like ASCII
 _WORD: Final = re.compile(rb"[A-Za-z_\x80-\xff][\w$\x80-\xff]*+")
 _INTERPRETER_STATE: Final = re.compile(rb"\b(?:GD|SD|_SHARED)\b")  # PL/Python's, PL/Tcl's and PL/Perl's
-_ASSIGNED: Final = re.compile(
-    rb'(?:^|;|\b(?:begin|then|else|loop))\s*+"?([\w$]++)"?\s*+=|([\w$]++)"?\s*+:=|\b(?:into|for|foreach)\s++([^;]{0,80})',
-    re.I,
+# A statement that begins with a parameter's name assigns to it, or declares another of that name.
+_REBOUND: Final = (
+    rb'(?:^|;|\b(?:begin|declare|then|else|loop|for|foreach)\s|\binto\s[\w\s,"]{0,80}?)\s*+"?(?:%b)(?![\w$])'
 )
+_OPERATOR: Final = re.compile(rb"[-+*/<>=~!@#%^&|`?]++")
 # An IMMUTABLE function that uses one of these has a value that differs between sessions.
 _OF_THE_SESSION: Final = frozenset(
     b"""age clock_timestamp current_date current_role current_schema current_schemas current_setting current_time
     current_timestamp current_user execute gen_random_uuid localtime localtimestamp now random session_user show
     statement_timestamp system_user timeofday transaction_timestamp user uuidv4 uuidv7""".split()
 )
-_PURE: Final = FUNCTIONS | SYNTAX
 
 
 class Function(NamedTuple):
@@ -62,6 +62,8 @@ def effects_of(function: Function, stored: StoredEffects, vouched_for: bool) -> 
     if function.language not in READABLE_LANGUAGES:
         return _foreign(function, stored, vouched_for)
     effects = yield from read_text(function.source, stored, _parameters(function))
+    if any(_may_be_rebound(function, position) for position, _ in effects.bound_names):
+        effects.flags |= fx.COMPUTED
     if vouched_for or function.of_known_extension:
         effects.flags &= ~(fx.UNREADABLE | fx.RUNS_ARGUMENTS)
     if function.of_known_extension:
@@ -82,24 +84,20 @@ def read_text(text: bytes, stored: StoredEffects, parameters: dict[Token, int]) 
 
 
 def _parameters(function: Function) -> dict[Token, int]:
-    """Those that the body leaves as the caller gave them."""
-    assigned = {word.lower() for found in _ASSIGNED.findall(function.source) for word in _words(b" ".join(found))}
-    parameters: dict[Token, int] = {}
-    for position in range(1, MAX_PARAMETERS + 1 if b"$" in function.source or function.language == b"internal" else 0):
-        if b"$%d" % position not in assigned:
-            parameters[PARAMETER, b"%d" % position] = position
+    numbered = b"$" in function.source or function.language == b"internal"
+    parameters = {(PARAMETER, b"%d" % each): each for each in range(1, MAX_PARAMETERS + 1 if numbered else 0)}
     for position, name in enumerate(function.parameters, 1):
-        if name.lower() in assigned or b"$%d" % position in assigned:
-            parameters.pop((PARAMETER, b"%d" % position), None)
-        elif name:
-            parameters[WORD, name] = parameters[NAME, name] = position
+        parameters[WORD, name] = parameters[NAME, name] = position
     return parameters
 
 
-def _words(text: bytes) -> list[bytes]:
-    """The names at the start of `text`, such as the targets of INTO a, b."""
-    found = re.match(rb'\s*+(?:strict\s++)?((?:[\w$"]++\s*+,\s*+)*+[\w$"]++)', text, re.I)
-    return re.findall(rb"[\w$]+", found[1]) if found else []
+def _may_be_rebound(function: Function, position: int) -> bool:
+    """Whether the parameter's name may stand for something else than the caller's value."""
+    name = re.escape(function.parameters[position - 1] if position <= len(function.parameters) else b"")
+    if function.language == b"sql":  # where a column hides a parameter
+        return bool(name and re.search(rb"\b%b\b" % name, function.source, re.I) and b"from" in function.source.lower())
+    spellings = b"|".join(filter(None, [name, rb"\$%d" % position]))
+    return re.search(_REBOUND % spellings, function.source, re.I) is not None
 
 
 def _foreign(function: Function, stored: StoredEffects, vouched_for: bool) -> Effects:
@@ -125,19 +123,21 @@ class Inputs(Lexer):
     def __init__(self) -> None:
         super().__init__(_SERVER_DIALECT)
         self.of_the_session = False
-        self.called: set[bytes] = set()  # functions that are not known to depend on their arguments alone
-        self.read: set[bytes] = set()  # names that may be relations
+        self.names: set[bytes] = set()  # of what may be a function, an operator or a relation
         self._last: Token = (SYMBOL, b"")
         self._after_from = False
 
     def token(self, kind: int, text: bytes, end: int) -> None:
         last_kind, last = self._last
-        if kind == WORD and text in _OF_THE_SESSION:
+        named = kind in (WORD, NAME)
+        if named and text in _OF_THE_SESSION:
             self.of_the_session = True
-        elif (kind, text) == (SYMBOL, b"(") and last_kind in (WORD, NAME) and last not in _PURE:
-            self.called.add(last)
-        elif kind in (WORD, NAME) and self._after_from and last in (b"from", b"join", b"table", b"only", b".", b","):
-            self.read.add(text)
+        elif (kind, text) == (SYMBOL, b"(") and last_kind in (WORD, NAME) and last not in SYNTAX:
+            self.names.add(last)
+        elif named and (
+            last == b"." or (self._after_from and last in (b"from", b"join", b"table", b"only", b",", b"("))
+        ):
+            self.names.add(text)
         self._after_from = text != b";" and (self._after_from or text in (b"from", b"table"))
         self._last = (kind, text)
 
@@ -148,4 +148,5 @@ def inputs_of(function: Function) -> Queries[Inputs]:
         inputs.feed(function.source[at : at + PIECE], False)
         yield PAUSE
     inputs.feed(b"", True)
+    inputs.names.update(each[:63] for each in _OPERATOR.findall(function.source))
     return inputs

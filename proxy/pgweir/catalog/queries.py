@@ -7,7 +7,9 @@ matter are deparsed, since that locks their tables.
 from collections.abc import Generator, Iterable
 from typing import Final, NamedTuple, TypeVar
 
+from pgweir.sql.call_sites import SEQUENCE_READERS, SIGNALLERS
 from pgweir.sql.quoting import literal
+from pgweir.sql.safe_words import FUNCTIONS
 from pgweir.sql.stock_functions import BUILT_IN, KNOWN_EXTENSIONS, OF_EXTENSIONS
 
 T = TypeVar("T")
@@ -51,9 +53,14 @@ _SNAPSHOT: Final = (
 _NOT_CALLED_BY_SQL: Final = (
     b"'{internal,cstring,language_handler,fdw_handler,index_am_handler,table_am_handler,tsm_handler}'::regtype[]::oid[]"
 )
+_NEXTVAL_AND_SETVAL: Final = [1574, 1576, 1765]  # the OIDs of built-in functions never change
 _DATE: Final = rb"\d[-/.]\d+[-/.]\d|\d:\d\d|\m(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[^']{0,16}\d{4}"
 # These operators can be spelt as keywords, such as IN, BETWEEN, DISTINCT and LIKE.
 _KEYWORD_OPERATORS: Final = b"'=', '<>', '<', '>', '<=', '>=', '~~', '~~*', '!~~', '!~~*', '~', '!~'"
+
+
+class LockedError(Exception):
+    """Thrown into the work when a query has waited too long for a table's lock."""
 
 
 class Range(NamedTuple):
@@ -80,14 +87,21 @@ _IS_KNOWN: Final = (
 )
 
 
+_WRAPPED: Final = _names(SEQUENCE_READERS | SIGNALLERS)
+
+
 def stock(suspects: Iterable[bytes]) -> bytes:
-    """A row of facts about the server. Then names and OIDs: of pg_settings, and of built-in functions."""
+    """A row of facts about the server. Then names and OIDs: of pg_settings, and of built-in functions.
+
+    A function that pgweir wraps also comes with an OID of 0 if a user's has the same name.
+    """
     return (
         b"SELECT getdatabaseencoding(), current_setting('server_version_num'),"
         b" has_function_privilege('public', 'pg_cancel_backend(int)', 'EXECUTE');"
         b" SELECT 'pg_settings', 'pg_settings'::regclass::oid"
         b" UNION ALL SELECT proname, oid FROM pg_proc WHERE proname = ANY (%b) AND oid <= %d"
-        % (_names([*BUILT_IN, b"set_config", b"current_setting", *suspects]), LAST_STOCK_OID)
+        b" UNION ALL SELECT DISTINCT proname, 0::oid FROM pg_proc WHERE proname = ANY (%b) AND oid > %d"
+        % (_names([*BUILT_IN, b"set_config", b"current_setting", *suspects]), LAST_STOCK_OID, _WRAPPED, LAST_STOCK_OID)
     )
 
 
@@ -161,7 +175,7 @@ def functions(
 def survey(span: Range, current_setting: list[int], stock_oids: list[int]) -> bytes:
     """Rows of a kind and a value. s: a name that a function reads. n: the bytes of one that an expression reads.
 
-    d: some function's plans may hold a date. u: `users_of_stock` has something to find.
+    d: some function's plans may hold a date. u, v: `users_of_stock` or `advancing_views` may find something.
     """
     in_nodes = literal(rb":funcid (?:%b) [^[]*\[ ([-\d ]+)\]" % b"|".join(b"%d" % oid for oid in current_setting))
     trees = b" UNION ALL ".join(
@@ -174,27 +188,44 @@ def survey(span: Range, current_setting: list[int], stock_oids: list[int]) -> by
       UNION SELECT 'd', '' FROM sources p WHERE (provolatile = 'i' OR prosrc ~* %b) AND NOT %b
       UNION SELECT 'n', (regexp_matches(tree, %b, 'g'))[1] FROM trees
       UNION SELECT 'u', '' FROM trees WHERE tree ~ %b
-      UNION SELECT 'u', '' FROM pg_operator WHERE %b UNION SELECT 'u', '' FROM pg_cast WHERE %b""" % (
+      UNION SELECT 'u', '' FROM pg_operator WHERE %b UNION SELECT 'u', '' FROM pg_cast WHERE %b
+      UNION SELECT 'v', '' FROM pg_rewrite WHERE %b""" % (
         *(trees, _calls(current_setting + stock_oids), span.holds(b"p.oid")),
         *(literal(rb"current_setting\s*\(\s*'+([^']+)'"), literal(rb"'[^']*(%b)" % _DATE), _IS_KNOWN),
-        *(in_nodes, _calls(stock_oids), span.holds(), span.holds()),
+        *(in_nodes, _calls(stock_oids), span.holds(), span.holds(), span.holds()),
     )
 
 
-def mutable(called: Iterable[bytes], read: Iterable[bytes]) -> bytes:
-    """Those of the functions that are not immutable, and those of the names that are relations."""
-    return (
-        b"SELECT proname FROM pg_proc p WHERE proname = ANY (%b) AND provolatile <> 'i'"
-        b" AND (provolatile = 'v' OR NOT %b) UNION SELECT relname FROM pg_class WHERE relname = ANY (%b)"
-        % (_names(called), _IS_KNOWN, _names(read))
+def mutable(names: set[bytes]) -> bytes:
+    """Those that are relations, or functions or operators whose value may differ between sessions."""
+    return b"""SELECT proname FROM pg_proc p WHERE proname = ANY (%b) AND provolatile <> 'i'
+        AND CASE WHEN oid <= %d THEN proname <> ALL (%b) ELSE provolatile = 'v' OR NOT %b END
+      UNION SELECT oprname FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
+        WHERE oprname = ANY (%b) AND o.oid > %d AND provolatile <> 'i' AND NOT %b
+      UNION SELECT relname FROM pg_class WHERE relname = ANY (%b) AND relkind IN ('r', 'v', 'm', 'p', 'f', 'S')""" % (
+        *(_names(names), LAST_STOCK_OID, _names(names & FUNCTIONS), _IS_KNOWN),
+        *(_names(names), LAST_STOCK_OID, _IS_KNOWN, _names(names)),
     )
 
 
-def users_of_stock(span: Range, version: int, stock_oids: list[int]) -> bytes:
+def advancing_views(span: Range) -> bytes:
+    """The views that may call nextval, and those that are built on them."""
+    return b"""WITH RECURSIVE found (id) AS (
+        SELECT ev_class FROM pg_rewrite r WHERE %b AND ev_type = '1' AND (ev_action::text ~ %b OR EXISTS (
+          SELECT FROM pg_depend JOIN pg_proc p ON p.oid = refobjid WHERE classid = 'pg_rewrite'::regclass
+            AND objid = r.oid AND refclassid = 'pg_proc'::regclass AND provolatile = 'v'))
+        UNION SELECT ev_class FROM found JOIN pg_depend ON refclassid = 'pg_class'::regclass AND refobjid = id
+          JOIN pg_rewrite r ON classid = 'pg_rewrite'::regclass AND r.oid = objid AND ev_type = '1')
+      SELECT DISTINCT relname FROM found JOIN pg_class c ON c.oid = id AND 'v' = relkind""" % (
+        *(span.holds(b"r.oid"), _calls(_NEXTVAL_AND_SETVAL)),
+    )
+
+
+def users_of_stock(span: Range, version: int, stock_oids: list[int], deparse: bool) -> bytes:
     """The expressions, operators and casts that call one of these built-in functions. Rows as of `_described`."""
     found = [
-        b"SELECT '%b'::regclass::oid, oid, 0::oid, true FROM %b WHERE %b AND %b ~ %b"
-        % (catalog, catalog, span.holds(), tree, _calls(stock_oids))
+        b"SELECT '%b'::regclass::oid, oid, 0::oid, %b FROM %b WHERE %b AND %b ~ %b"
+        % (catalog, b"true" if deparse else b"false", catalog, span.holds(), tree, _calls(stock_oids))
         for catalog, tree in _NODE_TREES.items()
     ]
     found += [
@@ -254,8 +285,9 @@ def _described(source: bytes, version: int) -> bytes:
           FROM pg_trigger WHERE class = 'pg_trigger'::regclass AND oid = id
         UNION ALL SELECT 'check', indrelid, 'an index', NULL FROM pg_index
           WHERE class = 'pg_class'::regclass AND indexrelid = id
-        UNION ALL SELECT 'read', oid, 'a column', NULL FROM pg_class
-          WHERE class = 'pg_class'::regclass AND oid = id AND relkind NOT IN ('i', 'I')
+        UNION ALL SELECT link, owner, 'a column', NULL
+          FROM pg_class, LATERAL (VALUES ('read', oid), ('type', reltype)) AS of_it (link, owner)
+          WHERE class = 'pg_class'::regclass AND oid = id AND relkind NOT IN ('i', 'I') AND owner <> 0
         UNION ALL SELECT 'type', oid, 'its definition', CASE WHEN deparse THEN pg_get_expr(typdefaultbin, 0) END
           FROM pg_type WHERE class = 'pg_type'::regclass AND oid = id
         UNION ALL SELECT 'operator', oid, 'its function', NULL FROM pg_operator

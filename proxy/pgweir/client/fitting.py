@@ -45,7 +45,9 @@ class Fitting:
         if server.backend.settings is not session.settings:
             session.tally.switches += 1
             backend = server.backend
-            if backend.analyser.stored.caches_dates and _reads_dates_otherwise(backend.reported, session.reported):
+            output, backend.output_context = backend.output_context, session.settings.output_context
+            differs = output != backend.output_context or _reads_dates_otherwise(backend.reported, session.reported)
+            if differs and backend.analyser.stored.caches_dates:
                 backend.plans_of = backend.plans_of or session.identity
             server.switch(session.settings, lambda errand: self._switched(server, errand.failure))
         elif router is not None and router.opening:  # a read is being run again, inside its transaction

@@ -136,10 +136,7 @@ class Loan(Allowance):
         if pool is None or self._forgotten:
             return
         pool.limits.kept_here, pool.limits.least_here = terms.kept, terms.least
-        while pool.idle and pool.staying > terms.keep:
-            pool.give_up(pool.idle[0], None)
-            self._tell()
-        self._recalled = pool.staying > terms.keep
+        self._give_up_surplus(pool)
         if (terms.kept, terms.least) != (before.kept, before.least):
             pool.wake()
         pool.serve()
@@ -151,6 +148,8 @@ class Loan(Allowance):
     def statement(self, now: float, surveyed: bool) -> Claim | None:
         pool = self._pool
         assert pool is not None
+        if surveyed and not self._forgotten:  # terms are sent only when they change, and a connection may be newer
+            self._give_up_surplus(pool)
         more = 0 if self._forgotten or now < self._sated_until else pool.unprovided(now)
         self._asking = more > 0
         if not (surveyed or more or self._has_news):
@@ -185,6 +184,12 @@ class Loan(Allowance):
         if self._forgotten and not self._used:
             self._clerk.dismiss(self)
         return claim
+
+    def _give_up_surplus(self, pool: Pool) -> None:
+        while pool.idle and pool.staying > self._terms.keep:
+            pool.give_up(pool.idle[0], None)
+            self._tell()
+        self._recalled = pool.staying > self._terms.keep
 
     def _limits(self) -> dict[Cap, int]:
         limits = {Cap(each.setting, each.subject): each.limit for each in self.budgets if each.limit < LARGEST}

@@ -7,7 +7,7 @@ from typing import Final, TypeVar
 from pgweir.catalog.cache import QUERY_DEADLINE
 from pgweir.catalog.closure import NO_MEMO, Catalog, Closure, Use
 from pgweir.catalog.fingerprints import NONE_YET, take_fingerprints
-from pgweir.catalog.queries import PREAMBLE, Queries, Row
+from pgweir.catalog.queries import PREAMBLE, LockedError, Queries, Row
 from pgweir.catalog.report import action_for, state_of, subject_of, text_of, warnings
 from pgweir.config.sections import Database
 from pgweir.doctor.finding import Finding
@@ -15,7 +15,7 @@ from pgweir.server.connect_query import run_query
 from pgweir.server.login import Login
 from pgweir.sql.analyser import last_names
 from pgweir.sql.effects import RUNS_ARGUMENTS, UNSEEN
-from pgweir.wire.errors import PgError
+from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 
 T = TypeVar("T")
 MOST_LISTED: Final = 20
@@ -32,7 +32,7 @@ async def examine_catalog(login: Login, settings: Database) -> list[Finding]:
         prints = await _run(login, take_fingerprints(NONE_YET, lambda _: None))
         suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
         catalog = await _run(login, Closure(prints, NO_MEMO, suspects, safe).read())
-    except PgError as error:
+    except (PgError, LockedError) as error:
         text = "so every transaction is checked, and only the custom settings in custom_settings are carried"
         return [Finding("problem", f"The catalog cannot be read, {text}: {error}.")]
     return list(_findings(catalog, bool(settings.custom_settings)))
@@ -46,6 +46,9 @@ async def _run(login: Login, work: Queries[T]) -> T:
             if sql:
                 async with asyncio.timeout(QUERY_DEADLINE):
                     rows, failure = await run_query(login.stream, login.reported, PREAMBLE + sql)
+                if failure is not None and failure.code == LOCK_NOT_AVAILABLE:
+                    sql = work.throw(LockedError("a table is locked"))
+                    continue
                 if failure is not None:
                     raise failure
             sql = work.send(rows)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pgweir.catalog.cache import CatalogCache
 from pgweir.server.errand import Errand
-from pgweir.wire.errors import PgError
+from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 
 
 class CatalogQuery(Errand):
@@ -21,6 +21,8 @@ class CatalogQuery(Errand):
         self.finished = True
         if self.failure is None:
             self._catalog.answered(self._serial, self.rows)
+        elif self.failure.code == LOCK_NOT_AVAILABLE:
+            self._catalog.locked_out(self._serial)
         else:
             self.abandon(self.failure)
 

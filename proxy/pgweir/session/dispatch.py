@@ -10,7 +10,6 @@ from pgweir.session.state import Backend, Session
 from pgweir.session.statements import MAX_NAME, Statement
 from pgweir.session.suspicion import Arguments, Suspicion, edited, function_call_effects, restorations_in_blocks
 from pgweir.session.wrapped_calls import wrappers_for_parse
-from pgweir.sql.effects import CACHES_FOLDED
 from pgweir.sql.reader import Reader
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
@@ -209,10 +208,10 @@ class Dispatcher:
         if statement is None or effects is None:
             self._portals.pop(portal, None)
             return
-        if effects.has(CACHES_FOLDED):  # planning can call a function, whether or not the portal is executed
-            backend.plans_of = self._session.identity
-        needed = effects.takes_arguments or effects.sites or (effects.indirect and effects.indirect.takes_arguments)
+        needed = effects.takes_arguments or effects.sites or effects.indirect is not None
         arguments = fe.read_arguments(bind) if needed else []
+        if portal or effects.indirect is not None:
+            Suspicion(self._session, effects, arguments).record_bind(backend, len(portal) > 0)
         # Portals can wait in any number, so only the first may keep long values.
         longest = len(bind) if not self._portals else MAX_WAITING_VALUE
         self._portals[portal] = (statement, [each if each and len(each) <= longest else None for each in arguments])

@@ -4,6 +4,7 @@ They are kept because some questions come up only afterwards: what a transaction
 and whose value currval would show. Positions count every request since the connection was opened.
 """
 
+import math
 import re
 from typing import Final
 
@@ -53,8 +54,8 @@ class History:
     def __init__(self) -> None:
         self.end: i64 = 0
         self.judged: i64 = 0  # up to here, what the requests left has been seen to
-        self.judged_at = 0.0
-        self.dropped_at = 0.0  # the requests that are no longer kept all came before then
+        self.judged_at = -math.inf
+        self.dropped_at = -math.inf  # the requests that are no longer kept all came before then
         self._cleared: i64 = 0  # nothing before here is kept
         self._next_lap: i64 = KEPT
         self._size: i64 = KEPT

@@ -167,6 +167,7 @@ class Inquiry:
             session.unseen = True
             return
         session.settings = settings_of(values)
+        backend.output_context = session.settings.output_context
         # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
         backend.settings = None if self.misapplied or doubts.unnamed or doubts.respelt else session.settings
 

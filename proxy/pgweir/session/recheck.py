@@ -25,7 +25,7 @@ def recheck(session: Session, backend: Backend) -> None:
             _recheck_request(session, backend, request)
         if requests is None:  # too many to keep, so they may have reached anything
             unknown = Effects()
-            unknown.indirect = catalog.analyser.stored.everything
+            unknown.indirect = catalog.changed_since(backend.edition)
             Suspicion(session, unknown, None).record_indirect(backend)
         if backend.edition > 0:  # an object may have had other effects between two readings
             suspect_everything(session, backend)

@@ -189,6 +189,7 @@ class ResponseScanner(Scanner):
             else:
                 session.sequence_values = None
             backend.sequences.discarded = backend.sequences.own_since
+            backend.sequences.defined.clear()
         if tag == b"DISCARD ALL":
             backend.settings = None
             if session is not None:

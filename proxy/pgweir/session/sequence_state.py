@@ -57,9 +57,12 @@ class BackendSequences:
         self.saved: i64 = 0  # the client's carried values are as of here
         self.last_idle: i64 = 0  # a transaction has ended, and none of the later requests was part of it
         self.inserted: i64 = 0  # the latest INSERT came before here
+        self.defined: set[bytes] = set()  # the client's carried values that the backend has too
         self.examined: i64 = -1  # the server was last asked which of its values are the client's own
 
     def pass_to(self, user: object, position: i64) -> None:
         self.user = user
         self.own_since = self.succeeded_since = self.saved = self.last_idle = position
         self.examined = -1
+        if len(self.defined) > 0:
+            self.defined.clear()

@@ -9,6 +9,7 @@ this client's own statements certainly produced may be shown.
 """
 
 import json
+import re
 from typing import Final
 
 from mypy_extensions import i64
@@ -34,6 +35,7 @@ FEW_SEQUENCES: Final = 32  # all of a database's are read, where the text does n
 UNDEFINED: Final = PREFIX + b"undefined"  # no integer, so that the call fails where it is evaluated
 NOT_DEFINED: Final = PgError(WRONG_STATE, b"currval or lastval is not yet defined in this session")
 
+_NAME: Final = re.compile(rb'"([^"]{1,63})"|([\w$\x80-\xff]++)')
 _LOCKED: Final = (
     b"ARRAY(SELECT seqrelid FROM pg_catalog.pg_lock_status() AS l JOIN pg_catalog.pg_sequence ON seqrelid = l.relation"
     b" WHERE l.pid = pg_catalog.pg_backend_pid() AND l.mode = 'RowExclusiveLock')"
@@ -88,6 +90,8 @@ def wrapper(site: CallSite, values: bytes) -> bytes:
     key, unlocked = oid + b"::pg_catalog.text", b"%b <> ALL (%b)" % (oid, _LOCKED)
     if site.function == b"lastval":
         key, unlocked = b"'%b'" % LASTVAL, _LOCKED + b" = '{}'"
+    if site.advanced:  # the lock is looked for only once, and a later row's call must see the new value
+        key = b"'other'"
     value = b"COALESCE(%b ->> %b, %b ->> 'other')" % (values, key, values)
     return b" CASE WHEN %b IS NOT NULL AND %b THEN %b::pg_catalog.int8 ELSE " % (value, unlocked, value)
 
@@ -149,6 +153,8 @@ class SequenceReading:
         found = {oid: value for oid, _, value in (item.partition(b"=") for item in items)}
         if found.pop(b"discarded", None) is not None:
             self._state.discarded = self._state.own_since
+        else:
+            self._state.defined |= found.keys()
         if LASTVAL in values and LASTVAL not in found:  # setval changes lastval too, if it is of the same sequence
             candidates = {
                 found.get(oid, value) for oid, value in values.items() if oid != LASTVAL and value == values[LASTVAL]
@@ -207,6 +213,8 @@ class SequenceCalls:
             values = {}
         if has_foreign_values(session, backend):
             values = values | {b"other": UNDEFINED}
+        else:  # the backend's own are exact, whatever the statement does
+            values = {oid: value for oid, value in values.items() if oid not in backend.sequences.defined}
         return json.dumps({key.decode(): value.decode() for key, value in values.items()}).encode() if values else b""
 
     def _may_be_overtaken(self, backend: Backend, text_before: bytes) -> bool:
@@ -227,8 +235,14 @@ class SequenceCalls:
 
 
 def _may_advance(session: Session, requests: list[Request] | None) -> bool:
-    purposes = session.commons.purposes
+    purposes, views = session.commons.purposes, session.analyser.stored.advancing_views
+    if views and any(not views.isdisjoint(_names_in(each.text)) for each in requests or []):
+        return True
     return requests is None or any(
         not each.whole or any(clause.kind == OTHER for clause in purposes.of(each.text, session.reported).clauses)
         for each in requests
     )
+
+
+def _names_in(text: bytes) -> list[bytes]:
+    return [quoted or plain.lower() for quoted, plain in _NAME.findall(text)]

@@ -11,10 +11,15 @@ from pgweir.wire.startup import Pairs, write_pairs
 INTERNED: Final = 4096  # past this, equal sets may be distinct objects, which costs time but is not wrong
 MAX_INTERNED_BYTES: Final = 2048
 
+# Built-in functions depend on these, and so an IMMUTABLE one that calls them. ParameterStatus does not report them.
+OUTPUT_SETTINGS: Final = frozenset(b"bytea_output default_text_search_config lc_monetary lc_numeric lc_time".split())
 # These decide what a literal means. PostgreSQL does not notice when a cached plan is used under other values of them.
-VALUE_SETTINGS: Final = frozenset(
-    b"array_nulls datestyle intervalstyle lc_monetary timezone timezone_abbreviations transform_null_equals "
-    b"xmloption".split()
+VALUE_SETTINGS: Final = (
+    frozenset(
+        b"array_nulls datestyle intervalstyle lc_monetary timezone timezone_abbreviations transform_null_equals "
+        b"xmloption".split()
+    )
+    | OUTPUT_SETTINGS
 )
 # Nothing of these goes into a plan, and clients often differ in them.
 _RUN_TIME_SETTINGS: Final = frozenset(
@@ -44,6 +49,7 @@ class Settings:
         self.pairs = pairs
         # A statement is shared only among clients with the same `context`.
         self.context = _digest(tuple(pair for pair in pairs if shapes_statements(pair[0])))
+        self.output_context = tuple(pair for pair in pairs if pair[0] in OUTPUT_SETTINGS)
         self.value_context = _digest(tuple(pair for pair in pairs if pair[0] in VALUE_SETTINGS))
         self.makes_temporary = may_create_in_temp(list_items(dict(pairs).get(b"search_path", b"")))
         # The login role may be allowed what the session's role is not, or the other way round.

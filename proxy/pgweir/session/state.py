@@ -28,6 +28,7 @@ from pgweir.sql.effects import EVERY
 from pgweir.sql.purpose import Purposes
 from pgweir.sql.stored import StoredEffects
 from pgweir.wire.backend import IDLE, parameter_status
+from pgweir.wire.startup import Pairs
 
 IN_HOT_STANDBY: Final = b"in_hot_standby"
 DISCARD_ALL: Final = b"DISCARD ALL"
@@ -267,6 +268,7 @@ class Backend:
         self.analyser = catalog.analyser  # by which its history was judged
         self.edition = catalog.edition  # likewise
         self.signals_in_flight: i64 = 0  # cancels and terminations that its client's last request has set off
+        self.output_context: Pairs = ()  # of the settings that it was last given
         self.plans_of: object = None  # the client whose values may be folded into its cached plans
         self.settings: Settings | None = NO_SETTINGS  # None: unknown
         self.reported = reported

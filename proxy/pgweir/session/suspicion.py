@@ -9,7 +9,7 @@ from pgweir.session.statements import TOO_MANY_STATEMENTS, fresh_name
 from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Act, Effects, Step
-from pgweir.sql.literals import is_sql
+from pgweir.sql.literals import is_sql, possible_names
 from pgweir.sql.quoting import QUOTED_LISTS, set_exactly, set_statement
 from pgweir.sql.set_forms import setting_name
 from pgweir.wire.errors import CONFIGURATION_LIMIT, LIMIT_EXCEEDED, PgError, own_error
@@ -80,6 +80,10 @@ class Suspicion:
         # The next request must be read, or looked up, by what this one leaves.
         if any(step.act in _ON_STATEMENTS for step in self.effects.steps):
             backend.replies.barrier = True
+
+    def record_bind(self, backend: Backend, named: bool) -> None:
+        """Planning can call a function, and FETCH can run a named portal, with no Execute at all."""
+        self._record(backend, self._direct | self._indirect if named else self._indirect)
 
     def record_indirect(self, backend: Backend) -> None:
         """For a request that has run already, once a newer reading of the catalog has shown what it reached."""
@@ -190,6 +194,11 @@ class Suspicion:
             self._bind(self._indirect, indirect, arguments, fx.COMPUTED)
             if indirect.flags & fx.RUNS_ARGUMENTS and arguments is not None:
                 self._include(self._indirect, self._effects_as_sql(arguments))
+            elif indirect.flags & fx.UNREADABLE and arguments:  # which may splice a value into some SQL
+                spliced = Effects()
+                values = b" ".join([each for each in arguments if each is not None and b"set" in each.lower()])
+                spliced.possible_names.update(filter(bytes.isascii, possible_names(values)))
+                self._include(self._indirect, spliced)
 
     def _include(self, reached: set[Effects], effects: Effects) -> None:
         if effects not in reached:

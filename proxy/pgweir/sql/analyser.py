@@ -39,7 +39,7 @@ class Analyser:
             return self._recent[text]
         found = self.reader(reported, True).finish(text)
         if found.flags & (READS_SEQUENCES | SIGNALS):
-            found.sites = call_sites(text, dialect_of(reported))
+            found.sites = call_sites(text, dialect_of(reported), self.stored.overloaded)
         effects = found if found else None
         if plain:
             if len(self._recent) >= REMEMBERED:

@@ -21,6 +21,13 @@ LOGIN_ID_DIGITS: Final = 10
 _TEN_DIGITS: Final = re.compile(rb"(?<!\d)[12]\d{9}(?!\d)")
 _PARAMETER: Final = re.compile(rb"\$\d")
 
+_NEXTVAL: Final = re.compile(rb'\bnextval"?\s*+\(([^)]{0,200})', re.I)
+_MANY_ROWS: Final = re.compile(rb"\b(?:from|generate_series|unnest|update)\b", re.I)
+_PLAIN_NAME: Final = re.compile(rb"\s*+'([^']++)'")
+# An argument is written several times, so it may call nothing but these. Nor may it be in named notation.
+_CALLED: Final = re.compile(rb'(?<![\w"])[\w"]++(?=\s*+\()|=>|:=')
+_REPEATABLE: Final = frozenset(b"cast concat format lower pg_get_serial_sequence quote_ident".split())
+
 _QUERIES: Final = frozenset(b"select with values insert update delete merge (".split())
 _FROM_WORDS: Final = frozenset(b"from join using lateral".split())
 _OTHER_CLAUSES: Final = frozenset(b"select where on group having order limit offset returning set values".split())
@@ -34,11 +41,25 @@ def login_ids_in(text: bytes) -> list[int]:
     return [number for number in map(int, _TEN_DIGITS.findall(text)) if is_login_id(number)]
 
 
-def call_sites(text: bytes, dialect: Dialect) -> list[CallSite]:
+def call_sites(text: bytes, dialect: Dialect, overloaded: set[bytes]) -> list[CallSite]:
     signals = _PARAMETER.search(text) is not None or len(login_ids_in(text)) > 0
     finder = _Finder(dialect, text, SEQUENCE_READERS | SIGNALLERS if signals else SEQUENCE_READERS)
     finder.feed(text, True)
-    return finder.sites
+    advanced = {_sequence_in(each) for each in _NEXTVAL.findall(text)} if _MANY_ROWS.search(text) else set()
+    for site in finder.sites:
+        sequence = _sequence_in(site.argument)
+        site.advanced = len(advanced) > 0 and (not sequence or not advanced.isdisjoint([sequence, b""]))
+    return [
+        site
+        for site in finder.sites
+        if site.function not in overloaded and set(_CALLED.findall(site.argument.lower())) <= _REPEATABLE
+    ]
+
+
+def _sequence_in(argument: bytes) -> bytes:
+    """Its name without the schema, if the argument is a plain string."""
+    found = _PLAIN_NAME.match(argument)
+    return b"" if found is None else found[1].rpartition(b".")[2].strip(b'"').lower()
 
 
 class _Finder(Lexer):
@@ -50,6 +71,7 @@ class _Finder(Lexer):
         self._first = b""
         self._recent = [(b"", 0)] * 3  # the last tokens, each with its start
         self._in_from = [False]  # for each depth of parentheses
+        self._in_join = [False]  # likewise: in ON, which a comma ends
         self._site: CallSite | None = None
         self._site_depth = 0  # inside that call
         self._argument_start = 0
@@ -60,6 +82,7 @@ class _Finder(Lexer):
             self._on_symbol(text, end)
         elif kind == WORD and self._recent[2][0] != b"." and (text in _FROM_WORDS or text in _OTHER_CLAUSES):
             self._in_from[-1] = text in _FROM_WORDS and self._recent[2][0] != b"distinct"
+            self._in_join[-1] = text == b"on"
         named = kind == WORD or kind == NAME or kind == SYMBOL
         start = end - len(text) - (2 if kind == NAME else 0)
         self._recent = [self._recent[1], self._recent[2], (text if named else b"", start)]
@@ -75,9 +98,13 @@ class _Finder(Lexer):
                     self.sites.append(site)
         if text == b"(":
             self._begin_call(end)
-            self._in_from.append(False)
+            self._in_from.append(self._in_from[-1] and self._recent[2][0] in (b"from", b"join", b",", b"("))
+            self._in_join.append(False)
         elif text == b")" and len(self._in_from) > 1:
             self._in_from.pop()
+            self._in_join.pop()
+        elif text == b"," and self._in_join[-1]:
+            self._in_from[-1] = True
         elif text == b";" and len(self._in_from) == 1:
             self._first, self._in_from[0] = b"", False
 

@@ -11,6 +11,7 @@ MAX_TOKENS: Final = 5  # kept of each argument: one more than the longest form t
 COMPUTED_VALUE: Final[Token] = (SYMBOL, b"")
 _CAST_WORDS: Final = frozenset(b"cast as text varchar character varying bool boolean pg_catalog unknown".split())
 _BAR: Final[Token] = (SYMBOL, b"|")
+_EQUALS: Final[Token] = (SYMBOL, b"=")
 _COMMA: Final[Token] = (SYMBOL, b",")
 
 
@@ -54,6 +55,14 @@ class Call:
             if tokens[0] == (WORD, b"format") and text.endswith(b"%s") and text.count(b"%") == 1:
                 return text[:-2], tokens[3]
         return b"", COMPUTED_VALUE
+
+    def named_strings(self) -> list[bytes]:
+        """The values, if every argument is a string in named notation, as in f(key => 'a.b')."""
+        plain = all(
+            len(each) >= 3 and each[-1][0] == STRING and each[1:-1] in ([_EQUALS], [_EQUALS, (SYMBOL, b">")])
+            for each in self.arguments
+        )
+        return [each[-1][1] for each in self.arguments] if plain else []
 
     def strings(self) -> list[bytes | None]:
         values = [self.value(index) for index in range(len(self.arguments))]

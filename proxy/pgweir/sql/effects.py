@@ -60,6 +60,7 @@ class CallSite:
         self.start = start
         self.end = start
         self.argument = b""  # the text of the first
+        self.advanced = False  # the same text may call nextval on its sequence
 
 
 class Effects:

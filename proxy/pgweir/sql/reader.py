@@ -10,10 +10,12 @@ from mypy_extensions import i64
 from pgweir.sql import ddl
 from pgweir.sql import effects as fx
 from pgweir.sql.calls import Call
+from pgweir.sql.dynamic import UNKNOWN, DynamicSql
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Act, Effects, Step
 from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, PARAMETER, STRING, SYMBOL, WORD, Dialect, Lexer
 from pgweir.sql.literals import is_moment, is_sql, possible_names
 from pgweir.sql.quoting import list_items, may_create_in_temp
+from pgweir.sql.safe_words import FUNCTIONS, SYNTAX
 from pgweir.sql.set_forms import Change, Token, read_reset, read_set, setting_name
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import MAX_NAME, PG_SETTINGS, StoredEffects, look_up
@@ -24,6 +26,7 @@ MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its ow
 MAX_DATABASES: Final = 16  # that one text has vacated
 MAX_STRING_BYTES: Final = 1 << 20  # kept of a client's statement, in case it passes them to a function that runs SQL
 STRING_OVERHEAD: Final = 100
+MAX_TOKENS: Final = 4000  # kept of each statement of a block
 
 OPENING_WORDS: Final = frozenset(b"set reset discard listen unlisten notify prepare deallocate declare do load".split())
 OTHER_WORDS: Final = frozenset(b"set_config execute temp temporary pg_temp pg_settings".split())
@@ -35,6 +38,7 @@ _WRITING: Final = frozenset(b"insert update delete merge copy truncate refresh".
 _SOURCES: Final = frozenset(b"select from join values with table".split())
 _TRUE: Final = frozenset(b"true t on yes y 1".split())
 _OPERATOR_CHARACTERS: Final = b"+-*/<>=~!@#%^&|`?"
+_ADVANCE_NOTHING: Final = FUNCTIONS | SYNTAX
 _FROM_PG_SETTINGS: Final = [b"select", b"from", PG_SETTINGS]
 
 
@@ -58,8 +62,10 @@ class Reader(Lexer):
         self._end: i64 = 0
         self._parentheses = 0
         self._executes = False  # any of `_strings` may be run as SQL
-        self._strings: list[tuple[int, bytes, Place]] = []  # of this block, or of the client's present statement
+        self._strings: list[tuple[int, bytes, Place]] = []  # outside a block
         self._string_bytes = 0
+        self._dynamic: DynamicSql | None = None  # inside one
+        self._tokens: list[Token] = []
         # The rest is about the present statement.
         self._head: list[Token] = []
         self._first = b""
@@ -68,6 +74,7 @@ class Reader(Lexer):
         self._writes = False
         self._previous = b""  # the last token, if it was a word, a name or a symbol
         self._second_last = b""
+        self._of_a_value = False  # the last dot follows a value in parentheses, and not a row's name
         self._operator = b""  # the run of operator characters that ends here
         self._name_end: i64 = 0
         self._atomic = False  # inside BEGIN ATOMIC, where a semicolon does not end the statement
@@ -89,8 +96,9 @@ class Reader(Lexer):
         self._end_statement()
         effects = self.effects
         if self._executes and not self._read_strings(effects):
-            # A stored function must have been given the SQL. A DO block has found it somewhere else.
-            self._indirect.flags |= fx.COMPUTED if self._parameters is None else fx.RUNS_ARGUMENTS
+            self._indirect.flags |= fx.COMPUTED
+        if self._dynamic is not None and (self._dynamic.texts or self._dynamic.unshown):
+            self._read_dynamic(self._dynamic)
         if self._place is Place.BLOCK and self.unclosed:  # it is meant for other settings of how strings end
             effects.flags |= fx.UNREADABLE
         if self._place is Place.TOP:
@@ -109,6 +117,8 @@ class Reader(Lexer):
             return
         if len(self._head) < HEAD:
             self._on_head(kind, text, end)
+        if self._place is Place.BLOCK and len(self._tokens) < MAX_TOKENS:
+            self._tokens.append((kind, text))
         self._end = end
         for call in self._calls:
             call.add(kind, text, self._parentheses)
@@ -155,6 +165,8 @@ class Reader(Lexer):
             self._reach(look_up(stored.writes, text), self._writes)
         if self._object_type and (text in BUILT_IN or text == b"set_config" or look_up(stored.calls, text) is not None):
             self._marks.add(b"named")  # DDL can name a function with no parentheses
+        elif self._object_type == b"view" and text in stored.advancing_views:
+            self._marks.add(b"named")
         if len(self._sources) <= len(_FROM_PG_SETTINGS):
             self._note_source(keyword, text)
         if keyword:
@@ -176,8 +188,7 @@ class Reader(Lexer):
         elif text == b"uescape":  # the lexer has misread what comes before it
             self._marks.add(b"?" if previous else text)
         elif text == b"execute" and self._place is Place.BLOCK and self._runs:
-            self._executes = True
-            self.effects.flags |= fx.UNREADABLE
+            self._marks.add(text)
         elif (text == b"create" and self._first in (b"create", b"explain")) or (
             text == b"into" and self._place is not Place.BLOCK and previous != b"insert" and previous != b"merge"
         ):
@@ -203,8 +214,10 @@ class Reader(Lexer):
             if self._calls and self._calls[-1].depth == self._parentheses:
                 self._end_call(self._calls.pop())
             self._parentheses = max(self._parentheses - 1, 0)
-        elif text == b"." and self._previous == b"pg_temp":
-            self._marks.add(b"pg_temp")
+        elif text == b".":
+            self._of_a_value = self._previous == b")"
+            if self._previous == b"pg_temp":
+                self._marks.add(b"pg_temp")
         elif text == b"," and self._parentheses == 0 and self._sources == _FROM_PG_SETTINGS:
             self._sources.append(text)
 
@@ -217,11 +230,15 @@ class Reader(Lexer):
         stored = self._stored
         if stored.suspects and name.lower() in stored.suspects:
             self._reach(Effects(fx.UNREADABLE))
+        if called and self._object_type == b"view" and name[:1].isalpha() and name not in _ADVANCE_NOTHING:
+            self._marks.add(b"named")  # it may advance a sequence
         if name == b"set_config" and called:
             self._begin_call(None)
-        elif name in BUILT_IN and (called or name != b"lastval"):
+        elif name in BUILT_IN and (called or self._of_a_value):
             self._reach(BUILT_IN[name], direct=True)
         callee = look_up(stored.calls, name) if stored.calls else None
+        if callee is not None and callee.takes_arguments and not (called or self._of_a_value):
+            return  # a row is no name and no SQL, so this is a column
         self._reach(callee)
         if callee is not None and callee.bound_names and self._runs:
             self._begin_call(callee) if called else self._end_call(Call(0, callee))
@@ -248,14 +265,18 @@ class Reader(Lexer):
         if call.callee is None:
             self._on_set_config(call)
             return
+        named = call.named_strings()
         for position, prefix in call.callee.bound_names:
+            if named:  # any of them may be the name
+                self._indirect.names.update(setting_name(prefix + each) for each in named if each.isascii())
+                continue
             more, token = call.prefixed_value(position - 1)
             if not self._name_setting(self._indirect, prefix + more, token):
                 self._indirect.flags |= fx.COMPUTED
 
     def _name_setting(self, effects: Effects, prefix: bytes, token: Token) -> bool:
         """False if the name is computed."""
-        if token[0] == STRING:
+        if token[0] == STRING and b"%" not in token[1]:
             _change(effects, setting_name(prefix + token[1]))
         elif position := self._parameter(token):
             effects.bound_names.add((position, prefix))
@@ -291,12 +312,12 @@ class Reader(Lexer):
             editable = kind == DOLLAR_STRING and self._base >= 0
             base = self._base + end - self.tag_size - len(text) if editable else -1
             self._read_inside(self.effects, kind, text, Place.BLOCK, base)
-        if self._first == b"raise":
+        if self._place is Place.BLOCK:
+            folds = self._parameters is not None and self._first != b"raise" and is_moment(text)
+            self.effects.flags |= fx.FOLDS if folds else 0
             return
-        if self._parameters is not None and self._place is Place.BLOCK and is_moment(text):
-            self.effects.flags |= fx.FOLDS
         self._string_bytes += len(text) + STRING_OVERHEAD
-        if self._place is not Place.TOP or self._string_bytes <= MAX_STRING_BYTES:
+        if self._string_bytes <= MAX_STRING_BYTES:
             after_semicolon = len(self._strings) > 0 and self._strings[-1][1].rstrip().endswith(b";")
             joined = self._previous == b"|" and not after_semicolon
             self._strings.append((kind, text, Place.FRAGMENT if joined else Place.DYNAMIC))
@@ -307,6 +328,22 @@ class Reader(Lexer):
             if not text.isalpha():  # a lone word is a value, as in action = 'reset'
                 self._read_inside(effects, kind, text, place, -1)
         return any(is_sql(text) for _, text, _ in self._strings)
+
+    def _read_dynamic(self, dynamic: DynamicSql) -> None:
+        effects, others = self.effects, dynamic.other_strings
+        guessed = [text for text in others if is_sql(text + b" ")] if dynamic.unshown else []
+        for text in [*dynamic.texts, *guessed]:
+            self._read_inside(effects, STRING, text, Place.DYNAMIC, -1)
+        if not dynamic.exact:
+            effects.flags |= fx.UNREADABLE
+            self._note_possible_names([text for text in others if b"set" in text.lower()])
+        if dynamic.unshown and not guessed:
+            # A stored function may have been given the SQL. A DO block has found it somewhere else.
+            self._indirect.flags |= fx.COMPUTED if self._parameters is None else fx.RUNS_ARGUMENTS
+
+    def _note_possible_names(self, strings: list[bytes]) -> None:
+        """Only ASCII is sure to be the same in the server's encoding."""
+        self._indirect.possible_names.update(filter(bytes.isascii, possible_names(b" ".join(strings))))
 
     def _read_inside(self, effects: Effects, kind: i64, text: bytes, place: Place, base: i64) -> None:
         if kind == LONG_STRING or self._nesting == MAX_NESTING:
@@ -326,6 +363,7 @@ class Reader(Lexer):
         if self._head:
             self._weigh_statement()
         self._head.clear()
+        self._tokens.clear()
         self._calls.clear()
         self._marks.clear()
         self._sources.clear()
@@ -345,6 +383,9 @@ class Reader(Lexer):
             self._reach(self._stored.always)
         if b"cascade" in self._marks:
             self._reach(self._stored.any_write)
+        for call in self._calls if self._place is not Place.TOP else ():  # the rest of it is in another string
+            if call.callee is not None or not self._name_setting(self.effects, b"", call.value(0)):
+                self._marks.add(b"?")
         if self._marks:
             self._weigh_marks(self._marks)
         if self._executed is not None and self._executed_call is not None:
@@ -352,13 +393,16 @@ class Reader(Lexer):
         if self._place is Place.TOP:
             self._weigh_strings()
             self.effects.statements += 1
+        elif self._place is Place.BLOCK:
+            self._dynamic = self._dynamic or DynamicSql()
+            self._dynamic.follow(self._tokens, b"execute" in self._marks, self._executes)
+            self._executes = False
 
     def _weigh_strings(self) -> None:
         """Those of a client's statement."""
         indirect = self._indirect
         if b"unreadable" in self._marks:
-            strings = b" ".join([text for _, text, _ in self._strings])
-            indirect.possible_names.update(possible_names(strings))
+            self._note_possible_names([text for _, text, _ in self._strings])
         if self._executes:
             shown = self._read_strings(indirect)
             if b"$" in self._marks:
@@ -421,7 +465,8 @@ class Reader(Lexer):
         kind, name = rest[0] if rest else (SYMBOL, b"")
         named = kind == WORD or kind == NAME
         followed = self._place is Place.TOP and self._base >= 0
-        incomplete = self._place is Place.DYNAMIC and (not rest or rest[-1][0] == SYMBOL or (SYMBOL, b"%") in rest)
+        cut_short = not rest or any(text in (b"%", b".") or UNKNOWN in text for _, text in rest[:2])
+        incomplete = self._place is Place.DYNAMIC and cut_short
         if first == b"set" or first == b"reset":
             change = read_set(rest) if first == b"set" else read_reset(rest)
             if change is not None:
@@ -429,7 +474,7 @@ class Reader(Lexer):
                 self._weigh_path([text for _, text in rest])
             elif self._place is Place.DYNAMIC and rest[:1] == [(WORD, b"local")]:
                 _change(effects, EVERY, True)
-            elif self._place is Place.DYNAMIC or len(self._head) == HEAD:
+            elif incomplete or (self._place is Place.DYNAMIC and name == b"session") or len(self._head) == HEAD:
                 effects.flags |= fx.COMPUTED
         elif first == b"listen":
             effects.flags |= fx.LISTENS
@@ -473,7 +518,10 @@ class Reader(Lexer):
 
 
 def _change(effects: Effects, name: bytes, local: bool = False) -> None:
-    if name == b"seed":  # which outlasts even SET LOCAL
+    if UNKNOWN in name:
+        effects.flags |= 0 if local else fx.COMPUTED
+        effects.local_names.add(EVERY)
+    elif name == b"seed":  # which outlasts even SET LOCAL
         effects.flags |= fx.UNSEEN | fx.LASTING
     elif local:
         effects.local_names.add(name if len(effects.local_names) < MAX_SETTINGS else EVERY)

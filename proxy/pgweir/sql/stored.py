@@ -25,6 +25,8 @@ class StoredEffects:
         self.settings: set[bytes] = set()  # every custom setting that a stored object sets or reads
         self.everything = Effects()  # of all objects together
         self.caches_dates = False  # some function's plans may hold a date, as one session's settings read it
+        self.advancing_views: set[bytes] = set()  # which may call nextval
+        self.overloaded: set[bytes] = set()  # the functions that pgweir wraps, where a user's has the same name
         self.anyone_may_cancel = False  # pg_cancel_backend has its default privileges
         self.writes[PG_SETTINGS] = Effects(LISTED)
 

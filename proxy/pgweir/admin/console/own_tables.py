@@ -89,7 +89,9 @@ def _catalog(scene: Scene) -> Iterator[Row]:
         cache = next((each for each in caches if each.checks or each.failure), caches[0])
         if cache.failure:
             yield name, "any statement", "", "unknown", "check", f"the catalog cannot be read: {cache.failure}"
-        for use, subject, effects, reason, _ in cache.catalog.found:
+        elif not cache.catalog.found:
+            yield name, "", "", "", "none", "nothing was found" if cache.checks else "the catalog is yet to be read"
+        for use, subject, effects, reason, *_ in cache.catalog.found:
             action = action_for(effects, bool(service.settings.custom_settings))
             yield name, use.value, subject, state_of(effects), action, reason
 

@@ -1,0 +1,161 @@
+"""The SQL that a PL/pgSQL block builds for EXECUTE, with a placeholder wherever a part of it is not known."""
+
+import re
+from typing import Final
+
+from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, STRING, SYMBOL, WORD
+from pgweir.sql.literals import is_sql
+from pgweir.sql.set_forms import Token
+
+UNKNOWN: Final = b"pgweir_unknown"  # it reads as a name
+MAX_ALTERNATIVES: Final = 16  # of one expression
+MAX_DEPTH: Final = 4
+MAX_BYTES: Final = 4 << 20  # built for one block; past that, its SQL counts as not shown
+_UNKNOWN_VALUE: Final = b"'" + UNKNOWN + b"'"
+_UNKNOWN_STATEMENT: Final = re.compile(rb"(?:^|;)\s*+" + UNKNOWN)
+_ONE_SETTING: Final = re.compile(rb"\s*+(?:set|reset)\s[^(;]*+;?", re.I)
+_SPECIFIER: Final = re.compile(rb"%(?:(\d{1,3})\$)?-?\d*+([sIL%])")
+_BAR: Final[Token] = (SYMBOL, b"|")
+_COMMA: Final[Token] = (SYMBOL, b",")
+_OPEN: Final[Token] = (SYMBOL, b"(")
+_CLOSE: Final[Token] = (SYMBOL, b")")
+_AFTER_EXECUTE: Final = frozenset(b"into using loop".split())
+_NO_VARIABLES: Final = frozenset(b"if elsif elseif while when case exit continue assert select with set and or".split())
+_NO_SOURCES: Final = frozenset(b"return raise perform insert update delete call".split())  # of a variable's value
+
+
+class DynamicSql:
+    """Branches and loops are not followed: a variable may have any value that an earlier statement gave it."""
+
+    def __init__(self) -> None:
+        self.texts: dict[bytes, None] = {}
+        self.exact = True  # they show all that is run
+        self.unshown = False  # some statement is unknown from its first word
+        self.other_strings: list[bytes] = []  # which may reach a variable in a way that is not followed
+        self._variables: dict[bytes, list[bytes]] = {}
+        self._bytes = 0
+
+    def follow(self, tokens: list[Token], executes: bool, passes_sql: bool) -> None:
+        """One statement of the block. `passes_sql`: it calls a function that runs what it is given."""
+        tokens = tokens[1:] if tokens[0] == (WORD, b"declare") else tokens
+        if passes_sql:
+            self._pass(tokens)
+        if executes:
+            self._execute(tokens[tokens.index((WORD, b"execute")) + 1 :] if (WORD, b"execute") in tokens else [])
+        elif not tokens or tokens[0][1] in _NO_SOURCES:
+            return
+        elif start := _start_of_value(tokens):
+            self._assign(tokens[0], tokens[start:])
+        else:
+            self.other_strings += _strings(tokens)
+        for at in range(len(tokens) - 1):
+            if tokens[at] == (WORD, b"into") and tokens[at + 1][1] in self._variables:
+                self._assign(tokens[at + 1], [])
+
+    def _execute(self, tokens: list[Token]) -> None:
+        ends = [at for at, (kind, text) in enumerate(tokens) if kind == WORD and text in _AFTER_EXECUTE]
+        expression = tokens[: ends[0]] if ends else tokens
+        for text in self._values(expression, 0):
+            self.texts[text] = None
+            self.unshown = self.unshown or _UNKNOWN_STATEMENT.search(text) is not None
+            # A name that is put together from pieces would not be found by a search of this function's source.
+            plain = len(expression) == 1 or _ONE_SETTING.fullmatch(text) is not None
+            self.exact = self.exact and plain and UNKNOWN not in text.replace(_UNKNOWN_VALUE, b"")
+        self.exact = self.exact and all(text not in self._variables for kind, text in expression if kind == WORD)
+
+    def _pass(self, tokens: list[Token]) -> None:
+        named = [value for kind, text in tokens if kind == WORD for value in self._variables.get(text, [])]
+        texts = [text for text in _strings(tokens) + named if is_sql(text)]
+        self.texts.update(dict.fromkeys(texts))
+        self.exact, self.unshown = False, self.unshown or not texts
+
+    def _assign(self, variable: Token, expression: list[Token]) -> None:
+        values = self._values(expression, 0)
+        if any(value.startswith(UNKNOWN) for value in values):
+            self.other_strings += _strings(expression)
+        earlier = [] if variable in expression else self._variables.get(variable[1], [])
+        self._variables[variable[1]] = self._bounded(earlier + values)
+
+    def _values(self, tokens: list[Token], depth: int) -> list[bytes]:
+        parts = [part for part in _split(tokens, _BAR) if part]
+        if not parts or depth > MAX_DEPTH:
+            return [UNKNOWN]
+        return self._joined([self._operand(part, depth) for part in parts])
+
+    def _operand(self, tokens: list[Token], depth: int) -> list[bytes]:
+        kind, text = tokens[0]
+        if len(tokens) == 1 or tokens[1] == (SYMBOL, b":"):
+            if kind == STRING or kind == DOLLAR_STRING:
+                return [text]
+            return self._variables.get(text, [UNKNOWN]) if kind == WORD or kind == NAME else [UNKNOWN]
+        if tokens[0] == _OPEN and tokens[-1] == _CLOSE:
+            return self._values(tokens[1:-1], depth + 1)
+        tokens = tokens[2:] if tokens[0] == (WORD, b"pg_catalog") else tokens
+        if len(tokens) < 4 or tokens[1] != _OPEN or tokens[-1] != _CLOSE:
+            return [UNKNOWN]
+        return self._call(tokens[0][1], [self._values(each, depth + 1) for each in _split(tokens[2:-1], _COMMA)])
+
+    def _call(self, function: bytes, arguments: list[list[bytes]]) -> list[bytes]:
+        if function == b"concat":
+            return self._joined(arguments)
+        if function == b"quote_literal" or function == b"quote_nullable":
+            return [_quoted(each) for each in arguments[0]]
+        if function == b"format":
+            return self._bounded([text for each in arguments[0] for text in self._formatted(each, arguments[1:])])
+        return arguments[0] if function == b"quote_ident" else [UNKNOWN]
+
+    def _formatted(self, template: bytes, arguments: list[list[bytes]]) -> list[bytes]:
+        parts, at, used = [], 0, 0
+        for found in _SPECIFIER.finditer(template):
+            parts.append([template[at : found.start()]])
+            at = found.end()
+            if found[2] == b"%":
+                parts.append([b"%"])
+                continue
+            used = int(found[1]) if found[1] else used + 1
+            values = arguments[used - 1] if 0 < used <= len(arguments) else [UNKNOWN]
+            parts.append([_quoted(each) for each in values] if found[2] == b"L" else values)
+        return self._joined([*parts, [template[at:]]])
+
+    def _joined(self, parts: list[list[bytes]]) -> list[bytes]:
+        """Every value of each part is in some result, though not in every combination."""
+        size = sum(max(len(each) for each in part) for part in parts)
+        count = max(len(part) for part in parts)
+        self._bytes += size * count
+        if self._bytes > MAX_BYTES:
+            return [UNKNOWN]
+        return [b"".join([part[min(index, len(part) - 1)] for part in parts]) for index in range(count)]
+
+    def _bounded(self, values: list[bytes]) -> list[bytes]:
+        distinct = list(dict.fromkeys(values))
+        if len(distinct) > MAX_ALTERNATIVES:
+            self.other_strings += distinct[:-MAX_ALTERNATIVES]
+            return [UNKNOWN, *distinct[1 - MAX_ALTERNATIVES :]]
+        return distinct
+
+
+def _quoted(value: bytes) -> bytes:
+    return _UNKNOWN_VALUE if UNKNOWN in value else b"'" + value.replace(b"'", b"''") + b"'"
+
+
+def _strings(tokens: list[Token]) -> list[bytes]:
+    return [text for kind, text in tokens if kind == STRING or kind == DOLLAR_STRING or kind == LONG_STRING]
+
+
+def _start_of_value(tokens: list[Token]) -> int:
+    """In `v := ...` or `v text DEFAULT ...`. 0 in any other statement."""
+    if tokens[0][0] not in (WORD, NAME) or tokens[0][1] in _NO_VARIABLES or tokens[1:2] == [(SYMBOL, b".")]:
+        return 0
+    return next((at + 1 for at, each in enumerate(tokens[:10]) if each in ((SYMBOL, b"="), (WORD, b"default"))), 0)
+
+
+def _split(tokens: list[Token], separator: Token) -> list[list[Token]]:
+    parts: list[list[Token]] = [[]]
+    depth = 0
+    for token in tokens:
+        if depth == 0 and token == separator:
+            parts.append([])
+        else:
+            parts[-1].append(token)
+            depth += (token == _OPEN) - (token == _CLOSE)
+    return parts
