@@ -21,7 +21,7 @@ test-sanitized: .venv/tools
 	rm -rf $(SANITIZED) && mkdir -p build && cp -r proxy $(SANITIZED) && rm -f $(SANITIZED)/pgweir/net/*.so
 	$(CC) -shared -fPIC -g -O1 -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-		proxy/pgweir/net/hub.c -o $(SANITIZED)/pgweir/net/hub.so
+		proxy/pgweir/net/epoll_loop.c -o $(SANITIZED)/pgweir/net/epoll_loop.so
 	PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
 		$(BIN)/pytest tests/test_links.py tests/test_protocol.py $(ARGS)
 

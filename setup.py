@@ -55,8 +55,10 @@ def extensions() -> list[Extension]:
     compiled = mypycify(paths, group_name="pgweir.native", opt_level=level, debug_level="0")
     for each in compiled:
         each.extra_compile_args += DIRECT_CALLS
-    hub = Extension("pgweir.net.hub", ["proxy/pgweir/net/hub.c"], depends=["proxy/pgweir/net/sender.h"])
-    return [*compiled, hub] if sys.platform == "linux" else compiled
+    epoll_loop = Extension(
+        "pgweir.net.epoll_loop", ["proxy/pgweir/net/epoll_loop.c"], depends=["proxy/pgweir/net/sender.h"]
+    )
+    return [*compiled, epoll_loop] if sys.platform == "linux" else compiled
 
 
 setup(ext_modules=[] if os.environ.get("PGWEIR_NO_COMPILE") else extensions())

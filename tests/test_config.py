@@ -7,11 +7,11 @@ import jsonschema
 import pytest
 import yaml
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.config import reference
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
-from pgweir.config.source import Source
+from pgweir.config.source import ConfigSource
 from pgweir.config.url import read_url
 
 ROOT = Path(__file__).parent.parent
@@ -30,7 +30,7 @@ databases:
 
 
 def load(flags, environment):
-    return Source.open(flags, environment).config
+    return ConfigSource.open(flags, environment).config
 
 
 @pytest.fixture
@@ -246,7 +246,7 @@ def test_clients_may_not_run_as_the_role_that_reads_secrets(read):
 def test_a_file_that_could_only_fail_later_is_refused(tmp_path, setting, content, cause):
     (tmp_path / "file").write_text(content)
     with pytest.raises(ConfigError, match=cause):
-        Files(load({"url": "postgresql://app@db/shop", setting: tmp_path / "file"}, {}))
+        LoadedConfig(load({"url": "postgresql://app@db/shop", setting: tmp_path / "file"}, {}))
 
 
 SEVERAL = "databases:\n  app:\n    url: postgresql://app:hunter2@db1,DB2:5433,[::1]/shop\n"

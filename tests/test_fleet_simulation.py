@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from pgweir.fleet.member import Member, Use
-from pgweir.fleet.messages import EVERYONE, HOME, STEWARDS, RollCall
-from pgweir.fleet.shares import divide
-from pgweir.fleet.steward import Steward
+from pgweir.fleet.member import MemberState, Use
+from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, ReportRequest
+from pgweir.fleet.shares import max_min_fair
+from pgweir.fleet.steward import Coordinator
 
 SILENCE = 3
 
@@ -40,10 +40,12 @@ class World:
     def count(self):
         self.peak = max(self.peak, len(self.controls) + len(self.backends))
 
-    def notify(self, sender, letters):
-        for addressee, message in letters:
+    def notify(self, sender, envelopes):
+        for addressee, message in envelopes:
             for pid, instance in self.controls.items():
-                if addressee in (EVERYONE, instance.member.name) or (addressee == STEWARDS and pid in self.stewards):
+                if addressee in (EVERYONE, instance.member.name) or (
+                    addressee == COORDINATORS and pid in self.stewards
+                ):
                     self.delivered += 1
                     instance.reply(pid, lambda each=instance, message=message: each.hear(message, sender))
 
@@ -64,7 +66,7 @@ class World:
 class Instance:
     def __init__(self, world, wanted, cap):
         self.world, self.wanted, self.alive, self.long = world, wanted, True, False
-        self.member, self.steward = Member(f"m{len(world.instances)}", "", cap), None
+        self.member, self.coordinator = MemberState(f"m{len(world.instances)}", "", cap), None
         self.open, self.closing, self.slot_seconds, self.longest_without = set(), set(), 0.0, 0.0
         self._counted_at = self._had_at = world.time
         self.connect()
@@ -90,37 +92,37 @@ class Instance:
         self.world.after(self.world.lag(), arrive)
 
     def beat(self, pid):
-        world, asked_at, steward = self.world, self.world.time, self.steward
-        watched, expected = (set(steward.watched(HOME)), steward.members()) if steward else (set(), set())
+        world, asked_at, coordinator = self.world, self.world.time, self.coordinator
+        watched, expected = (set(coordinator.watched(HOME)), coordinator.members()) if coordinator else (set(), set())
 
         def on_server():
             if pid not in world.stewards and len(world.stewards) < 3:
                 world.stewards.add(pid)
-                self.steward = self.steward or Steward(self.member.name)
-                world.notify(pid, [(EVERYONE, RollCall())])
+                self.coordinator = self.coordinator or Coordinator(self.member.name)
+                world.notify(pid, [(EVERYONE, ReportRequest())])
             elif pid not in world.stewards:
-                self.steward = None
+                self.coordinator = None
             elif world.leader is None:
                 world.leader = pid
-            return (world.leader == pid, set(world.controls), watched - world.backends) if self.steward else None
+            return (world.leader == pid, set(world.controls), watched - world.backends) if self.coordinator else None
 
         def then(seen):
             self.member.in_touch(asked_at)
             if seen:
                 leads, members, ended = seen
-                if leads and not self.steward.term:
-                    self.steward.lead(f"term {pid}")
-                self.steward.saw_ended(HOME, ended, world.time)
-                self.steward.saw_members(members, expected, world.time)
+                if leads and not self.coordinator.term:
+                    self.coordinator.lead(f"term {pid}")
+                self.coordinator.saw_ended(HOME, ended, world.time)
+                self.coordinator.saw_members(members, expected, world.time)
             self.wake()
             world.after(0.2 if seen else 0.4, lambda: self.alive and self.pid == pid and self.beat(pid))
 
         self.ask(pid, on_server, then)
 
     def hear(self, message, sender):
-        self.member.hear(message)
-        if self.steward:
-            self.steward.hear(message, sender, self.world.time)
+        self.member.receive(message)
+        if self.coordinator:
+            self.coordinator.hear(message, sender, self.world.time)
         self.wake()
 
     def wake(self):
@@ -129,11 +131,11 @@ class Instance:
             self.due = True
             return
         pid, report, self.due = self.pid, self.member.report(), False
-        letters = [(STEWARDS, report.model_copy(deep=True))] if report else []
-        letters += self.steward.decide(self.world.time) if self.steward else []
-        if letters or (self.steward and self.steward.term):
+        envelopes = [(COORDINATORS, report.model_copy(deep=True))] if report else []
+        envelopes += self.coordinator.decide(self.world.time) if self.coordinator else []
+        if envelopes or (self.coordinator and self.coordinator.term):
             self.busy = True
-            self.ask(pid, lambda: self.world.notify(pid, letters), lambda _: self.sent(report))
+            self.ask(pid, lambda: self.world.notify(pid, envelopes), lambda _: self.sent(report))
 
     def sent(self, report):
         self.busy = False
@@ -176,9 +178,9 @@ class Instance:
     def lose_control(self, unaware_for, away_for):
         def notice():
             self.pid = None
-            self.member.cut_off()
-            if self.steward:
-                self.steward.term = ""
+            self.member.on_disconnected()
+            if self.coordinator:
+                self.coordinator.term = ""
             self.wake()
             self.world.after(away_for, self.connect)
 
@@ -193,8 +195,10 @@ class Instance:
 
 
 def test_dividing():
-    assert divide(8, [9, 1, 9, 9]) == ([3, 1, 2, 2], 2)
-    assert divide(99, [2, 0]) == ([2, 0], 2) and divide(-1, [2]) == ([0], 0) and divide(5, []) == ([], 0)
+    assert max_min_fair(8, [9, 1, 9, 9]) == ([3, 1, 2, 2], 2)
+    assert (
+        max_min_fair(99, [2, 0]) == ([2, 0], 2) and max_min_fair(-1, [2]) == ([0], 0) and max_min_fair(5, []) == ([], 0)
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

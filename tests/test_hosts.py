@@ -4,31 +4,33 @@ import math
 
 import pytest
 
-from pgweir.fleet.messages import HOME, Bulletin, Report, RollCall, Share, Stake
-from pgweir.fleet.steward import Steward
-from pgweir.hosts.group import Group
-from pgweir.hosts.host import Host
-from pgweir.hosts.probe import Answer, Failure
-from pgweir.hosts.view import Duty
+from pgweir.fleet.messages import HOME, Allocation, FleetStatus, Report, ReportRequest, ServerUsage
+from pgweir.fleet.steward import Coordinator
+from pgweir.hosts.group import ReplicationGroup
+from pgweir.hosts.host import HostState
+from pgweir.hosts.probe import ProbeFailure, ProbeResult
+from pgweir.hosts.view import RoutingState
 
-SILENT, REFUSED = Failure("no answer", False), Failure("refused", True)
+SILENT, REFUSED = ProbeFailure("no answer", False), ProbeFailure("refused", True)
 
 
 class Scene:
     def __init__(self):
-        self.now, self.group = 100.0, Group()
-        self.group.hosts = self.a, self.b = [Host(name, 0.0) for name in "ab"]
+        self.now, self.group = 100.0, ReplicationGroup()
+        self.group.hosts = self.a, self.b = [HostState(name, 0.0) for name in "ab"]
 
     def tick(self, seconds=0.01):
         self.now += seconds
         return self.now
 
     def primary(self, host, inserted=1000, flushed=None, timeline=1):
-        self.group.hear(host, Answer(self.tick(), False, 1, inserted, flushed or inserted, timeline), self.tick())
+        self.group.on_probe(
+            host, ProbeResult(self.tick(), False, 1, inserted, flushed or inserted, timeline), self.tick()
+        )
 
     def standby(self, host, replayed=1000, received=None, streaming=True, timeline=0):
-        answer = Answer(self.tick(), True, 1, replayed, received or replayed, timeline, streaming, 3600.0)
-        self.group.hear(host, answer, self.tick())
+        result = ProbeResult(self.tick(), True, 1, replayed, received or replayed, timeline, streaming, 3600.0)
+        self.group.on_probe(host, result, self.tick())
         return self.group.view_of(host)
 
     def fail(self, host, failure):
@@ -36,7 +38,7 @@ class Scene:
         self.group.choose(self.now)
 
     def duties(self):
-        return [self.group.view_of(host).duty for host in self.group.hosts]
+        return [self.group.view_of(host).routing for host in self.group.hosts]
 
 
 @pytest.fixture
@@ -45,34 +47,34 @@ def scene():
     for _ in range(2):
         made.primary(made.a)
         made.standby(made.b)
-    assert made.duties() == [Duty.WRITES, Duty.READS]
+    assert made.duties() == [RoutingState.WRITES, RoutingState.READS]
     return made
 
 
 def test_a_claim_that_overlaps_a_probe_in_flight_is_a_failover_and_no_conflict(scene):
     scene.primary(scene.b, timeline=2)
-    assert scene.duties() == [Duty.RESTS, Duty.RESTS]
+    assert scene.duties() == [RoutingState.IDLE, RoutingState.IDLE]
     scene.fail(scene.a, SILENT)
-    assert scene.duties() == [Duty.GONE, Duty.WRITES] and scene.group.failovers == 1
+    assert scene.duties() == [RoutingState.GONE, RoutingState.WRITES] and scene.group.failovers == 1
 
 
-@pytest.mark.parametrize(("failure", "duty"), [(SILENT, Duty.DRAINS), (REFUSED, Duty.WRITES)])
+@pytest.mark.parametrize(("failure", "duty"), [(SILENT, RoutingState.DRAINING), (REFUSED, RoutingState.WRITES)])
 def test_silence_does_not_settle_a_conflict(scene, failure, duty):
     scene.primary(scene.b, timeline=2)
     scene.primary(scene.a)
-    assert scene.duties() == [Duty.DRAINS, Duty.DRAINS]
+    assert scene.duties() == [RoutingState.DRAINING, RoutingState.DRAINING]
     scene.fail(scene.a, failure)
     scene.primary(scene.b, timeline=2)
-    assert scene.duties() == [Duty.GONE, duty]
+    assert scene.duties() == [RoutingState.GONE, duty]
     scene.standby(scene.a)
-    assert scene.duties()[1] is Duty.WRITES
+    assert scene.duties()[1] is RoutingState.WRITES
 
 
 def test_each_fall_doubles_the_probation_until_it_is_forgiven(scene):
     def probation():
         scene.fail(scene.b, REFUSED)
         began = scene.now
-        while scene.standby(scene.b).duty is not Duty.READS:
+        while scene.standby(scene.b).duty is not RoutingState.READS:
             scene.tick(0.1)
         return round(scene.now - began)
 
@@ -115,7 +117,7 @@ def test_a_standby_of_another_server_is_never_fresh(scene, stray):
 
 @pytest.mark.parametrize("timeline", [0, 2])
 def test_beside_a_former_primary_only_its_timeline_vouches_for_a_standby(scene, timeline):
-    scene.group.hosts.append(third := Host("c", 0.0))
+    scene.group.hosts.append(third := HostState("c", 0.0))
     scene.fail(scene.a, SILENT)
     for _ in range(2):
         scene.primary(scene.b, timeline=2)
@@ -127,12 +129,16 @@ def test_beside_a_former_primary_only_its_timeline_vouches_for_a_standby(scene, 
 
 
 def test_after_a_failover_a_fleet_keeps_room_for_members_that_have_yet_to_arrive():
-    steward = Steward("first")
-    steward.inherit(Bulletin(members=2, held={HOME: 7}), 0)
-    steward.lead("term")
-    steward.hear(RollCall(term="term"), 1, 0)
-    steward.saw_members({1}, set(), 0)
-    stakes = {HOME: Stake(held=2, wanted=20, probes=1)}
-    steward.hear(Report(member="first", label="", cap=20, term="term", serial=0, seated=False, stakes=stakes), 1, 0)
-    shares = [each.slots[HOME] for now in (0.5, 1, 11) for _, each in steward.decide(now) if isinstance(each, Share)]
+    coordinator = Coordinator("first")
+    coordinator.inherit(FleetStatus(members=2, held={HOME: 7}), 0)
+    coordinator.lead("term")
+    coordinator.receive(ReportRequest(term="term"), 1, 0)
+    coordinator.saw_members({1}, set(), 0)
+    stakes = {HOME: ServerUsage(held=2, wanted=20, probes=1)}
+    coordinator.receive(
+        Report(member="first", label="", cap=20, term="term", serial=0, seated=False, stakes=stakes), 1, 0
+    )
+    shares = [
+        each.slots[HOME] for now in (0.5, 1, 11) for _, each in coordinator.decide(now) if isinstance(each, Allocation)
+    ]
     assert shares == [2, 20 - 4 - 5 - 2, 20 - 4]  # its control connection and probe, and as many for a newcomer

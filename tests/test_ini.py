@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 import pytest
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
-from pgweir.config.ini.keys import KEYS, LIMITS_OF_A_USER, PARAMETERS_OF_A_DATABASE, Fate
-from pgweir.config.source import Source
+from pgweir.config.ini.keys import KEYS, LIMITS_OF_A_USER, PARAMETERS_OF_A_DATABASE, Support
+from pgweir.config.source import ConfigSource
 from support.bouncers import PGBOUNCER
 from support.command import pgweir
 from support.logins import needs
@@ -36,7 +36,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 def source(text, name="pgbouncer.ini", **environment):
     Path(name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return Source.open({"config": name}, environment)
+    return ConfigSource.open({"config": name}, environment)
 
 
 def mistakes(text):
@@ -195,14 +195,14 @@ def test_check_names_idle_keys_and_broken_users():
 def test_a_rule_that_pgbouncer_would_never_match_is_refused(rule):
     Path("hba").write_text(f"host all all 10.0.0.0 255.0.0.0 md5\n{rule} trust\n")
     with pytest.raises(ConfigError, match=r"^\S+hba:2: never matches in PgBouncer"):
-        Files(source(CLEAN + "auth_type = hba\nauth_hba_file = hba").config)
+        LoadedConfig(source(CLEAN + "auth_type = hba\nauth_hba_file = hba").config)
 
 
 def test_libpqs_own_files_are_left_alone(monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     Path(".postgresql").mkdir()
     Path(".postgresql/root.crt").write_text("nonsense")
-    assert [route.url.tls.mode for route in Files(source(CLEAN).config).routes["shop"].values()] == ["prefer"]
+    assert [dialer.url.tls.mode for dialer in LoadedConfig(source(CLEAN).config).dialers["shop"].values()] == ["prefer"]
 
 
 SAMPLES = {
@@ -248,7 +248,7 @@ BASE = """[databases]\nshop =\n[pgbouncer]\nauth_file = u\nauth_user = lookup\ns
 auth_type = hba\nauth_hba_file = h
 client_tls_sslmode = allow\nclient_tls_cert_file = c\nclient_tls_ca_file = a\nserver_tls_sslmode = verify-ca
 server_tls_ca_file = r\n"""
-WORKING = [key for key, known in KEYS.items() if known.fate is Fate.WORKS]
+WORKING = [key for key, known in KEYS.items() if known.fate is Support.WORKS]
 
 
 @pytest.mark.parametrize("key", [key for key in WORKING if key != "client_tls_dheparams"])
@@ -259,7 +259,7 @@ def test_each_key_that_is_said_to_work_changes_the_settings(key):
 
 def test_no_key_that_restricts_access_is_without_effect():
     restricting = [key for key in KEYS if re.search("auth_|tls|users?$|^max_|unix_|listen_addr|pqexec", key)]
-    assert len(restricting) > 35 and not [key for key in restricting if KEYS[key].fate is Fate.NO_EFFECT]
+    assert len(restricting) > 35 and not [key for key in restricting if KEYS[key].fate is Support.NO_EFFECT]
 
 
 def plain(config):

@@ -9,15 +9,17 @@ from pathlib import Path
 import pytest
 
 from pgweir.admin.instance import COMPILED
-from pgweir.net.poller import HAS_HUB, poller_of, transport_name, watch_door
+from pgweir.net.poller import HAS_EPOLL_LOOP, poller_of, transport_name, watch_listener
 from pgweir.net.socket_link import SocketLink
 from pgweir.net.stream import Stream
 
 pytestmark = pytest.mark.skipif(COMPILED, reason="compiled links take only compiled receivers: see make test-sanitized")
-needs_hub = pytest.mark.skipif(not HAS_HUB, reason="the native transport is not built")
+needs_epoll_loop = pytest.mark.skipif(not HAS_EPOLL_LOOP, reason="the native transport is not built")
 
 
-@pytest.fixture(params=["uvloop", pytest.param("epoll", marks=needs_hub), pytest.param("auto", marks=needs_hub)])
+@pytest.fixture(
+    params=["uvloop", pytest.param("epoll", marks=needs_epoll_loop), pytest.param("auto", marks=needs_epoll_loop)]
+)
 async def poller(request):
     return poller_of(asyncio.get_running_loop(), request.param)
 
@@ -110,7 +112,7 @@ async def test_small_writes_of_one_batch_meet_full_and_nearly_full_sockets(polle
     await ringer.until_ended()
 
 
-@needs_hub
+@needs_epoll_loop
 @pytest.mark.skipif(not Path("/proc/sys/fs/aio-nr").exists(), reason="this kernel has no io_submit")
 def test_sends_are_combined_unless_the_setting_says_otherwise():
     assert [transport_name(each) for each in ("auto", "epoll", "uvloop")] == [
@@ -172,29 +174,29 @@ async def test_a_failing_receiver_and_a_reset_end_only_their_own_links(poller, c
     stream.link.abort()
 
 
-@needs_hub
-def test_the_hub_refuses_what_it_does_not_know():
-    from pgweir.net.hub import Hub  # noqa: PLC0415
+@needs_epoll_loop
+def test_the_epoll_loop_refuses_what_it_does_not_know():
+    from pgweir.net.epoll_loop import EpollLoop  # noqa: PLC0415
 
-    hub = Hub(print, print, print)
+    epoll_loop = EpollLoop(print, print, print)
     with contextlib.closing(socket.socket()) as sock:
-        hub.add(fd := sock.fileno(), None, True)
+        epoll_loop.add(fd := sock.fileno(), None, True)
         for method, arguments in [("add", (fd, None, True)), ("add", (-1, None, True)), ("flush", (fd + 10**6,))]:
             with pytest.raises(ValueError, match="descriptor"):
-                getattr(hub, method)(*arguments)
+                getattr(epoll_loop, method)(*arguments)
         for arguments in [(fd, "text"), (fd,), ("fd", b"")]:
             with pytest.raises(TypeError):
-                hub.send(*arguments)
+                epoll_loop.send(*arguments)
 
 
 async def test_a_door_is_heard_and_leaves_its_descriptor_free_for_a_link(poller):
     door, outside = pair()
     knocks = asyncio.Queue()
     for knock in (b"1", b"2"):
-        watch_door(poller.loop, door.fileno(), lambda: knocks.put_nowait(door.recv(1)))
+        watch_listener(poller.loop, door.fileno(), lambda: knocks.put_nowait(door.recv(1)))
         outside.send(knock)
         assert await knocks.get() == knock
-        watch_door(poller.loop, door.fileno(), None)
+        watch_listener(poller.loop, door.fileno(), None)
     with outside:
         outside.send(b"3")
     party = Party(door, poller)

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from pgweir.admin.logs import SAME_KIND, SAME_LINE, Thrifty
+from pgweir.admin.logs import SAME_KIND, SAME_LINE, RateLimitHandler
 from support.rig import eventually
 from support.wire import ServerError, Wire
 
@@ -46,7 +46,7 @@ def test_a_flood_of_one_kind_hides_no_other():
     lines, target = [], logging.Handler()
     target.emit = lambda record: lines.append(record.getMessage())
     log = logging.Logger("test")
-    log.addHandler(Thrifty(target, 0.5))
+    log.addHandler(RateLimitHandler(target, 0.5))
     for number in range(SAME_KIND + 7):
         log.warning("peer %d", number)
     log.warning("something else")

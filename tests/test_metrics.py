@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from pgweir.session.tally import FORGOTTEN_AFTER, OTHER, Meter, Tally
+from pgweir.session.tally import FORGOTTEN_AFTER, OTHER, ClientStats, PoolStats
 from support import logins
 from support.rig import eventually
 from support.wire import SYNC, ServerError, Wire, extended, frame, parse, query, run
@@ -71,15 +71,15 @@ def test_time_held_grows_while_it_is_held_and_names_are_bounded(rig):
 
 
 def test_an_unused_name_makes_way():
-    tally = Tally()
-    tally.most_names = 1
-    old, new = Meter(tally), Meter(tally)
-    old.book_hold({b"application_name": b"old"})
-    new.book_hold(reported := {b"application_name": b"new"})
+    tally = PoolStats()
+    tally.max_names = 1
+    old, new = ClientStats(tally), ClientStats(tally)
+    old.record_hold({b"application_name": b"old"})
+    new.record_hold(reported := {b"application_name": b"new"})
     assert list(tally.usage) == [b"old", OTHER]
     tally.usage[b"old"].last_at -= FORGOTTEN_AFTER
     tally.forget_unused(time.monotonic())
-    new.book_hold(reported)
+    new.record_hold(reported)
     assert list(tally.usage) == [OTHER, b"new"]
 
 

@@ -38,7 +38,7 @@ def play(cut):
     for requests, replies in CONVERSATION:
         outputs.append(relay.anonymous(b"".join(map(relay.requests.scan, cut(requests)))))
         outputs.append(b"".join(map(relay.responses.scan, cut(replies))))
-    assert relay.backend.replies.at_rest
+    assert relay.backend.pending.at_rest
     assert not relay.requests.mid_message and not relay.responses.mid_message
     return outputs
 

@@ -6,20 +6,20 @@ import random
 
 import pytest
 
-from pgweir.cluster.allowance import Allowance
-from pgweir.cluster.budget import Budget
+from pgweir.cluster.allowance import PoolPermits
+from pgweir.cluster.budget import Cap
 from pgweir.pool.pool import OVERFLOW_GRACE, Pool
-from pgweir.pool.ports import Driver, Limits
-from pgweir.pool.queue import Ticket
-from pgweir.pool.slot import Reason, State
+from pgweir.pool.ports import Connector, Limits
+from pgweir.pool.queue import Waiter
+from pgweir.pool.slot import CloseReason, SlotState
 
 
 class World:
     def __init__(self, seed, cap):
         self.dice = random.Random(seed)
         self.time = 0.0
-        self.budget = Budget(cap)
-        self.elsewhere = Budget(cap)
+        self.cap = Cap(cap)
+        self.elsewhere = Cap(cap)
         self.narrower = []  # caps on databases and on users
         self.servers = []
         self.fault_rate = 0.0
@@ -29,8 +29,8 @@ class World:
     def after(self, delay, action):
         heapq.heappush(self._events, (self.time + delay, next(self._order), action))
 
-    def open_under(self, budget):
-        return sum(each is budget for server in self.servers for each in server.real.values())
+    def open_under(self, cap):
+        return sum(each is cap for server in self.servers for each in server.real.values())
 
     def faulty(self):
         return self.dice.random() < self.fault_rate
@@ -39,25 +39,25 @@ class World:
         while self._events and self._events[0][0] <= until:
             self.time, _, action = heapq.heappop(self._events)
             action()
-            for budget in (self.budget, self.elsewhere):
+            for budget in (self.cap, self.elsewhere):
                 assert self.open_under(budget) == budget.used
             for cap in self.narrower:
                 assert sum(len(each.real) for each in self.servers if cap in each.caps) == cap.used <= cap.limit
         self.time = until
 
 
-class Server(Driver):
+class Server(Connector):
     """Keeps its own count of the connections that really exist."""
 
     def __init__(self, world, limits, *caps):
         self.world = world
         self.real, self.lent, self.line, self.outcomes = {}, set(), [], []
-        self.budget = world.budget
+        self.cap = world.cap
         self.timer = None
         self.caps = caps
         self.opened = 0
-        self.pool = Pool(limits, self, Allowance(world.budget, *caps))
-        self.pool.quota.enrol(self.pool)
+        self.pool = Pool(limits, self, PoolPermits(world.cap, *caps))
+        self.pool.permits.enrol(self.pool)
         world.servers.append(self)
 
     def now(self):
@@ -74,9 +74,9 @@ class Server(Driver):
         self.world.after(self.world.dice.uniform(0.001, 0.02), action)
 
     def open(self, slot):
-        self.real[slot] = self.budget
+        self.real[slot] = self.cap
         self.opened += 1
-        assert len(self.real) <= self.pool.limits.most and self.world.open_under(self.budget) <= self.budget.limit
+        assert len(self.real) <= self.pool.limits.max_size and self.world.open_under(self.cap) <= self.cap.limit
         assert not self.pool.paused
 
         def outcome():
@@ -104,9 +104,9 @@ class Server(Driver):
         return TimeoutError()
 
 
-class Request(Ticket):
-    def __init__(self, server, flavor=b"", holding=0.01, then=None):
-        super().__init__(flavor, None)
+class Request(Waiter):
+    def __init__(self, server, startup_key=b"", holding=0.01, then=None):
+        super().__init__(startup_key, None)
         self.server, self.holding, self.then = server, holding, then
         self.asked = server.now()
         server.line.append(self)
@@ -117,10 +117,10 @@ class Request(Ticket):
 
     def granted(self, slot):
         server = self.server
-        assert next(each for each in server.line if each.flavor == self.flavor) is self, "out of turn"
-        assert slot.flavor == self.flavor and slot in server.real and slot not in server.lent
+        assert next(each for each in server.line if each.startup_key == self.startup_key) is self, "out of turn"
+        assert slot.startup_key == self.startup_key and slot in server.real and slot not in server.lent
         assert server.now() <= slot.opened_at + server.pool.limits.recycle + 1e-3
-        assert server.real[slot] is server.budget and not server.pool.paused
+        assert server.real[slot] is server.cap and not server.pool.paused
         server.lent.add(slot)
         self.end("served")
         server.world.after(self.holding, lambda: self.give_back(slot))
@@ -128,7 +128,7 @@ class Request(Ticket):
     def give_back(self, slot):
         self.server.lent.remove(slot)
         if self.server.world.faulty():
-            self.server.pool.discard(slot, Reason.UNUSABLE)
+            self.server.pool.discard(slot, CloseReason.UNUSABLE)
         else:
             self.server.pool.release(slot)
         if self.then:
@@ -166,7 +166,7 @@ def test_limits_order_and_no_waiter_lost(seed):
     world.run(world.time + 40 + OVERFLOW_GRACE)
     assert sum(len(server.outcomes) for server in world.servers) == 300
     for server in world.servers:
-        assert not server.line and all(slot.state is State.IDLE for slot in server.pool.slots)
+        assert not server.line and all(slot.state is SlotState.IDLE for slot in server.pool.slots)
         assert len(server.real) <= (server.pool.limits.kept if server.pool.limits.recycle > 100 else 0)
         if not world.fault_rate and server.pool.limits.timeout == 30:
             assert "refused" not in server.outcomes
@@ -178,18 +178,18 @@ def test_an_operator_may_change_anything_at_any_time(seed):
         return Limits(dice.choice([0, 1, 3]), dice.choice([-1, 0, 2]), dice.choice([-1, 0.5, 8]), 1000, True)
 
     def move(server):
-        server.pool.quota.forget(server.pool)
-        server.budget = world.elsewhere if server.budget is world.budget else world.budget
-        server.pool.move_to(Allowance(server.budget))
-        server.pool.quota.enrol(server.pool)
-        server.pool.start_afresh(Reason.RECONFIGURED)
+        server.pool.permits.forget(server.pool)
+        server.cap = world.elsewhere if server.cap is world.cap else world.cap
+        server.pool.move_to(PoolPermits(server.cap))
+        server.pool.permits.enrol(server.pool)
+        server.pool.start_afresh(CloseReason.RECONFIGURED)
 
     changes = [
         move,
         lambda server: server.pool.resize(limits()),
         lambda server: server.pool.pause(not server.pool.paused),
-        lambda server: server.pool.start_afresh(Reason.COMMANDED),
-        lambda server: server.budget.configure(dice.choice([1, 2, 5, 100]), False),
+        lambda server: server.pool.start_afresh(CloseReason.COMMANDED),
+        lambda server: server.cap.configure(dice.choice([1, 2, 5, 100]), False),
     ]
     dice = random.Random(seed)
     world = World(seed, 5)
@@ -206,7 +206,7 @@ def test_an_operator_may_change_anything_at_any_time(seed):
     world.run(world.time + 200)
     for server in world.servers:
         assert not server.line and len(server.real) <= server.pool.limits.kept
-        assert server.budget.used <= server.budget.limit and set(server.real.values()) <= {server.budget}
+        assert server.cap.used <= server.cap.limit and set(server.real.values()) <= {server.cap}
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -214,7 +214,7 @@ def test_caps_on_databases_and_users_hold_together(seed):
     dice = random.Random(seed)
     world = World(seed, dice.choice([2, 5, 100]))
     world.fault_rate = dice.choice([0, 0.05])
-    world.narrower = [Budget(dice.choice([1, 2, 100])) for _ in range(4)]
+    world.narrower = [Cap(dice.choice([1, 2, 100])) for _ in range(4)]
     for caps in itertools.product(world.narrower[:2], world.narrower[2:]):
         more = {
             "least": dice.choice([0, 2]),
@@ -234,7 +234,7 @@ def test_caps_on_databases_and_users_hold_together(seed):
 
 def test_a_pool_that_two_caps_hold_up_closes_nothing_in_vain():
     world = World(0, 100)
-    world.narrower = database, user = [Budget(1), Budget(1)]
+    world.narrower = database, user = [Cap(1), Cap(1)]
     holder, sibling, blocked = (
         Server(world, Limits(5, 0, -1, -1, True), *caps) for caps in ([user], [database], [database, user])
     )

@@ -11,97 +11,99 @@ from typing import TYPE_CHECKING, Final
 
 import uvloop
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.admin import process
-from pgweir.admin.console.lobby import Lobby
-from pgweir.admin.http import Http
+from pgweir.admin.console.lobby import ConsoleServer
+from pgweir.admin.http import HttpServer
 from pgweir.admin.instance import Instance, version
 from pgweir.admin.logs import audit, open_log_file
 from pgweir.admin.process import StartError
-from pgweir.admin.relay import Relay, configure_process
+from pgweir.admin.relay import ProxyServer, configure_process
 from pgweir.admin.shutdown import ANSWER_DEADLINE
 from pgweir.admin.stats_log import log_stats
 from pgweir.admin.systemd import inherited_sockets, notify
-from pgweir.client.siblings import Siblings
-from pgweir.cluster.bank import Agent, Bank
-from pgweir.cluster.cluster import Cluster
+from pgweir.client.siblings import WorkerPeers
+from pgweir.cluster.bank import AllocatorClient, AllocatorService
+from pgweir.cluster.cluster import PoolRegistry
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
-from pgweir.config.source import Source
-from pgweir.net.channel import Port
+from pgweir.config.source import ConfigSource
+from pgweir.net.channel import RpcProxy
 from pgweir.net.listening import UNUSABLE, Listener, Serve
 from pgweir.net.sockets import describe_failure
 from pgweir.net.tasks import spawn
 from pgweir.workers.count import usable_cores
-from pgweir.workers.crew import Crew
+from pgweir.workers.crew import Supervisor
 
 if TYPE_CHECKING:
-    from pgweir.fleet.membership import Membership
+    from pgweir.fleet.membership import FleetAgent
 
 log: Final = logging.getLogger("pgweir")
 
 
-def run(source: Source, files: Files, background: bool = False, patient_interrupt: bool = False) -> None:
+def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, patient_interrupt: bool = False) -> None:
     """Raises StartError or ConfigError. `patient_interrupt`: SIGINT waits for the servers, as PgBouncer's does."""
     config, inherited = source.config, inherited_sockets()
     workers = usable_cores() if config.workers == "auto" else config.workers
     started = process.go_to_background() if background else lambda: None
-    crew = Crew(workers, background) if workers > 1 else None
+    supervisor = Supervisor(workers, background) if workers > 1 else None
     if config.fleet is not None:
         importlib.import_module("pgweir.fleet.membership")  # asyncpg takes memory, so not always
     if config.run_as is not None:
-        process.become(config.run_as)
+        process.drop_privileges(config.run_as)
 
     async def main() -> None:
         configure_process(config, open_log_file(config))
         instance = Instance(source, workers)
         _take_signals(instance, patient_interrupt)
         async with contextlib.AsyncExitStack() as stack:
-            await _serve(instance, await _assemble(instance, files, crew, stack), inherited, started)
+            await _serve(instance, await _assemble(instance, loaded, supervisor, stack), inherited, started)
 
     with process.pid_file(config.pid_file):
         uvloop.run(main())
 
 
-async def _assemble(instance: Instance, files: Files, crew: Crew | None, stack: contextlib.AsyncExitStack) -> Serve:
+async def _assemble(
+    instance: Instance, loaded: LoadedConfig, supervisor: Supervisor | None, stack: contextlib.AsyncExitStack
+) -> Serve:
     """Returns what takes a client's socket."""
     config = instance.reloader.config
-    bank = Bank(config.fleet is not None)
-    if files.identity is not None and config.client_tls_cert_file is None:
+    allocator_service = AllocatorService(config.fleet is not None)
+    if loaded.server_tls is not None and config.client_tls_cert_file is None:
         log.info(
             "TLS uses a self-signed certificate, which clients cannot verify. To replace it, set client_tls_cert_file"
         )
     spawn(log_stats(instance))
-    if crew is not None:
-        stack.push_async_callback(crew.dismiss)
-    instance.watch.configure(config, files)
-    stack.callback(instance.watch.stop)
-    await instance.watch.first_look()
+    if supervisor is not None:
+        stack.push_async_callback(supervisor.stop)
+    instance.monitor.configure(config, loaded)
+    stack.callback(instance.monitor.stop)
+    await instance.monitor.first_probe()
     if config.fleet is not None:
-        stack.push_async_callback((await _join_fleet(instance, files, bank)).leave)
-    stack.push_async_callback(instance.each, Relay.close_console, patience=ANSWER_DEADLINE)
-    if crew is not None:
-        await crew.start(instance, bank, files)
-        return crew.serve
-    agent = None if config.fleet is None else Agent(0, Port(bank), True, False)
-    if agent is not None:
-        bank.agents[0] = Port(agent)
-    relay = Relay(Cluster(config, files, agent), files, Port(instance), Siblings())
-    Lobby(relay)
-    relay.follow_hosts(instance.watch.views)
-    instance.relays[0] = Port(relay)
-    return relay.reception.serve
+        stack.push_async_callback((await _join_fleet(instance, loaded, allocator_service)).leave)
+    stack.push_async_callback(instance.call_all, ProxyServer.close_console, timeout=ANSWER_DEADLINE)
+    if supervisor is not None:
+        await supervisor.start(instance, allocator_service, loaded)
+        return supervisor.serve
+    allocator_client = None if config.fleet is None else AllocatorClient(0, RpcProxy(allocator_service), True, False)
+    if allocator_client is not None:
+        allocator_service.clients[0] = RpcProxy(allocator_client)
+    proxy = ProxyServer(PoolRegistry(config, loaded, allocator_client), loaded, RpcProxy(instance), WorkerPeers())
+    ConsoleServer(proxy)
+    proxy.on_hosts_changed(instance.monitor.views)
+    instance.proxies[0] = RpcProxy(proxy)
+    return proxy.login_handler.serve
 
 
-async def _join_fleet(instance: Instance, files: Files, bank: Bank) -> "Membership":
+async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_service: AllocatorService) -> "FleetAgent":
     from pgweir.fleet.control import UnfitError  # noqa: PLC0415
-    from pgweir.fleet.membership import Membership  # noqa: PLC0415
+    from pgweir.fleet.membership import FleetAgent  # noqa: PLC0415
 
-    fleet = instance.fleet = Membership(instance.reloader.config, files, bank)
-    instance.reloader.followers.append(fleet.configure)
-    instance.watch.followers.append(fleet.follow_hosts)
-    fleet.follow_hosts(instance.watch.views)
+    fleet = instance.fleet = FleetAgent(instance.reloader.config, loaded, allocator_service)
+    instance.reloader.callbacks.append(fleet.configure)
+    instance.monitor.callbacks.append(fleet.on_hosts_changed)
+    fleet.on_hosts_changed(instance.monitor.views)
     try:
         await fleet.start()
     except UnfitError as error:
@@ -120,11 +122,11 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
             listeners += await _open(address, serve, config, stack if address.is_unix else ports, taken)
         instance.shutdown.close_ports = ports.close
         if config.metrics is not None:  # last, so that no probe passes before clients can connect
-            for http in await _open(config.metrics, Http(instance).serve, config, stack, set()):
+            for http in await _open(config.metrics, HttpServer(instance).serve, config, stack, set()):
                 log.info("metrics on http://%s/metrics", http.address)
         name = version() + f" with {instance.workers} workers" * (instance.workers > 1)
         log.info("%s listening on %s", name, ", ".join(str(listener.address) for listener in listeners))
-        process.settle_in()
+        process.freeze_gc()
         notify("READY=1")
         started()
         await instance.shutdown.run()

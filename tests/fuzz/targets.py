@@ -10,7 +10,7 @@ from pgweir.config.hba_lines import read_rules
 from pgweir.config.secrets import Password
 from pgweir.config.user_list import parse_user_list
 from pgweir.sql.analyser import Analyser
-from pgweir.sql.purpose import Purposes
+from pgweir.sql.purpose import StatementClassifier
 from pgweir.sql.stored import StoredEffects
 from pgweir.wire import startup
 from pgweir.wire.errors import PgError
@@ -152,7 +152,7 @@ def sql(data):
     assert (whole.names, bool(whole), len(whole.steps)) == (pieces.names, bool(pieces), len(pieces.steps))
     sifted = analyser.effects(text + b"\0", 0, len(text) + 1, reported)
     assert sifted is not None or not whole
-    assert len(Purposes([]).of(text + b"\0", reported).clauses) <= text.count(b";") + 1
+    assert len(StatementClassifier([]).of(text + b"\0", reported).clauses) <= text.count(b";") + 1
     return sifted is not None
 
 
@@ -164,7 +164,7 @@ def read_as(parse, data):
     try:
         return read_rules(Path("rules"), parse, lambda _: text)
     except ConfigError as error:
-        assert error.mistakes
+        assert error.problems
         return None
 
 
@@ -195,7 +195,7 @@ def user_list(data):
     try:
         users = parse_user_list(data.decode(errors="replace"), "users")
     except ConfigError as error:
-        assert error.mistakes
+        assert error.problems
         return False
     for name, secret in users.items():
         assert 0 < len(name) < 64

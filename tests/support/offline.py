@@ -3,15 +3,15 @@
 import re
 
 from pgweir.config.sections import PoolSettings
-from pgweir.session.requests import Host, RequestScanner
-from pgweir.session.responses import ResponseScanner
+from pgweir.session.requests import FrontendScanner, ServerSource
+from pgweir.session.responses import BackendScanner
 from pgweir.session.settings import NO_SETTINGS
-from pgweir.session.state import Backend, Commons, Session
+from pgweir.session.state import PoolContext, ServerState, Session
 
-COMMONS = Commons(PoolSettings())
+COMMONS = PoolContext(PoolSettings())
 
 
-class Alone(Host):
+class Alone(ServerSource):
     def should_yield(self):
         return False
 
@@ -19,10 +19,10 @@ class Alone(Host):
 class Relay:
     def __init__(self):
         self.session = Session(COMMONS, NO_SETTINGS, {})
-        self.backend = Backend({}, 10)
-        self.requests = RequestScanner(self.session, Alone(b"", None))
+        self.backend = ServerState({}, 10)
+        self.requests = FrontendScanner(self.session, Alone(b"", None))
         self.requests.attach(self.backend)
-        self.responses = ResponseScanner(self.backend)
+        self.responses = BackendScanner(self.backend)
         self.responses.session = self.session
 
     @staticmethod

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Final
 
-from pgweir.access.desk import Desk, Desks
+from pgweir.access.desk import AuthConnection, AuthConnections
 from pgweir.auth.recent import remember
 from pgweir.config.address import Address
 from pgweir.config.secrets import ScramSecret, Secret, read_secret
 from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
-from pgweir.server.login import Account, Attempt, Login, Row
-from pgweir.server.route import Route
+from pgweir.server.login import ConnectParams, LoginAttempt, Row, ServerLogin
+from pgweir.server.route import Dialer
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, PgError, own_error
 from pgweir.wire.framing import ProtocolError
@@ -48,42 +48,51 @@ class Result:
 
 class AuthQuery:
     def __init__(
-        self, name: str, settings: Database, account: Account, routes: Mapping[Address, Route], desks: Desks
+        self,
+        name: str,
+        settings: Database,
+        params: ConnectParams,
+        dialers: Mapping[Address, Dialer],
+        auth_connections: AuthConnections,
     ) -> None:
-        """If `account` names no database, the query runs in the one that each client asks for."""
+        """If `params` names no database, the query runs in the one that each client asks for."""
         self.models: list[Secret] = []  # for decoys to imitate
         self._name = name
         self._settings = settings
         self._sql = as_sql(settings.auth_query)
-        self._account = account
-        self._routes = routes
-        self._desks = desks
+        self._params = params
+        self._dialers = dialers
+        self._auth_connections = auth_connections
         self._results: OrderedDict[tuple[bytes, bytes], Result] = OrderedDict()
         self.complaint = ""
 
     async def look_up(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> Result:
-        began, key = time.monotonic(), (self._account.database or database, user)
+        began, key = time.monotonic(), (self._params.database or database, user)
 
         def cached() -> Result | None:
             result = self._results.get(key)
             return result if result is not None and began < result.good_until else None
 
-        async def job(route: Route, desk: Desk) -> Result:
+        async def job(dialer: Dialer, auth_connection: AuthConnection) -> Result:
             check_wanted()
-            return cached() or await self._ask(desk, replace(self._account, route=route, database=key[0]), user)
+            return cached() or await self._ask(
+                auth_connection, replace(self._params, dialer=dialer, database=key[0]), user
+            )
 
         earlier = self._results.get(key)
-        return cached() or await self._desks.run(self._routes, job, earlier is not None and earlier.secret is not None)
+        return cached() or await self._auth_connections.run(
+            self._dialers, job, earlier is not None and earlier.secret is not None
+        )
 
-    def doubt(self, user: bytes, database: bytes) -> None:
-        key = (self._account.database or database, user)
+    def invalidate(self, user: bytes, database: bytes) -> None:
+        key = (self._params.database or database, user)
         if (result := self._results.get(key)) is not None:
             self._results[key] = replace(result, good_until=min(result.good_until, result.asked_at + REFRESH_PAUSE))
 
-    async def _ask(self, desk: Desk, account: Account, user: bytes) -> Result:
+    async def _ask(self, auth_connection: AuthConnection, params: ConnectParams, user: bytes) -> Result:
         asked_at = time.monotonic()
         try:
-            found, standing = await self._rows(desk, account, user)
+            found, standing = await self._rows(auth_connection, params, user)
             if found is not None and len(found) < 2:
                 raise ValueError("it must return two columns: the name and the secret")
         except (PgError, OSError, ProtocolError, ValueError) as error:
@@ -99,7 +108,7 @@ class AuthQuery:
             self.models = [secret]
         good_until = asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left)
         result = Result(secret, asked_at, good_until, role, can_log_in == b"t", exists)
-        remember(self._results, (account.database, user), result, REMEMBERED)
+        remember(self._results, (params.database, user), result, REMEMBERED)
         return result
 
     def _read(self, stored: bytes | None) -> Secret | None:
@@ -114,20 +123,22 @@ class AuthQuery:
             log.warning("database %s: auth_query has failed: %s", self._name, problem.removeprefix("pgweir: "))
         self.complaint = problem
 
-    async def _rows(self, desk: Desk, account: Account, user: bytes) -> tuple[Row | None, Row | None]:
+    async def _rows(
+        self, auth_connection: AuthConnection, params: ConnectParams, user: bytes
+    ) -> tuple[Row | None, Row | None]:
         while True:
-            kept = desk.kept(account)
-            login = kept or await desk.connect(account, Attempt())
+            kept = auth_connection.kept(params)
+            login = kept or await auth_connection.connect(params, LoginAttempt())
             try:
                 return await self._run(login, user)
             except (PgError, OSError, ProtocolError) as error:
-                await desk.close()
+                await auth_connection.close()
                 if isinstance(error, PgError) and error.code == NOT_TEXT:
                     return None, None
                 if kept is None:  # an older connection may simply have died
                     raise
 
-    async def _run(self, login: Login, user: bytes) -> tuple[Row | None, Row | None]:
+    async def _run(self, login: ServerLogin, user: bytes) -> tuple[Row | None, Row | None]:
         for sql in (self._sql, STANDING):
             request = fe.parse(b"", sql + bytes(3)) + fe.bind(b"", b"", user) + fe.execute(b"") + fe.SYNC_MESSAGE
             login.stream.link.write(request)

@@ -3,16 +3,16 @@
 import math
 from pathlib import Path
 
-from pgweir.access.sources import Source
+from pgweir.access.sources import SecretSource
 from pgweir.config.secrets import Secret
 from pgweir.config.user_list import UserList, read_user_list
-from pgweir.net.watched import Watched
+from pgweir.net.watched import WatchedFiles
 
 Listing = tuple[UserList, list[Secret]]
 
 
-class Directory:
-    def __init__(self, sources: dict[bytes, Source], auth_file: Path | None) -> None:
+class UserDirectory:
+    def __init__(self, sources: dict[bytes, SecretSource], auth_file: Path | None) -> None:
         self._sources = sources
         configured = [source.latest for source in sources.values() if source.latest is not None]
 
@@ -20,7 +20,7 @@ class Directory:
             listed = read_user_list(auth_file) if auth_file is not None else {}
             return listed, configured + [secret for secret in listed.values() if secret is not None]
 
-        self._listing = Watched([auth_file], make)
+        self._listing = WatchedFiles([auth_file], make)
 
     @property
     def models(self) -> list[Secret]:
@@ -39,5 +39,5 @@ class Directory:
         """With or without a password."""
         return user in self._listing.value[0] or user in self._sources
 
-    def doubt(self, user: bytes) -> float:
-        return self._sources[user].doubt() if user in self._sources else math.inf
+    def invalidate(self, user: bytes) -> float:
+        return self._sources[user].invalidate() if user in self._sources else math.inf

@@ -3,34 +3,34 @@
 import contextlib
 from collections.abc import Iterator
 
-from pgweir.access.directory import Directory
-from pgweir.access.sources import Source, source_of
+from pgweir.access.directory import UserDirectory
+from pgweir.access.sources import SecretSource, source_of
 from pgweir.config.address import Address
-from pgweir.config.document import ConfigError, Mistake
+from pgweir.config.document import ConfigError, ConfigProblem
 from pgweir.config.hba import Rule, UserMapping, read_hba, read_ident
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password
 from pgweir.config.text_file import refusal
 from pgweir.config.values import as_name
-from pgweir.net.tls import Identity, identity_for_clients
-from pgweir.net.watched import Watched
-from pgweir.server.route import Route
+from pgweir.net.tls import ServerTls, tls_for_clients
+from pgweir.net.watched import WatchedFiles
+from pgweir.server.route import Dialer
 
 Rules = tuple[list[Rule], list[UserMapping]]
 
 
-class Files:
+class LoadedConfig:
     """Raises ConfigError. It connects to nothing, and runs no command."""
 
     def __init__(self, config: Config, rules: Rules | None = None) -> None:
-        self._mistakes: list[Mistake] = []
+        self._problems: list[ConfigProblem] = []
         self._databases = config.databases
-        self.routes: dict[str, dict[Address, Route]] = {}  # by entry and server, in the URL's order
-        self.passwords: dict[str, Source | None] = {}
+        self.dialers: dict[str, dict[Address, Dialer]] = {}  # by entry and server, in the URL's order
+        self.passwords: dict[str, SecretSource | None] = {}
         self.mappings: list[UserMapping] = []
         clientcert = "verify-full" if config.auth_type == "cert" else ""
         self.rules = [Rule(config.auth_type, kind, clientcert=clientcert) for kind in ("host", "local")]
-        self.identity: Watched[Identity] | None = None
+        self.server_tls: WatchedFiles[ServerTls] | None = None
         self._open_users(config)
         with self._collecting():
             if rules is None:
@@ -39,8 +39,8 @@ class Files:
                 self.rules, self.mappings = rules
         for name, database in config.databases.items():
             with self._collecting():
-                self.routes[name] = {
-                    address.server: Route(
+                self.dialers[name] = {
+                    address.server: Dialer(
                         database.url.at(address),
                         config.server_tls_directory,
                         database.more_hosts,
@@ -52,9 +52,9 @@ class Files:
                 self.passwords[name] = source_of(name, database)
         if self._offers_tls(config):
             with self._collecting():
-                self.identity = identity_for_clients(config)
-        if self._mistakes:
-            raise ConfigError(self._mistakes)
+                self.server_tls = tls_for_clients(config)
+        if self._problems:
+            raise ConfigError(self._problems)
 
     def plain_passwords(self) -> list[tuple[bytes, Password]]:
         of_urls = [(self._databases[name].url.user, source.latest) for name, source in self.passwords.items() if source]
@@ -69,7 +69,7 @@ class Files:
                 if source := source_of(name, user):
                     sources[as_name(name)] = source
         with self._collecting():
-            self.directory = Directory(sources, config.auth_file)
+            self.directory = UserDirectory(sources, config.auth_file)
 
     def _open_rules(self, config: Config) -> None:
         as_pgbouncer = config.hba_syntax == "pgbouncer"
@@ -101,4 +101,4 @@ class Files:
         try:
             yield
         except ConfigError as error:
-            self._mistakes += error.mistakes
+            self._problems += error.problems

@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
-from pgweir.access.desk import Desk, Desks
+from pgweir.access.desk import AuthConnection, AuthConnections
 from pgweir.auth import scram
 from pgweir.auth.recent import remember
 from pgweir.config.address import Address
 from pgweir.config.secrets import Password
 from pgweir.config.sections import Database
-from pgweir.server.credentials import FOR_CLIENTS, Keyring
-from pgweir.server.login import Account, Attempt, Login
-from pgweir.server.route import Route
+from pgweir.server.credentials import FOR_CLIENTS, CredentialProvider
+from pgweir.server.login import ConnectParams, LoginAttempt, ServerLogin
+from pgweir.server.route import Dialer
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import (
     CONNECTION_FAILURE,
@@ -45,16 +45,18 @@ class Acceptance:
     role: bytes | None  # its OID, if that could be asked for
 
 
-class Guess(Keyring):
+class UnverifiedPassword(CredentialProvider):
     async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
         return await FOR_CLIENTS.derive(password, salt, iterations)
 
 
 class Passthrough:
-    def __init__(self, settings: Database, routes: Mapping[Address, Route], desks: Desks) -> None:
+    def __init__(
+        self, settings: Database, dialers: Mapping[Address, Dialer], auth_connections: AuthConnections
+    ) -> None:
         self._settings = settings
-        self._routes = routes
-        self._desks = desks
+        self._dialers = dialers
+        self._auth_connections = auth_connections
         self._key = secrets.token_bytes(32)
         self._accepted: OrderedDict[bytes, Acceptance] = OrderedDict()
 
@@ -69,17 +71,19 @@ class Passthrough:
             acceptance = self._accepted.get(mark)
             return acceptance if acceptance is not None and acceptance.at > oldest else None
 
-        async def job(route: Route, desk: Desk) -> Acceptance:
+        async def job(dialer: Dialer, auth_connection: AuthConnection) -> Acceptance:
             check_wanted()
-            return cached() or await self._try(desk, mark, Account(route, user, database, Guess(password)))
+            return cached() or await self._try(
+                auth_connection, mark, ConnectParams(dialer, user, database, UnverifiedPassword(password))
+            )
 
-        return cached() or await self._desks.run(self._routes, job, mark in self._accepted)
+        return cached() or await self._auth_connections.run(self._dialers, job, mark in self._accepted)
 
-    async def _try(self, desk: Desk, mark: bytes, account: Account) -> Acceptance:
+    async def _try(self, auth_connection: AuthConnection, mark: bytes, params: ConnectParams) -> Acceptance:
         self._accepted.pop(mark, None)
-        began, attempt, role = time.monotonic(), Attempt(), None
+        began, attempt, role = time.monotonic(), LoginAttempt(), None
         try:
-            login = await desk.connect(account, attempt)
+            login = await auth_connection.connect(params, attempt)
         except PgError as error:
             # The server checks its limits after the password, and the user's pool may be what has reached them.
             if error.code != TOO_MANY_CONNECTIONS or attempt.login is None or not attempt.login.challenged:
@@ -90,12 +94,12 @@ class Passthrough:
                     raise UNJUDGED.anew()
                 role = await _role_of(login)
             finally:
-                await desk.close()
+                await auth_connection.close()
         remember(self._accepted, mark, Acceptance(began, role), REMEMBERED)
         return self._accepted[mark]
 
 
-async def _role_of(login: Login) -> bytes | None:
+async def _role_of(login: ServerLogin) -> bytes | None:
     login.stream.link.write(fe.query(OWN_ROLE))
     try:
         async with asyncio.timeout(DEADLINE):

@@ -15,7 +15,7 @@ from typing import Final
 from pgweir.config.secrets import MAX_PASSWORD, Password, Secret, only_line, read_password, read_secret
 from pgweir.config.sections import Database, User
 from pgweir.config.text_file import read_text, refusal
-from pgweir.net.watched import Watched
+from pgweir.net.watched import WatchedFiles
 from pgweir.wire.errors import CONNECTION_FAILURE, own_error
 
 log: Final = logging.getLogger("pgweir")
@@ -27,7 +27,7 @@ MAX_OUTPUT: Final = MAX_PASSWORD + 16
 Reader = Callable[[bytes], Secret]
 
 
-class Source:
+class SecretSource:
     """This one never changes."""
 
     def __init__(self, secret: Secret | None) -> None:
@@ -36,12 +36,12 @@ class Source:
     async def get(self) -> Secret | None:
         return self.latest
 
-    def doubt(self) -> float:
+    def invalidate(self) -> float:
         """A login has failed with it. Returns the seconds after which `get` will look for a newer one."""
         return math.inf
 
 
-class FileSource(Source):
+class FileSource(SecretSource):
     def __init__(self, path: Path, read: Reader) -> None:
         def make() -> Secret:
             try:
@@ -49,14 +49,14 @@ class FileSource(Source):
             except ValueError as error:
                 raise refusal(path, str(error)) from None
 
-        self._file = Watched([path], make)
+        self._file = WatchedFiles([path], make)
         super().__init__(self._file.value)
 
     async def get(self) -> Secret:
         return await self._file.current()
 
 
-class CommandSource(Source):
+class CommandSource(SecretSource):
     def __init__(self, command: str, lifetime: float, read: Reader, owner: str) -> None:
         super().__init__(None)
         self._command = command
@@ -74,7 +74,7 @@ class CommandSource(Source):
             raise own_error(CONNECTION_FAILURE, "password_command has failed; see pgweir's log")
         return self.latest
 
-    def doubt(self) -> float:
+    def invalidate(self) -> float:
         self._good_until = min(self._good_until, self._ran_at + COMMAND_PAUSE)
         return max(self._good_until - time.monotonic(), 0)
 
@@ -116,7 +116,7 @@ async def _output_of(command: str) -> str:
     return output.decode("utf-8-sig")
 
 
-def source_of(name: str, settings: Database | User) -> Source | None:
+def source_of(name: str, settings: Database | User) -> SecretSource | None:
     """A URL's user needs the password itself, where a listed user may have a hash of it."""
     listed = isinstance(settings, User)
     read: Reader = read_secret if listed else read_password
@@ -127,4 +127,4 @@ def source_of(name: str, settings: Database | User) -> Source | None:
         return CommandSource(settings.password_command, settings.password_command_ttl, read, owner)
     if not settings.has_password:
         return None
-    return Source(settings.password if isinstance(settings, User) else Password(settings.url.password))
+    return SecretSource(settings.password if isinstance(settings, User) else Password(settings.url.password))

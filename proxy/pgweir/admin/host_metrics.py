@@ -5,23 +5,23 @@ from typing import Final
 
 from pgweir.admin.merging import Row
 from pgweir.config.model import Config
-from pgweir.hosts.group import Group
-from pgweir.hosts.host import Host
+from pgweir.hosts.group import ReplicationGroup
+from pgweir.hosts.host import HostState
 from pgweir.hosts.view import Health, Role
-from pgweir.hosts.watch import Watch
+from pgweir.hosts.watch import HostMonitor
 
 
-def _is_standby(host: Host) -> bool:
+def _is_standby(host: HostState) -> bool:
     return host.role is Role.STANDBY and host.failure is None
 
 
 # A kind, a description, and the value if there is one.
-OF_DATABASES: Final[dict[str, tuple[str, str, Callable[[Group], float]]]] = {
+OF_DATABASES: Final[dict[str, tuple[str, str, Callable[[ReplicationGroup], float]]]] = {
     "writable": ("gauge", "1 while there is a primary to write to.", lambda group: group.primary is not None),
     "primaries": ("gauge", "Hosts that claim to be the primary.", lambda group: len(group.claimants)),
     "failovers": ("counter", "Times that writes have moved to another host.", lambda group: group.failovers),
 }
-OF_HOSTS: Final[dict[str, tuple[str, str, Callable[[Host], float | None]]]] = {
+OF_HOSTS: Final[dict[str, tuple[str, str, Callable[[HostState], float | None]]]] = {
     "host_up": ("gauge", "1 if it answers, and has been readmitted.", lambda h: h.health in (Health.UP, Health.SLOW)),
     "host_primary": ("gauge", "1 if it claims to be the primary.", lambda host: host.claims),
     "host_detached": ("gauge", "1 if an operator has detached it.", lambda host: host.detached),
@@ -31,18 +31,18 @@ OF_HOSTS: Final[dict[str, tuple[str, str, Callable[[Host], float | None]]]] = {
     "replication_streaming": (
         "gauge",
         "1 if a standby is receiving the log.",
-        lambda host: host.answer.streaming if host.answer is not None and _is_standby(host) else None,
+        lambda host: host.result.streaming if host.result is not None and _is_standby(host) else None,
     ),
 }
 
 
-def of_hosts(config: Config, watch: Watch) -> Iterator[tuple[str, str, str, list[Row]]]:
-    entries = {name: each for name, each in config.databases.items() if each.url.several}
+def of_hosts(config: Config, monitor: HostMonitor) -> Iterator[tuple[str, str, str, list[Row]]]:
+    entries = {name: each for name, each in config.databases.items() if each.url.is_multi_host}
     if not entries:
         return
-    groups = {name: watch.posts[each.url.address.server].group for name, each in entries.items()}
+    groups = {name: monitor.probe_tasks[each.url.address.server].group for name, each in entries.items()}
     hosts = {
-        (("database", name), ("host", each.host_name(address))): watch.posts[address.server].host
+        (("database", name), ("host", each.host_name(address))): monitor.probe_tasks[address.server].host
         for name, each in entries.items()
         for address in each.url.addresses
     }

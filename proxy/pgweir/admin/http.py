@@ -10,7 +10,7 @@ import h11
 
 from pgweir.admin.instance import Instance
 from pgweir.admin.metrics import scrape
-from pgweir.admin.relay import Relay
+from pgweir.admin.relay import ProxyServer
 from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
 
@@ -23,7 +23,7 @@ PIECE: Final = 1 << 16
 PLAIN: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Http:
+class HttpServer:
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self._deadlines: dict[asyncio.Timeout, None] = {}  # the oldest first
@@ -76,8 +76,8 @@ class Http:
         if path == b"/readyz" and self._instance.shutdown.begun:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
         if path in (b"/healthz", b"/readyz"):
-            if not await self._instance.each(
-                Relay.count_clients, patience=PROBE_DEADLINE, skipping=self._instance.silent
+            if not await self._instance.call_all(
+                ProxyServer.count_clients, timeout=PROBE_DEADLINE, skipping=self._instance.unresponsive
             ):
                 return HTTPStatus.SERVICE_UNAVAILABLE, b"no worker answers\n"
             return HTTPStatus.OK, b"ok\n"

@@ -12,7 +12,7 @@ from collections import Counter
 from logging.handlers import SysLogHandler
 from typing import Final, TextIO
 
-from pgweir.admin.terminal import MAX_LINE, harmless
+from pgweir.admin.terminal import MAX_LINE, escape_controls
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.config.text_file import refusal
@@ -28,8 +28,10 @@ audit.setLevel(logging.INFO)
 
 class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = harmless(f"{self.formatTime(record)} {record.levelname} {record.getMessage()}")
-        return f"{line}: {harmless(self.formatException(record.exc_info)[-MAX_LINE:])}" if record.exc_info else line
+        line = escape_controls(f"{self.formatTime(record)} {record.levelname} {record.getMessage()}")
+        return (
+            f"{line}: {escape_controls(self.formatException(record.exc_info)[-MAX_LINE:])}" if record.exc_info else line
+        )
 
 
 class _Json(logging.Formatter):
@@ -44,7 +46,7 @@ class _Json(logging.Formatter):
         return json.dumps(fields).replace("\x7f", "\\u007f")
 
 
-class Thrifty(logging.Handler):
+class RateLimitHandler(logging.Handler):
     """Passes lines on until a kind has had its share of a period, and then says how many it left out."""
 
     def __init__(self, target: logging.Handler, period: float = PERIOD) -> None:
@@ -85,7 +87,7 @@ class Thrifty(logging.Handler):
             self.release()
 
 
-class _Outlets(logging.Handler):
+class _Destinations(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.to_stderr = True
@@ -102,8 +104,8 @@ class _Outlets(logging.Handler):
             syslog.syslog(SysLogHandler.priority_names.get(record.levelname.lower(), syslog.LOG_INFO), line)
 
 
-_outlets: Final = _Outlets()
-_handler: Final = Thrifty(_outlets)
+_outlets: Final = _Destinations()
+_handler: Final = RateLimitHandler(_outlets)
 
 
 def open_log_file(config: Config) -> TextIO | None:

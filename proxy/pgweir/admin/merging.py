@@ -12,25 +12,31 @@ Row = Sequence[Any]
 Reading = tuple[tuple[Hashable, ...], int]  # a row's key, and a column
 
 
-class How(Enum):
+class Aggregation(Enum):
     SAME = ""
     KEY = "*"
     SUM = "+"
-    MOST = "^"
-    LEAST = "<"
+    MAX = "^"
+    MIN = "<"
     COUNTER = "#"  # a sum that does not fall when a worker, or one of its pools, starts again
 
 
-_COMBINED: Final[dict[How, Callable[[list[Any]], Any]]] = {How.SUM: sum, How.MOST: max, How.LEAST: min}
+_COMBINED: Final[dict[Aggregation, Callable[[list[Any]], Any]]] = {
+    Aggregation.SUM: sum,
+    Aggregation.MAX: max,
+    Aggregation.MIN: min,
+}
 
 
-class Merger:
+class Aggregator:
     """For one table, whose keys come first. With none, rows are only put together."""
 
-    def __init__(self, hows: Sequence[How]) -> None:
-        self._hows = hows
-        self._keys = [column for column, how in enumerate(hows) if how is How.KEY]
-        self._counters = [column for column, how in enumerate(hows) if how is How.COUNTER]
+    def __init__(self, aggregations: Sequence[Aggregation]) -> None:
+        self._aggregations = aggregations
+        self._keys = [column for column, aggregation in enumerate(aggregations) if aggregation is Aggregation.KEY]
+        self._counters = [
+            column for column, aggregation in enumerate(aggregations) if aggregation is Aggregation.COUNTER
+        ]
         self._totals: dict[Reading, float] = {}
         self._latest: dict[int, tuple[float, dict[Reading, float]]] = {}
 
@@ -45,9 +51,11 @@ class Merger:
                 groups.setdefault(key, []).append(row)
             self._count(worker, {(key, column): row[column] for key, row in keyed for column in self._counters})
         self._forget_old(tables.keys())
-        if self._counters and len(self._keys) + len(self._counters) == len(self._hows):
+        if self._counters and len(self._keys) + len(self._counters) == len(self._aggregations):
             groups |= {key: [key] for key, _ in self._totals if key not in groups}
-        return [[self._cell(key, rows, column) for column in range(len(self._hows))] for key, rows in groups.items()]
+        return [
+            [self._cell(key, rows, column) for column in range(len(self._aggregations))] for key, rows in groups.items()
+        ]
 
     def _count(self, worker: int, readings: dict[Reading, float]) -> None:
         _, before = self._latest.get(worker, (0.0, {}))
@@ -65,7 +73,7 @@ class Merger:
         self._totals = {reading: total for reading, total in self._totals.items() if reading in known}
 
     def _cell(self, key: tuple[Hashable, ...], rows: list[Row], column: int) -> Any:
-        how = self._hows[column]
-        if how is How.COUNTER:
+        aggregation = self._aggregations[column]
+        if aggregation is Aggregation.COUNTER:
             return self._totals[key, column]
-        return _COMBINED.get(how, operator.itemgetter(0))([row[column] for row in rows])
+        return _COMBINED.get(aggregation, operator.itemgetter(0))([row[column] for row in rows])

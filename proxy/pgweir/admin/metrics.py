@@ -13,20 +13,20 @@ from prometheus_client.registry import Collector
 from pgweir import __version__
 from pgweir.admin.host_metrics import of_hosts
 from pgweir.admin.instance import COMPILED, Instance
-from pgweir.admin.merging import How, Row
-from pgweir.admin.pace import Pace
+from pgweir.admin.merging import Aggregation, Row
+from pgweir.admin.pace import TimeSlice
 from pgweir.admin.pool_metrics import POOL_METRICS, Value
-from pgweir.admin.relay import Relay
-from pgweir.client.refusal import Refusal
+from pgweir.admin.relay import ProxyServer
+from pgweir.client.refusal import LoginFailure
 from pgweir.pool.histogram import BOUNDS, Histogram
 
 SAMPLES_AT_ONCE: Final = 200
 BUCKETS: Final = [*map(str, BOUNDS), "+Inf"]
 OF_EACH_PROCESS: Final = {
-    "process_cpu_seconds": How.COUNTER,
-    "process_resident_memory_bytes": How.SUM,
-    "process_virtual_memory_bytes": How.SUM,
-    "process_open_fds": How.SUM,
+    "process_cpu_seconds": Aggregation.COUNTER,
+    "process_resident_memory_bytes": Aggregation.SUM,
+    "process_virtual_memory_bytes": Aggregation.SUM,
+    "process_open_fds": Aggregation.SUM,
 }
 
 Labels = tuple[tuple[str, str], ...]
@@ -35,12 +35,12 @@ Family = tuple[str, str, str, list[Row]]  # a name, a kind, a description and sa
 
 # A kind, how the workers' values are put together, and a description.
 OF_RELAYS: Final = {
-    "max_client_connections": ("gauge", How.MOST, "The limit in force."),
-    "pending_logins": ("gauge", How.SUM, "Connections that have yet to authenticate."),
-    "max_server_connections": ("gauge", How.MOST, "The cap in force on a server."),
-    "budget_used_connections": ("gauge", How.SUM, "Open or reserved under that cap."),
-    "refused_logins": ("counter", How.COUNTER, "Logins refused."),
-    "event_loop_lag_seconds": ("histogram", How.COUNTER, "How late a timer fires."),
+    "max_client_connections": ("gauge", Aggregation.MAX, "The limit in force."),
+    "pending_logins": ("gauge", Aggregation.SUM, "Connections that have yet to authenticate."),
+    "max_server_connections": ("gauge", Aggregation.MAX, "The cap in force on a server."),
+    "budget_used_connections": ("gauge", Aggregation.SUM, "Open or reserved under that cap."),
+    "refused_logins": ("counter", Aggregation.COUNTER, "Logins refused."),
+    "event_loop_lag_seconds": ("histogram", Aggregation.COUNTER, "How late a timer fires."),
 }
 
 
@@ -53,7 +53,7 @@ class _Given(Collector):
 
 
 async def scrape(instance: Instance) -> bytes:
-    pace, parts = Pace(), []
+    time_slice, parts = TimeSlice(), []
     async for name, kind, text, samples in _families(instance):
         parts.append(heading := _heading(name, kind, text))
         for start in range(0, len(samples), SAMPLES_AT_ONCE):
@@ -61,7 +61,7 @@ async def scrape(instance: Instance) -> bytes:
             for suffix, labels, value in samples[start : start + SAMPLES_AT_ONCE]:
                 metric.add_sample(name + ("_total" if kind == "counter" else suffix), dict(labels), value)
             parts.append(generate_latest(_Given(metric)).removeprefix(heading))
-            await pace.breathe()
+            await time_slice.maybe_yield()
     return b"".join(parts)
 
 
@@ -71,24 +71,28 @@ def _heading(name: str, kind: str, text: str) -> bytes:
 
 
 async def _families(instance: Instance) -> AsyncIterator[Family]:
-    for name, kind, text, rows in [*_of_instance(instance), *of_hosts(instance.reloader.config, instance.watch)]:
+    for name, kind, text, rows in [*_of_instance(instance), *of_hosts(instance.reloader.config, instance.monitor)]:
         yield f"pgweir_{name}", kind, text, rows
-    for name, (kind, how, text) in OF_RELAYS.items():
-        yield f"pgweir_{name}", kind, text, await instance.merged(_hows(how), _of_relay, name)
+    for name, (kind, aggregation, text) in OF_RELAYS.items():
+        yield f"pgweir_{name}", kind, text, await instance.aggregate_rows(_hows(aggregation), _of_relay, name)
     of_workers = (
-        await instance.merged([How.KEY, *OF_EACH_PROCESS.values()], _use_of_process) if instance.workers > 1 else []
+        await instance.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _use_of_process)
+        if instance.workers > 1
+        else []
     )
     for metric in await _of_process():
         value = metric.samples[0].value
         value += sum(dict(zip(OF_EACH_PROCESS, row[1:], strict=True)).get(metric.name, 0) for row in of_workers)
         yield metric.name, metric.type, metric.documentation, [("", (), value)]
     for index, each in enumerate(POOL_METRICS):
-        rows = await instance.merged(_hows(each.how if each.kind == "gauge" else How.COUNTER), _of_pools, index)
+        rows = await instance.aggregate_rows(
+            _hows(each.aggregation if each.kind == "gauge" else Aggregation.COUNTER), _of_pools, index
+        )
         yield f"pgweir_{each.name}", each.kind, each.text, rows
 
 
-def _hows(of_value: How) -> list[How]:
-    return [How.KEY, How.KEY, of_value]
+def _hows(of_value: Aggregation) -> list[Aggregation]:
+    return [Aggregation.KEY, Aggregation.KEY, of_value]
 
 
 def _samples(labels: Labels, label: str, value: Value | Mapping[str, Value]) -> Iterator[Sample]:
@@ -104,28 +108,31 @@ def _samples(labels: Labels, label: str, value: Value | Mapping[str, Value]) -> 
         yield "", labels, value
 
 
-async def _of_pools(relay: Relay, index: int) -> list[Sample]:
-    metric, pace = POOL_METRICS[index], Pace()
+async def _of_pools(proxy: ProxyServer, index: int) -> list[Sample]:
+    metric, time_slice = POOL_METRICS[index], TimeSlice()
     samples: list[Sample] = []
-    for (database, user), service in {(each.name, each.user): each for each in relay.cluster.in_use()}.items():
-        samples += _samples((("database", database), ("user", user)), metric.label, metric.read(service))
-        await pace.breathe()
+    for (database, user), group in {(each.name, each.user): each for each in proxy.pool_registry.in_use()}.items():
+        samples += _samples((("database", database), ("user", user)), metric.label, metric.read(group))
+        await time_slice.maybe_yield()
     return samples
 
 
-def _of_relay(relay: Relay, name: str) -> list[Sample]:
-    reception, budgets = relay.reception, {str(address): each for address, each in relay.cluster.budgets.items()}
-    share = 1 / reception.siblings.count  # of what the workers reserve together
+def _of_relay(proxy: ProxyServer, name: str) -> list[Sample]:
+    login_handler, caps = (
+        proxy.login_handler,
+        {str(address): each for address, each in proxy.pool_registry.caps.items()},
+    )
+    share = 1 / login_handler.worker_peers.count  # of what the workers reserve together
     values: dict[str, tuple[str, Value | Mapping[str, Value]]] = {
-        "max_client_connections": ("", reception.capacity.most_clients),
-        "pending_logins": ("", len(reception.capacity.pending)),
-        "max_server_connections": ("server", {server: each.limit + each.probes for server, each in budgets.items()}),
+        "max_client_connections": ("", login_handler.client_limits.max_clients),
+        "pending_logins": ("", len(login_handler.client_limits.pending)),
+        "max_server_connections": ("server", {server: each.limit + each.probes for server, each in caps.items()}),
         "budget_used_connections": (
             "server",
-            {server: each.used + (each.reserved + each.probes) * share for server, each in budgets.items()},
+            {server: each.used + (each.reserved + each.probes) * share for server, each in caps.items()},
         ),
-        "refused_logins": ("reason", {reason.value: reception.refusals[reason] for reason in Refusal}),
-        "event_loop_lag_seconds": ("", relay.lags),
+        "refused_logins": ("reason", {reason.value: login_handler.refusals[reason] for reason in LoginFailure}),
+        "event_loop_lag_seconds": ("", proxy.lags),
     }
     return list(_samples((), *values[name]))
 
@@ -135,7 +142,7 @@ async def _of_process() -> list[Metric]:
     return await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
 
 
-async def _use_of_process(relay: Relay) -> list[Row]:
+async def _use_of_process(proxy: ProxyServer) -> list[Row]:
     values = {each.name: each.samples[0].value for each in await _of_process()}
     return [["", *(values.get(name, 0) for name in OF_EACH_PROCESS)]]
 
@@ -151,17 +158,17 @@ def _of_instance(instance: Instance) -> Iterator[Family]:
     yield "draining", "gauge", "1 from SIGTERM on.", one(instance.shutdown.begun)
     yield "last_reload_successful", "gauge", "0 if the latest reload changed nothing.", one(reloader.last_succeeded)
     yield "reloads", "counter", "Reloads of the configuration.", [*_samples((), "result", reloads)]
-    yield "workers", "gauge", "Workers that are running.", one(len(instance.relays))
+    yield "workers", "gauge", "Workers that are running.", one(len(instance.proxies))
     yield "worker_deaths", "counter", "Workers that have had to be replaced.", one(instance.replacements)
     if (fleet := instance.fleet) is None:
         return
-    member, bulletin = fleet.member, fleet.member.bulletin
+    member, status = fleet.member, fleet.member.status
     yield "fleet_connected", "gauge", "1 while this instance may borrow slots.", one(member.seated)
-    yield "fleet_members", "gauge", "Instances in the fleet.", one(bulletin.members)
-    yield "fleet_max_server_connections", "gauge", "The lowest cap of any member.", one(bulletin.cap or member.cap)
-    own = {"held": {name: stake.held for name, stake in member.stakes.items()}}
-    own["wanted"] = {name: stake.wanted for name, stake in member.stakes.items()}
-    for kind, whole in {"held": bulletin.held, "wanted": bulletin.wanted}.items():
+    yield "fleet_members", "gauge", "Instances in the fleet.", one(status.members)
+    yield "fleet_max_server_connections", "gauge", "The lowest cap of any member.", one(status.cap or member.cap)
+    own = {"held": {name: usage.held for name, usage in member.stakes.items()}}
+    own["wanted"] = {name: usage.wanted for name, usage in member.stakes.items()}
+    for kind, whole in {"held": status.held, "wanted": status.wanted}.items():
         rows: list[Row] = [
             ("", (("server", fleet.shown(server)), ("by", by)), counts.get(server, 0))
             for server in sorted({"", *whole, *own[kind]})

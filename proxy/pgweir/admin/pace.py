@@ -10,7 +10,7 @@ SLICE: Final = 0.002  # seconds
 LAG_SAMPLE_PAUSE: Final = 0.25
 
 
-class Pace:
+class TimeSlice:
     """For long jobs. In a thread they would be worse: the relay would wait for the GIL after every system call."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Pace:
     def due(self) -> bool:
         return time.monotonic() >= self._until
 
-    async def breathe(self) -> None:
+    async def maybe_yield(self) -> None:
         if self.due:
             await asyncio.sleep(0)
             self._until = time.monotonic() + SLICE

@@ -21,7 +21,7 @@ class StartError(Exception):
     pass
 
 
-def become(name: str) -> None:
+def drop_privileges(name: str) -> None:
     for module in LOADED_LATE:
         importlib.import_module(module)
     for codec in ("idna", "unicode_escape", "utf-8-sig", *CODECS.values()):
@@ -95,7 +95,7 @@ def go_to_background() -> Callable[[], None]:
     return started
 
 
-def settle_in() -> None:
+def freeze_gc() -> None:
     """Or each full garbage collection would stall the relay to look through all that was imported."""
     gc.collect()
     gc.freeze()

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.admin.logs import audit, open_log_file, reopen_log
-from pgweir.admin.relay import Relay, configure_process
+from pgweir.admin.relay import ProxyServer, configure_process
 from pgweir.admin.systemd import notify
 from pgweir.config.conflicts import conflicts
-from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Origin
 from pgweir.config.model import Config, FleetSettings
-from pgweir.config.source import NEED_A_RESTART, Source
+from pgweir.config.source import NEED_A_RESTART, ConfigSource
 
 if TYPE_CHECKING:
     from pgweir.admin.instance import Instance
@@ -29,13 +29,13 @@ FOR_NEW_CLIENTS: Final = (
 
 
 class Reloader:
-    def __init__(self, source: Source, instance: Instance) -> None:
+    def __init__(self, source: ConfigSource, instance: Instance) -> None:
         self.config = source.config  # in force: the keys that need a restart are as they were
         self.successes = 0
         self.failures = 0
         self.last_succeeded = True
-        self.followers: list[Callable[[Config, Files], None]] = []  # the parts that belong to no relay
-        self.turn = asyncio.Lock()
+        self.callbacks: list[Callable[[Config, LoadedConfig], None]] = []  # the parts that belong to no relay
+        self.lock = asyncio.Lock()
         self._source = self._first_source = source
         self._instance = instance
 
@@ -46,7 +46,7 @@ class Reloader:
 
     async def reload(self) -> list[str]:
         """Returns what did not take effect in full. Raises ConfigError, and has then changed nothing."""
-        async with self.turn:
+        async with self.lock:
             notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
                 warnings = await self._apply(self._source.read_again, True)
@@ -54,8 +54,8 @@ class Reloader:
                 reopen_log(self.config)
                 self.failures += 1
                 self.last_succeeded = False
-                for mistake in error.mistakes:
-                    audit.warning("the reload has changed nothing: %s", mistake)
+                for problem in error.problems:
+                    audit.warning("the reload has changed nothing: %s", problem)
                 raise
             finally:
                 notify("READY=1")
@@ -66,27 +66,27 @@ class Reloader:
 
     async def change(self, key: str, value: str) -> list[str]:
         """Likewise, for one key and until the next reload."""
-        async with self.turn:
+        async with self.lock:
             return await self._apply(lambda: self._source.with_setting(key, value), False)
 
-    async def _apply(self, read: Callable[[], Source], tell_of_restart: bool) -> list[str]:
+    async def _apply(self, read: Callable[[], ConfigSource], tell_of_restart: bool) -> list[str]:
         try:
             source = await asyncio.to_thread(read)
             config, kept = _for_this_run(self.config, source.config)
-            files = await asyncio.to_thread(Files, config) if self.followers or config.probed_servers else None
-            await self._instance.each(Relay.prepare, config)
+            loaded = await asyncio.to_thread(LoadedConfig, config) if self.callbacks or config.probed_servers else None
+            await self._instance.call_all(ProxyServer.prepare, config)
             if self._instance.workers > 1:
                 configure_process(config, open_log_file(config))
         except ConfigError:
-            await self._instance.each(Relay.commit, False)
+            await self._instance.call_all(ProxyServer.commit, False)
             raise
         warnings = (kept if tell_of_restart else []) + _for_new_clients(self.config, config)
         self._source, self.config = source, config
-        self._instance.watch.configure(config, files)
-        for follow in self.followers:
-            assert files is not None
-            follow(config, files)
-        outcomes = (await self._instance.each(Relay.commit, True)).values()
+        self._instance.monitor.configure(config, loaded)
+        for follow in self.callbacks:
+            assert loaded is not None
+            follow(config, loaded)
+        outcomes = (await self._instance.call_all(ProxyServer.commit, True)).values()
         for name, count in sum((moved for moved, _ in outcomes), Counter[str]()).items():
             warnings.append(f"database {name} leads elsewhere, and {count} clients cannot follow: they are ended")
         for name, count in sum((former for _, former in outcomes), Counter[str]()).items():
@@ -108,7 +108,7 @@ def _for_this_run(old: Config, new: Config) -> tuple[Config, list[str]]:
     if all(each.is_local for each in new.listen) and not all(each.is_local for each in old.listen):
         problems.append(("listen", "would stay open to the network, under rules written for this machine. Restart"))
     if problems:
-        raise ConfigError([Mistake(Origin("with the keys that need a restart"), *each) for each in problems])
+        raise ConfigError([ConfigProblem(Origin("with the keys that need a restart"), *each) for each in problems])
     return config, warnings
 
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 from pgweir.admin.logs import audit
-from pgweir.admin.relay import LOOK_AGAIN, Relay
+from pgweir.admin.relay import POLL_INTERVAL, ProxyServer
 from pgweir.admin.systemd import notify
 
 if TYPE_CHECKING:
     from pgweir.admin.instance import Instance
 
-LAST_CALL: Final = 0.8  # of the time after the delay; the rest is for open transactions
+CLOSE_IDLE_AFTER: Final = 0.8  # of the time after the delay; the rest is for open transactions
 STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
 ANSWER_DEADLINE: Final = 0.5
 
@@ -57,10 +57,10 @@ class Shutdown:
         if not self._at_once:
             await self._drain()
         audit.info("shutting down, and ending %d clients", await self._count_clients())
-        await self._instance.each(Relay.close_everything, patience=STOP_DEADLINE)
+        await self._instance.call_all(ProxyServer.close_everything, timeout=STOP_DEADLINE)
 
     async def _count_clients(self) -> int:
-        return sum((await self._instance.each(Relay.count_clients, patience=ANSWER_DEADLINE)).values())
+        return sum((await self._instance.call_all(ProxyServer.count_clients, timeout=ANSWER_DEADLINE)).values())
 
     async def _drain(self) -> None:
         instance, config, began = self._instance, self._instance.reloader.config, time.monotonic()
@@ -68,13 +68,15 @@ class Shutdown:
         told = False
         while not self._at_once and (passed := time.monotonic() - began) < timeout:
             accepting = passed < delay and not self._for_servers
-            last_call = passed >= delay + (timeout - delay) * LAST_CALL
-            busy = await instance.each(Relay.drain, accepting, last_call, self._for_servers, patience=ANSWER_DEADLINE)
+            close_idle = passed >= delay + (timeout - delay) * CLOSE_IDLE_AFTER
+            busy = await instance.call_all(
+                ProxyServer.drain, accepting, close_idle, self._for_servers, timeout=ANSWER_DEADLINE
+            )
             if not accepting and config.shutdown_closes_ports:
                 self.close_ports()
             if not told:
                 told, limit = True, f" for up to {timeout:g} s" if timeout < math.inf else ""
                 audit.info("draining %d clients%s", await self._count_clients(), limit)
-            if not accepting and not any(busy.get(number, True) for number in instance.relays):
+            if not accepting and not any(busy.get(number, True) for number in instance.proxies):
                 return
-            await asyncio.sleep(LOOK_AGAIN)
+            await asyncio.sleep(POLL_INTERVAL)

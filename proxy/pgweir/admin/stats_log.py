@@ -6,7 +6,7 @@ from typing import Final
 
 from pgweir.admin.instance import Instance
 from pgweir.admin.logs import audit
-from pgweir.admin.statistics import COUNTS, LOOK_AGAIN, whole
+from pgweir.admin.statistics import COUNTS, POLL_INTERVAL, whole
 
 LINE: Final = (
     "stats: %(xact_count)d xacts/s, %(query_count)d queries/s, in %(received)d B/s, out %(sent)d B/s, "
@@ -17,9 +17,9 @@ LINE: Final = (
 async def log_stats(instance: Instance) -> None:
     logged_at = time.monotonic()
     while True:
-        await asyncio.sleep(LOOK_AGAIN)
+        await asyncio.sleep(POLL_INTERVAL)
         config = instance.reloader.config
-        if config.log_stats and time.monotonic() >= logged_at + config.stats_period - LOOK_AGAIN / 2:
+        if config.log_stats and time.monotonic() >= logged_at + config.stats_period - POLL_INTERVAL / 2:
             logged_at = time.monotonic()
             averages = whole((await instance.periods()).values()).average_row()
             audit.info(LINE, dict(zip(COUNTS, averages, strict=True)))

@@ -5,7 +5,7 @@ from typing import Final
 MAX_LINE: Final = 4000
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     shown = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text[:MAX_LINE])
     return shown + "..." if len(text) > MAX_LINE else shown
 

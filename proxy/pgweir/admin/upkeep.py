@@ -5,10 +5,10 @@ import time
 from typing import Final
 
 from pgweir.admin import census
-from pgweir.admin.pace import Pace
-from pgweir.cluster.cluster import Cluster
-from pgweir.cluster.service import Service
-from pgweir.pool.slot import Reason
+from pgweir.admin.pace import TimeSlice
+from pgweir.cluster.cluster import PoolRegistry
+from pgweir.cluster.service import PoolGroup
+from pgweir.pool.slot import CloseReason
 from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 
 PERIOD: Final = 0.25
@@ -21,35 +21,35 @@ REPLACED: Final = own_error(
 ).or_for_pgbouncer("database configuration changed")
 
 
-async def keep_up(cluster: Cluster) -> None:
+async def run_janitor(pool_registry: PoolRegistry) -> None:
     last = time.monotonic()
     while True:
         await asyncio.sleep(PERIOD)
-        now, pace = time.monotonic(), Pace()
-        for service in cluster.in_use():
-            _keep_up(service, last, now)
-            if pace.due:
-                await pace.breathe()
+        now, time_slice = time.monotonic(), TimeSlice()
+        for group in pool_registry.in_use():
+            _maintain(group, last, now)
+            if time_slice.due:
+                await time_slice.maybe_yield()
         last = now
 
 
-def _keep_up(service: Service, last: float, now: float) -> None:
-    settings = service.settings
-    service.commons.sequences.follow_workers()
-    if service.pools.leaving:
-        service.pools.tidy()
-    if settings.min_pool_size and (service.holders or (service.permanent and settings.server_user == "url")):
-        for site in service.pools.at_work():
-            site.driver.allowance.top_up(site.pool)
-    if census.waiting(service) and now - service.pools.home.served_at(now) > STALLED_AFTER:
-        for client in census.waiters(service):
+def _maintain(group: PoolGroup, last: float, now: float) -> None:
+    settings = group.settings
+    group.pool_context.sequences.follow_workers()
+    if group.hosts.leaving:
+        group.hosts.remove_drained()
+    if settings.min_pool_size and (group.references or (group.permanent and settings.server_user == "url")):
+        for host_pool in group.hosts.active():
+            host_pool.connector.permits.top_up(host_pool.pool)
+    if census.waiting(group) and now - group.hosts.default_pool.served_at(now) > STALLED_AFTER:
+        for client in census.waiters(group):
             client.cancel_early()
-    if (after := settings.wait_notice_after) and census.longest_wait(service, now) >= after:
-        for client in census.waiters(service):
+    if (after := settings.wait_notice_after) and census.longest_wait(group, now) >= after:
+        for client in census.waiters(group):
             if last < client.since + after <= now:
                 client.notify(QUEUED.notice())
     if settings.server_fast_close:
-        for slot, client in census.holders(service):
+        for slot, client in census.holders(group):
             keeps_it = client.session.session_mode or client.session.pin is not None
-            if keeps_it and slot.due_reason in (Reason.COMMANDED, Reason.RECONFIGURED):
-                client.dismiss_when_idle(REPLACED)
+            if keeps_it and slot.due_reason in (CloseReason.COMMANDED, CloseReason.RECONFIGURED):
+                client.close_when_idle(REPLACED)

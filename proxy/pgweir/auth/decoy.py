@@ -16,16 +16,16 @@ def salt_for(user: bytes, size: int = SALT_SIZE) -> bytes:
     return (_secret_bytes(b"salt", user) * (size // 32 + 1))[:size]
 
 
-def decoy_for(user: bytes, models: Sequence[Secret]) -> Secret:
+def mock_secret_for(user: bytes, models: Sequence[Secret]) -> Secret:
     """Of the same kind as one of `models`, and always the same for one name. No client can know what matches it."""
     model = models[int.from_bytes(_secret_bytes(b"model", user)) % len(models)] if models else USUAL
     if isinstance(model, ScramSecret):
-        return scram_decoy(user, model)
+        return mock_scram_secret(user, model)
     unknown = _secret_bytes(b"secret", user)[:16].hex().encode()
     return Md5Secret(unknown) if isinstance(model, Md5Secret) else Password(unknown)
 
 
-def scram_decoy(user: bytes, model: ScramSecret = USUAL) -> ScramSecret:
+def mock_scram_secret(user: bytes, model: ScramSecret = USUAL) -> ScramSecret:
     unknown = _secret_bytes(b"secret", user)
     return ScramSecret(salt_for(user, len(model.salt)), model.iterations, unknown, unknown)
 

@@ -336,7 +336,7 @@ class Closure:
                 stored.any_write.include(effects)
             for spelling in spellings(name, self._encoding) if name else ():
                 objects[spelling] = effects
-                analyser.sieve.add(spelling)
+                analyser.keyword_filter.add(spelling)
             yield PAUSE
         for oid, name in self._names[b"pg_proc"].items():
             stored.by_oid[oid] = self._on_read(b"pg_proc", name)

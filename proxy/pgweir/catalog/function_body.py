@@ -8,7 +8,7 @@ from pgweir.sql import effects as fx
 from pgweir.sql.effects import Effects
 from pgweir.sql.lexer import NAME, PARAMETER, SYMBOL, WORD, Dialect, Lexer
 from pgweir.sql.literals import possible_names
-from pgweir.sql.reader import READABLE_LANGUAGES, Reader
+from pgweir.sql.reader import READABLE_LANGUAGES, EffectParser
 from pgweir.sql.safe_words import SYNTAX
 from pgweir.sql.set_forms import Token
 from pgweir.sql.stock_functions import BUILT_IN, OF_EXTENSIONS
@@ -73,7 +73,7 @@ def effects_of(function: Function, stored: StoredEffects, vouched_for: bool) -> 
 
 
 def read_text(text: bytes, stored: StoredEffects, parameters: dict[Token, int]) -> Queries[Effects]:
-    reader = Reader(_SERVER_DIALECT, stored)
+    reader = EffectParser(_SERVER_DIALECT, stored)
     reader.read_as_body(parameters)
     for at in range(0, len(text), PIECE):
         reader.feed(text[at : at + PIECE], False)
@@ -105,7 +105,7 @@ def _foreign(function: Function, stored: StoredEffects, vouched_for: bool) -> Ef
     effects, source = Effects(), function.source
     if not vouched_for:
         effects.flags = fx.UNREADABLE | (fx.FOLDS if function.immutable else 0)
-        effects.flags |= fx.UNSEEN | fx.LASTING if _INTERPRETER_STATE.search(source) else 0
+        effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT if _INTERPRETER_STATE.search(source) else 0
     words = {spelling for word in _WORD.findall(source) for spelling in (word, word.lower())}
     for objects in (BUILT_IN, stored.calls, stored.reads, stored.writes):
         for word in words & objects.keys():

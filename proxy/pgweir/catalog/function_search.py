@@ -8,7 +8,7 @@ from pgweir.catalog.function_body import Function
 from pgweir.catalog.queries import PAUSE, Queries, Range
 from pgweir.sql.literals import MOMENTS
 from pgweir.sql.reader import OPENING_WORDS
-from pgweir.sql.sieve import Sieve
+from pgweir.sql.sieve import KeywordFilter
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import MAX_NAME
 
@@ -50,9 +50,9 @@ class FunctionSearch:
 
     def mentioning(self, keys: list[Key], names: set[bytes]) -> Queries[list[Function]]:
         """The functions whose source may have one of these names in it."""
-        last, sieve, found = self._last, Sieve(frozenset(), frozenset(), False), []
+        last, keyword_filter, found = self._last, KeywordFilter(frozenset(), frozenset(), False), []
         for name in names:
-            sieve.add(name)
+            keyword_filter.add(name)
             yield PAUSE
         fresh = names - self._searched
         missing = fresh if last is None else fresh - last._searched
@@ -64,12 +64,12 @@ class FunctionSearch:
             if missing if earlier is not None else fresh:
                 rows = yield queries.functions(key[0], self._version, patterns[earlier is not None], None, ())
                 for row in rows:
-                    if _catches(sieve, row[5] or b""):
+                    if _catches(keyword_filter, row[5] or b""):
                         function = self._shared(Function.of_row(row))
                         candidates[function.oids[0]] = function
                     yield PAUSE
             for oid, function in candidates.items():
-                if _catches(sieve, function.source):
+                if _catches(keyword_filter, function.source):
                     kept[oid] = function
                     found.append(function)
                 yield PAUSE
@@ -84,8 +84,8 @@ class FunctionSearch:
         return function._replace(source=self._sources.setdefault(function.source, function.source))
 
 
-def _catches(sieve: Sieve, source: bytes) -> bool:
-    return sieve.catches(source + b"\0", 0, len(source) + 1)
+def _catches(keyword_filter: KeywordFilter, source: bytes) -> bool:
+    return keyword_filter.catches(source + b"\0", 0, len(source) + 1)
 
 
 def _patterns(names: set[bytes]) -> list[bytes]:

@@ -13,7 +13,7 @@ _STATES: Final = {
     fx.RUNS_ARGUMENTS: "SQL that it is given",
     fx.LISTED: "settings through pg_settings",
     fx.COMPUTED: "a setting whose name is computed",
-    fx.UNSEEN: "state that cannot be asked for",
+    fx.UNTRACKED: "state that cannot be asked for",
     fx.PINS: "a lock, temporary object or held cursor",
     fx.SLOTS: "a temporary replication slot",
     fx.CREATES | fx.DEFINES: "DDL",
@@ -46,7 +46,7 @@ def state_of(effects: Effects) -> str:
 
 def action_for(effects: Effects, has_custom_settings: bool) -> str:
     """What pgweir does after a transaction that uses the object."""
-    if effects.has(fx.UNSEEN) or (effects.has(fx.COMPUTED) and not has_custom_settings):
+    if effects.has(fx.UNTRACKED) or (effects.has(fx.COMPUTED) and not has_custom_settings):
         return "pin"
     if effects.has(_ASKED) or effects.names or effects.possible_names or effects.bound_names or effects.steps:
         return "check"

@@ -5,12 +5,12 @@ import os
 import click
 
 from pgweir import app
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.admin.instance import AS_PGBOUNCER
 from pgweir.admin.logs import keep_off_stderr
 from pgweir.cli.failure import fail, run_command
 from pgweir.cli.version import version_option
-from pgweir.config.source import Source
+from pgweir.config.source import ConfigSource
 
 
 @click.command("pgweir-bouncer", context_settings={"help_option_names": ["-h", "--help"]})
@@ -30,13 +30,13 @@ def bouncer(daemon: bool, quiet: bool, verbose: int, user: str | None, reboot: b
     if reboot:
         fail("pgweir: -R (online restart) is not supported. Start a second process with so_reuseport, then stop this")
     flags = {"config": file, "run_as": user, "log_level": "debug" if verbose else None}
-    source = Source.open(flags, os.environ, always_ini=True)
-    files = Files(source.config)
+    source = ConfigSource.open(flags, os.environ, always_ini=True)
+    loaded = LoadedConfig(source.config)
     if daemon and source.config.pid_file is None:
         fail("pgweir: -d needs a pid file. Set pidfile")
     if quiet:
         keep_off_stderr()
-    app.run(source, files, background=daemon, patient_interrupt=True)
+    app.run(source, loaded, background=daemon, patient_interrupt=True)
 
 
 def main() -> None:

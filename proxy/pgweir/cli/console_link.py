@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import asyncpg
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.config.model import CONSOLE_NAMES, Config
 from pgweir.config.url import read_url
 from pgweir.config.values import as_name
@@ -54,12 +54,12 @@ def link_to_url(text: str) -> ConsoleLink:
     return ConsoleLink(str(url.address), arguments_for(url) | {"database": name.decode()})
 
 
-def link_from_settings(config: Config, files: Files) -> ConsoleLink:
+def link_from_settings(config: Config, loaded: LoadedConfig) -> ConsoleLink:
     """As the first listed user whose password the settings hold, or else with libpq's variables and files."""
     users = config.stats_users + config.admin_users
     if not users:
         raise ConsoleError(NOBODY)
-    passwords = {user: password.text.decode(errors="replace") for user, password in reversed(files.plain_passwords())}
+    passwords = {user: password.text.decode(errors="replace") for user, password in reversed(loaded.plain_passwords())}
     user = next((user for user in users if as_name(user) in passwords), None) or os.environ.get("PGUSER") or users[0]
     address = config.listen_addresses()[0].from_this_machine
     return ConsoleLink(

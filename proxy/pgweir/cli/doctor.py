@@ -9,19 +9,19 @@ from typing import Final
 
 import click
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.admin.console.host_tables import UNPROBED
-from pgweir.admin.terminal import harmless
+from pgweir.admin.terminal import escape_controls
 from pgweir.cli.console_link import ConsoleError, ConsoleLink, link_from_settings, link_to_url
 from pgweir.cluster.budget import AUTO_MARGIN
-from pgweir.cluster.cluster import Cluster
+from pgweir.cluster.cluster import PoolRegistry
 from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.doctor import checks, sizing
 from pgweir.doctor.finding import Finding
 from pgweir.doctor.fleet import examine_fleet
 from pgweir.doctor.hosts import judge_hosts, judge_running_host, look_at_hosts
-from pgweir.doctor.visit import Visit, visit
+from pgweir.doctor.visit import ServerInfo, inspect_server
 from pgweir.hosts.view import Health, Views
 
 COLOURS: Final = {"ok": "green", "note": None, "advice": "cyan", "warning": "yellow", "problem": "red"}
@@ -40,14 +40,14 @@ class Report:
             self.problems += finding.level == "problem"
             # Unwrapped in a pipe, so that grep finds whole findings.
             width = shutil.get_terminal_size().columns - INDENT if sys.stdout.isatty() else 1 << 20
-            text = f"\n{'':{INDENT}}".join(textwrap.wrap(harmless(finding.text), max(width, 20)))
+            text = f"\n{'':{INDENT}}".join(textwrap.wrap(escape_controls(finding.text), max(width, 20)))
             lines.append(click.style(f"  {finding.level}".ljust(INDENT), fg=COLOURS[finding.level]) + text)
         if lines:
-            click.echo("\n".join([click.style(harmless(title), bold=True), *lines, ""]))
+            click.echo("\n".join([click.style(escape_controls(title), bold=True), *lines, ""]))
 
 
 async def examine(
-    settings: tuple[Config, Files] | None,
+    settings: tuple[Config, LoadedConfig] | None,
     url: str | None,
     console: str | None,
     application: sizing.Application | None,
@@ -56,19 +56,19 @@ async def examine(
     """Returns the number of problems. `console` leads to a running pgweir, and `url` may turn out to."""
     report, rooms, most_clients = Report(), [], None
     if settings is not None:
-        config, files = settings
-        views = await look_at_hosts(config, files)
-        visits = await _visit_all(config, files, views)
-        if url and len(visits) == 1 and await _leads_to_a_pooler(visits[0], url):
-            report.section("A running pooler", [*visits[0].findings, Finding("note", ONLY_MEASUREMENTS)])
+        config, loaded = settings
+        views = await look_at_hosts(config, loaded)
+        infos = await _visit_all(config, loaded, views)
+        if url and len(infos) == 1 and await _leads_to_a_pooler(infos[0], url):
+            report.section("A running pooler", [*infos[0].findings, Finding("note", ONLY_MEASUREMENTS)])
             settings, console = None, console or url
         else:
-            rooms = _servers(report, config, visits, instances)
+            rooms = _servers(report, config, infos, instances)
             for name, database in config.databases.items():
-                report.section(f"Hosts of {name}", judge_hosts(database, views) if database.url.several else [])
+                report.section(f"Hosts of {name}", judge_hosts(database, views) if database.url.is_multi_host else [])
             rooms += [] if config.server_cap is None else [config.server_cap]
             if config.fleet is not None:
-                report.section(f"Fleet {config.fleet.name}", await examine_fleet(config, files, instances, views))
+                report.section(f"Fleet {config.fleet.name}", await examine_fleet(config, loaded, instances, views))
             most_clients = config.max_client_connections
             report.section("pgweir", checks.own_settings(config))
     if application is not None:
@@ -77,14 +77,14 @@ async def examine(
         if console:
             await _running(report, link_to_url(console))
         elif settings is not None and (config.stats_users or config.admin_users):
-            await _running(report, link_from_settings(config, files))
+            await _running(report, link_from_settings(config, loaded))
     except ConsoleError as error:
         report.section("Running pgweir", [Finding("problem" if console else "note", f"No measurements: {error}.")])
     click.echo(f"Problems found: {report.problems}." if report.problems else "No problem found.")
     return report.problems
 
 
-async def _leads_to_a_pooler(made: Visit, url: str) -> bool:
+async def _leads_to_a_pooler(made: ServerInfo, url: str) -> bool:
     """A pgweir whose pool is full or paused lets the doctor into its console alone."""
     if made.kept_waiting:
         link = link_to_url(url)
@@ -94,33 +94,33 @@ async def _leads_to_a_pooler(made: Visit, url: str) -> bool:
     return made.through_a_pooler
 
 
-async def _visit_all(config: Config, files: Files, views: Views) -> list[Visit]:
-    cluster, visits = Cluster(config, files), []
-    cluster.follow_hosts(views)
-    for realm in cluster.realms.values():
-        for server, route in realm.routes.items():
-            if not realm.settings.url.several or views[server].health is not Health.DOWN:
-                visits.append(await visit(realm, route, files))
-                await cluster.close_desks()
-    return visits
+async def _visit_all(config: Config, loaded: LoadedConfig, views: Views) -> list[ServerInfo]:
+    pool_registry, infos = PoolRegistry(config, loaded), []
+    pool_registry.on_hosts_changed(views)
+    for auth in pool_registry.auths.values():
+        for server, dialer in auth.dialers.items():
+            if not auth.settings.url.is_multi_host or views[server].health is not Health.DOWN:
+                infos.append(await inspect_server(auth, dialer, loaded))
+                await pool_registry.close_auth_connections()
+    return infos
 
 
-def _servers(report: Report, config: Config, visits: list[Visit], instances: int) -> list[int]:
+def _servers(report: Report, config: Config, infos: list[ServerInfo], instances: int) -> list[int]:
     """Returns the room that each server has for one pgweir."""
-    by_server: dict[Address, list[Visit]] = {}
-    for made in visits:
+    by_server: dict[Address, list[ServerInfo]] = {}
+    for made in infos:
         if made.through_a_pooler:
             made.findings.append(Finding("warning", POOLER))
         if made.facts is not None:
-            made.findings += checks.database_limits(made.realm.settings, made.facts, instances)
-        settings, address = made.realm.settings, made.route.url.address
-        on_host = f" on {settings.host_name(address)}" if settings.url.several else ""
-        report.section(f"Database {made.realm.name}{on_host}", made.findings)
+            made.findings += checks.database_limits(made.auth.settings, made.facts, instances)
+        settings, address = made.auth.settings, made.dialer.url.address
+        on_host = f" on {settings.host_name(address)}" if settings.url.is_multi_host else ""
+        report.section(f"Database {made.auth.name}{on_host}", made.findings)
         by_server.setdefault(address.server, []).append(made)
     rooms = []
     for server, there in by_server.items():
         if facts := next((each.facts for each in there if each.facts), None):
-            fit = checks.fit(config, [each.realm for each in there], facts, instances)
+            fit = checks.fit(config, [each.auth for each in there], facts, instances)
             report.section(f"Server {server}", [*fit, *checks.idle_connections(facts)])
             rooms.append((checks.room(facts) - AUTO_MARGIN) // instances)
     return rooms

@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from pgweir.admin.process import StartError
-from pgweir.admin.terminal import harmless
+from pgweir.admin.terminal import escape_controls
 from pgweir.config.document import ConfigError
 from pgweir.config.url import redact
 
@@ -16,7 +16,7 @@ def run_command(command: click.Command) -> None:
     try:
         command(standalone_mode=False)
     except ConfigError as error:
-        fail(*map(str, error.mistakes))
+        fail(*map(str, error.problems))
     except StartError as error:
         fail(f"pgweir: {error}")
     except click.ClickException as error:
@@ -29,5 +29,5 @@ def run_command(command: click.Command) -> None:
 
 
 def fail(*lines: str) -> NoReturn:
-    click.echo("\n".join(map(harmless, lines)), err=True)
+    click.echo("\n".join(map(escape_controls, lines)), err=True)
     sys.exit(1)

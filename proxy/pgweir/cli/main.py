@@ -12,14 +12,14 @@ import click
 import uvloop
 
 from pgweir import app
-from pgweir.access.files import Files
-from pgweir.admin.terminal import harmless
+from pgweir.access.files import LoadedConfig
+from pgweir.admin.terminal import escape_controls
 from pgweir.cli.failure import fail, run_command
 from pgweir.cli.summary import summary
 from pgweir.cli.version import Command, version_option
 from pgweir.config.load import FLAGGED, field_of, flag_of, variable_of
 from pgweir.config.model import Config
-from pgweir.config.source import Source
+from pgweir.config.source import ConfigSource
 from pgweir.config.values import LARGEST
 
 COUNT = click.IntRange(1, LARGEST)
@@ -57,7 +57,7 @@ def serve(**flags: Any) -> None:
     client's own. A flag beats its variable, which beats the file.
     """
     source = _open(flags)
-    app.run(source, Files(source.config))
+    app.run(source, LoadedConfig(source.config))
 
 
 @pgweir.command()
@@ -65,9 +65,11 @@ def serve(**flags: Any) -> None:
 def check(**flags: Any) -> None:
     """Report every mistake in the settings that `serve` would use, or else show them. Connects to nothing."""
     source = _open(flags)
-    Files(source.config)
+    LoadedConfig(source.config)
     click.echo(
-        "\n".join(map(harmless, [*summary(source.config), *map(str, source.remarks), "The configuration is valid."]))
+        "\n".join(
+            map(escape_controls, [*summary(source.config), *map(str, source.remarks), "The configuration is valid."])
+        )
     )
 
 
@@ -75,7 +77,7 @@ def check(**flags: Any) -> None:
 @click.argument("file")
 def convert(file: str) -> None:
     """Print the YAML that does what a pgbouncer.ini does. No password is printed."""
-    click.echo(Source.open({"config": file}, {}).as_yaml(), nl=False)
+    click.echo(ConfigSource.open({"config": file}, {}).as_yaml(), nl=False)
 
 
 @pgweir.command()
@@ -146,10 +148,10 @@ def _has_settings(flags: dict[str, Any]) -> bool:
     return any(flags[key] or os.environ.get(variable_of(key)) for key in ("url", "config"))
 
 
-def _open(flags: dict[str, Any]) -> Source:
-    return Source.open({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
+def _open(flags: dict[str, Any]) -> ConfigSource:
+    return ConfigSource.open({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
 
 
-def _load(flags: dict[str, Any]) -> tuple[Config, Files]:
+def _load(flags: dict[str, Any]) -> tuple[Config, LoadedConfig]:
     config = _open(flags).config
-    return config, Files(config)
+    return config, LoadedConfig(config)

@@ -23,7 +23,7 @@ def summary(config: Config) -> Iterator[str]:
         who = "each client's user" if others and database.server_user == "client" else user
         judged = ", with passwords passed through" if config.passes_through(database) else ""
         yield f"database {name}: {target} on {url.place} as {who}{judged} (sslmode={url.tls.mode})"
-        for address in url.addresses if url.several else ():
+        for address in url.addresses if url.is_multi_host else ():
             yield f"  host {database.host_name(address)}: weight {database.host(address).weight:g}"
         yield from _settings(database, PoolSettings.model_fields, "  ")
 

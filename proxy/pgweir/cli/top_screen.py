@@ -10,7 +10,7 @@ from rich.console import Group
 from rich.text import Text
 
 from pgweir.admin.console.host_tables import UNPROBED
-from pgweir.admin.terminal import harmless
+from pgweir.admin.terminal import escape_controls
 from pgweir.cli.console_link import Records
 from pgweir.doctor.finding import span
 
@@ -127,7 +127,7 @@ def screen(place: str, before: Reading | None, latest: Reading, trouble: str, wi
         members = sorted(latest.fleet, key=lambda row: (row["self"] != "yes", -row["held"]))
         panels.append(Panel("Fleet", FLEET_COLUMNS, members, lambda row: row["wanted"] > row["held"]))
     heading = f"pgweir at {place}  {time.strftime('%H:%M:%S')}" + ("" if height is None else "  q quits")
-    lines = [Text(harmless(trouble), "bold red") if trouble else Text(harmless(heading), "bold")]
+    lines = [Text(escape_controls(trouble), "bold red") if trouble else Text(escape_controls(heading), "bold")]
     for panel, count in zip(panels, _share_rows(panels, height), strict=True):
         lines += _panel(panel, count, width)
     for line in lines:
@@ -167,7 +167,7 @@ def _panel(panel: Panel, count: int, width: int) -> list[Text]:
     records = panel.records[:count]
     if not records:
         return [Text(), Text.assemble((panel.title, "bold"), (": none", "dim"))]
-    cells = {column: [harmless(str(column.read(record))) for record in records] for column in panel.columns}
+    cells = {column: [escape_controls(str(column.read(record))) for record in records] for column in panel.columns}
     widths = _fit({column: max(map(cell_len, [column.title, *texts])) for column, texts in cells.items()}, width)
     shown = f" ({count} of {len(panel.records)})" if count < len(panel.records) else ""
     lines = [

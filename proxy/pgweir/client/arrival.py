@@ -4,11 +4,11 @@ import asyncio
 import socket
 from typing import Final
 
-from pgweir.client.refusal import Refusal
+from pgweir.client.refusal import LoginFailure
 from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
-from pgweir.net.tls import ALPN, HANDSHAKE, Identity
-from pgweir.net.watched import Watched
+from pgweir.net.tls import ALPN, HANDSHAKE, ServerTls
+from pgweir.net.watched import WatchedFiles
 from pgweir.wire import errors, startup
 from pgweir.wire.errors import PgError, own_error
 from pgweir.wire.framing import ProtocolError
@@ -18,30 +18,30 @@ from pgweir.wire.startup import StartupMessage
 MAX_CANCEL_KEY: Final = 4 + 256  # a process id, and the longest key that protocol 3.2 allows
 
 
-class Arrival:
+class PendingLogin:
     def __init__(self, sock: socket.socket, peer: Peer, timeout: float) -> None:
         self.stream = Stream(sock)
         self.peer = peer
         self.deadline = asyncio.timeout(timeout or None)
-        self.crowded_out = False
+        self.evicted = False
         self.binding = b""  # what SCRAM can bind this connection to
         self.accepted = b""  # the end of its authentication, which shares the next write
         self.remark = ""  # for the log alone
-        self.reason: Refusal | None = None  # if it is refused, and the error's code would suggest another
+        self.reason: LoginFailure | None = None  # if it is refused, and the error's code would suggest another
 
-    def refusal(self, reason: Refusal, error: PgError) -> PgError:
+    def refusal(self, reason: LoginFailure, error: PgError) -> PgError:
         self.reason = reason
         return error.anew()
 
-    async def read_opening(self, identity: Watched[Identity] | None) -> StartupMessage | bytes:
+    async def read_opening(self, server_tls: WatchedFiles[ServerTls] | None) -> StartupMessage | bytes:
         """What it asks for: a session, or to cancel the one with this key."""
         stream = self.stream
         if self.peer.address is None:
-            identity = None  # as in PostgreSQL, a Unix socket has no TLS
+            server_tls = None  # as in PostgreSQL, a Unix socket has no TLS
         open_requests = {startup.SSL_REQUEST, startup.GSSENC_REQUEST}
-        if identity is not None and await stream.peek() == HANDSHAKE:
+        if server_tls is not None and await stream.peek() == HANDSHAKE:
             stream.link.set_reading(False)
-            await self._start_tls(await identity.current())
+            await self._start_tls(await server_tls.current())
             if stream.tls is None or stream.tls.selected_alpn_protocol() != ALPN:
                 raise ProtocolError(f'a direct TLS connection must ask for the ALPN protocol "{ALPN}"')
         while True:
@@ -52,7 +52,7 @@ class Arrival:
             if code not in open_requests or size or stream.tls is not None:
                 return await self._read_request(code, size)
             open_requests.remove(code)
-            offer = await identity.current() if identity is not None and code == startup.SSL_REQUEST else None
+            offer = await server_tls.current() if server_tls is not None and code == startup.SSL_REQUEST else None
             if stream.has_read_ahead or stream.link.has_unread():
                 raise ProtocolError("received unencrypted data after a request for encryption")
             stream.link.write(b"N" if offer is None else b"S")
@@ -64,9 +64,9 @@ class Arrival:
             raise ProtocolError("expected an answer to the request for authentication")
         return await self.stream.read_sized(0, most)
 
-    async def _start_tls(self, identity: Identity) -> None:
-        await self.stream.start_tls(identity.context, True)
-        self.binding = identity.binding
+    async def _start_tls(self, server_tls: ServerTls) -> None:
+        await self.stream.start_tls(server_tls.context, True)
+        self.binding = server_tls.binding
 
     async def _read_request(self, version: int, size: int) -> StartupMessage:
         major, minor = divmod(version, 1 << 16)

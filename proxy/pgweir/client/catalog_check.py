@@ -10,7 +10,7 @@ from pgweir.net.clock import CLOCK
 from pgweir.server.catalog_query import CatalogQuery
 from pgweir.server.connection import ServerConnection
 from pgweir.session.recheck import may_have_called, recheck, suspect_everything
-from pgweir.session.state import Backend, Session
+from pgweir.session.state import ServerState, Session
 
 
 class CatalogCheck:
@@ -44,7 +44,7 @@ class CatalogCheck:
             self._conclude(server, doubtful, now)
         return not self.waiting
 
-    def end(self, backend: Backend | None) -> bool:
+    def end(self, backend: ServerState | None) -> bool:
         """The client has gone. Returns whether it may have left state that the catalog has yet to show."""
         if backend is None:
             return False
@@ -53,12 +53,12 @@ class CatalogCheck:
         doubtful = not catalog.covers(now) and may_have_called(backend)
         if backend.edition != catalog.edition:
             recheck(self._session, backend)
-        backend.history.settle(now)
+        backend.history.mark_judged(now)
         return doubtful
 
     def _must_hold(self, server: ServerConnection) -> bool:
         """A large catalog takes long, so the next transaction may run here, unless it should go elsewhere or wait."""
-        elsewhere = server.slot.retired or self._session.commons.routes_reads or server.backend.stray
+        elsewhere = server.slot.retired or self._session.pool_context.routes_reads or server.backend.unexpected_standby
         wanted = elsewhere or server.pool.waiters.first is not None
         return not self._session.session_mode and (wanted or not server.backend.catalog.is_large)
 
@@ -71,4 +71,4 @@ class CatalogCheck:
         # After an INSERT the connection stays at hand, so that on a quiet pool lastval finds it.
         inserted = backend.sequences.inserted > backend.history.judged
         server.serves_catalog = backend.catalog.busy and not (inserted and server.pool.idle)
-        backend.history.settle(now)
+        backend.history.mark_judged(now)

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from typing import Final
 
 from pgweir.access.passthrough import Passthrough
-from pgweir.access.realm import Known, Proof, Register
+from pgweir.access.realm import AuthResult, StoredSecret, UserListAuth
 from pgweir.auth import scram
-from pgweir.auth.decoy import salt_for, scram_decoy
+from pgweir.auth.decoy import mock_scram_secret, salt_for
 from pgweir.auth.md5 import md5_answer, md5_secret
 from pgweir.auth.throttle import Throttle
-from pgweir.client.arrival import Arrival
-from pgweir.client.refusal import Refusal
+from pgweir.client.arrival import PendingLogin
+from pgweir.client.refusal import LoginFailure
 from pgweir.config.model import PASSWORDLESS
 from pgweir.config.secrets import MAX_PASSWORD, Md5Secret, Password, ScramSecret, Secret
 from pgweir.server.credentials import FOR_CLIENTS, Credential
@@ -27,7 +27,7 @@ from pgweir.wire.startup import StartupMessage, read_sasl_opening
 
 MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
 DERIVED_AHEAD: Final = 5000  # at about 1 ms each
-ANYONE: Final = Known(Password(b""), 0.0)
+ANYONE: Final = StoredSecret(Password(b""), 0.0)
 UNKNOWN_USER: Final = {
     "trust": '"trust" authentication failed',
     "peer": "unix socket login rejected",
@@ -48,54 +48,54 @@ IN_THE_CLEAR: Final = own_error(
 async def derive_ahead(passwords: Iterable[tuple[bytes, Password]]) -> None:
     """Or the time that a user's first login takes would show that the user exists."""
     for user, password in itertools.islice(passwords, DERIVED_AHEAD):
-        await FOR_CLIENTS.recall(password, salt_for(user), scram.ITERATIONS)
+        await FOR_CLIENTS.get_cached(password, salt_for(user), scram.ITERATIONS)
 
 
 async def _as_scram(secret: Password | ScramSecret, recipe: tuple[bytes, int]) -> ScramSecret:
-    return secret if isinstance(secret, ScramSecret) else (await FOR_CLIENTS.recall(secret, *recipe)).secret
+    return secret if isinstance(secret, ScramSecret) else (await FOR_CLIENTS.get_cached(secret, *recipe)).secret
 
 
-class Challenge:
-    def __init__(self, arrival: Arrival, request: StartupMessage, throttle: Throttle, console: bool) -> None:
+class ClientAuthenticator:
+    def __init__(self, pending: PendingLogin, request: StartupMessage, throttle: Throttle, console: bool) -> None:
         self._console = console
-        self._arrival = arrival
+        self._pending = pending
         self._user = request.user
         self._database = b"postgres" if console else request.database
         self._throttle = throttle
-        self._judged_by: Known | None = None
+        self._judged_by: StoredSecret | None = None
         self._signature = b""  # SCRAM's last word, which gives the verdict away
 
     def check_wanted(self) -> None:
-        if self._arrival.stream.ended:
+        if self._pending.stream.ended:
             raise ConnectionResetError
         self.check_standing()
 
     def check_standing(self) -> float:
-        delay = self._throttle.delay(self._arrival.peer.origin, self._user, time.monotonic())
+        delay = self._throttle.delay(self._pending.peer.origin, self._user, time.monotonic())
         if delay == math.inf:
-            raise self._arrival.refusal(Refusal.TOO_MANY_FAILURES, BARRED)
+            raise self._pending.refusal(LoginFailure.TOO_MANY_FAILURES, BARRED)
         return delay
 
-    async def run(self, realm: Register, method: str) -> Proof:
+    async def run(self, auth: UserListAuth, method: str) -> AuthResult:
         try:
-            proof = await self._judge(realm, method)
+            auth_result = await self._judge(auth, method)
         except PgError as error:
             await self._await_turn()
             if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION):
-                self._throttle.note(self._arrival.peer.origin, self._user, False, time.monotonic())
+                self._throttle.note(self._pending.peer.origin, self._user, False, time.monotonic())
             raise
         await self._await_turn()
-        self._throttle.note(self._arrival.peer.origin, self._user, True, time.monotonic())
-        self._arrival.accepted = self._signature + be.authentication(be.AUTH_OK)
-        return proof
+        self._throttle.note(self._pending.peer.origin, self._user, True, time.monotonic())
+        self._pending.accepted = self._signature + be.authentication(be.AUTH_OK)
+        return auth_result
 
-    async def holds_in(self, realm: Register) -> bool:
+    async def holds_in(self, auth: UserListAuth) -> bool:
         """Whether a reload has left the secret that the client was judged by as it was."""
         if self._judged_by is ANYONE:
             return True
         if self._judged_by is None:
-            return realm.passthrough is not None
-        known = await realm.secret_of(self._user, self._database, self.check_wanted)
+            return auth.passthrough is not None
+        known = await auth.secret_of(self._user, self._database, self.check_wanted)
         return (known.genuine, known.exists) == (self._judged_by.genuine, self._judged_by.exists) and (
             not known.genuine or known.secret == self._judged_by.secret
         )
@@ -105,30 +105,30 @@ class Challenge:
         while delay := self.check_standing():
             await asyncio.sleep(delay + 0.002)  # the loop counts in milliseconds
 
-    async def _judge(self, realm: Register, method: str) -> Proof:
+    async def _judge(self, auth: UserListAuth, method: str) -> AuthResult:
         if method == "any":
             self._judged_by = ANYONE
-            return Proof(None, time.monotonic(), None)
-        if realm.passthrough is not None:
-            return await self._pass_through(realm, realm.passthrough, method)
-        known = await realm.secret_of(self._user, self._database, self.check_wanted)
-        return Proof(await self._verify(realm, known, method), known.as_of, known.role)
+            return AuthResult(None, time.monotonic(), None)
+        if auth.passthrough is not None:
+            return await self._pass_through(auth, auth.passthrough, method)
+        known = await auth.secret_of(self._user, self._database, self.check_wanted)
+        return AuthResult(await self._verify(auth, known, method), known.as_of, known.role)
 
-    async def _verify(self, realm: Register, known: Known, method: str) -> Credential | None:
+    async def _verify(self, auth: UserListAuth, known: StoredSecret, method: str) -> Credential | None:
         secret, self._judged_by = known.secret, known
         if method in PASSWORDLESS and not known.may_log_in:
             raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
-        if method in PASSWORDLESS and realm.config.known_users_only and not known.exists:
+        if method in PASSWORDLESS and auth.config.known_users_only and not known.exists:
             error = PgError(
                 INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method.encode(), self._user)
             )
-            self._arrival.remark = "the user is unknown (known_users_only)"
-            raise error.or_for_pgbouncer("no such user" if realm.auth_query else UNKNOWN_USER[method])
+            self._pending.remark = "the user is unknown (known_users_only)"
+            raise error.or_for_pgbouncer("no such user" if auth.auth_query else UNKNOWN_USER[method])
         if method in PASSWORDLESS:
             return secret if known.genuine and not isinstance(secret, ScramSecret) else None
         remark = "the password is wrong" if known.genuine else "the user is unknown, or has no valid password"
         if isinstance(secret, Password) and method != "md5" and not known.genuine:
-            secret = scram_decoy(self._user)  # no slower than a real user, whose keys are derived ahead
+            secret = mock_scram_secret(self._user)  # no slower than a real user, whose keys are derived ahead
         credential: Credential | None
         words = WRONG_PASSWORD
         if method == "password":
@@ -137,22 +137,22 @@ class Challenge:
             credential, words = await self._by_scram(secret), WRONG_PROOF
         elif method == "scram-sha-256":
             remark = "the user has only an MD5 secret" if known.genuine else remark
-            credential, words = await self._by_scram(scram_decoy(self._user)), WRONG_PROOF
+            credential, words = await self._by_scram(mock_scram_secret(self._user)), WRONG_PROOF
         else:
             credential = await self._by_md5(secret)
         if credential is None or not known.genuine:
-            self._arrival.remark = remark
-            realm.doubt(self._user, self._database)
-            raise self._wrong_password("no such user" if realm.auth_query and not known.exists else words)
+            self._pending.remark = remark
+            auth.invalidate(self._user, self._database)
+            raise self._wrong_password("no such user" if auth.auth_query and not known.exists else words)
         return credential
 
     async def _by_scram(self, secret: Password | ScramSecret) -> Credential | None:
-        arrival = self._arrival
-        offered = [scram.MECHANISM_PLUS, scram.MECHANISM] if arrival.binding else [scram.MECHANISM]
+        pending = self._pending
+        offered = [scram.MECHANISM_PLUS, scram.MECHANISM] if pending.binding else [scram.MECHANISM]
         mechanism, first = read_sasl_opening(await self._ask(be.AUTH_SASL, b"\0".join(offered) + b"\0\0"))
         if first is None:
             first = await self._ask(be.AUTH_SASL_CONTINUE, b"")
-        exchange = scram.ServerExchange(mechanism, first, arrival.binding)
+        exchange = scram.ServerExchange(mechanism, first, pending.binding)
         recipe = self._recipe(secret)
         final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*recipe, scram.new_nonce()))
         verdict = exchange.verify(final, await _as_scram(secret, recipe))
@@ -176,26 +176,24 @@ class Challenge:
             return None
         return secret if isinstance(secret, Password) else keys
 
-    async def _pass_through(self, realm: Register, passthrough: Passthrough, method: str) -> Proof:
+    async def _pass_through(self, auth: UserListAuth, passthrough: Passthrough, method: str) -> AuthResult:
         if method not in ("auto", "password"):
             text = f"this database passes passwords through, but the rule for this login says {method}"
             raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
-        if self._arrival.stream.tls is None and not self._arrival.peer.is_local:
+        if self._pending.stream.tls is None and not self._pending.peer.is_local:
             raise IN_THE_CLEAR.anew()
         # The console is needed most when the server is away.
-        if self._console and (listed := await realm.listed_secret(self._user)) is not None:
-            return Proof(await self._verify(realm, listed, "password"), listed.as_of, None)
+        if self._console and (listed := await auth.listed_secret(self._user)) is not None:
+            return AuthResult(await self._verify(auth, listed, "password"), listed.as_of, None)
         password = await self._ask_for_password()
-        if realm.url_user not in (b"", self._user):
-            self._arrival.remark = "the URL names another user"
+        if auth.url_user not in (b"", self._user):
+            self._pending.remark = "the URL names another user"
             raise self._wrong_password()
         try:
-            acceptance = await passthrough.judge(
-                realm.target or self._database, self._user, password, self.check_wanted
-            )
+            acceptance = await passthrough.judge(auth.target or self._database, self._user, password, self.check_wanted)
         except PgError as error:
             raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None
-        return Proof(password, acceptance.at, acceptance.role)
+        return AuthResult(password, acceptance.at, acceptance.role)
 
     async def _ask_for_password(self) -> Password:
         answer = await self._ask(be.AUTH_CLEARTEXT, b"", MAX_PASSWORD + 1)
@@ -207,8 +205,8 @@ class Challenge:
         return Password(answer[:-1])
 
     async def _ask(self, code: int, payload: bytes, most: int = MAX_SASL_MESSAGE) -> bytes:
-        self._arrival.stream.link.write(be.authentication(code, payload))
-        return await self._arrival.read_answer(most)
+        self._pending.stream.link.write(be.authentication(code, payload))
+        return await self._pending.read_answer(most)
 
     def _recipe(self, secret: Password | ScramSecret) -> tuple[bytes, int]:
         if isinstance(secret, Password):

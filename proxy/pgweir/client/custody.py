@@ -12,14 +12,14 @@ from pgweir.client.catalog_check import CatalogCheck
 from pgweir.cluster.listener import SharedListener, Subscriber
 from pgweir.net.clock import CLOCK
 from pgweir.server.connection import ServerConnection
-from pgweir.server.errand import Errand
-from pgweir.session.channels import FENCE, MAX_WAITING_BYTES, Channels, sender_mark, with_sender
-from pgweir.session.inquiry import Inquiry
+from pgweir.server.errand import InternalQuery
+from pgweir.session.channels import FENCE, MAX_WAITING_BYTES, ListenState, sender_mark, with_sender
+from pgweir.session.inquiry import StateCheck
 from pgweir.session.notes import QuietlyDescribed
 from pgweir.session.replies import HIDDEN
 from pgweir.session.sequences import SequenceReading, needs_reading
 from pgweir.session.settings import PLAIN_TRANSACTION
-from pgweir.session.state import DISCARD_ALL, Backend, Pin, Session
+from pgweir.session.state import DISCARD_ALL, Pin, ServerState, Session
 from pgweir.session.statements import fresh_name
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
@@ -36,36 +36,36 @@ TOO_SLOW: Final = own_error(
 
 
 @trait
-class Ward:
+class ReleaseCallbacks:
     """What custody needs of the client."""
 
     def resume(self) -> None:
         """Settle again if the connection is at rest, and go on with any request that is waiting."""
         raise NotImplementedError
 
-    def deliver(self) -> None:
+    def deliver_notifications(self) -> None:
         raise NotImplementedError
 
     def send_ready(self) -> None:
         raise NotImplementedError
 
-    def surrender(self) -> None:
+    def detach_server(self) -> None:
         """Let go of the connection, which the caller sees to."""
         raise NotImplementedError
 
-    def dismiss(self, error: PgError) -> None:
+    def disconnect(self, error: PgError) -> None:
         raise NotImplementedError
 
-    def dismiss_when_idle(self, error: PgError) -> None:
+    def close_when_idle(self, error: PgError) -> None:
         raise NotImplementedError
 
 
-class Custody(Subscriber):
-    def __init__(self, session: Session, listener: SharedListener, ward: Ward) -> None:
+class ReleaseCheck(Subscriber):
+    def __init__(self, session: Session, listener: SharedListener, client: ReleaseCallbacks) -> None:
         self._session = session
         self._listener = listener
-        self._ward = ward
-        self.catalog = CatalogCheck(session, ward.resume)
+        self._client = client
+        self.catalog = CatalogCheck(session, client.resume)
         self._joined: set[bytes] = set()  # the channels that the shared listener knows this client by
         self.has_joined = False  # the shared listener may call it
         self._listening = False  # the connection listens to something
@@ -75,58 +75,60 @@ class Custody(Subscriber):
         self.stuck = False  # an errand failed, so none is tried until after the next transaction
         self._retry: asyncio.TimerHandle | None = None
 
-    def frees(self, server: ServerConnection, has_request: bool) -> bool:
+    def may_release(self, server: ServerConnection, has_request: bool) -> bool:
         """Whether the connection, which is at rest and idle, can go back now. If not, an errand may have begun."""
         session = self._session
         if session.worked:
             session.worked = False
             self.stuck = False
             if session.strict:
-                session.doubt().suspect_everything()
-            elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNSEEN_STATE):
-                session.doubt().holds = True
-        if self.stuck or (session.doubts is not None and self._inquire(server)):
+                session.mark_dirty().suspect_everything()
+            elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNTRACKED_STATE):
+                session.mark_dirty().holds = True
+        if self.stuck or (session.dirty is not None and self._check_state(server)):
             return False
         if self._listening and self._stop_listening(server):
             return False
         if not self.catalog.passes(server, has_request):
             return False
-        if session.doubts is not None and self._inquire(server):  # a newer catalog has raised them
+        if session.dirty is not None and self._check_state(server):  # a newer catalog has raised them
             return False
         if needs_reading(session, server.backend):
             self._read_sequences(server)
             return False
-        if session.pin is None and session.channels is not None and session.channels.marked:
-            self._unmark_sender(server, session.channels)
+        if session.pin is None and session.listen_state is not None and session.listen_state.marked:
+            self._unmark_sender(server, session.listen_state)
             return False
         if session.pin is not self._counted:
             self._counted = session.pin
             self.pinned_at = CLOCK.now()
             if session.pin is not None:
-                session.tally.pins[session.pin.value] += 1
+                session.pool_stats.pins[session.pin.value] += 1
         if session.pin is None:
             self._misapplied = False
-            session.commons.unpin(session)
+            session.pool_context.unpin(session)
             return True
-        session.commons.pinning.add(session)
+        session.pool_context.pinning.add(session)
         if self._misapplied:
             self._misapplied = False
             server.switch(session.settings, self._ran)
         return False
 
-    def end(self, backend: Backend | None) -> bytes:
+    def end(self, backend: ServerState | None) -> bytes:
         """The client has gone. Returns the query that resets its connection, if it may have left more than settings."""
         session, unjudged = self._session, self.catalog.end(backend)
         if self._retry is not None:
             self._retry.cancel()
-        if session.channels is not None:
-            self._listener.forget(self, self._joined, session.channels.fence)
+        if session.listen_state is not None:
+            self._listener.forget(self, self._joined, session.listen_state.fence)
         if session.session_mode:
-            return session.commons.reset_query
-        doubts = session.doubts
-        doubtful = doubts is not None and (doubts.holds or doubts.listens or b"search_path" in doubts.names)
+            return session.pool_context.reset_query
+        dirty = session.dirty
+        doubtful = dirty is not None and (dirty.holds or dirty.listens or b"search_path" in dirty.names)
         watched = session.strict or session.settings.makes_temporary
-        left_state = doubtful or unjudged or watched or self._listening or session.pin is not None or session.unseen
+        left_state = (
+            doubtful or unjudged or watched or self._listening or session.pin is not None or session.untracked_state
+        )
         return DISCARD_ALL if left_state else b""
 
     def loses_nothing(self, server: ServerConnection) -> bool:
@@ -135,79 +137,83 @@ class Custody(Subscriber):
         only_waiting = check.holds_requests and server.backend.catalog.checks > 0
         check.waiting = check.holds_requests = False
         unread = needs_reading(session, server.backend)
-        return only_waiting and not (unread or session.doubts or session.pin or session.session_mode or self.stuck)
+        return only_waiting and not (unread or session.dirty or session.pin or session.session_mode or self.stuck)
 
     @property
     def awaits_listener(self) -> bool:
-        channels = self._session.channels
-        return channels is not None and len(channels.own) > 0 and len(channels.shared) > 0 and not self.stuck
+        listen_state = self._session.listen_state
+        return (
+            listen_state is not None and len(listen_state.own) > 0 and len(listen_state.shared) > 0 and not self.stuck
+        )
 
     def listener_ready(self) -> None:
-        self._ward.resume()
+        self._client.resume()
 
     def _try_again(self) -> None:
         self._retry = None
-        self._ward.send_ready()
-        self._ward.resume()
+        self._client.send_ready()
+        self._client.resume()
 
     def notified(self, channel: bytes, notification: bytes, login_id: int) -> None:
-        channels = self._session.channels
-        if channels is not None and login_id and login_id == self._session.login_id:
-            notification = with_sender(notification, channels.login_id)
-        if channels is not None and channels.hold(channel, notification):
-            self._ward.deliver()
+        listen_state = self._session.listen_state
+        if listen_state is not None and login_id and login_id == self._session.login_id:
+            notification = with_sender(notification, listen_state.login_id)
+        if listen_state is not None and listen_state.hold(channel, notification):
+            self._client.deliver_notifications()
         else:
-            self._ward.dismiss(TOO_SLOW)
+            self._client.disconnect(TOO_SLOW)
 
-    def cut_off(self, error: PgError) -> None:
-        self._ward.dismiss_when_idle(error)  # or a write in flight would go unacknowledged
+    def listener_lost(self, error: PgError) -> None:
+        self._client.close_when_idle(error)  # or a write in flight would go unacknowledged
 
-    def _inquire(self, server: ServerConnection) -> bool:
+    def _check_state(self, server: ServerConnection) -> bool:
         """Whether the server had to be asked."""
         session = self._session
-        doubts = session.doubt()
-        inquiry = Inquiry(session, doubts)
+        dirty = session.mark_dirty()
+        state_check = StateCheck(session, dirty)
         described = self._describe_new_statements(server)
 
         def conclude(rows: list[list[bytes | None]]) -> None:
-            inquiry.conclude(server.backend, rows)
-            session.doubts = None
-            if session.settings.makes_temporary and not doubts.holds:
-                session.doubt().holds = True
-            self._misapplied = inquiry.misapplied
-            if doubts.listens:
-                self._listening = inquiry.left_listening
+            state_check.conclude(server.backend, rows)
+            session.dirty = None
+            if session.settings.makes_temporary and not dirty.holds:
+                session.mark_dirty().holds = True
+            self._misapplied = state_check.misapplied
+            if dirty.listens:
+                self._listening = state_check.left_listening
                 self._leave_unheard()
 
-        def answered(errand: Errand) -> None:
-            if errand.failure is None:
-                conclude(errand.rows)
-            self._ran(errand)
+        def answered(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None:
+                conclude(internal_query.rows)
+            self._ran(internal_query)
 
-        if not inquiry.sql and not described:
+        if not state_check.sql and not described:
             conclude([])
-            return session.doubts is not None and not session.unseen and self._inquire(server)
-        session.tally.inquiries += 1
-        server.run(inquiry.sql, answered)
+            return session.dirty is not None and not session.untracked_state and self._check_state(server)
+        session.pool_stats.state_checks += 1
+        server.run(state_check.sql, answered)
         return True
 
     def _read_sequences(self, server: ServerConnection) -> None:
         reading = SequenceReading(self._session, server.backend, True)
 
-        def answered(errand: Errand) -> None:
-            if errand.failure is not None:
-                log.warning("a client's currval and lastval are lost, since they could not be read: %s", errand.failure)
-            reading.conclude(errand.rows if errand.failure is None else None)
-            self._ward.resume()
+        def answered(internal_query: InternalQuery) -> None:
+            if internal_query.failure is not None:
+                log.warning(
+                    "a client's currval and lastval are lost, since they could not be read: %s", internal_query.failure
+                )
+            reading.conclude(internal_query.rows if internal_query.failure is None else None)
+            self._client.resume()
 
-        self._session.tally.sequence_reads += 1
+        self._session.pool_stats.sequence_reads += 1
         server.run(BRIEF_TRANSACTION + b";".join(reading.statements), answered)
 
-    def _unmark_sender(self, server: ServerConnection, channels: Channels) -> None:
-        def unmarked(errand: Errand) -> None:
-            channels.marked = False
-            server.backend.spoilt = server.backend.spoilt or errand.failure is not None
-            self._ward.resume()
+    def _unmark_sender(self, server: ServerConnection, listen_state: ListenState) -> None:
+        def unmarked(internal_query: InternalQuery) -> None:
+            listen_state.marked = False
+            server.backend.must_close = server.backend.must_close or internal_query.failure is not None
+            self._client.resume()
 
         server.run(sender_mark(0), unmarked)
 
@@ -220,66 +226,66 @@ class Custody(Subscriber):
             server.ask_ahead(fe.SYNC_MESSAGE, HIDDEN)
         return len(new) > 0
 
-    def _ran(self, errand: Errand) -> None:
-        if errand.failure is not None:
-            log.warning("a client stays pinned, since its session could not be read: %s", errand.failure)
+    def _ran(self, internal_query: InternalQuery) -> None:
+        if internal_query.failure is not None:
+            log.warning("a client stays pinned, since its session could not be read: %s", internal_query.failure)
             self.stuck = True
             if self._session.pin in (None, Pin.LISTEN):
-                self._session.pin = Pin.UNSEEN_STATE
-            self._session.doubt().holds = True
-        self._ward.resume()
+                self._session.pin = Pin.UNTRACKED_STATE
+            self._session.mark_dirty().holds = True
+        self._client.resume()
 
     def _leave_unheard(self) -> None:
-        channels = self._session.channels
-        if channels is not None:
-            unheard = self._joined - channels.shared - channels.own
+        listen_state = self._session.listen_state
+        if listen_state is not None:
+            unheard = self._joined - listen_state.shared - listen_state.own
             self._joined -= unheard
             self._listener.leave(self, unheard)
 
     def _stop_listening(self, server: ServerConnection) -> bool:
         """Whether an errand has begun towards that."""
-        channels = self._session.channels
-        if channels is not None and channels.own:
-            return self._hand_over(server, channels)
+        listen_state = self._session.listen_state
+        if listen_state is not None and listen_state.own:
+            return self._hand_over(server, listen_state)
 
-        def stopped(errand: Errand) -> None:
-            if errand.failure is None:
+        def stopped(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None:
                 self._listening = False
-                if channels is not None:
-                    channels.past_fence = False
+                if listen_state is not None:
+                    listen_state.past_fence = False
                 if self._session.pin is Pin.LISTEN:
                     self._session.pin = None
-            self._ran(errand)
+            self._ran(internal_query)
 
         server.run(b"UNLISTEN *", stopped)
         return True
 
-    def _hand_over(self, server: ServerConnection, channels: Channels) -> bool:
-        moving = channels.own
+    def _hand_over(self, server: ServerConnection, listen_state: ListenState) -> bool:
+        moving = listen_state.own
         self._joined |= moving
         self.has_joined = True
         if not self._listener.join(self, moving):
             if self._session.pin is Pin.LISTEN and self._may_give_away(server, moving):
-                channels.shared |= moving
-                channels.own = set()
+                listen_state.shared |= moving
+                listen_state.own = set()
                 self._listening = False
                 self._session.pin = self._counted = None
-                self._session.commons.unpin(self._session)
-                self._ward.surrender()
+                self._session.pool_context.unpin(self._session)
+                self._client.detach_server()
                 return True
             if self._retry is None:
                 self._retry = asyncio.get_running_loop().call_later(HANDOVER_RETRY, self._try_again)
             return False
-        channels.fence = fresh_name()
-        self._listener.fence(self, moving, channels.fence)
+        listen_state.fence = fresh_name()
+        self._listener.fence(self, moving, listen_state.fence)
 
-        def fenced(errand: Errand) -> None:
-            if errand.failure is None:
-                channels.shared |= moving
-                channels.own = set()
-            self._ran(errand)
+        def fenced(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None:
+                listen_state.shared |= moving
+                listen_state.own = set()
+            self._ran(internal_query)
 
-        server.run(b"LISTEN %b; NOTIFY %b, '%b'" % (FENCE, FENCE, channels.fence), fenced)
+        server.run(b"LISTEN %b; NOTIFY %b, '%b'" % (FENCE, FENCE, listen_state.fence), fenced)
         return True
 
     def _may_give_away(self, server: ServerConnection, moving: set[bytes]) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Network
 from typing import Final
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.auth.rules import candidates, host_name_matches, may_be
-from pgweir.client.arrival import Arrival
+from pgweir.client.arrival import PendingLogin
 from pgweir.client.challenge import UNKNOWN_USER
 from pgweir.config.hba import Keyword, Place, Rule
 from pgweir.config.model import CONSOLE_NAMES
@@ -22,15 +22,15 @@ TLS_REQUIRED: Final = own_error(
 ).or_for_pgbouncer("SSL required")
 
 
-class Policy:
-    def __init__(self, files: Files, tls_required: bool) -> None:
-        self._rules = files.rules
-        self._mappings = files.mappings
+class HbaChecker:
+    def __init__(self, loaded: LoadedConfig, tls_required: bool) -> None:
+        self._rules = loaded.rules
+        self._mappings = loaded.mappings
         self._tls_required = tls_required
 
-    async def rule_for(self, arrival: Arrival, request: StartupMessage, names: Sequence[bytes]) -> Rule:
+    async def rule_for(self, pending: PendingLogin, request: StartupMessage, names: Sequence[bytes]) -> Rule:
         """Raises unless the client may go on to the rule's method. Certificates and peers are checked here."""
-        peer, tls, user = arrival.peer, arrival.stream.tls is not None, request.user
+        peer, tls, user = pending.peer, pending.stream.tls is not None, request.user
         if self._tls_required and not tls and peer.address is not None:
             raise TLS_REQUIRED.anew()
         rule = await self._first_match(peer, tls, names, user)
@@ -41,11 +41,11 @@ class Policy:
             words = "no authentication method is found" if rule is None else "login rejected"
             raise PgError(INVALID_AUTHORIZATION, text).or_for_pgbouncer(words)
         if rule.clientcert:
-            name = _certified_name(arrival, rule)
+            name = _certified_name(pending, rule)
             if rule.clientcert == "verify-full":
-                self._check_name(arrival, rule, name, user, b"certificate")
+                self._check_name(pending, rule, name, user, b"certificate")
         if rule.method == "peer":
-            self._check_name(arrival, rule, await peer.system_user(), user, b"Peer")
+            self._check_name(pending, rule, await peer.system_user(), user, b"Peer")
         return rule
 
     async def _first_match(self, peer: Peer, tls: bool, names: Sequence[bytes], user: bytes) -> Rule | None:
@@ -57,9 +57,9 @@ class Policy:
                 return rule
         return None
 
-    def _check_name(self, arrival: Arrival, rule: Rule, name: str, user: bytes, method: bytes) -> None:
+    def _check_name(self, pending: PendingLogin, rule: Rule, name: str, user: bytes, method: bytes) -> None:
         if not name or not may_be(self._mappings, rule.user_map, name, user):
-            arrival.remark = f'its name is "{name}"'
+            pending.remark = f'its name is "{name}"'
             error = PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
             raise error.or_for_pgbouncer(UNKNOWN_USER["peer" if rule.method == "peer" else "cert"])
 
@@ -74,8 +74,8 @@ def _is_at(peer: Peer, place: Place, host_name: str) -> bool:
     return peer.address is not None and peer.address in place
 
 
-def _certified_name(arrival: Arrival, rule: Rule) -> str:
-    tls = arrival.stream.tls
+def _certified_name(pending: PendingLogin, rule: Rule) -> str:
+    tls = pending.stream.tls
     certificate = None if tls is None else tls.getpeercert()
     if tls is None or not certificate:
         error = PgError(INVALID_AUTHORIZATION, b"connection requires a valid client certificate")

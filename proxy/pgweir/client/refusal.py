@@ -11,7 +11,7 @@ NOT_ACCEPTING: Final = own_error(errors.CANNOT_CONNECT_NOW, "the database system
 )
 ROLE_REPLACED: Final = own_error(errors.INVALID_AUTHORIZATION, "this user's name now belongs to another role")
 RELOADED: Final = own_error(errors.CANNOT_CONNECT_NOW, "the users or the rules changed during the login", "Try again.")
-CROWDED_OUT: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
+EVICTED: Final = own_error(errors.TOO_MANY_CONNECTIONS, "too many logins are in progress (max_pending_logins)")
 TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due to login_timeout").or_for_pgbouncer(
     "client_login_timeout"
 )
@@ -23,7 +23,7 @@ AUTH_ENTRY_DISABLED: Final = own_error(
 ).or_for_pgbouncer(errors.MISCONFIGURED)
 
 
-class Refusal(Enum):
+class LoginFailure(Enum):
     PASSWORD = "password"
     NOT_ALLOWED = "not_allowed"
     UNKNOWN_DATABASE = "unknown_database"
@@ -38,18 +38,18 @@ class Refusal(Enum):
 
 
 _BY_CODE: Final = {
-    errors.INVALID_PASSWORD: Refusal.PASSWORD,
-    errors.INVALID_AUTHORIZATION: Refusal.NOT_ALLOWED,
-    errors.NO_SUCH_DATABASE: Refusal.UNKNOWN_DATABASE,
-    errors.TOO_MANY_CONNECTIONS: Refusal.LIMIT,
-    errors.QUERY_CANCELED: Refusal.TIMEOUT,
-    errors.PROTOCOL_VIOLATION: Refusal.PROTOCOL,
-    errors.FEATURE_NOT_SUPPORTED: Refusal.PROTOCOL,
+    errors.INVALID_PASSWORD: LoginFailure.PASSWORD,
+    errors.INVALID_AUTHORIZATION: LoginFailure.NOT_ALLOWED,
+    errors.NO_SUCH_DATABASE: LoginFailure.UNKNOWN_DATABASE,
+    errors.TOO_MANY_CONNECTIONS: LoginFailure.LIMIT,
+    errors.QUERY_CANCELED: LoginFailure.TIMEOUT,
+    errors.PROTOCOL_VIOLATION: LoginFailure.PROTOCOL,
+    errors.FEATURE_NOT_SUPPORTED: LoginFailure.PROTOCOL,
 }
 
 
-def usual_reason(error: PgError) -> Refusal:
-    return _BY_CODE.get(error.code, Refusal.SERVER)
+def usual_reason(error: PgError) -> LoginFailure:
+    return _BY_CODE.get(error.code, LoginFailure.SERVER)
 
 
 def disabled(database: bytes) -> PgError:

@@ -4,23 +4,23 @@ import asyncio
 import secrets
 from collections.abc import Container, Iterable
 
-from pgweir.client.connection import Client
+from pgweir.client.connection import ClientConnection
 from pgweir.sql.call_sites import FIRST_LOGIN_ID, LOGIN_ID_STEP, LOGIN_IDS
 from pgweir.wire.errors import PgError
 
 
-class Roster:
+class ClientRegistry:
     def __init__(self) -> None:
-        self.by_key: dict[bytes, Client] = {}
-        self.by_login_id: dict[int, Client] = {}
+        self.by_key: dict[bytes, ClientConnection] = {}
+        self.by_login_id: dict[int, ClientConnection] = {}
 
-    def add(self, client: Client) -> None:
-        self.by_key[client.visit.cancel_key] = self.by_login_id[client.visit.login_id] = client
+    def add(self, client: ClientConnection) -> None:
+        self.by_key[client.info.cancel_key] = self.by_login_id[client.info.login_id] = client
 
-    def remove(self, client: Client) -> None:
-        del self.by_key[client.visit.cancel_key], self.by_login_id[client.visit.login_id]
+    def remove(self, client: ClientConnection) -> None:
+        del self.by_key[client.info.cancel_key], self.by_login_id[client.info.login_id]
 
-    def everyone(self) -> list[Client]:
+    def all(self) -> list[ClientConnection]:
         return list(self.by_key.values())
 
     async def cancel(self, key: bytes) -> None:
@@ -31,10 +31,10 @@ class Roster:
             await asyncio.shield(carrying)
 
 
-def dismiss(clients: Iterable[Client], error: PgError) -> None:
+def disconnect_all(clients: Iterable[ClientConnection], error: PgError) -> None:
     # Waiters go first, or they would be handed the connections of the others.
     for client in sorted(clients, key=lambda client: not client.waiting):
-        client.dismiss(error)
+        client.disconnect(error)
 
 
 def cancel_key(taken: Container[int], place: int = 0, workers: int = 1) -> bytes:

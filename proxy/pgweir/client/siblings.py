@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-from pgweir.access.realm import Proof
-from pgweir.cluster.admission import Admitted
+from pgweir.access.realm import AuthResult
+from pgweir.cluster.admission import StartupResult
 from pgweir.cluster.service import Key
 from pgweir.config.address import Address
 from pgweir.wire.startup import Pairs
 
 
-class SeatWanted(NamedTuple):
+class ClientSlotRequest(NamedTuple):
     user: bytes
     database: bytes
-    most_for_database: int
+    max_for_database: int
     pool: Key | None = None  # None in the console
-    most_pools: int = 0
+    max_pools: int = 0
     exempt: bool = False  # from the limits, as an administrator is
 
 
@@ -26,15 +26,15 @@ class SignalTarget(NamedTuple):
     open_to: Key | None  # its own pool, whose clients are sure to be allowed unless the function has been revoked
 
 
-class Siblings:
+class WorkerPeers:
     count = 1  # with this worker
-    place = 0  # of this one among them
+    index = 0  # of this one among them
 
-    async def seat(self, wanted: SeatWanted) -> None:
+    async def acquire_slot(self, slot: ClientSlotRequest) -> None:
         """Raises PgError if the instance as a whole has no room."""
 
-    def unseat(self, wanted: SeatWanted) -> None:
-        """After `seat` has returned."""
+    def release_slot(self, slot: ClientSlotRequest) -> None:
+        """After `acquire_slot` has returned."""
 
     async def cancel(self, key: bytes) -> None:
         """Of a client that is not this worker's."""
@@ -46,12 +46,12 @@ class Siblings:
     async def signal(self, login_id: int, terminate: bool) -> None:
         """Cancel or terminate a client that is not this worker's."""
 
-    def share_verdict(self, address: str, user: bytes, passed: bool) -> None:
+    def share_login_outcome(self, address: str, user: bytes, passed: bool) -> None:
         """Of a login."""
 
-    def share_proof(self, pool: Key, proof: Proof) -> None:
+    def share_auth_result(self, pool: Key, auth_result: AuthResult) -> None:
         """Of a credential or a role that is new to the pool."""
 
-    async def admissions(self, pool: Key, parameters: Pairs) -> list[Admitted]:
+    async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
         """What they have found out about these start-up parameters, so that this login needs no server."""
         return []

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Final
 
-from pgweir.client.roster import Roster
-from pgweir.client.siblings import Siblings, SignalTarget
+from pgweir.client.roster import ClientRegistry
+from pgweir.client.siblings import SignalTarget, WorkerPeers
 from pgweir.net.tasks import spawn
 from pgweir.session.signal_state import SignalPort, Signals
 from pgweir.sql.set_forms import IDENTITY
@@ -14,9 +14,9 @@ TERMINATED: Final = PgError(ADMIN_SHUTDOWN, b"terminating connection due to admi
 
 
 class ClientSignals(SignalPort):
-    def __init__(self, roster: Roster, siblings: Siblings) -> None:
-        self._roster = roster
-        self._siblings = siblings
+    def __init__(self, client_registry: ClientRegistry, worker_peers: WorkerPeers) -> None:
+        self._client_registry = client_registry
+        self._worker_peers = worker_peers
 
     def look_up(self, caller: int, login_ids: list[int], then: Callable[[dict[int, bytes]], None]) -> None:
         async def find() -> None:
@@ -25,16 +25,16 @@ class ClientSignals(SignalPort):
             then({each: target.user for each, target in found.items() if not target.servers.isdisjoint(servers)})
             self._go_on(caller)
 
-        servers = self._roster.by_login_id[caller].service.realm.routes
+        servers = self._client_registry.by_login_id[caller].group.auth.dialers
         spawn(find())
 
     def signal(self, caller: int, login_id: int, terminate: bool, then: Callable[[], None]) -> None:
         async def send() -> None:
             try:
-                if login_id in self._roster.by_login_id:
-                    await signal_client(self._roster, login_id, terminate)
+                if login_id in self._client_registry.by_login_id:
+                    await signal_client(self._client_registry, login_id, terminate)
                 else:
-                    await self._siblings.signal(login_id, terminate)
+                    await self._worker_peers.signal(login_id, terminate)
             finally:
                 then()
                 self._go_on(caller)
@@ -44,37 +44,37 @@ class ClientSignals(SignalPort):
     def cancel_early(self, caller: int, login_id: int) -> None:
         async def cancel() -> None:
             target = (await self._find([login_id])).get(login_id)
-            if target is not None and target.open_to == client.service.key and client.waiting:
+            if target is not None and target.open_to == client.group.key and client.waiting:
                 session.signals = session.signals or Signals()
                 session.signals.sent_early = login_id
                 self.signal(0, login_id, False, lambda: None)
 
-        client = self._roster.by_login_id[caller]
+        client = self._client_registry.by_login_id[caller]
         session = client.session
-        if not client.flavor and all(name not in IDENTITY for name, _ in session.settings.pairs):
+        if not client.startup_key and all(name not in IDENTITY for name, _ in session.settings.pairs):
             spawn(cancel())
 
     async def _find(self, login_ids: list[int]) -> dict[int, SignalTarget]:
-        found = signal_targets(self._roster, login_ids)
-        return found if len(found) == len(login_ids) else found | await self._siblings.signal_targets(login_ids)
+        found = signal_targets(self._client_registry, login_ids)
+        return found if len(found) == len(login_ids) else found | await self._worker_peers.signal_targets(login_ids)
 
     def _go_on(self, caller: int) -> None:
-        if (client := self._roster.by_login_id.get(caller)) is not None:
-            client.go_on()
+        if (client := self._client_registry.by_login_id.get(caller)) is not None:
+            client.wake()
 
 
-def signal_targets(roster: Roster, login_ids: list[int]) -> dict[int, SignalTarget]:
+def signal_targets(client_registry: ClientRegistry, login_ids: list[int]) -> dict[int, SignalTarget]:
     found = {}
-    for login_id in roster.by_login_id.keys() & login_ids:
-        service = roster.by_login_id[login_id].service
-        open_to = service.key if service.pools.main.catalog.analyser.stored.anyone_may_cancel else None
-        found[login_id] = SignalTarget(service.account.user, frozenset(service.realm.routes), open_to)
+    for login_id in client_registry.by_login_id.keys() & login_ids:
+        group = client_registry.by_login_id[login_id].group
+        open_to = group.key if group.hosts.main.catalog.analyser.stored.anyone_may_cancel else None
+        found[login_id] = SignalTarget(group.params.user, frozenset(group.auth.dialers), open_to)
     return found
 
 
-async def signal_client(roster: Roster, login_id: int, terminate: bool) -> None:
-    client = roster.by_login_id.get(login_id)
+async def signal_client(client_registry: ClientRegistry, login_id: int, terminate: bool) -> None:
+    client = client_registry.by_login_id.get(login_id)
     if client is not None and terminate:
         client.terminate(TERMINATED)
     elif client is not None:
-        await roster.cancel(client.visit.cancel_key)
+        await client_registry.cancel(client.info.cancel_key)

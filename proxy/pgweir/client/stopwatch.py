@@ -14,14 +14,14 @@ from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import PgError
 
 
-class Doing(Enum):
+class Activity(Enum):
     NOTHING = 0
     WAITING = 1  # pool_timeout covers that
     IDLING_IN_TRANSACTION = 2
     RUNNING = 3
 
 
-class Stopwatch:
+class ClientTimer:
     def __init__(self, limits: TimeLimits, expire: Callable[[PgError, bool], None]) -> None:
         """`expire` is told whether a request was running."""
         self.limits = limits
@@ -30,7 +30,7 @@ class Stopwatch:
         self._time = self._loop.time
         self._timer: asyncio.TimerHandle | None = None
         self._rings_at = math.inf
-        self._doing = Doing.NOTHING
+        self._activity = Activity.NOTHING
         self._since = self._transaction_since = self._time()
         self._server: ServerConnection | None = None
         self._answered = 0
@@ -39,17 +39,19 @@ class Stopwatch:
 
     def observe(self, server: ServerConnection | None, waiting: bool, owed: bool, spoke: bool) -> None:
         """`owed`: its last reply is held back. `spoke`: a whole message has just come from the client."""
-        doing = Doing.WAITING if waiting else Doing.RUNNING if owed else _doing(server)
+        activity = Activity.WAITING if waiting else Activity.RUNNING if owed else _activity_of(server)
         now = self._time()
         answered = idles = 0
         if server is not None:
-            answered, idles = server.replies.answered, server.replies.idles
-        began = self._doing is Doing.NOTHING or self._doing is Doing.WAITING or server is not self._server
+            answered, idles = server.pending.answered, server.pending.idles
+        began = self._activity is Activity.NOTHING or self._activity is Activity.WAITING or server is not self._server
         if began or idles != self._idles:
             self._transaction_since = now
-        if doing is not self._doing or ((began or answered != self._answered) if doing is Doing.RUNNING else spoke):
+        if activity is not self._activity or (
+            (began or answered != self._answered) if activity is Activity.RUNNING else spoke
+        ):
             self._since = now
-        self._doing, self._server, self._answered, self._idles = doing, server, answered, idles
+        self._activity, self._server, self._answered, self._idles = activity, server, answered, idles
         self._set()
 
     def stop(self) -> None:
@@ -60,11 +62,11 @@ class Stopwatch:
 
     def _next(self) -> tuple[float, TimeLimit]:
         limits = self.limits
-        if self._doing is Doing.WAITING:
+        if self._activity is Activity.WAITING:
             return math.inf, limits.idle
-        if self._doing is Doing.NOTHING:
+        if self._activity is Activity.NOTHING:
             return self._since + limits.idle.seconds, limits.idle
-        limit = limits.query if self._doing is Doing.RUNNING else limits.idle_in_transaction
+        limit = limits.query if self._activity is Activity.RUNNING else limits.idle_in_transaction
         own, whole = self._since + limit.seconds, self._transaction_since + limits.transaction.seconds
         return (own, limit) if own <= whole else (whole, limits.transaction)
 
@@ -82,14 +84,14 @@ class Stopwatch:
         if self._time() < due:
             self._set()
         else:
-            running = self._doing is Doing.RUNNING
+            running = self._activity is Activity.RUNNING
             self._expire(limit.error(running), running)
 
 
-def _doing(server: ServerConnection | None) -> Doing:
-    if server is None or server.errand is not None:
-        return Doing.NOTHING
-    replies = server.replies
-    if replies.kind != NOTHING:
-        return Doing.RUNNING
-    return Doing.NOTHING if replies.status == IDLE and replies.at_rest else Doing.IDLING_IN_TRANSACTION
+def _activity_of(server: ServerConnection | None) -> Activity:
+    if server is None or server.internal_query is not None:
+        return Activity.NOTHING
+    pending = server.pending
+    if pending.kind != NOTHING:
+        return Activity.RUNNING
+    return Activity.NOTHING if pending.status == IDLE and pending.at_rest else Activity.IDLING_IN_TRANSACTION

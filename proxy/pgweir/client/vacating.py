@@ -8,54 +8,58 @@ import asyncio
 import time
 from typing import Final, NamedTuple
 
-from pgweir.cluster.cluster import Cluster
-from pgweir.cluster.service import Service
-from pgweir.pool.slot import Reason, State
-from pgweir.session.replies import NOTHING, Replies
+from pgweir.cluster.cluster import PoolRegistry
+from pgweir.cluster.service import PoolGroup
+from pgweir.pool.slot import CloseReason, SlotState
+from pgweir.session.replies import NOTHING, PendingRequests
 
-PATIENCE: Final = 5.0
-PAUSE: Final = 0.05  # by the first look, a statement that lacks the privilege has usually failed
+EVICT_FOR: Final = 5.0
+POLL_INTERVAL: Final = 0.05  # by the first look, a statement that lacks the privilege has usually failed
 
 
-class Wish(NamedTuple):
-    replies: Replies
+class EvictRequest(NamedTuple):
+    pending: PendingRequests
     until: float
 
 
-class Vacator:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._wishes: dict[tuple[Service, bytes], Wish] = {}
+class IdleEvictor:
+    def __init__(self, pool_registry: PoolRegistry) -> None:
+        self._pool_registry = pool_registry
+        self._requests: dict[tuple[PoolGroup, bytes], EvictRequest] = {}
 
-    def vacate(self, asker: Service, database: bytes, replies: Replies) -> None:
-        """For as long as `replies` are owed, since a client that has just left may not have been seen to."""
+    def evict(self, asker: PoolGroup, database: bytes, pending: PendingRequests) -> None:
+        """For as long as `pending` are owed, since a client that has just left may not have been seen to."""
         if not self._pools_on(asker, database):
             return
-        if not self._wishes:
-            asyncio.get_running_loop().call_later(PAUSE, self._look)
-        self._wishes[asker, database] = Wish(replies, time.monotonic() + PATIENCE)
+        if not self._requests:
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._look)
+        self._requests[asker, database] = EvictRequest(pending, time.monotonic() + EVICT_FOR)
 
     def _look(self) -> None:
         now = time.monotonic()
-        self._wishes = {
-            key: wish for key, wish in self._wishes.items() if wish.replies.kind != NOTHING and now < wish.until
+        self._requests = {
+            key: request
+            for key, request in self._requests.items()
+            if request.pending.kind != NOTHING and now < request.until
         }
-        if self._wishes:
-            asyncio.get_running_loop().call_later(PAUSE, self._look)
-        for asker, database in list(self._wishes):
-            for service in self._pools_on(asker, database):
-                if service.holders == (1 if service is asker else 0):
-                    _close_idle(service)
+        if self._requests:
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._look)
+        for asker, database in list(self._requests):
+            for group in self._pools_on(asker, database):
+                if group.references == (1 if group is asker else 0):
+                    _close_idle(group)
 
-    def _pools_on(self, asker: Service, database: bytes) -> list[Service]:
-        servers = asker.realm.routes.keys()
+    def _pools_on(self, asker: PoolGroup, database: bytes) -> list[PoolGroup]:
+        servers = asker.auth.dialers.keys()
         return [
             each
-            for each in self._cluster.in_use()
-            if each.account.database == database and not servers.isdisjoint(each.realm.routes)
+            for each in self._pool_registry.in_use()
+            if each.params.database == database and not servers.isdisjoint(each.auth.dialers)
         ]
 
 
-def _close_idle(service: Service) -> None:
-    for driver in service.drivers:
-        driver.pool.retire([slot for slot in driver.pool.slots if slot.state is State.IDLE], Reason.POOL_UNUSED)
+def _close_idle(group: PoolGroup) -> None:
+    for connector in group.connectors:
+        connector.pool.retire(
+            [slot for slot in connector.pool.slots if slot.state is SlotState.IDLE], CloseReason.POOL_UNUSED
+        )

@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass, field
 from typing import Final
 
-from pgweir.client.siblings import SeatWanted
-from pgweir.net.line import Line
+from pgweir.client.siblings import ClientSlotRequest
+from pgweir.net.line import ConnectionInfo
 from pgweir.net.peer import Peer
-from pgweir.session.replies import NOTHING, Replies
+from pgweir.session.replies import NOTHING, PendingRequests
 from pgweir.session.state import Session
 from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
 
@@ -15,13 +15,13 @@ _every_one: Final = logging.getLogger("pgweir.audit")
 
 
 @dataclass(slots=True)
-class Visit:
+class ClientInfo:
     user: bytes
     database: bytes  # as it asked for it
-    line: Line
+    connection_info: ConnectionInfo
     peer: Peer
     cancel_key: bytes = field(repr=False)
-    seat: SeatWanted
+    slot: ClientSlotRequest
 
     @property
     def login_id(self) -> int:
@@ -31,16 +31,16 @@ class Visit:
     def log(self, event: str) -> None:
         user, database = (name.decode(errors="backslashreplace") for name in (self.user, self.database))
         text = 'client %d from %s %s: user "%s", database "%s"'
-        _every_one.info(text, self.line.number, self.peer, event, user, database)
+        _every_one.info(text, self.connection_info.number, self.peer, event, user, database)
 
 
-def doing(session: Session, replies: Replies) -> str:
+def describe_activity(session: Session, pending: PendingRequests) -> str:
     """With the server connection that it holds."""
-    if replies.kind != NOTHING:
+    if pending.kind != NOTHING:
         return "active"
-    if replies.status == IN_FAILED_TRANSACTION:
+    if pending.status == IN_FAILED_TRANSACTION:
         return "idle in failed transaction"
-    if replies.status != IDLE or not replies.at_rest:
+    if pending.status != IDLE or not pending.at_rest:
         return "idle in transaction"
     if session.pin is not None:
         return f"pinned by {session.pin.value}"

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Final
 
-from pgweir.cluster.trial import Trial
+from pgweir.cluster.trial import SettingsCheck
 from pgweir.pool.pool import Pool
 from pgweir.session.inquiry import EVERYDAY
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, reported_of, settings_of
@@ -33,8 +33,8 @@ _ALWAYS_VALID_NAME: Final = re.compile(rb"[ -~]{0,63}")
 
 
 @dataclass(frozen=True, eq=False)
-class Admitted:
-    flavor: bytes
+class StartupResult:
+    startup_key: bytes
     settings: Settings
     reported: Reported
     at: float = field(default_factory=time.monotonic)
@@ -44,77 +44,77 @@ class Admitted:
         return parameter_statuses(self.reported)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _interned, (self.flavor, dict(self.settings.pairs), self.reported, self.at)
+        return _interned, (self.startup_key, dict(self.settings.pairs), self.reported, self.at)
 
 
-def _interned(flavor: bytes, values: dict[bytes, bytes], reported: Reported, at: float) -> Admitted:
-    return Admitted(flavor, settings_of(values), reported_of(reported), at)
+def _interned(startup_key: bytes, values: dict[bytes, bytes], reported: Reported, at: float) -> StartupResult:
+    return StartupResult(startup_key, settings_of(values), reported_of(reported), at)
 
 
 @lru_cache(maxsize=256)
-def _named(admitted: Admitted, name: bytes) -> Admitted:
-    settings = settings_of({**dict(admitted.settings.pairs), APPLICATION_NAME: name})
-    return Admitted(admitted.flavor, settings, reported_of({**admitted.reported, APPLICATION_NAME: name}))
+def _named(startup: StartupResult, name: bytes) -> StartupResult:
+    settings = settings_of({**dict(startup.settings.pairs), APPLICATION_NAME: name})
+    return StartupResult(startup.startup_key, settings, reported_of({**startup.reported, APPLICATION_NAME: name}))
 
 
 Place = Callable[[], Pool]  # which a failover changes
-AskAround = Callable[[Pairs], Awaitable[list[Admitted]]]  # the other workers
+AskPeers = Callable[[Pairs], Awaitable[list[StartupResult]]]  # the other workers
 
 
-class Admission:
+class StartupCache:
     def __init__(self) -> None:
         self._forgot_at = 0.0
         self._defaults_epoch = 0
-        self._valid: dict[Pairs, Admitted] = {}
-        self._checking: dict[Pairs, asyncio.Task[Admitted]] = {}
+        self._valid: dict[Pairs, StartupResult] = {}
+        self._checking: dict[Pairs, asyncio.Task[StartupResult]] = {}
 
     def server_reports(self, reported: Reported, defaults: Settings) -> None:
         """A connection with no flavor has just logged in. `defaults` are what connect_query has set."""
         plain = self._valid.get(())
         if plain is not None and (plain.reported != reported or plain.settings.pairs != defaults.pairs):
             self.forget()  # the server was upgraded or reconfigured
-        self._valid[()] = Admitted(b"", defaults, reported)
+        self._valid[()] = StartupResult(b"", defaults, reported)
 
     def forget(self, defaults_too: bool = False) -> None:
         self._forgot_at = time.monotonic()
         self._defaults_epoch += defaults_too
-        self._valid = {key: admitted for key, admitted in self._valid.items() if not key and not defaults_too}
+        self._valid = {key: startup for key, startup in self._valid.items() if not key and not defaults_too}
 
-    def known(self, parameters: Pairs) -> Admitted | None:
+    def known(self, parameters: Pairs) -> StartupResult | None:
         return self._valid.get(parameters)
 
-    async def admit(self, pool: Place, parameters: Pairs, ask_around: AskAround) -> Admitted:
-        if () not in self._valid and (plain := await self._learn(ask_around, ())) is not None:
+    async def check(self, pool: Place, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
+        if () not in self._valid and (plain := await self._learn(ask_peers, ())) is not None:
             self._valid.setdefault((), plain)
         # Applications often put a process id in their name, which must not make each login a new case.
         name = dict(parameters).get(APPLICATION_NAME)
         if name is None or not _ALWAYS_VALID_NAME.fullmatch(name):
-            return await self._checked(pool, parameters, ask_around)
+            return await self._checked(pool, parameters, ask_peers)
         unnamed = tuple(pair for pair in parameters if pair[0] != APPLICATION_NAME)
-        return _named(await self._checked(pool, unnamed, ask_around), name)
+        return _named(await self._checked(pool, unnamed, ask_peers), name)
 
-    async def _learn(self, ask_around: AskAround, parameters: Pairs) -> Admitted | None:
-        return next((each for each in await ask_around(parameters) if each.at > self._forgot_at), None)
+    async def _learn(self, ask_peers: AskPeers, parameters: Pairs) -> StartupResult | None:
+        return next((each for each in await ask_peers(parameters) if each.at > self._forgot_at), None)
 
-    async def _checked(self, pool: Place, parameters: Pairs, ask_around: AskAround) -> Admitted:
-        learnt = await self._learn(ask_around, parameters) if parameters and parameters not in self._valid else None
+    async def _checked(self, pool: Place, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
+        learnt = await self._learn(ask_peers, parameters) if parameters and parameters not in self._valid else None
         while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
             await self._shared(pool, ())
-        admitted = self._valid.pop(parameters, None) or learnt
-        if admitted is None:
+        startup = self._valid.pop(parameters, None) or learnt
+        if startup is None:
             epoch = self._defaults_epoch
-            admitted = await self._shared(pool, parameters)
+            startup = await self._shared(pool, parameters)
             if epoch != self._defaults_epoch:  # it may have been tried under the old defaults
-                return await self._checked(pool, parameters, ask_around)
-        self._valid[parameters] = admitted
+                return await self._checked(pool, parameters, ask_peers)
+        self._valid[parameters] = startup
         if len(self._valid) > REMEMBERED:
             del self._valid[next(key for key in self._valid if key)]
-        return admitted
+        return startup
 
-    async def _shared(self, pool: Place, parameters: Pairs) -> Admitted:
+    async def _shared(self, pool: Place, parameters: Pairs) -> StartupResult:
         """One check serves all the logins that wait for it, and outlives any that gives up."""
 
-        def ended(check: asyncio.Task[Admitted]) -> None:
+        def ended(check: asyncio.Task[StartupResult]) -> None:
             del self._checking[parameters]
             if not check.cancelled():
                 check.exception()
@@ -126,35 +126,35 @@ class Admission:
         return await asyncio.shield(self._checking[parameters])
 
 
-async def _check(pool: Place, parameters: Pairs, defaults: Settings) -> Admitted:
+async def _check(pool: Place, parameters: Pairs, defaults: Settings) -> StartupResult:
     values = _as_settings(parameters)
-    flavor = write_pairs(parameters)
+    startup_key = write_pairs(parameters)
     if values is not None and values.keys().isdisjoint(NEVER_REPLAYED):
         if b"," not in values.get(b"datestyle", b","):
             # Half a DateStyle is completed from other sources at start-up than by SET, so see what a login gets.
-            values[b"datestyle"] = (await _open_with(pool, flavor, NO_SETTINGS))[b"DateStyle"]
+            values[b"datestyle"] = (await _open_with(pool, startup_key, NO_SETTINGS))[b"DateStyle"]
         settings = settings_of(dict(defaults.pairs) | values)
         outcome = await _try(pool, b"", settings, not EVERYDAY.issuperset(values))
         if not isinstance(outcome, PgError):
-            return Admitted(b"", settings, outcome)
+            return StartupResult(b"", settings, outcome)
         if outcome.code in BAD_PARAMETER:
             raise outcome
     rest = settings_of({name: value for name, value in defaults.pairs if name not in (values or {})})
-    return Admitted(flavor, rest, await _open_with(pool, flavor, rest))
+    return StartupResult(startup_key, rest, await _open_with(pool, startup_key, rest))
 
 
-async def _open_with(pool: Place, flavor: bytes, settings: Settings) -> Reported:
-    outcome = await _try(pool, flavor, settings, False)
+async def _open_with(pool: Place, startup_key: bytes, settings: Settings) -> Reported:
+    outcome = await _try(pool, startup_key, settings, False)
     if isinstance(outcome, PgError):
         raise outcome
     return outcome
 
 
-async def _try(pool: Place, flavor: bytes, settings: Settings, doubt_privilege: bool) -> Reported | PgError:
+async def _try(pool: Place, startup_key: bytes, settings: Settings, doubt_privilege: bool) -> Reported | PgError:
     """Returns the server's objection to the settings, and raises any other failure."""
     attempts = 0
     while True:
-        trial = Trial(flavor, settings, doubt_privilege, pool)
+        trial = SettingsCheck(startup_key, settings, doubt_privilege, pool)
         attempts += 1
         try:
             return await trial.run()

@@ -7,14 +7,14 @@ lain idle, or to feed a pool that is getting nothing.
 from collections.abc import Callable, Hashable
 from typing import Final
 
-from pgweir.pool.pool import PATIENCE, Pool
+from pgweir.pool.pool import STARVED_AFTER, Pool
 from pgweir.pool.slot import Slot
 
 UNWANTED_AFTER: Final = 1.0  # seconds idle after which any pool may have a connection's room
 AUTO_MARGIN: Final = 3  # left for administrators and monitoring
 
 
-class Budget:
+class Cap:
     def __init__(self, limit: int | None, setting: str = "max_server_connections", subject: Hashable = None) -> None:
         self.setting = setting
         self.subject = subject
@@ -68,9 +68,9 @@ class Budget:
         self.used -= 1
         self.overdrawn = self.used + self.reserved > self.limit
 
-    def share_out(self, heir: Pool | None = None) -> None:
-        if heir is not None:
-            self._give_turn(heir)
+    def share_out(self, beneficiary: Pool | None = None) -> None:
+        if beneficiary is not None:
+            self._give_turn(beneficiary)
         for pool in list(self._wanting):
             if self.full():
                 break
@@ -102,9 +102,9 @@ class Budget:
 
     def claimant(self, pool: Pool, slot: Slot, now: float, gains: Callable[[Pool, Pool, float], bool]) -> Pool | None:
         # A new connection serves its own waiters for a while, or many pools would do nothing but reconnect.
-        settled_in = pool.waiters.first is None or now - slot.opened_at >= PATIENCE
+        settled_in = pool.waiters.first is None or now - slot.opened_at >= STARVED_AFTER
         for other in list(self._wanting):
-            if not other.unprovided(now):
+            if not other.shortfall(now):
                 del self._wanting[other]
                 continue
             deserving = other is not pool and (_uneven(pool, other) or (settled_in and other.starving(now)))

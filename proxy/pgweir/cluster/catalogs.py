@@ -5,7 +5,7 @@ import weakref
 from pgweir.catalog.cache import CatalogCache
 from pgweir.config.sections import Database
 from pgweir.net.shared_times import SharedTimes
-from pgweir.server.login import Account
+from pgweir.server.login import ConnectParams
 from pgweir.sql.analyser import last_names
 
 
@@ -21,11 +21,11 @@ class Catalogs:
         self.times = times
         self._in_use: weakref.WeakValueDictionary[tuple[object, ...], CatalogUse] = weakref.WeakValueDictionary()
 
-    def use(self, account: Account, settings: Database) -> CatalogUse:
+    def use(self, params: ConnectParams, settings: Database) -> CatalogUse:
         suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
-        key = (account.route.url.address.server, account.database, suspects, safe)
+        key = (params.dialer.url.address.server, params.database, suspects, safe)
         use = self._in_use.get(key)
         if use is None:
-            name, ddl = account.database.decode(errors="backslashreplace"), self.times.of(b"ddl", account.database)
+            name, ddl = params.database.decode(errors="backslashreplace"), self.times.of(b"ddl", params.database)
             use = self._in_use[key] = CatalogUse(CatalogCache(name, suspects, safe, ddl))
         return use

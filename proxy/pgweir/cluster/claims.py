@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 from pgweir.config.address import Address
 from pgweir.pool.ports import UNLIMITED
-from pgweir.server.login import Login
+from pgweir.server.login import ServerLogin
 
 
-class Cap(NamedTuple):
+class CapKey(NamedTuple):
     setting: str
     subject: Hashable
 
@@ -17,13 +17,13 @@ class Cap(NamedTuple):
 class Sizes(NamedTuple):
     """Of a pool, over all workers."""
 
-    least: int = 0
-    kept: int = UNLIMITED
-    most: int = UNLIMITED
+    min_size: int = 0
+    pool_size: int = UNLIMITED
+    max_size: int = UNLIMITED
     overflow_delay: float = 0.0
 
 
-class Backend(NamedTuple):
+class BackendId(NamedTuple):
     cancel_key: bytes
     address: Address  # that answered
     tls: bool
@@ -33,11 +33,11 @@ class Backend(NamedTuple):
         return int.from_bytes(self.cancel_key[:4], signed=True)
 
 
-class Claim(NamedTuple):
+class Demand(NamedTuple):
     server: Address
     pool: Hashable  # None for the connection that checks logins
     sizes: Sizes
-    limits: dict[Cap, int]
+    limits: dict[CapKey, int]
     provisional: bool = False  # the server's own limit is not known yet
     reserved: int = 0  # of the server's, for checking logins
     returned: int = 0  # permits, since its last claim
@@ -48,17 +48,17 @@ class Claim(NamedTuple):
     waiting_since: float = math.inf
     served_at: float = 0.0
     starving: bool = False
-    backends: tuple[Backend, ...] = ()
+    backends: tuple[BackendId, ...] = ()
     holders: str = ""
     listens: bool = False  # so its connection is never given back
 
 
-class Terms(NamedTuple):
+class Grant(NamedTuple):
     granted: int = 0  # permits, since the last terms
     keep: int = UNLIMITED  # it is to close any beyond this
     for_waiter_since: float = -math.inf  # unless its own have waited longer
-    kept: int = UNLIMITED  # its parts of the pool's sizes
-    least: int = 0
+    pool_size: int = UNLIMITED  # its parts of the pool's sizes
+    min_size: int = 0
     elsewhere: int = 0  # the pool's connections in other workers
     full: bool = True
     denied: bool = False
@@ -67,11 +67,11 @@ class Terms(NamedTuple):
     remark: str = ""  # the fleet's
 
 
-class Debtor(Protocol):
-    def statement(self, now: float, surveyed: bool) -> Claim | None:
+class PermitHolder(Protocol):
+    def take_demand(self, now: float, surveyed: bool) -> Demand | None:
         """None if the ledger has no need of it."""
 
-    def take_terms(self, terms: Terms, now: float) -> None: ...
+    def apply_grant(self, grant: Grant, now: float) -> None: ...
 
 
 class Clerk(Protocol):
@@ -80,15 +80,15 @@ class Clerk(Protocol):
     worker: int
     in_fleet: bool
 
-    def note(self, debtor: Debtor) -> None:
+    def note(self, holder: PermitHolder) -> None:
         """It will be asked for its statement."""
 
-    def dismiss(self, debtor: Debtor) -> None:
+    def dismiss(self, holder: PermitHolder) -> None:
         """It will hold no permit again."""
 
-    async def announce(self, debtor: Debtor, place: Address, login: Login) -> bool:
+    async def announce(self, holder: PermitHolder, place: Address, login: ServerLogin) -> bool:
         """Send its statement, which names the new backend. Returns whether all who must know of that do."""
 
 
-def backend_of(login: Login) -> Backend:
-    return Backend(login.cancel_key, login.endpoint.address, login.endpoint.tls)
+def backend_of(login: ServerLogin) -> BackendId:
+    return BackendId(login.cancel_key, login.endpoint.address, login.endpoint.tls)

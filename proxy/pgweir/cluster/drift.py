@@ -10,29 +10,29 @@ import math
 import time
 from typing import Final
 
-from pgweir.cluster.admission import Admission
-from pgweir.cluster.pools import Pools
-from pgweir.cluster.trial import Trial
+from pgweir.cluster.admission import StartupCache
+from pgweir.cluster.pools import HostSelector
+from pgweir.cluster.trial import SettingsCheck
 from pgweir.config.sections import Database
 from pgweir.net.tasks import spawn
-from pgweir.pool.slot import Reason, Slot
+from pgweir.pool.slot import CloseReason, Slot
 from pgweir.server.connection import ServerConnection
 from pgweir.session.settings import NO_SETTINGS
 from pgweir.session.state import IN_HOT_STANDBY
 from pgweir.wire.errors import PgError
 
-LOOK_AGAIN: Final = 0.25
+POLL_INTERVAL: Final = 0.25
 LONGEST_HOLD: Final = 30.0
 CHECK_PAUSE: Final = 0.05
 BELIEVED_FOR: Final = 1.0  # seconds, where no open connection vouches for the role
-LOGIN_PATIENCE: Final = 0.5
+LOGIN_CHECK_TIMEOUT: Final = 0.5
 
 
-class Drift:
-    def __init__(self, pools: Pools, admission: Admission, settings: Database) -> None:
+class DemotionGuard:
+    def __init__(self, hosts: HostSelector, startup_cache: StartupCache, settings: Database) -> None:
         self.settings = settings
-        self._pools = pools
-        self._admission = admission
+        self._hosts = hosts
+        self._startup_cache = startup_cache
         self._standby_since = math.inf  # while clients are held, or have been
         self._looking: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
@@ -40,7 +40,7 @@ class Drift:
 
     def logged_in(self, server: ServerConnection) -> None:
         self._known_at = time.monotonic()
-        if not server.backend.stray:
+        if not server.backend.unexpected_standby:
             self._found_primary()
 
     def misleads(self) -> bool:
@@ -54,7 +54,7 @@ class Drift:
         if self._looking is None:
             self._looking = spawn(self._look_for_primary(until))
             self._looking.add_done_callback(self._stop_holding)
-            self._pools.hold_writers(f"{self._pools.main.name} now leads to a standby")
+            self._hosts.hold_writers(f"{self._hosts.main.name} now leads to a standby")
         return True
 
     def write_refused(self) -> None:
@@ -64,12 +64,12 @@ class Drift:
 
     async def check_role(self) -> None:
         """Before a login is told it. A standby can be promoted unseen, and with no connection anything can happen."""
-        plain, pool = self._admission.known(()), self._pools.main.pool
+        plain, pool = self._startup_cache.known(()), self._hosts.main.pool
         if plain is None or IN_HOT_STANDBY not in plain.reported or pool.paused:
             return
         age = time.monotonic() - self._known_at
         if not pool.size:
-            doubtful = age > BELIEVED_FOR or self._pools.main.lost_one
+            doubtful = age > BELIEVED_FOR or self._hosts.main.lost_one
         else:  # one that is at work soon hears of a promotion
             unchanged = pool.exhausted and len(self._strays()) == len(pool.slots)
             doubtful = plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
@@ -81,20 +81,20 @@ class Drift:
     async def _check(self) -> None:
         try:
             with contextlib.suppress(TimeoutError, PgError):
-                async with asyncio.timeout(LOGIN_PATIENCE):
+                async with asyncio.timeout(LOGIN_CHECK_TIMEOUT):
                     await self._try_a_connection()
         finally:
-            self._checking, self._known_at, self._pools.main.lost_one = None, time.monotonic(), False
+            self._checking, self._known_at, self._hosts.main.lost_one = None, time.monotonic(), False
 
     async def _try_a_connection(self) -> None:
-        plain = self._admission.known(())
+        plain = self._startup_cache.known(())
         defaults = NO_SETTINGS if plain is None else plain.settings
-        trial = Trial(b"", defaults, False, lambda: self._pools.main.pool)
+        trial = SettingsCheck(b"", defaults, False, lambda: self._hosts.main.pool)
         try:
             reported = await trial.run()
         finally:
             trial.withdraw()
-        self._admission.server_reports(reported, defaults)
+        self._startup_cache.server_reports(reported, defaults)
         if reported.get(IN_HOT_STANDBY) != b"on":
             self._found_primary()
 
@@ -102,15 +102,15 @@ class Drift:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(until - time.monotonic()):
                 while True:
-                    if self._pools.holding.pool.waiters.first is not None:
+                    if self._hosts.holding.pool.waiters.first is not None:
                         self._retire_strays()
                         with contextlib.suppress(PgError):
                             await self._try_a_connection()
-                    await asyncio.sleep(LOOK_AGAIN)
+                    await asyncio.sleep(POLL_INTERVAL)
 
     def _stop_holding(self, _: asyncio.Task[None]) -> None:
         self._looking = None
-        self._pools.hold_writers("")
+        self._hosts.hold_writers("")
 
     def _found_primary(self) -> None:
         self._retire_strays()
@@ -119,10 +119,12 @@ class Drift:
             self._looking.cancel()
 
     def _retire_strays(self) -> None:
-        self._pools.main.pool.retire(self._strays(), Reason.FAILOVER)
+        self._hosts.main.pool.retire(self._strays(), CloseReason.FAILOVER)
 
     def _strays(self) -> list[Slot]:
-        slots = self._pools.main.pool.slots
+        slots = self._hosts.main.pool.slots
         return [
-            slot for slot in slots if isinstance(slot.connection, ServerConnection) and slot.connection.backend.stray
+            slot
+            for slot in slots
+            if isinstance(slot.connection, ServerConnection) and slot.connection.backend.unexpected_standby
         ]

@@ -1,35 +1,35 @@
 """Lending one set of caps among workers. It does no I/O, and is told the time.
 
-Each server connection needs a permit, and returns it once it has closed. `settle` grants what
+Each server connection needs a permit, and returns it once it has closed. `rebalance` grants what
 there is room for, and for those who still want more it tells others how many they may keep.
 """
 
 from collections import Counter
 
-from pgweir.cluster.claims import Cap, Claim, Terms
-from pgweir.cluster.plan import INSIST_AFTER, POOL, Account, Plan
+from pgweir.cluster.claims import CapKey, Demand, Grant
+from pgweir.cluster.plan import INSIST_AFTER, POOL, PoolShare, Rebalance
 from pgweir.config.address import Address
 from pgweir.pool.ports import UNLIMITED
 
 Key = tuple[int, int]  # a worker, and its number for the pool
 
 
-class Outside:
+class ExternalLimits:
     """Limits beyond the instance's own. This one has none."""
 
-    def limits(self, claim: Claim) -> dict[Cap, int]:
+    def limits(self, demand: Demand) -> dict[CapKey, int]:
         return {}
 
     def may_grant(self, now: float) -> bool:
         return True
 
-    def remark(self, claim: Claim) -> str:
+    def remark(self, demand: Demand) -> str:
         return ""
 
-    def follow(self, now: float) -> None:
+    def on_rebalanced(self, now: float) -> None:
         """The ledger has been settled."""
 
-    async def still_running(self, claims: list[Claim]) -> set[int]:
+    async def still_running(self, demands: list[Demand]) -> set[int]:
         """Which of their backends are known to be."""
         return set()
 
@@ -37,88 +37,90 @@ class Outside:
         return True
 
 
-class Ledger:
+class Allocator:
     def __init__(self) -> None:
-        self.accounts: dict[Key, Account] = {}
-        self.outside = Outside()
+        self.shares: dict[Key, PoolShare] = {}
+        self.external = ExternalLimits()
         self.unsettled = False  # it needs fresh claims often
         self.watchful = False  # it needs them now and then
-        self._limits: dict[Cap, int] = {}
-        self._learnt: set[Cap] = set()
-        self._overdrawn_since: dict[Cap, float] = {}
+        self._limits: dict[CapKey, int] = {}
+        self._learnt: set[CapKey] = set()
+        self._overdrawn_since: dict[CapKey, float] = {}
 
-    def hear(self, key: Key, claim: Claim, now: float) -> None:
-        account = self.accounts.get(key)
-        before = {} if account is None else account.claim.limits
-        for cap, limit in claim.limits.items():
-            if account is not None and claim.provisional and not account.claim.provisional and cap in self._learnt:
+    def update(self, key: Key, demand: Demand, now: float) -> None:
+        share = self.shares.get(key)
+        before = {} if share is None else share.demand.limits
+        for cap, limit in demand.limits.items():
+            if share is not None and demand.provisional and not share.demand.provisional and cap in self._learnt:
                 self._limits[cap] += 1  # the cap has become auto, and a new connection must ask the server
-            elif before.get(cap) != limit and not (claim.provisional and cap in self._learnt):
+            elif before.get(cap) != limit and not (demand.provisional and cap in self._learnt):
                 self._limits[cap] = limit
-            if not claim.provisional and isinstance(cap.subject, Address):
+            if not demand.provisional and isinstance(cap.subject, Address):
                 self._learnt.add(cap)
-        account = self.accounts.setdefault(key, Account(claim, now))
-        account.claim, account.heard_at = claim, now
-        account.held -= claim.returned
+        share = self.shares.setdefault(key, PoolShare(demand, now))
+        share.demand, share.heard_at = demand, now
+        share.held -= demand.returned
 
-    def of_worker(self, worker: int) -> list[Account]:
-        return [account for (owner, _), account in self.accounts.items() if owner == worker]
+    def of_worker(self, worker: int) -> list[PoolShare]:
+        return [share for (owner, _), share in self.shares.items() if owner == worker]
 
-    def silence(self, worker: int) -> None:
+    def mark_dead(self, worker: int) -> None:
         """It has died. Its connections count until it is forgotten."""
-        for account in self.of_worker(worker):
-            account.claim = account.claim._replace(closing=account.held, target=0, idle_since=(), tops_up=False)
+        for share in self.of_worker(worker):
+            share.demand = share.demand._replace(closing=share.held, target=0, idle_since=(), tops_up=False)
 
     def forget(self, worker: int, running: set[int]) -> None:
         """All of a dead worker's connections but for those of these backends."""
-        for account in self.of_worker(worker):
-            left = tuple(backend for backend in account.claim.backends if backend.pid in running)
-            account.held, account.claim = len(left), account.claim._replace(closing=len(left), backends=left)
+        for share in self.of_worker(worker):
+            left = tuple(backend for backend in share.demand.backends if backend.pid in running)
+            share.held, share.demand = len(left), share.demand._replace(closing=len(left), backends=left)
 
-    def settle(self, now: float) -> dict[Key, Terms]:
+    def rebalance(self, now: float) -> dict[Key, Grant]:
         """Returns the terms that have changed."""
-        self.accounts = {
-            key: each for key, each in self.accounts.items() if each.held or each.claim.target or each.claim.tops_up
+        self.shares = {
+            key: each for key, each in self.shares.items() if each.held or each.demand.target or each.demand.tops_up
         }
-        plan = Plan(list(self.accounts.values()), self._limits_of, now)
+        plan = Rebalance(list(self.shares.values()), self._limits_of, now)
         self._limits = {cap: limit for cap, limit in self._limits.items() if cap in plan.under or cap in self._learnt}
-        may_grant = self.outside.may_grant(now)
-        denied = plan.grant() if may_grant else [each for each in plan.accounts if each.lacking > 0]
+        may_grant = self.external.may_grant(now)
+        denied = plan.grant() if may_grant else [each for each in plan.shares if each.lacking > 0]
         if may_grant and not denied:
             plan.top_up()
         self._overdrawn_since = {cap: self._overdrawn_since.get(cap, now) for cap in plan.overdrawn()}
         for cap, since in self._overdrawn_since.items():
             plan.shrink(cap, now - since >= INSIST_AFTER)
-        for account in denied if may_grant else []:
-            plan.find_room(account)
-        in_need = any(not each.held or each.claim.starving for each in denied)
-        self.unsettled = in_need or any(each.keep < UNLIMITED for each in plan.accounts)
-        overflowing = any(plan.held[Cap(POOL, each.claim.pool)] > each.claim.sizes.kept for each in plan.accounts)
+        for share in denied if may_grant else []:
+            plan.find_room(share)
+        in_need = any(not each.held or each.demand.starving for each in denied)
+        self.unsettled = in_need or any(each.keep < UNLIMITED for each in plan.shares)
+        overflowing = any(
+            plan.held[CapKey(POOL, each.demand.pool)] > each.demand.sizes.pool_size for each in plan.shares
+        )
         self.watchful = overflowing or bool(denied)
-        self.outside.follow(now)
-        terms, changed = plan.terms(), {}
-        terms |= {each: terms[each]._replace(remark=self.outside.remark(each.claim)) for each in denied}
-        for key, account in self.accounts.items():
-            account.claim = account.claim._replace(tops_up=False) if account.claim.tops_up else account.claim
-            if terms[account] != account.told:
-                changed[key], account.told = terms[account], terms[account]._replace(granted=0)
+        self.external.on_rebalanced(now)
+        grant, changed = plan.terms(), {}
+        grant |= {each: grant[each]._replace(remark=self.external.remark(each.demand)) for each in denied}
+        for key, share in self.shares.items():
+            share.demand = share.demand._replace(tops_up=False) if share.demand.tops_up else share.demand
+            if grant[share] != share.told:
+                changed[key], share.told = grant[share], grant[share]._replace(granted=0)
         return changed
 
-    def wishes(self) -> dict[Account, tuple[int, int]]:
+    def wishes(self) -> dict[PoolShare, tuple[int, int]]:
         """What each would have but for the limits outside: what it needs, and what it would keep."""
         room = Counter(self._limits)
-        for account in self.accounts.values():
-            room.setdefault(Cap(POOL, account.claim.pool), account.claim.sizes.most)
-            room.subtract(dict.fromkeys([Cap(POOL, account.claim.pool), *account.claim.limits], account.staying))
+        for share in self.shares.values():
+            room.setdefault(CapKey(POOL, share.demand.pool), share.demand.sizes.max_size)
+            room.subtract(dict.fromkeys([CapKey(POOL, share.demand.pool), *share.demand.limits], share.staying))
         wishes = {}
-        for account in self.accounts.values():
-            claim, pool = account.claim, Cap(POOL, account.claim.pool)
-            missing = claim.sizes.least - (claim.sizes.most - room[pool]) if claim.tops_up else 0
-            more = max(min(max(account.lacking, missing), *(room[cap] for cap in (pool, *claim.limits))), 0)
-            room.subtract(dict.fromkeys([pool, *claim.limits], more))
-            wishes[account] = (account.busy + min(more, max(account.lacking, 0)), account.staying + more)
+        for share in self.shares.values():
+            demand, pool = share.demand, CapKey(POOL, share.demand.pool)
+            missing = demand.sizes.min_size - (demand.sizes.max_size - room[pool]) if demand.tops_up else 0
+            more = max(min(max(share.lacking, missing), *(room[cap] for cap in (pool, *demand.limits))), 0)
+            room.subtract(dict.fromkeys([pool, *demand.limits], more))
+            wishes[share] = (share.busy + min(more, max(share.lacking, 0)), share.staying + more)
         return wishes
 
-    def _limits_of(self, claim: Claim) -> dict[Cap, int]:
-        inner = {cap: self._limits.setdefault(cap, limit) for cap, limit in claim.limits.items()}
-        return {Cap(POOL, claim.pool): claim.sizes.most} | inner | self.outside.limits(claim)
+    def _limits_of(self, demand: Demand) -> dict[CapKey, int]:
+        inner = {cap: self._limits.setdefault(cap, limit) for cap, limit in demand.limits.items()}
+        return {CapKey(POOL, demand.pool): demand.sizes.max_size} | inner | self.external.limits(demand)

@@ -7,15 +7,15 @@ from typing import Final, cast
 
 from mypy_extensions import trait
 
-from pgweir.cluster.allowance import Allowance
-from pgweir.cluster.driver import Overseer, ServerDriver
+from pgweir.cluster.allowance import PoolPermits
+from pgweir.cluster.driver import ConnectorEvents, ServerConnector
 from pgweir.config.sections import Database
-from pgweir.pool.queue import Ticket
-from pgweir.pool.slot import Reason, Slot
-from pgweir.server.connection import Borrower, ServerConnection
-from pgweir.server.errand import Errand
-from pgweir.server.login import Account
-from pgweir.session.channels import FENCE, SENDER_MARK, Ear, read_notification, sender_of
+from pgweir.pool.queue import Waiter
+from pgweir.pool.slot import CloseReason, Slot
+from pgweir.server.connection import Holder, ServerConnection
+from pgweir.server.errand import InternalQuery
+from pgweir.server.login import ConnectParams
+from pgweir.session.channels import FENCE, SENDER_MARK, NotificationFilter, read_notification, sender_of
 from pgweir.session.settings import settings_of
 from pgweir.sql.call_sites import LOGIN_ID_DIGITS
 from pgweir.sql.quoting import identifier
@@ -23,7 +23,7 @@ from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
 
 log: Final = logging.getLogger("pgweir")
 
-DEAF: Final = own_error(
+LISTENER_LOST: Final = own_error(
     CONNECTION_FAILURE,
     "the connection that receives notifications was lost, so some may have been missed",
     "Connect and LISTEN again, then catch up from your tables.",
@@ -41,11 +41,11 @@ class Subscriber:
         """`login_id` is that of the client that sent it, where that is certain, and else 0."""
         raise NotImplementedError
 
-    def cut_off(self, error: PgError) -> None:
+    def listener_lost(self, error: PgError) -> None:
         raise NotImplementedError
 
 
-class Switchboard(Ear):
+class Subscriptions(NotificationFilter):
     def __init__(self) -> None:
         super().__init__()
         self.senders: dict[bytes, int] = {}  # by backend: the login id in its latest sender mark
@@ -76,91 +76,93 @@ class Switchboard(Ear):
             del self.senders[next(iter(self.senders))]
 
 
-class SharedListener(Ticket, Borrower):
+class SharedListener(Waiter, Holder):
     """It has a pool of one to itself, and so gets room under the budget as any pool does."""
 
-    def __init__(self, name: str, settings: Database, account: Account, allowance: Allowance) -> None:
+    def __init__(self, name: str, settings: Database, params: ConnectParams, permits: PoolPermits) -> None:
         super().__init__(b"", None)
-        self.driver = ServerDriver(name, _pool_of_one(settings), account, allowance.for_listener(), Overseer())
-        self._board = Switchboard()
+        self.connector = ServerConnector(
+            name, _pool_of_one(settings), params, permits.for_listener(), ConnectorEvents()
+        )
+        self._subscriptions = Subscriptions()
         self._server: ServerConnection | None = None
         self._listening: set[bytes] = set()  # as the server has confirmed
         self._unwanted: set[bytes] = set()
         self._missing: set[bytes] = set()
         self._expecting: set[Subscriber] = set()
 
-    def configure(self, settings: Database, account: Account, allowance: Allowance, retire: bool) -> None:
+    def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
         """Its connection stays unless `hang_up` is called, which must come first if the budgets are others."""
-        self.driver.configure(_pool_of_one(settings), account, allowance.for_listener(), retire)
+        self.connector.configure(_pool_of_one(settings), params, permits.for_listener(), retire)
 
     def uses(self, slot: Slot) -> bool:
         return self._server is not None and self._server.slot is slot
 
-    def hang_up(self, reason: Reason) -> None:
+    def hang_up(self, reason: CloseReason) -> None:
         """The next connection may lead elsewhere, or come late, so its clients cannot be kept."""
-        self.driver.pool.withdraw(self)
+        self.connector.pool.withdraw(self)
         if self._server is not None:
-            self._server.errand = None
+            self._server.internal_query = None
             self._server.discard(reason)
         self.server_lost(b"")
 
     def join(self, subscriber: Subscriber, channels: set[bytes]) -> bool:
         """Whether it listens to them all. If not, `listener_ready` is called when that may have changed."""
-        if self._server is None and not self.waiting and not self.driver.allowance.reserve_for_listener(self):
+        if self._server is None and not self.waiting and not self.connector.permits.reserve_for_listener(self):
             return False
         for channel in channels:
-            self._board.members.setdefault(channel, {}).setdefault(subscriber, None)
+            self._subscriptions.members.setdefault(channel, {}).setdefault(subscriber, None)
         self._unwanted -= channels
         self._missing |= channels - self._listening
         if channels <= self._listening:
             return True
         self._expecting.add(subscriber)
         if self._server is None and not self.waiting:
-            self.driver.pool.enqueue(self)
+            self.connector.pool.enqueue(self)
         self._catch_up()
         return False
 
     def adopt(self, server: ServerConnection, subscriber: Subscriber, channels: set[bytes]) -> bool:
         """Take over a subscriber's own connection if there is no room for another, as listeners may pin them all."""
-        pool, reported = self.driver.pool, server.backend.reported
+        pool, reported = self.connector.pool, server.backend.reported
         if (
             not self.waiting
             or pool.size
-            or not pool.quota.denied()
+            or not pool.permits.denied()
             or reported.get(b"client_encoding") != reported.get(b"server_encoding")
         ):
             return False
         pool.withdraw(self)
         self._expecting.discard(subscriber)
         for channel in channels:
-            self._board.members[channel][subscriber] = b""
+            self._subscriptions.members[channel][subscriber] = b""
         self.granted(server.slot)
         return True
 
     def fence(self, subscriber: Subscriber, channels: set[bytes], token: bytes) -> None:
-        self._board.fences[token] = (subscriber, channels)
+        self._subscriptions.fences[token] = (subscriber, channels)
         for channel in channels:
-            self._board.members[channel][subscriber] = token
+            self._subscriptions.members[channel][subscriber] = token
 
     def leave(self, subscriber: Subscriber, channels: set[bytes]) -> None:
-        for channel in channels & self._board.members.keys():
-            self._board.members[channel].pop(subscriber, None)
-            if not self._board.members[channel]:
-                del self._board.members[channel]
+        for channel in channels & self._subscriptions.members.keys():
+            self._subscriptions.members[channel].pop(subscriber, None)
+            if not self._subscriptions.members[channel]:
+                del self._subscriptions.members[channel]
                 self._missing.discard(channel)
                 self._unwanted.add(channel)
         self._catch_up()
 
     def forget(self, subscriber: Subscriber, channels: set[bytes], token: bytes) -> None:
         self._expecting.discard(subscriber)
-        self._board.fences.pop(token, None)
+        self._subscriptions.fences.pop(token, None)
         self.leave(subscriber, channels)
 
     def granted(self, slot: Slot) -> None:
         server = cast(ServerConnection, slot.connection)
         self._server = server
-        server.borrower = self
-        server.backend.ear = self._board
+        server.holder = self
+        server.backend.notification_filter = self._subscriptions
         self._missing.add(FENCE)
         values = {b"application_name": NAME, b"client_encoding": b"SQL_ASCII", b"statement_timeout": b"0"}
         if b"in_hot_standby" in server.backend.reported:  # both came with version 14
@@ -168,24 +170,24 @@ class SharedListener(Ticket, Borrower):
         server.switch(settings_of(values), self._ran)
 
     def refused(self, error: Exception) -> None:
-        log.warning("database %s: listening clients stay pinned for now: %s", self.driver.name, error)
+        log.warning("database %s: listening clients stay pinned for now: %s", self.connector.name, error)
         self._start_over()
 
     def replied(self, data: bytes) -> None:
         """Notifications have gone to the switchboard already."""
 
-    def overheard(self, data: bytes) -> None:
+    def notified_meanwhile(self, data: bytes) -> None:
         """Likewise."""
 
     def server_writable_changed(self) -> None:
         """It has one query in flight at most."""
 
-    def server_lost(self, last_words: bytes) -> None:
-        members = self._board.members.values()
+    def server_lost(self, fatal_message: bytes) -> None:
+        members = self._subscriptions.members.values()
         relying = {subscriber for each in members for subscriber, fence in each.items() if fence is not None}
         self._start_over()
         for subscriber in relying:
-            subscriber.cut_off(DEAF)
+            subscriber.listener_lost(LISTENER_LOST)
 
     def describe(self) -> tuple[bytes, str]:
         return NAME, "listening"
@@ -193,37 +195,37 @@ class SharedListener(Ticket, Borrower):
     def _start_over(self) -> None:
         """Those who have not been handed over still hear through their own connections."""
         self._server = None
-        self.driver.allowance.forget_listener(self)
-        self._board = Switchboard()
+        self.connector.permits.forget_listener(self)
+        self._subscriptions = Subscriptions()
         for names in (self._listening, self._unwanted, self._missing):
             names.clear()
         self._expecting.clear()
 
     def _catch_up(self) -> None:
         server = self._server
-        if server is None or server.errand is not None:
+        if server is None or server.internal_query is not None:
             return
-        if not self._board.members:
+        if not self._subscriptions.members:
             self._start_over()
             server.run(b"UNLISTEN *", lambda _: server.release())
-            server.borrower = None
+            server.holder = None
         elif self._missing or self._unwanted:
             joining, leaving = self._missing, self._unwanted
             self._missing, self._unwanted = set(), set()
             self._listening -= leaving
 
-            def joined(errand: Errand) -> None:
+            def joined(internal_query: InternalQuery) -> None:
                 self._listening |= joining
-                self._ran(errand)
+                self._ran(internal_query)
 
             commands = [b"UNLISTEN " + identifier(name) for name in leaving]
             server.run(b";".join(commands + [b"LISTEN " + identifier(name) for name in joining]), joined)
 
-    def _ran(self, errand: Errand) -> None:
+    def _ran(self, internal_query: InternalQuery) -> None:
         server = cast(ServerConnection, self._server)
-        if errand.failure is not None:
-            log.warning("database %s: cannot listen: %s", self.driver.name, errand.failure)
-            server.discard(Reason.UNUSABLE)
+        if internal_query.failure is not None:
+            log.warning("database %s: cannot listen: %s", self.connector.name, internal_query.failure)
+            server.discard(CloseReason.UNUSABLE)
             self.server_lost(b"")
             return
         self._missing -= self._listening

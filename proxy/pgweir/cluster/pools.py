@@ -6,137 +6,145 @@ import math
 import time
 from typing import Final
 
-from pgweir.cluster.allowance import Allowance
-from pgweir.cluster.budget import Budget
-from pgweir.cluster.driver import Overseer, ServerDriver
-from pgweir.cluster.site import Owner, Site
+from pgweir.cluster.allowance import PoolPermits
+from pgweir.cluster.budget import Cap
+from pgweir.cluster.driver import ConnectorEvents, ServerConnector
+from pgweir.cluster.site import HostPool, HostPoolEvents
 from pgweir.config.address import Address
 from pgweir.config.sections import Database
-from pgweir.hosts.view import UNSEEN, Duty, Views
+from pgweir.hosts.view import UNPROBED_VIEW, RoutingState, Views
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.pool import Pool
-from pgweir.pool.slot import Reason
-from pgweir.server.login import Account
+from pgweir.pool.slot import CloseReason
+from pgweir.server.login import ConnectParams
 
 NO_STANDBY: Final = "no standby is up and within max_replica_delay"
 ELSEWHERE: Final = "the primary is not among this database's hosts"
 
-Ways = dict[Address, tuple[Account, Allowance]]  # by server
+HostTargets = dict[Address, tuple[ConnectParams, PoolPermits]]  # by server
 
 
-class Pools:
-    def __init__(self, owner: Owner, name: str, settings: Database, ways: Ways) -> None:
+class HostSelector:
+    def __init__(self, events: HostPoolEvents, name: str, settings: Database, targets: HostTargets) -> None:
         self.waits = Histogram()
-        self.plain = True  # whatever is not a routed read borrows from `home`
-        self.leaving: list[Site] = []  # their hosts are no longer in the URL
-        self._owner = owner
+        self.plain = True  # whatever is not a routed read borrows from `default_pool`
+        self.leaving: list[HostPool] = []  # their hosts are no longer in the URL
+        self._events = events
         self._name = name
         self._settings = settings
-        self.sites = [self._site(settings, account, allowance) for account, allowance in ways.values()]
-        self.main = self.sites[0]  # the primary's, or else the latest that was
-        self.home = self.main.pool
-        self._holding: ServerDriver | None = None
-        self._readable: list[Site] = []
+        self.host_pools = [self._make_host_pool(settings, params, permits) for params, permits in targets.values()]
+        self.main = self.host_pools[0]  # the primary's, or else the latest that was
+        self.default_pool = self.main.pool
+        self._holding: ServerConnector | None = None
+        self._readable: list[HostPool] = []
         self._max_delay = settings.max_replica_delay or math.inf
         self._standby_only = settings.standby_only
-        self._astray = False
+        self._unexpected_standby = False
         self._turn = 0.0
 
     @property
-    def drivers(self) -> list[ServerDriver]:
+    def connectors(self) -> list[ServerConnector]:
         holding = [] if self._holding is None else [self._holding]
-        return [site.driver for site in self.sites + self.leaving] + holding
+        return [host_pool.connector for host_pool in self.host_pools + self.leaving] + holding
 
     @property
-    def holding(self) -> ServerDriver:
+    def holding(self) -> ServerConnector:
         """In its pool, which never has a connection, clients wait while no host may serve them."""
         if self._holding is None:
-            account = self.main.driver.account
-            self._holding = ServerDriver(self._name, self._settings, account, Allowance(Budget(1)), Overseer())
+            params = self.main.connector.params
+            self._holding = ServerConnector(self._name, self._settings, params, PoolPermits(Cap(1)), ConnectorEvents())
             self._holding.pool.paused = True
             self._holding.pool.waits = self.waits
         return self._holding
 
     @property
-    def has_home(self) -> bool:
-        return self._holding is None or self.home is not self._holding.pool
+    def has_default_pool(self) -> bool:
+        return self._holding is None or self.default_pool is not self._holding.pool
 
-    def configure(self, settings: Database, ways: Ways, retire: bool) -> None:
-        """`follow` must come next."""
+    def configure(self, settings: Database, targets: HostTargets, retire: bool) -> None:
+        """`on_hosts_changed` must come next."""
         self._settings, self._standby_only = settings, settings.standby_only
         self._max_delay = settings.max_replica_delay or math.inf
-        before = {site.address.server: site for site in self.leaving + self.sites}
+        before = {host_pool.address.server: host_pool for host_pool in self.leaving + self.host_pools}
         # With one host, the pool itself moves, so that its limits hold throughout.
-        spare = [site for site in self.sites if site.address.server not in ways and len(ways) == 1]
-        self.sites = []
-        for server, (account, allowance) in ways.items():
-            site = before.pop(server, None) or (before.pop(spare[0].address.server) if spare else None)
-            if site is None:
-                site = self._site(settings, account, allowance)
+        spare = [
+            host_pool for host_pool in self.host_pools if host_pool.address.server not in targets and len(targets) == 1
+        ]
+        self.host_pools = []
+        for server, (params, permits) in targets.items():
+            host_pool = before.pop(server, None) or (before.pop(spare[0].address.server) if spare else None)
+            if host_pool is None:
+                host_pool = self._make_host_pool(settings, params, permits)
             else:
-                moved = site.address != account.route.url.address or allowance.budgets != site.driver.allowance.budgets
-                site.configure(settings, account, allowance, retire or moved)
-            self.sites.append(site)
-        dropped = [site for site in before.values() if site not in self.leaving]
+                moved = (
+                    host_pool.address != params.dialer.url.address or permits.caps != host_pool.connector.permits.caps
+                )
+                host_pool.configure(settings, params, permits, retire or moved)
+            self.host_pools.append(host_pool)
+        dropped = [host_pool for host_pool in before.values() if host_pool not in self.leaving]
         self.leaving = list(before.values())
-        self.main = self.main if self.main in self.sites else self.sites[0]
+        self.main = self.main if self.main in self.host_pools else self.host_pools[0]
         if self._holding is not None:
-            self._holding.configure(settings, self.main.driver.account, self._holding.allowance, False)
+            self._holding.configure(settings, self.main.connector.params, self._holding.permits, False)
         self._arrange()
-        for site in dropped:
-            site.drain(Reason.RECONFIGURED, "it is no longer among the database's hosts")
+        for host_pool in dropped:
+            host_pool.drain(CloseReason.RECONFIGURED, "it is no longer among the database's hosts")
 
-    def follow(self, views: Views) -> None:
-        several = self._settings.url.several
-        earlier = [(site, site.view) for site in self.sites]
-        for site in self.sites:
-            site.view = views.get(site.address.server, UNSEEN) if several else UNSEEN
+    def on_hosts_changed(self, views: Views) -> None:
+        several = self._settings.url.is_multi_host
+        earlier = [(host_pool, host_pool.view) for host_pool in self.host_pools]
+        for host_pool in self.host_pools:
+            host_pool.view = views.get(host_pool.address.server, UNPROBED_VIEW) if several else UNPROBED_VIEW
         self._arrange()  # first, or waiters would be given the connections of a host that is being left
-        for site, before in earlier:
-            site.follow(before)
+        for host_pool, before in earlier:
+            host_pool.on_view_changed(before)
 
-    def at_work(self) -> list[Site]:
+    def active(self) -> list[HostPool]:
         """Those that get transactions."""
         reads = self._standby_only or self._settings.routes_reads
-        return [site for site in self.sites if site.pool is self.home or (reads and site in self._readable)]
+        return [
+            host_pool
+            for host_pool in self.host_pools
+            if host_pool.pool is self.default_pool or (reads and host_pool in self._readable)
+        ]
 
-    def tidy(self) -> None:
-        for site in [site for site in self.leaving if not site.pool.slots]:
-            self.leaving.remove(site)
-            site.driver.stop()
+    def remove_drained(self) -> None:
+        for host_pool in [host_pool for host_pool in self.leaving if not host_pool.pool.slots]:
+            self.leaving.remove(host_pool)
+            host_pool.connector.stop()
 
     def hold_writers(self, obstacle: str) -> None:
         """With one host: those who take it for a primary wait, while there is an `obstacle`."""
-        if self._settings.url.several:  # since a reload
+        if self._settings.url.is_multi_host:  # since a reload
             return
-        self._astray = obstacle != ""
-        self.plain = not self._astray
+        self._unexpected_standby = obstacle != ""
+        self.plain = not self._unexpected_standby
         self.holding.obstacle = obstacle
         self._redirect()
 
-    def place_for(self, takes_it_for_primary: bool) -> Pool:
+    def pool_for(self, takes_it_for_primary: bool) -> Pool:
         if self._standby_only:
             return self.for_read(-math.inf) or self.holding.pool
-        return self.holding.pool if self._astray and takes_it_for_primary else self.home
+        return self.holding.pool if self._unexpected_standby and takes_it_for_primary else self.default_pool
 
     def for_logins(self) -> Pool:
         """Where start-up parameters are tried."""
         routes = self._settings.routes_reads and len(self._readable) > 0
-        return self._readable[0].pool if routes and not self.has_home else self.home
+        return self._readable[0].pool if routes and not self.has_default_pool else self.default_pool
 
     def for_read(self, writes_until: float) -> Pool | None:
         """Standbys take turns in proportion to their weights, and each loses turns for the work that it has."""
-        best: Site | None = None
-        for site in self._readable:
-            pool = site.pool
-            if site.view.fresh_as_of < writes_until or (pool.last_failure is not None and self._avoids(pool)):
+        best: HostPool | None = None
+        for host_pool in self._readable:
+            pool = host_pool.pool
+            if host_pool.view.fresh_as_of < writes_until or (pool.last_failure is not None and self._avoids(pool)):
                 continue
-            site.turn = max(site.turn, self._turn)
-            if best is None or (best.pool.exhausted, best.turn) > (pool.exhausted, site.turn):
-                best = site
+            host_pool.turn = max(host_pool.turn, self._turn)
+            if best is None or (best.pool.exhausted, best.turn) > (pool.exhausted, host_pool.turn):
+                best = host_pool
         if best is None:
             return None
-        self._turn = min([site.turn for site in self._readable if site.turn >= self._turn])
+        self._turn = min([host_pool.turn for host_pool in self._readable if host_pool.turn >= self._turn])
         best.turn += (1 + best.pool.outstanding) / best.weight
         best.reads += 1
         return best.pool
@@ -145,30 +153,34 @@ class Pools:
         """While its connects fail, a standby gets only the reads that try again."""
         return not self._standby_only and not pool.idle and pool.backing_off(time.monotonic())
 
-    def _site(self, settings: Database, account: Account, allowance: Allowance) -> Site:
-        site = Site(self._owner, self._name, settings, account, allowance)
-        site.pool.waits = self.waits
-        return site
+    def _make_host_pool(self, settings: Database, params: ConnectParams, permits: PoolPermits) -> HostPool:
+        host_pool = HostPool(self._events, self._name, settings, params, permits)
+        host_pool.pool.waits = self.waits
+        return host_pool
 
     def _arrange(self) -> None:
-        before = self.home, self._readable
-        if self._settings.url.several:
-            self._astray, self.plain = False, not self._standby_only
-            self._readable = [site for site in self.sites if self._is_readable(site)]
-            writable = [site for site in self.sites if site.view.duty is Duty.WRITES]
+        before = self.default_pool, self._readable
+        if self._settings.url.is_multi_host:
+            self._unexpected_standby, self.plain = False, not self._standby_only
+            self._readable = [host_pool for host_pool in self.host_pools if self._is_readable(host_pool)]
+            writable = [host_pool for host_pool in self.host_pools if host_pool.view.routing is RoutingState.WRITES]
             homes = self._readable if self._standby_only else writable
             self.main = homes[0] if homes else self.main
-            self.home = self.main.pool if homes else self.holding.pool
+            self.default_pool = self.main.pool if homes else self.holding.pool
             self.holding.obstacle = NO_STANDBY if self._standby_only else self.main.view.obstacle or ELSEWHERE
         else:
-            self._readable, self.home, self.plain = [], self.main.pool, not self._astray
+            self._readable, self.default_pool, self.plain = [], self.main.pool, not self._unexpected_standby
         held = self._holding is not None and self._holding.pool.waiters.first is not None
-        if before != (self.home, self._readable) or (held and self._readable):  # a standby may have caught up
+        if before != (self.default_pool, self._readable) or (held and self._readable):  # a standby may have caught up
             self._redirect()
 
-    def _is_readable(self, site: Site) -> bool:
-        return site.view.duty is Duty.READS and site.weight > 0 and site.view.delay <= self._max_delay
+    def _is_readable(self, host_pool: HostPool) -> bool:
+        return (
+            host_pool.view.routing is RoutingState.READS
+            and host_pool.weight > 0
+            and host_pool.view.delay <= self._max_delay
+        )
 
     def _redirect(self) -> None:
-        for driver in self.drivers:
-            driver.pool.redirect_waiters()
+        for connector in self.connectors:
+            connector.pool.redirect_waiters()

@@ -9,7 +9,7 @@ from pgweir.config.values import LARGEST
 from pgweir.net.shared_times import SIZE, SharedTimes, number_of
 
 
-class SharedFile:
+class SharedState:
     def __init__(self, descriptor: int, worker: int, workers: int) -> None:
         self._descriptor = descriptor
         os.ftruncate(descriptor, SIZE * workers * 8)

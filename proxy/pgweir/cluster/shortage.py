@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Final, cast
 
-from pgweir.cluster.allowance import Allowance
+from pgweir.cluster.allowance import PoolPermits
 from pgweir.config.sections import Database
 from pgweir.pool.pool import Pool
-from pgweir.pool.slot import State
+from pgweir.pool.slot import SlotState
 from pgweir.server.connection import ServerConnection
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
 
@@ -14,7 +14,7 @@ HOLDERS_SHOWN: Final = 5
 
 
 def explain_timeout(
-    name: str, host: str, settings: Database, pool: Pool, allowance: Allowance, waited: float, now: float
+    name: str, host: str, settings: Database, pool: Pool, permits: PoolPermits, waited: float, now: float
 ) -> PgError:
     """All of it goes in the primary message, since many drivers show nothing else."""
     states = Counter(slot.state.value for slot in pool.slots)
@@ -24,7 +24,7 @@ def explain_timeout(
         f"connections: {counts} (pool_size {settings.pool_size}, max_overflow {settings.max_overflow})",
         f"clients waiting: {pool.waiters.length}",
     ]
-    parts += allowance.in_the_way(pool)
+    parts += permits.in_the_way(pool)
     if holders := describe_holders(pool, now):
         parts.append(f"longest holders: {holders}")
     hint = "End the holders' transactions sooner, or raise pool_size, max_overflow or pool_timeout."
@@ -52,9 +52,9 @@ def describe_holders(pool: Pool, now: float) -> str:
     """Grouped, so that one application that holds many connections stands out."""
     groups: dict[tuple[bytes, str], list[float]] = {}
     for slot in sorted(pool.slots, key=lambda slot: slot.since):
-        borrower = cast(ServerConnection, slot.connection).borrower if slot.state is State.LENT else None
-        if borrower is not None:
-            groups.setdefault(borrower.describe(), []).append(now - slot.since)
+        holder = cast(ServerConnection, slot.connection).holder if slot.state is SlotState.ACTIVE else None
+        if holder is not None:
+            groups.setdefault(holder.describe(), []).append(now - slot.since)
     shown = []
     for (application, doing), held in list(groups.items())[:HOLDERS_SHOWN]:
         who = f'"{application.decode(errors="replace")}"' if application else "(no application_name)"

@@ -4,28 +4,28 @@ import asyncio
 from typing import NamedTuple
 
 
-class Positions(NamedTuple):
+class PauseState(NamedTuple):
     all_paused: bool = False
     paused: frozenset[bytes] = frozenset()
     disabled: frozenset[bytes] = frozenset()
 
-    def with_paused(self, database: bytes | None, paused: bool) -> "Positions":
+    def with_paused(self, database: bytes | None, paused: bool) -> "PauseState":
         """None stands for every database."""
         if database is None:
             return self._replace(all_paused=paused, paused=frozenset())
         return self._replace(paused=self.paused | {database} if paused else self.paused - {database})
 
-    def with_disabled(self, database: bytes, disabled: bool) -> "Positions":
+    def with_disabled(self, database: bytes, disabled: bool) -> "PauseState":
         return self._replace(disabled=self.disabled | {database} if disabled else self.disabled - {database})
 
 
-class Switches:
+class PauseControl:
     def __init__(self) -> None:
         self._changed = asyncio.Event()
-        self.set(Positions())
+        self.set(PauseState())
 
-    def set(self, positions: Positions) -> None:
-        self.all_paused, self.paused, self.disabled = positions
+    def set(self, pause_state: PauseState) -> None:
+        self.all_paused, self.paused, self.disabled = pause_state
         self._changed.set()
         self._changed.clear()
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Final, cast
 
 from pgweir.pool.pool import Pool
-from pgweir.pool.queue import Ticket
+from pgweir.pool.queue import Waiter
 from pgweir.pool.slot import Slot
 from pgweir.server.connection import ServerConnection
-from pgweir.server.errand import Errand
+from pgweir.server.errand import InternalQuery
 from pgweir.session.settings import PLAIN_TRANSACTION, Reported, Settings
 from pgweir.wire.errors import NO_PRIVILEGE, own_error
 
@@ -19,11 +19,13 @@ PRIVILEGED: Final = (
 NOT_FOR_EVERY_ROLE: Final = own_error(NO_PRIVILEGE, "a setting needs a privilege")
 
 
-class Trial(Ticket):
+class SettingsCheck(Waiter):
     """Tries settings on a connection and gives it back. Nobody need be awaiting it for that to happen."""
 
-    def __init__(self, flavor: bytes, settings: Settings, doubt_privilege: bool, place: Callable[[], Pool]) -> None:
-        super().__init__(flavor, settings)
+    def __init__(
+        self, startup_key: bytes, settings: Settings, doubt_privilege: bool, place: Callable[[], Pool]
+    ) -> None:
+        super().__init__(startup_key, settings)
         self._place = place
         self._pool = place()
         self._settings = settings
@@ -49,16 +51,18 @@ class Trial(Ticket):
         server = cast(ServerConnection, slot.connection)
         self.reached_server = True
 
-        def judged(errand: Errand) -> None:
-            self._outcome.set_result(errand.failure or (NOT_FOR_EVERY_ROLE if errand.rows else server.backend.reported))
+        def judged(internal_query: InternalQuery) -> None:
+            self._outcome.set_result(
+                internal_query.failure or (NOT_FOR_EVERY_ROLE if internal_query.rows else server.backend.reported)
+            )
             server.release()
 
-        def tried(errand: Errand) -> None:
-            if errand.failure is None and self._doubt_privilege:
+        def tried(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None and self._doubt_privilege:
                 server.run(PRIVILEGED, judged)
             else:
-                errand.rows.clear()
-                judged(errand)
+                internal_query.rows.clear()
+                judged(internal_query)
 
         server.switch(self._settings, tried)
 

@@ -64,7 +64,7 @@ def _fleet(config: Config) -> Iterator[str]:
         yield "is needed unless there is one database, whose URL has a user. Add postgresql://user@host/database"
     elif not url.servers.isdisjoint(each.from_this_machine.server for each in config.listen_addresses()):
         yield "leads to pgweir itself. Name the PostgreSQL primary"
-    elif url.several and not any(each.url.servers == url.servers for each in config.databases.values()):
+    elif url.is_multi_host and not any(each.url.servers == url.servers for each in config.databases.values()):
         yield "has several hosts, which no database has. Give it one host, or the same as a database's URL"
     elif url.tls.channel_binding == "require":
         yield "cannot have channel_binding=require. Give the fleet a URL of its own, with sslmode=verify-full"
@@ -80,13 +80,13 @@ def _hosts(database: Database) -> Iterator[Conflict]:
         yield ("hosts",), "gives two hosts the same name. Change one"
     if database.probe_password is not None and not isinstance(database.probe_password, Password):
         yield ("url",), "probe_password is a hash, with which pgweir cannot log in. Write the password itself"
-    if database.standby_only and not url.several:
+    if database.standby_only and not url.is_multi_host:
         yield ("url",), "standby_only chooses among several hosts, and the URL has one. List them all, or remove it"
     if database.standby_only and url.wanted_role == "primary":
         yield ("url",), "standby_only and the URL's target_session_attrs disagree. Remove one of the two"
-    if url.several and database.more_hosts:
+    if url.is_multi_host and database.more_hosts:
         yield ("url",), "has several hosts beside more_hosts. Put them all in the URL"
-    if url.several and not (url.user or database.probe_user):
+    if url.is_multi_host and not (url.user or database.probe_user):
         yield ("url",), "has several hosts, and no user to probe them with. Add probe_user and probe_password"
 
 

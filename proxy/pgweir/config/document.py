@@ -18,32 +18,32 @@ class Origin:
 
 
 @dataclass(frozen=True, order=True)
-class Mistake:
+class ConfigProblem:
     origin: Origin
     key: str
-    problem: str  # what is wrong, then what to do
+    text: str  # what is wrong, then what to do
 
     def __str__(self) -> str:
-        return redact(": ".join(filter(None, [str(self.origin), self.key, self.problem]))) + "."
+        return redact(": ".join(filter(None, [str(self.origin), self.key, self.text]))) + "."
 
 
 class ConfigError(Exception):
-    def __init__(self, mistakes: list[Mistake]) -> None:
-        self.mistakes = sorted(set(mistakes))
-        super().__init__("\n".join(map(str, self.mistakes)))
+    def __init__(self, problems: list[ConfigProblem]) -> None:
+        self.problems = sorted(set(problems))
+        super().__init__("\n".join(map(str, self.problems)))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ConfigError, (self.mistakes,)
+        return ConfigError, (self.problems,)
 
 
 @dataclass
 class Document:
     data: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, Origin] = field(default_factory=dict)
-    mistakes: list[Mistake] = field(default_factory=list)
+    problems: list[ConfigProblem] = field(default_factory=list)
     unreadable: set[KeyPath] = field(default_factory=set)  # already reported, so not worth validating
     spellings: dict[KeyPath, str] = field(default_factory=dict)  # where the file has another name for a setting
-    remarks: list[Mistake] = field(default_factory=list)  # on what it holds to no effect
+    remarks: list[ConfigProblem] = field(default_factory=list)  # on what it holds to no effect
 
     def report(self, path: KeyPath, problem: str, origin: Origin | None = None) -> None:
         nearest = path
@@ -51,4 +51,4 @@ class Document:
             nearest = nearest[:-1]
         origin = origin or self.origins[nearest]
         key = self.spellings.get(nearest) or ".".join(map(str, path))
-        self.mistakes.append(Mistake(origin, key if origin.line else "", problem))
+        self.problems.append(ConfigProblem(origin, key if origin.line else "", problem))

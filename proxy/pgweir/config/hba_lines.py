@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, TypeVar
 
-from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Origin
 from pgweir.config.text_file import lines_of, read_text
-from pgweir.config.values import MAX_MISTAKES
+from pgweir.config.values import MAX_PROBLEMS
 
 T = TypeVar("T")
 
@@ -40,8 +40,8 @@ def read_rules(path: Path, parse: Callable[[Fields, Origin], T], read: Callable[
             rules.append(parse(fields, origin))
         except ValueError as error:
             reader.report(origin, str(error))
-    if reader.mistakes:
-        raise ConfigError(reader.mistakes)
+    if reader.problems:
+        raise ConfigError(reader.problems)
     return rules
 
 
@@ -71,15 +71,15 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 class _Reader:
     def __init__(self, read: Callable[[Path], str]) -> None:
-        self.mistakes: list[Mistake] = []
+        self.problems: list[ConfigProblem] = []
         self._read = read
         self._files = 0
         self._tokens = 0
 
     def report(self, origin: Origin, problem: str, final: bool = False) -> None:
-        self.mistakes.append(Mistake(origin, "", problem))
-        if final or len(self.mistakes) == MAX_MISTAKES:
-            raise ConfigError(self.mistakes)
+        self.problems.append(ConfigProblem(origin, "", problem))
+        if final or len(self.problems) == MAX_PROBLEMS:
+            raise ConfigError(self.problems)
 
     def records(self, path: Path, depth: int) -> Iterator[tuple[Fields, Origin]]:
         self._files += 1

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from pgweir.config.conflicts import conflicts
-from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Document, KeyPath, Origin
 from pgweir.config.model import Config, FleetSettings
 from pgweir.config.sections import ANY_DATABASE, Database, HostSettings, PoolSettings, Section, User
 from pgweir.config.url import EXAMPLE, read_url
@@ -53,7 +53,7 @@ def variable_of(name: str) -> str:
     return "PGWEIR_" + name.upper()
 
 
-def settle(document: Document | None, given: Given, changed: Given) -> Config:
+def build_config(document: Document | None, given: Given, changed: Given) -> Config:
     """What a file, the flags and variables, and changes since give together. Raises ConfigError."""
     if document is not None:
         document = copy.deepcopy(document)
@@ -61,7 +61,7 @@ def settle(document: Document | None, given: Given, changed: Given) -> Config:
         document = Document(origins={(): given["url"][1]})
     else:
         problem = f"no database to serve. Give a URL such as {EXAMPLE}, or --config FILE"
-        raise ConfigError([Mistake(Origin("pgweir"), "", problem)])
+        raise ConfigError([ConfigProblem(Origin("pgweir"), "", problem)])
     _override(document, given)
     for name, (value, origin) in changed.items():  # unlike a flag, it leaves a database's own value alone
         _put(document, FLAGGED[name], value, origin)
@@ -72,11 +72,11 @@ def settle(document: Document | None, given: Given, changed: Given) -> Config:
         for detail in error.errors():
             if detail["loc"] not in document.unreadable:
                 document.report(detail["loc"], _explain(detail) + _comment_hint(detail))
-        raise ConfigError(document.mistakes) from None
+        raise ConfigError(document.problems) from None
     for path, problem in conflicts(config):
         document.report(path, problem)
-    if document.mistakes:
-        raise ConfigError(document.mistakes)
+    if document.problems:
+        raise ConfigError(document.problems)
     return config
 
 
@@ -160,7 +160,7 @@ def _put(document: Document, path: tuple[str, ...], value: object, origin: Origi
     # A variable that the file names need not be set, once its setting is overridden.
     if path in document.unreadable:
         document.unreadable.remove(path)
-        document.mistakes = [mistake for mistake in document.mistakes if mistake.key != ".".join(path)]
+        document.problems = [problem for problem in document.problems if problem.key != ".".join(path)]
 
 
 def _explain(detail: ErrorDetails) -> str:

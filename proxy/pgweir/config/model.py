@@ -201,7 +201,7 @@ class Config(Section):
 
     @cached_property
     def probed_servers(self) -> set[Address]:
-        return {server for each in self.databases.values() if each.url.several for server in each.url.servers}
+        return {server for each in self.databases.values() if each.url.is_multi_host for server in each.url.servers}
 
     @property
     def meeting_place(self) -> ServerUrl | None:

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Fate
+from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Support
 from pgweir.config.load import FLAGGED, flag_of, variable_of
 from pgweir.config.model import Config, FleetSettings
 from pgweir.config.sections import Database, HostSettings, Section, User
@@ -26,7 +26,7 @@ def with_tables(page: str) -> str:
         "user": User,
     }
     tables = {f"{name} settings": _table(section) for name, section in sections.items()}
-    tables |= {f"keys: {fate.value}": _keys(fate) for fate in Fate}
+    tables |= {f"keys: {support.value}": _keys(support) for support in Support}
     for marker, table in tables.items():
         opening = f"<!-- {marker} -->\n"
         page = re.sub(f"(?s){opening}.*?<!-- end -->", opening + table.replace("\\", "\\\\") + "<!-- end -->", page)
@@ -43,10 +43,10 @@ def _table(section: type[Section]) -> str:
     return "\n".join(rows) + "\n"
 
 
-def _keys(fate: Fate) -> str:
-    rows = [f"| key | default | {'in YAML' if fate is Fate.WORKS else 'why'} |", "|---|---|---|"]
+def _keys(support: Support) -> str:
+    rows = [f"| key | default | {'in YAML' if support is Support.WORKS else 'why'} |", "|---|---|---|"]
     for name, key in KEYS.items():
-        if key.fate is fate:
+        if key.support is support:
             default = "a query of `pg_authid`" if key.default == AUTH_QUERY else key.default and f"`{key.default}`"
             meaning = "; ".join(filter(None, [key.setting and f"`{key.setting}`", key.note]))
             rows.append(f"| `{name}` | {default} | {meaning} |")

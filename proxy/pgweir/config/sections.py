@@ -268,7 +268,7 @@ class Database(PoolSettings):
     @property
     def routes_reads(self) -> bool:
         """Whether each transaction's host has to be chosen by what it does."""
-        return self.url.several and self.read_routing != "none" and not self.standby_only
+        return self.url.is_multi_host and self.read_routing != "none" and not self.standby_only
 
     def host(self, address: Address) -> HostSettings:
         return next((each for key, each in self.hosts.items() if address.is_spelt(key)), HostSettings())

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Final
 
 from pgweir.config import values
-from pgweir.config.document import ConfigError, Document, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Document, Origin
 from pgweir.config.ini.convert import as_yaml
 from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS
 from pgweir.config.ini.main_section import MainSection
 from pgweir.config.ini.syntax import Entry, Sections, read_sections
 from pgweir.config.ini.translate import translate
-from pgweir.config.load import FLAGGED, Given, field_of, given_in, settle, shown
+from pgweir.config.load import FLAGGED, Given, build_config, field_of, given_in, shown
 from pgweir.config.model import Config
 from pgweir.config.text_file import read_text
 from pgweir.config.yaml_file import read_yaml
@@ -36,7 +36,7 @@ _OPENS_LIKE_INI: Final = re.compile(r"(?:\s|[;#].*+)*+(?:\[|%include\s)", re.IGN
 
 
 @dataclass(frozen=True)
-class Source:
+class ConfigSource:
     """Every method that makes one raises ConfigError."""
 
     config: Config
@@ -48,32 +48,34 @@ class Source:
     _set: Given = field(default_factory=dict, repr=False)
 
     @staticmethod
-    def open(flags: Mapping[str, object], environment: Mapping[str, str], always_ini: bool = False) -> Source:
+    def open(flags: Mapping[str, object], environment: Mapping[str, str], always_ini: bool = False) -> ConfigSource:
         given = given_in(flags, environment)
         path = Path(str(given.pop("config")[0])) if "config" in given else None
         return _read(path, given, environment, path is not None and (always_ini or _is_ini(path)))
 
     @property
-    def remarks(self) -> list[Mistake]:
+    def remarks(self) -> list[ConfigProblem]:
         return [] if self._document is None else self._document.remarks
 
-    def read_again(self) -> Source:
+    def read_again(self) -> ConfigSource:
         """What SET has changed is forgotten."""
         return _read(self._path, self._given, self._environment, self._ini is not None)
 
-    def with_setting(self, key: str, value: str) -> Source:
+    def with_setting(self, key: str, value: str) -> ConfigSource:
         """`key` is one of pgweir's, or of PgBouncer's."""
         key = OLD_SPELLINGS.get(key.lower(), key.lower())
         if key in _NEVER_SET or not _changeable(key):
-            raise ConfigError([Mistake(CONSOLE, key, "cannot be changed while pgweir runs. Change it in the file")])
+            raise ConfigError(
+                [ConfigProblem(CONSOLE, key, "cannot be changed while pgweir runs. Change it in the file")]
+            )
         if self._ini is not None and self._path is not None and key in KEYS:
             changed = self._with_ini_key(self._ini, self._path, key, value)
         elif setting := key if key in FLAGGED else _SETTING_OF.get(key):
             no_limit = key == "query_wait_timeout" and re.fullmatch(r"0+(\.0*)?", value)
             changed = replace(self, _set=self._set | {setting: (-1 if no_limit else value, CONSOLE)})
         else:
-            raise ConfigError([Mistake(CONSOLE, key[:100], "unknown key. SHOW CONFIG lists them")])
-        return replace(changed, config=settle(changed._document, self._given, changed._set))
+            raise ConfigError([ConfigProblem(CONSOLE, key[:100], "unknown key. SHOW CONFIG lists them")])
+        return replace(changed, config=build_config(changed._document, self._given, changed._set))
 
     def shown(self, config: Config) -> Iterator[tuple[str, str, str, bool]]:
         """Each key, its value in `config`, its default, and whether it can change. No secret is among them."""
@@ -91,10 +93,10 @@ class Source:
 
     def as_yaml(self) -> str:
         if self._ini is None or self._document is None or self._path is None:
-            raise ConfigError([Mistake(Origin(str(self._path)), "", "is not an ini file. Give a pgbouncer.ini")])
+            raise ConfigError([ConfigProblem(Origin(str(self._path)), "", "is not an ini file. Give a pgbouncer.ini")])
         return as_yaml(self._document, self.config, self._path)
 
-    def _with_ini_key(self, ini: Sections, path: Path, key: str, value: str) -> Source:
+    def _with_ini_key(self, ini: Sections, path: Path, key: str, value: str) -> ConfigSource:
         quoted = "'" + value.replace("'", "''") + "'"
         ini = ini | {"pgbouncer": ini["pgbouncer"] | {key: Entry(quoted, CONSOLE)}}
         document, overriding = translate(ini, path), dict(self._set)
@@ -105,14 +107,14 @@ class Source:
         return replace(self, _ini=ini, _document=document, _set=overriding)
 
 
-def _read(path: Path | None, given: Given, environment: Mapping[str, str], is_ini: bool) -> Source:
+def _read(path: Path | None, given: Given, environment: Mapping[str, str], is_ini: bool) -> ConfigSource:
     ini = document = None
     if path is not None and is_ini:
         ini = read_sections(path)
         document = translate(ini, path)
     elif path is not None:
         document = read_yaml(path, environment)
-    return Source(settle(document, given, {}), path, given, environment, document, ini)
+    return ConfigSource(build_config(document, given, {}), path, given, environment, document, ini)
 
 
 def _is_ini(path: Path) -> bool:

@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 from typing import Final
 
-from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Origin
 
 MAX_BYTES: Final = 16 << 20
 
 
 def refusal(path: Path, problem: str, line: int = 0) -> ConfigError:
-    return ConfigError([Mistake(Origin(str(path), line), "", problem)])
+    return ConfigError([ConfigProblem(Origin(str(path), line), "", problem)])
 
 
 def read_bytes(path: Path, most: int) -> bytes:

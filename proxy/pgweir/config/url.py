@@ -70,7 +70,7 @@ class ServerUrl:
         return self.addresses[0]
 
     @property
-    def several(self) -> bool:
+    def is_multi_host(self) -> bool:
         return len(self.addresses) > 1
 
     @property

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Final
 
-from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Origin
 from pgweir.config.secrets import Secret, read_secret
 from pgweir.config.text_file import lines_of, read_text
-from pgweir.config.values import MAX_MISTAKES, as_name
+from pgweir.config.values import MAX_PROBLEMS, as_name
 
 _ENTRY: Final = re.compile(r'"((?:[^"]|"")*+)"\s*+"((?:[^"]|"")*+)"(?:\s.*)?', re.DOTALL)  # the rest is ignored
 
@@ -21,7 +21,7 @@ def read_user_list(path: Path) -> UserList:
 
 def parse_user_list(text: str, source: str) -> UserList:
     users: UserList = {}
-    mistakes: list[Mistake] = []
+    problems: list[ConfigProblem] = []
     for number, line in enumerate(map(str.strip, lines_of(text)), 1):
         if not line or line.startswith((";", "#")):
             continue
@@ -33,11 +33,11 @@ def parse_user_list(text: str, source: str) -> UserList:
                 )
             users[name] = secret
         except ValueError as error:
-            mistakes.append(Mistake(Origin(source, number), "", str(error)))
-            if len(mistakes) == MAX_MISTAKES:
+            problems.append(ConfigProblem(Origin(source, number), "", str(error)))
+            if len(problems) == MAX_PROBLEMS:
                 break
-    if mistakes:
-        raise ConfigError(mistakes)
+    if problems:
+        raise ConfigError(problems)
     return users
 
 

@@ -16,7 +16,7 @@ from pgweir.config.url import ServerUrl, read_url
 T = TypeVar("T")
 
 MAX_NAME: Final = 63  # bytes; PostgreSQL cuts longer names short
-MAX_MISTAKES: Final = 50  # reported for one file of rules or users
+MAX_PROBLEMS: Final = 50  # reported for one file of rules or users
 MAX_WORKERS: Final = 256
 LARGEST: Final = 1_000_000
 LONGEST: Final = 10 * 365 * 86400

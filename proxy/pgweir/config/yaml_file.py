@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import yaml
 
-from pgweir.config.document import ConfigError, Document, KeyPath, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Document, KeyPath, Origin
 from pgweir.config.text_file import read_bytes
 from pgweir.config.variables import substitute
 
@@ -33,7 +33,7 @@ class _Reader:
         self._values = 0
 
     def refusal(self, line: int, problem: str) -> ConfigError:
-        return ConfigError([Mistake(Origin(self._source, line), "", problem)])
+        return ConfigError([ConfigProblem(Origin(self._source, line), "", problem)])
 
     def read(self, content: bytes) -> Document:
         try:

@@ -12,9 +12,9 @@ from pgweir.catalog.report import action_for, state_of, subject_of, text_of, war
 from pgweir.config.sections import Database
 from pgweir.doctor.finding import Finding
 from pgweir.server.connect_query import run_query
-from pgweir.server.login import Login
+from pgweir.server.login import ServerLogin
 from pgweir.sql.analyser import last_names
-from pgweir.sql.effects import RUNS_ARGUMENTS, UNSEEN
+from pgweir.sql.effects import RUNS_ARGUMENTS, UNTRACKED
 from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ _OUTCOMES: Final = {
 }
 
 
-async def examine_catalog(login: Login, settings: Database) -> list[Finding]:
+async def examine_catalog(login: ServerLogin, settings: Database) -> list[Finding]:
     try:
         prints = await _run(login, take_fingerprints(NONE_YET, lambda _: None))
         suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
@@ -38,7 +38,7 @@ async def examine_catalog(login: Login, settings: Database) -> list[Finding]:
     return list(_findings(catalog, bool(settings.custom_settings)))
 
 
-async def _run(login: Login, work: Queries[T]) -> T:
+async def _run(login: ServerLogin, work: Queries[T]) -> T:
     rows: list[Row] = []
     try:
         sql = next(work)
@@ -70,7 +70,7 @@ def _findings(catalog: Catalog, has_custom_settings: bool) -> Iterator[Finding]:
     for action, found in listed[:MOST_LISTED]:
         text = f"Session state in {subject_of(found)}: {state_of(found.effects)} ({text_of(found.reason)})."
         text += f" {_OUTCOMES[action]}"
-        if action == "pin" and not found.effects.has(UNSEEN):
+        if action == "pin" and not found.effects.has(UNTRACKED):
             text += " To avoid that, list the settings that it can set in custom_settings."
         elif found.effects.has(RUNS_ARGUMENTS) and not has_custom_settings:
             text += " If the statement does not show that SQL, its client is pinned."

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Final
 
-from pgweir.access.realm import Realm
+from pgweir.access.realm import DatabaseAuth
 from pgweir.cluster.budget import AUTO_MARGIN
 from pgweir.config.model import Config
 from pgweir.config.sections import Database
@@ -53,10 +53,10 @@ def database_limits(settings: Database, facts: Facts, instances: int) -> Iterato
         )
 
 
-def fit(config: Config, realms: list[Realm], facts: Facts, instances: int) -> Iterator[Finding]:
-    """`realms` are the entries on one server."""
-    each = sum(_most(realm.settings) for realm in realms) + any(realm.asked_servers for realm in realms)
-    each += any(realm.settings.url.several for realm in realms)  # its probe
+def fit(config: Config, auths: list[DatabaseAuth], facts: Facts, instances: int) -> Iterator[Finding]:
+    """`auths` are the entries on one server."""
+    each = sum(_most(auth.settings) for auth in auths) + any(auth.asked_servers for auth in auths)
+    each += any(auth.settings.url.is_multi_host for auth in auths)  # its probe
     cap, free = config.server_cap, room(facts)
     wanted = f"The pools may open {_count(each * instances)}" + (
         f" over {instances} instances" if instances > 1 else ""
@@ -80,7 +80,7 @@ def fit(config: Config, realms: list[Realm], facts: Facts, instances: int) -> It
             outcome = f"pgweir stops at {share}, and so can leave other programs almost none."
         remedy = f"Lower pool_size and max_overflow, or set max_server_connections to {share} or less."
         yield Finding("problem", f"{wanted}, which does not fit the server's {offered}. {outcome} {remedy}")
-    if open_ended := [realm.name for realm in realms if _has_more_pools(config, realm)]:
+    if open_ended := [auth.name for auth in auths if _has_more_pools(config, auth)]:
         limit = f"{max(free - AUTO_MARGIN, 1)} (auto)" if cap is None else config.max_server_connections or "0 (no cap)"
         text = f"That counts one pool for {', '.join(open_ended)}, but each user and database gets its own"
         yield Finding("note", f"{text}, up to max_server_connections, which is {limit}.")
@@ -110,6 +110,6 @@ def _count(connections: float) -> str:
     return "any number of connections" if connections == math.inf else f"{connections:.0f} connections"
 
 
-def _has_more_pools(config: Config, realm: Realm) -> bool:
-    others = config.lists_passwords or realm.settings.auth_query or config.auth_hba_file or not realm.url_user
-    return not realm.target or bool(others and realm.settings.server_user == "client")
+def _has_more_pools(config: Config, auth: DatabaseAuth) -> bool:
+    others = config.lists_passwords or auth.settings.auth_query or config.auth_hba_file or not auth.url_user
+    return not auth.target or bool(others and auth.settings.server_user == "client")

@@ -1,24 +1,24 @@
 """Whether a fleet can meet, and whether its cap fits its members."""
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.config.model import Config
 from pgweir.doctor.finding import Finding
 from pgweir.fleet.control import FAILURES, SPLIT, UnfitError
 from pgweir.fleet.messages import least_cap, too_small
 from pgweir.fleet.places import open_control
-from pgweir.hosts.view import UNSEEN, Duty, Views
+from pgweir.hosts.view import UNPROBED_VIEW, RoutingState, Views
 from pgweir.net.as_client import explain
 
 
-async def examine_fleet(config: Config, files: Files, instances: int, views: Views) -> list[Finding]:
+async def examine_fleet(config: Config, loaded: LoadedConfig, instances: int, views: Views) -> list[Finding]:
     url = config.meeting_place
     assert config.fleet is not None and url is not None
-    primaries = [each for each in url.addresses if views.get(each.server, UNSEEN).duty is Duty.WRITES]
-    if url.several and not primaries:
+    primaries = [each for each in url.addresses if views.get(each.server, UNPROBED_VIEW).routing is RoutingState.WRITES]
+    if url.is_multi_host and not primaries:
         return [Finding("problem", "The fleet cannot meet, since there is no primary to write to.")]
     url = url.at(next(iter(primaries), url.address))
     try:
-        control = await open_control(config, files, url, False)
+        control = await open_control(config, loaded, url, False)
         try:
             await control.check_fit(url)
             members, split = len((await control.look([]))[0]), await control.meets_elsewhere()

@@ -4,35 +4,36 @@ import asyncio
 import math
 from collections.abc import Iterator
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.config.model import Config
 from pgweir.config.sections import Database
 from pgweir.doctor.finding import Finding, span
 from pgweir.doctor.sizing import Record
-from pgweir.hosts.view import Duty, Health, HostView, Role, Views
-from pgweir.hosts.watch import Watch
+from pgweir.hosts.view import Health, HostView, Role, RoutingState, Views
+from pgweir.hosts.watch import HostMonitor
 
 
-async def look_at_hosts(config: Config, files: Files) -> Views:
-    watch = Watch(quiet=True)
-    watch.configure(config, files)
-    await watch.first_look()
-    while any(view.health is Health.UNKNOWN for view in watch.views.values()):  # each probe has its deadline
+async def look_at_hosts(config: Config, loaded: LoadedConfig) -> Views:
+    monitor = HostMonitor(quiet=True)
+    monitor.configure(config, loaded)
+    await monitor.first_probe()
+    while any(view.health is Health.UNKNOWN for view in monitor.views.values()):  # each probe has its deadline
         await asyncio.sleep(0.02)
-    watch.stop()
-    return watch.views
+    monitor.stop()
+    return monitor.views
 
 
 def judge_hosts(settings: Database, views: Views) -> Iterator[Finding]:
     own = {address: views[address.server] for address in settings.url.addresses}
     for address, view in own.items():
         yield _judge(settings, settings.host_name(address), view)
-    if not settings.standby_only and not any(view.duty is Duty.WRITES for view in own.values()):
+    if not settings.standby_only and not any(view.routing is RoutingState.WRITES for view in own.values()):
         obstacle = next(iter(own.values())).obstacle or "the primary is not among these hosts"
         yield Finding("problem", f"Writes would wait, since {obstacle}.")
     limit = settings.max_replica_delay or math.inf
     usable = any(
-        view.duty is Duty.READS and view.delay <= limit and settings.host(at).weight for at, view in own.items()
+        view.routing is RoutingState.READS and view.delay <= limit and settings.host(at).weight
+        for at, view in own.items()
     )
     if settings.standby_only and not usable:
         yield Finding("problem", "No standby can take reads, so every transaction would wait.")

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from pgweir.access.files import Files
-from pgweir.access.realm import PoolKeyring, Realm
+from pgweir.access.files import LoadedConfig
+from pgweir.access.realm import DatabaseAuth, PoolCredentials
 from pgweir.admin.terminal import decoded
 from pgweir.config.secrets import Password
 from pgweir.config.url import ServerUrl
@@ -15,9 +15,9 @@ from pgweir.doctor.catalog import examine_catalog
 from pgweir.doctor.finding import Finding
 from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
-from pgweir.server.credentials import Keyring
-from pgweir.server.login import Account, Attempt, Login, log_in
-from pgweir.server.route import Route
+from pgweir.server.credentials import CredentialProvider
+from pgweir.server.login import ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.server.route import Dialer
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError
 from pgweir.wire.framing import ProtocolError
@@ -50,53 +50,53 @@ Facts = dict[str, Any]
 
 
 @dataclass
-class Visit:
-    realm: Realm
-    route: Route
+class ServerInfo:
+    auth: DatabaseAuth
+    dialer: Dialer
     findings: list[Finding] = field(default_factory=list)
     facts: Facts | None = None
     through_a_pooler: bool = False
     kept_waiting: bool = False
 
 
-async def visit(realm: Realm, route: Route, files: Files) -> Visit:
-    made = Visit(realm, route)
+async def inspect_server(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ServerInfo:
+    made = ServerInfo(auth, dialer)
     try:
-        account = await _account(realm, route, files)
-        if account is None:
+        params = await _account(auth, dialer, loaded)
+        if params is None:
             await _knock(made)
         else:
-            await _look_around(made, account)
-        if realm.settings.auth_query is not None:
-            await realm.secret_of(b"pgweir doctor", realm.target or b"postgres", lambda: None)
+            await _look_around(made, params)
+        if auth.settings.auth_query is not None:
+            await auth.secret_of(b"pgweir doctor", auth.target or b"postgres", lambda: None)
             made.findings.append(Finding("ok", "auth_query runs."))
     except (PgError, OSError, ProtocolError) as error:
         cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {DEADLINE:g} s"
         made.kept_waiting = "no answer" in cause or TOO_MANY_CONNECTIONS in cause
-        if realm.auth_query is not None and realm.auth_query.complaint:
-            made.findings.append(Finding("problem", f"auth_query fails: {realm.auth_query.complaint}."))
+        if auth.auth_query is not None and auth.auth_query.complaint:
+            made.findings.append(Finding("problem", f"auth_query fails: {auth.auth_query.complaint}."))
         else:
             made.findings.append(Finding("problem", f"The server cannot be used: {cause}."))
     return made
 
 
-async def _account(realm: Realm, route: Route, files: Files) -> Account | None:
+async def _account(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ConnectParams | None:
     """Where pgweir has no password of its own, libpq's variables can stand in for a client."""
-    listed = [user for user, _ in files.plain_passwords() if isinstance(await realm.server_secret(user), Password)]
-    user = realm.url_user or os.environb.get(b"PGUSER") or next(iter(listed), b"")
-    keyring: Keyring = PoolKeyring(realm, user)
-    if await keyring.credential() is None:
+    listed = [user for user, _ in loaded.plain_passwords() if isinstance(await auth.server_secret(user), Password)]
+    user = auth.url_user or os.environb.get(b"PGUSER") or next(iter(listed), b"")
+    credentials: CredentialProvider = PoolCredentials(auth, user)
+    if await credentials.credential() is None:
         given = os.environb.get(b"PGPASSWORD")
-        if not user or (realm.passthrough is not None and not given):
+        if not user or (auth.passthrough is not None and not given):
             return None
-        keyring = Keyring(Password(given) if given else None)
-    return Account(route, user, realm.target or b"postgres", keyring)
+        credentials = CredentialProvider(Password(given) if given else None)
+    return ConnectParams(dialer, user, auth.target or b"postgres", credentials)
 
 
-async def _knock(made: Visit) -> None:
-    url = made.route.url
+async def _knock(made: ServerInfo) -> None:
+    url = made.dialer.url
     async with asyncio.timeout(DEADLINE):
-        stream, _ = await made.route.connect(
+        stream, _ = await made.dialer.connect(
             url.address, url.tls.required or url.tls.mode == "prefer", url.tls.required
         )
     made.findings += [Finding("ok", f"{url.address} accepts connections."), _protection(url, stream)]
@@ -105,24 +105,24 @@ async def _knock(made: Visit) -> None:
     made.findings.append(Finding("note", text))
 
 
-async def _look_around(made: Visit, account: Account) -> None:
-    login = await log_in(account, PARAMETERS, Attempt())
+async def _look_around(made: ServerInfo, params: ConnectParams) -> None:
+    login = await log_in(params, PARAMETERS, LoginAttempt())
     version = decoded(login.reported.get(b"server_version", b""))
-    who = f"{decoded(account.user)} can log in to {decoded(account.database)} on {account.route.url.address}"
+    who = f"{decoded(params.user)} can log in to {decoded(params.database)} on {params.dialer.url.address}"
     made.through_a_pooler = "pgweir console" in version
     text = who if made.through_a_pooler else f"{who} (PostgreSQL {version.partition(' ')[0]})"
-    made.findings += [Finding("ok", f"{text}."), _protection(made.route.url, login.stream)]
+    made.findings += [Finding("ok", f"{text}."), _protection(made.dialer.url, login.stream)]
     try:
         if not made.through_a_pooler:
             made.facts = await _facts(login)
             made.through_a_pooler = made.facts["pid"] != int.from_bytes(login.cancel_key[:4])
-        if not made.through_a_pooler and made.realm.target:
-            made.findings += await examine_catalog(login, made.realm.settings)
+        if not made.through_a_pooler and made.auth.target:
+            made.findings += await examine_catalog(login, made.auth.settings)
     finally:
         await login.hang_up()
 
 
-async def _facts(login: Login) -> Facts:
+async def _facts(login: ServerLogin) -> Facts:
     login.stream.link.write(fe.query(FACTS))
     async with asyncio.timeout(DEADLINE):
         row = await login.until_ready()

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from pgweir.config.document import ConfigError
 from pgweir.config.url import ServerUrl
-from pgweir.fleet.messages import MESSAGE, Letter, Message
+from pgweir.fleet.messages import MESSAGE, Envelope, Message
 from pgweir.net import as_client
 from pgweir.server.login import START_TIME
 from pgweir.wire.errors import PgError
@@ -24,7 +24,7 @@ log: Final = logging.getLogger("pgweir")
 DEADLINE: Final = 2.0
 SILENCE: Final = 3  # seconds after which PostgreSQL ends the session of a member that is frozen or cut off
 LEADER: Final = 0  # the lock's number; the stewards' follow it
-STEWARD_COUNT: Final = 3
+COORDINATOR_COUNT: Final = 3
 PIECE: Final = 1900  # characters, since a notification holds 8,000 bytes
 MAX_PIECES: Final = 2000
 FAILURES: Final = (*as_client.FAILURES, ConfigError, PgError)
@@ -49,7 +49,7 @@ class UnfitError(Exception):
     """fleet.url leads to something on which no fleet can meet."""
 
 
-class Control:
+class ControlConnection:
     def __init__(self, connection: asyncpg.Connection[asyncpg.Record], fleet: str) -> None:
         digest = hashlib.sha256(fleet.encode(errors="surrogateescape")).digest()
         self.start_time = 0
@@ -62,7 +62,7 @@ class Control:
     @staticmethod
     async def open(
         url: ServerUrl, password: bytes, context: ssl.SSLContext | None, fleet: str, as_member: bool
-    ) -> Control:
+    ) -> ControlConnection:
         """Raises one of FAILURES, or UnfitError. Members know each other by their application_name."""
         arguments = as_client.arguments_for(url)
         arguments["password"] = password.decode() or None
@@ -74,7 +74,7 @@ class Control:
             command_timeout=DEADLINE,
             server_settings={"application_name": "pgweir fleet"},
         )
-        control = Control(connection, fleet)
+        control = ControlConnection(connection, fleet)
         try:
             if as_member:
                 await control.check_fit(url)
@@ -118,10 +118,10 @@ class Control:
 
         await self._connection.add_listener(self._channel(addressee), notified)
 
-    async def send(self, letters: list[Letter]) -> None:
+    async def send(self, envelopes: list[Envelope]) -> None:
         """In one transaction, so that no other notification comes between the pieces of a message."""
         channels, payloads = [], []
-        for addressee, message in letters:
+        for addressee, message in envelopes:
             text = message.model_dump_json()
             for at in range(0, len(text), PIECE):
                 channels.append(self._channel(addressee))
@@ -129,9 +129,9 @@ class Control:
         sql = "SELECT count(pg_notify(channel, payload)) FROM unnest($1::text[], $2::text[]) AS each (channel, payload)"
         await self._connection.fetchval(sql, channels, payloads)
 
-    async def try_to_be_steward(self) -> bool:
+    async def try_to_coordinate(self) -> bool:
         sql = "SELECT true FROM generate_series(1, $2) AS seat WHERE pg_try_advisory_lock($1, seat) LIMIT 1"
-        return bool(await self._connection.fetchval(sql, self._lock_class, STEWARD_COUNT))
+        return bool(await self._connection.fetchval(sql, self._lock_class, COORDINATOR_COUNT))
 
     async def try_to_lead(self) -> bool:
         return bool(await self._connection.fetchval("SELECT pg_try_advisory_lock($1, $2)", self._lock_class, LEADER))

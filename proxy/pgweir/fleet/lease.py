@@ -6,22 +6,22 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Final
 
-from pgweir.cluster.claims import Cap, Claim
-from pgweir.cluster.ledger import Ledger, Outside
+from pgweir.cluster.claims import CapKey, Demand
+from pgweir.cluster.ledger import Allocator, ExternalLimits
 from pgweir.config.address import Address
-from pgweir.fleet.member import Member, Use
+from pgweir.fleet.member import MemberState, Use
 from pgweir.fleet.messages import HOME, Report
 
 ANNOUNCE_DEADLINE: Final = 2.0
 LOOK_DEADLINE: Final = 0.5
 
 
-class Lease(Outside):
-    def __init__(self, member: Member, ledger: Ledger, changed: Callable[[], None]) -> None:
+class Lease(ExternalLimits):
+    def __init__(self, member: MemberState, allocator: Allocator, changed: Callable[[], None]) -> None:
         self.trouble = "it has yet to connect"  # with the control connection
         self.start_time = 0  # of the server on which the fleet meets
         self._member = member
-        self._ledger = ledger
+        self._allocator = allocator
         self._changed = changed
         self._names: dict[Address, str] = {}
         self._probed: set[Address] = set()
@@ -41,55 +41,53 @@ class Lease(Outside):
         """Until one connection has shown otherwise, another address may lead to the same server."""
         return self._names.get(server, HOME)
 
-    def limits(self, claim: Claim) -> dict[Cap, int]:
-        name = self.name_of(claim.server)
-        limits = {Cap("fleet", name): (lease := self._member.lease(name))}
-        if claim.reserved:
-            limits[Cap("fleet, less one for logins", name)] = max(lease - claim.reserved, min(lease, 1))
-        if claim.listens:
-            limits[Cap("fleet, for listeners", name)] = max(lease - claim.reserved - 1, 0)
-        if claim.server not in self._names:
-            limits[Cap("fleet, until the server is known", claim.server)] = 1
+    def limits(self, demand: Demand) -> dict[CapKey, int]:
+        name = self.name_of(demand.server)
+        limits = {CapKey("fleet", name): (lease := self._member.lease(name))}
+        if demand.reserved:
+            limits[CapKey("fleet, less one for logins", name)] = max(lease - demand.reserved, min(lease, 1))
+        if demand.listens:
+            limits[CapKey("fleet, for listeners", name)] = max(lease - demand.reserved - 1, 0)
+        if demand.server not in self._names:
+            limits[CapKey("fleet, until the server is known", demand.server)] = 1
         return limits
 
     def may_grant(self, now: float) -> bool:
         return self._member.may_open(now)
 
-    def remark(self, claim: Claim) -> str:
-        name, bulletin = self.name_of(claim.server), self._member.bulletin
+    def remark(self, demand: Demand) -> str:
+        name, status = self.name_of(demand.server), self._member.status
         if self.trouble or not self._member.seated:
             return f"this instance is cut off from its fleet: {self.trouble or 'the leader has not answered'}"
-        stake = self._member.stakes.get(name)
-        held, wanted = (stake.held, stake.wanted) if stake else (0, 0)
-        text = (
-            f"fleet: {bulletin.members} members share {bulletin.cap} connections; slots here: {held}, wanted: {wanted}"
-        )
-        needed = bulletin.needed
-        return text + (f" (the cap is too small: it must be at least {needed})" if bulletin.cap < needed else "")
+        usage = self._member.stakes.get(name)
+        held, wanted = (usage.held, usage.wanted) if usage else (0, 0)
+        text = f"fleet: {status.members} members share {status.cap} connections; slots here: {held}, wanted: {wanted}"
+        needed = status.needed
+        return text + (f" (the cap is too small: it must be at least {needed})" if status.cap < needed else "")
 
-    def follow(self, now: float) -> None:
+    def on_rebalanced(self, now: float) -> None:
         uses: defaultdict[str, Use] = defaultdict(Use)
         with_desk, needing_desk = set(), set()
         for server in self._probed:
             uses[self.name_of(server)].probes += 1
-        for account, (wanted, kept) in self._ledger.wishes().items():
-            claim = account.claim
-            use = uses[name := self.name_of(claim.server)]
-            use.open += account.held
+        for share, (wanted, kept) in self._allocator.wishes().items():
+            demand = share.demand
+            use = uses[name := self.name_of(demand.server)]
+            use.open += share.held
             use.wanted += wanted
             use.kept += kept
-            use.pids += [backend.pid for backend in claim.backends]
-            if claim.listens:
-                use.listening += account.held
+            use.pids += [backend.pid for backend in demand.backends]
+            if demand.listens:
+                use.listening += share.held
                 use.listeners += wanted
-            if claim.pool is None:
+            if demand.pool is None:
                 with_desk.add(name)
-            elif claim.reserved:
+            elif demand.reserved:
                 needing_desk.add(name)
-        accounts = [(self.name_of(each.claim.server), each) for each in self._ledger.accounts.values()]
+        accounts = [(self.name_of(each.demand.server), each) for each in self._allocator.shares.values()]
         short = {name for name, each in accounts if each.lacking > 0}
         for name, each in accounts:  # one that is slow to close must not keep a waiter from getting a slot
-            uses[name].wanted += each.claim.closing if name in short else 0
+            uses[name].wanted += each.demand.closing if name in short else 0
         for name in needing_desk - with_desk:
             uses[name].wanted += uses[name].wanted > 0
             uses[name].kept += 1
@@ -98,8 +96,8 @@ class Lease(Outside):
         if self._member.stakes != before:
             self._changed()
 
-    async def still_running(self, claims: list[Claim]) -> set[int]:
-        pids = {each.pid for claim in claims if self.name_of(claim.server) == HOME for each in claim.backends}
+    async def still_running(self, demands: list[Demand]) -> set[int]:
+        pids = {each.pid for demand in demands if self.name_of(demand.server) == HOME for each in demand.backends}
         self.doubted |= pids
         until = time.monotonic() + LOOK_DEADLINE
         while pids & self.doubted and time.monotonic() < until:
@@ -125,7 +123,7 @@ class Lease(Outside):
 
     def delivered(self, report: Report) -> None:
         self._member.delivered(report)
-        self._declared = {(name, pid) for name, stake in report.stakes.items() for pid in stake.pids}
+        self._declared = {(name, pid) for name, usage in report.stakes.items() for pid in usage.pids}
         for key in self._declared & self._announcing.keys():
             if not self._announcing[key].done():
                 self._announcing[key].set_result(None)

@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Final
 
-from pgweir.fleet.messages import Bulletin, Message, Report, RollCall, Share, Stake
+from pgweir.fleet.messages import Allocation, FleetStatus, Message, Report, ReportRequest, ServerUsage
 
 VALID_FOR: Final = 1.0  # seconds from the sending of a query that PostgreSQL has answered
 GIVE_UP_AFTER: Final = 10.0
@@ -41,13 +41,13 @@ class Peak:
         return self._highs[0][1]
 
 
-class Member:
+class MemberState:
     def __init__(self, name: str, label: str, cap: int) -> None:
         self.name = name
         self.label = label
         self.cap = cap
-        self.bulletin = Bulletin()
-        self.stakes: dict[str, Stake] = {}
+        self.status = FleetStatus()
+        self.stakes: dict[str, ServerUsage] = {}
         self.seated = False
         self.leaving = False
         self._offered: dict[str, int] = {}
@@ -67,26 +67,26 @@ class Member:
         self._in_touch_at = asked_at
         self._seated_at = asked_at if self.seated else self._seated_at
 
-    def cut_off(self) -> None:
+    def on_disconnected(self) -> None:
         self.seated, self._term, self._serial, self._last = False, "", 0, None
 
     def rename(self, names: dict[str, str]) -> None:
         """The fleet is about to meet on another server."""
         self._offered, self._declared = _renamed(self._offered, names), _renamed(self._declared, names)
-        self.bulletin = self.bulletin.model_copy(update={"held": _renamed(self.bulletin.held, names), "wanted": {}})
+        self.status = self.status.model_copy(update={"held": _renamed(self.status.held, names), "wanted": {}})
         self._peaks.clear()
 
-    def hear(self, message: Message) -> None:
-        if isinstance(message, RollCall):
+    def receive(self, message: Message) -> None:
+        if isinstance(message, ReportRequest):
             self._last = None
             if message.term:
                 self._term, self._serial = message.term, 0
                 # The new leader knows nothing of an offer that has not been declared.
                 self._offered = {name: self.lease(name) for name in self._offered}
-        elif isinstance(message, Share):
+        elif isinstance(message, Allocation):
             self._term, self._serial, self._offered, self.seated = message.term, message.serial, message.slots, True
-        elif isinstance(message, Bulletin):
-            self.bulletin = message
+        elif isinstance(message, FleetStatus):
+            self.status = message
 
     def observe(self, uses: dict[str, Use], now: float) -> None:
         if not self.seated:  # a slot whose backend ends now goes to others
@@ -95,7 +95,7 @@ class Member:
         stakes = {}
         for name in uses.keys() | self._offered.keys() | self._peaks.keys():
             use, (wanted, kept) = uses.get(name, Use()), self._peaks.setdefault(name, (Peak(), Peak()))
-            stakes[name] = Stake(
+            stakes[name] = ServerUsage(
                 held=max(use.open, 0 if self.leaving else self._offered.get(name, 0)),
                 wanted=wanted.of(min(use.wanted, self.cap), now),
                 kept=kept.of(min(use.kept, self.cap), now),
@@ -105,7 +105,7 @@ class Member:
                 pids=sorted(use.pids),
             )
         self.stakes = {
-            name: stake for name, stake in stakes.items() if stake.held or stake.wanted or stake.kept or stake.probes
+            name: usage for name, usage in stakes.items() if usage.held or usage.wanted or usage.kept or usage.probes
         }
 
     def report(self) -> Report | None:
@@ -123,11 +123,11 @@ class Member:
         if report == self._last:
             return None
         self._last = report
-        self._declared = {name: min(stake.held, self._declared.get(name, 0)) for name, stake in report.stakes.items()}
+        self._declared = {name: min(usage.held, self._declared.get(name, 0)) for name, usage in report.stakes.items()}
         return report
 
     def delivered(self, report: Report) -> None:
-        self._declared = {name: stake.held for name, stake in report.stakes.items()}
+        self._declared = {name: usage.held for name, usage in report.stakes.items()}
 
 
 def _renamed(counts: dict[str, int], names: dict[str, str]) -> dict[str, int]:

@@ -12,26 +12,26 @@ import time
 from collections.abc import Coroutine
 from typing import Final
 
-from pgweir.access.files import Files
-from pgweir.cluster.bank import Bank
+from pgweir.access.files import LoadedConfig
+from pgweir.cluster.bank import AllocatorService
 from pgweir.config.model import Config
 from pgweir.config.url import ServerUrl
 from pgweir.fleet import messages
-from pgweir.fleet.control import DEADLINE, FAILURES, SPLIT, Control, UnfitError
+from pgweir.fleet.control import DEADLINE, FAILURES, SPLIT, ControlConnection, UnfitError
 from pgweir.fleet.lease import Lease
-from pgweir.fleet.member import GIVE_UP_AFTER, Member
-from pgweir.fleet.messages import EVERYONE, HOME, STEWARDS, Bulletin, Letter, Message, Roll
+from pgweir.fleet.member import GIVE_UP_AFTER, MemberState
+from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, Envelope, FleetStatus, MemberList, Message
 from pgweir.fleet.places import open_control, way_to
-from pgweir.fleet.steward import Steward
-from pgweir.hosts.view import UNSEEN, Duty, Views
+from pgweir.fleet.steward import Coordinator
+from pgweir.hosts.view import UNPROBED_VIEW, RoutingState, Views
 from pgweir.net.as_client import explain
 from pgweir.net.tasks import spawn
 from pgweir.pool.backoff import Backoff
 
 log: Final = logging.getLogger("pgweir")
 
-MEMBER_BEAT: Final = 0.4
-STEWARD_BEAT: Final = 0.2
+MEMBER_HEARTBEAT: Final = 0.4
+COORDINATOR_HEARTBEAT: Final = 0.2
 SHORTEST_ROUND: Final = 0.002  # and a multiple of the last one's work, so that a large fleet is dealt with in batches
 LONGEST_BACKOFF: Final = 1.0
 FIRST_TRY: Final = 5.0  # for which the start waits, so that an unfit fleet.url can stop it
@@ -40,27 +40,29 @@ GUESSED_FOR: Final = 30.0
 VISIT_PAUSE: Final = 1.0
 
 
-class Membership:
-    def __init__(self, config: Config, files: Files, bank: Bank) -> None:
+class FleetAgent:
+    def __init__(self, config: Config, loaded: LoadedConfig, allocator_service: AllocatorService) -> None:
         assert config.fleet is not None
         label = f"{socket.gethostname()}:{os.getpid()}".encode("ascii", "replace").decode()
-        self.member = Member(secrets.token_hex(8), label, config.fleet.max_server_connections)
-        self._config, self._files, self._bank = config, files, bank
+        self.member = MemberState(secrets.token_hex(8), label, config.fleet.max_server_connections)
+        self._config, self._loaded, self._allocator_service = config, loaded, allocator_service
         self._woken = asyncio.Event()
-        self.lease = bank.ledger.outside = Lease(self.member, bank.ledger, self._woken.set)
+        self.lease = allocator_service.allocator.external = Lease(
+            self.member, allocator_service.allocator, self._woken.set
+        )
         self._views: Views = {}
         self._moved = asyncio.Event()
-        self._legacy, self._moved_at = Bulletin(), -math.inf
+        self._legacy, self._moved_at = FleetStatus(), -math.inf
         self._url = self._place.at(self._place.address)  # of the host on which it meets
         self.lease.meet_at(self._url.address)
         self.lease.count_probes(config.probed_servers)
-        self._control: Control | None = None
-        self._steward: Steward | None = None
-        self._steward_since = math.inf  # over this connection
+        self._control: ControlConnection | None = None
+        self._coordinator: Coordinator | None = None
+        self._coordinator_since = math.inf  # over this connection
         self._remembers = False
         self._guessed: set[int] = set()
-        self._outbox: list[Letter] = []
-        self._roll: asyncio.Future[Roll] | None = None
+        self._outbox: list[Envelope] = []
+        self._roll: asyncio.Future[MemberList] | None = None
         self._first_try: asyncio.Future[UnfitError | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -75,33 +77,35 @@ class Membership:
 
     async def leave(self) -> None:
         self.member.leaving = True
-        self._bank.settle()
+        self._allocator_service.rebalance()
         self._woken.set()
         if self._control is not None:
             await asyncio.wait(self._tasks[:1], timeout=DEADLINE / 2)
         for task in self._tasks:
             task.cancel()
 
-    def configure(self, config: Config, files: Files) -> None:
+    def configure(self, config: Config, loaded: LoadedConfig) -> None:
         assert config.fleet is not None
-        self._config, self._files = config, files
+        self._config, self._loaded = config, loaded
         self.member.cap = config.fleet.max_server_connections
         self._woken.set()
-        self.follow_hosts(self._views)
+        self.on_hosts_changed(self._views)
 
-    def follow_hosts(self, views: Views) -> None:
+    def on_hosts_changed(self, views: Views) -> None:
         """Of several hosts, it meets on the latest that has been written to."""
         self._views, before, place = views, self._url, self._place
-        primaries = [each for each in place.addresses if views.get(each.server, UNSEEN).duty is Duty.WRITES]
+        primaries = [
+            each for each in place.addresses if views.get(each.server, UNPROBED_VIEW).routing is RoutingState.WRITES
+        ]
         self._url = place.at(
             next(iter(primaries), before.address if before.address in place.addresses else place.address)
         )
         if (before.address, before.database) != (self._url.address, self._url.database):
             self.lease.meet_at(self._url.address)
-            if place.several and before.address.server != self._url.address.server:
-                self.member.cut_off()
+            if place.is_multi_host and before.address.server != self._url.address.server:
+                self.member.on_disconnected()
                 self.member.rename({HOME: str(before.address.server), str(self._url.address.server): HOME})
-                self._legacy, self._moved_at = self.member.bulletin, time.monotonic()
+                self._legacy, self._moved_at = self.member.status, time.monotonic()
             self._moved.set()
             self._woken.set()
         self.lease.count_probes(self._config.probed_servers)
@@ -109,11 +113,11 @@ class Membership:
     def shown(self, server: str) -> str:
         return server or str(self._url.address.server)
 
-    async def roll(self) -> Roll | None:
+    async def list_members(self) -> MemberList | None:
         """None if the leader does not answer."""
         if self._roll is None or self._roll.done():
             self._roll = asyncio.get_running_loop().create_future()
-        roll, self._outbox = self._roll, [(STEWARDS, messages.Question(member=self.member.name))]
+        roll, self._outbox = self._roll, [(COORDINATORS, messages.ListMembers(member=self.member.name))]
         self._woken.set()
         await asyncio.wait([roll], timeout=0 if self._control is None else DEADLINE / 2)
         return roll.result() if roll.done() else None
@@ -159,10 +163,10 @@ class Membership:
             working.result()
 
     async def _join(self, backoff: Backoff) -> None:
-        view = self._views.get(self._url.address.server, UNSEEN)
-        if self._place.several and view.duty is not Duty.WRITES:
+        view = self._views.get(self._url.address.server, UNPROBED_VIEW)
+        if self._place.is_multi_host and view.routing is not RoutingState.WRITES:
             raise ConnectionError(view.obstacle)
-        self._control = await open_control(self._config, self._files, self._url, True)
+        self._control = await open_control(self._config, self._loaded, self._url, True)
         await self._take_part(self._control, backoff)
 
     def _note_trouble(self, trouble: str) -> None:
@@ -173,23 +177,23 @@ class Membership:
     def _hang_up(self) -> None:
         if self._control is not None:
             self._control.abort()
-        self._control, self._steward_since = None, math.inf
-        if self._steward is not None:
-            self._steward.term = ""
-        self.member.cut_off()
-        self._bank.settle()
+        self._control, self._coordinator_since = None, math.inf
+        if self._coordinator is not None:
+            self._coordinator.term = ""
+        self.member.on_disconnected()
+        self._allocator_service.rebalance()
 
-    async def _take_part(self, control: Control, backoff: Backoff) -> None:
+    async def _take_part(self, control: ControlConnection, backoff: Backoff) -> None:
         if control.start_time != self.lease.start_time:  # process ids mean nothing after a restart
-            self.lease.start_time, self._steward, self._remembers = control.start_time, None, False
+            self.lease.start_time, self._coordinator, self._remembers = control.start_time, None, False
             if self._config.probed_servers:  # another of them may now be the one on which it meets
                 self.lease.meet_at(self._url.address)
                 self.lease.count_probes(self._config.probed_servers)
             if (
-                self._place.several and self._moved_at + GIVE_UP_AFTER < time.monotonic()
+                self._place.is_multi_host and self._moved_at + GIVE_UP_AFTER < time.monotonic()
             ):  # the standbys have not restarted
-                held = self.member.bulletin.held | {HOME: 0}
-                self._legacy = self.member.bulletin.model_copy(update={"held": held})
+                held = self.member.status.held | {HOME: 0}
+                self._legacy = self.member.status.model_copy(update={"held": held})
                 self._moved_at = time.monotonic()
         if await control.meets_elsewhere():
             log.warning("fleet: %s", SPLIT)
@@ -199,10 +203,10 @@ class Membership:
         while True:
             if (began := time.monotonic()) >= beat_at:
                 await self._beat(control)
-                if not self.member.may_open(time.monotonic()) or not self._bank.ledger.accounts:
+                if not self.member.may_open(time.monotonic()) or not self._allocator_service.allocator.shares:
                     self._woken.set()  # no survey would bring the ledger up to date
                 self.member.in_touch(began)
-                beat_at = began + (MEMBER_BEAT if self._steward is None else STEWARD_BEAT)
+                beat_at = began + (MEMBER_HEARTBEAT if self._coordinator is None else COORDINATOR_HEARTBEAT)
             # Not before the first beat: once it is ready, the only other steward may be stopped.
             if not self._first_try.done():
                 self._first_try.set_result(None)
@@ -219,85 +223,88 @@ class Membership:
                 async with asyncio.timeout(beat_at - time.monotonic()):
                     await self._woken.wait()
 
-    async def _exchange(self, control: Control) -> float:
+    async def _exchange(self, control: ControlConnection) -> float:
         """Returns the seconds that deciding took."""
         began = time.monotonic()
         if self._woken.is_set():
-            self._bank.settle()
+            self._allocator_service.rebalance()
         self._woken.clear()
-        letters, self._outbox = self._outbox, []
+        envelopes, self._outbox = self._outbox, []
         if (report := self.member.report()) is not None:
-            letters.append((STEWARDS, report))
-        if self._steward is not None:
-            letters += self._steward.decide(began)
+            envelopes.append((COORDINATORS, report))
+        if self._coordinator is not None:
+            envelopes += self._coordinator.decide(began)
         worked = time.monotonic() - began
-        if letters:
-            await control.send(letters)
+        if envelopes:
+            await control.send(envelopes)
         if report is not None:
             self.lease.delivered(report)
-            self._bank.settle()
+            self._allocator_service.rebalance()
         return worked
 
-    async def _beat(self, control: Control) -> None:
+    async def _beat(self, control: ControlConnection) -> None:
         if doubted := set(self.lease.doubted):
             ended = doubted - (await control.look(doubted))[1]
             self.lease.doubted -= ended
-        if self._steward_since == math.inf:
-            if not await control.try_to_be_steward():
-                self._steward, self._remembers = None, False
+        if self._coordinator_since == math.inf:
+            if not await control.try_to_coordinate():
+                self._coordinator, self._remembers = None, False
                 return
-            self._steward, self._steward_since = self._steward or Steward(self.member.name), time.monotonic()
-            self._steward.inherit(self._legacy, self._moved_at)
-            await control.listen(STEWARDS, self._hear_as_steward)
-            await control.send([(EVERYONE, messages.RollCall())])
-        steward = self._steward
-        assert steward is not None
-        self._remembers = self._remembers or time.monotonic() - self._steward_since > REMEMBERS_AFTER
-        if not steward.term and await control.try_to_lead():
+            self._coordinator, self._coordinator_since = (
+                self._coordinator or Coordinator(self.member.name),
+                time.monotonic(),
+            )
+            self._coordinator.inherit(self._legacy, self._moved_at)
+            await control.listen(COORDINATORS, self._hear_as_steward)
+            await control.send([(EVERYONE, messages.ReportRequest())])
+        coordinator = self._coordinator
+        assert coordinator is not None
+        self._remembers = self._remembers or time.monotonic() - self._coordinator_since > REMEMBERS_AFTER
+        if not coordinator.term and await control.try_to_lead():
             if not self._remembers:
                 self._guessed = await control.older_queries()
-                steward.suspect(HOME, self._guessed, time.monotonic() + GUESSED_FOR)
-            steward.lead(secrets.token_hex(8))
-        watched, expected = set(steward.watched(HOME)), steward.members()
+                coordinator.suspect(HOME, self._guessed, time.monotonic() + GUESSED_FOR)
+            coordinator.lead(secrets.token_hex(8))
+        watched, expected = set(coordinator.watched(HOME)), coordinator.members()
         members, alive = await control.look(watched)
         self._guessed &= watched
         if self._guessed:
             alive -= self._guessed - await control.older_queries()
-        steward.saw_ended(HOME, watched - alive, time.monotonic())
-        steward.saw_members(members, expected, time.monotonic())
+        coordinator.saw_ended(HOME, watched - alive, time.monotonic())
+        coordinator.saw_members(members, expected, time.monotonic())
 
     async def _visit_other_servers(self) -> None:
         """Through the slot that is kept spare there, while members have left backends behind."""
         while True:
             await asyncio.sleep(VISIT_PAUSE)
-            steward = self._steward
-            for server in steward.servers() - {HOME} if steward is not None and steward.term else ():
-                assert steward is not None
-                if (watched := set(steward.watched(server))) and (url := way_to(self._config, server)) is not None:
+            coordinator = self._coordinator
+            for server in coordinator.servers() - {HOME} if coordinator is not None and coordinator.term else ():
+                assert coordinator is not None
+                if (watched := set(coordinator.watched(server))) and (url := way_to(self._config, server)) is not None:
                     with contextlib.suppress(*FAILURES):
-                        steward.saw_ended(server, watched - await self._alive_on(url, watched), time.monotonic())
+                        coordinator.saw_ended(server, watched - await self._alive_on(url, watched), time.monotonic())
 
     async def _alive_on(self, url: ServerUrl, pids: set[int]) -> set[int]:
-        control = await open_control(self._config, self._files, url, False)
+        control = await open_control(self._config, self._loaded, url, False)
         try:
             return (await control.look(pids))[1]
         finally:
             control.abort()
 
     def _hear(self, message: Message, sender: int) -> None:
-        if isinstance(message, Bulletin):
-            self._remark_on(self.member.bulletin, message)
-        if isinstance(message, Roll) and self._roll is not None and not self._roll.done():
+        if isinstance(message, FleetStatus):
+            self._remark_on(self.member.status, message)
+        if isinstance(message, MemberList) and self._roll is not None and not self._roll.done():
             self._roll.set_result(message)
-        self.member.hear(message)
+        self.member.receive(message)
         self._hear_as_steward(message, sender)
 
     def _hear_as_steward(self, message: Message, sender: int) -> None:
-        if self._steward is not None:
-            self._steward.hear(message, sender, time.monotonic())
+        if self._coordinator is not None:
+            self._coordinator.receive(message, sender, time.monotonic())
         self._woken.set()
 
-    def _remark_on(self, before: Bulletin, now: Bulletin) -> None:
+    def _remark_on(self, before: FleetStatus, now: FleetStatus) -> None:
         if now.cap != now.highest_cap and (now.cap, now.highest_cap) != (before.cap, before.highest_cap):
             text = "fleet: its members disagree on max_server_connections (from %d to %d), so all keep to the lower"
             log.warning(text, now.cap, now.highest_cap)

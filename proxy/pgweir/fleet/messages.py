@@ -9,7 +9,7 @@ HOME: Final = ""  # the name of the server on which they meet; any other goes by
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
-class Stake(BaseModel):
+class ServerUsage(BaseModel):
     """A member's, in one server."""
 
     held: Count = 0  # it has no more connections than this, and will open no more
@@ -32,38 +32,38 @@ class Report(BaseModel):
     serial: Count  # of the latest share in that term; 0 if there has been none
     seated: bool  # it has had a share since it last connected
     leaving: bool = False
-    stakes: dict[str, Stake]
+    stakes: dict[str, ServerUsage]
 
 
-class Wards(BaseModel):
+class OrphanBackends(BaseModel):
     """From the leader to the stewards: backends whose member has gone."""
 
     kind: Literal["wards"] = "wards"
     pids: dict[str, list[Count]]
 
 
-class Question(BaseModel):
+class ListMembers(BaseModel):
     """To the leader, who answers with the roll."""
 
     kind: Literal["question"] = "question"
     member: str
 
 
-class RollCall(BaseModel):
+class ReportRequest(BaseModel):
     """To all, from a new leader, or with no term from a new steward."""
 
     kind: Literal["roll call"] = "roll call"
     term: str = ""
 
 
-class Share(BaseModel):
+class Allocation(BaseModel):
     kind: Literal["share"] = "share"
     term: str
     serial: Count
     slots: dict[str, Count]
 
 
-class Bulletin(BaseModel):
+class FleetStatus(BaseModel):
     """From the leader to all."""
 
     kind: Literal["bulletin"] = "bulletin"
@@ -80,18 +80,18 @@ class Bulletin(BaseModel):
         return least_cap(self.members, self.probes > 0) + self.listeners
 
 
-class Roll(BaseModel):
+class MemberList(BaseModel):
     kind: Literal["roll"] = "roll"
     rows: list[tuple[str, str, str, Count, Count, Count]]  # a label, a role, a server, held, wanted and its cap
 
 
-Message = Report | Wards | Question | RollCall | Share | Bulletin | Roll
+Message = Report | OrphanBackends | ListMembers | ReportRequest | Allocation | FleetStatus | MemberList
 MESSAGE: Final[TypeAdapter[Message]] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 # Who a message is for, if not for the member of that name.
 EVERYONE: Final = "all"
-STEWARDS: Final = "stewards"
-Letter = tuple[str, Message]
+COORDINATORS: Final = "stewards"
+Envelope = tuple[str, Message]
 
 
 def least_cap(members: int, probed: bool) -> int:

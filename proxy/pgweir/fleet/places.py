@@ -2,15 +2,15 @@
 
 import ssl
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password
 from pgweir.config.url import ServerUrl
-from pgweir.fleet.control import Control
+from pgweir.fleet.control import ControlConnection
 from pgweir.net.tls import context_for_server
 
 
-async def open_control(config: Config, files: Files, url: ServerUrl, as_member: bool) -> Control:
+async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_member: bool) -> ControlConnection:
     """A URL with no password has that of its database's entry, or of the listed user."""
     assert config.fleet is not None
     entries = [
@@ -18,14 +18,14 @@ async def open_control(config: Config, files: Files, url: ServerUrl, as_member: 
         for name, database in config.databases.items()
         if url.address in database.url.addresses and database.url.user == url.user
     ]
-    source = next(filter(None, (files.passwords[name] for name in entries)), None)
+    source = next(filter(None, (loaded.passwords[name] for name in entries)), None)
     secret = (
         Password(url.password)
         if url.password
-        else await (source.get() if source else files.directory.secret_of(url.user))
+        else await (source.get() if source else loaded.directory.secret_of(url.user))
     )
     try:
-        return await Control.open(
+        return await ControlConnection.open(
             url,
             secret.text if isinstance(secret, Password) else b"",
             _context(config, url),
@@ -34,7 +34,7 @@ async def open_control(config: Config, files: Files, url: ServerUrl, as_member: 
         )
     except Exception:
         if source is not None:
-            source.doubt()
+            source.invalidate()
         raise
 
 

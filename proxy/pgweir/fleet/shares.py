@@ -3,7 +3,7 @@
 import bisect
 
 
-def divide(room: int, demands: list[int]) -> tuple[list[int], int]:
+def max_min_fair(room: int, demands: list[int]) -> tuple[list[int], int]:
     """Nobody gets more than they ask, and the rest get the same, but that the first get what is left over.
 
     Also returns that level.

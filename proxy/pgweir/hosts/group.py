@@ -7,41 +7,41 @@ Silence is not enough: a host that is cut off from pgweir may go on taking other
 
 from typing import Final
 
-from pgweir.hosts.host import Host
-from pgweir.hosts.probe import Answer
-from pgweir.hosts.trail import Trail
-from pgweir.hosts.view import UNSEEN, Duty, Health, HostView, Role
+from pgweir.hosts.host import HostState
+from pgweir.hosts.probe import ProbeResult
+from pgweir.hosts.trail import LsnHistory
+from pgweir.hosts.view import UNPROBED_VIEW, Health, HostView, Role, RoutingState
 
 FIRST_ANSWERS: Final = 0.5  # seconds for which a host that has never been heard from holds up the choice
 
 
-class Group:
+class ReplicationGroup:
     def __init__(self) -> None:
-        self.hosts: list[Host] = []
-        self.primary: Host | None = None
-        self.incumbent: Host | None = None  # the latest primary
+        self.hosts: list[HostState] = []
+        self.primary: HostState | None = None
+        self.incumbent: HostState | None = None  # the latest primary
         self.obstacle = ""
         self.failovers = 0
         self._timeline = 0  # that was last written to
-        self._trail = Trail()
+        self._lsn_history = LsnHistory()
 
     @property
-    def claimants(self) -> list[Host]:
+    def claimants(self) -> list[HostState]:
         return [host for host in self.hosts if not host.detached and (host.claims or _may_still_claim(host))]
 
-    def hear(self, host: Host, answer: Answer, now: float) -> None:
-        host.answered(answer, now)
+    def on_probe(self, host: HostState, result: ProbeResult, now: float) -> None:
+        host.answered(result, now)
         self.choose(now)
-        if answer.standby:
+        if result.standby:
             # Positions on two branches of the log cannot be compared, and only its timeline shows which it is on.
-            others = [] if answer.timeline else [each for each in self.hosts if self._may_feed(each)]
+            others = [] if result.timeline else [each for each in self.hosts if self._may_feed(each)]
             host.vouched = not others
             host.follows = False if any(each.claims for each in others) else host.follows
-            host.measure(self._trail, self.incumbent is not None and self.incumbent.health is Health.UP, now)
+            host.measure(self._lsn_history, self.incumbent is not None and self.incumbent.health is Health.UP, now)
         elif host is self.incumbent:
-            self._trail.add(answer)
+            self._lsn_history.add(result)
             for other in self.hosts:
-                other.compare_with(answer)
+                other.compare_with(result)
 
     def choose(self, now: float) -> None:
         claimants = self.claimants
@@ -57,14 +57,14 @@ class Group:
         self._timeline = self._timeline if self.primary is None else self.primary.timeline
         if self.primary not in (None, self.incumbent):
             self.failovers += self.incumbent is not None
-            self.incumbent, self._trail = self.primary, Trail()
+            self.incumbent, self._lsn_history = self.primary, LsnHistory()
             for host in self.hosts:
                 host.forget_position()
 
-    def view_of(self, host: Host) -> HostView:
-        standby = host.answer if host.role is Role.STANDBY and host.failure is None else None
+    def view_of(self, host: HostState) -> HostView:
+        standby = host.result if host.role is Role.STANDBY and host.failure is None else None
         return HostView(
-            duty=self._duty_of(host),
+            routing=self._routing_state_of(host),
             role=host.role,
             health=host.health,
             detached=host.detached,
@@ -79,10 +79,10 @@ class Group:
             obstacle=self.obstacle,
         )
 
-    def _obstacle(self, claimants: list[Host], now: float) -> str:
+    def _obstacle(self, claimants: list[HostState], now: float) -> str:
         awaited = any(host.health is Health.UNKNOWN and now < host.changed_at + FIRST_ANSWERS for host in self.hosts)
         if awaited and self.primary is None:
-            return UNSEEN.obstacle
+            return UNPROBED_VIEW.obstacle
         if len(claimants) > 1:
             return f"{' and '.join(host.name for host in claimants)} each claim to be the primary"
         if not claimants or not claimants[0].claims:
@@ -92,41 +92,45 @@ class Group:
             return f"{only.name} is on an older timeline than {last.name}, the last primary, and may lack its writes"
         return ""
 
-    def _may_feed(self, host: Host) -> bool:
+    def _may_feed(self, host: HostState) -> bool:
         """Whether it may be running as a primary beside the one that is written to."""
         stopped = host.failure is not None and host.failure.stopped
         return host is not self.incumbent and host.role is Role.PRIMARY and not stopped
 
-    def _duty_of(self, host: Host) -> Duty:
+    def _routing_state_of(self, host: HostState) -> RoutingState:
         if host is self.primary:
-            return Duty.WRITES
+            return RoutingState.WRITES
         if host.health is Health.DOWN:  # until it is replaced, a primary may only have been slow
-            return Duty.RESTS if host is self.incumbent and not (host.detached or host.contested) else Duty.GONE
+            return (
+                RoutingState.IDLE
+                if host is self.incumbent and not (host.detached or host.contested)
+                else RoutingState.GONE
+            )
         if host.detached or host.contested:
-            return Duty.DRAINS
-        return Duty.READS if host.role is Role.STANDBY and host.health is Health.UP else Duty.RESTS
+            return RoutingState.DRAINING
+        return RoutingState.READS if host.role is Role.STANDBY and host.health is Health.UP else RoutingState.IDLE
 
 
-def _may_still_claim(host: Host) -> bool:
+def _may_still_claim(host: HostState) -> bool:
     return host.contested and host.failure is not None and not host.failure.stopped
 
 
-def _asked_at(host: Host) -> float:
-    return 0.0 if host.answer is None else host.answer.asked_at
+def _asked_at(host: HostState) -> float:
+    return 0.0 if host.result is None else host.result.asked_at
 
 
-def _state(host: Host) -> str:
+def _state(host: HostState) -> str:
     if host.detached:
         return "detached"
     return f"down ({host.failure.cause})" if host.failure else "a standby" if host.role is Role.STANDBY else "silent"
 
 
-def _trouble(host: Host) -> str:
+def _trouble(host: HostState) -> str:
     if host.failure is not None:
         return host.failure.cause
-    if host.answer is None or not host.answer.standby:
+    if host.result is None or not host.result.standby:
         return "another host claims to be the primary too" if host.contested else ""
-    if not host.answer.streaming:
+    if not host.result.streaming:
         return "it is not streaming"
     if not host.vouched:
         return "it may follow a former primary. Stop that, or grant the probe's user pg_read_all_stats"

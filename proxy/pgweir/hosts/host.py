@@ -3,8 +3,8 @@
 import math
 from typing import Final
 
-from pgweir.hosts.probe import Answer, Failure
-from pgweir.hosts.trail import Trail
+from pgweir.hosts.probe import ProbeFailure, ProbeResult
+from pgweir.hosts.trail import LsnHistory
 from pgweir.hosts.view import Health, Role
 
 FIRST_PROBATION: Final = 1.0
@@ -12,7 +12,7 @@ LONGEST_PROBATION: Final = 60.0
 FORGIVEN_AFTER: Final = 300.0
 
 
-class Host:
+class HostState:
     def __init__(self, name: str, now: float) -> None:
         self.name = name
         self.role = Role.UNKNOWN
@@ -20,8 +20,8 @@ class Host:
         self.detached = False
         self.contested = False  # it has been a primary at the same time as another
         self.vouched = True  # it cannot be streaming from a former primary
-        self.answer: Answer | None = None  # the latest
-        self.failure: Failure | None = None  # while it is down
+        self.result: ProbeResult | None = None  # the latest
+        self.failure: ProbeFailure | None = None  # while it is down
         self.failures = 0
         self.epoch = 0
         self.changed_at = now
@@ -37,7 +37,7 @@ class Host:
 
     @property
     def timeline(self) -> int:
-        return 0 if self.answer is None else self.answer.timeline
+        return 0 if self.result is None else self.result.timeline
 
     def forget_position(self) -> None:
         self.follows: bool | None = None  # the primary that the trail is of
@@ -45,27 +45,27 @@ class Host:
         self.delay = math.inf
         self.lag_bytes = 0
 
-    def answered(self, answer: Answer, now: float) -> None:
-        role, was = Role.STANDBY if answer.standby else Role.PRIMARY, (self.role, self.health is Health.DOWN)
+    def answered(self, result: ProbeResult, now: float) -> None:
+        role, was = Role.STANDBY if result.standby else Role.PRIMARY, (self.role, self.health is Health.DOWN)
         if role is Role.PRIMARY and not self.claims:
             self.claimed_at = now
-        if self.answer is not None and self.answer.start_time != answer.start_time:
+        if self.result is not None and self.result.start_time != result.start_time:
             self.epoch += 1
             self.forget_position()
         if self.health is Health.DOWN:
             self._admitted_at = now + self._probation
         if was != (role, False):
             self.changed_at = now
-        self.role, self.answer, self.failure, self.heard_at = role, answer, None, now
+        self.role, self.result, self.failure, self.heard_at = role, result, None, now
         self.contested = self.contested and role is Role.PRIMARY
         # Nothing can stand in for a primary, so it is never kept waiting.
-        self.health = Health.RETURNING if answer.standby and now < self._admitted_at else Health.UP
+        self.health = Health.RETURNING if result.standby and now < self._admitted_at else Health.UP
 
     def is_overdue(self) -> None:
         if self.health is Health.UP:
             self.health = Health.SLOW
 
-    def failed(self, failure: Failure, now: float) -> None:
+    def failed(self, failure: ProbeFailure, now: float) -> None:
         if self.health is not Health.DOWN:
             flapping = now - self._fell_at < FORGIVEN_AFTER
             self._probation = min(self._probation * 2, LONGEST_PROBATION) if flapping else FIRST_PROBATION
@@ -75,35 +75,35 @@ class Host:
         self.health, self.failure = Health.DOWN, failure
         self.failures += 1
 
-    def compare_with(self, primary: Answer) -> None:
+    def compare_with(self, primary: ProbeResult) -> None:
         """A standby that was past where the primary is now has its log from some other server."""
         if (
-            self.answer is not None
-            and self.answer.standby
+            self.result is not None
+            and self.result.standby
             and self.failure is None
             and self.heard_at <= primary.asked_at
         ):
-            self.follows = self.answer.applied <= primary.applied and self.answer.timeline in (0, primary.timeline)
+            self.follows = self.result.head_lsn <= primary.head_lsn and self.result.timeline in (0, primary.timeline)
 
-    def measure(self, trail: Trail, primary_answers: bool, now: float) -> None:
+    def measure(self, lsn_history: LsnHistory, primary_answers: bool, now: float) -> None:
         """Of a standby that has just answered."""
-        answer = self.answer
-        assert answer is not None
-        by_its_own_word = math.inf if answer.replay_age is None else max(answer.replay_age, 0.0)
-        if not trail.marks:  # no primary has been seen, and none may be among the hosts
-            self.delay = 0.0 if answer.streaming and answer.applied >= answer.stored else by_its_own_word
+        result = self.result
+        assert result is not None
+        by_its_own_word = math.inf if result.replay_age is None else max(result.replay_age, 0.0)
+        if not lsn_history.samples:  # no primary has been seen, and none may be among the hosts
+            self.delay = 0.0 if result.streaming and result.head_lsn >= result.flushed_lsn else by_its_own_word
             return
-        latest = trail.marks[-1]
-        self.lag_bytes = max(latest.stored - answer.applied, 0)
+        latest = lsn_history.samples[-1]
+        self.lag_bytes = max(latest.flushed_lsn - result.head_lsn, 0)
         if not self.follows:
             self.fresh_as_of, self.delay = -math.inf, math.inf
             return
-        if answer.streaming and self.vouched:
-            self.fresh_as_of = max(self.fresh_as_of, trail.has_commits_until(answer))
-        if answer.streaming:
-            self._current_at = max(self._current_at, trail.has_flushed_until(answer))
+        if result.streaming and self.vouched:
+            self.fresh_as_of = max(self.fresh_as_of, lsn_history.has_commits_until(result))
+        if result.streaming:
+            self._current_at = max(self._current_at, lsn_history.has_flushed_until(result))
         if self._current_at == -math.inf:
-            self.delay = by_its_own_word if answer.streaming else math.inf
+            self.delay = by_its_own_word if result.streaming else math.inf
         else:
-            up_to_date = answer.streaming and primary_answers and self._current_at >= latest.asked_at
+            up_to_date = result.streaming and primary_answers and self._current_at >= latest.asked_at
             self.delay = 0.0 if up_to_date else now - self._current_at

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from pgweir.config.address import Address
 from pgweir.net.sockets import describe_failure, look_up
 from pgweir.net.tasks import spawn
-from pgweir.server.login import START_TIME, Account, Attempt, Login, log_in
+from pgweir.server.login import START_TIME, ConnectParams, LoginAttempt, ServerLogin, log_in
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import UNABLE_TO_CONNECT, PgError
 from pgweir.wire.framing import ProtocolError
@@ -39,31 +39,31 @@ ASK: Final = fe.bind(b"", b"") + fe.execute(b"") + fe.SYNC_MESSAGE
 FAILURES: Final = (PgError, OSError, ProtocolError, ValueError)
 
 
-class Answer(NamedTuple):
+class ProbeResult(NamedTuple):
     asked_at: float
     standby: bool
     start_time: int = 0
-    applied: int = 0  # the end of what a primary has put in its log, or of what a standby has replayed
-    stored: int = 0  # the end of what it has flushed, or received
+    head_lsn: int = 0  # the end of what a primary has put in its log, or of what a standby has replayed
+    flushed_lsn: int = 0  # the end of what it has flushed, or received
     timeline: int = 0  # 0 if this user may not see it
     streaming: bool = False
     replay_age: float | None = None  # of the latest commit that it has replayed
 
 
-class Failure(NamedTuple):
+class ProbeFailure(NamedTuple):
     cause: str
     stopped: bool  # it is known not to be running, where one that is silent may only be cut off
 
 
 class Probe:
     def __init__(self) -> None:
-        self.accounts: list[Account] = []  # of each entry that has this host, since any may be unusable
-        self._login: Login | None = None
+        self.candidates: list[ConnectParams] = []  # of each entry that has this host, since any may be unusable
+        self._login: ServerLogin | None = None
         self._looked_up_at = time.monotonic()
-        self._outdated: Login | None = None
+        self._outdated: ServerLogin | None = None
 
-    async def ask(self, timeout: float) -> Answer | Failure:
-        attempt = Attempt()
+    async def ask(self, timeout: float) -> ProbeResult | ProbeFailure:
+        attempt = LoginAttempt()
         try:
             async with asyncio.timeout(timeout):
                 if self._login is not None and self._login is not self._outdated:
@@ -88,40 +88,40 @@ class Probe:
             self._login.stream.link.abort()
             self._login = None
 
-    async def _log_in(self, attempt: Attempt) -> Login:
-        *others, last = accounts = self.accounts
-        for account in others:
+    async def _log_in(self, attempt: LoginAttempt) -> ServerLogin:
+        *others, last = candidates = self.candidates
+        for params in others:
             try:
-                return await log_in(account, PARAMETERS, attempt)
+                return await log_in(params, PARAMETERS, attempt)
             except PgError as error:
                 if not error.code.startswith(NOT_THE_HOSTS_FAULT):
                     raise
-                accounts.append(accounts.pop(0))
+                candidates.append(candidates.pop(0))
         return await log_in(last, PARAMETERS, attempt)
 
-    def _look_up_if_due(self, login: Login) -> None:
+    def _look_up_if_due(self, login: ServerLogin) -> None:
         async def compare() -> None:
             with contextlib.suppress(OSError):
                 if all(Address(*place[:2]) != login.endpoint.address for _, place in await look_up(address)):
                     self._outdated = login
 
-        address = login.endpoint.route.url.address
+        address = login.endpoint.dialer.url.address
         if time.monotonic() - self._looked_up_at > LOOK_UP_EVERY and address != login.endpoint.address:
             self._looked_up_at = time.monotonic()
             spawn(compare())
 
 
-async def _ask(login: Login) -> Answer:
+async def _ask(login: ServerLogin) -> ProbeResult:
     asked_at = time.monotonic()
     login.stream.link.write(ASK)
     *numbers, age = await login.until_ready() or []
     standby, start_time, applied, stored, timeline, receivers = (int(each or 0) for each in numbers)
     replay_age = None if age is None else float(age)
-    return Answer(asked_at, standby > 0, start_time, applied, stored, timeline, receivers > 0, replay_age)
+    return ProbeResult(asked_at, standby > 0, start_time, applied, stored, timeline, receivers > 0, replay_age)
 
 
-def _failure(error: Exception, timeout: float) -> Failure:
+def _failure(error: Exception, timeout: float) -> ProbeFailure:
     shutting_down = isinstance(error, PgError) and error.code.startswith("57P")
     turned_away = any(isinstance(each, ConnectionError | FileNotFoundError) for each in (error, error.__context__))
     cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {timeout:g} s"
-    return Failure(cause, shutting_down or turned_away)
+    return ProbeFailure(cause, shutting_down or turned_away)

@@ -8,38 +8,52 @@ import math
 from collections import deque
 from typing import Final
 
-from pgweir.hosts.probe import Answer
+from pgweir.hosts.probe import ProbeResult
 
-MAX_MARKS: Final = 4096
+MAX_SAMPLES: Final = 4096
 PAGE: Final = 8192
 PAGE_HEADERS: Final = (24, 40)
 LONGEST_RECORD: Final = 4 * PAGE  # of those that are common
 
 
-class Trail:
+class LsnHistory:
     def __init__(self) -> None:
-        self.marks: deque[Answer] = deque(maxlen=MAX_MARKS)
+        self.samples: deque[ProbeResult] = deque(maxlen=MAX_SAMPLES)
 
-    def add(self, mark: Answer) -> None:
-        if mark.stored % PAGE == 0 and mark.applied - mark.stored in PAGE_HEADERS:  # no record is on the new page yet
-            mark = mark._replace(applied=mark.stored)
-        if self.marks and (self.marks[-1].applied > mark.applied or self.marks[-1].timeline != mark.timeline):
-            self.marks.clear()
-        if self.marks and (self.marks[-1].applied, self.marks[-1].stored) == (mark.applied, mark.stored):
-            self.marks.pop()
-        self.marks.append(mark)
+    def add(self, sample: ProbeResult) -> None:
+        if (
+            sample.flushed_lsn % PAGE == 0 and sample.head_lsn - sample.flushed_lsn in PAGE_HEADERS
+        ):  # no record is on the new page yet
+            sample = sample._replace(head_lsn=sample.flushed_lsn)
+        if self.samples and (
+            self.samples[-1].head_lsn > sample.head_lsn or self.samples[-1].timeline != sample.timeline
+        ):
+            self.samples.clear()
+        if self.samples and (self.samples[-1].head_lsn, self.samples[-1].flushed_lsn) == (
+            sample.head_lsn,
+            sample.flushed_lsn,
+        ):
+            self.samples.pop()
+        self.samples.append(sample)
 
-    def has_commits_until(self, standby: Answer) -> float:
+    def has_commits_until(self, standby: ProbeResult) -> float:
         """Asynchronous ones too, which the primary may not have flushed."""
-        return self._time_before(bisect.bisect_right(self.marks, standby.applied, key=lambda mark: mark.applied))
+        return self._time_before(
+            bisect.bisect_right(self.samples, standby.head_lsn, key=lambda sample: sample.head_lsn)
+        )
 
-    def has_flushed_until(self, standby: Answer) -> float:
+    def has_flushed_until(self, standby: ProbeResult) -> float:
         """What a primary has not flushed can lie there for many seconds, and no standby is to blame for that."""
-        last = self.marks[-1]
-        ends_in_a_record = last.stored % PAGE == 0 and last.applied > last.stored
-        if ends_in_a_record and standby.stored >= last.stored > standby.applied > last.stored - LONGEST_RECORD:
+        last = self.samples[-1]
+        ends_in_a_record = last.flushed_lsn % PAGE == 0 and last.head_lsn > last.flushed_lsn
+        if (
+            ends_in_a_record
+            and standby.flushed_lsn >= last.flushed_lsn > standby.head_lsn > last.flushed_lsn - LONGEST_RECORD
+        ):
             return last.asked_at
-        return self._time_before(bisect.bisect_right(self.marks, standby.applied, key=lambda mark: mark.stored))
+        return self._time_before(
+            bisect.bisect_right(self.samples, standby.head_lsn, key=lambda sample: sample.flushed_lsn)
+        )
 
     def _time_before(self, index: int) -> float:
-        return self.marks[index - 1].asked_at if index else -math.inf
+        return self.samples[index - 1].asked_at if index else -math.inf

@@ -21,18 +21,18 @@ class Health(Enum):
     DOWN = "down"
 
 
-class Duty(Enum):
+class RoutingState(Enum):
     """What its pools do."""
 
     WRITES = "writes"
     READS = "reads"
-    RESTS = "rests"  # they start no transaction
-    DRAINS = "drains"  # nor keep a connection past its transaction
+    IDLE = "rests"  # they start no transaction
+    DRAINING = "drains"  # nor keep a connection past its transaction
     GONE = "gone"  # and do not wait for that
 
 
 class HostView(NamedTuple):
-    duty: Duty = Duty.RESTS
+    routing: RoutingState = RoutingState.IDLE
     role: Role = Role.UNKNOWN  # as last seen
     health: Health = Health.UNKNOWN
     detached: bool = False
@@ -52,9 +52,9 @@ class HostView(NamedTuple):
 
 
 Views = dict[Address, HostView]
-UNSEEN = HostView()
+UNPROBED_VIEW = HostView()
 
 
 def rank_for_logins(view: HostView) -> int:
     """The primary comes first, since it is the first to know of a changed password."""
-    return list(Duty).index(view.duty) + (view.health is Health.DOWN) * len(Duty)
+    return list(RoutingState).index(view.routing) + (view.health is Health.DOWN) * len(RoutingState)

@@ -26,40 +26,40 @@ class GoneError(ConnectionError):
     """The other process has ended."""
 
 
-class Port(Generic[T]):
+class RpcProxy(Generic[T]):
     """Has functions run on an object, in the order of the calls. This one's object is in the same process."""
 
     def __init__(self, target: T) -> None:
         self._target = target
 
-    def tell(self, job: Callable[[T, *Ts], object], *arguments: *Ts) -> None:
+    def cast(self, job: Callable[[T, *Ts], object], *arguments: *Ts) -> None:
         job(self._target, *arguments)
 
     @overload
-    async def ask(self, job: Callable[[T, *Ts], Awaitable[R]], *arguments: *Ts) -> R: ...
+    async def call(self, job: Callable[[T, *Ts], Awaitable[R]], *arguments: *Ts) -> R: ...
     @overload
-    async def ask(self, job: Callable[[T, *Ts], R], *arguments: *Ts) -> R: ...
-    async def ask(self, job: Callable[[T, *Ts], Any], *arguments: *Ts) -> Any:
-        return await self._ask(job, arguments)
+    async def call(self, job: Callable[[T, *Ts], R], *arguments: *Ts) -> R: ...
+    async def call(self, job: Callable[[T, *Ts], Any], *arguments: *Ts) -> Any:
+        return await self._call(job, arguments)
 
-    async def _ask(self, job: Job, arguments: tuple[Any, ...]) -> Any:
+    async def _call(self, job: Job, arguments: tuple[Any, ...]) -> Any:
         result = job(self._target, *arguments)
         return await result if inspect.isawaitable(result) else result
 
 
-class _FarPort(Port[T]):
-    def __init__(self, channel: "Channel", kind: type[T]) -> None:
+class _RemoteProxy(RpcProxy[T]):
+    def __init__(self, channel: "RpcChannel", kind: type[T]) -> None:
         self._channel = channel
         self._kind = kind
 
-    def tell(self, job: Callable[[T, *Ts], object], *arguments: *Ts) -> None:
+    def cast(self, job: Callable[[T, *Ts], object], *arguments: *Ts) -> None:
         self._channel.send((UNANSWERED, self._kind, job, arguments))
 
-    async def _ask(self, job: Job, arguments: tuple[Any, ...]) -> Any:
-        return await self._channel.ask(self._kind, job, arguments)
+    async def _call(self, job: Job, arguments: tuple[Any, ...]) -> Any:
+        return await self._channel.call(self._kind, job, arguments)
 
 
-class Channel:
+class RpcChannel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -68,15 +68,15 @@ class Channel:
         self._answers: dict[int, asyncio.Future[Any]] = {}
 
     @staticmethod
-    async def over(sock: socket.socket) -> "Channel":
-        return Channel(*await asyncio.open_unix_connection(sock=sock))
+    async def over(sock: socket.socket) -> "RpcChannel":
+        return RpcChannel(*await asyncio.open_unix_connection(sock=sock))
 
-    def offer(self, *targets: object) -> None:
+    def register(self, *targets: object) -> None:
         """The other end reaches each by its class."""
         self._targets |= {type(target): target for target in targets}
 
-    def to(self, kind: type[T]) -> Port[T]:
-        return _FarPort(self, kind)
+    def proxy_for(self, kind: type[T]) -> RpcProxy[T]:
+        return _RemoteProxy(self, kind)
 
     def close(self) -> None:
         self._writer.close()
@@ -86,7 +86,7 @@ class Channel:
             data = pickle.dumps(message)
             self._writer.write(len(data).to_bytes(4) + data)
 
-    async def ask(self, kind: type, job: Job, arguments: tuple[Any, ...]) -> Any:
+    async def call(self, kind: type, job: Job, arguments: tuple[Any, ...]) -> Any:
         if self._writer.is_closing():
             raise GoneError
         number = next(self._numbers)

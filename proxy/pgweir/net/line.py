@@ -12,12 +12,12 @@ from pgweir.net.peer import unmapped
 End = tuple[str, int]
 
 
-class Line:
+class ConnectionInfo:
     __slots__ = ("number", "opened_at", "socket")
     numbers: ClassVar[Iterator[int]] = itertools.count(1)  # each worker has a series of its own
 
     def __init__(self, sock: socket.socket) -> None:
-        self.number = next(Line.numbers)
+        self.number = next(ConnectionInfo.numbers)
         self.opened_at = time.monotonic()
         self.socket = sock
 

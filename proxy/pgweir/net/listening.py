@@ -13,7 +13,7 @@ from typing import Any, Final
 from pgweir.config.address import Address, read_address
 from pgweir.config.model import Config
 from pgweir.net.peer import Peer, peer_of
-from pgweir.net.poller import watch_door
+from pgweir.net.poller import watch_listener
 from pgweir.net.sockets import look_up, tune
 from pgweir.net.tasks import spawn
 
@@ -70,7 +70,7 @@ class Listener:
 
     def close(self) -> None:
         for sock in self._sockets:
-            watch_door(self._loop, sock.fileno(), None)
+            watch_listener(self._loop, sock.fileno(), None)
             sock.close()
         self._sockets.clear()
         if self._file is not None:
@@ -107,7 +107,7 @@ class Listener:
 
     def _resume(self, listening: socket.socket) -> None:
         if listening.fileno() >= 0:
-            watch_door(self._loop, listening.fileno(), lambda: self._accept(listening))
+            watch_listener(self._loop, listening.fileno(), lambda: self._accept(listening))
 
     def _accept(self, listening: socket.socket) -> None:
         for _ in range(ACCEPT_BATCH):
@@ -118,7 +118,7 @@ class Listener:
                 return
             except OSError as error:  # out of file descriptors, most likely
                 log.warning("cannot accept a connection on %s: %s", self.address, error.strerror)
-                watch_door(self._loop, listening.fileno(), None)
+                watch_listener(self._loop, listening.fileno(), None)
                 self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
                 return
             spawn(self._serve(sock, peer_of(sock, place)))

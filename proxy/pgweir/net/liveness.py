@@ -23,7 +23,7 @@ UNANSWERED_PROBES: Final = 2
 _TCP_INFO: Final = struct.Struct("3xBB19xI")  # probes, backoff and unacked, from linux/tcp.h
 
 
-class Liveness:
+class Keepalive:
     def __init__(self) -> None:
         self._milliseconds = 0
         self._lifted: weakref.WeakKeyDictionary[socket.socket, bool] = weakref.WeakKeyDictionary()
@@ -54,9 +54,9 @@ class Liveness:
     def guard(self, sock: socket.socket) -> None:
         for option in self._options:
             sock.setsockopt(*option)
-        self.follow(sock)
+        self.track(sock)
 
-    def follow(self, sock: socket.socket) -> None:
+    def track(self, sock: socket.socket) -> None:
         if self._milliseconds:
             self._lifted[sock] = False
 
@@ -79,4 +79,4 @@ class Liveness:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0 if only_slow else self._milliseconds)
 
 
-LIVENESS: Final = Liveness()
+KEEPALIVE: Final = Keepalive()

@@ -15,7 +15,7 @@ log: Final = logging.getLogger("pgweir")
 # epoll's own values, so that its events need no translation.
 READ: Final = 1
 WRITE: Final = 4
-HAS_HUB: Final = importlib.util.find_spec("pgweir.net.hub") is not None
+HAS_EPOLL_LOOP: Final = importlib.util.find_spec("pgweir.net.epoll_loop") is not None
 
 
 class Watcher(Link):
@@ -62,59 +62,59 @@ class Poller:
     def flush(self, fd: int) -> None:
         pass
 
-    def make_way(self) -> None:
+    def yield_to_loop(self) -> None:
         """The event loop has been given work, which should not wait."""
 
-    def heed(self, fd: int, heeding: bool) -> None:
+    def watch_wake_up(self, fd: int, heeding: bool) -> None:
         """Make way whenever this socket, which the event loop reads, is ready."""
 
 
-class Doorbell(Watcher, Receiver):
+class WakeUp(Watcher, Receiver):
     def __init__(self, poller: Poller) -> None:
         super().__init__(self)
         self._poller = poller
 
     def ready(self, events: int) -> None:
-        self._poller.make_way()
+        self._poller.yield_to_loop()
 
 
 class NativePoller(Poller):
     def __init__(self, loop: asyncio.AbstractEventLoop, combining: bool) -> None:
-        from pgweir.net.hub import Hub  # noqa: PLC0415
+        from pgweir.net.epoll_loop import EpollLoop  # noqa: PLC0415
 
         super().__init__(loop)
-        self._hub = Hub(_on_data, _on_ready, _on_unsent)
+        self._epoll_loop = EpollLoop(_on_data, _on_ready, _on_unsent)
         self._heeded: set[int] = set()
-        self._send: Callable[[int, bytes], object] = self._hub.send
-        self.name = "native transport" + (" with io_submit" if combining and self._hub.combine_sends() else "")
-        loop.add_reader(self._hub.fileno(), self._hub.run)
+        self._send: Callable[[int, bytes], object] = self._epoll_loop.send
+        self.name = "native transport" + (" with io_submit" if combining and self._epoll_loop.combine_sends() else "")
+        loop.add_reader(self._epoll_loop.fileno(), self._epoll_loop.run)
 
     def add(self, fd: int, watcher: Watcher, plain: bool) -> None:
-        self._hub.add(fd, watcher, plain)
+        self._epoll_loop.add(fd, watcher, plain)
 
     def watch(self, fd: int, watcher: Watcher, events: int) -> None:
-        self._hub.watch(fd, events)
+        self._epoll_loop.watch(fd, events)
 
     def remove(self, fd: int) -> None:
-        self._hub.remove(fd)
+        self._epoll_loop.remove(fd)
 
     def send(self, fd: int, watcher: Watcher, data: bytes) -> None:
         self._send(fd, data)
 
     def flush(self, fd: int) -> None:
-        self._hub.flush(fd)
+        self._epoll_loop.flush(fd)
 
-    def make_way(self) -> None:
-        self._hub.leave()
+    def yield_to_loop(self) -> None:
+        self._epoll_loop.leave()
 
-    def heed(self, fd: int, heeding: bool) -> None:
+    def watch_wake_up(self, fd: int, heeding: bool) -> None:
         if heeding:
-            self._hub.add(fd, Doorbell(self), False)
-            self._hub.watch(fd, READ)
+            self._epoll_loop.add(fd, WakeUp(self), False)
+            self._epoll_loop.watch(fd, READ)
             self._heeded.add(fd)
         elif fd in self._heeded:
             self._heeded.remove(fd)
-            self._hub.remove(fd)
+            self._epoll_loop.remove(fd)
 
 
 def transport_name(transport: str) -> str:
@@ -124,7 +124,7 @@ def transport_name(transport: str) -> str:
 
 
 def _make(loop: asyncio.AbstractEventLoop, transport: str) -> Poller:
-    return NativePoller(loop, transport == "auto") if HAS_HUB and transport != "uvloop" else Poller(loop)
+    return NativePoller(loop, transport == "auto") if HAS_EPOLL_LOOP and transport != "uvloop" else Poller(loop)
 
 
 _pollers: Final[dict[asyncio.AbstractEventLoop, Poller]] = {}
@@ -137,19 +137,19 @@ def poller_of(loop: asyncio.AbstractEventLoop, transport: str = "epoll") -> Poll
     return _pollers[loop]
 
 
-def make_way(loop: asyncio.AbstractEventLoop) -> None:
+def yield_to_loop(loop: asyncio.AbstractEventLoop) -> None:
     if loop in _pollers:
-        _pollers[loop].make_way()
+        _pollers[loop].yield_to_loop()
 
 
-def watch_door(loop: asyncio.AbstractEventLoop, fd: int, arrived: Callable[[], None] | None) -> None:
+def watch_listener(loop: asyncio.AbstractEventLoop, fd: int, arrived: Callable[[], None] | None) -> None:
     """A socket by which clients arrive, who should not wait for the relay to pause. None stops watching it."""
     if arrived is None:
         loop.remove_reader(fd)
     else:
         loop.add_reader(fd, arrived)
     if loop in _pollers:
-        _pollers[loop].heed(fd, arrived is not None)
+        _pollers[loop].watch_wake_up(fd, arrived is not None)
 
 
 def _on_data(watcher: Watcher, data: bytes) -> None:

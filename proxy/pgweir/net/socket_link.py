@@ -113,7 +113,7 @@ class SocketLink(Watcher):
         if not self._closed:
             self._shut()
             self._poller.loop.call_soon(self._ended)
-            self._poller.make_way()
+            self._poller.yield_to_loop()
 
     def detach(self) -> None:
         """Give the socket up without closing it."""

@@ -6,7 +6,7 @@ import socket
 from typing import Any, Final
 
 from pgweir.config.address import Address
-from pgweir.net.liveness import LIVENESS
+from pgweir.net.liveness import KEEPALIVE
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError
 
@@ -56,4 +56,4 @@ def tune(sock: socket.socket, tcp: bool) -> None:
     sock.setblocking(False)
     if tcp:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        LIVENESS.guard(sock)
+        KEEPALIVE.guard(sock)

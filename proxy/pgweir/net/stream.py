@@ -5,9 +5,9 @@ import socket
 import ssl
 from typing import Final
 
-from pgweir.net.line import Line
+from pgweir.net.line import ConnectionInfo
 from pgweir.net.link import Receiver
-from pgweir.net.liveness import LIVENESS
+from pgweir.net.liveness import KEEPALIVE
 from pgweir.net.poller import poller_of
 from pgweir.net.socket_link import SocketLink
 from pgweir.net.tls_errors import TlsError, describe_tls_failure
@@ -19,7 +19,7 @@ READ_AHEAD: Final = 1 << 12
 class Stream(Receiver):
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self.line = Line(sock)
+        self.connection_info = ConnectionInfo(sock)
         self.tls: ssl.SSLSocket | None = None
         self._poller = poller_of(asyncio.get_running_loop())
         self.link = SocketLink(sock, self._poller, self)
@@ -44,7 +44,7 @@ class Stream(Receiver):
             if not waiter.done():
                 waiter.set_result(None)
         self._waiters.clear()
-        self._poller.make_way()
+        self._poller.yield_to_loop()
 
     def _change(self) -> asyncio.Future[None]:
         self._waiters = [*(each for each in self._waiters if not each.done()), self._poller.loop.create_future()]
@@ -113,8 +113,8 @@ class Stream(Receiver):
         except BaseException:
             tls.close()
             raise
-        LIVENESS.follow(tls)
-        self.socket = self.line.socket = self.tls = tls
+        KEEPALIVE.track(tls)
+        self.socket = self.connection_info.socket = self.tls = tls
         self.link = TlsLink(tls, self._poller, self)
         return tls
 

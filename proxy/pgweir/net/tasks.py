@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 
-from pgweir.net.poller import make_way
+from pgweir.net.poller import yield_to_loop
 
 # The event loop holds tasks only weakly.
 _running: set[asyncio.Task[None]] = set()
@@ -13,11 +13,11 @@ def spawn(work: Coroutine[object, None, None]) -> asyncio.Task[None]:
     task = asyncio.create_task(work)
     _running.add(task)
     task.add_done_callback(_running.discard)
-    make_way(task.get_loop())
+    yield_to_loop(task.get_loop())
     return task
 
 
 def soon(callback: Callable[..., object], *arguments: object) -> None:
     loop = asyncio.get_running_loop()
     loop.call_soon(callback, *arguments)
-    make_way(loop)
+    yield_to_loop(loop)

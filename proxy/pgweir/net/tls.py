@@ -12,7 +12,7 @@ from pgweir.config.model import Config
 from pgweir.config.text_file import MAX_BYTES, read_bytes, refusal
 from pgweir.config.url import SYSTEM_ROOTS, TlsOptions
 from pgweir.net import certificates
-from pgweir.net.watched import Watched
+from pgweir.net.watched import WatchedFiles
 
 ALPN: Final = "postgresql"
 VERSIONS: Final = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
@@ -21,19 +21,19 @@ HANDSHAKE: Final = b"\x16"  # a TLS connection's first byte, which no valid star
 
 
 @dataclass(frozen=True)
-class Identity:
+class ServerTls:
     """What pgweir shows its clients."""
 
     context: ssl.SSLContext
     binding: bytes
 
 
-def identity_for_clients(config: Config) -> Watched[Identity]:
+def tls_for_clients(config: Config) -> WatchedFiles[ServerTls]:
     """With no certificate, it makes one."""
     certificate, key, authorities = config.client_tls_cert_file, config.client_tls_key_file, config.client_tls_ca_file
     made = _own_certificate() if certificate is None else []
 
-    def make() -> Identity:
+    def make() -> ServerTls:
         context = _context(
             ssl.PROTOCOL_TLS_SERVER,
             config.client_tls_min_version,
@@ -50,15 +50,15 @@ def identity_for_clients(config: Config) -> Watched[Identity]:
         if certificate is None:
             with _as_file(made[0]) as chain, _as_file(made[1]) as private:
                 context.load_cert_chain(chain, private)
-            return Identity(context, certificates.end_point_hash(certificates.first_certificate(made[0])))
+            return ServerTls(context, certificates.end_point_hash(certificates.first_certificate(made[0])))
         pem = _present(context, certificate, key or certificate, b"")
         with _loading(certificate, "a certificate in PEM"):
-            return Identity(context, certificates.end_point_hash(certificates.first_certificate(pem)))
+            return ServerTls(context, certificates.end_point_hash(certificates.first_certificate(pem)))
 
-    return Watched([certificate, key, authorities], make)
+    return WatchedFiles([certificate, key, authorities], make)
 
 
-def context_for_server(options: TlsOptions, directory: Path | None) -> Watched[ssl.SSLContext]:
+def context_for_server(options: TlsOptions, directory: Path | None) -> WatchedFiles[ssl.SSLContext]:
     """As in libpq, the server's certificate is verified in any mode once there is a root certificate."""
     home = Path(os.path.expanduser(directory or os.devnull))
     root, revoked = Path(options.root or home / "root.crt"), Path(options.revoked or home / "root.crl")
@@ -85,7 +85,7 @@ def context_for_server(options: TlsOptions, directory: Path | None) -> Watched[s
             _present(context, certificate, key, options.key_password)
         return context
 
-    return Watched([root, revoked, certificate, key], make)
+    return WatchedFiles([root, revoked, certificate, key], make)
 
 
 def _own_certificate() -> list[bytes]:

@@ -17,7 +17,7 @@ log: Final = logging.getLogger("pgweir")
 RETRY: Final = 1.0  # seconds; the fault may not have been the file's
 
 
-class Watched(Generic[T]):
+class WatchedFiles(Generic[T]):
     """`make` raises ConfigError. After the first time, that leaves the last good value in use."""
 
     def __init__(self, paths: Iterable[Path | None], make: Callable[[], T]) -> None:
@@ -45,7 +45,7 @@ class Watched(Generic[T]):
             self._retry_at = math.inf
         except ConfigError as error:
             if marks != self._seen:
-                log.warning("a file has changed, but its old content stays in use: %s", error.mistakes[0])
+                log.warning("a file has changed, but its old content stays in use: %s", error.problems[0])
             self._retry_at = time.monotonic() + RETRY
         self._seen = marks
 

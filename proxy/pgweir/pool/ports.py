@@ -5,7 +5,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from pgweir.pool.slot import Reason, Slot
+from pgweir.pool.slot import CloseReason, Slot
 
 UNLIMITED: Final = 1 << 30
 
@@ -22,15 +22,18 @@ class Limits:
         pre_ping: bool,
         *,
         ping_delay: float = 1.0,
-        least: int = 0,
+        min_size: int = 0,
         overflow_delay: float = 0.0,
         idle_timeout: float = 0.0,
         round_robin: bool = False,
     ) -> None:
-        self.kept = size or UNLIMITED
-        self.least = min(least, self.kept)
-        self.kept_here, self.least_here = self.kept, self.least  # less, where other workers have a part of the pool
-        self.most = UNLIMITED if size == 0 or overflow < 0 else size + overflow
+        self.pool_size = size or UNLIMITED
+        self.min_size = min(min_size, self.pool_size)
+        self.local_pool_size, self.local_min_size = (
+            self.pool_size,
+            self.min_size,
+        )  # less, where other workers have a part of the pool
+        self.max_size = UNLIMITED if size == 0 or overflow < 0 else size + overflow
         self.overflow_delay = overflow_delay
         self.recycle = math.inf if recycle < 0 else recycle
         self.timeout = math.inf if timeout < 0 else timeout
@@ -38,12 +41,12 @@ class Limits:
         self.ping_after = ping_delay if pre_ping else math.inf
         self.round_robin = round_robin
 
-    def most_after(self, waited: float) -> int:
-        return self.most if waited >= self.overflow_delay else self.kept
+    def max_size_after(self, waited: float) -> int:
+        return self.max_size if waited >= self.overflow_delay else self.pool_size
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
-class Driver:
+class Connector:
     """Does a pool's I/O. It reports each outcome later, never from inside the call that asked for it."""
 
     def now(self) -> float:
@@ -64,7 +67,7 @@ class Driver:
         """Answer with `Pool.release`, or with `Pool.closed` if the connection is dead."""
         raise NotImplementedError
 
-    def close(self, slot: Slot, reason: Reason) -> None:
+    def close(self, slot: Slot, reason: CloseReason) -> None:
         """Answer with `Pool.closed` once the other end has let go."""
         raise NotImplementedError
 

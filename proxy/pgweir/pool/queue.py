@@ -13,16 +13,16 @@ if TYPE_CHECKING:
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
-class Ticket:
+class Waiter:
     """Someone who borrows connections. Each wait ends in one of the two calls, unless it is withdrawn."""
 
-    def __init__(self, flavor: bytes, affinity: object) -> None:
-        self.flavor = flavor
+    def __init__(self, startup_key: bytes, affinity: object) -> None:
+        self.startup_key = startup_key
         self.affinity = affinity
         self.waiting = False
         self.since = 0.0
-        self.ahead: Ticket | None = None
-        self.behind: Ticket | None = None
+        self.ahead: Waiter | None = None
+        self.behind: Waiter | None = None
 
     def granted(self, slot: Slot) -> None:
         raise NotImplementedError
@@ -35,34 +35,34 @@ class Ticket:
         raise NotImplementedError
 
 
-class Queue:
+class WaitQueue:
     """Linked through the tickets, so that joining and leaving allocate nothing and take constant time."""
 
     def __init__(self) -> None:
-        self.first: Ticket | None = None
-        self.last: Ticket | None = None
+        self.first: Waiter | None = None
+        self.last: Waiter | None = None
         self.length = 0
 
-    def append(self, ticket: Ticket) -> None:
-        ticket.waiting = True
-        ticket.ahead = self.last
+    def append(self, waiter: Waiter) -> None:
+        waiter.waiting = True
+        waiter.ahead = self.last
         if self.last is None:
-            self.first = ticket
+            self.first = waiter
         else:
-            self.last.behind = ticket
-        self.last = ticket
+            self.last.behind = waiter
+        self.last = waiter
         self.length += 1
 
-    def merge(self, tickets: list[Ticket]) -> None:
+    def merge(self, waiters: list[Waiter]) -> None:
         """Each joins where the length of its wait puts it."""
-        waiting = self.tickets()
-        for ticket in waiting:
-            self.remove(ticket)
-        for ticket in sorted(waiting + tickets, key=lambda each: each.since):
-            self.append(ticket)
+        waiting = self.to_list()
+        for waiter in waiting:
+            self.remove(waiter)
+        for waiter in sorted(waiting + waiters, key=lambda each: each.since):
+            self.append(waiter)
 
-    def remove(self, ticket: Ticket) -> None:
-        ahead, behind = ticket.ahead, ticket.behind
+    def remove(self, waiter: Waiter) -> None:
+        ahead, behind = waiter.ahead, waiter.behind
         if ahead is None:
             self.first = behind
         else:
@@ -71,15 +71,15 @@ class Queue:
             self.last = ahead
         else:
             behind.ahead = ahead
-        ticket.waiting = False
-        ticket.ahead = None
-        ticket.behind = None
+        waiter.waiting = False
+        waiter.ahead = None
+        waiter.behind = None
         self.length -= 1
 
-    def tickets(self) -> list[Ticket]:
+    def to_list(self) -> list[Waiter]:
         found = []
-        ticket = self.first
-        while ticket is not None:
-            found.append(ticket)
-            ticket = ticket.behind
+        waiter = self.first
+        while waiter is not None:
+            found.append(waiter)
+            waiter = waiter.behind
         return found

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
-class Quota:
+class Permits:
     def provisional(self) -> bool:
         """Whether it is too early to say that there is no room."""
         raise NotImplementedError
@@ -33,11 +33,11 @@ class Quota:
         """Whether room has been asked for, and there is none."""
         raise NotImplementedError
 
-    def take(self) -> bool:
+    def acquire(self) -> bool:
         raise NotImplementedError
 
-    def give_back(self, heir: Pool | None) -> None:
-        """Free one unit, and offer it to `heir` first."""
+    def release(self, beneficiary: Pool | None) -> None:
+        """Free one unit, and offer it to `beneficiary` first."""
         raise NotImplementedError
 
     def make_room(self, pool: Pool, now: float) -> bool:

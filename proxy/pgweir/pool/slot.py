@@ -3,16 +3,16 @@
 from enum import Enum
 
 
-class State(Enum):
+class SlotState(Enum):
     OPENING = "opening"
     IDLE = "idle"
     PINGING = "pinging"
-    LENT = "active"
+    ACTIVE = "active"
     CLOSING = "closing"
-    GONE = "gone"
+    CLOSED = "gone"
 
 
-class Reason(Enum):
+class CloseReason(Enum):
     """Why a connection was closed."""
 
     RECYCLED = "recycled"
@@ -38,17 +38,17 @@ class Reason(Enum):
 
 
 class Slot:
-    def __init__(self, flavor: bytes) -> None:
-        self.flavor = flavor  # fixed at opening; only a ticket of the same flavor can use the slot
+    def __init__(self, startup_key: bytes) -> None:
+        self.startup_key = startup_key  # fixed at opening; only a ticket of the same flavor can use the slot
         self.affinity: object = None  # a ticket with the same affinity is cheaper to serve
         self.connection: object = None
-        self.state = State.OPENING
+        self.state = SlotState.OPENING
         self.opened_at = 0.0
         self.due_at = 0.0
         self.life = 1.0  # its share of the greatest age
-        self.due_reason = Reason.RECYCLED
+        self.due_reason = CloseReason.RECYCLED
         self.since = 0.0  # when it was last lent or returned
 
     @property
     def retired(self) -> bool:
-        return self.due_reason is not Reason.RECYCLED
+        return self.due_reason is not CloseReason.RECYCLED

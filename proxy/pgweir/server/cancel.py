@@ -13,7 +13,7 @@ async def send_cancel(endpoint: Endpoint, key: bytes, deadline: float = DEADLINE
     """True once the backend has been signalled: the server closes the socket only after that."""
     try:
         async with asyncio.timeout(deadline):
-            stream, _ = await endpoint.route.connect(endpoint.address, endpoint.tls, endpoint.tls)
+            stream, _ = await endpoint.dialer.connect(endpoint.address, endpoint.tls, endpoint.tls)
             try:
                 stream.link.write(packet(CANCEL_REQUEST, key))
                 await stream.until_ended()

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pgweir.catalog.cache import CatalogCache
-from pgweir.server.errand import Errand
+from pgweir.server.errand import InternalQuery
 from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 
 
-class CatalogQuery(Errand):
+class CatalogQuery(InternalQuery):
     """Takes the query that is waiting. Its outcome reaches the cache whoever has the connection by then."""
 
-    def __init__(self, catalog: CatalogCache, then: Callable[[Errand], None]) -> None:
+    def __init__(self, catalog: CatalogCache, then: Callable[[InternalQuery], None]) -> None:
         super().__init__(then)
         self._catalog = catalog
         self._serial, self.sql = catalog.take_query()

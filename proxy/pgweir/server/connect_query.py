@@ -7,9 +7,9 @@ from typing import Final
 from pgweir.config.sections import PoolSettings
 from pgweir.config.values import as_sql
 from pgweir.net.stream import Stream
-from pgweir.session.inquiry import Inquiry
+from pgweir.session.inquiry import StateCheck
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings
-from pgweir.session.state import Backend, Commons, Session
+from pgweir.session.state import PoolContext, ServerState, Session
 from pgweir.sql.effects import MAX_SETTINGS
 from pgweir.sql.literals import possible_names
 from pgweir.sql.quoting import literal
@@ -44,16 +44,16 @@ async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSe
         sql += b"".join(b" " + (row[0] or b"") for row in rows)
     if not sql:
         return NO_SETTINGS
-    commons = Commons(settings)
-    session = Session(commons, NO_SETTINGS, reported)
-    doubts = session.doubt()
-    doubts.listed = True
-    doubts.names = {*IDENTITY, *commons.custom_settings, *await _names_in(stream, reported, sql)}
-    inquiry = Inquiry(session, doubts)
-    rows, failure = await run_query(stream, reported, inquiry.sql)
+    pool_context = PoolContext(settings)
+    session = Session(pool_context, NO_SETTINGS, reported)
+    dirty = session.mark_dirty()
+    dirty.listed = True
+    dirty.names = {*IDENTITY, *pool_context.custom_settings, *await _names_in(stream, reported, sql)}
+    state_check = StateCheck(session, dirty)
+    rows, failure = await run_query(stream, reported, state_check.sql)
     if failure is not None:
         raise failure
-    inquiry.conclude(Backend(reported, 1), rows)
+    state_check.conclude(ServerState(reported, 1), rows)
     return session.settings
 
 

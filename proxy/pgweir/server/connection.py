@@ -13,15 +13,15 @@ from pgweir.catalog.cache import QUERY_DEADLINE, CatalogCache
 from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
-from pgweir.pool.slot import Reason, Slot, State
+from pgweir.pool.slot import CloseReason, Slot, SlotState
 from pgweir.server.cancel import send_cancel
 from pgweir.server.catalog_query import CatalogQuery
-from pgweir.server.errand import Errand
-from pgweir.server.login import Login
-from pgweir.session.replies import NOTHING, Note
-from pgweir.session.responses import ResponseScanner
+from pgweir.server.errand import InternalQuery
+from pgweir.server.login import ServerLogin
+from pgweir.session.replies import NOTHING, ReplyHandler
+from pgweir.session.responses import BackendScanner
 from pgweir.session.settings import Settings, reported_of
-from pgweir.session.state import Backend
+from pgweir.session.state import ServerState
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, UNDECIDED, PgError, as_pg_error, own_error
@@ -39,22 +39,22 @@ LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", UN
 
 
 @trait
-class Borrower:
+class Holder:
     def replied(self, data: bytes) -> None:
         """Here are replies, or none, but the connection's state may have changed."""
         raise NotImplementedError
 
-    def overheard(self, data: bytes) -> None:
+    def notified_meanwhile(self, data: bytes) -> None:
         """Notifications that came during an errand."""
         raise NotImplementedError
 
     def server_writable_changed(self) -> None:
         raise NotImplementedError
 
-    def server_lost(self, last_words: bytes) -> None:
+    def server_lost(self, fatal_message: bytes) -> None:
         raise NotImplementedError
 
-    def recall(self, error: PgError) -> None:
+    def drain(self, error: PgError) -> None:
         """It may finish its transaction. If it would then keep the connection, it ends with `error`."""
 
     def describe(self) -> tuple[bytes, str]:
@@ -63,21 +63,21 @@ class Borrower:
 
 
 class ServerConnection(Receiver):
-    def __init__(self, login: Login, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
+    def __init__(self, login: ServerLogin, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
         self.link: Link = login.stream.link
-        self.backend = Backend(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
+        self.backend = ServerState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
         self.backend.settings = login.settings
         self.backend.standby = login.standby
-        self.replies = self.backend.replies
-        self.scanner = ResponseScanner(self.backend)
+        self.pending = self.backend.pending
+        self.scanner = BackendScanner(self.backend)
         self.slot = slot
-        self.borrower: Borrower | None = None
-        self.errand: Errand | None = None
+        self.holder: Holder | None = None
+        self.internal_query: InternalQuery | None = None
         self.alive = True
         self.login = login
         self.pool = pool
         self.cancels = 0
-        self._torn = False  # a message was left half-written
+        self._partial_write = False  # a message was left half-written
         self._miscounted = False
         self._given_up = False  # it was aborted from this side
         self._reclaiming = False
@@ -87,7 +87,7 @@ class ServerConnection(Receiver):
 
     @property
     def at_rest(self) -> bool:
-        return self.replies.at_rest and self.cancels == 0 and not self.scanner.mid_message
+        return self.pending.at_rest and self.cancels == 0 and not self.scanner.mid_message
 
     def received(self, data: bytes) -> None:
         if not self.alive:
@@ -99,76 +99,80 @@ class ServerConnection(Receiver):
             self._miscounted = True
             self._lose(as_pg_error(error))
             return
-        errand = self.errand
+        internal_query = self.internal_query
         if len(self.scanner.fatal) > 0:
-            if self.borrower is not None and errand is None:
-                self.borrower.replied(output)
+            if self.holder is not None and internal_query is None:
+                self.holder.replied(output)
             self._lose(PgError.read(self.scanner.fatal[HEADER:]))
-        elif errand is not None:
-            if output and self.borrower is not None:
-                self.borrower.overheard(output)
-            if errand.finished:
-                self.errand = None
-                errand.then(errand)
-        elif self.borrower is not None:
-            self.borrower.replied(output)
+        elif internal_query is not None:
+            if output and self.holder is not None:
+                self.holder.notified_meanwhile(output)
+            if internal_query.finished:
+                self.internal_query = None
+                internal_query.then(internal_query)
+        elif self.holder is not None:
+            self.holder.replied(output)
         elif self._reclaiming:
             self._reclaim()
 
     def writable_changed(self) -> None:
-        if self.borrower is not None:
-            self.borrower.server_writable_changed()
+        if self.holder is not None:
+            self.holder.server_writable_changed()
 
     def disconnected(self) -> None:
         # A server that obeys Terminate drops the replies of an open batch.
-        cut_off = self._busy() and (self.alive or self.replies.flushed)
+        cut_off = self._busy() and (self.alive or self.pending.flushed)
         self._lose(LOST)
-        if cut_off and not (self._given_up or self._miscounted or self.replies.more_batches_follow()):
+        if cut_off and not (self._given_up or self._miscounted or self.pending.more_batches_follow()):
             spawn(self._stop_orphan())
         else:
             self.pool.closed(self.slot)
 
-    def run(self, sql: bytes, then: Callable[[Errand], None]) -> None:
+    def run(self, sql: bytes, then: Callable[[InternalQuery], None]) -> None:
         """Only while at rest. If the connection is lost, a borrower hears of that instead of `then`."""
-        self.start(sql, Errand(then))
+        self.start(sql, InternalQuery(then))
 
-    def start(self, sql: bytes, errand: Errand) -> None:
-        self.errand = errand
+    def start(self, sql: bytes, internal_query: InternalQuery) -> None:
+        self.internal_query = internal_query
         self.scanner.session = None
-        self.replies.push(fe.QUERY, errand)
+        self.pending.push(fe.QUERY, internal_query)
         self.link.set_reading(True)
         self.link.write(fe.query(sql))
 
-    def ask_ahead(self, request: bytes, note: Note) -> None:
-        """Send a request whose replies `note` hides. An errand must follow."""
-        self.replies.push(request[0], note)
+    def ask_ahead(self, request: bytes, handler: ReplyHandler) -> None:
+        """Send a request whose replies `handler` hides. An errand must follow."""
+        self.pending.push(request[0], handler)
         self.link.write(request)
 
-    def switch(self, settings: Settings, then: Callable[[Errand], None]) -> None:
+    def switch(self, settings: Settings, then: Callable[[InternalQuery], None]) -> None:
         """Apply `settings` in a transaction of their own, which no ROLLBACK of a client's can undo."""
         plans = b"" if self.backend.plans_of is None else b";DISCARD PLANS"
 
-        def switched(errand: Errand) -> None:
-            self.backend.settings = settings if errand.failure is None else None
-            if errand.failure is None:
+        def switched(internal_query: InternalQuery) -> None:
+            self.backend.settings = settings if internal_query.failure is None else None
+            if internal_query.failure is None:
                 self.backend.plans_of = None
-            then(errand)
+            then(internal_query)
 
-        def tried(errand: Errand) -> None:
-            if errand.failure is not None and errand.failure.code == NO_PRIVILEGE and settings.sql_as_role:
+        def tried(internal_query: InternalQuery) -> None:
+            if (
+                internal_query.failure is not None
+                and internal_query.failure.code == NO_PRIVILEGE
+                and settings.sql_as_role
+            ):
                 self.run(settings.sql_as_role + plans, switched)
             else:
-                switched(errand)
+                switched(internal_query)
 
         self.run(settings.sql + plans, tried)
 
     def release(self) -> None:
-        self.borrower = None
+        self.holder = None
         self.scanner.session = None
-        self.backend.ear = None
-        self.replies.barrier = False
-        if self.backend.spoilt:
-            self.discard(Reason.WRITE_REFUSED if self.backend.stray else Reason.UNUSABLE)
+        self.backend.notification_filter = None
+        self.pending.barrier = False
+        if self.backend.must_close:
+            self.discard(CloseReason.WRITE_REFUSED if self.backend.unexpected_standby else CloseReason.UNUSABLE)
         elif self.alive:
             self.link.set_reading(True)
             self.slot.affinity = self.backend.settings
@@ -185,9 +189,9 @@ class ServerConnection(Receiver):
         if not catalog.busy or self.slot.retired or not goes_on():
             then()
         elif catalog.query:
-            deadline = asyncio.get_running_loop().call_later(QUERY_DEADLINE, self.discard, Reason.UNUSABLE)
+            deadline = asyncio.get_running_loop().call_later(QUERY_DEADLINE, self.discard, CloseReason.UNUSABLE)
 
-            def answered(_: Errand) -> None:
+            def answered(_: InternalQuery) -> None:
                 deadline.cancel()
                 self.read_catalog(goes_on, then)
 
@@ -196,22 +200,22 @@ class ServerConnection(Receiver):
         else:
             catalog.waiters[lambda: self.read_catalog(goes_on, then)] = None
 
-    def reclaim(self, torn: bool, reset: bytes) -> None:
+    def reclaim(self, partial_write: bool, reset: bytes) -> None:
         """Take the connection from a client that has gone. `reset` clears what it left behind, if anything."""
-        self.borrower = None
+        self.holder = None
         self.scanner.session = None
-        self.backend.ear = None
-        self._torn = torn
+        self.backend.notification_filter = None
+        self._partial_write = partial_write
         self._reset = reset
         self._reclaiming = True
         self.link.set_reading(True)
-        if self.errand is not None:
+        if self.internal_query is not None:
             self.backend.settings = None
-            self.errand.then = self._tidied
+            self.internal_query.then = self._on_cleanup_done
         else:
             self._reclaim()
 
-    def discard(self, reason: Reason) -> None:
+    def discard(self, reason: CloseReason) -> None:
         self.pool.discard(self.slot, reason)
 
     def abandon(self, error: PgError) -> None:
@@ -221,15 +225,15 @@ class ServerConnection(Receiver):
 
     def close(self) -> None:
         """The slot stays taken until the server hangs up, since only then is its backend gone."""
-        if self.alive and self.errand is not None and not self.errand.finished:
-            self.errand.abandon(LOST)
+        if self.alive and self.internal_query is not None and not self.internal_query.finished:
+            self.internal_query.abandon(LOST)
         self.alive = False
-        self.borrower = None
-        if not self._torn:  # more bytes could complete the torn message
+        self.holder = None
+        if not self._partial_write:  # more bytes could complete the torn message
             self.link.write(fe.TERMINATE_MESSAGE)
         self.link.write_eof()
         self.link.set_reading(True)
-        spawn(self._see_out())
+        spawn(self._await_close())
 
     def cancel(self) -> asyncio.Task[None] | None:
         """Until the task ends the connection stays with its borrower, so the cancel can hit nobody else."""
@@ -241,16 +245,16 @@ class ServerConnection(Receiver):
     def _release_by_way_of_catalog(self) -> None:
         """It runs the query that is waiting, and the next ones for as long as no client wants a connection."""
         self.serves_catalog = False
-        catalog, pool, answered = self.backend.catalog, self.pool, self.replies.answered
+        catalog, pool, answered = self.backend.catalog, self.pool, self.pending.answered
         if not catalog.query or self.slot.retired:
             pool.release(self.slot)
             return
         pool.set_aside(self.slot)
-        self.read_catalog(lambda: self.replies.answered == answered or pool.waiters.first is None, self.release)
+        self.read_catalog(lambda: self.pending.answered == answered or pool.waiters.first is None, self.release)
 
     async def _cancel(self) -> None:
         if not await send_cancel(self.login.endpoint, self.login.cancel_key):
-            self.backend.spoilt = True  # the cancel may still arrive
+            self.backend.must_close = True  # the cancel may still arrive
         self.cancels -= 1
         self.received(b"")
 
@@ -262,15 +266,15 @@ class ServerConnection(Receiver):
             except ProtocolError:
                 self._miscounted = True
 
-    async def _see_out(self) -> None:
-        patience = CLOSE_DEADLINE if self.replies.kind == NOTHING else FIRST_CANCEL
-        if self.overdue and self.replies.kind != NOTHING:
-            patience = 0.0
+    async def _await_close(self) -> None:
+        timeout = CLOSE_DEADLINE if self.pending.kind == NOTHING else FIRST_CANCEL
+        if self.overdue and self.pending.kind != NOTHING:
+            timeout = 0.0
         while not self._gone():
-            await asyncio.sleep(patience)
-            patience = min(max(patience * 2, FIRST_CANCEL), CLOSE_DEADLINE)
+            await asyncio.sleep(timeout)
+            timeout = min(max(timeout * 2, FIRST_CANCEL), CLOSE_DEADLINE)
             # Cancelling one batch of several would lose its writes, and still commit those behind it.
-            spared = not (self.overdue or self._miscounted or self.scanner.fatal) and self.replies.more_batches_follow()
+            spared = not (self.overdue or self._miscounted or self.scanner.fatal) and self.pending.more_batches_follow()
             if self._gone() or spared:
                 continue
             if not (self._busy() and await send_cancel(self.login.endpoint, self.login.cancel_key)):
@@ -289,51 +293,51 @@ class ServerConnection(Receiver):
         self.link.abort()
 
     def _busy(self) -> bool:
-        return self.replies.kind != NOTHING and not self.scanner.fatal
+        return self.pending.kind != NOTHING and not self.scanner.fatal
 
     def _gone(self) -> bool:
-        return self.slot.state is State.GONE
+        return self.slot.state is SlotState.CLOSED
 
     def _reclaim(self) -> None:
         # An open batch cannot be ended without the risk of committing half of it.
-        if self._torn or not self.replies.at_rest:
-            self.discard(Reason.UNUSABLE)
+        if self._partial_write or not self.pending.at_rest:
+            self.discard(CloseReason.UNUSABLE)
         elif not self.at_rest:
             return
-        elif self.replies.status != IDLE:
-            self.run(b"ROLLBACK", self._tidied)
+        elif self.pending.status != IDLE:
+            self.run(b"ROLLBACK", self._on_cleanup_done)
         elif self._reset:
             reset, self._reset = self._reset, b""
             self.backend.settings = None
-            self.run(reset, self._tidied)
+            self.run(reset, self._on_cleanup_done)
         else:
             self._reclaiming = False
             self.release()
 
-    def _tidied(self, errand: Errand) -> None:
-        if errand.failure is None:
+    def _on_cleanup_done(self, internal_query: InternalQuery) -> None:
+        if internal_query.failure is None:
             self._reclaim()
         else:
-            self.discard(Reason.UNUSABLE)
+            self.discard(CloseReason.UNUSABLE)
 
     def _lose(self, error: PgError) -> None:
         if not self.alive:
             return
         log.warning("lost a connection to %s: %s", self.login.endpoint.address, error)
-        borrower, errand = self.borrower, self.errand
-        told = (self.scanner.fatal != b"" and errand is None) or self.scanner.half_sent
+        holder, internal_query = self.holder, self.internal_query
+        told = (self.scanner.fatal != b"" and internal_query is None) or self.scanner.half_sent
         self.alive = False
-        self.borrower = None
-        self.errand = None
-        self._torn = True
-        if self.slot.state is State.PINGING:
+        self.holder = None
+        self.internal_query = None
+        self._partial_write = True
+        if self.slot.state is SlotState.PINGING:
             self._give_up()
         else:
-            self.discard(Reason.LOST)
-        if errand is not None:
-            errand.abandon(error)
-        if borrower is not None:
-            borrower.server_lost(b"" if told else error.fatal())
-        elif errand is not None:
-            errand.failure = error
-            errand.then(errand)
+            self.discard(CloseReason.LOST)
+        if internal_query is not None:
+            internal_query.abandon(error)
+        if holder is not None:
+            holder.server_lost(b"" if told else error.fatal())
+        elif internal_query is not None:
+            internal_query.failure = error
+            internal_query.then(internal_query)

@@ -15,7 +15,7 @@ Credential = Password | Md5Secret | scram.Keys
 REMEMBERED: Final = 10_000
 
 
-class Deriver:
+class ScramKeyCache:
     """Derives SCRAM keys in one thread, so that it can neither stall the relay nor take every core."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Deriver:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, scram.derive_keys, password.text, salt, iterations)
 
-    async def recall(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
+    async def get_cached(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
         """Not for a client's guess: the time taken would show what has been tried before."""
         key = (password, salt, iterations)
         keys = self._known.get(key) or await self.derive(*key)
@@ -35,11 +35,11 @@ class Deriver:
 
 
 # Apart, so that a flood of logins cannot hold up the pools' connections.
-FOR_CLIENTS: Final = Deriver()
-FOR_SERVERS: Final = Deriver()
+FOR_CLIENTS: Final = ScramKeyCache()
+FOR_SERVERS: Final = ScramKeyCache()
 
 
-class Keyring:
+class CredentialProvider:
     """This one holds a credential that never changes."""
 
     def __init__(self, credential: Credential | None) -> None:
@@ -49,7 +49,7 @@ class Keyring:
     async def credential(self) -> Credential | None:
         return self._credential
 
-    def doubt(self) -> float:
+    def invalidate(self) -> float:
         """The server has refused it. Returns the seconds after which a newer one may be had."""
         return math.inf
 

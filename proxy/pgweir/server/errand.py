@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pgweir.session.replies import Note
+from pgweir.session.replies import ReplyHandler
 from pgweir.wire.backend import read_row
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import HEADER
 
 
-class Errand(Note):
-    def __init__(self, then: Callable[[Errand], None]) -> None:
+class InternalQuery(ReplyHandler):
+    def __init__(self, then: Callable[[InternalQuery], None]) -> None:
         super().__init__(hidden=True)
         self.then = then
         self.rows: list[list[bytes | None]] = []

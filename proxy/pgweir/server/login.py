@@ -10,9 +10,9 @@ from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError
 from pgweir.server.connect_query import run_connect_query
-from pgweir.server.credentials import Credential, Keyring
-from pgweir.server.proof import prove, read_message
-from pgweir.server.route import Endpoint, Route
+from pgweir.server.credentials import Credential, CredentialProvider
+from pgweir.server.proof import authenticate, read_message
+from pgweir.server.route import Dialer, Endpoint
 from pgweir.session.settings import NO_SETTINGS, Settings
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
@@ -45,16 +45,16 @@ Row = list[bytes | None]
 
 
 @dataclass(frozen=True)
-class Account:
-    route: Route
+class ConnectParams:
+    dialer: Dialer
     user: bytes
     database: bytes
-    keyring: Keyring
+    credentials: CredentialProvider
     pool_settings: PoolSettings | None = None  # for a connection that serves clients
 
 
 @dataclass
-class Login:
+class ServerLogin:
     stream: Stream
     endpoint: Endpoint
     challenged: bool = False  # the server asked for a password
@@ -80,10 +80,10 @@ class Login:
             elif kind == be.DATA_ROW and row is None:
                 row = be.read_row(message(kind, body))
 
-    async def hang_up(self, last_words: bytes = fe.TERMINATE_MESSAGE, deadline: float = HANG_UP_DEADLINE) -> None:
+    async def hang_up(self, fatal_message: bytes = fe.TERMINATE_MESSAGE, deadline: float = HANG_UP_DEADLINE) -> None:
         """Waits for the server to close, since only then is its backend gone."""
         link = self.stream.link
-        link.write(last_words)
+        link.write(fatal_message)
         link.write_eof()
         try:
             async with asyncio.timeout(deadline):
@@ -95,48 +95,52 @@ class Login:
 
 
 @dataclass
-class Attempt:
+class LoginAttempt:
     """How far a login got, for when it fails."""
 
-    login: Login | None = None
+    login: ServerLogin | None = None
     stalled: bool = False  # it timed out, and its backend may live on: one that waits for a lock notices no close
 
-    async def see_off(self) -> None:
+    async def await_close(self) -> None:
         """The connection counts until this returns."""
         if self.stalled and self.login is not None:
             await self.login.hang_up(b"", STALL_DEADLINE)
 
 
-async def log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_facts: bool = False) -> Login:
+async def log_in(
+    params: ConnectParams, parameters: Pairs, attempt: LoginAttempt, ask_facts: bool = False
+) -> ServerLogin:
     """Raises only PgError, after which `attempt` must be seen off."""
     try:
-        return await _log_in_to_any(account, parameters, attempt, ask_facts)
+        return await _log_in_to_any(params, parameters, attempt, ask_facts)
     except PgError as error:
-        if error.code not in REFUSED or (pause := account.keyring.doubt()) == math.inf:
+        if error.code not in REFUSED or (pause := params.credentials.invalidate()) == math.inf:
             raise
     await asyncio.sleep(pause + 0.002)  # the loop counts in milliseconds
-    return await _log_in_to_any(account, parameters, attempt, ask_facts)
+    return await _log_in_to_any(params, parameters, attempt, ask_facts)
 
 
-async def _log_in_to_any(account: Account, parameters: Pairs, attempt: Attempt, ask_facts: bool) -> Login:
-    routes = account.route.in_turn()
+async def _log_in_to_any(
+    params: ConnectParams, parameters: Pairs, attempt: LoginAttempt, ask_facts: bool
+) -> ServerLogin:
+    dialers = params.dialer.in_turn()
     while True:
-        route = routes.pop(0)
+        dialer = dialers.pop(0)
         try:
-            return await _log_in(replace(account, route=route), parameters, attempt, ask_facts)
+            return await _log_in(replace(params, dialer=dialer), parameters, attempt, ask_facts)
         except PgError as error:
-            account.route.pass_over(route)
-            if not routes or attempt.stalled or not error.code.startswith(HOST_AT_FAULT):
+            params.dialer.pass_over(dialer)
+            if not dialers or attempt.stalled or not error.code.startswith(HOST_AT_FAULT):
                 raise
 
 
-async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_facts: bool) -> Login:
-    url = account.route.url
-    credential = await account.keyring.credential()
+async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttempt, ask_facts: bool) -> ServerLogin:
+    url = params.dialer.url
+    credential = await params.credentials.credential()
     try:
         async with asyncio.timeout(url.connect_timeout or None):
-            opening = packet(PROTOCOL_3_0, _startup_pairs(account, parameters))
-            login = await _authenticate(account, credential, opening, attempt)
+            opening = packet(PROTOCOL_3_0, _startup_pairs(params, parameters))
+            login = await _authenticate(params, credential, opening, attempt)
             try:
                 await login.until_ready()
                 login.standby = login.reported.get(b"in_hot_standby") == b"on"
@@ -145,8 +149,8 @@ async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_fac
                     login.unreserved_slots, login.start_time = (
                         int(each or 0) for each in await login.until_ready() or []
                     )
-                if account.pool_settings is not None:
-                    login.settings = await run_connect_query(login.stream, login.reported, account.pool_settings)
+                if params.pool_settings is not None:
+                    login.settings = await run_connect_query(login.stream, login.reported, params.pool_settings)
             except BaseException as error:
                 await _give_up(login, error)
                 raise
@@ -158,19 +162,23 @@ async def _log_in(account: Account, parameters: Pairs, attempt: Attempt, ask_fac
     return login
 
 
-async def _authenticate(account: Account, credential: Credential | None, opening: bytes, attempt: Attempt) -> Login:
+async def _authenticate(
+    params: ConnectParams, credential: Credential | None, opening: bytes, attempt: LoginAttempt
+) -> ServerLogin:
     """As in libpq, `prefer` and `allow` try the other way if the first is refused."""
-    route, options = account.route, account.route.url.tls
+    dialer, options = params.dialer, params.dialer.url.tls
     insist = options.required or options.channel_binding == "require"
     tls = insist or options.mode == "prefer"
     first_failure: Exception | None = None
     while True:
         login = attempt.login = None
         try:
-            stream, address = await route.connect(route.url.address, tls, insist)
-            login = attempt.login = Login(stream, Endpoint(route, address, stream.tls is not None))
+            stream, address = await dialer.connect(dialer.url.address, tls, insist)
+            login = attempt.login = ServerLogin(stream, Endpoint(dialer, address, stream.tls is not None))
             stream.link.write(opening)
-            login.challenged = await prove(stream, account.user, account.keyring, credential, options.channel_binding)
+            login.challenged = await authenticate(
+                stream, params.user, params.credentials, credential, options.channel_binding
+            )
         except BaseException as error:
             if login is not None:
                 await _give_up(login, error)
@@ -184,7 +192,7 @@ async def _authenticate(account: Account, credential: Credential | None, opening
                 raise
             first_failure, tls = error, not tls
         else:
-            route.note(stream, "" if first_failure is None else describe_failure(first_failure))
+            dialer.note(stream, "" if first_failure is None else describe_failure(first_failure))
             return login
 
 
@@ -200,15 +208,15 @@ def _both(first: Exception, second: Exception) -> PgError:
     )
 
 
-async def _give_up(login: Login, cause: BaseException) -> None:
+async def _give_up(login: ServerLogin, cause: BaseException) -> None:
     if isinstance(cause, PgError):
         await login.hang_up(b"")
     elif not isinstance(cause, asyncio.CancelledError):  # the timeout
         login.stream.link.abort()
 
 
-def _startup_pairs(account: Account, parameters: Pairs) -> bytes:
-    pairs = {b"user": account.user, b"database": account.database, **dict(account.route.url.parameters)}
+def _startup_pairs(params: ConnectParams, parameters: Pairs) -> bytes:
+    pairs = {b"user": params.user, b"database": params.database, **dict(params.dialer.url.parameters)}
     own_options = pairs.get(b"options")
     pairs.update(parameters)
     if own_options and b"options" in dict(parameters):

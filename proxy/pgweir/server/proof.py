@@ -7,7 +7,7 @@ from pgweir.auth.md5 import md5_answer
 from pgweir.config.secrets import Md5Secret, Password
 from pgweir.net.certificates import end_point_hash
 from pgweir.net.stream import Stream
-from pgweir.server.credentials import Credential, Keyring
+from pgweir.server.credentials import Credential, CredentialProvider
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import INVALID_PASSWORD, UNABLE_TO_CONNECT, PgError, own_error
@@ -38,7 +38,9 @@ async def read_message(stream: Stream) -> tuple[int, bytes]:
     return kind, body
 
 
-async def prove(stream: Stream, user: bytes, keyring: Keyring, credential: Credential | None, binding: str) -> bool:
+async def authenticate(
+    stream: Stream, user: bytes, credentials: CredentialProvider, credential: Credential | None, binding: str
+) -> bool:
     """`binding` is the URL's channel_binding. Returns whether the server asked for a password."""
     code, payload = await _read_request(stream)
     if binding == "require" and code != be.AUTH_SASL:
@@ -50,7 +52,7 @@ async def prove(stream: Stream, user: bytes, keyring: Keyring, credential: Crede
     elif code == be.AUTH_MD5 and isinstance(credential, Password | Md5Secret):
         stream.link.write(message(fe.PASSWORD, md5_answer(user, credential, payload) + b"\0"))
     elif code == be.AUTH_SASL and isinstance(credential, Password | scram.Keys):
-        await _scram(stream, payload.split(b"\0"), keyring, credential, binding)
+        await _scram(stream, payload.split(b"\0"), credentials, credential, binding)
     else:
         raise _cannot_answer(code, user, credential)
     await _read_request(stream, be.AUTH_OK)
@@ -104,12 +106,16 @@ def _choose(stream: Stream, offered: list[bytes], binding: str) -> tuple[bytes, 
 
 
 async def _scram(
-    stream: Stream, offered: list[bytes], keyring: Keyring, credential: Password | scram.Keys, binding: str
+    stream: Stream,
+    offered: list[bytes],
+    credentials: CredentialProvider,
+    credential: Password | scram.Keys,
+    binding: str,
 ) -> None:
     mechanism, exchange = _choose(stream, offered, binding)
     stream.link.write(message(fe.PASSWORD, mechanism + b"\0" + int32(len(exchange.first)) + exchange.first))
     salt, iterations = exchange.read_challenge((await _read_request(stream, be.AUTH_SASL_CONTINUE))[1])
-    keys = await keyring.keys(credential, salt, iterations) if isinstance(credential, Password) else credential
+    keys = await credentials.keys(credential, salt, iterations) if isinstance(credential, Password) else credential
     if (keys.salt, keys.iterations) != (salt, iterations):
         raise OTHER_SALT.anew()
     stream.link.write(message(fe.PASSWORD, exchange.answer(keys)))

@@ -22,7 +22,7 @@ from pgweir.wire.startup import SSL_REQUEST, packet
 log: Final = logging.getLogger("pgweir")
 
 
-class Route:
+class Dialer:
     """Raises ConfigError if a certificate file cannot be used."""
 
     def __init__(
@@ -32,17 +32,17 @@ class Route:
         self._context = None if url.tls.mode == "disable" else context_for_server(url.tls, tls_directory)
         self._said = ""
         others = [url.at(Address(host, url.address.port)) for host in more_hosts]
-        self._hosts = deque([self, *(Route(other, tls_directory) for other in others)])
+        self._hosts = deque([self, *(Dialer(other, tls_directory) for other in others)])
         self._takes_turns = takes_turns
 
-    def in_turn(self) -> list[Route]:
+    def in_turn(self) -> list[Dialer]:
         """A route to each host, in the order in which a new connection should try them."""
-        routes = list(self._hosts)
+        dialers = list(self._hosts)
         if self._takes_turns:
             self._hosts.rotate(-1)
-        return routes
+        return dialers
 
-    def pass_over(self, failed: Route) -> None:
+    def pass_over(self, failed: Dialer) -> None:
         if self._hosts[0] is failed:
             self._hosts.rotate(-1)
 
@@ -85,7 +85,7 @@ class Route:
 class Endpoint:
     """Where a connection went, which is where its cancels must go."""
 
-    route: Route
+    dialer: Dialer
     address: Address
     tls: bool
 

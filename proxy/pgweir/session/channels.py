@@ -25,7 +25,7 @@ MAX_CHANNELS: Final = 10_000  # per client
 MAX_WAITING_BYTES: Final = 8 << 20  # per client
 
 
-class Ear:
+class NotificationFilter:
     def __init__(self, login_id: int = 0) -> None:
         self.login_id = int32(login_id) if login_id else b""  # replaces the connection's own process id as the sender
 
@@ -34,7 +34,7 @@ class Ear:
         raise NotImplementedError
 
 
-class Channels(Ear):
+class ListenState(NotificationFilter):
     """Names are in the server's encoding."""
 
     def __init__(self, login_id: int) -> None:

@@ -1,7 +1,7 @@
 """Sending the requests whose text has effects on the session.
 
 SQL names a prepared statement by the client's own name, so that statement is put on the server
-under that name just before it is needed. Statements that `Suspicion` adds go into the text of a
+under that name just before it is needed. Statements that `EffectRecorder` adds go into the text of a
 simple query, or behind an Execute, and their replies are hidden.
 """
 
@@ -21,29 +21,29 @@ from pgweir.session.prepared import (
     OPENS_BATCH,
     QUERY_IN_BATCH,
     SHAPE_CHANGED,
-    Translator,
+    StatementMapper,
 )
-from pgweir.session.replies import HIDDEN, Note
+from pgweir.session.replies import HIDDEN, ReplyHandler
 from pgweir.session.sequences import has_foreign_values
-from pgweir.session.state import Backend, Session
-from pgweir.session.statements import Prepared, Statement
-from pgweir.session.suspicion import Arguments, Suspicion, edited
+from pgweir.session.state import ServerState, Session
+from pgweir.session.statements import ClientStatement, ServerStatement
+from pgweir.session.suspicion import Arguments, EffectRecorder, edited
 from pgweir.session.wrapped_calls import Insertion, WrappedCalls, reads_sequences
-from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Act, Effects, Step
+from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Action, Effects, Step
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import DROP, HEADER, PASS, message
 
-_NAMING: Final = (Act.PREPARE, Act.EXECUTE, Act.DEALLOCATE)
+_NAMING: Final = (Action.PREPARE, Action.EXECUTE, Action.DEALLOCATE)
 _TRANSACTION_WORD: Final = re.compile(rb"begin|transaction", re.IGNORECASE)
 _POSITION: Final = re.compile(rb"(?<=\0P)[0-9]+(?=\0)")
 
 
-class Commands:
-    def __init__(self, session: Session, translator: Translator) -> None:
+class SessionSqlRewriter:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.session = session
-        self.translator = translator
+        self.mapper = mapper
         self.setup_failed = False  # what was sent ahead of a simple query failed, and the client has the error
         self._wrapped: WrappedCalls | None = None
         self._marked_in: i64 = -1  # the latest batch that had a sender mark put ahead of it
@@ -51,123 +51,129 @@ class Commands:
     @property
     def wrapped(self) -> WrappedCalls:
         if self._wrapped is None:
-            self._wrapped = WrappedCalls(self.session, self.translator)
+            self._wrapped = WrappedCalls(self.session, self.mapper)
         return self._wrapped
 
-    def set_up(self, backend: Backend, effects: Effects, simple: bool, between_batches: bool) -> i64:
+    def set_up(self, backend: ServerState, effects: Effects, simple: bool, between_batches: bool) -> i64:
         """PASS if the server has what the request needs."""
-        session, translator, where = self.session, self.translator, _where(simple, between_batches)
+        session, mapper, where = self.session, self.mapper, _where(simple, between_batches)
         names = _names_used(effects)
         if names:
             backend.by_name_owner = session.identity
         misplaced = [name for name, executed in names.items() if not self._in_place(backend, name, executed)]
-        if (names and translator.unsure()) or (misplaced and not backend.replies.quiet):
-            return translator.wait(backend)
+        if (names and mapper.unsure()) or (misplaced and not backend.pending.quiet):
+            return mapper.wait(backend)
         if self._reaches(effects, names, READS_SEQUENCES):
             verdict = self.wrapped.sequences.prepare(backend, reads_sequences(session, effects), where)
             if verdict != PASS:
                 return verdict
-        if session.channels is not None and self._reaches(effects, names, NOTIFIES):
+        if session.listen_state is not None and self._reaches(effects, names, NOTIFIES):
             self._mark_sender(backend, where)
         if not misplaced:
             return PASS
         for name in misplaced:
             self._put_in_place(backend, name, names[name])
         if simple:
-            translator.send(backend, CLOSE_NOTHING, SetUp(self))
+            mapper.send(backend, CLOSE_NOTHING, SetUp(self))
             if between_batches:  # or the query's BEGIN would find a snapshot taken
-                translator.send(backend, fe.SYNC_MESSAGE, HIDDEN)
-        return translator.wait_for_set_up(backend)
+                mapper.send(backend, fe.SYNC_MESSAGE, HIDDEN)
+        return mapper.wait_for_set_up(backend)
 
-    def query(self, backend: Backend, effects: Effects, request: bytes, end: i64, between_batches: bool) -> i64:
+    def query(self, backend: ServerState, effects: Effects, request: bytes, end: i64, between_batches: bool) -> i64:
         """`end` is where the request ends in the scanner's input."""
         text = request[HEADER:-1]
         if effects.sites:
             verdict = self.wrapped.prepare(backend, effects, text, [], _where(True, between_batches))
             if verdict != PASS:
                 return verdict
-        suspicion = Suspicion(self.session, effects, None)
-        objection = self._objection(backend, suspicion)
-        discards = effects.statements == 1 and len(effects.steps) == 1 and effects.steps[0].act is Act.DISCARD_ALL
+        recorder = EffectRecorder(self.session, effects, None)
+        objection = self._objection(backend, recorder)
+        discards = effects.statements == 1 and len(effects.steps) == 1 and effects.steps[0].action is Action.DISCARD_ALL
         # A Sync may stand in for a query only once it is sure that the query would not be skipped.
-        if (objection is not None or discards) and not backend.replies.quiet:
-            return self.translator.wait(backend)
+        if (objection is not None or discards) and not backend.pending.quiet:
+            return self.mapper.wait(backend)
         if objection is not None:
-            self.translator.refuse(backend, objection)
+            self.mapper.refuse(backend, objection)
             return self.end_query(backend)
-        suspicion.record(backend)
+        recorder.record(backend)
         # Alone and outside a transaction, SET LOCAL only draws a warning.
-        futile = effects.statements == 1 and backend.replies.at_rest and backend.replies.status == be.IDLE
+        futile = effects.statements == 1 and backend.pending.at_rest and backend.pending.status == be.IDLE
         wrappers = self.wrapped.for_query(backend, effects, text) if effects.sites else []
-        if not wrappers and all(futile and step.act is Act.RESET_LOCAL and step.index == 0 for step in effects.steps):
-            backend.replies.push(fe.QUERY)
+        if not wrappers and all(
+            futile and step.action is Action.RESET_LOCAL and step.index == 0 for step in effects.steps
+        ):
+            backend.pending.push(fe.QUERY)
             return PASS
-        may_select = backend.replies.outside_transaction() and _TRANSACTION_WORD.search(text) is None
-        added = [(step, suspicion.additions(step, may_select)) for step in effects.steps]
+        may_select = backend.pending.outside_transaction() and _TRANSACTION_WORD.search(text) is None
+        added = [(step, recorder.additions(step, may_select)) for step in effects.steps]
         if discards and added[0][1]:
             # It may not share a query with other statements, but it may share a batch.
-            self.translator.close_unnamed(backend)
-            self.translator.run(backend, text, None)
+            self.mapper.close_unnamed(backend)
+            self.mapper.run(backend, text, None)
             for statement in added[0][1]:
-                self.translator.run(backend, statement, HIDDEN)
+                self.mapper.run(backend, statement, HIDDEN)
             return self.end_query(backend)
-        note = Followed(self.session, backend, text, effects.steps)
-        text = note.edit([(step, extra) for step, extra in added if extra], wrappers)
-        backend.replies.push(fe.QUERY, note)
-        self.translator.out.replace_start(end, fe.query(text))
+        handler = CompletionTracker(self.session, backend, text, effects.steps)
+        text = handler.edit([(step, extra) for step, extra in added if extra], wrappers)
+        backend.pending.push(fe.QUERY, handler)
+        self.mapper.out.replace_start(end, fe.query(text))
         return PASS
 
-    def end_query(self, backend: Backend) -> i64:
+    def end_query(self, backend: ServerState) -> i64:
         """In place of a simple query, have the server send only its last reply."""
         self.setup_failed = False
-        backend.replies.skipping = False
-        self.translator.send(backend, fe.SYNC_MESSAGE, None)
+        backend.pending.skipping = False
+        self.mapper.send(backend, fe.SYNC_MESSAGE, None)
         return DROP
 
-    def execute(self, backend: Backend, statement: Statement, arguments: Arguments, request: bytes, last: bool) -> i64:
+    def execute(
+        self, backend: ServerState, statement: ClientStatement, arguments: Arguments, request: bytes, last: bool
+    ) -> i64:
         """`last`: Sync comes next."""
         effects = statement.effects or Effects()  # a newer catalog may have taken them away since the Bind
         text = statement.source.partition(b"\0")[0]
         if effects.sites and (verdict := self.wrapped.prepare(backend, effects, text, arguments, IN_BATCH)) != PASS:
             return verdict
-        suspicion = Suspicion(self.session, effects, arguments)
-        objection = self._objection(backend, suspicion)
+        recorder = EffectRecorder(self.session, effects, arguments)
+        objection = self._objection(backend, recorder)
         if objection is not None:
-            return self.translator.refuse(backend, objection)
-        suspicion.record(backend)
+            return self.mapper.refuse(backend, objection)
+        recorder.record(backend)
         if effects.sites:
             self.wrapped.before_execute(backend, effects, text, arguments)
-        may_select = last and backend.replies.outside_transaction()
-        self.translator.send(backend, request, Followed(self.session, backend, text, effects.steps))
+        may_select = last and backend.pending.outside_transaction()
+        self.mapper.send(backend, request, CompletionTracker(self.session, backend, text, effects.steps))
         for step in effects.steps:
-            if step.act is Act.DISCARD_ALL and not last:  # it commits at once, but what is added can be rolled back
-                suspicion.unaided(step)
+            if (
+                step.action is Action.DISCARD_ALL and not last
+            ):  # it commits at once, but what is added can be rolled back
+                recorder.unaided(step)
             if step.index >= 0:
-                for extra in suspicion.additions(step, may_select):
-                    self.translator.run(backend, extra, HIDDEN)
-            elif step.act is Act.UNLISTEN:  # inside a block it cannot be marked
-                suspicion.unaided(step)
+                for extra in recorder.additions(step, may_select):
+                    self.mapper.run(backend, extra, HIDDEN)
+            elif step.action is Action.UNLISTEN:  # inside a block it cannot be marked
+                recorder.unaided(step)
             else:  # a RESET there was edited at Parse
-                suspicion.additions(step)
+                recorder.additions(step)
         return DROP
 
-    def streamed(self, backend: Backend, effects: Effects) -> None:
+    def streamed(self, backend: ServerState, effects: Effects) -> None:
         """A query has gone to the server before its effects could be known."""
-        suspicion = Suspicion(self.session, effects, None)
-        suspicion.record(backend)
+        recorder = EffectRecorder(self.session, effects, None)
+        recorder.record(backend)
         for step in effects.steps:
-            suspicion.additions(step)
+            recorder.additions(step)
 
-    def clean(self, backend: Backend) -> None:
+    def clean(self, backend: ServerState) -> None:
         """Ahead of the first request on a connection, remove what this client could see of the last one's."""
         session, sequences = self.session, backend.sequences
-        discards = session.commons.sequences.discards or session.session_mode
+        discards = session.pool_context.sequences.discards or session.session_mode
         if discards and sequences.own_since == backend.history.end and has_foreign_values(session, backend):
-            self.translator.run_ahead(backend, [b"DISCARD SEQUENCES"], None, OPENS_BATCH)
+            self.mapper.run_ahead(backend, [b"DISCARD SEQUENCES"], None, OPENS_BATCH)
             sequences.discarded = sequences.own_since
         if backend.by_name_owner is not session.identity:
             for name in backend.by_name:
-                self.translator.send(backend, fe.close_statement(name), HIDDEN)
+                self.mapper.send(backend, fe.close_statement(name), HIDDEN)
             backend.by_name.clear()
 
     def _reaches(self, effects: Effects, names: dict[bytes, bool], flag: int) -> bool:
@@ -176,64 +182,64 @@ class Commands:
         reached = [effects, *(statement.effects for statement in statements if statement is not None)]
         return any(each is not None and each.has(flag) for each in reached)
 
-    def _mark_sender(self, backend: Backend, where: i64) -> None:
+    def _mark_sender(self, backend: ServerState, where: i64) -> None:
         """In each batch, since the last mark may have been rolled back."""
-        channels = self.session.channels
+        listen_state = self.session.listen_state
         if (
-            channels is not None
-            and channels.shared
+            listen_state is not None
+            and listen_state.shared
             and not backend.standby
-            and self._marked_in != self.translator.batch
+            and self._marked_in != self.mapper.batch
         ):
-            self._marked_in = self.translator.batch
-            channels.marked = True
-            self.translator.run_ahead(backend, [sender_mark(self.session.login_id)], None, where)
+            self._marked_in = self.mapper.batch
+            listen_state.marked = True
+            self.mapper.run_ahead(backend, [sender_mark(self.session.login_id)], None, where)
 
-    def _objection(self, backend: Backend, suspicion: Suspicion) -> PgError | None:
-        first = suspicion.effects.steps[:1]
-        entry = backend.by_name.get(first[0].name) if first and first[0].act is Act.EXECUTE else None
+    def _objection(self, backend: ServerState, recorder: EffectRecorder) -> PgError | None:
+        first = recorder.effects.steps[:1]
+        entry = backend.by_name.get(first[0].name) if first and first[0].action is Action.EXECUTE else None
         statement = None if entry is None else entry.parsed_for
         if entry is not None and statement is not None and entry.rows and not statement.matches(entry):
-            if backend.replies.quiet:
+            if backend.pending.quiet:
                 entry.parsed_for = None  # the next try looks again
             return SHAPE_CHANGED
-        return suspicion.objection()
+        return recorder.objection()
 
-    def _in_place(self, backend: Backend, name: bytes, executed: bool) -> bool:
+    def _in_place(self, backend: ServerState, name: bytes, executed: bool) -> bool:
         wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
         if entry is None or wanted is None:
             return entry is None and wanted is None
         return entry.parsed_for is wanted and (entry.size > 0 or not executed)
 
-    def _put_in_place(self, backend: Backend, name: bytes, executed: bool) -> None:
+    def _put_in_place(self, backend: ServerState, name: bytes, executed: bool) -> None:
         """Unless it is `executed`, an empty statement will do to be deallocated or to be in the way."""
-        translator = self.translator
+        mapper = self.mapper
         wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
         if entry is not None:
-            translator.send(backend, fe.close_statement(name), Removed(backend, name))
+            mapper.send(backend, fe.close_statement(name), Removed(backend, name))
         if wanted is not None:
             entry = _entry(wanted)
             if executed:
-                translator.load(backend, name, wanted, Placed(backend, entry))
-                translator.send(backend, fe.describe_statement(name), Described(wanted, entry, True))
+                mapper.load(backend, name, wanted, Placed(backend, entry))
+                mapper.send(backend, fe.describe_statement(name), Described(wanted, entry, True))
             else:
                 entry.size = 0
-                translator.send(backend, fe.parse(name, NO_PARAMETERS), Placed(backend, entry))
+                mapper.send(backend, fe.parse(name, NO_PARAMETERS), Placed(backend, entry))
 
 
-class SetUp(Note):
+class SetUp(ReplyHandler):
     """Rides last, so it is undone if anything before it fails."""
 
-    def __init__(self, commands: Commands) -> None:
+    def __init__(self, rewriter: SessionSqlRewriter) -> None:
         super().__init__(hidden=True)
-        self._commands = commands
+        self._rewriter = rewriter
 
     def undo(self, skipped: bool) -> None:
-        self._commands.setup_failed = True
+        self._rewriter.setup_failed = True
 
 
-class Placed(Note):
-    def __init__(self, backend: Backend, entry: Prepared) -> None:
+class Placed(ReplyHandler):
+    def __init__(self, backend: ServerState, entry: ServerStatement) -> None:
         super().__init__(hidden=True)
         self._backend = backend
         self._entry = entry
@@ -242,8 +248,8 @@ class Placed(Note):
         self._backend.by_name[self._entry.alias] = self._entry
 
 
-class Removed(Note):
-    def __init__(self, backend: Backend, name: bytes) -> None:
+class Removed(ReplyHandler):
+    def __init__(self, backend: ServerState, name: bytes) -> None:
         super().__init__(hidden=True)
         self._backend = backend
         self._name = name
@@ -252,15 +258,17 @@ class Removed(Note):
         self._backend.by_name.pop(self._name, None)
 
 
-class Followed(Note):
+class CompletionTracker(ReplyHandler):
     """Counts a text's statements as they complete, to learn which of its steps have run."""
 
-    def __init__(self, session: Session, backend: Backend, text: bytes, steps: list[Step]) -> None:
+    def __init__(self, session: Session, backend: ServerState, text: bytes, steps: list[Step]) -> None:
         super().__init__()
         self._session = session
         self._backend = backend
         self._text = text
-        self._steps = {step.index: step for step in steps if step.act is Act.PREPARE or step.act is Act.DEALLOCATE}
+        self._steps = {
+            step.index: step for step in steps if step.action is Action.PREPARE or step.action is Action.DEALLOCATE
+        }
         self._added: dict[int, int] = {}  # how many statements were put in after each of the client's
         self._insertions: list[tuple[int, int]] = []  # where, and how long
         self._completed = 0
@@ -269,7 +277,7 @@ class Followed(Note):
     def edit(self, additions: list[tuple[Step, list[bytes]]], wrappers: list[Insertion]) -> bytes:
         insertions = wrappers.copy()
         for step, statements in additions:
-            if step.act is Act.DISCARD_ALL:
+            if step.action is Action.DISCARD_ALL:
                 continue  # beside other statements it fails anyway
             insertions.append((step.end, b"".join(b";" + statement for statement in statements)))
             self._added[step.index] = self._added.get(step.index, 0) + len(statements)
@@ -308,7 +316,7 @@ class Followed(Note):
     def _prepared(self, step: Step) -> None:
         session = self._session
         definition = self._text[step.start : step.end] + NO_PARAMETERS
-        statement = Statement(step.name, definition, session.reported)
+        statement = ClientStatement(step.name, definition, session.reported)
         statement.analyse(session.analyser)
         statement.from_sql = True
         statement.share(b"")
@@ -317,15 +325,15 @@ class Followed(Note):
         if not session.session_mode:
             session.undescribed = [each for each in session.undescribed[-1000:] if each.name != step.name]
             session.undescribed.append(statement)
-            session.doubt()
+            session.mark_dirty()
 
 
 def _where(simple: bool, between_batches: bool) -> i64:
     return OPENS_BATCH if between_batches else QUERY_IN_BATCH if simple else IN_BATCH
 
 
-def _entry(statement: Statement) -> Prepared:
-    entry = Prepared(statement)
+def _entry(statement: ClientStatement) -> ServerStatement:
+    entry = ServerStatement(statement)
     entry.name = statement.name
     return entry
 
@@ -335,9 +343,9 @@ def _names_used(effects: Effects) -> dict[bytes, bool]:
     names: dict[bytes, bool] = {}
     replaced = set()
     for step in effects.steps:
-        if step.act in _NAMING and step.name != EVERY:
-            executed = step.act is Act.EXECUTE and step.name not in replaced and EVERY not in replaced
+        if step.action in _NAMING and step.name != EVERY:
+            executed = step.action is Action.EXECUTE and step.name not in replaced and EVERY not in replaced
             names[step.name] = names.get(step.name, False) or executed
-        if step.act is Act.DEALLOCATE:
+        if step.action is Action.DEALLOCATE:
             replaced.add(step.name)
     return names

@@ -4,13 +4,13 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.session.commands import Commands
-from pgweir.session.prepared import Translator
-from pgweir.session.state import Backend, Session
-from pgweir.session.statements import MAX_NAME, Statement
-from pgweir.session.suspicion import Arguments, Suspicion, edited, function_call_effects, restorations_in_blocks
+from pgweir.session.commands import SessionSqlRewriter
+from pgweir.session.prepared import StatementMapper
+from pgweir.session.state import ServerState, Session
+from pgweir.session.statements import MAX_NAME, ClientStatement
+from pgweir.session.suspicion import Arguments, EffectRecorder, edited, function_call_effects, restorations_in_blocks
 from pgweir.session.wrapped_calls import wrappers_for_parse
-from pgweir.sql.reader import Reader
+from pgweir.sql.reader import EffectParser
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
 from pgweir.wire.framing import HEADER, PASS, STALL, string_end
@@ -23,18 +23,18 @@ TOO_MANY_PORTALS: Final = own_error(
 
 
 class Dispatcher:
-    def __init__(self, session: Session, translator: Translator) -> None:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.between_batches = True
-        self.commands = Commands(session, translator)
+        self.rewriter = SessionSqlRewriter(session, mapper)
         self._session = session
-        self._translator = translator
+        self._mapper = mapper
         self._executed_in: i64 = -1  # the latest batch with an Execute
         self._unclean = False  # something must be cleared from the connection before the first request
-        self._portals: dict[bytes, tuple[Statement, Arguments]] = {}  # those with effects
-        self._reader: Reader | None = None  # of the text that is streaming through
-        self._streaming: Statement | None = None
+        self._portals: dict[bytes, tuple[ClientStatement, Arguments]] = {}  # those with effects
+        self._reader: EffectParser | None = None  # of the text that is streaming through
+        self._streaming: ClientStatement | None = None
 
-    def attach(self, backend: Backend) -> None:
+    def attach(self, backend: ServerState) -> None:
         session = self._session
         if session.analyser is not backend.analyser:
             session.use_analyser(backend.analyser)
@@ -45,30 +45,30 @@ class Dispatcher:
             sequences.pass_to(session.identity, backend.history.end)
         if not backend.standby:
             session.sequences_on = sequences.identity
-        self._unclean = session.commons.sequences.discards or session.session_mode or len(backend.by_name) > 0
+        self._unclean = session.pool_context.sequences.discards or session.session_mode or len(backend.by_name) > 0
 
     def detach(self) -> None:
-        self._session.tainted = False
+        self._session.parse_settings_dirty = False
         self.between_batches = True
-        self._translator.detach()
+        self._mapper.detach()
         if self._session.has_effects:
             self._portals.clear()
         if self._session.signals is not None:
             self._session.signals.allowed.clear()
 
-    def request(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+    def request(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if self._unclean:
             self._unclean = False
-            self.commands.clean(backend)
-        translator = self._translator
+            self.rewriter.clean(backend)
+        mapper = self._mapper
         if kind == fe.SYNC or kind == fe.FUNCTION_CALL:
             if kind == fe.FUNCTION_CALL:
                 self._function_call(backend, data[start : start + HEADER + 4])
-            backend.replies.skipping = False
-            if backend.replies.copy_in:
-                backend.replies.doubtful += 1
+            backend.pending.skipping = False
+            if backend.pending.copy_in:
+                backend.pending.doubtful += 1
             else:
-                backend.replies.push(kind)
+                backend.pending.push(kind)
             verdict: i64 = PASS
         elif kind == fe.QUERY:
             verdict = self._query(backend, data, start, end)
@@ -80,15 +80,15 @@ class Dispatcher:
             verdict = self._plain(backend, kind, data, start, end)
         if verdict != STALL:
             if kind == fe.EXECUTE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
-                self._session.tally.queries += 1
+                self._session.pool_stats.queries += 1
             if self._session.defines:
                 self._session.announce_ddl(backend, True)
             self.between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
             if self.between_batches:
-                translator.batch += 1
+                mapper.batch += 1
         return verdict
 
-    def read_on(self, backend: Backend, piece: bytes, last: bool) -> None:
+    def read_on(self, backend: ServerState, piece: bytes, last: bool) -> None:
         reader = self._reader
         assert reader is not None
         if not last:
@@ -96,114 +96,114 @@ class Dispatcher:
             return
         effects = reader.finish(piece)
         if effects and self._streaming is None:
-            self.commands.streamed(backend, effects)
+            self.rewriter.streamed(backend, effects)
         elif effects and self._streaming is not None:
             self._streaming.effects = effects
             self._session.has_effects = True
         self._reader = self._streaming = None
 
-    def _query(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
-        session, commands = self._session, self.commands
-        if commands.setup_failed:
-            return commands.end_query(backend)
+    def _query(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        session, rewriter = self._session, self.rewriter
+        if rewriter.setup_failed:
+            return rewriter.end_query(backend)
         # After an Execute and a simple query in one batch, PostgreSQL 18 can say "idle" and fail the next request.
-        backend.spoilt = backend.spoilt or self._executed_in == self._translator.batch
+        backend.must_close = backend.must_close or self._executed_in == self._mapper.batch
         if end > len(data):
             self._stream(backend, None, data[start + HEADER :], False)
             backend.history.add_unkept()
-            backend.replies.push(fe.QUERY)
+            backend.pending.push(fe.QUERY)
             return PASS
         effects = session.analyser.effects(data, start + HEADER, end, session.reported)
         verdict: i64 = PASS
         if effects is None:
-            backend.replies.push(fe.QUERY)
+            backend.pending.push(fe.QUERY)
         else:
             session.has_effects = session.has_effects or len(effects.steps) > 0  # it may prepare such a statement
-            verdict = commands.set_up(backend, effects, True, self.between_batches)
+            verdict = rewriter.set_up(backend, effects, True, self.between_batches)
             if verdict == PASS:
-                verdict = commands.query(backend, effects, data[start:end], end, self.between_batches)
+                verdict = rewriter.query(backend, effects, data[start:end], end, self.between_batches)
         if verdict == PASS:
             backend.history.add(data, start, end, None)
         return verdict
 
-    def _function_call(self, backend: Backend, start_of_message: bytes) -> None:
+    def _function_call(self, backend: ServerState, start_of_message: bytes) -> None:
         backend.history.add(start_of_message, 0, len(start_of_message), None)
         effects = function_call_effects(self._session.analyser, start_of_message)
         if effects is not None:
-            Suspicion(self._session, effects, None).record(backend)
+            EffectRecorder(self._session, effects, None).record(backend)
 
-    def _parse(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
-        statement = self._translator.read(data, start, end)
+    def _parse(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        statement = self._mapper.read(data, start, end)
         session, effects = self._session, statement.effects
         if effects is not None:
             session.has_effects = True
-            if self.commands.set_up(backend, effects, False, self.between_batches) != PASS:
+            if self.rewriter.set_up(backend, effects, False, self.between_batches) != PASS:
                 return STALL
             if effects.steps or effects.sites:
                 insertions = restorations_in_blocks(session, effects) + wrappers_for_parse(session, effects)
                 statement.definition = edited(statement.source, insertions)
                 statement.share(statement.context)
-        verdict = self._translator.parse(backend, statement, end - start)
+        verdict = self._mapper.parse(backend, statement, end - start)
         if verdict == PASS and statement.definition is not statement.source:
-            self._translator.out.replace_start(end, fe.parse(b"", statement.definition))
-        if verdict == PASS and self._session.unkept:
+            self._mapper.out.replace_start(end, fe.parse(b"", statement.definition))
+        if verdict == PASS and self._session.unnamed_too_large:
             self._stream(backend, statement, data[start + HEADER + 1 : end], end <= len(data))
         return verdict
 
-    def _stream(self, backend: Backend, statement: Statement | None, text: bytes, whole: bool) -> None:
+    def _stream(self, backend: ServerState, statement: ClientStatement | None, text: bytes, whole: bool) -> None:
         self._reader = self._session.analyser.reader(self._session.reported, False)
         self._streaming = statement
-        self._translator.out.tapping = not whole
+        self._mapper.out.tapping = not whole
         self.read_on(backend, text, whole)
 
-    def _plain(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+    def _plain(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if kind == fe.BIND:
-            verdict = self._translator.bind(backend, data, start, end)
+            verdict = self._mapper.bind(backend, data, start, end)
             if verdict == PASS:
-                bound = self._translator.bound
+                bound = self._mapper.bound
                 if bound is not None and len(bound.source) > 0:
                     backend.history.add(data, start, end, bound)
                 else:
                     backend.history.add_unkept()
             return verdict
         if kind == fe.EXECUTE:
-            self._executed_in = self._translator.batch
-            backend.replies.push(kind)
+            self._executed_in = self._mapper.batch
+            backend.pending.push(kind)
             return PASS
         if kind == fe.DESCRIBE:
-            return self._translator.describe(backend, data, start, end)
-        return self._translator.close(backend, data, start, end)
+            return self._mapper.describe(backend, data, start, end)
+        return self._mapper.close(backend, data, start, end)
 
-    def _with_effects(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
-        translator = self._translator
+    def _with_effects(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        mapper = self._mapper
         limit = min(end, len(data))
         first_end = string_end(data, start + HEADER, limit)
         portal = data[start + HEADER : min(first_end, start + HEADER + MAX_NAME)]
         bound = self._portals.get(portal) if kind == fe.EXECUTE else None
         statement = None if bound is None else bound[0]
         if kind == fe.BIND:
-            statement = translator.named_at(data, first_end + 1, limit)
+            statement = mapper.named_at(data, first_end + 1, limit)
         elif kind == fe.DESCRIBE and data[start + HEADER] == fe.STATEMENT:
-            statement = translator.named_at(data, start + HEADER + 1, limit)
+            statement = mapper.named_at(data, start + HEADER + 1, limit)
         effects = None if statement is None else statement.effects
-        if effects is not None and self.commands.set_up(backend, effects, False, self.between_batches) != PASS:
+        if effects is not None and self.rewriter.set_up(backend, effects, False, self.between_batches) != PASS:
             return STALL
         if bound is not None:
             last = data[end : end + HEADER] == fe.SYNC_MESSAGE
-            verdict = self.commands.execute(backend, bound[0], bound[1], data[start:end], last)
+            verdict = self.rewriter.execute(backend, bound[0], bound[1], data[start:end], last)
             if verdict != STALL:
                 del self._portals[portal]
-                self._executed_in = translator.batch
+                self._executed_in = mapper.batch
             return verdict
         if kind == fe.BIND and len(self._portals) >= MAX_PORTALS:
             self._portals.clear()  # the failure ends them all
-            return translator.refuse(backend, TOO_MANY_PORTALS)
+            return mapper.refuse(backend, TOO_MANY_PORTALS)
         verdict = self._plain(backend, kind, data, start, end)
         if kind == fe.BIND and verdict == PASS:
-            self._remember(backend, portal, translator.bound, data[start:limit])
+            self._remember(backend, portal, mapper.bound, data[start:limit])
         return verdict
 
-    def _remember(self, backend: Backend, portal: bytes, statement: Statement | None, bind: bytes) -> None:
+    def _remember(self, backend: ServerState, portal: bytes, statement: ClientStatement | None, bind: bytes) -> None:
         effects = None if statement is None else statement.effects
         if statement is None or effects is None:
             self._portals.pop(portal, None)
@@ -211,7 +211,7 @@ class Dispatcher:
         needed = effects.takes_arguments or effects.sites or effects.indirect is not None
         arguments = fe.read_arguments(bind) if needed else []
         if portal or effects.indirect is not None:
-            Suspicion(self._session, effects, arguments).record_bind(backend, len(portal) > 0)
+            EffectRecorder(self._session, effects, arguments).record_bind(backend, len(portal) > 0)
         # Portals can wait in any number, so only the first may keep long values.
         longest = len(bind) if not self._portals else MAX_WAITING_VALUE
         self._portals[portal] = (statement, [each if each and len(each) <= longest else None for each in arguments])

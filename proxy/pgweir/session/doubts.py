@@ -1,7 +1,7 @@
 """What may have changed in a session since the server was last asked."""
 
 
-class Doubts:
+class DirtyState:
     def __init__(self) -> None:
         self.names: set[bytes] = set()
         self.possible_names: set[bytes] = set()  # in the server's encoding; most are no settings at all

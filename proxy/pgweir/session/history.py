@@ -12,7 +12,7 @@ from librt.strings import read_i32_be
 from librt.vecs import vec
 from mypy_extensions import i64
 
-from pgweir.session.statements import Statement
+from pgweir.session.statements import ClientStatement
 from pgweir.wire import frontend as fe
 from pgweir.wire.framing import HEADER
 
@@ -62,14 +62,14 @@ class History:
         self._large_bytes: i64 = 0
         self._reads = [b""] * KEPT
         self._starts = vec[i64]([0] * KEPT)  # of the request, in its read
-        self._statements: list[Statement | None] = [None] * KEPT
+        self._statements: list[ClientStatement | None] = [None] * KEPT
 
     @property
     def first(self) -> i64:
         """The oldest that is still kept."""
         return max(self._cleared, self.end - self._size)
 
-    def add(self, data: bytes, start: i64, end: i64, statement: Statement | None) -> None:
+    def add(self, data: bytes, start: i64, end: i64, statement: ClientStatement | None) -> None:
         """A Bind comes with its statement."""
         if self.end - self.judged >= self._size and self._size < MAX_UNJUDGED:
             self._resize(self._size * 2, self.first)
@@ -89,7 +89,7 @@ class History:
         self.end += 1
         self._resize(KEPT, self.end)
 
-    def settle(self, now: float) -> None:
+    def mark_judged(self, now: float) -> None:
         self.judged, self.judged_at = self.end, now
         if self.end >= self._next_lap or self._large_bytes > KEPT_LARGE_BYTES:
             self._next_lap, self.dropped_at = self.end + KEPT, now
@@ -117,7 +117,7 @@ class History:
         for at, statement in enumerate(self._statements):
             self._reads[at] = self._reads[at][:SMALL]
             if statement is not None and len(statement.source) > SMALL:
-                self._statements[at] = Statement(b"", statement.source[:SMALL], statement.reported)
+                self._statements[at] = ClientStatement(b"", statement.source[:SMALL], statement.reported)
 
     def _resize(self, size: i64, first: i64) -> None:
         reads, starts, statements, old_size = self._reads, self._starts, self._statements, self._size

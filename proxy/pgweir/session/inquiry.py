@@ -2,9 +2,9 @@
 
 from typing import Final
 
-from pgweir.session.doubts import Doubts
+from pgweir.session.doubts import DirtyState
 from pgweir.session.settings import PLAIN_TRANSACTION, settings_of
-from pgweir.session.state import Backend, Pin, Session
+from pgweir.session.state import Pin, ServerState, Session
 from pgweir.session.statements import PREFIX
 from pgweir.sql.effects import EVERY, MAX_SETTINGS
 from pgweir.sql.quoting import QUOTED_LISTS, list_items, literal
@@ -48,39 +48,39 @@ _SLOTS: Final = (
 )
 
 
-class Inquiry:
-    def __init__(self, session: Session, doubts: Doubts) -> None:
+class StateCheck:
+    def __init__(self, session: Session, dirty: DirtyState) -> None:
         self._session = session
-        self._doubts = doubts
+        self._dirty = dirty
         self._startup = dict(session.startup.pairs)
         self._names: set[bytes] = set()
         self._guessed: set[bytes] = set()  # those of them that nothing shows to be settings of this client's
         self._listing = False
         self.misapplied = False  # the connection's settings are not the session's
         self.left_listening = False  # the connection listens to something
-        parts = [] if session.unseen else self._settings_parts()
-        if doubts.holds and not session.unseen:
+        parts = [] if session.untracked_state else self._settings_parts()
+        if dirty.holds and not session.untracked_state:
             parts.append(_HOLDS)
-        self._asks_slots = doubts.unnamed or (doubts.holds and session.has_slots)
+        self._asks_slots = dirty.unnamed or (dirty.holds and session.has_slots)
         if self._asks_slots:
             parts.append(_SLOTS)
-        if doubts.unnamed and not session.unseen:
+        if dirty.unnamed and not session.untracked_state:
             parts.append(_STATEMENTS)
-        if doubts.listens:
+        if dirty.listens:
             parts.append(_CHANNELS)
         self.sql = PLAIN_TRANSACTION + b";".join(parts) if parts else b""
 
-    def conclude(self, backend: Backend, rows: list[list[bytes | None]]) -> None:
+    def conclude(self, backend: ServerState, rows: list[list[bytes | None]]) -> None:
         session = self._session
         values: dict[bytes, bytes] = {}
         channels: set[bytes] = set()
-        pin: Pin | None = session.pin if not self._doubts.holds and session.pin is not Pin.LISTEN else None
+        pin: Pin | None = session.pin if not self._dirty.holds and session.pin is not Pin.LISTEN else None
         for kind, name, value in rows:
             if kind == b"c":
                 channels.add(_unhex(name))
             elif kind == b"n":
                 known = _unhex(name) in backend.by_name or _unhex(name).startswith(PREFIX)
-                session.unseen = session.unseen or not known
+                session.untracked_state = session.untracked_state or not known
             elif kind == b"x":
                 values.pop(_unhex(name).lower(), None)
             elif value is not None and kind == b"s":
@@ -89,39 +89,39 @@ class Inquiry:
                 pin = Pin(value.decode())
         if self._asks_slots:
             session.has_slots = any(row[0] == b"t" for row in rows)
-        if not session.unseen:
+        if not session.untracked_state:
             self._conclude_settings(backend, values)
-        if self._doubts.listens:
+        if self._dirty.listens:
             self._conclude_channels(channels)
-        if session.unseen:
-            pin = Pin.UNSEEN_STATE
+        if session.untracked_state:
+            pin = Pin.UNTRACKED_STATE
         elif session.has_slots:
             pin = Pin.TEMPORARY_OBJECT
-        elif pin is None and session.channels is not None and session.channels.own:
+        elif pin is None and session.listen_state is not None and session.listen_state.own:
             pin = Pin.LISTEN
         session.pin = pin
-        session.tainted = session.unseen
+        session.parse_settings_dirty = session.untracked_state
 
     def _settings_parts(self) -> list[bytes]:
-        session, doubts = self._session, self._doubts
-        names = {OLD_NAMES.get(name, name) for name in doubts.names}
-        if doubts.reset or doubts.listed:
+        session, dirty = self._session, self._dirty
+        names = {OLD_NAMES.get(name, name) for name in dirty.names}
+        if dirty.reset or dirty.listed:
             # A custom setting that has been reset reads as empty, and another reset leaves it so.
             names.update(
                 name
                 for name, value in session.settings.pairs
-                if doubts.listed
+                if dirty.listed
                 or (value != self._startup.get(name, b"" if b"." in name else None) and name not in IDENTITY)
             )
-        guessed = doubts.possible_names
-        if doubts.unnamed:
-            guessed = guessed | session.commons.custom_settings | session.analyser.stored.settings
+        guessed = dirty.possible_names
+        if dirty.unnamed:
+            guessed = guessed | session.pool_context.custom_settings | session.analyser.stored.settings
         self._guessed = guessed.difference(names, dict(session.settings.pairs))
         names |= guessed
-        if doubts.unnamed or not names.isdisjoint(IDENTITY):
+        if dirty.unnamed or not names.isdisjoint(IDENTITY):
             names.update(IDENTITY)
         self._names = names
-        self._listing = doubts.listed or any(self._needs_source(name) for name in names)
+        self._listing = dirty.listed or any(self._needs_source(name) for name in names)
         parts = []
         asked = [name for name in sorted(names) if not self._listing or b"." in name or name in IDENTITY]
         if asked:
@@ -140,18 +140,18 @@ class Inquiry:
         if name in IDENTITY:
             return False
         if b"." in name:
-            return self._doubts.failed
-        return name not in EVERYDAY or self._doubts.reset
+            return self._dirty.failed
+        return name not in EVERYDAY or self._dirty.reset
 
     def _spelt(self, name: bytes) -> bytes:
-        if name.isascii() or name not in self._doubts.names or name in dict(self._session.settings.pairs):
+        if name.isascii() or name not in self._dirty.names or name in dict(self._session.settings.pairs):
             return literal(name)
         encoding = literal(self._session.reported.get(b"client_encoding", b""))
         return b"pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), %b)" % (name.hex().encode(), encoding)
 
-    def _conclude_settings(self, backend: Backend, found: dict[bytes, bytes]) -> None:
-        session, doubts = self._session, self._doubts
-        asked = self._names | found.keys() if doubts.listed or not self._listing else self._names
+    def _conclude_settings(self, backend: ServerState, found: dict[bytes, bytes]) -> None:
+        session, dirty = self._session, self._dirty
+        asked = self._names | found.keys() if dirty.listed or not self._listing else self._names
         asked |= {name for name in found if not name.isascii()}
         values = dict(session.settings.pairs)
         for name in asked:
@@ -164,12 +164,12 @@ class Inquiry:
             len(values) > MAX_SETTINGS
             or sum(len(name) + len(value) for name, value in values.items()) > MAX_SETTINGS_BYTES
         ):
-            session.unseen = True
+            session.untracked_state = True
             return
         session.settings = settings_of(values)
         backend.output_context = session.settings.output_context
         # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
-        backend.settings = None if self.misapplied or doubts.unnamed or doubts.respelt else session.settings
+        backend.settings = None if self.misapplied or dirty.unnamed or dirty.respelt else session.settings
 
     def _settled_value(self, name: bytes, found: bytes | None) -> bytes | None:
         """What to carry for `name`, if anything."""
@@ -179,24 +179,24 @@ class Inquiry:
             return None
         if startup is None:
             return found
-        unaided = self._doubts.reset_unaided
+        unaided = self._dirty.reset_unaided
         if found is None or (not found and b"." in name and (name in unaided or EVERY in unaided)):
             self.misapplied = True
             return startup
-        if self._doubts.respelt and name in QUOTED_LISTS and list_items(found) == list_items(startup):
+        if self._dirty.respelt and name in QUOTED_LISTS and list_items(found) == list_items(startup):
             return startup
         return found
 
     def _conclude_channels(self, listening: set[bytes]) -> None:
-        session, doubts = self._session, self._doubts
+        session, dirty = self._session, self._dirty
         self.left_listening = len(listening) > 0
         real = {name for name in listening if not name.startswith(PREFIX)}
-        channels = session.channels
-        if channels is not None:
-            committed = [name for marker, name in doubts.unlistens.items() if marker in listening]
-            ended = doubts.unmarked_unlistens.union(committed)
-            channels.shared -= (channels.shared if EVERY in ended else ended) - real
-            channels.own = real - channels.shared
+        listen_state = session.listen_state
+        if listen_state is not None:
+            committed = [name for marker, name in dirty.unlistens.items() if marker in listening]
+            ended = dirty.unmarked_unlistens.union(committed)
+            listen_state.shared -= (listen_state.shared if EVERY in ended else ended) - real
+            listen_state.own = real - listen_state.shared
 
 
 def _unhex(text: bytes | None) -> bytes:

@@ -4,23 +4,23 @@ from collections.abc import Callable
 
 from mypy_extensions import i64
 
-from pgweir.session.replies import Note
-from pgweir.session.state import LEFTOVER, Backend, Session
-from pgweir.session.statements import Shape, Statement
+from pgweir.session.replies import ReplyHandler
+from pgweir.session.state import LEFTOVER, ServerState, Session
+from pgweir.session.statements import ClientStatement, Description
 from pgweir.wire import backend as be
 
 
-class Evicted(Note):
-    def __init__(self, backend: Backend, name: bytes) -> None:
+class Evicted(ReplyHandler):
+    def __init__(self, backend: ServerState, name: bytes) -> None:
         super().__init__(hidden=True)
         self._backend = backend
         self._name = name
 
     def undo(self, skipped: bool) -> None:
-        self._backend.statements.doomed.append(self._name)
+        self._backend.statements.pending_close.append(self._name)
 
 
-class Collected(Note):
+class Collected(ReplyHandler):
     """Gathers the rows of a statement of pgweir's own."""
 
     def __init__(self, then: Callable[[list[list[bytes | None]] | None], None], silent: bool) -> None:
@@ -42,10 +42,10 @@ class Collected(Note):
         self._then(None)
 
 
-class Described(Note):
+class Described(ReplyHandler):
     """Learns a shape. A statement keeps the first that it is given: that is what its client was told."""
 
-    def __init__(self, statement: Shape | None, entry: Shape | None, hidden: bool) -> None:
+    def __init__(self, statement: Description | None, entry: Description | None, hidden: bool) -> None:
         super().__init__(hidden)
         self._statement = statement
         self._entry = entry
@@ -61,8 +61,8 @@ class QuietlyDescribed(Described):
         return b""
 
 
-class Unnamed(Note):
-    def __init__(self, session: Session, backend: Backend, statement: Statement | None, hidden: bool) -> None:
+class Unnamed(ReplyHandler):
+    def __init__(self, session: Session, backend: ServerState, statement: ClientStatement | None, hidden: bool) -> None:
         super().__init__(hidden, reads=hidden)
         self._session = session
         self._backend = backend
@@ -73,13 +73,13 @@ class Unnamed(Note):
         self._backend.unnamed = self._statement
 
     def undo(self, skipped: bool) -> None:
-        self._session.unkept = False
+        self._session.unnamed_too_large = False
         if not skipped:  # PostgreSQL drops the old one before it parses the new
             self._session.unnamed = None
             self._backend.unnamed = LEFTOVER
 
 
-def learn(shape: Shape | None, kind: i64, description: bytes) -> None:
+def learn(shape: Description | None, kind: i64, description: bytes) -> None:
     if shape is not None:
         if kind == be.PARAMETER_DESCRIPTION:
             shape.parameters = shape.parameters or description

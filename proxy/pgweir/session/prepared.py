@@ -16,15 +16,15 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.session.notes import Collected, Described, Evicted, Unnamed, learn
-from pgweir.session.replies import HIDDEN, SILENT, Note, Refusal, Substitute
-from pgweir.session.state import LEFTOVER, Backend, Session
+from pgweir.session.replies import HIDDEN, SILENT, InjectedError, ReplyHandler, Substitute
+from pgweir.session.state import LEFTOVER, ServerState, Session
 from pgweir.session.statements import (
     MAX_NAME,
     NEVER_PREPARED,
     TOO_MANY_STATEMENTS,
-    Prepared,
-    Shape,
-    Statement,
+    ClientStatement,
+    Description,
+    ServerStatement,
     fresh_name,
 )
 from pgweir.sql.quoting import identifier
@@ -62,30 +62,30 @@ NOT_KEPT: Final = own_error(
 )
 
 
-class Translator:
+class StatementMapper:
     """Each public method handles one message for a `Scanner`, and returns the verdict."""
 
     def __init__(self, session: Session, out: Scanner) -> None:
         self.session = session
         self.out = out
         self.batch: i64 = 0
-        self.bound: Statement | None = None  # by the latest Bind
+        self.bound: ClientStatement | None = None  # by the latest Bind
         self.unacknowledged: i64 = 0  # changes to the named statements
         self._changed_in: i64 = -1
-        self._unnamed: Statement | None = None  # as last sent
+        self._unnamed: ClientStatement | None = None  # as last sent
         self._unnamed_in: i64 = -1
         self._unnamed_replayed = False
         self._missed = False  # the Bind in hand has had to wait for its statement
         self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
 
-    def read(self, data: bytes, start: i64, end: i64) -> Statement:
+    def read(self, data: bytes, start: i64, end: i64) -> ClientStatement:
         """The statement in a Parse. Unless `will_keep`, it has no definition."""
         session = self.session
         name_end = string_end(data, start + HEADER, min(end, len(data)))
         name = _name(data, start + HEADER, name_end) if name_end > start + HEADER else b""
         if not self.will_keep(data, start, end):
-            return Statement(name, b"", session.reported)
-        statement, last = Statement(name, data[name_end + 1 : end], session.reported), session.unnamed
+            return ClientStatement(name, b"", session.reported)
+        statement, last = ClientStatement(name, data[name_end + 1 : end], session.reported), session.unnamed
         if last is not None and last.reported is session.reported and last.source == statement.source:
             statement.effects, statement.analysed = last.effects, last.analysed  # drivers send one text again and again
         statement.analyse(session.analyser)
@@ -94,7 +94,7 @@ class Translator:
             statement.share(session.context)
         return statement
 
-    def named_at(self, data: bytes, at: i64, limit: i64) -> Statement | None:
+    def named_at(self, data: bytes, at: i64, limit: i64) -> ClientStatement | None:
         name = _name(data, at, string_end(data, at, limit))
         if name:
             return self.session.statement_named(name)
@@ -109,10 +109,10 @@ class Translator:
             return end - start <= MAX_UNNAMED
         return self.session.statements.has_room(end - start)
 
-    def parse(self, backend: Backend, statement: Statement, size: i64) -> i64:
+    def parse(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
         if len(statement.name) == 0:
             self._send_unnamed(backend, statement)
-            self.session.unkept = size > MAX_UNNAMED
+            self.session.unnamed_too_large = size > MAX_UNNAMED
             return PASS
         if self.unsure():
             return self.wait(backend)
@@ -127,11 +127,11 @@ class Translator:
             text = b'prepared statement "%b" already exists' % statement.name
             return self.refuse(backend, PgError(errors.DUPLICATE_STATEMENT, text))
         table.add(statement)
-        self.session.tally.client_parses += 1
+        self.session.pool_stats.client_parses += 1
         self._prepare(backend, statement, replay=False)
         return DROP
 
-    def bind(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
+    def bind(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
         limit = min(end, len(data))
         name_start = string_end(data, start + HEADER, limit) + 1
         name_end = string_end(data, name_start, limit)
@@ -139,8 +139,8 @@ class Translator:
         if name_start == name_end:
             verdict = self._restore_unnamed(backend)
             if verdict == PASS:
-                self.session.unkept = False
-                backend.replies.push(fe.BIND)
+                self.session.unnamed_too_large = False
+                backend.pending.push(fe.BIND)
             return verdict
         if self.unsure():
             return self.wait(backend)
@@ -151,10 +151,10 @@ class Translator:
         if entry is None:
             self._missed = True
             return self._after_miss(backend, statement)
-        tally = self.session.tally
-        tally.binds += 1
+        pool_stats = self.session.pool_stats
+        pool_stats.binds += 1
         if not self._missed:
-            tally.hits += 1
+            pool_stats.hits += 1
         self._missed = False
         self.bound = statement
         if statement.value_context != self.session.settings.value_context and len(statement.context) > 0:
@@ -163,21 +163,21 @@ class Translator:
             )  # the server may read its literals again, by this client's settings
         length = end - start - 1 + len(entry.name) - (name_end - name_start)
         self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
-        backend.replies.push(fe.BIND)
+        backend.pending.push(fe.BIND)
         return PASS
 
-    def describe(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
+    def describe(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
         name_start = start + HEADER + 1
         name_end = string_end(data, name_start, end)
         if data[start + HEADER] != fe.STATEMENT:
             bound = self.bound
             learning = bound is not None and not bound.rows and self._unnamed_portal and name_start == name_end
-            backend.replies.push(fe.DESCRIBE, Described(bound, None, False) if learning else None)
+            backend.pending.push(fe.DESCRIBE, Described(bound, None, False) if learning else None)
             return PASS
         if name_start == name_end:
             verdict = self._restore_unnamed(backend)
             if verdict == PASS:
-                backend.replies.push(fe.DESCRIBE, Described(self.bound, None, False))
+                backend.pending.push(fe.DESCRIBE, Described(self.bound, None, False))
                 self.bound = None
             return verdict
         if self.unsure():
@@ -194,11 +194,11 @@ class Translator:
         self.send(backend, fe.describe_statement(entry.name), None)
         return DROP
 
-    def close(self, backend: Backend, data: bytes, start: i64, end: i64) -> i64:
+    def close(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
         name_start = start + HEADER + 1
         name_end = string_end(data, name_start, end)
         if data[start + HEADER] != fe.STATEMENT:
-            backend.replies.push(fe.CLOSE)
+            backend.pending.push(fe.CLOSE)
             return PASS
         if name_start == name_end:
             self._send_unnamed(backend, None)
@@ -209,36 +209,40 @@ class Translator:
         self.send(backend, CLOSE_NOTHING, None if statement is None else Closed(self, statement))
         return DROP
 
-    def send(self, backend: Backend, request: bytes, note: Note | None) -> None:
+    def send(self, backend: ServerState, request: bytes, handler: ReplyHandler | None) -> None:
         self.out.insert(request)
-        backend.replies.push(request[0], note)
+        backend.pending.push(request[0], handler)
 
-    def run(self, backend: Backend, sql: bytes, note: Note | None, around: Note = HIDDEN) -> None:
+    def run(
+        self, backend: ServerState, sql: bytes, handler: ReplyHandler | None, around: ReplyHandler = HIDDEN
+    ) -> None:
         """Execute one statement in the client's batch, and leave its unnamed statement and portal alone."""
         name = fresh_name()
         self.send(backend, fe.parse(name, sql + NO_PARAMETERS), around)
         self.send(backend, fe.bind(name, name), around)
-        self.send(backend, fe.execute(name), note)
+        self.send(backend, fe.execute(name), handler)
         self.send(backend, fe.close_portal(name), around)
         self.send(backend, fe.close_statement(name), Evicted(backend, name))
 
-    def run_ahead(self, backend: Backend, statements: list[bytes], note: Note | None, where: i64) -> bool:
-        """Execute these ahead of the client's next request, if that can be done. `note` is for the last.
+    def run_ahead(
+        self, backend: ServerState, statements: list[bytes], handler: ReplyHandler | None, where: i64
+    ) -> bool:
+        """Execute these ahead of the client's next request, if that can be done. `handler` is for the last.
 
         They get a batch of their own where they can, and the client then hears nothing of a failure.
         """
-        if where == QUERY_IN_BATCH or (backend.replies.quiet and backend.replies.status == be.IN_FAILED_TRANSACTION):
+        if where == QUERY_IN_BATCH or (backend.pending.quiet and backend.pending.status == be.IN_FAILED_TRANSACTION):
             return False
         around = SILENT if where == OPENS_BATCH else HIDDEN
         for index, sql in enumerate(statements, 1):
-            self.run(backend, sql, note if note is not None and index == len(statements) else around, around)
+            self.run(backend, sql, handler if handler is not None and index == len(statements) else around, around)
         if where == OPENS_BATCH:
             self.send(backend, fe.SYNC_MESSAGE, SILENT)
         return True
 
     def ask(
         self,
-        backend: Backend,
+        backend: ServerState,
         statements: list[bytes],
         then: Callable[[list[list[bytes | None]] | None], None],
         where: i64,
@@ -246,26 +250,26 @@ class Translator:
         """Likewise. `then` is given the rows of the last, or None if one fails."""
         return self.run_ahead(backend, statements, Collected(then, where == OPENS_BATCH), where)
 
-    def load(self, backend: Backend, name: bytes, statement: Statement, note: Note) -> None:
+    def load(self, backend: ServerState, name: bytes, statement: ClientStatement, handler: ReplyHandler) -> None:
         if not statement.reads_the_same(self.session.reported):
             self.refuse(backend, MISREAD)
         if statement.from_sql:
-            self.run(backend, b"PREPARE " + identifier(name) + b" " + statement.definition.partition(b"\0")[0], note)
+            self.run(backend, b"PREPARE " + identifier(name) + b" " + statement.definition.partition(b"\0")[0], handler)
         else:
-            self.send(backend, fe.parse(name, _resolved(statement)), note)
+            self.send(backend, fe.parse(name, _resolved(statement)), handler)
 
-    def close_unnamed(self, backend: Backend) -> None:
+    def close_unnamed(self, backend: ServerState) -> None:
         self.send(backend, fe.close_statement(b""), Unnamed(self.session, backend, None, hidden=True))
 
-    def refuse(self, backend: Backend, error: PgError) -> i64:
-        self.send(backend, MUST_FAIL, Refusal(error))
+    def refuse(self, backend: ServerState, error: PgError) -> i64:
+        self.send(backend, MUST_FAIL, InjectedError(error))
         return DROP
 
-    def wait(self, backend: Backend) -> i64:
-        backend.replies.barrier = True
+    def wait(self, backend: ServerState) -> i64:
+        backend.pending.barrier = True
         return STALL
 
-    def wait_for_set_up(self, backend: Backend) -> i64:
+    def wait_for_set_up(self, backend: ServerState) -> i64:
         """Were the connection given back meanwhile, two clients could undo each other's set-up for ever."""
         self.session.set_up = True
         return self.wait(backend)
@@ -286,7 +290,7 @@ class Translator:
     def unsure(self) -> bool:
         return self.unacknowledged > 0 and self._changed_in != self.batch
 
-    def _find(self, backend: Backend, statement: Statement) -> Prepared | None:
+    def _find(self, backend: ServerState, statement: ClientStatement) -> ServerStatement | None:
         entry = backend.statements.use(statement.key)
         if entry is None:
             return None
@@ -301,43 +305,43 @@ class Translator:
         entry.alias = statement.name
         return entry
 
-    def _after_miss(self, backend: Backend, statement: Statement) -> i64:
+    def _after_miss(self, backend: ServerState, statement: ClientStatement) -> i64:
         entry = backend.statements.use(statement.key)
         if entry is not None and entry.parsed_for is statement:
             entry.parsed_for = None  # the next try looks again: the table may have been changed back
             return self.refuse(backend, SHAPE_CHANGED)
         if statement.context and statement.context != self.session.context:
             statement.share(b"")
-        self.session.tally.misses += 1
+        self.session.pool_stats.misses += 1
         self._prepare(backend, statement, replay=True)
         return self.wait(backend)
 
-    def _prepare(self, backend: Backend, statement: Statement, replay: bool) -> None:
-        entry = Prepared(statement)
+    def _prepare(self, backend: ServerState, statement: ClientStatement, replay: bool) -> None:
+        entry = ServerStatement(statement)
         cache = backend.statements
         cache.add(entry)
-        self.session.tally.server_parses += 1
-        for name in cache.doomed:
+        self.session.pool_stats.server_parses += 1
+        for name in cache.pending_close:
             self.send(backend, fe.close_statement(name), Evicted(backend, name))
-        cache.doomed.clear()
+        cache.pending_close.clear()
         self.load(backend, entry.name, statement, Parsed(self, backend, statement, entry, replay))
         self.send(backend, fe.describe_statement(entry.name), Described(statement, entry, True))
 
-    def _send_unnamed(self, backend: Backend, statement: Statement | None) -> None:
+    def _send_unnamed(self, backend: ServerState, statement: ClientStatement | None) -> None:
         self._unnamed = statement
         self._unnamed_in = self.batch
         self._unnamed_replayed = False
-        self.session.unkept = False
-        backend.replies.push(
+        self.session.unnamed_too_large = False
+        backend.pending.push(
             fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement, False)
         )
 
-    def _restore_unnamed(self, backend: Backend) -> i64:
+    def _restore_unnamed(self, backend: ServerState) -> i64:
         """PASS once the server's unnamed statement is sure to be this client's, which is then `bound`."""
         if self._unnamed_in == self.batch:
             self.bound = self._unnamed
             return PASS
-        if not backend.replies.quiet and (backend.unnamed is not self.session.unnamed or self._unnamed_differs()):
+        if not backend.pending.quiet and (backend.unnamed is not self.session.unnamed or self._unnamed_differs()):
             return self.wait(backend)
         statement = self.session.unnamed
         if statement is None:
@@ -363,9 +367,14 @@ class Translator:
         self._unnamed_replayed = False
 
 
-class Parsed(Note):
+class Parsed(ReplyHandler):
     def __init__(
-        self, owner: Translator, backend: Backend, statement: Statement, entry: Prepared, replay: bool
+        self,
+        owner: StatementMapper,
+        backend: ServerState,
+        statement: ClientStatement,
+        entry: ServerStatement,
+        replay: bool,
     ) -> None:
         super().__init__(hidden=replay)
         self._owner = owner
@@ -376,7 +385,7 @@ class Parsed(Note):
 
     def done(self) -> None:
         self._owner.unacknowledged -= 1
-        self._owner.session.commons.known.add(self._statement)
+        self._owner.session.pool_context.known.add(self._statement)
 
     def undo(self, skipped: bool) -> None:
         self._owner.unacknowledged -= 1
@@ -385,8 +394,8 @@ class Parsed(Note):
             self._owner.session.statements.remove(self._statement.name)
 
 
-class Closed(Note):
-    def __init__(self, owner: Translator, statement: Statement) -> None:
+class Closed(ReplyHandler):
+    def __init__(self, owner: StatementMapper, statement: ClientStatement) -> None:
         super().__init__(reads=False)
         self._owner = owner
         self._statement = statement
@@ -400,13 +409,13 @@ class Closed(Note):
         self._owner.session.statements.add(self._statement)
 
 
-class Restored(Note):
-    def __init__(self, owner: Translator, backend: Backend, statement: Statement) -> None:
+class Restored(ReplyHandler):
+    def __init__(self, owner: StatementMapper, backend: ServerState, statement: ClientStatement) -> None:
         super().__init__(hidden=True)
         self._owner = owner
         self._backend = backend
         self._statement = statement
-        self._shape = Shape()
+        self._shape = Description()
         backend.unnamed = LEFTOVER
 
     def reply(self, kind: i64, message: bytes) -> bytes:
@@ -423,7 +432,7 @@ class Restored(Note):
         self._owner.unnamed_restored()
 
 
-def _resolved(statement: Statement) -> bytes:
+def _resolved(statement: ClientStatement) -> bytes:
     """Its definition with the parameter types that the client was told, since it encodes values for those."""
     if not statement.parameters:
         return statement.definition

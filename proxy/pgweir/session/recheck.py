@@ -1,23 +1,23 @@
 """Judging again, by a newer reading of the catalog, requests that have already run."""
 
 from pgweir.session.history import Request
-from pgweir.session.state import Backend, Session
-from pgweir.session.suspicion import Suspicion, function_call_effects
+from pgweir.session.state import ServerState, Session
+from pgweir.session.suspicion import EffectRecorder, function_call_effects
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import CACHES_FOLDED, DEFINES, FOLDS, Effects
 from pgweir.wire import frontend as fe
 
 
-def may_have_called(backend: Backend) -> bool:
+def may_have_called(backend: ServerState) -> bool:
     """Whether the requests that are yet to be judged could have reached a stored object at all."""
     requests = backend.history.since(backend.history.judged)
     return requests is None or not all(each.calls_nothing for each in requests)
 
 
-def recheck(session: Session, backend: Backend) -> None:
+def recheck(session: Session, backend: ServerState) -> None:
     """Between transactions: raise the doubts that the client's latest requests would have raised by today's catalog."""
     catalog = backend.catalog
-    backend.spoilt = backend.spoilt or has_missed_state(backend, session.reported)
+    backend.must_close = backend.must_close or has_missed_state(backend, session.reported)
     session.use_analyser(catalog.analyser)
     if may_have_called(backend):
         requests = backend.history.since(backend.history.judged)
@@ -26,7 +26,7 @@ def recheck(session: Session, backend: Backend) -> None:
         if requests is None:  # too many to keep, so they may have reached anything
             unknown = Effects()
             unknown.indirect = catalog.changed_since(backend.edition)
-            Suspicion(session, unknown, None).record_indirect(backend)
+            EffectRecorder(session, unknown, None).record_indirect(backend)
         if backend.edition > 0:  # an object may have had other effects between two readings
             suspect_everything(session, backend)
     if session.defines or session.altered_defaults is not None:
@@ -34,14 +34,14 @@ def recheck(session: Session, backend: Backend) -> None:
     backend.edition, backend.analyser = catalog.edition, catalog.analyser
 
 
-def suspect_everything(session: Session, backend: Backend) -> None:
+def suspect_everything(session: Session, backend: ServerState) -> None:
     """For requests that the catalog cannot vouch for."""
-    session.doubt().suspect_everything()
+    session.mark_dirty().suspect_everything()
     if backend.catalog.failure or backend.catalog.analyser.stored.everything.has(FOLDS | CACHES_FOLDED):
         backend.plans_of = session.identity
 
 
-def has_missed_state(backend: Backend, reported: dict[bytes, bytes]) -> bool:
+def has_missed_state(backend: ServerState, reported: dict[bytes, bytes]) -> bool:
     """Whether an earlier transaction may have reached an object that had changed behind pgweir's back."""
     catalog, history = backend.catalog, backend.history
     if backend.edition >= catalog.surprise_edition or history.judged_at <= catalog.surprise_since:
@@ -57,12 +57,12 @@ def has_missed_state(backend: Backend, reported: dict[bytes, bytes]) -> bool:
     return False
 
 
-def _recheck_request(session: Session, backend: Backend, request: Request) -> None:
+def _recheck_request(session: Session, backend: ServerState, request: Request) -> None:
     effects = _effects(backend.catalog.analyser, request, session.reported)
     if effects is None:
         return
     arguments = fe.read_arguments(request.message) if request.message[0] == fe.BIND else None
-    Suspicion(session, effects, arguments).record_indirect(backend)
+    EffectRecorder(session, effects, arguments).record_indirect(backend)
     if effects.flags & DEFINES:  # it may build on an object that was not known when it was sent
         before = _effects(backend.analyser, request, session.reported)
         session.defines = session.defines or before is None or not before.flags & DEFINES

@@ -7,9 +7,9 @@ which need no repeating.
 
 from typing import Final
 
-from pgweir.session.state import Backend, Session
-from pgweir.session.statements import Statement
-from pgweir.sql.purpose import Purpose
+from pgweir.session.state import ServerState, Session
+from pgweir.session.statements import ClientStatement
+from pgweir.sql.purpose import StatementClass
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import HEADER
@@ -21,8 +21,8 @@ NEVER_THERE: Final = ("25006", "0A000", "55000")
 NOT_NOW: Final = ("40001", "40P01", "3F000", "42P01", "42703", "42704", "42883")
 
 
-class Rehearsal:
-    def __init__(self, session: Session, backend: Backend) -> None:
+class RetryBuffer:
+    def __init__(self, session: Session, backend: ServerState) -> None:
         self.open = True
         self.refused = False
         self.opening: list[bytes] = []  # the statements that began the transaction, whose replies have been shown
@@ -32,12 +32,12 @@ class Rehearsal:
         self._reply_bytes = 0
         self._requests: list[bytes] = []
         self._request_bytes = 0
-        self._purposes: list[Purpose] = []
+        self._statement_classes: list[StatementClass] = []
         self._bound = False  # a portal has yet to be executed
-        self._names: dict[bytes, Statement | None] | None = None  # what each stood for before the requests
+        self._names: dict[bytes, ClientStatement | None] | None = None  # what each stood for before the requests
         self._unnamed = session.unnamed
         self._reported = session.reported
-        backend.rehearsing = True
+        backend.may_retry = True
         backend.first_error = b""
         backend.noticed = False
 
@@ -48,8 +48,8 @@ class Rehearsal:
         if self._request_bytes > MAX_REQUESTS:
             self.close()
 
-    def runs(self, purpose: Purpose) -> None:
-        self._purposes.append(purpose)
+    def runs(self, statement_class: StatementClass) -> None:
+        self._statement_classes.append(statement_class)
 
     def will_change(self, name: bytes) -> None:
         if self._names is None:
@@ -57,7 +57,7 @@ class Rehearsal:
         self._names.setdefault(name, self._session.statements.by_name.get(name))
 
     def close(self) -> None:
-        self.open = self.refused = self._backend.rehearsing = False
+        self.open = self.refused = self._backend.may_retry = False
 
     def sift(self, replies: bytes, more_to_send: bool) -> bytes:
         """Returns what the client is shown now."""
@@ -71,7 +71,7 @@ class Rehearsal:
             elif self.refused or self._more_is_coming(more_to_send):
                 self._replies.append(replies)
                 return b""
-            elif self._reply_bytes or backend.replies.quiet:
+            elif self._reply_bytes or backend.pending.quiet:
                 self._shown()
         if self._replies:
             replies = b"".join(self._replies) + replies
@@ -85,7 +85,7 @@ class Rehearsal:
             session.statements.remove(name)
             if statement is not None:
                 session.statements.add(statement)
-        if session.doubts is not None or session.reported is not self._reported:
+        if session.dirty is not None or session.reported is not self._reported:
             self._backend.settings = None
         session.unnamed = self._unnamed
         session.reported = self._reported
@@ -94,21 +94,21 @@ class Rehearsal:
 
     def _is_refusal(self, error: bytes) -> bool:
         code = PgError.read(error[HEADER:]).code
-        for purpose in self._purposes if code in NEVER_THERE else []:
-            purpose.refused_by_standby()
+        for statement_class in self._statement_classes if code in NEVER_THERE else []:
+            statement_class.refused_by_standby()
         return code in NEVER_THERE or code in NOT_NOW
 
     def _more_is_coming(self, more_to_send: bool) -> bool:
-        replies = self._backend.replies
-        return (more_to_send and not replies.at_rest) if replies.quiet else replies.flushed
+        pending = self._backend.pending
+        return (more_to_send and not pending.at_rest) if pending.quiet else pending.flushed
 
     def _shown(self) -> None:
-        purposes, settled = self._purposes, self._backend.replies.quiet and not self._bound
-        if self._backend.first_error or not settled or not all(each.opening for each in purposes):
+        statement_classes, settled = self._statement_classes, self._backend.pending.quiet and not self._bound
+        if self._backend.first_error or not settled or not all(each.opening for each in statement_classes):
             self.close()
             return
-        self.opening += [each.opening for each in purposes]
-        purposes.clear()
+        self.opening += [each.opening for each in statement_classes]
+        statement_classes.clear()
         self._requests.clear()
         self._request_bytes = self._reply_bytes = 0
         self._names = None

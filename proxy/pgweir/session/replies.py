@@ -1,7 +1,7 @@
 """The replies that a server connection still owes.
 
 Every request that is written to a server is pushed here, and popped by its last reply. A request
-that pgweir added or changed carries a `Note`, which edits its replies and keeps or undoes what the
+that pgweir added or changed carries a `ReplyHandler`, which edits its replies and keeps or undoes what the
 request was meant to do.
 
 After an error in the extended protocol the server skips everything up to Sync, so the queue does
@@ -26,7 +26,7 @@ PROBE: Final = 1
 SPARE: Final = 64  # entries kept allocated between transactions
 
 
-class Note:
+class ReplyHandler:
     def __init__(self, hidden: bool = False, reads: bool = True) -> None:
         self.hidden = hidden  # pgweir sent the request, so the client sees no reply but an error
         self.reads = reads  # `reply` is called with each reply but rows
@@ -48,16 +48,16 @@ class Note:
         """The request failed, or was `skipped` because an earlier one did."""
 
 
-class Silent(Note):
+class Silent(ReplyHandler):
     def error(self, message: bytes) -> bytes:
         return b""
 
 
-HIDDEN: Final = Note(hidden=True)
+HIDDEN: Final = ReplyHandler(hidden=True)
 SILENT: Final = Silent(hidden=True)  # only for requests in a batch of pgweir's own
 
 
-class Substitute(Note):
+class Substitute(ReplyHandler):
     """Rides on a harmless request, so that an invented reply keeps its place and is skipped like any other."""
 
     def __init__(self, replacement: bytes) -> None:
@@ -68,7 +68,7 @@ class Substitute(Note):
         return self._replacement
 
 
-class Refusal(Note):
+class InjectedError(ReplyHandler):
     """Rides on a request that must fail. The server has to see a failure, or it would commit half a batch."""
 
     def __init__(self, reason: PgError) -> None:
@@ -79,10 +79,10 @@ class Refusal(Note):
         return self._reason.response()
 
 
-class Replies:
+class PendingRequests:
     def __init__(self) -> None:
         self.kind: i64 = NOTHING  # of the oldest request
-        self.note: Note | None = None
+        self.handler: ReplyHandler | None = None
         self.status: i64 = IDLE
         self.synced = True  # the last reply was ReadyForQuery
         self.flushed = True  # the server will send all that it owes without further prompting
@@ -96,7 +96,7 @@ class Replies:
         self.answered: i64 = 0  # requests so far
         self.idles: i64 = 0  # times that the server has said that it is outside a transaction
         self._kinds = vec[i64]()
-        self._notes: list[Note | None] = []
+        self._handlers: list[ReplyHandler | None] = []
         self._first: i64 = 0
         self._end: i64 = 0
 
@@ -128,45 +128,45 @@ class Replies:
             ended = ended or kind in (frontend.SYNC, frontend.QUERY, frontend.FUNCTION_CALL)
         return False
 
-    def push(self, kind: i64, note: Note | None = None) -> None:
+    def push(self, kind: i64, handler: ReplyHandler | None = None) -> None:
         self.flushed = kind == frontend.SYNC or kind == frontend.QUERY or kind == frontend.FUNCTION_CALL
         if self.kind == NOTHING:
             self.kind = kind
-            self.note = note
+            self.handler = handler
             return
         if self._end == len(self._kinds):
             self._kinds = append(self._kinds, kind)
-            self._notes.append(None)
+            self._handlers.append(None)
         self._kinds[self._end] = kind
-        if note is not None:
-            self._notes[self._end] = note
+        if handler is not None:
+            self._handlers[self._end] = handler
         self._end += 1
 
     def pop(self) -> None:
-        note = self.note
+        handler = self.handler
         self._advance()
-        if note is not None:
-            note.done()
+        if handler is not None:
+            handler.done()
 
     def fail_batch(self) -> None:
         """The oldest request failed: drop it and what the server will skip."""
-        notes = []
+        handlers = []
         while self.kind != NOTHING and self.kind != frontend.SYNC:
-            notes.append(self.note)
+            handlers.append(self.handler)
             self._advance()
         self.synced = False
         self.skipping = self.kind == NOTHING
-        for index in range(len(notes) - 1, -1, -1):
-            note = notes[index]
-            if note is not None:
-                note.undo(index > 0)
+        for index in range(len(handlers) - 1, -1, -1):
+            handler = handlers[index]
+            if handler is not None:
+                handler.undo(index > 0)
 
     def begin_copy_in(self) -> None:
         self.copy_in = True
         for index in range(self._first, self._end):
             if self._kinds[index] != frontend.SYNC:
                 raise ProtocolError("unexpected message during COPY from stdin")
-            self._notes[index] = None
+            self._handlers[index] = None
             self.doubtful += 1
         self._first = self._end = 0
 
@@ -185,17 +185,17 @@ class Replies:
         first = self._first
         if first == self._end:
             self.kind = NOTHING
-            self.note = None
+            self.handler = None
             self.copy_ends = 0
             return
         self.kind = self._kinds[first]
-        self.note = self._notes[first]
-        if self.note is not None:
-            self._notes[first] = None
+        self.handler = self._handlers[first]
+        if self.handler is not None:
+            self._handlers[first] = None
         first += 1
         if first > SPARE and first * 2 >= self._end:
             self._kinds = self._kinds[first:]
-            del self._notes[:first]
+            del self._handlers[:first]
             self._end -= first
             first = 0
         elif first == self._end:

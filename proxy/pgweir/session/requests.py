@@ -5,12 +5,12 @@ from typing import Final
 
 from mypy_extensions import i64, mypyc_attr
 
-from pgweir.pool.queue import Ticket
+from pgweir.pool.queue import Waiter
 from pgweir.session.dispatch import Dispatcher
-from pgweir.session.prepared import CLOSE_NOTHING, Translator
+from pgweir.session.prepared import CLOSE_NOTHING, StatementMapper
 from pgweir.session.replies import NOTHING
 from pgweir.session.router import Router
-from pgweir.session.state import Backend, Session
+from pgweir.session.state import ServerState, Session
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import CONNECTION_FAILURE, FEATURE_NOT_SUPPORTED, own_error
@@ -26,10 +26,10 @@ PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
-class Host(Ticket):
+class ServerSource(Waiter):
     """What the scanner needs of the client's connection."""
 
-    def borrow(self) -> Backend | None:
+    def acquire(self) -> ServerState | None:
         """A connection that is ready for this client. If there is none, scan again when there is."""
         raise NotImplementedError
 
@@ -55,23 +55,23 @@ class Refused(Enum):
     FOLLOWED = 4  # more was sent behind it, in the belief that it would run
 
 
-class RequestScanner(Scanner):
-    def __init__(self, session: Session, host: Host) -> None:
+class FrontendScanner(Scanner):
+    def __init__(self, session: Session, source: ServerSource) -> None:
         super().__init__()
         self.session = session
-        self.backend: Backend | None = None
+        self.backend: ServerState | None = None
         self.held_up = False  # the client may not go on for now, with or without a server
         self.lockstep = False  # each batch waits for the one before, which may have been the last for this connection
         self.refused = Refused.NO
         self.terminated = False
-        self._host = host
-        self._translator = Translator(session, self)
-        self._dispatcher = Dispatcher(session, self._translator)
+        self._source = source
+        self._mapper = StatementMapper(session, self)
+        self._dispatcher = Dispatcher(session, self._mapper)
         self._answered_parse = False
         self.router: Router | None = None
 
     def start_routing(self, has_worked: bool) -> Router:
-        self.router = Router(self.session, self._translator, self._dispatcher.commands)
+        self.router = Router(self.session, self._mapper, self._dispatcher.rewriter)
         if has_worked:  # a reload has turned routing on, and nobody has noted its writes
             self.router.stamp(self.backend)
         return self.router
@@ -89,16 +89,16 @@ class RequestScanner(Scanner):
             return self.need(min(end - start, SMALL_MESSAGE))
         if self.held_up:
             return STALL
-        if self.session.set_up and (self.backend is None or self.backend.replies.quiet):
+        if self.session.set_up and (self.backend is None or self.backend.pending.quiet):
             self.session.set_up = False
-        if kind == fe.QUERY and not self.session.commons.simple_queries:
+        if kind == fe.QUERY and not self.session.pool_context.simple_queries:
             raise NO_SIMPLE_QUERIES.anew()
         if self.refused is not Refused.NO and self._drops_refused(kind):
             if kind == fe.QUERY or (kind == fe.PARSE and data[start + HEADER] == 0):
                 self.session.unnamed = None  # or a later Bind would run the statement that this was to replace
             return DROP
         backend = self.backend
-        if backend is not None and backend.replies.probe_due:
+        if backend is not None and backend.pending.probe_due:
             self.insert(self.take_probe(backend))
         if kind == fe.COPY_DATA or kind == fe.COPY_DONE or kind == fe.COPY_FAIL or kind == fe.FLUSH:
             return DROP if backend is None else self._unanswered(backend, kind)
@@ -117,7 +117,7 @@ class RequestScanner(Scanner):
                 return DROP
             if router is not None:
                 router.choose(data, start)
-            backend = self._host.borrow()
+            backend = self._source.acquire()
             if backend is None:
                 return STALL
         if (
@@ -128,18 +128,18 @@ class RequestScanner(Scanner):
             return self._flushing(backend, verdict)
         return self._flushing(backend, self._dispatcher.request(backend, kind, data, start, end))
 
-    def take_probe(self, backend: Backend) -> bytes:
-        backend.replies.probe_due = False
+    def take_probe(self, backend: ServerState) -> bytes:
+        backend.pending.probe_due = False
         return PROBE_MESSAGES
 
     def finish_refusal(self, more_on_its_way: bool) -> None:
         """Call between messages, when all that has been received is scanned."""
         if self.refused is Refused.ENDED:
-            self._host.answer(be.READY_AND_IDLE)
+            self._source.answer(be.READY_AND_IDLE)
         if self.refused is Refused.ENDED or self.refused is Refused.FOLLOWED:
             self.refused = Refused.FOLLOWED if more_on_its_way else Refused.NO
 
-    def attach(self, backend: Backend) -> None:
+    def attach(self, backend: ServerState) -> None:
         self.backend = backend
         self._dispatcher.attach(backend)
         if self.router is not None:
@@ -156,70 +156,70 @@ class RequestScanner(Scanner):
         if self.backend is not None:
             self._dispatcher.read_on(self.backend, piece, last)
 
-    def _admit(self, backend: Backend, kind: i64) -> i64:
+    def _admit(self, backend: ServerState, kind: i64) -> i64:
         """PASS if the server can be sent a request now."""
-        replies = backend.replies
-        if replies.kind != NOTHING:
+        pending = backend.pending
+        if pending.kind != NOTHING:
             if kind == fe.SYNC:
-                return STALL if replies.copy_ends or replies.probing else PASS
+                return STALL if pending.copy_ends or pending.probing else PASS
             # A client that never stops pipelining would never give its connection back.
             if kind == fe.TERMINATE or (
                 self._dispatcher.between_batches
-                and (self.lockstep or (replies.status == be.IDLE and self._host.should_yield()))
+                and (self.lockstep or (pending.status == be.IDLE and self._source.should_yield()))
             ):
-                replies.barrier = True
-            if not replies.quiet:
-                if replies.barrier:
+                pending.barrier = True
+            if not pending.quiet:
+                if pending.barrier:
                     return STALL
             elif kind != fe.TERMINATE:
                 raise ProtocolError(f"unexpected message type {chr(kind)!r} during COPY from stdin")
-        replies.barrier = False
-        skipped = replies.skipping and kind != fe.SYNC and kind != fe.TERMINATE
-        return DROP if skipped and not self._dispatcher.commands.setup_failed else PASS
+        pending.barrier = False
+        skipped = pending.skipping and kind != fe.SYNC and kind != fe.TERMINATE
+        return DROP if skipped and not self._dispatcher.rewriter.setup_failed else PASS
 
-    def _flushing(self, backend: Backend, verdict: i64) -> i64:
+    def _flushing(self, backend: ServerState, verdict: i64) -> i64:
         """The server sends nothing until it is asked to, so a wait for its replies begins with Flush."""
-        if verdict == STALL and not backend.replies.flushed:
-            backend.replies.flushed = True
+        if verdict == STALL and not backend.pending.flushed:
+            backend.pending.flushed = True
             self.insert(fe.FLUSH_MESSAGE)
         return verdict
 
-    def _unanswered(self, backend: Backend, kind: i64) -> i64:
-        replies = backend.replies
-        if replies.kind == NOTHING:
+    def _unanswered(self, backend: ServerState, kind: i64) -> i64:
+        pending = backend.pending
+        if pending.kind == NOTHING:
             return DROP
-        if kind == fe.COPY_DATA and (self.router is None or self.router.rehearsal is None):
+        if kind == fe.COPY_DATA and (self.router is None or self.router.retry_buffer is None):
             self.plain_kind = kind
         elif kind == fe.COPY_DONE or kind == fe.COPY_FAIL:
-            replies.copy_ends += 1
-            replies.barrier = True
-            replies.flushed = False  # a Flush or Sync that came during the COPY was ignored
+            pending.copy_ends += 1
+            pending.barrier = True
+            pending.flushed = False  # a Flush or Sync that came during the COPY was ignored
         return PASS
 
     def _wanted_whole(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
         if kind == fe.QUERY:
             return end - start <= LARGE_QUERY
-        return kind == fe.PARSE and self._translator.will_keep(data, start, end)
+        return kind == fe.PARSE and self._mapper.will_keep(data, start, end)
 
     def _answers_alone(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
         if kind == fe.SYNC:
-            self._host.answer(PARSED_AND_IDLE if self._answered_parse else be.READY_AND_IDLE)
+            self._source.answer(PARSED_AND_IDLE if self._answered_parse else be.READY_AND_IDLE)
             self._answered_parse = False
             return True
         if kind != fe.PARSE or data[start + HEADER] == 0 or data[end : end + HEADER] != fe.SYNC_MESSAGE:
             return False
         # One thread may drive many clients, and block on this Parse while its others hold every connection.
-        if not self._host.must_queue() or not self._translator.will_keep(data, start, end):
+        if not self._source.must_queue() or not self._mapper.will_keep(data, start, end):
             return False
-        statement = self._translator.read(data, start, end)
-        if statement.name in self.session.statements.by_name or not self.session.commons.known.has(statement):
+        statement = self._mapper.read(data, start, end)
+        if statement.name in self.session.statements.by_name or not self.session.pool_context.known.has(statement):
             return False
         if statement.effects is not None and (
             statement.effects.steps or statement.effects.sites
         ):  # its text may need editing
             return False
         self.session.statements.add(statement)
-        self.session.tally.client_parses += 1
+        self.session.pool_stats.client_parses += 1
         self.session.has_effects = self.session.has_effects or statement.effects is not None
         self._answered_parse = True
         return True

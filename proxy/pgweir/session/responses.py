@@ -6,11 +6,11 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.session.channels import sender_of, with_sender
-from pgweir.session.replies import HIDDEN, NOTHING, PROBE, Note
+from pgweir.session.replies import HIDDEN, NOTHING, PROBE, ReplyHandler
 from pgweir.session.sequences import NOT_DEFINED, UNDEFINED
 from pgweir.session.settings import reported_of
 from pgweir.session.signals import DENIED, NOT_PERMITTED, send_signal
-from pgweir.session.state import IN_HOT_STANDBY, Backend, Session
+from pgweir.session.state import IN_HOT_STANDBY, ServerState, Session
 from pgweir.session.statements import PREFIX
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
@@ -26,11 +26,11 @@ _PREPARED: Final = b"PREPARE\0"
 _OWN_NAME: Final = re.compile(PREFIX + rb"\d+")
 
 
-class ResponseScanner(Scanner):
-    def __init__(self, backend: Backend) -> None:
+class BackendScanner(Scanner):
+    def __init__(self, backend: ServerState) -> None:
         super().__init__()
         self.backend = backend
-        self.replies = backend.replies
+        self.pending = backend.pending
         self.session: Session | None = None  # whose requests are being answered; None during pgweir's own
         self.fatal = b""  # the server's last words
         self._worked = False
@@ -39,17 +39,17 @@ class ResponseScanner(Scanner):
         self._probe_in_batch = False
 
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
-        replies = self.replies
-        request = replies.kind
-        note = replies.note
+        pending = self.pending
+        request = pending.kind
+        handler = pending.handler
         if kind == be.DATA_ROW or kind == be.COPY_DATA:
             if request != fe.EXECUTE and request != fe.QUERY:
                 raise _unexpected(kind)
-            if note is None or not note.hidden:
+            if handler is None or not handler.hidden:
                 self.plain_kind = kind
                 return PASS
         elif kind == be.NOTICE_RESPONSE:
-            return DROP if note is not None and note.hidden else self._notice(data, start, end)
+            return DROP if handler is not None and handler.hidden else self._notice(data, start, end)
         elif kind == be.FUNCTION_CALL_RESPONSE and request == fe.FUNCTION_CALL:
             self._only_prepared = False
             return PASS
@@ -74,14 +74,14 @@ class ResponseScanner(Scanner):
             self._ready(request, data[end - 1])
         elif kind == be.COMMAND_COMPLETE:
             self._command_complete(data, start + HEADER, end)
-        verdict = PASS if note is None or not note.reads else self._consult(note, kind, data[start:end], end)
+        verdict = PASS if handler is None or not handler.reads else self._consult(handler, kind, data[start:end], end)
         if kind == be.READY_FOR_QUERY:
-            if (note is None or not note.hidden) and self._withholds_ready():
+            if (handler is None or not handler.hidden) and self._withholds_ready():
                 verdict = DROP
             self._only_prepared = True
         if last:
-            replies.synced = kind == be.READY_FOR_QUERY
-            replies.pop()
+            pending.synced = kind == be.READY_FOR_QUERY
+            pending.pop()
         return verdict
 
     def _is_last(self, kind: i64, request: i64) -> bool:
@@ -96,7 +96,7 @@ class ResponseScanner(Scanner):
                     self._only_prepared = False
                 return request == fe.EXECUTE
             if kind == be.COPY_IN_RESPONSE:
-                self.replies.begin_copy_in()
+                self.pending.begin_copy_in()
                 return False
             if kind in (be.ROW_DESCRIPTION, be.DATA_ROW, be.COPY_OUT_RESPONSE, be.COPY_DATA, be.COPY_DONE):
                 return False
@@ -111,11 +111,11 @@ class ResponseScanner(Scanner):
             return True
         raise _unexpected(kind)
 
-    def _consult(self, note: Note, kind: i64, reply: bytes, end: i64) -> i64:
+    def _consult(self, handler: ReplyHandler, kind: i64, reply: bytes, end: i64) -> i64:
         if kind == be.DATA_ROW:
-            note.row(reply)
+            handler.row(reply)
             return DROP
-        return self._swap(reply, note.reply(kind, reply), end)
+        return self._swap(reply, handler.reply(kind, reply), end)
 
     def _swap(self, original: bytes, replacement: bytes, end: i64) -> i64:
         if replacement is not original:
@@ -123,52 +123,58 @@ class ResponseScanner(Scanner):
         return PASS
 
     def _ready(self, request: i64, status: i64) -> None:
-        self.replies.status = status
+        self.pending.status = status
         session = self.session
         if request == fe.QUERY:  # a simple query destroys the unnamed statement
             self.backend.unnamed = None
             if session is not None:
                 session.unnamed = None
-                session.unkept = False
+                session.unnamed_too_large = False
         worked = self._worked or request == fe.FUNCTION_CALL
         if session is not None:
-            session.meter.ready(status == be.IDLE, worked, not self.replies.one_left)
+            session.client_stats.ready(status == be.IDLE, worked, not self.pending.one_left)
             if session.defines or session.altered_defaults is not None:
                 session.announce_ddl(self.backend, False)
         if status == be.IDLE:
-            self.replies.idles += 1
+            self.pending.idles += 1
             if worked:
                 self.backend.sequences.last_idle = self.backend.history.end
             if session is not None and worked:
                 session.worked = True
-                channels = None if self.backend.rehearsing else session.channels
-                if channels is not None and channels.waiting and (session.doubts is None or not session.doubts.listens):
-                    self.insert(channels.take(session.reported))
+                listen_state = None if self.backend.may_retry else session.listen_state
+                if (
+                    listen_state is not None
+                    and listen_state.waiting
+                    and (session.dirty is None or not session.dirty.listens)
+                ):
+                    self.insert(listen_state.take(session.reported))
             self._worked = False
 
     def _withholds_ready(self) -> bool:
         """Whether the client must not go on until its doubts are settled."""
         session = self.session
-        if session is None or session.doubts is None:
+        if session is None or session.dirty is None:
             return False
         # Notifications that come by two connections can overtake each other, so a client is not left with two.
-        listens_twice = session.doubts.listens and session.channels is not None and len(session.channels.shared) > 0
+        listens_twice = (
+            session.dirty.listens and session.listen_state is not None and len(session.listen_state.shared) > 0
+        )
         # A table could change before Describe. But Describe may wait for a lock, as only PREPARE itself might have.
         lacks_shapes = self._only_prepared and len(session.undescribed) > 0
-        idle = self.replies.status == be.IDLE and self.replies.one_left
+        idle = self.pending.status == be.IDLE and self.pending.one_left
         session.owed_ready = idle and (listens_twice or lacks_shapes)
         return session.owed_ready
 
     def _command_complete(self, data: bytes, start: i64, end: i64) -> None:
-        if self.replies.copy_in:
-            self.replies.end_copy_in(False)
+        if self.pending.copy_in:
+            self.pending.end_copy_in(False)
         session = self.session
         if end - start != len(_PREPARED) or data[start:end] != _PREPARED:
             self._only_prepared = False
         if end - start < 4:
             return
         if data[start] == ord("I") and session is not None:
-            session.commons.sequences.follow_workers()
+            session.pool_context.sequences.follow_workers()
             self.backend.sequences.inserted = self.backend.history.end
             if data[end - 2] == ord("0") and data[end - 3] == ord(" "):  # INSERT 0 0
                 self.backend.sequences.succeeded_since = self.backend.history.end
@@ -182,8 +188,8 @@ class ResponseScanner(Scanner):
             backend.by_name.clear()
             if session is not None:
                 session.statements.clear()
-        note = self.replies.note
-        if tag == b"DISCARD ALL" or (tag == b"DISCARD SEQUENCES" and (note is None or not note.hidden)):
+        handler = self.pending.handler
+        if tag == b"DISCARD ALL" or (tag == b"DISCARD SEQUENCES" and (handler is None or not handler.hidden)):
             if session is None:
                 backend.sequences.pass_to(None, backend.history.end)
             else:
@@ -196,12 +202,12 @@ class ResponseScanner(Scanner):
                 session.discarded_all()
 
     def _notification(self, notification: bytes, end: i64) -> i64:
-        ear = self.backend.ear
-        if ear is None or not ear.passes(notification, self.backend.reported):
+        notification_filter = self.backend.notification_filter
+        if notification_filter is None or not notification_filter.passes(notification, self.backend.reported):
             return DROP
         # The connection began to listen for this client, so no other can have sent from it since.
-        if ear.login_id and sender_of(notification) == self.backend.pid:
-            self.replace_start(end, with_sender(notification, ear.login_id))
+        if notification_filter.login_id and sender_of(notification) == self.backend.pid:
+            self.replace_start(end, with_sender(notification, notification_filter.login_id))
         return PASS
 
     def _notice(self, data: bytes, start: i64, end: i64) -> i64:
@@ -216,13 +222,13 @@ class ResponseScanner(Scanner):
                 return self.need(end - start)
             if send_signal(session, self.backend, data[start:end]):
                 return DROP
-        if self.backend.rehearsing and GOING_DOWN not in data[start:end]:
+        if self.backend.may_retry and GOING_DOWN not in data[start:end]:
             self.backend.noticed = True
         return PASS
 
     def _parameter_status(self, body: bytes) -> i64:
         name, value = be.read_parameter_status(body)
-        self.backend.stray = self.backend.stray and name != IN_HOT_STANDBY
+        self.backend.unexpected_standby = self.backend.unexpected_standby and name != IN_HOT_STANDBY
         self.backend.reported = reported_of({**self.backend.reported, name: value})
         if self.session is None:
             return DROP
@@ -230,10 +236,10 @@ class ResponseScanner(Scanner):
         return PASS
 
     def _error(self, data: bytes, start: i64, end: i64) -> i64:
-        replies = self.replies
-        request = replies.kind
-        note = replies.note
-        wanted = end - start if note is not None else min(end - start, LARGE_ERROR)
+        pending = self.pending
+        request = pending.kind
+        handler = pending.handler
+        wanted = end - start if handler is not None else min(end - start, LARGE_ERROR)
         if start + wanted > len(data):
             return self.need(wanted)
         error = data[start : start + wanted]
@@ -241,22 +247,22 @@ class ResponseScanner(Scanner):
             self.fatal = error
             return PASS
         backend = self.backend
-        backend.spoilt = backend.spoilt or (backend.stray and WRITE_REFUSED in error)
-        if backend.rehearsing and not backend.first_error:
+        backend.must_close = backend.must_close or (backend.unexpected_standby and WRITE_REFUSED in error)
+        if backend.may_retry and not backend.first_error:
             backend.first_error = error
         if start + wanted == end:
-            self._swap(error, self._reword(error if note is None else note.error(error)), end)
+            self._swap(error, self._reword(error if handler is None else handler.error(error)), end)
         self._worked = True
         self._only_prepared = False
         backend.sequences.succeeded_since = backend.history.end
-        if self.session is not None and self.session.doubts is not None:
-            self.session.doubts.failed = True
+        if self.session is not None and self.session.dirty is not None:
+            self.session.dirty.failed = True
         extended = request != fe.QUERY and request != fe.FUNCTION_CALL and request != fe.SYNC
         if extended:
-            replies.fail_batch()
-        if replies.copy_in:
+            pending.fail_batch()
+        if pending.copy_in:
             self._probe_in_batch = extended
-            replies.end_copy_in(True)
+            pending.end_copy_in(True)
         return PASS
 
     def _reword(self, error: bytes) -> bytes:
@@ -274,20 +280,20 @@ class ResponseScanner(Scanner):
 
     def _probe(self, kind: i64, status: i64) -> i64:
         """The probe is Sync, Close, Sync. Each ReadyForQuery ahead of its own two is the client's."""
-        replies = self.replies
+        pending = self.pending
         if kind == be.READY_FOR_QUERY:
             self._ready(fe.SYNC, status)
             self._probe_answers += 1
             return DROP
         if kind != be.CLOSE_COMPLETE:
             raise _unexpected(kind)
-        self.insert(message(be.READY_FOR_QUERY, bytes([replies.status])) * (self._probe_answers - 1))
+        self.insert(message(be.READY_FOR_QUERY, bytes([pending.status])) * (self._probe_answers - 1))
         # If none of the client's Syncs was answered, then for the client the failed batch is still open.
-        replies.skipping = self._probe_in_batch and self._probe_answers == 1
-        replies.probing = False
+        pending.skipping = self._probe_in_batch and self._probe_answers == 1
+        pending.probing = False
         self._probe_answers = 0
-        replies.pop()
-        replies.push(fe.SYNC, HIDDEN)
+        pending.pop()
+        pending.push(fe.SYNC, HIDDEN)
         return DROP
 
 

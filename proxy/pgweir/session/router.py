@@ -6,15 +6,15 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.session.commands import Commands
-from pgweir.session.prepared import Translator
-from pgweir.session.rehearsal import Rehearsal
+from pgweir.session.commands import SessionSqlRewriter
+from pgweir.session.prepared import StatementMapper
+from pgweir.session.rehearsal import RetryBuffer
 from pgweir.session.replies import HIDDEN
-from pgweir.session.state import Backend, Session
+from pgweir.session.state import ServerState, Session
 from pgweir.session.statements import MAX_NAME
-from pgweir.session.survey import ANY_STANDBY, PRIMARY, Survey
+from pgweir.session.survey import ANY_STANDBY, PRIMARY, BatchClassifier
 from pgweir.sql.effects import Effects
-from pgweir.sql.purpose import BEGIN, END, NO, OTHER, Purpose
+from pgweir.sql.purpose import BEGIN, END, NO, OTHER, StatementClass
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import READ_ONLY_TRANSACTION, own_error
@@ -28,19 +28,19 @@ ONLY_ON_PRIMARY: Final = own_error(
 
 
 class Router:
-    def __init__(self, session: Session, translator: Translator, commands: Commands) -> None:
+    def __init__(self, session: Session, mapper: StatementMapper, rewriter: SessionSqlRewriter) -> None:
         self.wish: i64 = PRIMARY  # for the transaction at hand
         self.on_standby = False
-        self.rehearsal: Rehearsal | None = None
+        self.retry_buffer: RetryBuffer | None = None
         self.must_move = False  # the rehearsal is to be run again on the primary
         self.rerunning = False
         self.opening = b""  # to be run there first
         self.wrote = False  # something that may write has been sent to the primary, and its end has not been seen
         self._wrote_at = -math.inf
         self._session = session
-        self._translator = translator
-        self._commands = commands
-        self._survey = Survey(session, translator)
+        self._mapper = mapper
+        self._rewriter = rewriter
+        self._classifier = BatchClassifier(session, mapper)
         self._read_only = False
         self._undecided = False
         self._in_block = False
@@ -50,134 +50,134 @@ class Router:
     def choose(self, data: bytes, start: i64) -> None:
         """Before a connection is borrowed for the request at `start`."""
         session = self._session
-        routes = session.commons.routes_reads and not (session.session_mode or self.rerunning)
-        self.wish = self._survey.place_for(data, start) if routes else PRIMARY
-        self._read_only = routes and self._survey.read_only
-        self._undecided = routes and self._survey.runs_nothing
+        routes = session.pool_context.routes_reads and not (session.session_mode or self.rerunning)
+        self.wish = self._classifier.place_for(data, start) if routes else PRIMARY
+        self._read_only = routes and self._classifier.read_only
+        self._undecided = routes and self._classifier.runs_nothing
 
     def needs_writes_until(self) -> float:
-        commons = self._session.commons
-        if self.wish == ANY_STANDBY or not commons.reads_own_writes:
+        pool_context = self._session.pool_context
+        if self.wish == ANY_STANDBY or not pool_context.reads_own_writes:
             return -math.inf
-        return max(self._wrote_at, commons.writes.latest()) if commons.reads_pools_writes else self._wrote_at
+        return max(self._wrote_at, pool_context.writes.latest()) if pool_context.reads_pools_writes else self._wrote_at
 
-    def attach(self, backend: Backend) -> None:
+    def attach(self, backend: ServerState) -> None:
         self.rerunning = False
         if self.on_standby:
-            self.rehearsal = Rehearsal(self._session, backend)
-            self._session.tally.standby_reads += 1
+            self.retry_buffer = RetryBuffer(self._session, backend)
+            self._session.pool_stats.standby_reads += 1
         elif self.wish != PRIMARY:
-            self._session.tally.fallback_reads += 1
+            self._session.pool_stats.fallback_reads += 1
 
     def detach(self) -> None:
-        if self.rehearsal is not None:
-            self.rehearsal.close()
-            self.rehearsal = None
+        if self.retry_buffer is not None:
+            self.retry_buffer.close()
+            self.retry_buffer = None
         self.on_standby = self.must_move = self.wrote = False
         self._in_block = self._ending = self._over = False
 
     def rewind(self) -> bytes:
         """Returns the requests to run again."""
-        assert self.rehearsal is not None
+        assert self.retry_buffer is not None
         self.rerunning = True
-        self.opening = b"\n;".join(self.rehearsal.opening)
-        self._session.tally.reruns += 1
-        return self.rehearsal.rewind()
+        self.opening = b"\n;".join(self.retry_buffer.opening)
+        self._session.pool_stats.reruns += 1
+        return self.retry_buffer.rewind()
 
-    def stamp(self, backend: Backend | None) -> None:
+    def stamp(self, backend: ServerState | None) -> None:
         """Before the client sees a reply, any of which may follow a commit."""
         self._wrote_at = time.monotonic()
-        if self._session.commons.reads_pools_writes:
-            self._session.commons.writes.stamp(self._wrote_at)
-        self.wrote = backend is not None and not (backend.replies.at_rest and backend.replies.status == be.IDLE)
+        if self._session.pool_context.reads_pools_writes:
+            self._session.pool_context.writes.stamp(self._wrote_at)
+        self.wrote = backend is not None and not (backend.pending.at_rest and backend.pending.status == be.IDLE)
 
-    def check(self, backend: Backend, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+    def check(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         """On a standby. PASS if the request may be sent there."""
         if kind == fe.SYNC:
             return PASS
         if self._undecided and (kind == fe.BIND or kind == fe.QUERY or kind == fe.FUNCTION_CALL):
             self._undecided = False
-            self._over = self._survey.place_for(data, start) != self.wish
+            self._over = self._classifier.place_for(data, start) != self.wish
         if self._over and self._leave(backend) == STALL:
             return STALL
         if kind == fe.PARSE or kind == fe.CLOSE:
             self._save_statement(kind, data, start, min(end, len(data)))
         if kind != fe.QUERY and kind != fe.BIND and kind != fe.PARSE:
             return PASS
-        purpose, effects = self._read(kind, data, start, end)
-        rehearsal = self.rehearsal
-        if purpose is not None and self._survey.needs_primary(purpose, effects):
+        statement_class, effects = self._read(kind, data, start, end)
+        retry_buffer = self.retry_buffer
+        if statement_class is not None and self._classifier.needs_primary(statement_class, effects):
             return self._object(backend, kind)
-        if rehearsal is not None and effects is not None and effects.steps:  # which cannot be taken back
-            rehearsal.close()
+        if retry_buffer is not None and effects is not None and effects.steps:  # which cannot be taken back
+            retry_buffer.close()
         return PASS
 
     def passed(self, kind: i64, data: bytes, start: i64, end: i64) -> None:
         """The message has gone to a server, in some form."""
-        rehearsal = self.rehearsal
-        if rehearsal is not None and rehearsal.open:
-            rehearsal.keep(data[start:end]) if end <= len(data) else rehearsal.close()
+        retry_buffer = self.retry_buffer
+        if retry_buffer is not None and retry_buffer.open:
+            retry_buffer.keep(data[start:end]) if end <= len(data) else retry_buffer.close()
         if (kind == fe.QUERY or kind == fe.BIND) and not self.wrote:
-            purpose = self._read(kind, data, start, end)[0]
-            if purpose is not None:
-                self._follow(purpose)
+            statement_class = self._read(kind, data, start, end)[0]
+            if statement_class is not None:
+                self._follow(statement_class)
         elif kind == fe.FUNCTION_CALL:
             self._may_write()
-            if rehearsal is not None:
-                rehearsal.close()
+            if retry_buffer is not None:
+                retry_buffer.close()
         ends_batch = kind == fe.SYNC or kind == fe.QUERY
         if (ends_batch and not self._in_block) or (kind == fe.EXECUTE and self._ending):
             self._over = True
             self._read_only = self._ending = False
 
-    def _follow(self, purpose: Purpose) -> None:
-        if self.rehearsal is not None and self.rehearsal.open:
-            self.rehearsal.runs(purpose)
+    def _follow(self, statement_class: StatementClass) -> None:
+        if self.retry_buffer is not None and self.retry_buffer.open:
+            self.retry_buffer.runs(statement_class)
         self._ending = False
-        for clause in purpose.clauses:
+        for clause in statement_class.clauses:
             if clause.kind == END or clause.read_only == NO:
                 self._read_only = False
             if clause.kind == BEGIN or clause.kind == END:
                 self._in_block = clause.kind == BEGIN
                 self._ending = clause.kind == END
-            elif clause.kind == OTHER or purpose.on_standby == NO:
+            elif clause.kind == OTHER or statement_class.on_standby == NO:
                 self._may_write()
 
     def _may_write(self) -> None:
         self.wrote = self.wrote or not (self.on_standby or self._read_only)
 
-    def _read(self, kind: i64, data: bytes, start: i64, end: i64) -> tuple[Purpose | None, Effects | None]:
-        survey, limit = self._survey, min(end, len(data))
+    def _read(self, kind: i64, data: bytes, start: i64, end: i64) -> tuple[StatementClass | None, Effects | None]:
+        classifier, limit = self._classifier, min(end, len(data))
         after_name = start + HEADER if kind == fe.QUERY else string_end(data, start + HEADER, limit) + 1
         if kind != fe.BIND:
-            effects = survey.effects_in(data, after_name, end) if self.on_standby else None
-            return survey.purpose_in(data, after_name, end), effects
-        statement = self._translator.named_at(data, after_name, limit)
-        return (None, None) if statement is None else (survey.purpose_of(statement), statement.effects)
+            effects = classifier.effects_in(data, after_name, end) if self.on_standby else None
+            return classifier.purpose_in(data, after_name, end), effects
+        statement = self._mapper.named_at(data, after_name, limit)
+        return (None, None) if statement is None else (classifier.purpose_of(statement), statement.effects)
 
     def _save_statement(self, kind: i64, data: bytes, start: i64, limit: i64) -> None:
         name = start + HEADER if kind == fe.PARSE else start + HEADER + 1
-        if self.rehearsal is not None and name < limit and data[name] != 0:
-            self.rehearsal.will_change(data[name : min(string_end(data, name, limit), name + MAX_NAME)])
+        if self.retry_buffer is not None and name < limit and data[name] != 0:
+            self.retry_buffer.will_change(data[name : min(string_end(data, name, limit), name + MAX_NAME)])
 
-    def _leave(self, backend: Backend) -> i64:
+    def _leave(self, backend: ServerState) -> i64:
         """The client gives the connection back as soon as it is at rest, and this request is routed anew."""
-        replies, session = backend.replies, self._session
-        if replies.quiet and not replies.synced:  # nothing is uncommitted, so the batch may end here
-            self._translator.send(backend, fe.SYNC_MESSAGE, HIDDEN)
-        if not replies.quiet or (replies.status == be.IDLE and session.pin is None and not session.unkept):
-            return self._translator.wait(backend)
+        pending, session = backend.pending, self._session
+        if pending.quiet and not pending.synced:  # nothing is uncommitted, so the batch may end here
+            self._mapper.send(backend, fe.SYNC_MESSAGE, HIDDEN)
+        if not pending.quiet or (pending.status == be.IDLE and session.pin is None and not session.unnamed_too_large):
+            return self._mapper.wait(backend)
         self._over = False
-        self._in_block = replies.status != be.IDLE
+        self._in_block = pending.status != be.IDLE
         return PASS
 
-    def _object(self, backend: Backend, kind: i64) -> i64:
-        if not backend.replies.quiet:
-            return self._translator.wait(backend)
-        if self.rehearsal is not None and self.rehearsal.open:
+    def _object(self, backend: ServerState, kind: i64) -> i64:
+        if not backend.pending.quiet:
+            return self._mapper.wait(backend)
+        if self.retry_buffer is not None and self.retry_buffer.open:
             self.must_move = True
             return STALL
-        if kind == fe.PARSE or backend.replies.status == be.IN_FAILED_TRANSACTION:  # neither runs anything
+        if kind == fe.PARSE or backend.pending.status == be.IN_FAILED_TRANSACTION:  # neither runs anything
             return PASS
-        verdict = self._translator.refuse(backend, ONLY_ON_PRIMARY)
-        return self._commands.end_query(backend) if kind == fe.QUERY else verdict
+        verdict = self._mapper.refuse(backend, ONLY_ON_PRIMARY)
+        return self._rewriter.end_query(backend) if kind == fe.QUERY else verdict

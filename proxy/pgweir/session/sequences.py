@@ -16,8 +16,8 @@ from mypy_extensions import i64
 
 from pgweir.session.channels import server_spelling
 from pgweir.session.history import Request
-from pgweir.session.prepared import Translator
-from pgweir.session.state import Backend, Session
+from pgweir.session.prepared import StatementMapper
+from pgweir.session.state import ServerState, Session
 from pgweir.session.statements import PREFIX
 from pgweir.sql.effects import CallSite
 from pgweir.sql.inserts import RELATION_NAME, Target, targets_of
@@ -96,7 +96,7 @@ def wrapper(site: CallSite, values: bytes) -> bytes:
     return b" CASE WHEN %b IS NOT NULL AND %b THEN %b::pg_catalog.int8 ELSE " % (value, unlocked, value)
 
 
-def has_foreign_values(session: Session, backend: Backend) -> bool:
+def has_foreign_values(session: Session, backend: ServerState) -> bool:
     """Whether the connection may hold a value that is not this client's latest."""
     state = backend.sequences
     if state.discarded < state.own_since:
@@ -106,9 +106,9 @@ def has_foreign_values(session: Session, backend: Backend) -> bool:
     return False
 
 
-def needs_reading(session: Session, backend: Backend) -> bool:
+def needs_reading(session: Session, backend: ServerState) -> bool:
     """Between transactions: whether the client's values may have changed, in a pool that carries them."""
-    state, carries = backend.sequences, session.commons.sequences.carries
+    state, carries = backend.sequences, session.pool_context.sequences.carries
     if backend.standby or not (carries or session.sequence_values):
         return False
     if not _may_advance(session, backend.history.since(state.saved)):
@@ -122,7 +122,7 @@ def needs_reading(session: Session, backend: Backend) -> bool:
 class SequenceReading:
     """The statements that read a client's values from its connection, and what becomes of their result."""
 
-    def __init__(self, session: Session, backend: Backend, at_release: bool) -> None:
+    def __init__(self, session: Session, backend: ServerState, at_release: bool) -> None:
         self._session = session
         self._state = backend.sequences
         self._end = backend.history.end
@@ -139,7 +139,7 @@ class SequenceReading:
             # A call inside a function cannot be wrapped, and must fail rather than show another client's value.
             parts[b"discard"] = b"true" if at_release else b"result = '' AND NOT holds_lock"
         else:
-            targets = [Target(name, False) for name in session.commons.sequences.asked] + targets
+            targets = [Target(name, False) for name in session.pool_context.sequences.asked] + targets
             known = b",".join([oid for oid in session.sequence_values or {} if oid != LASTVAL])
             parts[b"known"] = b"'{%b}'::pg_catalog.oid[]%b" % (known, b"" if found and all(found) else _ALL_IF_FEW)
         rows = {self._row(each): None for each in [Target(b"", False), *targets[-2 * MAX_TARGETS :]]}
@@ -177,35 +177,35 @@ class SequenceReading:
 
 
 class SequenceCalls:
-    def __init__(self, session: Session, translator: Translator) -> None:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self._session = session
-        self._translator = translator
+        self._mapper = mapper
         self._prepared_in: i64 = -1  # the batch
 
-    def prepare(self, backend: Backend, wrapped: bool, where: i64) -> i64:
+    def prepare(self, backend: ServerState, wrapped: bool, where: i64) -> i64:
         """Ahead of a request that calls currval or lastval. PASS once it can be sent."""
-        session, state, translator = self._session, backend.sequences, self._translator
-        session.commons.sequences.note_call(wrapped)
-        if self._prepared_in == translator.batch:
+        session, state, mapper = self._session, backend.sequences, self._mapper
+        session.pool_context.sequences.note_call(wrapped)
+        if self._prepared_in == mapper.batch:
             return PASS
         unexamined = has_foreign_values(session, backend) and state.examined != backend.history.end
         outdated = session.sequence_values is not None and _may_advance(session, backend.history.since(state.saved))
-        if (unexamined or outdated) and not backend.replies.quiet:  # they are read if a transaction ends meanwhile
-            return translator.wait(backend)
-        self._prepared_in = translator.batch
+        if (unexamined or outdated) and not backend.pending.quiet:  # they are read if a transaction ends meanwhile
+            return mapper.wait(backend)
+        self._prepared_in = mapper.batch
         if not unexamined:
             return PASS
         state.examined = backend.history.end
         reading = SequenceReading(session, backend, False)
-        asked = translator.ask(backend, reading.statements, reading.conclude, where)
-        return translator.wait_for_set_up(backend) if asked else PASS
+        asked = mapper.ask(backend, reading.statements, reading.conclude, where)
+        return mapper.wait_for_set_up(backend) if asked else PASS
 
     def note_asked(self, names: list[bytes]) -> None:
         for name in names:
             if len(name) < 200 and RELATION_NAME.fullmatch(name):
-                self._session.commons.sequences.note_asked(name)
+                self._session.pool_context.sequences.note_asked(name)
 
-    def values(self, backend: Backend, text_before: bytes) -> bytes:
+    def values(self, backend: ServerState, text_before: bytes) -> bytes:
         """As JSON, for a call that follows `text_before` in its query."""
         session = self._session
         values = session.sequence_values or {}
@@ -217,7 +217,7 @@ class SequenceCalls:
             values = {oid: value for oid, value in values.items() if oid not in backend.sequences.defined}
         return json.dumps({key.decode(): value.decode() for key, value in values.items()}).encode() if values else b""
 
-    def _may_be_overtaken(self, backend: Backend, text_before: bytes) -> bool:
+    def _may_be_overtaken(self, backend: ServerState, text_before: bytes) -> bool:
         """Whether a transaction that advanced a sequence may have ended unread. Its lock is gone with it."""
         session, state = self._session, backend.sequences
         requests = backend.history.since(state.saved)
@@ -227,7 +227,7 @@ class SequenceCalls:
             return True
         advanced = False
         for text in [*(each.text for each in requests), text_before + b"\0"]:
-            for clause in session.commons.purposes.of(text, session.reported).clauses:
+            for clause in session.pool_context.statement_classifier.of(text, session.reported).clauses:
                 advanced = advanced or clause.kind == OTHER
                 if advanced and (clause.kind == END or clause.chains):
                     return True
@@ -235,11 +235,12 @@ class SequenceCalls:
 
 
 def _may_advance(session: Session, requests: list[Request] | None) -> bool:
-    purposes, views = session.commons.purposes, session.analyser.stored.advancing_views
+    statement_classifier, views = session.pool_context.statement_classifier, session.analyser.stored.advancing_views
     if views and any(not views.isdisjoint(_names_in(each.text)) for each in requests or []):
         return True
     return requests is None or any(
-        not each.whole or any(clause.kind == OTHER for clause in purposes.of(each.text, session.reported).clauses)
+        not each.whole
+        or any(clause.kind == OTHER for clause in statement_classifier.of(each.text, session.reported).clauses)
         for each in requests
     )
 

@@ -12,9 +12,9 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.session.prepared import Translator
+from pgweir.session.prepared import StatementMapper
 from pgweir.session.signal_state import TERMINATE_OFFSET, Signals
-from pgweir.session.state import Backend, Session
+from pgweir.session.state import ServerState, Session
 from pgweir.session.statements import PREFIX
 from pgweir.sql.call_sites import SIGNALLERS, is_login_id, login_ids_in
 from pgweir.sql.effects import CallSite, Effects
@@ -60,15 +60,15 @@ def wrapper(site: CallSite, values: bytes) -> bytes:
 
 
 class SignalCalls:
-    def __init__(self, session: Session, translator: Translator) -> None:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self._session = session
-        self._translator = translator
+        self._mapper = mapper
 
     def prepare(
-        self, backend: Backend, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
+        self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
     ) -> i64:
         """PASS once `take_values` can answer for this request. `where` is as for `Translator.ask`."""
-        session, port = self._session, self._session.commons.signal_port
+        session, port = self._session, self._session.pool_context.signal_port
         wanted = login_ids_in(text) + [number for each in arguments if each for number in ids_in_value(each)]
         wanted = sorted(set(wanted))[:MAX_TARGETS]
         signals = session.signals = session.signals or Signals()
@@ -83,16 +83,16 @@ class SignalCalls:
             port.look_up(session.login_id, others, lambda users: _looked_up(signals, users))
             return STALL
         if signals.users and signals.permitted is None:
-            if not backend.replies.quiet:  # an earlier request may change the role
-                return self._translator.wait(backend)
+            if not backend.pending.quiet:  # an earlier request may change the role
+                return self._mapper.wait(backend)
             signals.permitted = set()
             if effects.names.isdisjoint(IDENTITY) and effects.local_names.isdisjoint(IDENTITY):
                 functions = {site.function for site in effects.sites} & SIGNALLERS
                 sql = _PERMITTED % tuple(
                     b",".join(map(literal, each)) for each in ({*signals.users.values()}, functions)
                 )
-                if self._translator.ask(backend, [sql], lambda rows: _judged(signals, rows), where):
-                    return self._translator.wait_for_set_up(backend)
+                if self._mapper.ask(backend, [sql], lambda rows: _judged(signals, rows), where):
+                    return self._mapper.wait_for_set_up(backend)
         return PASS
 
     def take_values(self, effects: Effects) -> bytes:
@@ -111,9 +111,9 @@ class SignalCalls:
         return json.dumps(values).encode() if values else b""
 
 
-def send_signal(session: Session, backend: Backend, notice: bytes) -> bool:
+def send_signal(session: Session, backend: ServerState, notice: bytes) -> bool:
     """Act on a notice if it is the warning of a wrapped call that the client was allowed to make."""
-    found, signals, port = _WARNING.search(notice), session.signals, session.commons.signal_port
+    found, signals, port = _WARNING.search(notice), session.signals, session.pool_context.signal_port
     if found is None or signals is None or port is None or int(found[1]) not in signals.allowed:
         return False
     number = int(found[1])

@@ -35,20 +35,20 @@ def fresh_name() -> bytes:
     return PREFIX + f"{next(_serials):08}".encode()
 
 
-class Shape:
+class Description:
     """What Describe said of a statement. Either part is empty until it is known."""
 
     def __init__(self) -> None:
         self.parameters = b""  # the whole ParameterDescription
         self.rows = b""  # the whole RowDescription or NoData
 
-    def matches(self, other: "Shape") -> bool:
+    def matches(self, other: "Description") -> bool:
         if self.parameters and self.parameters != other.parameters:
             return False
         return self.rows == other.rows or read_columns(self.rows) == read_columns(other.rows)
 
 
-class Statement(Shape):
+class ClientStatement(Description):
     def __init__(self, name: bytes, source: bytes, reported: dict[bytes, bytes]) -> None:
         super().__init__()
         self.name = name
@@ -91,7 +91,7 @@ class StatementTable:
     """One client's named statements."""
 
     def __init__(self) -> None:
-        self.by_name: dict[bytes, Statement] = {}
+        self.by_name: dict[bytes, ClientStatement] = {}
         self._bytes = 0
 
     @property
@@ -102,11 +102,11 @@ class StatementTable:
     def has_room(self, size: int) -> bool:
         return len(self.by_name) < MAX_STATEMENTS and self._bytes + size <= MAX_STATEMENT_BYTES
 
-    def add(self, statement: Statement) -> None:
+    def add(self, statement: ClientStatement) -> None:
         self.by_name[statement.name] = statement
         self._bytes += len(statement.definition)
 
-    def remove(self, name: bytes) -> Statement | None:
+    def remove(self, name: bytes) -> ClientStatement | None:
         statement = self.by_name.pop(name, None)
         if statement is not None:
             self._bytes -= len(statement.definition)
@@ -117,13 +117,13 @@ class StatementTable:
         self._bytes = 0
 
 
-class Prepared(Shape):
-    def __init__(self, statement: Statement) -> None:
+class ServerStatement(Description):
+    def __init__(self, statement: ClientStatement) -> None:
         super().__init__()
         self.name = fresh_name()
         self.key = statement.key
         self.size = len(statement.definition)
-        self.parsed_for: Statement | None = statement
+        self.parsed_for: ClientStatement | None = statement
         self.alias = statement.name  # what its latest user calls it
 
 
@@ -131,24 +131,24 @@ class StatementCache:
     """The statements on one server connection, least recently used first."""
 
     def __init__(self, capacity: int) -> None:
-        self.doomed: list[bytes] = []  # still on the server, and to be closed with the next Parse
+        self.pending_close: list[bytes] = []  # still on the server, and to be closed with the next Parse
         self._capacity = capacity
-        self._by_key: dict[bytes, Prepared] = {}
-        self._latest: Prepared | None = None
+        self._by_key: dict[bytes, ServerStatement] = {}
+        self._latest: ServerStatement | None = None
         self._bytes = 0
 
     @property
     def size(self) -> int:
         return len(self._by_key)
 
-    def use(self, key: bytes) -> Prepared | None:
+    def use(self, key: bytes) -> ServerStatement | None:
         entry = self._by_key.get(key)
         if entry is not None and entry is not self._latest:
             del self._by_key[key]
             self._by_key[key] = self._latest = entry
         return entry
 
-    def add(self, entry: Prepared) -> None:
+    def add(self, entry: ServerStatement) -> None:
         outdated = self._by_key.get(entry.key)
         if outdated is not None:
             self.evict(outdated)
@@ -157,11 +157,11 @@ class StatementCache:
         self._by_key[entry.key] = self._latest = entry
         self._bytes += entry.size
 
-    def evict(self, entry: Prepared) -> None:
+    def evict(self, entry: ServerStatement) -> None:
         if self.forget(entry):
-            self.doomed.append(entry.name)
+            self.pending_close.append(entry.name)
 
-    def forget(self, entry: Prepared) -> bool:
+    def forget(self, entry: ServerStatement) -> bool:
         if self._by_key.get(entry.key) is not entry:
             return False
         del self._by_key[entry.key]
@@ -174,7 +174,7 @@ class StatementCache:
 
     def clear(self) -> None:
         self._by_key.clear()
-        self.doomed.clear()
+        self.pending_close.clear()
         self._bytes = 0
 
     def alias_of(self, name: bytes) -> bytes:
@@ -190,11 +190,11 @@ class KnownTexts:
     def __init__(self) -> None:
         self._hashes: dict[int, None] = {}
 
-    def add(self, statement: Statement) -> None:
+    def add(self, statement: ClientStatement) -> None:
         self._hashes.pop(hash(statement.key), None)
         self._hashes[hash(statement.key)] = None
         if len(self._hashes) > MAX_KNOWN:
             del self._hashes[next(iter(self._hashes))]
 
-    def has(self, statement: Statement) -> bool:
+    def has(self, statement: ClientStatement) -> bool:
         return hash(statement.key) in self._hashes

@@ -5,13 +5,13 @@ from typing import Final
 from librt.strings import read_i32_be
 from mypy_extensions import i64
 
-from pgweir.session.prepared import Translator
+from pgweir.session.prepared import StatementMapper
 from pgweir.session.settings import Settings
 from pgweir.session.state import Session
-from pgweir.session.statements import MAX_NAME, Statement
+from pgweir.session.statements import MAX_NAME, ClientStatement
 from pgweir.sql.call_sites import SIGNALLERS
-from pgweir.sql.effects import LISTENS, PINS, SLOTS, UNSEEN, Act, Effects
-from pgweir.sql.purpose import BEGIN, END, MODES, NO, PASSIVE, READ, UNSAID, YES, Purpose
+from pgweir.sql.effects import LISTENS, PINS, SLOTS, UNTRACKED, Action, Effects
+from pgweir.sql.purpose import BEGIN, END, MODES, NO, PASSIVE, READ, UNSAID, YES, StatementClass
 from pgweir.wire import frontend as fe
 from pgweir.wire.framing import HEADER, string_end
 
@@ -24,20 +24,20 @@ MAX_LOOKED_AT: Final = 64  # messages
 _TRUE: Final = frozenset(b"on t tr tru true y ye yes 1".split())
 
 
-class Survey:
-    def __init__(self, session: Session, translator: Translator) -> None:
+class BatchClassifier:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.read_only = False  # PostgreSQL will refuse its writes, wherever it runs
         self.runs_nothing = False  # so far it only prepares a statement
         self._session = session
-        self._translator = translator
+        self._mapper = mapper
         self._settings: Settings | None = None
         self._read_only_by_default = False
         self._serializable_by_default = False
 
     def place_for(self, data: bytes, start: i64) -> i64:
         self.read_only = self.runs_nothing = False
-        run: list[Purpose] = []
-        parsed: dict[bytes, Purpose] = {}
+        run: list[StatementClass] = []
+        parsed: dict[bytes, StatementClass] = {}
         size: i64 = len(data)
         at, whole = start, False
         for _ in range(MAX_LOOKED_AT):
@@ -47,13 +47,13 @@ class Survey:
             kind: i64 = data[at]
             if kind == fe.QUERY or kind == fe.PARSE:
                 text = at + HEADER if kind == fe.QUERY else string_end(data, at + HEADER, end) + 1
-                purpose = self.purpose_in(data, text, end)
-                if self.needs_primary(purpose, self.effects_in(data, text, end)):
+                statement_class = self.purpose_in(data, text, end)
+                if self.needs_primary(statement_class, self.effects_in(data, text, end)):
                     return PRIMARY
                 if kind == fe.QUERY:
-                    run.append(purpose)
+                    run.append(statement_class)
                 else:
-                    parsed[data[at + HEADER : min(text - 1, at + HEADER + MAX_NAME)]] = purpose
+                    parsed[data[at + HEADER : min(text - 1, at + HEADER + MAX_NAME)]] = statement_class
             elif kind == fe.BIND:
                 bound = self._bound(data, string_end(data, at + HEADER, end) + 1, end, parsed)
                 if bound is None:
@@ -71,45 +71,47 @@ class Survey:
         # A standby gets one transaction at a time, so a pipeline is faster on the primary.
         return self._judge(run, whole and (at == size or data[at] == fe.TERMINATE))
 
-    def purpose_in(self, data: bytes, text: i64, end: i64) -> Purpose:
-        return self._session.commons.purposes.of(data[text:end] if end <= len(data) else b"", self._session.reported)
+    def purpose_in(self, data: bytes, text: i64, end: i64) -> StatementClass:
+        return self._session.pool_context.statement_classifier.of(
+            data[text:end] if end <= len(data) else b"", self._session.reported
+        )
 
-    def purpose_of(self, statement: Statement) -> Purpose:
-        return self._session.commons.purposes.of(statement.definition, statement.reported)
+    def purpose_of(self, statement: ClientStatement) -> StatementClass:
+        return self._session.pool_context.statement_classifier.of(statement.definition, statement.reported)
 
     def effects_in(self, data: bytes, text: i64, end: i64) -> Effects | None:
         return self._session.analyser.effects(data, text, min(end, len(data)), self._session.reported)
 
-    def needs_primary(self, purpose: Purpose, effects: Effects | None) -> bool:
+    def needs_primary(self, statement_class: StatementClass, effects: Effects | None) -> bool:
         """Whether it would tie the client to its server, or means nothing on another."""
-        if purpose.needs_primary or effects is None:
-            return purpose.needs_primary
+        if statement_class.needs_primary or effects is None:
+            return statement_class.needs_primary
         for step in effects.steps:
-            executed = self._session.statement_named(step.name) if step.act is Act.EXECUTE else None
+            executed = self._session.statement_named(step.name) if step.action is Action.EXECUTE else None
             if executed is not None and self.purpose_of(executed).needs_primary:
                 return True
-        return effects.has(PINS | LISTENS | UNSEEN | SLOTS) or any(
+        return effects.has(PINS | LISTENS | UNTRACKED | SLOTS) or any(
             site.function in SIGNALLERS for site in effects.sites
         )
 
-    def _bound(self, data: bytes, name: i64, end: i64, parsed: dict[bytes, Purpose]) -> Purpose | None:
-        purpose = parsed.get(data[name : min(string_end(data, name, end), name + MAX_NAME)])
-        statement = self._translator.named_at(data, name, end) if purpose is None else None
+    def _bound(self, data: bytes, name: i64, end: i64, parsed: dict[bytes, StatementClass]) -> StatementClass | None:
+        statement_class = parsed.get(data[name : min(string_end(data, name, end), name + MAX_NAME)])
+        statement = self._mapper.named_at(data, name, end) if statement_class is None else None
         if statement is None:
-            return purpose
-        purpose = self.purpose_of(statement)
-        return None if self.needs_primary(purpose, statement.effects) else purpose
+            return statement_class
+        statement_class = self.purpose_of(statement)
+        return None if self.needs_primary(statement_class, statement.effects) else statement_class
 
-    def _judge(self, purposes: list[Purpose], alone: bool) -> i64:
+    def _judge(self, statement_classes: list[StatementClass], alone: bool) -> i64:
         self._learn_defaults()
         read_only, serializable = self._read_only_by_default, self._serializable_by_default
         forced: i64 = UNSAID
         statements = reads = 0
         works = ended = False
-        for purpose in purposes:
-            if forced != NO and purpose.on_standby != UNSAID:
-                forced = purpose.on_standby
-            for clause in purpose.clauses:
+        for statement_class in statement_classes:
+            if forced != NO and statement_class.on_standby != UNSAID:
+                forced = statement_class.on_standby
+            for clause in statement_class.clauses:
                 if ended:
                     return PRIMARY
                 if clause.kind == BEGIN or clause.kind == MODES:
@@ -127,8 +129,8 @@ class Survey:
             return PRIMARY
         if forced == YES:
             return ANY_STANDBY
-        single = alone and reads == 1 and len(purposes) == 1 and len(purposes[0].clauses) == 1
-        return STANDBY if (read_only and works) or (single and self._session.commons.routes_selects) else PRIMARY
+        single = alone and reads == 1 and len(statement_classes) == 1 and len(statement_classes[0].clauses) == 1
+        return STANDBY if (read_only and works) or (single and self._session.pool_context.routes_selects) else PRIMARY
 
     def _learn_defaults(self) -> None:
         """Not from what was last reported, since a standby may have defaults of its own."""

@@ -4,11 +4,11 @@ from typing import Final
 
 from pgweir.session.channels import MAX_CHANNELS, channel_named
 from pgweir.session.settings import VALUE_SETTINGS, shapes_statements
-from pgweir.session.state import Backend, Session
+from pgweir.session.state import ServerState, Session
 from pgweir.session.statements import TOO_MANY_STATEMENTS, fresh_name
 from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
-from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Act, Effects, Step
+from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
 from pgweir.sql.literals import is_sql, possible_names
 from pgweir.sql.quoting import QUOTED_LISTS, set_exactly, set_statement
 from pgweir.sql.set_forms import setting_name
@@ -16,15 +16,15 @@ from pgweir.wire.errors import CONFIGURATION_LIMIT, LIMIT_EXCEEDED, PgError, own
 from pgweir.wire.framing import HEADER
 
 _LEXICAL: Final = frozenset([b"client_encoding", b"standard_conforming_strings"])
-_RESETS: Final = (Act.RESET, Act.RESET_LOCAL, Act.DISCARD_ALL)
-_ON_STATEMENTS: Final = (Act.PREPARE, Act.DEALLOCATE, Act.DISCARD_ALL)
+_RESETS: Final = (Action.RESET, Action.RESET_LOCAL, Action.DISCARD_ALL)
+_ON_STATEMENTS: Final = (Action.PREPARE, Action.DEALLOCATE, Action.DISCARD_ALL)
 _SET_CONFIG_OID: Final = 2078
 _LOCKER_OIDS: Final = frozenset([2880, 2881, 2882, 2883, 2886, 2887, 2888, 2889])
 
 Arguments = list[bytes | None]
 
 
-class Suspicion:
+class EffectRecorder:
     """A text's effects, together with those of the statements that it executes and the values bound to it."""
 
     def __init__(self, session: Session, effects: Effects, arguments: Arguments | None) -> None:
@@ -34,9 +34,9 @@ class Suspicion:
         self._indirect: set[Effects] = set()  # of the stored objects that those name
         self._names: set[bytes] = set()
         self._add(effects, arguments)
-        prepared_here = {step.name for step in effects.steps if step.act is Act.PREPARE}
+        prepared_here = {step.name for step in effects.steps if step.action is Action.PREPARE}
         for step in effects.steps:
-            if step.act is Act.EXECUTE:
+            if step.action is Action.EXECUTE:
                 statement = session.statement_named(step.name)
                 inner = effects if step.name in prepared_here else None if statement is None else statement.effects
                 if inner is not None:
@@ -44,48 +44,50 @@ class Suspicion:
 
     def objection(self) -> PgError | None:
         """The limit, if any, that running it would pass."""
-        session, commons, steps = self._session, self._session.commons, self.effects.steps
+        session, pool_context, steps = self._session, self._session.pool_context, self.effects.steps
         if len(steps) > MAX_STEPS:
             return _past_limit(
                 f"one query may hold {MAX_STEPS} RESET, UNLISTEN, PREPARE, EXECUTE and DEALLOCATE commands"
             )
-        if any(step.act is Act.PREPARE and not session.statements.has_room(step.end - step.start) for step in steps):
+        if any(
+            step.action is Action.PREPARE and not session.statements.has_room(step.end - step.start) for step in steps
+        ):
             return TOO_MANY_STATEMENTS
         if session.session_mode:
             return None
-        doubted = session.doubts.names if session.doubts is not None else set()
+        doubted = session.dirty.names if session.dirty is not None else set()
         if self._names and len(self._names.union(doubted, dict(session.settings.pairs))) > MAX_SETTINGS:
             return _past_limit(f"a client may change {MAX_SETTINGS} settings")
-        heard = 0 if session.channels is None else len(session.channels.shared) + len(session.channels.own)
-        heard += 0 if session.doubts is None else session.doubts.channels
+        heard = 0 if session.listen_state is None else len(session.listen_state.shared) + len(session.listen_state.own)
+        heard += 0 if session.dirty is None else session.dirty.channels
         if self.effects.channels and heard + self.effects.channels > MAX_CHANNELS:
             return _past_limit(f"a client may listen on {MAX_CHANNELS} channels")
-        if self._may_pin() and session not in commons.pinning and not commons.may_pin_another():
+        if self._may_pin() and session not in pool_context.pinning and not pool_context.may_pin_another():
             return own_error(
                 CONFIGURATION_LIMIT,
-                f"this statement would pin a server connection, and max_pins ({commons.max_pins}) is reached",
+                f"this statement would pin a server connection, and max_pins ({pool_context.max_pins}) is reached",
                 "Try again, raise max_pins, or use transaction-level locks and ON COMMIT DROP.",
             )
         return None
 
-    def record(self, backend: Backend) -> None:
+    def record(self, backend: ServerState) -> None:
         """Call as it is sent."""
         session = self._session
         if self._may_pin():
-            session.commons.pinning.add(session)
+            session.pool_context.pinning.add(session)
         self._record(backend, self._direct | self._indirect)
-        if (vacate := session.commons.vacate) is not None:
-            for database in self.effects.vacates:
-                vacate(channel_named(database, session.reported), backend.replies)
+        if (vacate := session.pool_context.evict_idle) is not None:
+            for database in self.effects.needs_no_sessions:
+                vacate(channel_named(database, session.reported), backend.pending)
         # The next request must be read, or looked up, by what this one leaves.
-        if any(step.act in _ON_STATEMENTS for step in self.effects.steps):
-            backend.replies.barrier = True
+        if any(step.action in _ON_STATEMENTS for step in self.effects.steps):
+            backend.pending.barrier = True
 
-    def record_bind(self, backend: Backend, named: bool) -> None:
+    def record_bind(self, backend: ServerState, named: bool) -> None:
         """Planning can call a function, and FETCH can run a named portal, with no Execute at all."""
         self._record(backend, self._direct | self._indirect if named else self._indirect)
 
-    def record_indirect(self, backend: Backend) -> None:
+    def record_indirect(self, backend: ServerState) -> None:
         """For a request that has run already, once a newer reading of the catalog has shown what it reached."""
         self._record(backend, self._indirect)
         if any(each.flags & fx.FOLDS for each in self._indirect):  # its statement may be a shared one
@@ -93,86 +95,86 @@ class Suspicion:
 
     def additions(self, step: Step, may_select: bool = False) -> list[bytes]:
         """The statements to run right after `step`. `may_select`: no SET TRANSACTION can follow in its transaction."""
-        if step.act is Act.UNLISTEN:
+        if step.action is Action.UNLISTEN:
             return self._mark_unlisten(step)
-        if step.act not in _RESETS:
+        if step.action not in _RESETS:
             return []
         # The server goes back to what its connection started with, so what the client started with is set again.
         session = self._session
-        doubts = session.doubt()
-        doubts.reset = doubts.reset or step.act is not Act.RESET_LOCAL
-        session.tainted = True
+        dirty = session.mark_dirty()
+        dirty.reset = dirty.reset or step.action is not Action.RESET_LOCAL
+        session.parse_settings_dirty = True
         pairs = [(name, value) for name, value in session.startup.pairs if step.name in (name, EVERY)]
         if pairs and step.end < 0:
-            doubts.reset_unaided.add(step.name)
-            doubts.listed = True
+            dirty.reset_unaided.add(step.name)
+            dirty.listed = True
             return []
         if not any(name in QUOTED_LISTS and not value.isalnum() for name, value in pairs):
             return _restoring(session, step)
         if may_select and step.index >= 0:
-            return [set_exactly(name, value, step.act is Act.RESET_LOCAL) for name, value in pairs]
-        doubts.respelt = True
+            return [set_exactly(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
+        dirty.respelt = True
         return _restoring(session, step)
 
     def unaided(self, step: Step) -> None:
         """`step` runs with nothing added that can be relied on."""
-        self.additions(Step(step.act, step.name, -1, -1))
+        self.additions(Step(step.action, step.name, -1, -1))
 
     def _mark_unlisten(self, step: Step) -> list[bytes]:
         """The channel is on the shared listener. A LISTEN of a marker shares the UNLISTEN's fate, and shows it."""
         session = self._session
-        channels, name = session.channels, channel_named(step.name, session.reported)
-        if channels is None or not (channels.own or channels.shares(name)):
+        listen_state, name = session.listen_state, channel_named(step.name, session.reported)
+        if listen_state is None or not (listen_state.own or listen_state.shares(name)):
             return []
-        doubts = session.doubt()
-        doubts.listens = True
-        if not channels.shares(name):
+        dirty = session.mark_dirty()
+        dirty.listens = True
+        if not listen_state.shares(name):
             return []
-        if step.end < 0 or len(doubts.unlistens) >= MAX_CHANNELS:
-            doubts.unmarked_unlistens.add(name)
+        if step.end < 0 or len(dirty.unlistens) >= MAX_CHANNELS:
+            dirty.unmarked_unlistens.add(name)
             return []
         marker = fresh_name()
-        doubts.unlistens[marker] = name
+        dirty.unlistens[marker] = name
         return [b"LISTEN " + marker]
 
-    def _record(self, backend: Backend, reached: set[Effects]) -> None:
+    def _record(self, backend: ServerState, reached: set[Effects]) -> None:
         session, changed = self._session, self._names.copy()
         if self._names:
-            session.doubt().names |= self._names
+            session.mark_dirty().names |= self._names
         for effects in reached:
             self._record_flags(effects, backend)
             changed |= effects.local_names
             for step in effects.steps if effects is not self.effects else []:
                 self.unaided(step)
-                session.unseen = session.unseen or step.act in _ON_STATEMENTS
-        if session.unseen or any(shapes_statements(name) for name in changed):  # as EVERY does
-            session.tainted = True
+                session.untracked_state = session.untracked_state or step.action in _ON_STATEMENTS
+        if session.untracked_state or any(shapes_statements(name) for name in changed):  # as EVERY does
+            session.parse_settings_dirty = True
         if not changed.isdisjoint(VALUE_SETTINGS) and (backend.statements.size or session.analyser.stored.caches_dates):
             backend.plans_of = session.identity
         if not changed.isdisjoint(_LEXICAL):
-            backend.replies.barrier = True
+            backend.pending.barrier = True
         if session.defines:
             session.announce_ddl(backend, True)
 
-    def _record_flags(self, effects: Effects, backend: Backend) -> None:
+    def _record_flags(self, effects: Effects, backend: ServerState) -> None:
         session, flags = self._session, effects.flags
         if flags & fx.COMPUTED:  # with custom_settings, the operator has said what the name can be
-            flags |= fx.UNREADABLE if session.commons.custom_settings else fx.UNSEEN
+            flags |= fx.UNREADABLE if session.pool_context.custom_settings else fx.UNTRACKED
         if flags & (fx.UNREADABLE | fx.DEFINES):
-            session.doubt().suspect_everything()
+            session.mark_dirty().suspect_everything()
             flags |= fx.LISTED | fx.LISTENS | (session.analyser.stored.everything.flags & fx.CACHES_FOLDED)
-        if effects.possible_names and len(session.doubt().possible_names) < MAX_SETTINGS:
-            session.doubt().possible_names |= effects.possible_names
-        if flags & (fx.PINS | fx.CREATES | fx.SLOTS | fx.UNSEEN):
-            session.doubt().holds = True
-        if flags & fx.CATCHES_ERRORS and session.doubts is not None:
-            session.doubts.failed = True
+        if effects.possible_names and len(session.mark_dirty().possible_names) < MAX_SETTINGS:
+            session.mark_dirty().possible_names |= effects.possible_names
+        if flags & (fx.PINS | fx.CREATES | fx.SLOTS | fx.UNTRACKED):
+            session.mark_dirty().holds = True
+        if flags & fx.CATCHES_ERRORS and session.dirty is not None:
+            session.dirty.failed = True
         if flags & fx.LISTED:
-            session.doubt().listed = session.tainted = True
+            session.mark_dirty().listed = session.parse_settings_dirty = True
         if flags & fx.LISTENS:
-            session.doubt().listens = True
-            session.doubt().channels += effects.channels
-            backend.ear = session.open_channels()
+            session.mark_dirty().listens = True
+            session.mark_dirty().channels += effects.channels
+            backend.notification_filter = session.open_channels()
         if flags & fx.DEALLOCATES_UNSEEN:
             backend.statements.evict_all()
         if flags & fx.CACHES_FOLDED:
@@ -182,12 +184,12 @@ class Suspicion:
         if flags & fx.DEFINES and (effects in self._direct or backend.catalog.takes_possible_ddl()):
             session.defines = True
         session.has_slots = session.has_slots or flags & fx.SLOTS != 0
-        session.unseen = session.unseen or flags & fx.UNSEEN != 0
-        session.lasting = session.lasting or flags & fx.LASTING != 0
+        session.untracked_state = session.untracked_state or flags & fx.UNTRACKED != 0
+        session.needs_reconnect = session.needs_reconnect or flags & fx.NEEDS_RECONNECT != 0
 
     def _add(self, effects: Effects, arguments: Arguments | None) -> None:
         self._include(self._direct, effects)
-        self._bind(self._direct, effects, arguments, fx.UNSEEN)
+        self._bind(self._direct, effects, arguments, fx.UNTRACKED)
         indirect = effects.indirect
         if indirect is not None:
             self._include(self._indirect, indirect)
@@ -211,7 +213,7 @@ class Suspicion:
             if value is None:
                 reached.add(Effects(if_unknown))
             elif setting_name(prefix + value) == b"seed":
-                reached.add(Effects(fx.UNSEEN | fx.LASTING))
+                reached.add(Effects(fx.UNTRACKED | fx.NEEDS_RECONNECT))
             else:
                 self._names.add(setting_name(prefix + value))
 
@@ -229,14 +231,14 @@ class Suspicion:
 
     def _may_pin(self) -> bool:
         """By the client's own text. A stored function may well drop what it creates, so it is never refused."""
-        return any(each.flags & (fx.PINS | fx.UNSEEN) for each in self._direct)
+        return any(each.flags & (fx.PINS | fx.UNTRACKED) for each in self._direct)
 
 
 def function_call_effects(analyser: Analyser, message: bytes) -> Effects | None:
     """A FunctionCall names its function by OID. Those of built-in functions never change."""
     oid = int.from_bytes(message[HEADER : HEADER + 4], "big")
     if oid in _LOCKER_OIDS or oid == _SET_CONFIG_OID:
-        return Effects(fx.UNSEEN if oid == _SET_CONFIG_OID else fx.PINS)
+        return Effects(fx.UNTRACKED if oid == _SET_CONFIG_OID else fx.PINS)
     called = analyser.stored.by_oid.get(oid)
     if called is None:
         return None
@@ -256,13 +258,13 @@ def edited(text: bytes, insertions: list[tuple[int, bytes]]) -> bytes:
 
 def restorations_in_blocks(session: Session, effects: Effects) -> list[tuple[int, bytes]]:
     """For a Parse: the start-up value is set again after each RESET inside a DO block."""
-    steps = [step for step in effects.steps if step.act in _RESETS and step.index < 0 <= step.end]
+    steps = [step for step in effects.steps if step.action in _RESETS and step.index < 0 <= step.end]
     return [(step.end, b";" + statement) for step in steps for statement in _restoring(session, step)]
 
 
 def _restoring(session: Session, step: Step) -> list[bytes]:
     pairs = [pair for pair in session.startup.pairs if step.name in (pair[0], EVERY)]
-    return [set_statement(name, value, step.act is Act.RESET_LOCAL) for name, value in pairs]
+    return [set_statement(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
 
 
 def _past_limit(limit: str) -> PgError:

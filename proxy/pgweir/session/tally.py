@@ -21,12 +21,12 @@ class Usage:
 _NOBODYS: Final = Usage()
 
 
-class Tally:
+class PoolStats:
     """Of one pool."""
 
     def __init__(self) -> None:
         self.transactions = Histogram()
-        self.loans = 0
+        self.acquisitions = 0
         self.queries = 0
         self.query_seconds = 0.0
         self.received = 0
@@ -36,7 +36,7 @@ class Tally:
         self.binds = 0
         self.hits = 0
         self.misses = 0
-        self.inquiries = 0
+        self.state_checks = 0
         self.sequence_reads = 0
         self.switches = 0
         self.standby_reads = 0
@@ -46,10 +46,10 @@ class Tally:
         self.held_seconds = 0.0
         self.usage: dict[bytes, Usage] = {}
         self.edition = 0  # of `usage`: a name may have another entry in the next
-        self.most_names = 0
+        self.max_names = 0
 
     def usage_of(self, name: bytes) -> Usage:
-        if name not in self.usage and len(self.usage) - (OTHER in self.usage) >= self.most_names:
+        if name not in self.usage and len(self.usage) - (OTHER in self.usage) >= self.max_names:
             name = OTHER
         if name not in self.usage:
             self.usage[name] = Usage()
@@ -60,13 +60,13 @@ class Tally:
         self.edition += 1
 
 
-class Meter:
+class ClientStats:
     """Of one client. A time of zero means that no such thing is under way."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, pool_stats: PoolStats) -> None:
         self.asked_at = 0.0  # of its latest request
         self.transaction_since = 0.0
-        self._tally = tally
+        self._pool_stats = pool_stats
         self._busy_since = 0.0
         self.held_since = 0.0  # as far as that has not been booked
         self._usage = _NOBODYS
@@ -83,19 +83,19 @@ class Meter:
         """The server has sent ReadyForQuery."""
         at = CLOCK.now()
         if self._busy_since != 0:
-            self._tally.query_seconds += at - self._busy_since
+            self._pool_stats.query_seconds += at - self._busy_since
         self._busy_since = at if more_is_owed else 0.0
         if idle:
             if worked:
-                self._tally.transactions.add(0.0 if self.transaction_since == 0 else at - self.transaction_since)
+                self._pool_stats.transactions.add(0.0 if self.transaction_since == 0 else at - self.transaction_since)
             self.transaction_since = self._busy_since
 
-    def book_hold(self, reported: dict[bytes, bytes]) -> None:
-        tally, until = self._tally, CLOCK.now()
-        if reported is not self._named_by or self._edition != tally.edition:
-            self._named_by, self._edition = reported, tally.edition
-            self._usage = tally.usage_of(reported.get(b"application_name", b""))
+    def record_hold(self, reported: dict[bytes, bytes]) -> None:
+        pool_stats, until = self._pool_stats, CLOCK.now()
+        if reported is not self._named_by or self._edition != pool_stats.edition:
+            self._named_by, self._edition = reported, pool_stats.edition
+            self._usage = pool_stats.usage_of(reported.get(b"application_name", b""))
         seconds = until - self.held_since
         self._usage.seconds += seconds
         self._usage.last_at = self.held_since = until
-        tally.held_seconds += seconds
+        pool_stats.held_seconds += seconds

@@ -10,11 +10,11 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.session import sequences, signals
-from pgweir.session.prepared import Translator
+from pgweir.session.prepared import StatementMapper
 from pgweir.session.replies import HIDDEN
 from pgweir.session.sequences import SequenceCalls
 from pgweir.session.signals import SignalCalls
-from pgweir.session.state import Backend, Session
+from pgweir.session.state import ServerState, Session
 from pgweir.sql.call_sites import SEQUENCE_READERS, SIGNALLERS
 from pgweir.sql.effects import CallSite, Effects
 from pgweir.sql.quoting import literal, set_exactly
@@ -38,32 +38,36 @@ def wrappers_for_parse(session: Session, effects: Effects) -> list[Insertion]:
 
 
 class WrappedCalls:
-    def __init__(self, session: Session, translator: Translator) -> None:
-        self.sequences = SequenceCalls(session, translator)
-        self._signals = SignalCalls(session, translator)
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
+        self.sequences = SequenceCalls(session, mapper)
+        self._signals = SignalCalls(session, mapper)
         self._session = session
-        self._translator = translator
+        self._mapper = mapper
         self._given: set[bytes] = set()  # the settings whose last value may still be in force
 
     def prepare(
-        self, backend: Backend, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
+        self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
     ) -> i64:
         """PASS once the values for this request are known."""
         return self._signals.prepare(backend, effects, text, arguments, where) if _signals(effects) else PASS
 
-    def for_query(self, backend: Backend, effects: Effects, text: bytes) -> list[Insertion]:
+    def for_query(self, backend: ServerState, effects: Effects, text: bytes) -> list[Insertion]:
         # As a subquery, a value is not folded, and so fails only where its call is evaluated.
         values = self._values(backend, effects, text, [])
         expressions = {name: b"(SELECT %b::pg_catalog.jsonb)" % literal(each) for name, each in values.items() if each}
         return _wrappers(effects.sites, expressions)
 
-    def before_execute(self, backend: Backend, effects: Effects, text: bytes, arguments: list[bytes | None]) -> None:
+    def before_execute(
+        self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None]
+    ) -> None:
         for name, value in self._values(backend, effects, text, arguments).items():
             if value or name in self._given:
-                self._translator.run(backend, set_exactly(name, value, True), HIDDEN)
+                self._mapper.run(backend, set_exactly(name, value, True), HIDDEN)
                 self._given.add(name)
 
-    def _values(self, backend: Backend, effects: Effects, text: bytes, bound: list[bytes | None]) -> dict[bytes, bytes]:
+    def _values(
+        self, backend: ServerState, effects: Effects, text: bytes, bound: list[bytes | None]
+    ) -> dict[bytes, bytes]:
         values = {}
         if _signals(effects):
             values[signals.SETTING] = self._signals.take_values(effects)

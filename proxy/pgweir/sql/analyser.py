@@ -8,8 +8,8 @@ from pgweir.sql import ddl
 from pgweir.sql.call_sites import call_sites
 from pgweir.sql.effects import READS_SEQUENCES, SIGNALS, Effects
 from pgweir.sql.lexer import dialect_of
-from pgweir.sql.reader import ANYWHERE_WORDS, OPENING_WORDS, Reader
-from pgweir.sql.sieve import Sieve
+from pgweir.sql.reader import ANYWHERE_WORDS, OPENING_WORDS, EffectParser
+from pgweir.sql.sieve import KeywordFilter
 from pgweir.sql.stored import StoredEffects
 from pgweir.sql.vacancy import DATABASE_VERBS
 
@@ -18,19 +18,19 @@ MAX_REMEMBERED_TEXT: Final = 1024
 
 
 class Analyser:
-    """Reads clients' texts by one state of a database's catalog. Add each name in `stored` to `sieve`."""
+    """Reads clients' texts by one state of a database's catalog. Add each name in `stored` to `keyword_filter`."""
 
     def __init__(self, stored: StoredEffects, version: int = 0) -> None:
         self.stored = stored
         self.version: i64 = version & 0xFFFFFFFFFFFFFFF  # the same for analysers that find the same effects
         opening = OPENING_WORDS | DATABASE_VERBS | {b"explain", b"truncate"} | (ddl.VERBS if stored.ddl else set())
-        self.sieve = Sieve(ANYWHERE_WORDS | stored.suspects, opening)
+        self.keyword_filter = KeywordFilter(ANYWHERE_WORDS | stored.suspects, opening)
         self._reads_all = bool(stored.always)
         self._recent: dict[bytes, Effects | None] = {}
 
     def effects(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
         """The text runs from `start` to its terminator, which lies before `end`. The result is shared."""
-        if not self.sieve.catches(data, start, end) and not self._reads_all:
+        if not self.keyword_filter.catches(data, start, end) and not self._reads_all:
             return None
         text = data[start:end].partition(b"\0")[0]
         # Only a backslash or a byte past ASCII reads differently under different settings.
@@ -47,8 +47,8 @@ class Analyser:
             self._recent[text] = effects
         return effects
 
-    def reader(self, reported: dict[bytes, bytes], editable: bool) -> Reader:
-        return Reader(dialect_of(reported), self.stored, editable)
+    def reader(self, reported: dict[bytes, bytes], editable: bool) -> EffectParser:
+        return EffectParser(dialect_of(reported), self.stored, editable)
 
 
 def last_names(functions: list[str]) -> frozenset[bytes]:

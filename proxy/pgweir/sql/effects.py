@@ -19,8 +19,8 @@ LISTENS: Final = 1 << 5
 NOTIFIES: Final = 1 << 6
 READS_SEQUENCES: Final = 1 << 7  # call currval or lastval
 SIGNALS: Final = 1 << 8  # call pg_cancel_backend or pg_terminate_backend
-UNSEEN: Final = 1 << 9  # leave state that cannot be asked for
-LASTING: Final = 1 << 10  # leave state that even DISCARD ALL leaves
+UNTRACKED: Final = 1 << 9  # leave state that cannot be asked for
+NEEDS_RECONNECT: Final = 1 << 10  # leave state that even DISCARD ALL leaves
 COMPUTED: Final = 1 << 11  # set a custom setting whose name is computed
 DEALLOCATES_UNSEEN: Final = 1 << 12
 CATCHES_ERRORS: Final = 1 << 13
@@ -30,7 +30,7 @@ RUNS_ARGUMENTS: Final = 1 << 16  # run SQL that its caller gives it
 CACHES_FOLDED: Final = 1 << 17  # have such a value folded into a plan that a function keeps in the backend
 
 
-class Act(Enum):
+class Action(Enum):
     RESET = 1
     RESET_LOCAL = 2
     DISCARD_ALL = 3
@@ -43,8 +43,8 @@ class Act(Enum):
 class Step:
     """A statement that pgweir has to take part in."""
 
-    def __init__(self, act: Act, name: bytes, index: int, end: int) -> None:
-        self.act = act
+    def __init__(self, act: Action, name: bytes, index: int, end: int) -> None:
+        self.action = act
         self.name = name
         self.index = index  # among the text's statements; -1 inside a DO block, where it gets no reply of its own
         self.end = end  # where another statement can be put in after it; -1 if nowhere
@@ -74,7 +74,7 @@ class Effects:
         # Parameters, from 1, whose value names such a setting. Each has the prefix that goes before the value.
         self.bound_names: set[tuple[int, bytes]] = set()
         self.channels = 0  # its LISTEN statements
-        self.vacates: set[bytes] = set()  # databases that it needs everyone else to have left
+        self.needs_no_sessions: set[bytes] = set()  # databases that it needs everyone else to have left
         self.defaults: set[bytes] = set()  # roles and databases whose default settings it alters, or EVERY
         self.steps: list[Step] = []
         self.sites: list[CallSite] = []
@@ -83,7 +83,7 @@ class Effects:
 
     def __bool__(self) -> bool:
         named = len(self.names) + len(self.local_names) + len(self.possible_names) + len(self.bound_names)
-        others = len(self.steps) + len(self.vacates) + len(self.defaults)
+        others = len(self.steps) + len(self.needs_no_sessions) + len(self.defaults)
         return named + others > 0 or self.flags & ~CATCHES_ERRORS != 0 or bool(self.indirect)
 
     def has(self, flags: int) -> bool:
@@ -107,14 +107,14 @@ class Effects:
             if len(own) <= MAX_SETTINGS:
                 own.update(others)
         if len(self.names) > MAX_SETTINGS:
-            self.flags |= UNSEEN
+            self.flags |= UNTRACKED
         if other.steps and len(self.steps) <= MAX_STEPS:
-            known = {(step.act, step.name) for step in self.steps}
-            fresh = {(step.act, step.name) for step in other.steps} - known
+            known = {(step.action, step.name) for step in self.steps}
+            fresh = {(step.action, step.name) for step in other.steps} - known
             self.steps += [Step(act, name, -1, -1) for act, name in fresh]
 
     def key(self) -> tuple[object, ...]:
         """Equal for stored objects that have the same effects."""
         sets = (self.names, self.local_names, self.possible_names, self.defaults)
-        steps = frozenset((step.act.value, step.name) for step in self.steps)
+        steps = frozenset((step.action.value, step.name) for step in self.steps)
         return self.flags, steps, frozenset(self.bound_names), *(frozenset(each) for each in sets)

@@ -53,7 +53,7 @@ class Clause:
         self.serializable: i64 = UNSAID
 
 
-class Purpose:
+class StatementClass:
     def __init__(self, text: bytes, clauses: list[Clause]) -> None:
         hint = _HINT.match(text, 0, 1024)
         self.on_standby: i64 = UNSAID if hint is None else YES if hint[1] else NO
@@ -69,31 +69,31 @@ class Purpose:
                 clause.kind = OTHER
 
 
-class Purposes:
+class StatementClassifier:
     def __init__(self, safe_functions: list[str]) -> None:
         self.safe_functions = safe_functions
         self._vouched = last_names(safe_functions)
-        self._recent: dict[bytes, Purpose] = {}
+        self._recent: dict[bytes, StatementClass] = {}
         self._bytes = 0
 
-    def of(self, definition: bytes, reported: dict[bytes, bytes]) -> Purpose:
+    def of(self, definition: bytes, reported: dict[bytes, bytes]) -> StatementClass:
         """`definition` is a text and its terminator, with whatever follows. The result is shared."""
-        purpose = self._recent.get(definition)
-        if purpose is not None:
-            return purpose
+        statement_class = self._recent.get(definition)
+        if statement_class is not None:
+            return statement_class
         text, encoding = definition.partition(b"\0")[0], reported.get(b"client_encoding", b"")
         if len(text) > MAX_READ or not definition:
-            return Purpose(text, [Clause(OTHER)])
+            return StatementClass(text, [Clause(OTHER)])
         reader = _ClauseReader(dialect_of(reported), self._vouched)
         reader.feed(text, True)
-        purpose = Purpose(text, reader.clauses)
+        statement_class = StatementClass(text, reader.clauses)
         if b"\\" not in text and (encoding == b"UTF8" or text.isascii()):  # so it reads the same for every client
             self._bytes += len(definition) + ENTRY_BYTES
             if self._bytes > MAX_REMEMBERED_BYTES:
                 self._recent.clear()
                 self._bytes = 0
-            self._recent[definition] = purpose
-        return purpose
+            self._recent[definition] = statement_class
+        return statement_class
 
 
 class _ClauseReader(Lexer):

@@ -11,7 +11,7 @@ from pgweir.sql import ddl
 from pgweir.sql import effects as fx
 from pgweir.sql.calls import Call
 from pgweir.sql.dynamic import UNKNOWN, DynamicSql
-from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Act, Effects, Step
+from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
 from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, PARAMETER, STRING, SYMBOL, WORD, Dialect, Lexer
 from pgweir.sql.literals import is_moment, is_sql, possible_names
 from pgweir.sql.quoting import list_items, may_create_in_temp
@@ -19,7 +19,7 @@ from pgweir.sql.safe_words import FUNCTIONS, SYNTAX
 from pgweir.sql.set_forms import Change, Token, read_reset, read_set, setting_name
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import MAX_NAME, PG_SETTINGS, StoredEffects, look_up
-from pgweir.sql.vacancy import DATABASE_VERBS, database_to_vacate
+from pgweir.sql.vacancy import DATABASE_VERBS, database_needing_no_sessions
 
 HEAD: Final = 24  # tokens kept of each statement
 MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its own arguments
@@ -49,7 +49,7 @@ class Place(Enum):
     FRAGMENT = 4  # the same, but joined on behind something else
 
 
-class Reader(Lexer):
+class EffectParser(Lexer):
     def __init__(self, dialect: Dialect, stored: StoredEffects, editable: bool = True) -> None:
         super().__init__(dialect)
         self.effects = Effects()
@@ -102,7 +102,7 @@ class Reader(Lexer):
         if self._place is Place.BLOCK and self.unclosed:  # it is meant for other settings of how strings end
             effects.flags |= fx.UNREADABLE
         if self._place is Place.TOP:
-            effects.flags |= fx.UNSEEN if effects.flags & fx.COMPUTED else 0
+            effects.flags |= fx.UNTRACKED if effects.flags & fx.COMPUTED else 0
             effects.indirect = self._indirect if self._indirect else None
         return effects
 
@@ -156,7 +156,7 @@ class Reader(Lexer):
         previous, stored = self._previous, self._stored
         if previous == b"execute" and self._place is not Place.BLOCK and self._runs:
             if self._first in (b"execute", b"explain", b"create"):
-                self._executed = self._step(Act.EXECUTE, text)
+                self._executed = self._step(Action.EXECUTE, text)
         elif text == b"pg_temp" and previous == b"schema":
             self._marks.add(text)
         if stored.reads:
@@ -259,7 +259,7 @@ class Reader(Lexer):
         if self._runs and len(self._calls) < MAX_NESTING:
             self._calls.append(Call(self._parentheses, callee))
         elif self._runs:
-            self.effects.flags |= fx.UNSEEN
+            self.effects.flags |= fx.UNTRACKED
 
     def _end_call(self, call: Call) -> None:
         if call.callee is None:
@@ -304,7 +304,7 @@ class Reader(Lexer):
             of_a_row = call.arguments[0][-1:] == [(WORD, b"name")] and len(call.arguments[0]) < 3
             self._marks.add(b"name" if of_a_row else b"?")
         elif kind == STRING and call.value(1) == (WORD, b"null"):
-            self._add(Step(Act.RESET, name, -1, -1))
+            self._add(Step(Action.RESET, name, -1, -1))
 
     def _on_string(self, kind: i64, text: bytes, end: i64) -> None:
         if self._first == b"do" and self._previous != b"language":
@@ -347,9 +347,9 @@ class Reader(Lexer):
 
     def _read_inside(self, effects: Effects, kind: i64, text: bytes, place: Place, base: i64) -> None:
         if kind == LONG_STRING or self._nesting == MAX_NESTING:
-            effects.flags |= fx.UNSEEN
+            effects.flags |= fx.UNTRACKED
             return
-        inner = Reader(self.dialect, self._stored)
+        inner = EffectParser(self.dialect, self._stored)
         inner.effects = effects
         inner._indirect = self._indirect
         inner._place = place
@@ -416,9 +416,9 @@ class Reader(Lexer):
     def _definition(self) -> None:
         effects, head = self.effects, self._head
         if self._first in DATABASE_VERBS and self._place is Place.TOP and head[1:2] == [(WORD, b"database")]:
-            database = database_to_vacate(self._first, head[2:])
-            if database and len(effects.vacates) < MAX_DATABASES:
-                effects.vacates.add(database)
+            database = database_needing_no_sessions(self._first, head[2:])
+            if database and len(effects.needs_no_sessions) < MAX_DATABASES:
+                effects.needs_no_sessions.add(database)
         if (owner := ddl.altered_defaults(head)) is not None:
             effects.defaults.add(owner if len(effects.defaults) < MAX_DATABASES else EVERY)
         if self._object_type and (b"named" in self._marks or self._defines_code()):
@@ -435,7 +435,7 @@ class Reader(Lexer):
         if b"immutable" in self._marks or b"language" in self._marks or self._place is not Place.TOP:
             return True
         for kind, text, _ in self._strings:
-            body = Reader(self.dialect, self._stored)
+            body = EffectParser(self.dialect, self._stored)
             body.read_as_body({})
             if kind == LONG_STRING or body.finish(text):
                 return True
@@ -456,7 +456,7 @@ class Reader(Lexer):
         elif b"name" in marks or b"?" in marks:
             effects.flags |= fx.COMPUTED
         if b"uescape" in marks and (self._first in OPENING_WORDS or effects.names or self._executes):
-            effects.flags |= fx.UNSEEN
+            effects.flags |= fx.UNTRACKED
 
     def _command(self, first: bytes, rest: list[Token]) -> None:
         effects = self.effects
@@ -482,31 +482,31 @@ class Reader(Lexer):
         elif first == b"notify":
             effects.flags |= fx.NOTIFIES
         elif first == b"unlisten" and (named or name == b"*"):
-            self._step(Act.UNLISTEN, b"").name = name if named else EVERY
+            self._step(Action.UNLISTEN, b"").name = name if named else EVERY
         elif first == b"discard" and name == b"all":
-            self._step(Act.DISCARD_ALL, EVERY)
+            self._step(Action.DISCARD_ALL, EVERY)
         elif first == b"do" and b"language" in self._marks:
             self._reach(Effects(fx.UNREADABLE))
         elif first == b"load" and (kind == STRING or kind == DOLLAR_STRING or incomplete):
-            effects.flags |= fx.UNSEEN | fx.LASTING
+            effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
         elif first == b"prepare" and (rest[1:2] in ([(WORD, b"as")], [(SYMBOL, b"(")]) or incomplete):
             if followed:
-                self._step(Act.PREPARE, name).start = self._name_end
+                self._step(Action.PREPARE, name).start = self._name_end
             else:
-                effects.flags |= fx.UNSEEN
+                effects.flags |= fx.UNTRACKED
         elif first == b"deallocate":
             if followed:
-                self._step(Act.DEALLOCATE, EVERY if (kind, name) == (WORD, b"all") else name)
+                self._step(Action.DEALLOCATE, EVERY if (kind, name) == (WORD, b"all") else name)
             else:
-                effects.flags |= fx.UNSEEN | fx.DEALLOCATES_UNSEEN
+                effects.flags |= fx.UNTRACKED | fx.DEALLOCATES_UNSEEN
 
     def _change(self, change: Change) -> None:
         for name in change.names:
             _change(self.effects, name, change.local)
             if change.resets:
-                self._step(Act.RESET_LOCAL if change.local else Act.RESET, b"").name = name
+                self._step(Action.RESET_LOCAL if change.local else Action.RESET, b"").name = name
 
-    def _step(self, act: Act, name: bytes) -> Step:
+    def _step(self, act: Action, name: bytes) -> Step:
         index = self.effects.statements if self._place is Place.TOP else -1
         step = Step(act, name[:MAX_NAME], index, self._base + self._end if self._base >= 0 else -1)
         self._add(step)
@@ -522,10 +522,10 @@ def _change(effects: Effects, name: bytes, local: bool = False) -> None:
         effects.flags |= 0 if local else fx.COMPUTED
         effects.local_names.add(EVERY)
     elif name == b"seed":  # which outlasts even SET LOCAL
-        effects.flags |= fx.UNSEEN | fx.LASTING
+        effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
     elif local:
         effects.local_names.add(name if len(effects.local_names) < MAX_SETTINGS else EVERY)
     elif len(effects.names) > MAX_SETTINGS:
-        effects.flags |= fx.UNSEEN | fx.LASTING
+        effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
     elif name != EVERY:
         effects.names.add(name)

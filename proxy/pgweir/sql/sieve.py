@@ -19,7 +19,7 @@ _FOLDED: Final = re.sub(rb"[^a-z0-9_\x80-\xff]", b"\0", bytes(range(256)).lower(
 _VARYING: Final = re.compile(rb"\s*(fetch|execute)\b", re.IGNORECASE)
 
 
-class Sieve:
+class KeywordFilter:
     """Says whether a text has a word that may change the session, in a string or a comment or not."""
 
     def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes], select_into: bool = True) -> None:

@@ -31,7 +31,7 @@ BUILT_IN: Final = {
     **_each(
         b"setseed pg_backup_start pg_start_backup pg_replication_origin_session_setup"
         b" pg_replication_origin_xact_setup dblink_connect dblink_connect_u",
-        fx.UNSEEN | fx.LASTING,
+        fx.UNTRACKED | fx.NEEDS_RECONNECT,
     ),
     **_each(b"currval lastval", fx.READS_SEQUENCES),
     **_each(b"pg_notify", fx.NOTIFIES),
@@ -48,7 +48,7 @@ BUILT_IN: Final = {
 # Known by name where the catalog shows a C function of that name.
 OF_EXTENSIONS: Final = {
     b"set_limit": _sets(b"pg_trgm.similarity_threshold"),
-    **_each(b"dblink_connect dblink_connect_u isn_weak sepgsql_setcon", fx.UNSEEN | fx.LASTING),
+    **_each(b"dblink_connect dblink_connect_u isn_weak sepgsql_setcon", fx.UNTRACKED | fx.NEEDS_RECONNECT),
     **_each(b"crosstab crosstab2 crosstab3 crosstab4", fx.UNREADABLE | fx.RUNS_ARGUMENTS),
     **_each(b"connectby xpath_table check_foreign_key dblink_build_sql_insert dblink_build_sql_update", fx.UNREADABLE),
     **_each(b"_st_mapalgebra", fx.UNREADABLE),

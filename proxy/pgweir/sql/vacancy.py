@@ -9,7 +9,7 @@ DATABASE_VERBS: Final = frozenset([b"create", b"alter", b"drop"])
 DEFAULT_TEMPLATE: Final = b"template1"
 
 
-def database_to_vacate(verb: bytes, tokens: list[Token]) -> bytes:
+def database_needing_no_sessions(verb: bytes, tokens: list[Token]) -> bytes:
     """`tokens` follow the word DATABASE. Empty if the statement needs none."""
     if not tokens:
         return b""

@@ -13,23 +13,23 @@ import tempfile
 import time
 from typing import Final
 
-from pgweir.access.files import Files
+from pgweir.access.files import LoadedConfig
 from pgweir.admin.instance import Instance
 from pgweir.admin.logs import logs_to_stderr
 from pgweir.admin.process import StartError
-from pgweir.admin.relay import Relay
+from pgweir.admin.relay import ProxyServer
 from pgweir.auth import decoy
-from pgweir.cluster.bank import Agent, Bank
+from pgweir.cluster.bank import AllocatorClient, AllocatorService
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.net import tls
-from pgweir.net.channel import Channel, GoneError
+from pgweir.net.channel import GoneError, RpcChannel
 from pgweir.net.peer import Peer
 from pgweir.net.tasks import spawn
 from pgweir.server.cancel import send_cancel
 from pgweir.server.route import Endpoint
-from pgweir.workers.usher import Usher
-from pgweir.workers.worker import Briefing, Worker
+from pgweir.workers.usher import LoginCoordinator
+from pgweir.workers.worker import Worker, WorkerConfig
 
 log: Final = logging.getLogger("pgweir")
 
@@ -42,18 +42,18 @@ HAND_OVER_DEADLINE: Final = 60.0
 EXIT_DEADLINE: Final = 1.0
 
 
-class Hand:
+class WorkerProcess:
     """A worker's process."""
 
     def __init__(self, shared_file: int, in_background: bool) -> None:
-        (self.line, line), (self.door, door) = socket.socketpair(), socket.socketpair()
-        self.door.setblocking(False)
-        self.channel: Channel | None = None
-        descriptors = [line.fileno(), door.fileno(), shared_file]
+        (self.rpc_socket, line), (self.handoff_socket, handoff_socket) = socket.socketpair(), socket.socketpair()
+        self.handoff_socket.setblocking(False)
+        self.channel: RpcChannel | None = None
+        descriptors = [line.fileno(), handoff_socket.fileno(), shared_file]
         # Blocked until it has handlers, or a Ctrl-C while it starts would end it with a traceback.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
         try:
-            with line, door:
+            with line, handoff_socket:
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "pgweir.workers", *map(str, descriptors)],
                     pass_fds=descriptors,
@@ -66,8 +66,8 @@ class Hand:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     async def end(self, grace: float) -> int:
-        (self.channel or self.line).close()
-        self.door.close()
+        (self.channel or self.rpc_socket).close()
+        self.handoff_socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             return await asyncio.to_thread(self.process.wait, grace)
         with contextlib.suppress(PermissionError):  # it has yet to change its user, and ends with its channel
@@ -75,29 +75,34 @@ class Hand:
         return await asyncio.to_thread(self.process.wait)
 
 
-class Crew:
+class Supervisor:
     def __init__(self, count: int, in_background: bool) -> None:
         """The first workers are started here, before the parent changes its user, so that they read what it could."""
         self._in_background = in_background
         self._shared_file = _nameless_file()
-        self._hands = {place: Hand(self._shared_file, in_background) for place in range(count)}
+        self._processes = {place: WorkerProcess(self._shared_file, in_background) for place in range(count)}
         self._turns = itertools.count()
-        self._places: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self, instance: Instance, bank: Bank, files: Files) -> None:
+    async def start(self, instance: Instance, allocator_service: AllocatorService, loaded: LoadedConfig) -> None:
         """Raises StartError or ConfigError."""
-        self._instance, self._bank, self._files, self._usher = instance, bank, files, Usher(instance)
-        instance.reloader.followers.append(self._follow)
+        self._instance, self._allocator_service, self._loaded, self._login_coordinator = (
+            instance,
+            allocator_service,
+            loaded,
+            LoginCoordinator(instance),
+        )
+        instance.reloader.callbacks.append(self._reconfigure)
         try:
-            running = await asyncio.gather(*map(self._brief, list(self._hands)))
+            running = await asyncio.gather(*map(self._configure_worker, list(self._processes)))
         except GoneError:
             raise StartError("a worker has ended as it started") from None
-        self._places = [spawn(self._keep_manned(place, each)) for place, each in enumerate(running)]
+        self._tasks = [spawn(self._keep_running(place, each)) for place, each in enumerate(running)]
 
-    async def dismiss(self) -> None:
-        for place in self._places:
+    async def stop(self) -> None:
+        for place in self._tasks:
             place.cancel()
-        await asyncio.gather(*(hand.end(EXIT_DEADLINE) for hand in self._hands.values()))
+        await asyncio.gather(*(worker.end(EXIT_DEADLINE) for worker in self._processes.values()))
 
     async def serve(self, sock: socket.socket, _: Peer) -> None:
         """Give it to the worker that has the fewest."""
@@ -107,101 +112,103 @@ class Crew:
                 await asyncio.sleep(0.01)
 
     def _hand_over(self, sock: socket.socket, turn: int) -> bool:
-        load, count = self._usher.load, self._instance.workers
-        awake = [number for number in self._instance.relays if number not in self._instance.silent]
+        load, count = self._login_coordinator.load, self._instance.workers
+        awake = [number for number in self._instance.proxies if number not in self._instance.unresponsive]
         for number in sorted(awake, key=lambda number: (load[number], (number - turn) % count)):
             with contextlib.suppress(OSError):  # it is behind, or has just died
-                socket.send_fds(self._hands[number].door, [b"+"], [sock.fileno()])
+                socket.send_fds(self._processes[number].handoff_socket, [b"+"], [sock.fileno()])
                 load[number] += 1
                 return True
         return False
 
-    def _follow(self, config: Config, files: Files) -> None:
-        self._files = files
-        self._usher.configure(config)
+    def _reconfigure(self, config: Config, loaded: LoadedConfig) -> None:
+        self._loaded = loaded
+        self._login_coordinator.configure(config)
 
-    async def _brief(self, number: int) -> asyncio.Task[None]:
+    async def _configure_worker(self, number: int) -> asyncio.Task[None]:
         """Returns the task that lasts as long as the worker."""
-        hand, instance = self._hands[number], self._instance
-        channel = hand.channel = await Channel.over(hand.line)
-        channel.offer(instance, self._bank, self._usher)
+        worker, instance = self._processes[number], self._instance
+        channel = worker.channel = await RpcChannel.over(worker.rpc_socket)
+        channel.register(instance, self._allocator_service, self._login_coordinator)
         running = spawn(channel.run())
-        watching = spawn(self._watch(number, hand, channel))
+        watching = spawn(self._watch(number, worker, channel))
         running.add_done_callback(lambda _: watching.cancel())
-        await channel.to(Worker).ask(Worker.answer)
-        instance.silent.discard(number)
-        async with instance.reloader.turn:
-            shared = (self._files.rules, self._files.mappings), bytes(decoy.KEY), tls.OWN_CERTIFICATE
-            briefing = Briefing(number, instance.workers, instance.reloader.config, logs_to_stderr(), *shared)
-            self._bank.agents[number] = channel.to(Agent)
-            await channel.to(Worker).ask(Worker.start, briefing)
-            instance.relays[number] = channel.to(Relay)
-            instance.relays[number].tell(Relay.set_switches, instance.positions)
-            instance.relays[number].tell(Relay.follow_hosts, instance.watch.views)
+        await channel.proxy_for(Worker).call(Worker.ping)
+        instance.unresponsive.discard(number)
+        async with instance.reloader.lock:
+            shared = (self._loaded.rules, self._loaded.mappings), bytes(decoy.KEY), tls.OWN_CERTIFICATE
+            worker_config = WorkerConfig(number, instance.workers, instance.reloader.config, logs_to_stderr(), *shared)
+            self._allocator_service.clients[number] = channel.proxy_for(AllocatorClient)
+            await channel.proxy_for(Worker).call(Worker.start, worker_config)
+            instance.proxies[number] = channel.proxy_for(ProxyServer)
+            instance.proxies[number].cast(ProxyServer.set_pause_state, instance.pause_state)
+            instance.proxies[number].cast(ProxyServer.on_hosts_changed, instance.monitor.views)
         return running
 
-    async def _watch(self, number: int, hand: Hand, channel: Channel) -> None:
+    async def _watch(self, number: int, worker: WorkerProcess, channel: RpcChannel) -> None:
         """Seconds are counted one by one, so that a pause of the whole machine is not held against it."""
         with contextlib.suppress(GoneError):
             while True:
-                answer = asyncio.ensure_future(channel.to(Worker).ask(Worker.answer))
+                answer = asyncio.ensure_future(channel.proxy_for(Worker).call(Worker.ping))
                 answer.add_done_callback(lambda done: done.cancelled() or done.exception())
                 missed = 0
                 while not (await asyncio.wait([answer], timeout=1))[0]:
                     missed += 1
-                    self._instance.silent.add(number)
+                    self._instance.unresponsive.add(number)
                     if missed == KILLED_AFTER:
-                        log.warning("worker %d has not answered for %d s, and is killed", hand.process.pid, missed)
-                        hand.process.kill()
-                self._instance.silent.discard(number)
+                        log.warning("worker %d has not answered for %d s, and is killed", worker.process.pid, missed)
+                        worker.process.kill()
+                self._instance.unresponsive.discard(number)
                 await asyncio.sleep(1)
 
-    async def _keep_manned(self, number: int, running: asyncio.Task[None] | None) -> None:
+    async def _keep_running(self, number: int, running: asyncio.Task[None] | None) -> None:
         delay = FIRST_DELAY
         while True:
             began = time.monotonic()
             if running is not None:
                 await asyncio.shield(running)
-            if number in self._hands:
-                await self._bury(number)
+            if number in self._processes:
+                await self._reap(number)
             delay = FIRST_DELAY if time.monotonic() - began > SETTLED_AFTER else delay
             await asyncio.sleep(delay)
             if self._instance.shutdown.begun:
                 return
             delay, number, running = min(delay * 2, LONGEST_DELAY), number + self._instance.workers, None
             try:
-                self._hands[number] = Hand(self._shared_file, self._in_background)
-                running = await self._brief(number)
+                self._processes[number] = WorkerProcess(self._shared_file, self._in_background)
+                running = await self._configure_worker(number)
             except (ConfigError, StartError, OSError) as error:
                 log.warning("a worker cannot be started: %s", str(error) or "it has ended at once")
 
-    async def _bury(self, number: int) -> None:
-        self._instance.relays.pop(number, None)
-        self._instance.silent.discard(number)
+    async def _reap(self, number: int) -> None:
+        self._instance.proxies.pop(number, None)
+        self._instance.unresponsive.discard(number)
         self._instance.replacements += 1
-        self._bank.agents.pop(number, None)
-        self._bank.ledger.silence(number)
-        self._usher.forget(number)
-        spawn(self._see_off_backends(number))
-        hand = self._hands.pop(number)
-        log.warning("worker %d has ended with status %d", hand.process.pid, await hand.end(EXIT_DEADLINE))
+        self._allocator_service.clients.pop(number, None)
+        self._allocator_service.allocator.mark_dead(number)
+        self._login_coordinator.forget(number)
+        spawn(self._cancel_orphans(number))
+        worker = self._processes.pop(number)
+        log.warning("worker %d has ended with status %d", worker.process.pid, await worker.end(EXIT_DEADLINE))
 
-    async def _see_off_backends(self, number: int) -> None:
+    async def _cancel_orphans(self, number: int) -> None:
         """One that is running a query does not notice that its connection has gone."""
-        routes = {server: route for entry in self._files.routes.values() for server, route in entry.items()}
-        claims = [each.claim for each in self._bank.ledger.of_worker(number) if each.claim.server in routes]
+        dialers = {server: dialer for entry in self._loaded.dialers.values() for server, dialer in entry.items()}
+        demands = [
+            each.demand for each in self._allocator_service.allocator.of_worker(number) if each.demand.server in dialers
+        ]
         await asyncio.gather(
             *(
-                send_cancel(Endpoint(routes[claim.server], backend.address, backend.tls), backend.cancel_key)
-                for claim in claims
-                for backend in claim.backends
+                send_cancel(Endpoint(dialers[demand.server], backend.address, backend.tls), backend.cancel_key)
+                for demand in demands
+                for backend in demand.backends
             )
         )
         await asyncio.sleep(BACKENDS_END_IN)
-        ledger = self._bank.ledger
-        while claims := [each.claim for each in ledger.of_worker(number) if each.held]:
-            ledger.forget(number, await ledger.outside.still_running(claims))
-            self._bank.settle_soon()
+        allocator = self._allocator_service.allocator
+        while demands := [each.demand for each in allocator.of_worker(number) if each.held]:
+            allocator.forget(number, await allocator.external.still_running(demands))
+            self._allocator_service.rebalance_soon()
 
 
 def _nameless_file() -> int:

@@ -5,147 +5,147 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from pgweir.access.realm import Proof
+from pgweir.access.realm import AuthResult
 from pgweir.admin.instance import Instance
-from pgweir.admin.relay import Relay
+from pgweir.admin.relay import ProxyServer
 from pgweir.admin.shutdown import ANSWER_DEADLINE
-from pgweir.client.capacity import Capacity
-from pgweir.client.siblings import SeatWanted, Siblings, SignalTarget
+from pgweir.client.capacity import ClientLimits
+from pgweir.client.siblings import ClientSlotRequest, SignalTarget, WorkerPeers
 from pgweir.client.signals import signal_client, signal_targets
-from pgweir.cluster.admission import Admitted
+from pgweir.cluster.admission import StartupResult
 from pgweir.cluster.cluster import too_many_pools
 from pgweir.cluster.service import Key
 from pgweir.config.model import Config
-from pgweir.net.channel import GoneError, Port
+from pgweir.net.channel import GoneError, RpcProxy
 from pgweir.server.cancel import DEADLINE as CANCEL_DEADLINE
 from pgweir.wire.errors import PgError
 from pgweir.wire.startup import Pairs
 
 
-class Usher:
+class LoginCoordinator:
     def __init__(self, instance: Instance) -> None:
         self.load: Counter[int] = Counter()  # each worker's clients and logins
         self._instance = instance
-        self._capacity = Capacity(instance.reloader.config)
-        self._seats: defaultdict[int, Counter[SeatWanted]] = defaultdict(Counter)
+        self._client_limits = ClientLimits(instance.reloader.config)
+        self._slots: defaultdict[int, Counter[ClientSlotRequest]] = defaultdict(Counter)
         self._pools: Counter[Key] = Counter()
 
     def configure(self, config: Config) -> None:
-        self._capacity.configure(config)
+        self._client_limits.configure(config)
 
     def login_ended(self, worker: int) -> None:
         self.load[worker] -= 1
 
-    def seat(self, worker: int, wanted: SeatWanted) -> None:
-        if wanted.pool is not None:
-            self._capacity.check_total()
-            if wanted.pool not in self._pools and len(self._pools) >= wanted.most_pools:
+    def acquire_slot(self, worker: int, slot: ClientSlotRequest) -> None:
+        if slot.pool is not None:
+            self._client_limits.check_total()
+            if slot.pool not in self._pools and len(self._pools) >= slot.max_pools:
                 raise too_many_pools(self._instance.reloader.config)
-        if not wanted.exempt:
-            self._capacity.check_own_limits(wanted.user, wanted.database, wanted.most_for_database)
-        self._count(worker, wanted, 1)
+        if not slot.exempt:
+            self._client_limits.check_own_limits(slot.user, slot.database, slot.max_for_database)
+        self._count(worker, slot, 1)
 
-    def unseat(self, worker: int, wanted: SeatWanted) -> None:
-        self._count(worker, wanted, -1)
+    def release_slot(self, worker: int, slot: ClientSlotRequest) -> None:
+        self._count(worker, slot, -1)
 
     def forget(self, worker: int) -> None:
-        for wanted, count in list(self._seats[worker].items()):
-            self._count(worker, wanted, -count)
-        del self._seats[worker], self.load[worker]
+        for slot, count in list(self._slots[worker].items()):
+            self._count(worker, slot, -count)
+        del self._slots[worker], self.load[worker]
 
     async def cancel(self, key: bytes) -> None:
-        await self._instance.each(_cancel, key, patience=CANCEL_DEADLINE)
+        await self._instance.call_all(_cancel, key, timeout=CANCEL_DEADLINE)
 
     async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
-        answers = await self._instance.each(_signal_targets, login_ids, patience=ANSWER_DEADLINE)
+        answers = await self._instance.call_all(_signal_targets, login_ids, timeout=ANSWER_DEADLINE)
         return {login_id: target for each in answers.values() for login_id, target in each.items()}
 
     async def signal(self, login_id: int, terminate: bool) -> None:
-        await self._instance.each(_signal, login_id, terminate, patience=CANCEL_DEADLINE)
+        await self._instance.call_all(_signal, login_id, terminate, timeout=CANCEL_DEADLINE)
 
     def tell_others(self, worker: int, job: Callable[..., None], arguments: tuple[object, ...]) -> None:
-        for number, relay in self._instance.relays.items():
+        for number, proxy in self._instance.proxies.items():
             if number != worker:
-                relay.tell(job, *arguments)
+                proxy.cast(job, *arguments)
 
-    async def admissions(self, pool: Key, parameters: Pairs) -> list[Admitted]:
-        answers = await self._instance.each(_admission, pool, parameters, patience=ANSWER_DEADLINE)
+    async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
+        answers = await self._instance.call_all(_startup_cache, pool, parameters, timeout=ANSWER_DEADLINE)
         return [each for each in answers.values() if each is not None]
 
-    def _count(self, worker: int, wanted: SeatWanted, change: int) -> None:
-        self._capacity.count(wanted.user, wanted.database, change)
-        self._seats[worker][wanted] += change
-        if not self._seats[worker][wanted]:
-            del self._seats[worker][wanted]
-        if wanted.pool is not None:
+    def _count(self, worker: int, slot: ClientSlotRequest, change: int) -> None:
+        self._client_limits.count(slot.user, slot.database, change)
+        self._slots[worker][slot] += change
+        if not self._slots[worker][slot]:
+            del self._slots[worker][slot]
+        if slot.pool is not None:
             self.load[worker] += change
-            self._capacity.clients += change
-            self._pools[wanted.pool] += change
-            if not self._pools[wanted.pool]:
-                del self._pools[wanted.pool]
+            self._client_limits.clients += change
+            self._pools[slot.pool] += change
+            if not self._pools[slot.pool]:
+                del self._pools[slot.pool]
 
 
-class Crewmates(Siblings):
-    def __init__(self, worker: int, count: int, usher: Port[Usher]) -> None:
+class RemotePeers(WorkerPeers):
+    def __init__(self, worker: int, count: int, login_coordinator: RpcProxy[LoginCoordinator]) -> None:
         self.count = count
-        self.place = worker % count
+        self.index = worker % count
         self._worker = worker
-        self._usher = usher
+        self._login_coordinator = login_coordinator
 
-    async def seat(self, wanted: SeatWanted) -> None:
-        await self._usher.ask(Usher.seat, self._worker, wanted)
+    async def acquire_slot(self, slot: ClientSlotRequest) -> None:
+        await self._login_coordinator.call(LoginCoordinator.acquire_slot, self._worker, slot)
 
-    def unseat(self, wanted: SeatWanted) -> None:
-        self._usher.tell(Usher.unseat, self._worker, wanted)
+    def release_slot(self, slot: ClientSlotRequest) -> None:
+        self._login_coordinator.cast(LoginCoordinator.release_slot, self._worker, slot)
 
     async def cancel(self, key: bytes) -> None:
         with contextlib.suppress(GoneError):
-            await self._usher.ask(Usher.cancel, key)
+            await self._login_coordinator.call(LoginCoordinator.cancel, key)
 
     async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
         with contextlib.suppress(GoneError):
-            return await self._usher.ask(Usher.signal_targets, login_ids)
+            return await self._login_coordinator.call(LoginCoordinator.signal_targets, login_ids)
         return {}
 
     async def signal(self, login_id: int, terminate: bool) -> None:
         with contextlib.suppress(GoneError):
-            await self._usher.ask(Usher.signal, login_id, terminate)
+            await self._login_coordinator.call(LoginCoordinator.signal, login_id, terminate)
 
-    def share_verdict(self, address: str, user: bytes, passed: bool) -> None:
-        self._usher.tell(Usher.tell_others, self._worker, _take_verdict, (address, user, passed))
+    def share_login_outcome(self, address: str, user: bytes, passed: bool) -> None:
+        self._login_coordinator.cast(LoginCoordinator.tell_others, self._worker, _take_verdict, (address, user, passed))
 
-    def share_proof(self, pool: Key, proof: Proof) -> None:
-        self._usher.tell(Usher.tell_others, self._worker, _take_proof, (pool, proof))
+    def share_auth_result(self, pool: Key, auth_result: AuthResult) -> None:
+        self._login_coordinator.cast(LoginCoordinator.tell_others, self._worker, _take_proof, (pool, auth_result))
 
-    async def admissions(self, pool: Key, parameters: Pairs) -> list[Admitted]:
-        return await self._usher.ask(Usher.admissions, pool, parameters)
-
-
-async def _cancel(relay: Relay, key: bytes) -> None:
-    await relay.reception.cancel(key)
+    async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
+        return await self._login_coordinator.call(LoginCoordinator.startup_results, pool, parameters)
 
 
-def _signal_targets(relay: Relay, login_ids: list[int]) -> dict[int, SignalTarget]:
-    return signal_targets(relay.reception.roster, login_ids)
+async def _cancel(proxy: ProxyServer, key: bytes) -> None:
+    await proxy.login_handler.cancel(key)
 
 
-async def _signal(relay: Relay, login_id: int, terminate: bool) -> None:
-    await signal_client(relay.reception.roster, login_id, terminate)
+def _signal_targets(proxy: ProxyServer, login_ids: list[int]) -> dict[int, SignalTarget]:
+    return signal_targets(proxy.login_handler.client_registry, login_ids)
 
 
-def _take_verdict(relay: Relay, address: str, user: bytes, passed: bool) -> None:
-    relay.reception.throttle.learn(address, user, passed, time.monotonic())
+async def _signal(proxy: ProxyServer, login_id: int, terminate: bool) -> None:
+    await signal_client(proxy.login_handler.client_registry, login_id, terminate)
 
 
-def _take_proof(relay: Relay, pool: Key, proof: Proof) -> None:
-    if (service := relay.cluster.services.get(pool)) is not None:
+def _take_verdict(proxy: ProxyServer, address: str, user: bytes, passed: bool) -> None:
+    proxy.login_handler.throttle.learn(address, user, passed, time.monotonic())
+
+
+def _take_proof(proxy: ProxyServer, pool: Key, auth_result: AuthResult) -> None:
+    if (group := proxy.pool_registry.groups.get(pool)) is not None:
         with contextlib.suppress(PgError):  # it is older than one of this worker's
-            relay.reception.learn(service, proof)
+            proxy.login_handler.learn(group, auth_result)
 
 
-def _admission(relay: Relay, pool: Key, parameters: Pairs) -> Admitted | None:
-    service = relay.cluster.services.get(pool)
-    if service is None:
+def _startup_cache(proxy: ProxyServer, pool: Key, parameters: Pairs) -> StartupResult | None:
+    group = proxy.pool_registry.groups.get(pool)
+    if group is None:
         return None
-    service.follow_defaults()
-    return service.admission.known(parameters)
+    group.check_altered_defaults()
+    return group.startup_cache.known(parameters)

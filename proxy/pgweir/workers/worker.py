@@ -13,27 +13,27 @@ from typing import Final
 
 import uvloop
 
-from pgweir.access.files import Files, Rules
+from pgweir.access.files import LoadedConfig, Rules
 from pgweir.admin import process
-from pgweir.admin.console.lobby import Lobby
+from pgweir.admin.console.lobby import ConsoleServer
 from pgweir.admin.instance import Instance
 from pgweir.admin.logs import keep_off_stderr, open_log_file
-from pgweir.admin.relay import Relay, configure_process
+from pgweir.admin.relay import ProxyServer, configure_process
 from pgweir.admin.shutdown import STOP_DEADLINE
 from pgweir.auth import decoy
-from pgweir.cluster.bank import Agent, Bank
-from pgweir.cluster.cluster import Cluster
-from pgweir.cluster.shared_file import SharedFile
+from pgweir.cluster.bank import AllocatorClient, AllocatorService
+from pgweir.cluster.cluster import PoolRegistry
+from pgweir.cluster.shared_file import SharedState
 from pgweir.config.model import Config
 from pgweir.net import tls
-from pgweir.net.channel import Channel
-from pgweir.net.line import Line
+from pgweir.net.channel import RpcChannel
+from pgweir.net.line import ConnectionInfo
 from pgweir.net.listening import ACCEPT_BATCH
-from pgweir.net.liveness import LIVENESS
+from pgweir.net.liveness import KEEPALIVE
 from pgweir.net.peer import peer_of
-from pgweir.net.poller import watch_door
+from pgweir.net.poller import watch_listener
 from pgweir.net.tasks import spawn
-from pgweir.workers.usher import Crewmates, Usher
+from pgweir.workers.usher import LoginCoordinator, RemotePeers
 
 PR_SET_PDEATHSIG: Final = 1
 GROUP_SIGNAL_GRACE: Final = 0.5
@@ -41,59 +41,63 @@ NUMBERS_EACH: Final = 10**9  # of connections, for each round of replacements
 
 
 @dataclass(frozen=True)
-class Briefing:
+class WorkerConfig:
     number: int
     count: int
     config: Config
     to_stderr: bool
     rules: Rules  # their files may have changed since the last reload
-    decoy_key: bytes = field(repr=False)
+    mock_key: bytes = field(repr=False)
     certificate: list[bytes] = field(repr=False)
 
 
 class Worker:
-    def __init__(self, channel: Channel, door: socket.socket, shared_file: int) -> None:
+    def __init__(self, channel: RpcChannel, handoff_socket: socket.socket, shared_file: int) -> None:
         self._channel = channel
-        self._door = door
+        self._handoff_socket = handoff_socket
         self._shared_file = shared_file
-        self._usher = channel.to(Usher)
+        self._login_coordinator = channel.proxy_for(LoginCoordinator)
 
-    def start(self, briefing: Briefing) -> None:
+    def start(self, worker_config: WorkerConfig) -> None:
         """Raises ConfigError or StartError."""
-        config, channel, self._number = briefing.config, self._channel, briefing.number
-        decoy.KEY[:], tls.OWN_CERTIFICATE[:] = briefing.decoy_key, briefing.certificate
-        replacements, place = divmod(briefing.number, briefing.count)
-        Line.numbers = itertools.count(replacements * NUMBERS_EACH + place + 1, briefing.count)
-        if not briefing.to_stderr:
+        config, channel, self._number = worker_config.config, self._channel, worker_config.number
+        decoy.KEY[:], tls.OWN_CERTIFICATE[:] = worker_config.mock_key, worker_config.certificate
+        replacements, place = divmod(worker_config.number, worker_config.count)
+        ConnectionInfo.numbers = itertools.count(replacements * NUMBERS_EACH + place + 1, worker_config.count)
+        if not worker_config.to_stderr:
             keep_off_stderr()
-        files = Files(config, briefing.rules)
+        loaded = LoadedConfig(config, worker_config.rules)
         if config.run_as is not None:
-            process.become(config.run_as)
+            process.drop_privileges(config.run_as)
         if sys.platform == "linux":  # which reaches even a worker that is stuck; a change of user would clear it
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         configure_process(config, open_log_file(config))
-        agent = Agent(briefing.number, channel.to(Bank), config.fleet is not None, True)
-        siblings = Crewmates(briefing.number, briefing.count, self._usher)
-        cluster = Cluster(config, files, agent, SharedFile(self._shared_file, briefing.number, briefing.count))
-        self._relay = Relay(cluster, files, channel.to(Instance), siblings)
-        Lobby(self._relay)
-        channel.offer(self._relay, agent)
-        process.settle_in()
+        allocator_client = AllocatorClient(
+            worker_config.number, channel.proxy_for(AllocatorService), config.fleet is not None, True
+        )
+        worker_peers = RemotePeers(worker_config.number, worker_config.count, self._login_coordinator)
+        pool_registry = PoolRegistry(
+            config, loaded, allocator_client, SharedState(self._shared_file, worker_config.number, worker_config.count)
+        )
+        self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(Instance), worker_peers)
+        ConsoleServer(self._proxy)
+        channel.register(self._proxy, allocator_client)
+        process.freeze_gc()
         loop = asyncio.get_running_loop()
-        watch_door(loop, self._door.fileno(), self._take_clients)
+        watch_listener(loop, self._handoff_socket.fileno(), self._take_clients)
         loop.add_signal_handler(signal.SIGTERM, lambda: spawn(self._leave_unless_all_do()))
 
-    def answer(self) -> None:
+    def ping(self) -> None:
         """That it does is the answer."""
 
     def _take_clients(self) -> None:
         for _ in range(ACCEPT_BATCH):
             try:
-                data, descriptors, _, _ = socket.recv_fds(self._door, 1, 1)
+                data, descriptors, _, _ = socket.recv_fds(self._handoff_socket, 1, 1)
             except BlockingIOError:
                 return
             if not data:
-                watch_door(asyncio.get_running_loop(), self._door.fileno(), None)
+                watch_listener(asyncio.get_running_loop(), self._handoff_socket.fileno(), None)
                 return
             spawn(self._serve(descriptors))
 
@@ -109,36 +113,36 @@ class Worker:
                 sock.close()
             else:
                 if peer.address is not None:
-                    LIVENESS.follow(sock)
-                await self._relay.reception.serve(sock, peer)
-        self._usher.tell(Usher.login_ended, self._number)
+                    KEEPALIVE.track(sock)
+                await self._proxy.login_handler.serve(sock, peer)
+        self._login_coordinator.cast(LoginCoordinator.login_ended, self._number)
 
     async def _leave_unless_all_do(self) -> None:
         """A service manager sends SIGTERM to every process, and then it is for the parent to drain."""
         await asyncio.sleep(GROUP_SIGNAL_GRACE)
-        if not self._relay.draining:
-            self._channel.to(Instance).tell(_withdraw, self._number)
+        if not self._proxy.draining:
+            self._channel.proxy_for(Instance).cast(_withdraw, self._number)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._relay.close_everything(), STOP_DEADLINE)
+                await asyncio.wait_for(self._proxy.close_everything(), STOP_DEADLINE)
             self._channel.close()
 
 
 def _withdraw(instance: Instance, number: int) -> None:
-    instance.relays.pop(number, None)
+    instance.proxies.pop(number, None)
 
 
-async def _run(line: socket.socket, door: socket.socket, shared_file: int) -> None:
-    channel = await Channel.over(line)
-    door.setblocking(False)
-    channel.offer(Worker(channel, door, shared_file))
+async def _run(line: socket.socket, handoff_socket: socket.socket, shared_file: int) -> None:
+    channel = await RpcChannel.over(line)
+    handoff_socket.setblocking(False)
+    channel.register(Worker(channel, handoff_socket, shared_file))
     await channel.run()
 
 
 def main() -> None:
-    line, door, shared_file = descriptors = [int(each) for each in sys.argv[1:]]
+    line, handoff_socket, shared_file = descriptors = [int(each) for each in sys.argv[1:]]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)  # they are for the parent; ignoring them would pass to password_command
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    uvloop.run(_run(socket.socket(fileno=line), socket.socket(fileno=door), shared_file))
+    uvloop.run(_run(socket.socket(fileno=line), socket.socket(fileno=handoff_socket), shared_file))

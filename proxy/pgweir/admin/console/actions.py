@@ -7,16 +7,16 @@ from typing import Final, Protocol
 from pgweir.admin import census
 from pgweir.admin.console.host_tables import nodes
 from pgweir.admin.instance import Instance
-from pgweir.admin.relay import Relay
+from pgweir.admin.relay import ProxyServer
 from pgweir.admin.shutdown import Shutdown
 from pgweir.admin.terminal import decoded
-from pgweir.client.roster import dismiss
-from pgweir.cluster.service import Service
+from pgweir.client.roster import disconnect_all
+from pgweir.cluster.service import PoolGroup
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
 from pgweir.config.values import MAX_NAME
-from pgweir.hosts.view import UNSEEN
-from pgweir.pool.slot import Reason, Slot
+from pgweir.hosts.view import UNPROBED_VIEW
+from pgweir.pool.slot import CloseReason, Slot
 from pgweir.wire import errors
 from pgweir.wire.errors import PgError, Style, own_error, printable
 
@@ -35,22 +35,22 @@ class Operator(Protocol):
 class Actions:
     """Each method is named after its command, and acts on every worker."""
 
-    def __init__(self, relay: Relay, operator: Operator) -> None:
-        self._instance = relay.instance
-        self._everywhere = relay.everywhere
-        self._cluster = relay.cluster
+    def __init__(self, proxy: ProxyServer, operator: Operator) -> None:
+        self._instance = proxy.instance
+        self._call_all = proxy.call_all
+        self._pool_registry = proxy.pool_registry
         self._operator = operator
 
     async def pause(self, name: bytes | None) -> None:
         database = self._database(name)
-        await self._instance.ask(Instance.pause, database, True)
+        await self._instance.call(Instance.pause, database, True)
 
         def resumed() -> bool:
-            switches = self._cluster.switches
-            return not (switches.all_paused if database is None else switches.is_paused(database))
+            pause_control = self._pool_registry.pause_control
+            return not (pause_control.all_paused if database is None else pause_control.is_paused(database))
 
         async def settled() -> bool:
-            counts[:] = await self._everywhere(_count_open, database)
+            counts[:] = await self._call_all(_count_open, database)
             return resumed() or not any(going for going, _ in counts)
 
         counts: list[tuple[int, int]] = []
@@ -61,60 +61,62 @@ class Actions:
             self._operator.warn(f"server connections that stay open for pinned or listening clients: {left}")
 
     async def resume(self, name: bytes | None) -> None:
-        database, switches = self._database(name), self._cluster.switches
-        if database is not None and switches.all_paused:
+        database, pause_control = self._database(name), self._pool_registry.pause_control
+        if database is not None and pause_control.all_paused:
             raise own_error(errors.WRONG_STATE, "every database is paused", "Run RESUME with no name.")
-        if not (switches.all_paused or switches.paused if database is None else database in switches.paused):
+        if not (
+            pause_control.all_paused or pause_control.paused if database is None else database in pause_control.paused
+        ):
             text = f"{f'database {decoded(name)}' if name else 'pooler'} is not paused"
             raise own_error(errors.WRONG_STATE, text).or_for_pgbouncer(text if name else f"{text}/suspended")
-        await self._instance.ask(Instance.pause, database, False)
+        await self._instance.call(Instance.pause, database, False)
 
     async def disable(self, name: bytes) -> None:
-        await self._instance.ask(Instance.disable, self._named(name), True)
+        await self._instance.call(Instance.disable, self._named(name), True)
 
     async def enable(self, name: bytes) -> None:
-        await self._instance.ask(Instance.disable, self._named(name), False)
+        await self._instance.call(Instance.disable, self._named(name), False)
 
     async def reconnect(self, name: bytes | None) -> None:
-        await self._everywhere(_reconnect, self._database(name))
+        await self._call_all(_reconnect, self._database(name))
 
     async def wait_close(self, name: bytes | None) -> None:
         database = self._database(name)
 
         async def closed() -> bool:
-            return not any(await self._everywhere(_has_retired, database))
+            return not any(await self._call_all(_has_retired, database))
 
         await self._operator.until(closed)
 
     async def kill(self, name: bytes | None) -> None:
         database = self._database(name)
-        await self._instance.ask(Instance.pause, database, True)
-        await self._everywhere(_kill, database)
+        await self._instance.call(Instance.pause, database, True)
+        await self._call_all(_kill, database)
 
     async def kill_client(self, number: bytes) -> None:
-        if not any(await self._everywhere(_kill_client, int(number))):
+        if not any(await self._call_all(_kill_client, int(number))):
             error = own_error(errors.NO_SUCH_OBJECT, f"client not found: {int(number)}")
             raise error.or_for_pgbouncer("client not found")
 
     async def detach(self, name: bytes) -> None:
         server = self._host(decoded(name))
-        await self._instance.ask(Instance.detach, server, True)
+        await self._instance.call(Instance.detach, server, True)
 
         async def drained() -> bool:
-            if not self._cluster.views.get(server, UNSEEN).detached:
+            if not self._pool_registry.views.get(server, UNPROBED_VIEW).detached:
                 raise own_error(errors.WRONG_STATE, "ATTACH came before the host had drained")
-            return not any(await self._everywhere(_has_connections_to, server))
+            return not any(await self._call_all(_has_connections_to, server))
 
         await self._operator.until(drained)
-        if obstacle := self._cluster.views.get(server, UNSEEN).obstacle:
+        if obstacle := self._pool_registry.views.get(server, UNPROBED_VIEW).obstacle:
             self._operator.warn(f"writes wait, since {obstacle}")
 
     async def attach(self, name: bytes) -> None:
-        await self._instance.ask(Instance.detach, self._host(decoded(name)), False)
+        await self._instance.call(Instance.detach, self._host(decoded(name)), False)
 
     async def reload(self, _: None) -> None:
         try:
-            warnings = await self._instance.ask(_reload)
+            warnings = await self._instance.call(_reload)
         except ConfigError as error:
             words = "RELOAD failed, see logs for additional details"
             refusal = _refusal(errors.CONFIG_FILE_ERROR, b"the reload has changed nothing", error)
@@ -124,7 +126,7 @@ class Actions:
 
     async def set(self, key: str, value: bytes) -> None:
         try:
-            warnings = await self._instance.ask(_change, key, value.decode())
+            warnings = await self._instance.call(_change, key, value.decode())
         except UnicodeDecodeError:
             raise own_error(errors.INVALID_VALUE, "the value is not UTF-8 text") from None
         except ConfigError as error:
@@ -135,18 +137,25 @@ class Actions:
             self._operator.warn(warning)
 
     async def shutdown(self, how: bytes | None) -> None:
-        ways = {b"": Shutdown.stop, b"WAIT_FOR_CLIENTS": Shutdown.drain, b"WAIT_FOR_SERVERS": Shutdown.wait_for_servers}
-        way = ways[(how or b"").upper()]
-        asyncio.get_running_loop().call_soon(self._instance.tell, _shut_down, way)  # after the reply
+        targets = {
+            b"": Shutdown.stop,
+            b"WAIT_FOR_CLIENTS": Shutdown.drain,
+            b"WAIT_FOR_SERVERS": Shutdown.wait_for_servers,
+        }
+        way = targets[(how or b"").upper()]
+        asyncio.get_running_loop().call_soon(self._instance.cast, _shut_down, way)  # after the reply
         if how is None and Style.pgbouncer:  # its scripts take the end of the connection for the end of the process
             await self._operator.until(lambda: asyncio.sleep(0, False))
 
     def _host(self, name: str) -> Address:
         """By its name, its address or its node_id."""
-        realms = self._cluster.realms.values()
-        numbered = {str(number): address for number, address in enumerate(nodes(realms))}
+        auths = self._pool_registry.auths.values()
+        numbered = {str(number): address for number, address in enumerate(nodes(auths))}
         listed = [
-            (each.settings, at) for each in realms if each.settings.url.several for at in each.settings.url.addresses
+            (each.settings, at)
+            for each in auths
+            if each.settings.url.is_multi_host
+            for at in each.settings.url.addresses
         ]
         found = {at.server for settings, at in listed if settings.host_name(at).lower() == name.lower()}
         found = found or {at.server for _, at in listed if at.is_spelt(name) or at == numbered.get(name)}
@@ -160,18 +169,22 @@ class Actions:
 
     def _named(self, name: bytes) -> bytes:
         """As the pools know it. One that a reload has removed can still be acted on."""
-        cluster, name = self._cluster, name[:MAX_NAME]
-        if cluster.in_use(name) or name in cluster.switches.paused or name in cluster.switches.disabled:
+        pool_registry, name = self._pool_registry, name[:MAX_NAME]
+        if (
+            pool_registry.in_use(name)
+            or name in pool_registry.pause_control.paused
+            or name in pool_registry.pause_control.disabled
+        ):
             return name
-        realm = cluster.realm_of(name)
-        if realm is None or not name or (name == b"*" and not realm.target):
+        auth = pool_registry.auth_for(name)
+        if auth is None or not name or (name == b"*" and not auth.target):
             text = f"no such database: {decoded(name)}"
             raise own_error(errors.NO_SUCH_DATABASE, text).or_for_pgbouncer(text)
-        return realm.pool_name(name)
+        return auth.pool_name(name)
 
 
 def _refusal(code: str, outcome: bytes, error: ConfigError) -> PgError:
-    first, *more = (printable(str(mistake)) for mistake in error.mistakes)
+    first, *more = (printable(str(problem)) for problem in error.problems)
     return PgError(code, b"pgweir: %b: %b" % (outcome, first), b"D" + b"\n".join(more) + b"\0" if more else b"")
 
 
@@ -187,46 +200,53 @@ def _shut_down(instance: Instance, way: Callable[[Shutdown], None]) -> None:
     way(instance.shutdown)
 
 
-async def _reconnect(relay: Relay, database: bytes | None) -> None:
-    for service in relay.cluster.in_use(database):
-        service.retire_all(Reason.COMMANDED)
-        for pool in service.client_pools:
-            pool.start_afresh(Reason.COMMANDED)
-        service.admission.forget()
-    await relay.cluster.close_desks()
+async def _reconnect(proxy: ProxyServer, database: bytes | None) -> None:
+    for group in proxy.pool_registry.in_use(database):
+        group.retire_all(CloseReason.COMMANDED)
+        for pool in group.client_pools:
+            pool.reconnect_all(CloseReason.COMMANDED)
+        group.startup_cache.forget()
+    await proxy.pool_registry.close_auth_connections()
 
 
-async def _kill(relay: Relay, database: bytes | None) -> None:
-    services = set(relay.cluster.in_use(database))
-    dismiss([client for client in relay.reception.roster.everyone() if client.service in services], KILLED)
-    await _reconnect(relay, database)
+async def _kill(proxy: ProxyServer, database: bytes | None) -> None:
+    groups = set(proxy.pool_registry.in_use(database))
+    disconnect_all([client for client in proxy.login_handler.client_registry.all() if client.group in groups], KILLED)
+    await _reconnect(proxy, database)
 
 
-def _kill_client(relay: Relay, number: int) -> bool:
-    found = [client for client in relay.reception.roster.everyone() if client.visit.line.number == number]
-    dismiss(found, KILLED)
-    return bool(found) or relay.visitors.dismiss(KILLED, number)
+def _kill_client(proxy: ProxyServer, number: int) -> bool:
+    found = [
+        client for client in proxy.login_handler.client_registry.all() if client.info.connection_info.number == number
+    ]
+    disconnect_all(found, KILLED)
+    return bool(found) or proxy.console.disconnect(KILLED, number)
 
 
-def _has_connections_to(relay: Relay, server: Address) -> bool:
-    services = [each for each in relay.cluster.with_connections() if each.settings.url.several]
-    return any(site.pool.slots for each in services for site in each.pools.sites if site.address.server == server)
+def _has_connections_to(proxy: ProxyServer, server: Address) -> bool:
+    groups = [each for each in proxy.pool_registry.with_connections() if each.settings.url.is_multi_host]
+    return any(
+        host_pool.pool.slots
+        for each in groups
+        for host_pool in each.hosts.host_pools
+        if host_pool.address.server == server
+    )
 
 
-def _has_retired(relay: Relay, database: bytes | None) -> bool:
-    services = relay.cluster.with_connections(database)
-    return any(slot.retired and not each.listener.uses(slot) for each in services for slot in each.slots)
+def _has_retired(proxy: ProxyServer, database: bytes | None) -> bool:
+    groups = proxy.pool_registry.with_connections(database)
+    return any(slot.retired and not each.listener.uses(slot) for each in groups for slot in each.slots)
 
 
-def _count_open(relay: Relay, database: bytes | None) -> tuple[int, int]:
+def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
     """The connections that a pause waits for, and those that it does not."""
-    stays = [_stays(each, slot) for each in relay.cluster.with_connections(database) for slot in each.slots]
+    stays = [_stays(each, slot) for each in proxy.pool_registry.with_connections(database) for slot in each.slots]
     return stays.count(False), stays.count(True)
 
 
-def _stays(service: Service, slot: Slot) -> bool:
+def _stays(group: PoolGroup, slot: Slot) -> bool:
     """A pause does not wait for a connection that may never be given back. A session's is, when it ends."""
     client = census.holder_of(slot)
     if client is None:
-        return service.listener.uses(slot)
+        return group.listener.uses(slot)
     return client.session.pin is not None and client.between_transactions

@@ -5,117 +5,126 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Final, cast
 
-from pgweir.access.realm import Realm
+from pgweir.access.realm import DatabaseAuth
 from pgweir.admin import census
 from pgweir.admin.console.socket_tables import SOCKET_TABLES, in_two
-from pgweir.admin.console.table import Row, Scene, Table
+from pgweir.admin.console.table import CommandContext, Row, Table
 from pgweir.admin.instance import AS_PGBOUNCER, Instance, version
-from pgweir.admin.relay import Relay
+from pgweir.admin.relay import ProxyServer
 from pgweir.admin.statistics import COUNTS, Period, whole
 from pgweir.config.sections import Database
 from pgweir.config.values import as_name
-from pgweir.pool.slot import State
+from pgweir.pool.slot import SlotState
 from pgweir.server.connection import ServerConnection
 
 TOTALS: Final = """server_assignment_count xact_count query_count client_bytes server_bytes xact_time query_time
     wait_time ps_client_parse_count ps_server_parse_count ps_bind_count""".split()
 
 
-def _own_pools(scene: Scene) -> Iterator[Row]:
-    for service in scene.relay.cluster.in_use():
-        waiting, states = len(census.waiters(service)), Counter(slot.state for slot in service.slots)
-        servers = [slot.connection for slot in service.slots if isinstance(slot.connection, ServerConnection)]
+def _own_pools(context: CommandContext) -> Iterator[Row]:
+    for group in context.proxy.pool_registry.in_use():
+        waiting, states = len(census.waiters(group)), Counter(slot.state for slot in group.slots)
+        servers = [slot.connection for slot in group.slots if isinstance(slot.connection, ServerConnection)]
         cancels = [server.cancels for server in servers if server.cancels]
         yield (
-            *(service.name, service.user, service.clients - waiting, waiting, sum(cancels), 0),
-            *(states[State.LENT], sum(cancels), len(cancels), states[State.IDLE], states[State.CLOSING]),
-            *(states[State.PINGING], states[State.OPENING], census.longest_wait(service, time.monotonic())),
-            *(service.settings.pool_mode, _balancing(service.settings)),
+            *(group.name, group.user, group.clients - waiting, waiting, sum(cancels), 0),
+            *(states[SlotState.ACTIVE], sum(cancels), len(cancels), states[SlotState.IDLE], states[SlotState.CLOSING]),
+            *(states[SlotState.PINGING], states[SlotState.OPENING], census.longest_wait(group, time.monotonic())),
+            *(group.settings.pool_mode, _balancing(group.settings)),
         )
-    yield scene.name, scene.name, len(scene.visitors), *[0] * 11, "statement", None
+    yield context.name, context.name, len(context.console_clients), *[0] * 11, "statement", None
 
 
-async def _pools(scene: Scene) -> Iterator[Row]:
-    return ((*row[:-3], *in_two(cast(float, row[-3])), *row[-2:]) for row in await _POOLS.rows(scene))
+async def _pools(context: CommandContext) -> Iterator[Row]:
+    return ((*row[:-3], *in_two(cast(float, row[-3])), *row[-2:]) for row in await _POOLS.rows(context))
 
 
-def _databases(scene: Scene) -> Iterator[Row]:
-    cluster, switches = scene.relay.cluster, scene.relay.cluster.switches
-    realms, connections = dict(cluster.realms), Counter[bytes]()
-    for service in cluster.in_use():
-        realms.setdefault(service.key[0], service.realm)
-        connections[service.key[0]] += len(service.slots)
-    for name, realm in sorted(realms.items()):
-        settings, addresses = realm.settings, realm.settings.url.addresses
+def _databases(context: CommandContext) -> Iterator[Row]:
+    pool_registry, pause_control = context.proxy.pool_registry, context.proxy.pool_registry.pause_control
+    auths, connections = dict(pool_registry.auths), Counter[bytes]()
+    for group in pool_registry.in_use():
+        auths.setdefault(group.key[0], group.auth)
+        connections[group.key[0]] += len(group.slots)
+    for name, auth in sorted(auths.items()):
+        settings, addresses = auth.settings, auth.settings.url.addresses
         hosts = ",".join([*(address.host for address in addresses), *settings.more_hosts])
         yield (
-            *(name, hosts, addresses[0].port, realm.target or name),
-            realm.url_user if settings.server_user == "url" else None,
+            *(name, hosts, addresses[0].port, auth.target or name),
+            auth.url_user if settings.server_user == "url" else None,
             *(settings.pool_size, settings.min_pool_size, settings.max_overflow, max(settings.pool_recycle, 0)),
-            *(settings.pool_mode, _balancing(settings), _most_connections(scene, realm), connections[name]),
-            *(settings.max_database_clients, scene.relay.reception.capacity.of_database[name]),
-            *(switches.is_paused(name), name in switches.disabled),
+            *(settings.pool_mode, _balancing(settings), _most_connections(context, auth), connections[name]),
+            *(settings.max_database_clients, context.proxy.login_handler.client_limits.of_database[name]),
+            *(pause_control.is_paused(name), name in pause_control.disabled),
         )
-    own = (cluster.config.defaults.max_database_clients, len(scene.visitors))
-    yield scene.name, None, 0, scene.name, None, 0, 0, 0, 0, "statement", None, 0, 0, *own, 0, 0
+    own = (pool_registry.config.defaults.max_database_clients, len(context.console_clients))
+    yield context.name, None, 0, context.name, None, 0, 0, 0, 0, "statement", None, 0, 0, *own, 0, 0
 
 
 def _balancing(settings: Database) -> str | None:
     return settings.load_balance_hosts if settings.more_hosts else None
 
 
-def _most_connections(scene: Scene, realm: Realm) -> int:
+def _most_connections(context: CommandContext, auth: DatabaseAuth) -> int:
     """0 if nothing caps them."""
-    settings, cluster = realm.settings, scene.relay.cluster
-    budget = cluster.budgets.get(settings.url.address.server)
-    if not cluster.config.max_server_connections or budget is None:
+    settings, pool_registry = auth.settings, context.proxy.pool_registry
+    cap = pool_registry.caps.get(settings.url.address.server)
+    if not pool_registry.config.max_server_connections or cap is None:
         return settings.max_database_connections
     one_pool = settings.server_user == "url" and settings.pool_size and settings.max_overflow >= 0
     own = settings.pool_size + settings.max_overflow if one_pool else 0
-    return min(filter(None, [budget.limit, settings.max_database_connections, own]))
+    return min(filter(None, [cap.limit, settings.max_database_connections, own]))
 
 
-def _users(scene: Scene) -> Iterator[Row]:
-    cluster, capacity = scene.relay.cluster, scene.relay.reception.capacity
+def _users(context: CommandContext) -> Iterator[Row]:
+    pool_registry, client_limits = context.proxy.pool_registry, context.proxy.login_handler.client_limits
     connections = Counter[bytes]()
-    for service in cluster.in_use():
-        connections[service.account.user] += len(service.slots)
-    for name in sorted(_user_names(scene)):
-        user = cluster.config.user_named(name)
+    for group in pool_registry.in_use():
+        connections[group.params.user] += len(group.slots)
+    for name in sorted(_user_names(context)):
+        user = pool_registry.config.user_named(name)
         sizes = ["" if size is None else f"{size:9}" for size in (user.pool_size, user.max_overflow)]  # as it pads them
         yield (
-            *(name, *sizes, user.pool_mode, cluster.config.limit_of(name, "max_user_connections"), connections[name]),
-            *(capacity.most_for(name), capacity.of_user[name]),
+            *(
+                name,
+                *sizes,
+                user.pool_mode,
+                pool_registry.config.limit_of(name, "max_user_connections"),
+                connections[name],
+            ),
+            *(client_limits.max_for_user(name), client_limits.of_user[name]),
         )
 
 
-def _user_names(scene: Scene) -> list[bytes]:
-    cluster, config = scene.relay.cluster, scene.relay.cluster.config
-    names = [*map(as_name, [*config.users, *config.admin_users, *config.stats_users]), *cluster.directory.secrets()]
-    names += [realm.url_user for realm in cluster.realms.values() if realm.url_user]
-    return list(dict.fromkeys([*names, *scene.relay.reception.capacity.of_user]))
+def _user_names(context: CommandContext) -> list[bytes]:
+    pool_registry, config = context.proxy.pool_registry, context.proxy.pool_registry.config
+    names = [
+        *map(as_name, [*config.users, *config.admin_users, *config.stats_users]),
+        *pool_registry.directory.secrets(),
+    ]
+    names += [auth.url_user for auth in pool_registry.auths.values() if auth.url_user]
+    return list(dict.fromkeys([*names, *context.proxy.login_handler.client_limits.of_user]))
 
 
-def _own_lists(relay: Relay) -> dict[str, set[Hashable] | int]:
+def _own_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
     """What several workers may have is named, so that it counts once."""
-    scene, reception, services = Scene(relay, b""), relay.reception, relay.cluster.in_use()
+    context, login_handler, groups = CommandContext(proxy, b""), proxy.login_handler, proxy.pool_registry.in_use()
     return {
-        "databases": {None, *relay.cluster.realms, *(service.key[0] for service in services)},
-        "users": {*_user_names(scene)},
+        "databases": {None, *proxy.pool_registry.auths, *(group.key[0] for group in groups)},
+        "users": {*_user_names(context)},
         "peers": 0,
-        "pools": {None, *((service.name, service.user) for service in services)},
+        "pools": {None, *((group.name, group.user) for group in groups)},
         "peer_pools": 0,
         "free_clients": 0,
-        "used_clients": len(reception.roster.by_key) + len(scene.visitors),
-        "login_clients": len(reception.capacity.pending),
+        "used_clients": len(login_handler.client_registry.by_key) + len(context.console_clients),
+        "login_clients": len(login_handler.client_limits.pending),
         "free_servers": 0,
-        "used_servers": sum(len(service.slots) for service in services),
+        "used_servers": sum(len(group.slots) for group in groups),
         **dict.fromkeys(["dns_names", "dns_zones", "dns_queries", "dns_pending"], 0),
     }
 
 
-async def _lists(scene: Scene) -> list[Row]:
-    lists = await scene.relay.everywhere(_own_lists)
+async def _lists(context: CommandContext) -> list[Row]:
+    lists = await context.proxy.call_all(_own_lists)
     parts = {name: [each[name] for each in lists] for name in lists[0]}
     return [(name, len(set().union(*of)) if isinstance(of[0], set) else sum(of)) for name, of in parts.items()]
 
@@ -124,28 +133,28 @@ def _settings(instance: Instance) -> list[Row]:
     return [(*row, "yes" if changeable else "no") for *row, changeable in instance.reloader.settings()]
 
 
-def _state(scene: Scene) -> list[Row]:
-    paused = scene.relay.cluster.switches.all_paused
+def _state(context: CommandContext) -> list[Row]:
+    paused = context.proxy.pool_registry.pause_control.all_paused
     return [("active", "no" if paused else "yes"), ("paused", "yes" if paused else "no"), ("suspended", "no")]
 
 
-def _version(scene: Scene) -> list[Row]:
-    return [[AS_PGBOUNCER * (scene.name == b"pgbouncer") + version()]]
+def _version(context: CommandContext) -> list[Row]:
+    return [[AS_PGBOUNCER * (context.name == b"pgbouncer") + version()]]
 
 
 def _stats_table(totals: list[str], averages: list[str]) -> Table:
-    async def rows(scene: Scene) -> Iterator[Row]:
-        periods = await scene.relay.instance.ask(Instance.periods)
+    async def rows(context: CommandContext) -> Iterator[Row]:
+        periods = await context.proxy.instance.call(Instance.periods)
         return (
             [name, *(period.total_row() if totals else []), *(period.average_row() if averages else [])]
-            for name, period in (periods | {scene.name.decode(): Period()}).items()
+            for name, period in (periods | {context.name.decode(): Period()}).items()
         )
 
     return Table(" ".join(["database", *(f"{name}:numeric" for name in totals + averages)]), rows)
 
 
-async def _totals(scene: Scene) -> Iterator[Row]:
-    total = whole((await scene.relay.instance.ask(Instance.periods)).values())
+async def _totals(context: CommandContext) -> Iterator[Row]:
+    total = whole((await context.proxy.instance.call(Instance.periods)).values())
     names = [f"{kind}_{name}" for kind in ("total", "avg") for name in TOTALS]
     return zip(names, total.total_row() + total.average_row(), strict=True)
 
@@ -178,7 +187,7 @@ BOUNCER_TABLES: Final = {
     "STATS_AVERAGES": _stats_table([], [*_WITH_BYTES[:-3], *(f"avg_{name}" for name in COUNTS[-3:])]),
     "TOTALS": Table("name value:numeric", _totals),
     "LISTS": Table("list items:int4", _lists),
-    "CONFIG": Table("key value default changeable", lambda scene: scene.relay.instance.ask(_settings)),
+    "CONFIG": Table("key value default changeable", lambda scene: scene.proxy.instance.call(_settings)),
     "STATE": Table("key value", _state),
     "VERSION": Table("version", _version),
     # pgweir has none of these things, but scripts ask.

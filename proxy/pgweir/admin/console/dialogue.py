@@ -10,12 +10,12 @@ from typing import Final, Protocol, TypeVar
 
 from pgweir.admin.console.actions import Actions
 from pgweir.admin.console.grammar import ACTIONS, HELP, Command, read_commands
-from pgweir.admin.console.table import Row, Scene
+from pgweir.admin.console.table import CommandContext, Row
 from pgweir.admin.logs import audit
-from pgweir.admin.pace import Pace
-from pgweir.admin.relay import Relay
+from pgweir.admin.pace import TimeSlice
+from pgweir.admin.relay import ProxyServer
 from pgweir.admin.terminal import decoded
-from pgweir.client.visit import Visit
+from pgweir.client.visit import ClientInfo
 from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
 from pgweir.wire import backend as be
@@ -28,12 +28,12 @@ T = TypeVar("T")
 
 MAX_MESSAGE: Final = 10_000
 MAX_NAMED: Final = 200  # statements, and likewise portals
-LOOK_AGAIN: Final = 0.02
+POLL_INTERVAL: Final = 0.02
 CANCELED: Final = own_error(errors.QUERY_CANCELED, "canceling the wait due to user request", "A PAUSE stays in force.")
 
 
-class Host(Protocol):
-    relay: Relay
+class ConsoleAccess(Protocol):
+    proxy: ProxyServer
 
     def check(self, user: bytes, peer: Peer, changes_something: bool) -> None: ...
 
@@ -49,13 +49,13 @@ class Portal:
         return table.description(self.binary) if table else message(be.NO_DATA, b"")
 
 
-class Dialogue:
-    def __init__(self, stream: Stream, visit: Visit, host: Host) -> None:
-        self.visit = visit
+class ConsoleSession:
+    def __init__(self, stream: Stream, info: ClientInfo, access: ConsoleAccess) -> None:
+        self.info = info
         self.cancelled = False
         self._stream = stream
-        self._host = host
-        self._pace = Pace()
+        self._access = access
+        self._time_slice = TimeSlice()
         self._out: list[bytes] = []
         self._statements: dict[bytes, Command | None] = {}
         self._portals: dict[bytes, Portal] = {}
@@ -89,7 +89,7 @@ class Dialogue:
             if self.cancelled:
                 raise CANCELED.anew()
             await self._flush()
-            await asyncio.sleep(LOOK_AGAIN)
+            await asyncio.sleep(POLL_INTERVAL)
 
     # The protocol
 
@@ -171,29 +171,27 @@ class Dialogue:
             assert command.table is not None
             self._out.append(command.table.data_row(row, portal.binary))
             sent += 1
-            if self._pace.due:
+            if self._time_slice.due:
                 await self._flush()
         if limit and sent == limit:
             self._send(be.PORTAL_SUSPENDED)
         else:
             self._send(be.COMMAND_COMPLETE, command.verb.encode() + b"\0")
-        if self._pace.due:
+        if self._time_slice.due:
             await self._flush()
 
     async def _carry_out(self, command: Command) -> Iterator[Row]:
         verb, argument = command.verb, command.argument
-        self._host.check(self.visit.user, self.visit.peer, verb in ACTIONS or command.value is not None)
+        self._access.check(self.info.user, self.info.peer, verb in ACTIONS or command.value is not None)
         if command.table is not None:
-            return iter(await command.table.rows(Scene(self._host.relay, self.visit.database)))
+            return iter(await command.table.rows(CommandContext(self._access.proxy, self.info.database)))
         if verb in ACTIONS:
-            audit.info(
-                "console user %s runs %s", decoded(self.visit.user), f"{verb} {decoded(argument or b'')}".strip()
-            )
-            await getattr(Actions(self._host.relay, self), verb.lower())(argument)
+            audit.info("console user %s runs %s", decoded(self.info.user), f"{verb} {decoded(argument or b'')}".strip())
+            await getattr(Actions(self._access.proxy, self), verb.lower())(argument)
         elif command.value is not None:
             key = decoded(argument or b"")
-            await Actions(self._host.relay, self).set(key, command.value)
-            audit.info("console user %s has set %s to %s", decoded(self.visit.user), key, decoded(command.value))
+            await Actions(self._access.proxy, self).set(key, command.value)
+            audit.info("console user %s has set %s to %s", decoded(self.info.user), key, decoded(command.value))
         elif verb == "SHOW":
             self._out.append(PgError("00000", b"Console usage", b"D\n%b\0" % HELP.encode()).notice())
         elif verb == "DEALLOCATE ALL":
@@ -222,7 +220,7 @@ class Dialogue:
             self._stream.link.write(b"".join(self._out))
             self._out.clear()
         await self._stream.drain()
-        await self._pace.breathe()
+        await self._time_slice.maybe_yield()
 
 
 def _formats(command: Command | None, codes: tuple[int, ...]) -> list[bool]:

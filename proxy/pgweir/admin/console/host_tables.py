@@ -4,39 +4,46 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
-from pgweir.access.realm import Realm
+from pgweir.access.realm import DatabaseAuth
 from pgweir.admin.console.socket_tables import moment
-from pgweir.admin.console.table import Row, Scene, Table
-from pgweir.cluster.service import Service
-from pgweir.cluster.site import Site
+from pgweir.admin.console.table import CommandContext, Row, Table
+from pgweir.cluster.service import PoolGroup
+from pgweir.cluster.site import HostPool
 from pgweir.config.address import Address
-from pgweir.hosts.view import UNSEEN, Duty, Role
-from pgweir.pool.slot import State
+from pgweir.hosts.view import UNPROBED_VIEW, Role, RoutingState
+from pgweir.pool.slot import SlotState
 from pgweir.session.state import IN_HOT_STANDBY
 
 UNPROBED: Final = "not probed"
 AS_PGPOOL: Final = {"up": "up", "slow": "up", UNPROBED: "up", "unknown": "waiting", "returning": "waiting"}
 
 
-def _hosts(scene: Scene) -> Iterator[Row]:
-    cluster = scene.relay.cluster
-    by_entry: dict[str, list[Service]] = {}
-    for service in cluster.services.values():
-        by_entry.setdefault(service.realm.name, []).append(service)
-    for realm in cluster.realms.values():
-        services, settings = by_entry.get(realm.name, []), realm.settings
+def _hosts(context: CommandContext) -> Iterator[Row]:
+    pool_registry = context.proxy.pool_registry
+    by_entry: dict[str, list[PoolGroup]] = {}
+    for group in pool_registry.groups.values():
+        by_entry.setdefault(group.auth.name, []).append(group)
+    for auth in pool_registry.auths.values():
+        groups, settings = by_entry.get(auth.name, []), auth.settings
         for address in settings.url.addresses:
-            sites = [site for service in services for site in service.pools.sites if site.address == address]
-            state = _probed(scene, realm, address) if settings.url.several else _unprobed(services)
-            yield realm.name, settings.host_name(address), address.host, address.port, *state, *_load(sites)
+            host_pools = [
+                host_pool for group in groups for host_pool in group.hosts.host_pools if host_pool.address == address
+            ]
+            state = _probed(context, auth, address) if settings.url.is_multi_host else _unprobed(groups)
+            yield auth.name, settings.host_name(address), address.host, address.port, *state, *_load(host_pools)
 
 
-def _probed(scene: Scene, realm: Realm, address: Address) -> Row:
-    view, settings = scene.relay.cluster.views.get(address.server, UNSEEN), realm.settings
+def _probed(context: CommandContext, auth: DatabaseAuth, address: Address) -> Row:
+    view, settings = context.proxy.pool_registry.views.get(address.server, UNPROBED_VIEW), auth.settings
     weight, standby = settings.host(address).weight, view.role is Role.STANDBY and view.delay < math.inf
     late = 0 < settings.max_replica_delay < view.delay
-    reads = view.duty is Duty.READS and weight > 0 and not late and (settings.routes_reads or settings.standby_only)
-    writes = view.duty is Duty.WRITES and not settings.standby_only
+    reads = (
+        view.routing is RoutingState.READS
+        and weight > 0
+        and not late
+        and (settings.routes_reads or settings.standby_only)
+    )
+    writes = view.routing is RoutingState.WRITES and not settings.standby_only
     return (
         *(view.role.value, view.status, "writes" if writes else "reads" if reads else "nothing", weight),
         *((view.delay, view.lag_bytes) if standby else (None, None)),
@@ -45,29 +52,32 @@ def _probed(scene: Scene, realm: Realm, address: Address) -> Row:
     )
 
 
-def _unprobed(services: list[Service]) -> Row:
-    known = filter(None, (service.admission.known(()) for service in services))
-    latest = max(known, key=lambda admitted: admitted.at, default=None)
+def _unprobed(groups: list[PoolGroup]) -> Row:
+    known = filter(None, (group.startup_cache.known(()) for group in groups))
+    latest = max(known, key=lambda startup: startup.at, default=None)
     standby = None if latest is None else latest.reported.get(IN_HOT_STANDBY)
     role = Role.UNKNOWN if standby is None else Role.STANDBY if standby == b"on" else Role.PRIMARY
     return role.value, UNPROBED, "everything", 1.0, None, None, None, None, "", ""
 
 
-def _load(sites: list[Site]) -> Row:
-    slots = [slot for site in sites for slot in site.pool.slots]
-    waiting, reads = sum(site.pool.waiters.length for site in sites), sum(site.reads for site in sites)
-    return len(slots), sum(slot.state is State.LENT for slot in slots), waiting, reads
+def _load(host_pools: list[HostPool]) -> Row:
+    slots = [slot for host_pool in host_pools for slot in host_pool.pool.slots]
+    waiting, reads = (
+        sum(host_pool.pool.waiters.length for host_pool in host_pools),
+        sum(host_pool.reads for host_pool in host_pools),
+    )
+    return len(slots), sum(slot.state is SlotState.ACTIVE for slot in slots), waiting, reads
 
 
-def nodes(realms: Iterable[Realm]) -> list[Address]:
+def nodes(auths: Iterable[DatabaseAuth]) -> list[Address]:
     """In the order of their node_id."""
-    return list(dict.fromkeys(address for realm in realms for address in realm.settings.url.addresses))
+    return list(dict.fromkeys(address for auth in auths for address in auth.settings.url.addresses))
 
 
-async def _pool_nodes(scene: Scene) -> Iterator[Row]:
+async def _pool_nodes(context: CommandContext) -> Iterator[Row]:
     names = [name for name, _ in HOSTS.columns]
     by_address: dict[Address, list[dict[str, Any]]] = {}
-    for row in await HOSTS.rows(scene):
+    for row in await HOSTS.rows(context):
         record: dict[str, Any] = dict(zip(names, row, strict=True))
         by_address.setdefault(Address(record["host"], record["port"]), []).append(record)
     whole = sum(records[0]["weight"] for records in by_address.values()) or 1

@@ -2,13 +2,13 @@
 
 from typing import Final
 
-from pgweir.admin.console.dialogue import Dialogue
-from pgweir.admin.relay import Relay
-from pgweir.client.arrival import Arrival
+from pgweir.admin.console.dialogue import ConsoleSession
+from pgweir.admin.relay import ProxyServer
+from pgweir.client.arrival import PendingLogin
 from pgweir.client.policy import is_owner
 from pgweir.client.roster import cancel_key
-from pgweir.client.siblings import SeatWanted
-from pgweir.client.visit import Visit
+from pgweir.client.siblings import ClientSlotRequest
+from pgweir.client.visit import ClientInfo
 from pgweir.config.values import as_name
 from pgweir.net.peer import Peer
 from pgweir.wire import backend as be
@@ -33,40 +33,42 @@ NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user
 )
 
 
-class Lobby:
-    def __init__(self, relay: Relay) -> None:
-        self.relay = relay
-        relay.visitors = relay.reception.console = self
-        self._dialogues: dict[bytes, Dialogue] = {}  # by cancel key
+class ConsoleServer:
+    def __init__(self, proxy: ProxyServer) -> None:
+        self.proxy = proxy
+        proxy.console = proxy.login_handler.console = self
+        self._sessions: dict[bytes, ConsoleSession] = {}  # by cancel key
 
-    async def attend(self, arrival: Arrival, request: StartupMessage) -> None:
-        user, peer, capacity = request.user, arrival.peer, self.relay.reception.capacity
+    async def serve(self, pending: PendingLogin, request: StartupMessage) -> None:
+        user, peer, client_limits = request.user, pending.peer, self.proxy.login_handler.client_limits
         self.check(user, peer, False)
-        if sum(each.visit.user == user for each in self._dialogues.values()) >= MAX_PER_USER:
+        if sum(each.info.user == user for each in self._sessions.values()) >= MAX_PER_USER:
             raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
-        most = self.relay.cluster.config.defaults.max_database_clients
-        seat = SeatWanted(user, request.database, most, exempt=self._is_admin(user, peer))
-        if not seat.exempt:
-            capacity.check_own_limits(user, request.database, most)
-        await self.relay.reception.siblings.seat(seat)
-        key, stream = cancel_key({each.login_id for each in self.visits()}), arrival.stream
-        self._dialogues[key] = Dialogue(stream, Visit(user, request.database, stream.line, peer, key, seat), self)
-        capacity.count(user, request.database, 1)
-        stream.link.write(arrival.accepted + be.greeting(be.parameter_statuses(REPORTED), key))
+        most = self.proxy.pool_registry.config.defaults.max_database_clients
+        slot = ClientSlotRequest(user, request.database, most, exempt=self._is_admin(user, peer))
+        if not slot.exempt:
+            client_limits.check_own_limits(user, request.database, most)
+        await self.proxy.login_handler.worker_peers.acquire_slot(slot)
+        key, stream = cancel_key({each.login_id for each in self.clients()}), pending.stream
+        self._sessions[key] = ConsoleSession(
+            stream, ClientInfo(user, request.database, stream.connection_info, peer, key, slot), self
+        )
+        client_limits.count(user, request.database, 1)
+        stream.link.write(pending.accepted + be.greeting(be.parameter_statuses(REPORTED), key))
         try:
-            await self._dialogues[key].run()
+            await self._sessions[key].run()
         finally:
-            del self._dialogues[key]
-            capacity.count(user, request.database, -1)
-            self.relay.reception.siblings.unseat(seat)
+            del self._sessions[key]
+            client_limits.count(user, request.database, -1)
+            self.proxy.login_handler.worker_peers.release_slot(slot)
 
     def cancel(self, key: bytes) -> None:
-        if key in self._dialogues:
-            self._dialogues[key].cancelled = True
+        if key in self._sessions:
+            self._sessions[key].cancelled = True
 
     def check(self, user: bytes, peer: Peer, changes_something: bool) -> None:
         """At each command, since a reload can take a right away."""
-        config = self.relay.cluster.config
+        config = self.proxy.pool_registry.config
         if self._is_admin(user, peer):
             return
         if user not in map(as_name, config.stats_users) and config.auth_type != "any":
@@ -75,14 +77,14 @@ class Lobby:
             raise NOT_ADMIN.anew()
 
     def _is_admin(self, user: bytes, peer: Peer) -> bool:
-        return is_owner(user, peer) or user in map(as_name, self.relay.cluster.config.admin_users)
+        return is_owner(user, peer) or user in map(as_name, self.proxy.pool_registry.config.admin_users)
 
-    def visits(self) -> list[Visit]:
-        return [each.visit for each in self._dialogues.values()]
+    def clients(self) -> list[ClientInfo]:
+        return [each.info for each in self._sessions.values()]
 
-    def dismiss(self, error: PgError, number: int | None = None) -> bool:
+    def disconnect(self, error: PgError, number: int | None = None) -> bool:
         """End the client of that number, or all. Returns whether there was any."""
-        found = [each for each in self._dialogues.values() if number in (None, each.visit.line.number)]
+        found = [each for each in self._sessions.values() if number in (None, each.info.connection_info.number)]
         for each in found:
             each.end(error)
         return bool(found)

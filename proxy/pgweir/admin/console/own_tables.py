@@ -6,108 +6,122 @@ from collections.abc import Iterator
 from typing import Final, cast
 
 from pgweir.admin import census
-from pgweir.admin.console.table import Row, Scene, Table
+from pgweir.admin.console.table import CommandContext, Row, Table
 from pgweir.admin.instance import Instance
 from pgweir.catalog.report import action_for, state_of
-from pgweir.client.connection import Client
-from pgweir.pool.slot import Slot, State
+from pgweir.client.connection import ClientConnection
+from pgweir.pool.slot import Slot, SlotState
 from pgweir.server.connection import ServerConnection
 
 SLOW_WAIT: Final = 0.1
 WHO: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
 
 
-def _load(scene: Scene) -> Iterator[Row]:
-    relay = scene.relay
-    for service in relay.cluster.in_use():
-        census.book_holds(service)
-        pools, settings, tally, now = service.client_pools, service.settings, service.commons.tally, time.monotonic()
-        main, waits = service.pools.main, service.pools.waits
+def _load(context: CommandContext) -> Iterator[Row]:
+    proxy = context.proxy
+    for group in proxy.pool_registry.in_use():
+        census.book_holds(group)
+        pools, settings, pool_stats, now = (
+            group.client_pools,
+            group.settings,
+            group.pool_context.pool_stats,
+            time.monotonic(),
+        )
+        main, waits = group.hosts.main, group.hosts.waits
         states = {
-            "draining": relay.draining,
-            "paused": service.paused,
-            "disabled": service.key[0] in relay.cluster.switches.disabled,
-            "failing": main.pool.last_failure is not None or not service.pools.has_home,
+            "draining": proxy.draining,
+            "paused": group.paused,
+            "disabled": group.key[0] in proxy.pool_registry.pause_control.disabled,
+            "failing": main.pool.last_failure is not None or not group.hosts.has_default_pool,
         }
         yield (
-            *(service.name, service.user, next((state for state, holds in states.items() if holds), "ok")),
-            *(settings.pool_size, settings.max_overflow, main.driver.allowance.server.limit),
-            *(service.clients, census.waiting(service)),
-            sum(slot.state is State.LENT for pool in pools for slot in pool.slots),
+            *(group.name, group.user, next((state for state, holds in states.items() if holds), "ok")),
+            *(settings.pool_size, settings.max_overflow, main.connector.permits.server.limit),
+            *(group.clients, census.waiting(group)),
+            sum(slot.state is SlotState.ACTIVE for pool in pools for slot in pool.slots),
             sum(len(pool.idle) for pool in pools),
-            sum(client.session.pin is not None for _, client in census.holders(service)),
-            *(census.longest_wait(service, now), now - service.made_at, tally.transactions.count),
-            *(tally.query_seconds, tally.held_seconds, tally.loans, waits.count, waits.count_above(SLOW_WAIT)),
-            *(waits.seconds, census.timeouts(service), max(pool.most_lent for pool in pools)),
-            *(max(max(pool.most_wanted, pool.most_lent) for pool in pools), len(service.pools.at_work())),
+            sum(client.session.pin is not None for _, client in census.holders(group)),
+            *(census.longest_wait(group, now), now - group.made_at, pool_stats.transactions.count),
+            *(
+                pool_stats.query_seconds,
+                pool_stats.held_seconds,
+                pool_stats.acquisitions,
+                waits.count,
+                waits.count_above(SLOW_WAIT),
+            ),
+            *(waits.seconds, census.timeouts(group), max(pool.peak_active for pool in pools)),
+            *(max(max(pool.peak_demand, pool.peak_active) for pool in pools), len(group.hosts.active())),
         )
 
 
-def _held(scene: Scene) -> Iterator[tuple[Slot, Client, Row]]:
+def _held(context: CommandContext) -> Iterator[tuple[Slot, ClientConnection, Row]]:
     """The longest held first."""
-    found = [each for service in scene.relay.cluster.in_use() for each in census.holders(service)]
+    found = [each for group in context.proxy.pool_registry.in_use() for each in census.holders(group)]
     for slot, client in sorted(found, key=lambda each: each[0].since):
         if census.holder_of(slot) is client:  # the relay runs between rows
-            line, pid = client.visit.line, census.backend_pid(cast(ServerConnection, slot.connection))
-            who = (client.service.name, client.visit.user, client.session.application, line.number)
-            yield slot, client, (*who, *line.ends()[0], pid)
+            connection_info, pid = (
+                client.info.connection_info,
+                census.backend_pid(cast(ServerConnection, slot.connection)),
+            )
+            who = (client.group.name, client.info.user, client.session.application, connection_info.number)
+            yield slot, client, (*who, *connection_info.ends()[0], pid)
 
 
-def _holders(scene: Scene) -> Iterator[Row]:
-    for slot, client, who in _held(scene):
-        now, began = time.monotonic(), client.session.meter.transaction_since
+def _holders(context: CommandContext) -> Iterator[Row]:
+    for slot, client, who in _held(context):
+        now, began = time.monotonic(), client.session.client_stats.transaction_since
         yield *who, client.describe()[1], now - slot.since, now - began if began else None
 
 
-def _pins(scene: Scene) -> Iterator[Row]:
-    for slot, client, who in _held(scene):
-        if client.session.pin is not None and client.custody is not None:
-            yield *who, client.session.pin.value, time.monotonic() - max(client.custody.pinned_at, slot.since)
+def _pins(context: CommandContext) -> Iterator[Row]:
+    for slot, client, who in _held(context):
+        if client.session.pin is not None and client.release_check is not None:
+            yield *who, client.session.pin.value, time.monotonic() - max(client.release_check.pinned_at, slot.since)
 
 
-def _waiters(scene: Scene) -> Iterator[Row]:
-    for service in scene.relay.cluster.in_use():
+def _waiters(context: CommandContext) -> Iterator[Row]:
+    for group in context.proxy.pool_registry.in_use():
         waits: dict[bytes, list[float]] = {}
-        for client in census.waiters(service):
+        for client in census.waiters(group):
             waits.setdefault(client.session.application, []).append(client.since)
         for name, times in waits.items():
-            yield service.name, service.user, name, len(times), time.monotonic() - min(times)
+            yield group.name, group.user, name, len(times), time.monotonic() - min(times)
 
 
-def _applications(scene: Scene) -> Iterator[Row]:
-    for service in scene.relay.cluster.in_use():
-        census.book_holds(service)
-        for name, usage in sorted(service.commons.tally.usage.items(), key=lambda each: -each[1].seconds):
-            yield service.name, service.user, name, usage.seconds
+def _applications(context: CommandContext) -> Iterator[Row]:
+    for group in context.proxy.pool_registry.in_use():
+        census.book_holds(group)
+        for name, usage in sorted(group.pool_context.pool_stats.usage.items(), key=lambda each: -each[1].seconds):
+            yield group.name, group.user, name, usage.seconds
 
 
-def _catalog(scene: Scene) -> Iterator[Row]:
+def _catalog(context: CommandContext) -> Iterator[Row]:
     """Of each database's primary, or else of the first host that has been read."""
-    services = {service.name: service for service in scene.relay.cluster.in_use()}
-    for name, service in services.items():
-        caches = [site.catalog for site in (service.pools.main, *service.pools.sites)]
+    groups = {group.name: group for group in context.proxy.pool_registry.in_use()}
+    for name, group in groups.items():
+        caches = [host_pool.catalog for host_pool in (group.hosts.main, *group.hosts.host_pools)]
         cache = next((each for each in caches if each.checks or each.failure), caches[0])
         if cache.failure:
             yield name, "any statement", "", "unknown", "check", f"the catalog cannot be read: {cache.failure}"
         elif not cache.catalog.found:
             yield name, "", "", "", "none", "nothing was found" if cache.checks else "the catalog is yet to be read"
         for use, subject, effects, reason, *_ in cache.catalog.found:
-            action = action_for(effects, bool(service.settings.custom_settings))
+            action = action_for(effects, bool(group.settings.custom_settings))
             yield name, use.value, subject, state_of(effects), action, reason
 
 
-def _worker(scene: Scene) -> Iterator[Row]:
-    relay = scene.relay
-    yield os.getpid(), relay.count_clients(), sum(len(service.slots) for service in relay.cluster.with_connections())
+def _worker(context: CommandContext) -> Iterator[Row]:
+    proxy = context.proxy
+    yield os.getpid(), proxy.count_clients(), sum(len(group.slots) for group in proxy.pool_registry.with_connections())
 
 
 async def _fleet(instance: Instance) -> list[Row]:
     """Without the leader's answer, only this instance."""
     if (fleet := instance.fleet) is None:
         return []
-    member, roll = fleet.member, await fleet.roll()
-    stakes = [(server, stake.held, stake.wanted) for server, stake in member.stakes.items()] or [("", 0, 0)]
-    rows = roll.rows if roll else [(member.label, "cut off", *stake, member.cap) for stake in stakes]
+    member, roll = fleet.member, await fleet.list_members()
+    stakes = [(server, usage.held, usage.wanted) for server, usage in member.stakes.items()] or [("", 0, 0)]
+    rows = roll.rows if roll else [(member.label, "cut off", *usage, member.cap) for usage in stakes]
     return [
         (label, "yes" * (label == member.label) or "no", role, fleet.shown(at), *rest)
         for label, role, at, *rest in rows
@@ -133,6 +147,6 @@ OWN_TABLES: Final = {
     "WORKERS": Table("pid:int4 clients:int4 server_connections:int4", _worker, True),
     "FLEET": Table(
         "member self role server held:int4 wanted:int4 max_server_connections:int4",
-        lambda scene: scene.relay.instance.ask(_fleet),
+        lambda scene: scene.proxy.instance.call(_fleet),
     ),
 }

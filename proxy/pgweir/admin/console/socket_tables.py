@@ -6,66 +6,91 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 from pgweir.admin import census
-from pgweir.admin.console.table import Row, Scene, Table
-from pgweir.client.visit import Visit
-from pgweir.net.line import Line
-from pgweir.pool.slot import State
+from pgweir.admin.console.table import CommandContext, Row, Table
+from pgweir.client.visit import ClientInfo
+from pgweir.net.line import ConnectionInfo
+from pgweir.pool.slot import SlotState
 from pgweir.server.connection import ServerConnection
 
 SOCKET_COLUMNS: Final = """type user database replication state addr port:int4 local_addr local_port:int4 connect_time
     request_time wait:int4 wait_us:int4 close_needed:int4 ptr link remote_pid:int4 tls application_name
     prepared_statements:int4 id:int8"""
-SERVER_STATES: Final = {State.IDLE: "idle", State.PINGING: "tested", State.LENT: "active", State.CLOSING: "used"}
+SERVER_STATES: Final = {
+    SlotState.IDLE: "idle",
+    SlotState.PINGING: "tested",
+    SlotState.ACTIVE: "active",
+    SlotState.CLOSING: "used",
+}
 # Positions in PgBouncer's buffers, which pgweir does not have.
 BUFFER_COLUMNS: Final = "recv_pos pkt_pos pkt_remain send_pos send_remain pkt_avail send_avail".split()
 STATE: Final = 4
 
 
-def _clients(scene: Scene) -> Iterator[Row]:
-    for client in scene.relay.reception.roster.everyone():
-        visit, session, server = client.visit, client.session, client.server
+def _clients(context: CommandContext) -> Iterator[Row]:
+    for client in context.proxy.login_handler.client_registry.all():
+        info, session, server = client.info, client.session, client.server
         state = "waiting" if client.waiting else "idle" if server is None else "active"
         yield (
-            *("C", visit.user, visit.database, "none", state, *_place(visit.line)),
-            moment(max(session.meter.asked_at, client.since, visit.line.opened_at)),
+            *("C", info.user, info.database, "none", state, *_place(info.connection_info)),
+            moment(max(session.client_stats.asked_at, client.since, info.connection_info.opened_at)),
             *in_two(time.monotonic() - client.since if client.waiting else 0),
-            *(0, _pointer(visit.line), _pointer(None if server is None else server.login.stream.line), 0),
-            *(visit.line.encryption(), session.application, len(session.statements.by_name), visit.line.number),
+            *(
+                0,
+                _pointer(info.connection_info),
+                _pointer(None if server is None else server.login.stream.connection_info),
+                0,
+            ),
+            *(
+                info.connection_info.encryption(),
+                session.application,
+                len(session.statements.by_name),
+                info.connection_info.number,
+            ),
         )
-    yield from map(_visitor, scene.visitors)
+    yield from map(_visitor, context.console_clients)
 
 
-def _visitor(visit: Visit) -> Row:
-    line = visit.line
+def _visitor(info: ClientInfo) -> Row:
+    connection_info = info.connection_info
     return (
-        *("C", visit.user, visit.database, "none", "idle", *_place(line), moment(line.opened_at)),
-        *(0, 0, 0, _pointer(line), "", 0, line.encryption(), "", 0, line.number),
+        *("C", info.user, info.database, "none", "idle", *_place(connection_info), moment(connection_info.opened_at)),
+        *(0, 0, 0, _pointer(connection_info), "", 0, connection_info.encryption(), "", 0, connection_info.number),
     )
 
 
-def _servers(scene: Scene) -> Iterator[Row]:
-    for service in scene.relay.cluster.with_connections():
-        for slot in service.slots:
+def _servers(context: CommandContext) -> Iterator[Row]:
+    for group in context.proxy.pool_registry.with_connections():
+        for slot in group.slots:
             server, client = slot.connection, census.holder_of(slot)
             if isinstance(server, ServerConnection) and slot.state in SERVER_STATES:
-                line = server.login.stream.line
+                connection_info = server.login.stream.connection_info
                 yield (
-                    *("S", service.user, service.name, "none", SERVER_STATES[slot.state], *_place(line)),
-                    moment(max(slot.since, line.opened_at, client.session.meter.asked_at if client else 0)),
-                    *(0, 0, slot.retired, _pointer(line), _pointer(client.visit.line if client else None)),
-                    *(census.backend_pid(server), line.encryption()),
+                    *("S", group.user, group.name, "none", SERVER_STATES[slot.state], *_place(connection_info)),
+                    moment(
+                        max(
+                            slot.since, connection_info.opened_at, client.session.client_stats.asked_at if client else 0
+                        )
+                    ),
+                    *(
+                        0,
+                        0,
+                        slot.retired,
+                        _pointer(connection_info),
+                        _pointer(client.info.connection_info if client else None),
+                    ),
+                    *(census.backend_pid(server), connection_info.encryption()),
                     *(server.backend.reported.get(b"application_name", b""), server.backend.statements.size),
-                    line.number,
+                    connection_info.number,
                 )
 
 
-def _place(line: Line) -> Row:
-    far, near = line.ends()
-    return *far, *near, moment(line.opened_at)
+def _place(connection_info: ConnectionInfo) -> Row:
+    far, near = connection_info.ends()
+    return *far, *near, moment(connection_info.opened_at)
 
 
-def _pointer(line: Line | None) -> str:
-    return "" if line is None else hex(line.number)
+def _pointer(connection_info: ConnectionInfo | None) -> str:
+    return "" if connection_info is None else hex(connection_info.number)
 
 
 def moment(monotonic: float) -> str:
@@ -77,12 +102,12 @@ def in_two(seconds: float) -> tuple[int, int]:
     return divmod(round(seconds * 1e6), 1_000_000)
 
 
-def _sockets(scene: Scene) -> Iterable[Row]:
-    return ((*row, *[0] * len(BUFFER_COLUMNS)) for row in itertools.chain(_clients(scene), _servers(scene)))
+def _sockets(context: CommandContext) -> Iterable[Row]:
+    return ((*row, *[0] * len(BUFFER_COLUMNS)) for row in itertools.chain(_clients(context), _servers(context)))
 
 
-def _active_sockets(scene: Scene) -> Iterable[Row]:
-    return (row for row in _sockets(scene) if row[STATE] != "idle")
+def _active_sockets(context: CommandContext) -> Iterable[Row]:
+    return (row for row in _sockets(context) if row[STATE] != "idle")
 
 
 _WITH_BUFFERS: Final = " ".join([SOCKET_COLUMNS, *(f"{name}:int4" for name in BUFFER_COLUMNS)])

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from pgweir.admin.instance import Instance
-from pgweir.admin.merging import How
-from pgweir.admin.pace import Pace
-from pgweir.admin.relay import Relay
-from pgweir.client.visit import Visit
+from pgweir.admin.merging import Aggregation
+from pgweir.admin.pace import TimeSlice
+from pgweir.admin.relay import ProxyServer
+from pgweir.client.visit import ClientInfo
 from pgweir.wire import backend as be
 from pgweir.wire.framing import message
 
@@ -26,38 +26,38 @@ _PACKED: Final = {"int4": "!i", "int8": "!q", "float8": "!d"}
 
 
 @dataclass(frozen=True)
-class Scene:
+class CommandContext:
     """What a command can see."""
 
-    relay: Relay
+    proxy: ProxyServer
     name: bytes  # by which this client reached the console
 
     @property
-    def visitors(self) -> list[Visit]:
-        return self.relay.visitors.visits()
+    def console_clients(self) -> list[ClientInfo]:
+        return self.proxy.console.clients()
 
 
 class Table:
     def __init__(
         self,
         columns: str,
-        rows: Callable[[Scene], Iterable[Row] | Awaitable[Iterable[Row]]],
+        rows: Callable[[CommandContext], Iterable[Row] | Awaitable[Iterable[Row]]],
         of_each_worker: bool = False,
         largest_first: str = "",
     ) -> None:
-        """`columns` are like "*name +size:int4": a mark of `How` for merging, and a type unless it is text."""
+        """`columns` are like "*name +size:int4": a mark of `Aggregation` for merging, and a type unless it is text."""
         parts = [_COLUMN.findall(each)[0] for each in columns.split()]
         self.columns = [(name, kind or "text") for _, name, kind in parts]
-        self._hows = [How(mark) for mark, _, _ in parts]
+        self._aggregations = [Aggregation(mark) for mark, _, _ in parts]
         self._rows = rows
         self._of_each_worker = of_each_worker
         self._order = next((at for at, (name, _) in enumerate(self.columns) if name == largest_first), None)
 
-    async def rows(self, scene: Scene) -> Iterable[Row]:
-        if not self._of_each_worker or scene.relay.reception.siblings.count == 1:
-            rows = self._rows(scene)
+    async def rows(self, context: CommandContext) -> Iterable[Row]:
+        if not self._of_each_worker or context.proxy.login_handler.worker_peers.count == 1:
+            rows = self._rows(context)
             return await rows if inspect.isawaitable(rows) else rows
-        merged = await scene.relay.instance.ask(_merged, self._hows, self._rows, scene.name)
+        merged = await context.proxy.instance.call(_merged, self._aggregations, self._rows, context.name)
         return merged if self._order is None else sorted(merged, key=operator.itemgetter(self._order), reverse=True)
 
     def description(self, binary: Sequence[bool]) -> bytes:
@@ -75,15 +75,17 @@ class Table:
         return message(be.DATA_ROW, b"".join(parts))
 
 
-async def _merged(instance: Instance, hows: list[How], rows: Callable[[Scene], Any], name: bytes) -> list[Row]:
-    return await instance.merged(hows, _listed, rows, name)
+async def _merged(
+    instance: Instance, aggregations: list[Aggregation], rows: Callable[[CommandContext], Any], name: bytes
+) -> list[Row]:
+    return await instance.aggregate_rows(aggregations, _listed, rows, name)
 
 
-async def _listed(relay: Relay, rows: Callable[[Scene], Iterable[Row]], name: bytes) -> list[Row]:
-    pace, listed = Pace(), []
-    for row in rows(Scene(relay, name)):
+async def _listed(proxy: ProxyServer, rows: Callable[[CommandContext], Iterable[Row]], name: bytes) -> list[Row]:
+    time_slice, listed = TimeSlice(), []
+    for row in rows(CommandContext(proxy, name)):
         listed.append(row)
-        await pace.breathe()
+        await time_slice.maybe_yield()
     return listed
 
 

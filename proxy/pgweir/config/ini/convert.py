@@ -26,7 +26,7 @@ _PASSWORD: Final = re.compile(r"(://[^:@/]*:)[^@/]*@")
 def as_yaml(document: Document, config: Config, path: Path) -> str:
     """`config` is what `document` gives. Settings that pgweir has by default are left out."""
     lines = [_comment(f"Converted from {path.name}. What that file left out is set as PgBouncer has it.")]
-    lines += [_comment(f"No longer needed: {remark.key} {remark.problem}.") for remark in document.remarks]
+    lines += [_comment(f"No longer needed: {remark.key} {remark.text}.") for remark in document.remarks]
     lines += ["", *_section(document, (), config, Config(databases={}))]
     lines += ["", "defaults:", *_section(document, ("defaults",), config.defaults, PoolSettings())]
     variables: set[str] = set()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from urllib.parse import quote, urlencode
 
-from pgweir.config.document import KeyPath, Mistake
+from pgweir.config.document import ConfigProblem, KeyPath
 from pgweir.config.ini.keys import (
     LIMITS_OF_A_DATABASE,
     LIMITS_OF_A_USER,
@@ -32,10 +32,12 @@ def put_databases(main: MainSection, entries: dict[str, Entry]) -> None:
         try:
             settings = _database(main, name, pairs, shared)
         except ValueError as error:
-            main.document.mistakes.append(Mistake(entry.origin, name, str(error)))
+            main.document.problems.append(ConfigProblem(entry.origin, name, str(error)))
             continue
         if "password" in pairs and "user" not in pairs:
-            main.document.remarks.append(Mistake(entry.origin, name, "has a password but no user, so it is not used"))
+            main.document.remarks.append(
+                ConfigProblem(entry.origin, name, "has a password but no user, so it is not used")
+            )
         for setting, value in settings.items():
             main.put((*path, setting), value, name, entry.origin)
         _put_limits(main, path, entry, pairs, LIMITS_OF_A_DATABASE)
@@ -54,7 +56,7 @@ def _read(
         try:
             pairs = read_pairs(unquoted(entry.text).strip(), [*known, *OLD_SPELLINGS])
         except ValueError as error:
-            main.document.mistakes.append(Mistake(entry.origin, name, str(error)))
+            main.document.problems.append(ConfigProblem(entry.origin, name, str(error)))
         else:
             yield name, entry, {OLD_SPELLINGS.get(key, key): value for key, value in pairs.items() if value}
 
@@ -68,7 +70,7 @@ def _put_limits(main: MainSection, path: KeyPath, entry: Entry, pairs: dict[str,
         try:
             value = wait_limit(pairs[key]) if setting == "pool_timeout" else value
         except ValueError as error:
-            main.document.mistakes.append(Mistake(entry.origin, f"{path[-1]}: {key}", problem_of(error)))
+            main.document.problems.append(ConfigProblem(entry.origin, f"{path[-1]}: {key}", problem_of(error)))
         else:
             main.put((*path, setting), value, f"{path[-1]}: {key}", entry.origin)
 

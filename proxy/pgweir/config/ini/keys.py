@@ -10,7 +10,7 @@ AUTH_QUERY: Final = (
 )
 
 
-class Fate(Enum):
+class Support(Enum):
     WORKS = "works"
     NO_EFFECT = "no effect"
     REFUSED = "refused"  # with any value but its default
@@ -19,25 +19,25 @@ class Fate(Enum):
 @dataclass(frozen=True)
 class Key:
     default: str
-    fate: Fate
+    support: Support
     setting: str = ""  # the model's name for it, where the value carries over as it is
     note: str = ""
 
 
 def _same(default: str, setting: str, note: str = "") -> Key:
-    return Key(default, Fate.WORKS, setting, note)
+    return Key(default, Support.WORKS, setting, note)
 
 
 def _works(default: str, note: str) -> Key:
-    return Key(default, Fate.WORKS, "", note)
+    return Key(default, Support.WORKS, "", note)
 
 
 def _idle(default: str, reason: str) -> Key:
-    return Key(default, Fate.NO_EFFECT, "", reason)
+    return Key(default, Support.NO_EFFECT, "", reason)
 
 
 def _refused(default: str, reason: str) -> Key:
-    return Key(default, Fate.REFUSED, "", reason)
+    return Key(default, Support.REFUSED, "", reason)
 
 
 _NO_CACHE: Final = "a host's name is looked up at every connect"

@@ -8,8 +8,8 @@ from typing import Any, Final, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from pgweir.config import values
-from pgweir.config.document import Document, KeyPath, Mistake, Origin
-from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS, Fate
+from pgweir.config.document import ConfigProblem, Document, KeyPath, Origin
+from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS, Support
 from pgweir.config.ini.syntax import Entry, unquoted
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class MainSection:
         )
 
     def refuse(self, key: str, problem: str) -> None:
-        self.document.mistakes.append(Mistake(self.origin(key), key, problem))
+        self.document.problems.append(ConfigProblem(self.origin(key), key, problem))
 
     def put(self, path: KeyPath, value: object, key: str, origin: Origin | None = None) -> None:
         """`key` is what messages about the value will call it."""
@@ -86,10 +86,10 @@ class MainSection:
         if key not in KEYS:
             close = difflib.get_close_matches(key[:100], KEYS, n=1)
             self.refuse(key, f"unknown key. Write {close[0]}" if close else "unknown key. Remove it")
-        elif self.text(key) not in (KEYS[key].default, "<empty>") and KEYS[key].fate is Fate.REFUSED:
+        elif self.text(key) not in (KEYS[key].default, "<empty>") and KEYS[key].support is Support.REFUSED:
             self.refuse(key, f"is refused: {KEYS[key].note}. Remove it")
-        elif KEYS[key].fate is Fate.NO_EFFECT:
-            self.document.remarks.append(Mistake(self.origin(key), key, f"has no effect: {KEYS[key].note}"))
+        elif KEYS[key].support is Support.NO_EFFECT:
+            self.document.remarks.append(ConfigProblem(self.origin(key), key, f"has no effect: {KEYS[key].note}"))
 
 
 def problem_of(error: ValueError) -> str:

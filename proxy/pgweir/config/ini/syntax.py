@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from pgweir.config.document import ConfigError, Mistake, Origin
+from pgweir.config.document import ConfigError, ConfigProblem, Origin
 from pgweir.config.text_file import MAX_BYTES, lines_of, read_text
-from pgweir.config.values import MAX_MISTAKES
+from pgweir.config.values import MAX_PROBLEMS
 
 SECTIONS: Final = ("pgbouncer", "databases", "users", "peers")
 MAX_DEPTH: Final = 10  # PgBouncer's own
@@ -32,10 +32,12 @@ def read_sections(path: Path) -> Sections:
     """As in PgBouncer, the last of a repeated key holds, and an included file goes on in the present section."""
     reader = _Reader()
     reader.read(path, ())
-    if not reader.mistakes and not reader.has_main:  # as when a template has failed
-        reader.mistakes.append(Mistake(Origin(str(path)), "", "has no [pgbouncer] section. Check that it is whole"))
-    if reader.mistakes:
-        raise ConfigError(reader.mistakes)
+    if not reader.problems and not reader.has_main:  # as when a template has failed
+        reader.problems.append(
+            ConfigProblem(Origin(str(path)), "", "has no [pgbouncer] section. Check that it is whole")
+        )
+    if reader.problems:
+        raise ConfigError(reader.problems)
     return reader.sections
 
 
@@ -69,7 +71,7 @@ def read_pairs(text: str, known: Collection[str]) -> dict[str, str]:
 class _Reader:
     def __init__(self) -> None:
         self.sections: Sections = {name: {} for name in SECTIONS}
-        self.mistakes: list[Mistake] = []
+        self.problems: list[ConfigProblem] = []
         self.has_main = False
         self._section: str | None = None
         self._files = self._characters = self._entries = 0
@@ -84,9 +86,9 @@ class _Reader:
                 try:
                     self._take(line, origin, (*including, path.resolve()))
                 except ValueError as error:
-                    self.mistakes.append(Mistake(origin, "", str(error)))
-                if len(self.mistakes) >= MAX_MISTAKES:
-                    raise ConfigError(self.mistakes)
+                    self.problems.append(ConfigProblem(origin, "", str(error)))
+                if len(self.problems) >= MAX_PROBLEMS:
+                    raise ConfigError(self.problems)
 
     def _take(self, line: str, origin: Origin, open_files: tuple[Path, ...]) -> None:
         if "\0" in line:
@@ -105,7 +107,9 @@ class _Reader:
         elif self._section in SECTIONS:
             self._entries += 1
             if self._entries > MAX_ENTRIES:
-                raise ConfigError([Mistake(origin, "", f"is past the limit of {MAX_ENTRIES} settings. Use * for some")])
+                raise ConfigError(
+                    [ConfigProblem(origin, "", f"is past the limit of {MAX_ENTRIES} settings. Use * for some")]
+                )
             key = unquoted(entry[1])
             self.sections[self._section][key.lower() if self._section == "pgbouncer" else key] = Entry(
                 entry[2].strip(), origin
@@ -118,5 +122,5 @@ class _Reader:
             raise ValueError(f"includes {path}, which is already being read: that is a loop. Remove this line")
         if len(open_files) > MAX_DEPTH or self._files >= MAX_FILES or self._characters > MAX_BYTES:
             limits = f"{MAX_DEPTH} deep, {MAX_FILES} files and {MAX_BYTES >> 20} MiB"
-            raise ConfigError([Mistake(origin, "", f"goes past the limits on %include ({limits}). Use fewer")])
+            raise ConfigError([ConfigProblem(origin, "", f"goes past the limits on %include ({limits}). Use fewer")])
         self.read(path, open_files)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Final
 
-from pgweir.config.document import Document, Mistake, Origin
+from pgweir.config.document import ConfigProblem, Document, Origin
 from pgweir.config.ini.entries import put_databases, put_users, socket_directory
 from pgweir.config.ini.keys import KEYS
 from pgweir.config.ini.main_section import DURATION, SIZE, SWITCH, MainSection, wait_limit
@@ -45,8 +45,8 @@ def translate(sections: Sections, path: Path) -> Document:
     put_databases(main, sections["databases"])
     put_users(main, sections["users"])
     for entry in sections["peers"].values():
-        main.document.mistakes.append(
-            Mistake(entry.origin, "[peers]", "is refused: peers are not supported. Remove it")
+        main.document.problems.append(
+            ConfigProblem(entry.origin, "[peers]", "is refused: peers are not supported. Remove it")
         )
     return main.document
 

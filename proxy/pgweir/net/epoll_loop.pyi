@@ -3,17 +3,17 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-class Hub(Generic[T]):
+class EpollLoop(Generic[T]):
     def __new__(
         cls,
         on_data: Callable[[T, bytes], None],
         on_ready: Callable[[T, int], None],
         on_unsent: Callable[[T, bytes], None],
-    ) -> Hub[T]:
+    ) -> EpollLoop[T]:
         """`on_data` gets no bytes at a socket's end. The other two are left to read and write it themselves."""
 
     def add(self, fd: int, link: T, plain: bool) -> None:
-        """It must be non-blocking. Only a `plain` socket is read and written by the hub."""
+        """It must be non-blocking. Only a `plain` socket is read and written by the loop."""
 
     def watch(self, fd: int, events: int) -> None: ...
     def remove(self, fd: int) -> None:

@@ -1,0 +1,371 @@
+/* One epoll set inside the event loop. It moves bytes, and knows nothing of what they mean.
+ *
+ * `run` reads each ready socket into a shared buffer and hands that to Python. What Python writes
+ * meanwhile is kept, and sent when the whole batch has been read: a send runs so much kernel code
+ * that it empties the CPU's caches. Whatever is out of the ordinary (a full socket, an error, TLS)
+ * is passed back to the socket's link. loop.pyi describes each call.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdbool.h>
+#include <sys/epoll.h>
+#include <time.h>
+
+#include "sender.h"
+
+#define BATCH 256
+#define BUFFER_SIZE (256 << 10)
+#define COPIED_UP_TO (32 << 10) /* a larger read is handed over in the buffer itself */
+#define KEPT_UP_TO (4 << 10)    /* a larger write is sent at once */
+
+/* Going back to the event loop costs a second epoll_wait, so while batches come close together `run`
+ * waits for the next itself. The loop's timers and sockets are late by STAY, or by both when traffic ends. */
+#define CLOSE_TOGETHER_US 500
+#define STAY_US 2000
+#define WAIT_MS 4 /* a scheduler tick; a shorter wait would have the CPU's timer set again each time */
+
+typedef struct {
+    PyObject *link;
+    PyObject *unsent; /* bytes */
+    unsigned events;
+    bool plain;  /* not TLS, so it can be read and written here */
+    bool listed; /* among the writers, where it must not stand twice */
+} Entry;
+
+typedef struct {
+    PyObject_HEAD
+    int epoll;
+    Sender sender;
+    PyObject *on_data, *on_ready, *on_unsent;
+    PyObject *buffer; /* bytes, with room for BUFFER_SIZE */
+    Entry *entries;   /* by file descriptor; any call to Python may move them */
+    int capacity;
+    int writers[BATCH];
+    int writer_count;
+    bool in_batch;
+    bool leaving;
+    long long last_batch_at;
+} EpollLoop;
+
+static Entry *entry_of(EpollLoop *loop, PyObject *descriptor, int *fd) {
+    long number = PyLong_AsLong(descriptor);
+    if (number >= 0 && number < loop->capacity && loop->entries[number].link)
+        return &loop->entries[*fd = number];
+    if (!PyErr_Occurred())
+        PyErr_SetString(PyExc_ValueError, "the descriptor has not been added");
+    return NULL;
+}
+
+static bool has_arguments(Py_ssize_t given, Py_ssize_t wanted) {
+    if (given != wanted)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+    return given == wanted;
+}
+
+/* Takes the reference to `argument`, which is NULL if it could not be made. */
+static void call(PyObject *function, PyObject *link, PyObject *argument) {
+    PyObject *arguments[] = {Py_NewRef(link), argument};
+    PyObject *result = argument ? PyObject_Vectorcall(function, arguments, 2, NULL) : NULL;
+    if (!result)
+        PyErr_WriteUnraisable(function);
+    Py_XDECREF(result);
+    Py_XDECREF(argument);
+    Py_DECREF(link);
+}
+
+/* Sending */
+
+/* Bytes that are lost for want of memory must not be followed by others. */
+static void lose(int fd) {
+    shutdown(fd, SHUT_RDWR);
+    PyErr_WriteUnraisable(NULL);
+}
+
+static void note_sent(Entry *entry, int fd, size_t sent) {
+    size_t left = PyBytes_GET_SIZE(entry->unsent) - sent;
+    if (sent == 0)
+        return;
+    Py_SETREF(entry->unsent, left ? PyBytes_FromStringAndSize(PyBytes_AS_STRING(entry->unsent) + sent, left) : NULL);
+    if (left && !entry->unsent)
+        lose(fd);
+}
+
+static void try_send(Entry *entry, int fd) {
+    if (entry->unsent && entry->plain) {
+        ssize_t sent = send(fd, PyBytes_AS_STRING(entry->unsent), PyBytes_GET_SIZE(entry->unsent), MSG_DONTWAIT);
+        note_sent(entry, fd, sent > 0 ? sent : 0);
+    }
+}
+
+static void pass_back_unsent(EpollLoop *loop, int fd) {
+    PyObject *unsent = loop->entries[fd].unsent;
+    loop->entries[fd].unsent = NULL;
+    if (unsent)
+        call(loop->on_unsent, loop->entries[fd].link, unsent);
+}
+
+static void send_now(EpollLoop *loop, int fd) {
+    try_send(&loop->entries[fd], fd);
+    pass_back_unsent(loop, fd);
+}
+
+static void try_send_all(EpollLoop *loop) {
+    Send sends[BATCH];
+    unsigned count = 0;
+    for (int index = 0; index < loop->writer_count; index++) {
+        Entry *entry = &loop->entries[loop->writers[index]];
+        if (entry->unsent && entry->plain)
+            sends[count++] =
+                (Send){loop->writers[index], PyBytes_AS_STRING(entry->unsent), PyBytes_GET_SIZE(entry->unsent), 0};
+    }
+    for (unsigned first = 0; first < count && loop->sender; first += MOST_SENDS)
+        send_together(&loop->sender, sends + first, Py_MIN(count - first, MOST_SENDS));
+    for (unsigned index = 0; index < count; index++)
+        note_sent(&loop->entries[sends[index].fd], sends[index].fd, sends[index].sent);
+}
+
+static void send_batch(EpollLoop *loop) {
+    if (loop->sender && loop->writer_count > 1)
+        try_send_all(loop);
+    for (int index = 0; index < loop->writer_count; index++) {
+        loop->entries[loop->writers[index]].listed = false;
+        send_now(loop, loop->writers[index]);
+    }
+    loop->writer_count = 0;
+}
+
+static PyObject *loop_send(EpollLoop *loop, PyObject *const *arguments, Py_ssize_t count) {
+    int fd;
+    Entry *entry = has_arguments(count, 2) ? entry_of(loop, arguments[0], &fd) : NULL;
+    if (!entry)
+        return NULL;
+    if (!PyBytes_Check(arguments[1]))
+        return PyErr_Format(PyExc_TypeError, "expected bytes");
+    if (PyBytes_GET_SIZE(arguments[1]) == 0)
+        Py_RETURN_NONE;
+    if (entry->unsent)
+        PyBytes_Concat(&entry->unsent, arguments[1]);
+    else
+        entry->unsent = Py_NewRef(arguments[1]);
+    if (!entry->unsent) {
+        lose(fd);
+    } else if (!loop->in_batch || PyBytes_GET_SIZE(entry->unsent) > KEPT_UP_TO || loop->writer_count == BATCH) {
+        send_now(loop, fd);
+    } else if (!entry->listed) {
+        entry->listed = true;
+        loop->writers[loop->writer_count++] = fd;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *loop_flush(EpollLoop *loop, PyObject *descriptor) {
+    int fd;
+    if (!entry_of(loop, descriptor, &fd))
+        return NULL;
+    send_now(loop, fd);
+    Py_RETURN_NONE;
+}
+
+/* Reading */
+
+static PyObject *lend_buffer(EpollLoop *loop, Py_ssize_t size) {
+    Py_SET_SIZE(loop->buffer, size);
+    PyBytes_AS_STRING(loop->buffer)[size] = 0;
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    ((PyBytesObject *)loop->buffer)->ob_shash = -1;
+#pragma GCC diagnostic pop
+    return Py_NewRef(loop->buffer);
+}
+
+static void serve(EpollLoop *loop, int fd, unsigned events) {
+    Entry *entry = &loop->entries[fd];
+    if (!entry->link) /* an earlier socket of this batch has had it closed */
+        return;
+    if (!loop->buffer || Py_REFCNT(loop->buffer) > 1) /* bytes that someone has kept must not change */
+        Py_XSETREF(loop->buffer, PyBytes_FromStringAndSize(NULL, BUFFER_SIZE));
+    if (events != EPOLLIN || !entry->plain || !(entry->events & EPOLLIN) || !loop->buffer) {
+        PyErr_Clear();
+        call(loop->on_ready, entry->link, PyLong_FromLong(events));
+        return;
+    }
+    ssize_t size = recv(fd, PyBytes_AS_STRING(loop->buffer), BUFFER_SIZE, MSG_DONTWAIT);
+    if (size < 0 && (errno == EAGAIN || errno == EINTR))
+        return;
+    PyObject *data = size > COPIED_UP_TO ? lend_buffer(loop, size)
+                                         : PyBytes_FromStringAndSize(PyBytes_AS_STRING(loop->buffer), Py_MAX(size, 0));
+    if (data)
+        call(loop->on_data, entry->link, data);
+    else
+        lose(fd);
+}
+
+static long long microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
+}
+
+static PyObject *loop_run(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
+    struct epoll_event ready[BATCH];
+    long long began_at = 0;
+    loop->leaving = false;
+    for (int timeout = 0; !loop->leaving; timeout = WAIT_MS) {
+        int count;
+        Py_BEGIN_ALLOW_THREADS
+        count = epoll_wait(loop->epoll, ready, BATCH, timeout);
+        Py_END_ALLOW_THREADS
+        if (count <= 0)
+            break;
+        loop->in_batch = true;
+        for (int index = 0; index < count; index++)
+            serve(loop, ready[index].data.fd, ready[index].events);
+        loop->in_batch = false;
+        send_batch(loop);
+        long long now = microseconds();
+        began_at = began_at ? began_at : now;
+        loop->leaving |= now - loop->last_batch_at > CLOSE_TOGETHER_US || now - began_at > STAY_US;
+        loop->last_batch_at = now;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *loop_leave(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
+    loop->leaving = true;
+    Py_RETURN_NONE;
+}
+
+/* Keeping track of sockets */
+
+static PyObject *loop_add(EpollLoop *loop, PyObject *arguments) {
+    int fd, plain;
+    PyObject *link;
+    if (!PyArg_ParseTuple(arguments, "iOp", &fd, &link, &plain))
+        return NULL;
+    if (fd < 0 || fd > INT_MAX / 2 || (fd < loop->capacity && loop->entries[fd].link))
+        return PyErr_Format(PyExc_ValueError, "the descriptor is closed, or has been added");
+    if (fd >= loop->capacity) {
+        int capacity = 2 * fd + 1;
+        Entry *entries = PyMem_Realloc(loop->entries, capacity * sizeof(Entry));
+        if (!entries)
+            return PyErr_NoMemory();
+        memset(entries + loop->capacity, 0, (capacity - loop->capacity) * sizeof(Entry));
+        loop->entries = entries;
+        loop->capacity = capacity;
+    }
+    loop->entries[fd].link = Py_NewRef(link);
+    loop->entries[fd].plain = plain;
+    Py_RETURN_NONE;
+}
+
+static int set_events(EpollLoop *loop, int fd, unsigned events) {
+    unsigned before = loop->entries[fd].events;
+    struct epoll_event wanted = {.events = events, .data.fd = fd};
+    int operation = !before ? EPOLL_CTL_ADD : events ? EPOLL_CTL_MOD : EPOLL_CTL_DEL;
+    if (events != before && epoll_ctl(loop->epoll, operation, fd, &wanted) < 0)
+        return -1;
+    loop->entries[fd].events = events;
+    return 0;
+}
+
+static PyObject *loop_watch(EpollLoop *loop, PyObject *const *arguments, Py_ssize_t count) {
+    int fd;
+    if (!has_arguments(count, 2) || !entry_of(loop, arguments[0], &fd))
+        return NULL;
+    long events = PyLong_AsLong(arguments[1]);
+    if (PyErr_Occurred())
+        return NULL;
+    return set_events(loop, fd, events) < 0 ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+static PyObject *loop_remove(EpollLoop *loop, PyObject *descriptor) {
+    int fd;
+    Entry *entry = entry_of(loop, descriptor, &fd);
+    if (!entry)
+        return NULL;
+    set_events(loop, fd, 0);
+    entry->events = 0;
+    Py_CLEAR(entry->unsent);
+    Py_CLEAR(entry->link);
+    Py_RETURN_NONE;
+}
+
+/* The type */
+
+static PyObject *loop_fileno(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromLong(loop->epoll);
+}
+
+static PyObject *loop_combine_sends(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
+    if (!loop->sender)
+        loop->sender = open_sender();
+    return PyBool_FromLong(loop->sender != 0);
+}
+
+static PyObject *loop_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
+    PyObject *on_data, *on_ready, *on_unsent;
+    if (!PyArg_ParseTuple(arguments, "OOO", &on_data, &on_ready, &on_unsent))
+        return NULL;
+    int epoll = epoll_create1(EPOLL_CLOEXEC);
+    if (epoll < 0)
+        return PyErr_SetFromErrno(PyExc_OSError);
+    EpollLoop *loop = (EpollLoop *)type->tp_alloc(type, 0);
+    if (!loop) {
+        close(epoll);
+        return NULL;
+    }
+    loop->epoll = epoll;
+    loop->on_data = Py_NewRef(on_data);
+    loop->on_ready = Py_NewRef(on_ready);
+    loop->on_unsent = Py_NewRef(on_unsent);
+    return (PyObject *)loop;
+}
+
+static void loop_dealloc(EpollLoop *loop) {
+    for (int fd = 0; fd < loop->capacity; fd++) {
+        Py_XDECREF(loop->entries[fd].link);
+        Py_XDECREF(loop->entries[fd].unsent);
+    }
+    PyMem_Free(loop->entries);
+    Py_XDECREF(loop->buffer);
+    Py_DECREF(loop->on_data);
+    Py_DECREF(loop->on_ready);
+    Py_DECREF(loop->on_unsent);
+    close_sender(&loop->sender);
+    close(loop->epoll);
+    Py_TYPE(loop)->tp_free(loop);
+}
+
+static PyMethodDef loop_methods[] = {
+    {"add", (PyCFunction)loop_add, METH_VARARGS},
+    {"watch", (PyCFunction)(void (*)(void))loop_watch, METH_FASTCALL},
+    {"remove", (PyCFunction)loop_remove, METH_O},
+    {"send", (PyCFunction)(void (*)(void))loop_send, METH_FASTCALL},
+    {"flush", (PyCFunction)loop_flush, METH_O},
+    {"run", (PyCFunction)loop_run, METH_NOARGS},
+    {"leave", (PyCFunction)loop_leave, METH_NOARGS},
+    {"fileno", (PyCFunction)loop_fileno, METH_NOARGS},
+    {"combine_sends", (PyCFunction)loop_combine_sends, METH_NOARGS},
+    {NULL},
+};
+
+static PyTypeObject EpollLoopType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "pgweir.net.epoll_loop.EpollLoop",
+    .tp_basicsize = sizeof(EpollLoop),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = loop_new,
+    .tp_dealloc = (destructor)loop_dealloc,
+    .tp_methods = loop_methods,
+};
+
+static PyModuleDef module_definition = {PyModuleDef_HEAD_INIT, .m_name = "pgweir.net.epoll_loop", .m_size = -1};
+
+PyMODINIT_FUNC PyInit_epoll_loop(void) {
+    PyObject *module = PyModule_Create(&module_definition);
+    if (module && PyModule_AddType(module, &EpollLoopType) < 0)
+        Py_CLEAR(module);
+    return module;
+}
