@@ -23,10 +23,10 @@ from sharing import cost_of_sharing
 from targets import Scores
 from watching import cost_of_metrics, stalls
 
-from pgweir.admin.instance import version
 from pgweir.demo.postgres import Postgres
 from pgweir.demo.process import Pgweir
 from pgweir.net.certificates import self_signed
+from pgweir.runtime.instance import version
 
 HERE = Path(__file__).parent
 CHART = HERE.parent / "docs/ratios.svg"

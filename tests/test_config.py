@@ -7,12 +7,12 @@ import jsonschema
 import pytest
 import yaml
 
-from pgweir.access.files import LoadedConfig
 from pgweir.config import reference
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
 from pgweir.config.source import ConfigSource
 from pgweir.config.url import read_url
+from pgweir.credentials.loaded_config import LoadedConfig
 
 ROOT = Path(__file__).parent.parent
 URL = "postgresql://app:hunter2@db/shop"

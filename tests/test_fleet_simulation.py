@@ -6,10 +6,10 @@ import random
 
 import pytest
 
+from pgweir.fleet.coordinator import Coordinator
+from pgweir.fleet.fair_share import max_min_fair
 from pgweir.fleet.member import MemberState, Use
 from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, ReportRequest
-from pgweir.fleet.shares import max_min_fair
-from pgweir.fleet.steward import Coordinator
 
 SILENCE = 3
 

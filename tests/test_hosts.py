@@ -4,12 +4,12 @@ import math
 
 import pytest
 
+from pgweir.fleet.coordinator import Coordinator
 from pgweir.fleet.messages import HOME, Allocation, FleetStatus, Report, ReportRequest, ServerUsage
-from pgweir.fleet.steward import Coordinator
-from pgweir.hosts.group import ReplicationGroup
-from pgweir.hosts.host import HostState
-from pgweir.hosts.probe import ProbeFailure, ProbeResult
-from pgweir.hosts.view import RoutingState
+from pgweir.health.group import ReplicationGroup
+from pgweir.health.host import HostState
+from pgweir.health.probe import ProbeFailure, ProbeResult
+from pgweir.health.view import RoutingState
 
 SILENT, REFUSED = ProbeFailure("no answer", False), ProbeFailure("refused", True)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from pgweir.admin.instance import COMPILED
 from pgweir.net.poller import HAS_EPOLL_LOOP, poller_of, transport_name, watch_listener
 from pgweir.net.socket_link import SocketLink
 from pgweir.net.stream import Stream
+from pgweir.runtime.instance import COMPILED
 
 pytestmark = pytest.mark.skipif(COMPILED, reason="compiled links take only compiled receivers: see make test-sanitized")
 needs_epoll_loop = pytest.mark.skipif(not HAS_EPOLL_LOOP, reason="the native transport is not built")

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from pgweir.admin.logs import SAME_KIND, SAME_LINE, RateLimitHandler
+from pgweir.runtime.logs import SAME_KIND, SAME_LINE, RateLimitHandler
 from support.rig import eventually
 from support.wire import ServerError, Wire
 

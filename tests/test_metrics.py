@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from pgweir.session.tally import FORGOTTEN_AFTER, OTHER, ClientStats, PoolStats
+from pgweir.session.stats import FORGOTTEN_AFTER, OTHER, ClientStats, PoolStats
 from support import logins
 from support.rig import eventually
 from support.wire import SYNC, ServerError, Wire, extended, frame, parse, query, run

@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from pgweir.cluster.allowance import PoolPermits
-from pgweir.cluster.budget import Cap
+from pgweir.limits.cap import Cap
+from pgweir.limits.permits import PoolPermits
+from pgweir.pool.connector import Connector, Limits
 from pgweir.pool.pool import OVERFLOW_GRACE, Pool
-from pgweir.pool.ports import Connector, Limits
 from pgweir.pool.queue import Waiter
 from pgweir.pool.slot import CloseReason, SlotState
 

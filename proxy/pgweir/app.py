@@ -11,33 +11,33 @@ from typing import TYPE_CHECKING, Final
 
 import uvloop
 
-from pgweir.access.files import LoadedConfig
-from pgweir.admin import process
-from pgweir.admin.console.lobby import ConsoleServer
-from pgweir.admin.http import HttpServer
-from pgweir.admin.instance import Instance, version
-from pgweir.admin.logs import audit, open_log_file
-from pgweir.admin.process import StartError
-from pgweir.admin.relay import ProxyServer, configure_process
-from pgweir.admin.shutdown import ANSWER_DEADLINE
-from pgweir.admin.stats_log import log_stats
-from pgweir.admin.systemd import inherited_sockets, notify
-from pgweir.client.siblings import WorkerPeers
-from pgweir.cluster.bank import AllocatorClient, AllocatorService
-from pgweir.cluster.cluster import PoolRegistry
+from pgweir.client.peers import WorkerPeers
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.config.source import ConfigSource
-from pgweir.net.channel import RpcProxy
+from pgweir.console.server import ConsoleServer
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.databases.registry import PoolRegistry
+from pgweir.limits.service import AllocatorClient, AllocatorService
+from pgweir.metrics.http import HttpServer
+from pgweir.metrics.stats_log import log_stats
 from pgweir.net.listening import UNUSABLE, Listener, Serve
+from pgweir.net.rpc import RpcProxy
 from pgweir.net.sockets import describe_failure
 from pgweir.net.tasks import spawn
+from pgweir.runtime import daemon
+from pgweir.runtime.daemon import StartError
+from pgweir.runtime.instance import Instance, version
+from pgweir.runtime.logs import audit, open_log_file
+from pgweir.runtime.server import ProxyServer, configure_process
+from pgweir.runtime.shutdown import ANSWER_DEADLINE
+from pgweir.runtime.systemd import inherited_sockets, notify
 from pgweir.workers.count import usable_cores
-from pgweir.workers.crew import Supervisor
+from pgweir.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
-    from pgweir.fleet.membership import FleetAgent
+    from pgweir.fleet.agent import FleetAgent
 
 log: Final = logging.getLogger("pgweir")
 
@@ -46,12 +46,12 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, pa
     """Raises StartError or ConfigError. `patient_interrupt`: SIGINT waits for the servers, as PgBouncer's does."""
     config, inherited = source.config, inherited_sockets()
     workers = usable_cores() if config.workers == "auto" else config.workers
-    started = process.go_to_background() if background else lambda: None
+    started = daemon.go_to_background() if background else lambda: None
     supervisor = Supervisor(workers, background) if workers > 1 else None
     if config.fleet is not None:
-        importlib.import_module("pgweir.fleet.membership")  # asyncpg takes memory, so not always
+        importlib.import_module("pgweir.fleet.agent")  # asyncpg takes memory, so not always
     if config.run_as is not None:
-        process.drop_privileges(config.run_as)
+        daemon.drop_privileges(config.run_as)
 
     async def main() -> None:
         configure_process(config, open_log_file(config))
@@ -60,7 +60,7 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, pa
         async with contextlib.AsyncExitStack() as stack:
             await _serve(instance, await _assemble(instance, loaded, supervisor, stack), inherited, started)
 
-    with process.pid_file(config.pid_file):
+    with daemon.pid_file(config.pid_file):
         uvloop.run(main())
 
 
@@ -97,8 +97,8 @@ async def _assemble(
 
 
 async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_service: AllocatorService) -> "FleetAgent":
+    from pgweir.fleet.agent import FleetAgent  # noqa: PLC0415
     from pgweir.fleet.control import UnfitError  # noqa: PLC0415
-    from pgweir.fleet.membership import FleetAgent  # noqa: PLC0415
 
     fleet = instance.fleet = FleetAgent(instance.reloader.config, loaded, allocator_service)
     instance.reloader.callbacks.append(fleet.configure)
@@ -126,7 +126,7 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
                 log.info("metrics on http://%s/metrics", http.address)
         name = version() + f" with {instance.workers} workers" * (instance.workers > 1)
         log.info("%s listening on %s", name, ", ".join(str(listener.address) for listener in listeners))
-        process.freeze_gc()
+        daemon.freeze_gc()
         notify("READY=1")
         started()
         await instance.shutdown.run()

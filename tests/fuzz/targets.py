@@ -10,7 +10,7 @@ from pgweir.config.hba_lines import read_rules
 from pgweir.config.secrets import Password
 from pgweir.config.user_list import parse_user_list
 from pgweir.sql.analyser import Analyser
-from pgweir.sql.purpose import StatementClassifier
+from pgweir.sql.classify import StatementClassifier
 from pgweir.sql.stored import StoredEffects
 from pgweir.wire import startup
 from pgweir.wire.errors import PgError

@@ -3,8 +3,8 @@
 import re
 
 from pgweir.config.sections import PoolSettings
-from pgweir.session.requests import FrontendScanner, ServerSource
-from pgweir.session.responses import BackendScanner
+from pgweir.relay.backend import BackendScanner
+from pgweir.relay.frontend import FrontendScanner, ServerSource
 from pgweir.session.settings import NO_SETTINGS
 from pgweir.session.state import PoolContext, ServerState, Session
 

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Final
 
-from pgweir.auth.recent import remember
+from pgweir.auth.lru import remember
 
 PERIOD: Final = 60.0
 PAUSE: Final = 1.0  # past the limit, between the guesses for a user who has logged in from the address

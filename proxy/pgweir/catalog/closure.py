@@ -17,9 +17,9 @@ from pgweir.catalog.queries import PAUSE, LockedError, Queries, Range, Row
 from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import MAX_SETTINGS, Effects
+from pgweir.sql.effects_parser import READABLE_LANGUAGES
 from pgweir.sql.encodings import spellings
 from pgweir.sql.literals import possible_names
-from pgweir.sql.reader import READABLE_LANGUAGES
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import PG_SETTINGS, StoredEffects
 

@@ -6,9 +6,9 @@ from typing import Final
 from pgweir.catalog import queries
 from pgweir.catalog.function_body import Function
 from pgweir.catalog.queries import PAUSE, Queries, Range
+from pgweir.sql.effects_parser import OPENING_WORDS
 from pgweir.sql.literals import MOMENTS
-from pgweir.sql.reader import OPENING_WORDS
-from pgweir.sql.sieve import KeywordFilter
+from pgweir.sql.prefilter import KeywordFilter
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import MAX_NAME
 

@@ -5,12 +5,12 @@ import os
 import click
 
 from pgweir import app
-from pgweir.access.files import LoadedConfig
-from pgweir.admin.instance import AS_PGBOUNCER
-from pgweir.admin.logs import keep_off_stderr
 from pgweir.cli.failure import fail, run_command
 from pgweir.cli.version import version_option
 from pgweir.config.source import ConfigSource
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.runtime.instance import AS_PGBOUNCER
+from pgweir.runtime.logs import keep_off_stderr
 
 
 @click.command("pgweir-bouncer", context_settings={"help_option_names": ["-h", "--help"]})

@@ -6,11 +6,11 @@ from typing import Any, Final
 
 import asyncpg
 
-from pgweir.access.files import LoadedConfig
 from pgweir.config.model import CONSOLE_NAMES, Config
 from pgweir.config.url import read_url
 from pgweir.config.values import as_name
-from pgweir.net.as_client import FAILURES, arguments_for, explain
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.net.asyncpg_client import FAILURES, arguments_for, explain
 
 DEADLINE: Final = 10.0
 NOBODY: Final = "nobody may use the console. Set stats_users or admin_users"

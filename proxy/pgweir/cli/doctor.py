@@ -9,20 +9,20 @@ from typing import Final
 
 import click
 
-from pgweir.access.files import LoadedConfig
-from pgweir.admin.console.host_tables import UNPROBED
-from pgweir.admin.terminal import escape_controls
 from pgweir.cli.console_link import ConsoleError, ConsoleLink, link_from_settings, link_to_url
-from pgweir.cluster.budget import AUTO_MARGIN
-from pgweir.cluster.cluster import PoolRegistry
 from pgweir.config.address import Address
 from pgweir.config.model import Config
+from pgweir.console.host_tables import UNPROBED
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.databases.registry import PoolRegistry
 from pgweir.doctor import checks, sizing
 from pgweir.doctor.finding import Finding
 from pgweir.doctor.fleet import examine_fleet
 from pgweir.doctor.hosts import judge_hosts, judge_running_host, look_at_hosts
-from pgweir.doctor.visit import ServerInfo, inspect_server
-from pgweir.hosts.view import Health, Views
+from pgweir.doctor.server_info import ServerInfo, inspect_server
+from pgweir.health.view import Health, Views
+from pgweir.limits.cap import AUTO_MARGIN
+from pgweir.runtime.escape import escape_controls
 
 COLOURS: Final = {"ok": "green", "note": None, "advice": "cyan", "warning": "yellow", "problem": "red"}
 INDENT: Final = 11

@@ -6,10 +6,10 @@ from typing import NoReturn
 
 import click
 
-from pgweir.admin.process import StartError
-from pgweir.admin.terminal import escape_controls
 from pgweir.config.document import ConfigError
 from pgweir.config.url import redact
+from pgweir.runtime.daemon import StartError
+from pgweir.runtime.escape import escape_controls
 
 
 def run_command(command: click.Command) -> None:

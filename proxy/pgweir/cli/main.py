@@ -12,8 +12,6 @@ import click
 import uvloop
 
 from pgweir import app
-from pgweir.access.files import LoadedConfig
-from pgweir.admin.terminal import escape_controls
 from pgweir.cli.failure import fail, run_command
 from pgweir.cli.summary import summary
 from pgweir.cli.version import Command, version_option
@@ -21,6 +19,8 @@ from pgweir.config.load import FLAGGED, field_of, flag_of, variable_of
 from pgweir.config.model import Config
 from pgweir.config.source import ConfigSource
 from pgweir.config.values import LARGEST
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.runtime.escape import escape_controls
 
 COUNT = click.IntRange(1, LARGEST)
 

@@ -9,10 +9,10 @@ from rich.cells import cell_len
 from rich.console import Group
 from rich.text import Text
 
-from pgweir.admin.console.host_tables import UNPROBED
-from pgweir.admin.terminal import escape_controls
 from pgweir.cli.console_link import Records
+from pgweir.console.host_tables import UNPROBED
 from pgweir.doctor.finding import span
+from pgweir.runtime.escape import escape_controls
 
 GAP: Final = 2
 NARROWEST_NAME: Final = 12

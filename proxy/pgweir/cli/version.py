@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import click
 
-from pgweir.admin.instance import version
 from pgweir.config.load import variable_of
+from pgweir.runtime.instance import version
 
 Command = Callable[..., None]
 

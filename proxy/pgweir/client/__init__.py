@@ -1,1 +1,1 @@
-"""Accepting clients, their login, and their side of the relay."""
+"""The client's side of the relay: its states, preparing and releasing a server connection, and timeouts."""

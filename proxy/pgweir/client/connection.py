@@ -7,25 +7,25 @@ import logging
 from collections.abc import Callable
 from typing import Final, cast
 
-from pgweir.client.custody import ReleaseCheck
-from pgweir.client.fitting import PrepareCallbacks, ServerPreparer
-from pgweir.client.stopwatch import ClientTimer
-from pgweir.client.visit import ClientInfo, describe_activity
-from pgweir.cluster.admission import StartupResult
-from pgweir.cluster.service import PoolGroup
+from pgweir.client.info import ClientInfo, describe_activity
+from pgweir.client.prepare_server import PrepareCallbacks, ServerPreparer
+from pgweir.client.release import ReleaseCheck
+from pgweir.client.timeouts import ClientTimer
+from pgweir.databases.group import PoolGroup
+from pgweir.databases.startup import StartupResult
 from pgweir.net.clock import CLOCK
 from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import soon
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot
+from pgweir.protocol.pending import NOTHING
+from pgweir.relay.frontend import FrontendScanner, Refused, ServerSource
+from pgweir.rewrite.early_cancel import MAX_REQUEST, cancelled_by
+from pgweir.routing.classify import PRIMARY
+from pgweir.routing.router import Router
 from pgweir.server.connection import Holder, ServerConnection
-from pgweir.session.early_cancel import MAX_REQUEST, cancelled_by
 from pgweir.session.recheck import has_missed_state
-from pgweir.session.replies import NOTHING
-from pgweir.session.requests import FrontendScanner, Refused, ServerSource
-from pgweir.session.router import Router
 from pgweir.session.state import IN_HOT_STANDBY, ServerState, Session
-from pgweir.session.survey import PRIMARY
 from pgweir.wire.backend import IDLE, READY_AND_IDLE
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
 from pgweir.wire.frontend import TERMINATE_MESSAGE

@@ -1,10 +1,10 @@
-"""Finding a client by its login id, in any worker, and cancelling or terminating it. See `session/signals.py`."""
+"""Finding a client by its login id, in any worker, and cancelling or terminating it. See `rewrite/signals.py`."""
 
 from collections.abc import Callable
 from typing import Final
 
-from pgweir.client.roster import ClientRegistry
-from pgweir.client.siblings import SignalTarget, WorkerPeers
+from pgweir.client.peers import SignalTarget, WorkerPeers
+from pgweir.client.registry import ClientRegistry
 from pgweir.net.tasks import spawn
 from pgweir.session.signal_state import SignalPort, Signals
 from pgweir.sql.set_forms import IDENTITY

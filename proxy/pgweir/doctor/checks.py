@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import Final
 
-from pgweir.access.realm import DatabaseAuth
-from pgweir.cluster.budget import AUTO_MARGIN
 from pgweir.config.model import Config
 from pgweir.config.sections import Database
+from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.doctor.finding import Finding, span
-from pgweir.doctor.visit import Facts
+from pgweir.doctor.server_info import Facts
+from pgweir.limits.cap import AUTO_MARGIN
 from pgweir.net.certificates import expiry
 
 LONG_IN_TRANSACTION: Final = 5.0

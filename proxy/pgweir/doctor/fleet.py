@@ -1,13 +1,13 @@
 """Whether a fleet can meet, and whether its cap fits its members."""
 
-from pgweir.access.files import LoadedConfig
 from pgweir.config.model import Config
+from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.doctor.finding import Finding
+from pgweir.fleet.connect import open_control
 from pgweir.fleet.control import FAILURES, SPLIT, UnfitError
 from pgweir.fleet.messages import least_cap, too_small
-from pgweir.fleet.places import open_control
-from pgweir.hosts.view import UNPROBED_VIEW, RoutingState, Views
-from pgweir.net.as_client import explain
+from pgweir.health.view import UNPROBED_VIEW, RoutingState, Views
+from pgweir.net.asyncpg_client import explain
 
 
 async def examine_fleet(config: Config, loaded: LoadedConfig, instances: int, views: Views) -> list[Finding]:

@@ -4,13 +4,13 @@ import asyncio
 import math
 from collections.abc import Iterator
 
-from pgweir.access.files import LoadedConfig
 from pgweir.config.model import Config
 from pgweir.config.sections import Database
+from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.doctor.finding import Finding, span
 from pgweir.doctor.sizing import Record
-from pgweir.hosts.view import Health, HostView, Role, RoutingState, Views
-from pgweir.hosts.watch import HostMonitor
+from pgweir.health.monitor import HostMonitor
+from pgweir.health.view import Health, HostView, Role, RoutingState, Views
 
 
 async def look_at_hosts(config: Config, loaded: LoadedConfig) -> Views:

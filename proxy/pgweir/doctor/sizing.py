@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from pgweir.admin.console.own_tables import SLOW_WAIT
+from pgweir.console.own_tables import SLOW_WAIT
 from pgweir.doctor.finding import Finding, span
 
 BUSY_SHARE: Final = 4  # one thread in so many is taken to be in a transaction, until that has been measured

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from pgweir.config.document import ConfigError
 from pgweir.config.url import ServerUrl
 from pgweir.fleet.messages import MESSAGE, Envelope, Message
-from pgweir.net import as_client
+from pgweir.net import asyncpg_client
 from pgweir.server.login import START_TIME
 from pgweir.wire.errors import PgError
 
@@ -27,7 +27,7 @@ LEADER: Final = 0  # the lock's number; the stewards' follow it
 COORDINATOR_COUNT: Final = 3
 PIECE: Final = 1900  # characters, since a notification holds 8,000 bytes
 MAX_PIECES: Final = 2000
-FAILURES: Final = (*as_client.FAILURES, ConfigError, PgError)
+FAILURES: Final = (*asyncpg_client.FAILURES, ConfigError, PgError)
 
 _SETTINGS: Final = (
     f"SET idle_session_timeout = '{SILENCE}s'; SET tcp_user_timeout = '{SILENCE}s'; SET statement_timeout = 0;"
@@ -64,7 +64,7 @@ class ControlConnection:
         url: ServerUrl, password: bytes, context: ssl.SSLContext | None, fleet: str, as_member: bool
     ) -> ControlConnection:
         """Raises one of FAILURES, or UnfitError. Members know each other by their application_name."""
-        arguments = as_client.arguments_for(url)
+        arguments = asyncpg_client.arguments_for(url)
         arguments["password"] = password.decode() or None
         connection = await asyncpg.connect(
             **arguments,

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Final
 
-from pgweir.cluster.claims import CapKey, Demand
-from pgweir.cluster.ledger import Allocator, ExternalLimits
 from pgweir.config.address import Address
 from pgweir.fleet.member import MemberState, Use
 from pgweir.fleet.messages import HOME, Report
+from pgweir.limits.allocator import Allocator, ExternalLimits
+from pgweir.limits.messages import CapKey, Demand
 
 ANNOUNCE_DEADLINE: Final = 2.0
 LOOK_DEADLINE: Final = 0.5

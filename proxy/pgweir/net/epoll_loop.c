@@ -3,7 +3,7 @@
  * `run` reads each ready socket into a shared buffer and hands that to Python. What Python writes
  * meanwhile is kept, and sent when the whole batch has been read: a send runs so much kernel code
  * that it empties the CPU's caches. Whatever is out of the ordinary (a full socket, an error, TLS)
- * is passed back to the socket's link. loop.pyi describes each call.
+ * is passed back to the socket's link. epoll_loop.pyi describes each call.
  */
 
 #define PY_SSIZE_T_CLEAN
@@ -49,10 +49,10 @@ typedef struct {
     long long last_batch_at;
 } EpollLoop;
 
-static Entry *entry_of(EpollLoop *loop, PyObject *descriptor, int *fd) {
+static Entry *entry_of(EpollLoop *self, PyObject *descriptor, int *fd) {
     long number = PyLong_AsLong(descriptor);
-    if (number >= 0 && number < loop->capacity && loop->entries[number].link)
-        return &loop->entries[*fd = number];
+    if (number >= 0 && number < self->capacity && self->entries[number].link)
+        return &self->entries[*fd = number];
     if (!PyErr_Occurred())
         PyErr_SetString(PyExc_ValueError, "the descriptor has not been added");
     return NULL;
@@ -99,46 +99,46 @@ static void try_send(Entry *entry, int fd) {
     }
 }
 
-static void pass_back_unsent(EpollLoop *loop, int fd) {
-    PyObject *unsent = loop->entries[fd].unsent;
-    loop->entries[fd].unsent = NULL;
+static void pass_back_unsent(EpollLoop *self, int fd) {
+    PyObject *unsent = self->entries[fd].unsent;
+    self->entries[fd].unsent = NULL;
     if (unsent)
-        call(loop->on_unsent, loop->entries[fd].link, unsent);
+        call(self->on_unsent, self->entries[fd].link, unsent);
 }
 
-static void send_now(EpollLoop *loop, int fd) {
-    try_send(&loop->entries[fd], fd);
-    pass_back_unsent(loop, fd);
+static void send_now(EpollLoop *self, int fd) {
+    try_send(&self->entries[fd], fd);
+    pass_back_unsent(self, fd);
 }
 
-static void try_send_all(EpollLoop *loop) {
+static void try_send_all(EpollLoop *self) {
     Send sends[BATCH];
     unsigned count = 0;
-    for (int index = 0; index < loop->writer_count; index++) {
-        Entry *entry = &loop->entries[loop->writers[index]];
+    for (int index = 0; index < self->writer_count; index++) {
+        Entry *entry = &self->entries[self->writers[index]];
         if (entry->unsent && entry->plain)
             sends[count++] =
-                (Send){loop->writers[index], PyBytes_AS_STRING(entry->unsent), PyBytes_GET_SIZE(entry->unsent), 0};
+                (Send){self->writers[index], PyBytes_AS_STRING(entry->unsent), PyBytes_GET_SIZE(entry->unsent), 0};
     }
-    for (unsigned first = 0; first < count && loop->sender; first += MOST_SENDS)
-        send_together(&loop->sender, sends + first, Py_MIN(count - first, MOST_SENDS));
+    for (unsigned first = 0; first < count && self->sender; first += MOST_SENDS)
+        send_together(&self->sender, sends + first, Py_MIN(count - first, MOST_SENDS));
     for (unsigned index = 0; index < count; index++)
-        note_sent(&loop->entries[sends[index].fd], sends[index].fd, sends[index].sent);
+        note_sent(&self->entries[sends[index].fd], sends[index].fd, sends[index].sent);
 }
 
-static void send_batch(EpollLoop *loop) {
-    if (loop->sender && loop->writer_count > 1)
-        try_send_all(loop);
-    for (int index = 0; index < loop->writer_count; index++) {
-        loop->entries[loop->writers[index]].listed = false;
-        send_now(loop, loop->writers[index]);
+static void send_batch(EpollLoop *self) {
+    if (self->sender && self->writer_count > 1)
+        try_send_all(self);
+    for (int index = 0; index < self->writer_count; index++) {
+        self->entries[self->writers[index]].listed = false;
+        send_now(self, self->writers[index]);
     }
-    loop->writer_count = 0;
+    self->writer_count = 0;
 }
 
-static PyObject *loop_send(EpollLoop *loop, PyObject *const *arguments, Py_ssize_t count) {
+static PyObject *loop_send(EpollLoop *self, PyObject *const *arguments, Py_ssize_t count) {
     int fd;
-    Entry *entry = has_arguments(count, 2) ? entry_of(loop, arguments[0], &fd) : NULL;
+    Entry *entry = has_arguments(count, 2) ? entry_of(self, arguments[0], &fd) : NULL;
     if (!entry)
         return NULL;
     if (!PyBytes_Check(arguments[1]))
@@ -151,53 +151,53 @@ static PyObject *loop_send(EpollLoop *loop, PyObject *const *arguments, Py_ssize
         entry->unsent = Py_NewRef(arguments[1]);
     if (!entry->unsent) {
         lose(fd);
-    } else if (!loop->in_batch || PyBytes_GET_SIZE(entry->unsent) > KEPT_UP_TO || loop->writer_count == BATCH) {
-        send_now(loop, fd);
+    } else if (!self->in_batch || PyBytes_GET_SIZE(entry->unsent) > KEPT_UP_TO || self->writer_count == BATCH) {
+        send_now(self, fd);
     } else if (!entry->listed) {
         entry->listed = true;
-        loop->writers[loop->writer_count++] = fd;
+        self->writers[self->writer_count++] = fd;
     }
     Py_RETURN_NONE;
 }
 
-static PyObject *loop_flush(EpollLoop *loop, PyObject *descriptor) {
+static PyObject *loop_flush(EpollLoop *self, PyObject *descriptor) {
     int fd;
-    if (!entry_of(loop, descriptor, &fd))
+    if (!entry_of(self, descriptor, &fd))
         return NULL;
-    send_now(loop, fd);
+    send_now(self, fd);
     Py_RETURN_NONE;
 }
 
 /* Reading */
 
-static PyObject *lend_buffer(EpollLoop *loop, Py_ssize_t size) {
-    Py_SET_SIZE(loop->buffer, size);
-    PyBytes_AS_STRING(loop->buffer)[size] = 0;
+static PyObject *lend_buffer(EpollLoop *self, Py_ssize_t size) {
+    Py_SET_SIZE(self->buffer, size);
+    PyBytes_AS_STRING(self->buffer)[size] = 0;
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    ((PyBytesObject *)loop->buffer)->ob_shash = -1;
+    ((PyBytesObject *)self->buffer)->ob_shash = -1;
 #pragma GCC diagnostic pop
-    return Py_NewRef(loop->buffer);
+    return Py_NewRef(self->buffer);
 }
 
-static void serve(EpollLoop *loop, int fd, unsigned events) {
-    Entry *entry = &loop->entries[fd];
+static void serve(EpollLoop *self, int fd, unsigned events) {
+    Entry *entry = &self->entries[fd];
     if (!entry->link) /* an earlier socket of this batch has had it closed */
         return;
-    if (!loop->buffer || Py_REFCNT(loop->buffer) > 1) /* bytes that someone has kept must not change */
-        Py_XSETREF(loop->buffer, PyBytes_FromStringAndSize(NULL, BUFFER_SIZE));
-    if (events != EPOLLIN || !entry->plain || !(entry->events & EPOLLIN) || !loop->buffer) {
+    if (!self->buffer || Py_REFCNT(self->buffer) > 1) /* bytes that someone has kept must not change */
+        Py_XSETREF(self->buffer, PyBytes_FromStringAndSize(NULL, BUFFER_SIZE));
+    if (events != EPOLLIN || !entry->plain || !(entry->events & EPOLLIN) || !self->buffer) {
         PyErr_Clear();
-        call(loop->on_ready, entry->link, PyLong_FromLong(events));
+        call(self->on_ready, entry->link, PyLong_FromLong(events));
         return;
     }
-    ssize_t size = recv(fd, PyBytes_AS_STRING(loop->buffer), BUFFER_SIZE, MSG_DONTWAIT);
+    ssize_t size = recv(fd, PyBytes_AS_STRING(self->buffer), BUFFER_SIZE, MSG_DONTWAIT);
     if (size < 0 && (errno == EAGAIN || errno == EINTR))
         return;
-    PyObject *data = size > COPIED_UP_TO ? lend_buffer(loop, size)
-                                         : PyBytes_FromStringAndSize(PyBytes_AS_STRING(loop->buffer), Py_MAX(size, 0));
+    PyObject *data = size > COPIED_UP_TO ? lend_buffer(self, size)
+                                         : PyBytes_FromStringAndSize(PyBytes_AS_STRING(self->buffer), Py_MAX(size, 0));
     if (data)
-        call(loop->on_data, entry->link, data);
+        call(self->on_data, entry->link, data);
     else
         lose(fd);
 }
@@ -208,84 +208,84 @@ static long long microseconds(void) {
     return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
 }
 
-static PyObject *loop_run(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
+static PyObject *loop_run(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
     struct epoll_event ready[BATCH];
     long long began_at = 0;
-    loop->leaving = false;
-    for (int timeout = 0; !loop->leaving; timeout = WAIT_MS) {
+    self->leaving = false;
+    for (int timeout = 0; !self->leaving; timeout = WAIT_MS) {
         int count;
         Py_BEGIN_ALLOW_THREADS
-        count = epoll_wait(loop->epoll, ready, BATCH, timeout);
+        count = epoll_wait(self->epoll, ready, BATCH, timeout);
         Py_END_ALLOW_THREADS
         if (count <= 0)
             break;
-        loop->in_batch = true;
+        self->in_batch = true;
         for (int index = 0; index < count; index++)
-            serve(loop, ready[index].data.fd, ready[index].events);
-        loop->in_batch = false;
-        send_batch(loop);
+            serve(self, ready[index].data.fd, ready[index].events);
+        self->in_batch = false;
+        send_batch(self);
         long long now = microseconds();
         began_at = began_at ? began_at : now;
-        loop->leaving |= now - loop->last_batch_at > CLOSE_TOGETHER_US || now - began_at > STAY_US;
-        loop->last_batch_at = now;
+        self->leaving |= now - self->last_batch_at > CLOSE_TOGETHER_US || now - began_at > STAY_US;
+        self->last_batch_at = now;
     }
     Py_RETURN_NONE;
 }
 
-static PyObject *loop_leave(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
-    loop->leaving = true;
+static PyObject *loop_leave(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
+    self->leaving = true;
     Py_RETURN_NONE;
 }
 
 /* Keeping track of sockets */
 
-static PyObject *loop_add(EpollLoop *loop, PyObject *arguments) {
+static PyObject *loop_add(EpollLoop *self, PyObject *arguments) {
     int fd, plain;
     PyObject *link;
     if (!PyArg_ParseTuple(arguments, "iOp", &fd, &link, &plain))
         return NULL;
-    if (fd < 0 || fd > INT_MAX / 2 || (fd < loop->capacity && loop->entries[fd].link))
+    if (fd < 0 || fd > INT_MAX / 2 || (fd < self->capacity && self->entries[fd].link))
         return PyErr_Format(PyExc_ValueError, "the descriptor is closed, or has been added");
-    if (fd >= loop->capacity) {
+    if (fd >= self->capacity) {
         int capacity = 2 * fd + 1;
-        Entry *entries = PyMem_Realloc(loop->entries, capacity * sizeof(Entry));
+        Entry *entries = PyMem_Realloc(self->entries, capacity * sizeof(Entry));
         if (!entries)
             return PyErr_NoMemory();
-        memset(entries + loop->capacity, 0, (capacity - loop->capacity) * sizeof(Entry));
-        loop->entries = entries;
-        loop->capacity = capacity;
+        memset(entries + self->capacity, 0, (capacity - self->capacity) * sizeof(Entry));
+        self->entries = entries;
+        self->capacity = capacity;
     }
-    loop->entries[fd].link = Py_NewRef(link);
-    loop->entries[fd].plain = plain;
+    self->entries[fd].link = Py_NewRef(link);
+    self->entries[fd].plain = plain;
     Py_RETURN_NONE;
 }
 
-static int set_events(EpollLoop *loop, int fd, unsigned events) {
-    unsigned before = loop->entries[fd].events;
+static int set_events(EpollLoop *self, int fd, unsigned events) {
+    unsigned before = self->entries[fd].events;
     struct epoll_event wanted = {.events = events, .data.fd = fd};
     int operation = !before ? EPOLL_CTL_ADD : events ? EPOLL_CTL_MOD : EPOLL_CTL_DEL;
-    if (events != before && epoll_ctl(loop->epoll, operation, fd, &wanted) < 0)
+    if (events != before && epoll_ctl(self->epoll, operation, fd, &wanted) < 0)
         return -1;
-    loop->entries[fd].events = events;
+    self->entries[fd].events = events;
     return 0;
 }
 
-static PyObject *loop_watch(EpollLoop *loop, PyObject *const *arguments, Py_ssize_t count) {
+static PyObject *loop_watch(EpollLoop *self, PyObject *const *arguments, Py_ssize_t count) {
     int fd;
-    if (!has_arguments(count, 2) || !entry_of(loop, arguments[0], &fd))
+    if (!has_arguments(count, 2) || !entry_of(self, arguments[0], &fd))
         return NULL;
     long events = PyLong_AsLong(arguments[1]);
     if (PyErr_Occurred())
         return NULL;
-    return set_events(loop, fd, events) < 0 ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+    return set_events(self, fd, events) < 0 ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
 }
 
-static PyObject *loop_remove(EpollLoop *loop, PyObject *descriptor) {
+static PyObject *loop_remove(EpollLoop *self, PyObject *descriptor) {
     int fd;
-    Entry *entry = entry_of(loop, descriptor, &fd);
+    Entry *entry = entry_of(self, descriptor, &fd);
     if (!entry)
         return NULL;
-    set_events(loop, fd, 0);
+    set_events(self, fd, 0);
     entry->events = 0;
     Py_CLEAR(entry->unsent);
     Py_CLEAR(entry->link);
@@ -294,14 +294,14 @@ static PyObject *loop_remove(EpollLoop *loop, PyObject *descriptor) {
 
 /* The type */
 
-static PyObject *loop_fileno(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
-    return PyLong_FromLong(loop->epoll);
+static PyObject *loop_fileno(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromLong(self->epoll);
 }
 
-static PyObject *loop_combine_sends(EpollLoop *loop, PyObject *Py_UNUSED(ignored)) {
-    if (!loop->sender)
-        loop->sender = open_sender();
-    return PyBool_FromLong(loop->sender != 0);
+static PyObject *loop_combine_sends(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
+    if (!self->sender)
+        self->sender = open_sender();
+    return PyBool_FromLong(self->sender != 0);
 }
 
 static PyObject *loop_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
@@ -311,31 +311,31 @@ static PyObject *loop_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
     int epoll = epoll_create1(EPOLL_CLOEXEC);
     if (epoll < 0)
         return PyErr_SetFromErrno(PyExc_OSError);
-    EpollLoop *loop = (EpollLoop *)type->tp_alloc(type, 0);
-    if (!loop) {
+    EpollLoop *self = (EpollLoop *)type->tp_alloc(type, 0);
+    if (!self) {
         close(epoll);
         return NULL;
     }
-    loop->epoll = epoll;
-    loop->on_data = Py_NewRef(on_data);
-    loop->on_ready = Py_NewRef(on_ready);
-    loop->on_unsent = Py_NewRef(on_unsent);
-    return (PyObject *)loop;
+    self->epoll = epoll;
+    self->on_data = Py_NewRef(on_data);
+    self->on_ready = Py_NewRef(on_ready);
+    self->on_unsent = Py_NewRef(on_unsent);
+    return (PyObject *)self;
 }
 
-static void loop_dealloc(EpollLoop *loop) {
-    for (int fd = 0; fd < loop->capacity; fd++) {
-        Py_XDECREF(loop->entries[fd].link);
-        Py_XDECREF(loop->entries[fd].unsent);
+static void loop_dealloc(EpollLoop *self) {
+    for (int fd = 0; fd < self->capacity; fd++) {
+        Py_XDECREF(self->entries[fd].link);
+        Py_XDECREF(self->entries[fd].unsent);
     }
-    PyMem_Free(loop->entries);
-    Py_XDECREF(loop->buffer);
-    Py_DECREF(loop->on_data);
-    Py_DECREF(loop->on_ready);
-    Py_DECREF(loop->on_unsent);
-    close_sender(&loop->sender);
-    close(loop->epoll);
-    Py_TYPE(loop)->tp_free(loop);
+    PyMem_Free(self->entries);
+    Py_XDECREF(self->buffer);
+    Py_DECREF(self->on_data);
+    Py_DECREF(self->on_ready);
+    Py_DECREF(self->on_unsent);
+    close_sender(&self->sender);
+    close(self->epoll);
+    Py_TYPE(self)->tp_free(self);
 }
 
 static PyMethodDef loop_methods[] = {

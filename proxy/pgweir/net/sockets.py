@@ -6,7 +6,7 @@ import socket
 from typing import Any, Final
 
 from pgweir.config.address import Address
-from pgweir.net.liveness import KEEPALIVE
+from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError
 

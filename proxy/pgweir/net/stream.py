@@ -5,9 +5,9 @@ import socket
 import ssl
 from typing import Final
 
-from pgweir.net.line import ConnectionInfo
+from pgweir.net.connection_info import ConnectionInfo
+from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.link import Receiver
-from pgweir.net.liveness import KEEPALIVE
 from pgweir.net.poller import poller_of
 from pgweir.net.socket_link import SocketLink
 from pgweir.net.tls_errors import TlsError, describe_tls_failure

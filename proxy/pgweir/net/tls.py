@@ -12,7 +12,7 @@ from pgweir.config.model import Config
 from pgweir.config.text_file import MAX_BYTES, read_bytes, refusal
 from pgweir.config.url import SYSTEM_ROOTS, TlsOptions
 from pgweir.net import certificates
-from pgweir.net.watched import WatchedFiles
+from pgweir.net.watched_files import WatchedFiles
 
 ALPN: Final = "postgresql"
 VERSIONS: Final = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}

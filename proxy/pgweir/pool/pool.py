@@ -11,10 +11,10 @@ import math
 from typing import Final
 
 from pgweir.pool.backoff import Backoff
+from pgweir.pool.connector import Connector, Limits
 from pgweir.pool.histogram import Histogram
-from pgweir.pool.ports import Connector, Limits
+from pgweir.pool.permits import Permits
 from pgweir.pool.queue import Waiter, WaitQueue
-from pgweir.pool.quota import Permits
 from pgweir.pool.slot import CloseReason, Slot, SlotState
 
 OVERFLOW_GRACE: Final = 5.0

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Final
 
-from pgweir.server.route import Endpoint
+from pgweir.server.dialer import Endpoint
 from pgweir.wire.startup import CANCEL_REQUEST, packet
 
 DEADLINE: Final = 10.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pgweir.catalog.cache import CatalogCache
-from pgweir.server.errand import InternalQuery
+from pgweir.server.internal_query import InternalQuery
 from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 
 

@@ -7,9 +7,9 @@ from typing import Final
 from pgweir.config.sections import PoolSettings
 from pgweir.config.values import as_sql
 from pgweir.net.stream import Stream
-from pgweir.session.inquiry import StateCheck
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings
 from pgweir.session.state import PoolContext, ServerState, Session
+from pgweir.session.state_check import StateCheck
 from pgweir.sql.effects import MAX_SETTINGS
 from pgweir.sql.literals import possible_names
 from pgweir.sql.quoting import literal

@@ -14,12 +14,12 @@ from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot, SlotState
+from pgweir.protocol.pending import NOTHING, ReplyHandler
+from pgweir.relay.backend import BackendScanner
 from pgweir.server.cancel import send_cancel
 from pgweir.server.catalog_query import CatalogQuery
-from pgweir.server.errand import InternalQuery
+from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ServerLogin
-from pgweir.session.replies import NOTHING, ReplyHandler
-from pgweir.session.responses import BackendScanner
 from pgweir.session.settings import Settings, reported_of
 from pgweir.session.state import ServerState
 from pgweir.wire import frontend as fe

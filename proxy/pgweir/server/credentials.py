@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Final
 
 from pgweir.auth import scram
-from pgweir.auth.recent import remember
+from pgweir.auth.lru import remember
 from pgweir.config.secrets import Md5Secret, Password
 
 Credential = Password | Md5Secret | scram.Keys

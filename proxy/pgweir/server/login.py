@@ -9,10 +9,10 @@ from pgweir.config.sections import PoolSettings
 from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError
+from pgweir.server.authenticate import authenticate, read_message
 from pgweir.server.connect_query import run_connect_query
 from pgweir.server.credentials import Credential, CredentialProvider
-from pgweir.server.proof import authenticate, read_message
-from pgweir.server.route import Dialer, Endpoint
+from pgweir.server.dialer import Dialer, Endpoint
 from pgweir.session.settings import NO_SETTINGS, Settings
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe

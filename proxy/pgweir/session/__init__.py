@@ -1,1 +1,1 @@
-"""What pgweir knows of each client and server connection. No I/O."""
+"""Session state: what a client may have changed, and how it is read back. No I/O."""

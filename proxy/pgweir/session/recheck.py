@@ -1,8 +1,8 @@
 """Judging again, by a newer reading of the catalog, requests that have already run."""
 
-from pgweir.session.history import Request
+from pgweir.protocol.history import Request
+from pgweir.session.effect_recorder import EffectRecorder, function_call_effects
 from pgweir.session.state import ServerState, Session
-from pgweir.session.suspicion import EffectRecorder, function_call_effects
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import CACHES_FOLDED, DEFINES, FOLDS, Effects
 from pgweir.wire import frontend as fe

@@ -13,19 +13,19 @@ from pgweir.catalog.cache import NO_CATALOG, CatalogCache
 from pgweir.config.sections import Database, PoolSettings
 from pgweir.config.values import as_sql
 from pgweir.net.shared_times import SharedTime, SharedTimes
-from pgweir.session.channels import ListenState, NotificationFilter
-from pgweir.session.doubts import DirtyState
-from pgweir.session.history import History
-from pgweir.session.replies import PendingRequests
+from pgweir.protocol.history import History
+from pgweir.protocol.pending import PendingRequests
+from pgweir.protocol.statements import ClientStatement, KnownTexts, ServerStatement, StatementCache, StatementTable
+from pgweir.session.dirty import DirtyState
+from pgweir.session.listen import ListenState, NotificationFilter
 from pgweir.session.sequence_state import BackendSequences, PoolSequences
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, settings_of
 from pgweir.session.signal_state import SignalPort, Signals
-from pgweir.session.statements import ClientStatement, KnownTexts, ServerStatement, StatementCache, StatementTable
-from pgweir.session.tally import ClientStats, PoolStats
+from pgweir.session.stats import ClientStats, PoolStats
 from pgweir.session.time_limits import TimeLimits
 from pgweir.sql.analyser import Analyser
+from pgweir.sql.classify import StatementClassifier
 from pgweir.sql.effects import EVERY
-from pgweir.sql.purpose import StatementClassifier
 from pgweir.sql.stored import StoredEffects
 from pgweir.wire.backend import IDLE, parameter_status
 from pgweir.wire.startup import Pairs

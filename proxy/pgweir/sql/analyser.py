@@ -6,12 +6,12 @@ from mypy_extensions import i64
 
 from pgweir.sql import ddl
 from pgweir.sql.call_sites import call_sites
+from pgweir.sql.database_ddl import DATABASE_VERBS
 from pgweir.sql.effects import READS_SEQUENCES, SIGNALS, Effects
+from pgweir.sql.effects_parser import ANYWHERE_WORDS, OPENING_WORDS, EffectParser
 from pgweir.sql.lexer import dialect_of
-from pgweir.sql.reader import ANYWHERE_WORDS, OPENING_WORDS, EffectParser
-from pgweir.sql.sieve import KeywordFilter
+from pgweir.sql.prefilter import KeywordFilter
 from pgweir.sql.stored import StoredEffects
-from pgweir.sql.vacancy import DATABASE_VERBS
 
 REMEMBERED: Final = 1024
 MAX_REMEMBERED_TEXT: Final = 1024

@@ -13,27 +13,27 @@ from typing import Final
 
 import uvloop
 
-from pgweir.access.files import LoadedConfig, Rules
-from pgweir.admin import process
-from pgweir.admin.console.lobby import ConsoleServer
-from pgweir.admin.instance import Instance
-from pgweir.admin.logs import keep_off_stderr, open_log_file
-from pgweir.admin.relay import ProxyServer, configure_process
-from pgweir.admin.shutdown import STOP_DEADLINE
-from pgweir.auth import decoy
-from pgweir.cluster.bank import AllocatorClient, AllocatorService
-from pgweir.cluster.cluster import PoolRegistry
-from pgweir.cluster.shared_file import SharedState
+from pgweir.auth import mock
 from pgweir.config.model import Config
+from pgweir.console.server import ConsoleServer
+from pgweir.credentials.loaded_config import LoadedConfig, Rules
+from pgweir.databases.registry import PoolRegistry
+from pgweir.limits.service import AllocatorClient, AllocatorService
 from pgweir.net import tls
-from pgweir.net.channel import RpcChannel
-from pgweir.net.line import ConnectionInfo
+from pgweir.net.connection_info import ConnectionInfo
+from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.listening import ACCEPT_BATCH
-from pgweir.net.liveness import KEEPALIVE
 from pgweir.net.peer import peer_of
 from pgweir.net.poller import watch_listener
+from pgweir.net.rpc import RpcChannel
+from pgweir.net.shared_memory import SharedState
 from pgweir.net.tasks import spawn
-from pgweir.workers.usher import LoginCoordinator, RemotePeers
+from pgweir.runtime import daemon
+from pgweir.runtime.instance import Instance
+from pgweir.runtime.logs import keep_off_stderr, open_log_file
+from pgweir.runtime.server import ProxyServer, configure_process
+from pgweir.runtime.shutdown import STOP_DEADLINE
+from pgweir.workers.logins import LoginCoordinator, RemotePeers
 
 PR_SET_PDEATHSIG: Final = 1
 GROUP_SIGNAL_GRACE: Final = 0.5
@@ -61,14 +61,14 @@ class Worker:
     def start(self, worker_config: WorkerConfig) -> None:
         """Raises ConfigError or StartError."""
         config, channel, self._number = worker_config.config, self._channel, worker_config.number
-        decoy.KEY[:], tls.OWN_CERTIFICATE[:] = worker_config.mock_key, worker_config.certificate
+        mock.KEY[:], tls.OWN_CERTIFICATE[:] = worker_config.mock_key, worker_config.certificate
         replacements, place = divmod(worker_config.number, worker_config.count)
         ConnectionInfo.numbers = itertools.count(replacements * NUMBERS_EACH + place + 1, worker_config.count)
         if not worker_config.to_stderr:
             keep_off_stderr()
         loaded = LoadedConfig(config, worker_config.rules)
         if config.run_as is not None:
-            process.drop_privileges(config.run_as)
+            daemon.drop_privileges(config.run_as)
         if sys.platform == "linux":  # which reaches even a worker that is stuck; a change of user would clear it
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         configure_process(config, open_log_file(config))
@@ -82,7 +82,7 @@ class Worker:
         self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(Instance), worker_peers)
         ConsoleServer(self._proxy)
         channel.register(self._proxy, allocator_client)
-        process.freeze_gc()
+        daemon.freeze_gc()
         loop = asyncio.get_running_loop()
         watch_listener(loop, self._handoff_socket.fileno(), self._take_clients)
         loop.add_signal_handler(signal.SIGTERM, lambda: spawn(self._leave_unless_all_do()))

@@ -1,0 +1,47 @@
+"""Who a client that has logged in is, and what it is doing."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Final
+
+from pgweir.client.peers import ClientSlotRequest
+from pgweir.net.connection_info import ConnectionInfo
+from pgweir.net.peer import Peer
+from pgweir.protocol.pending import NOTHING, PendingRequests
+from pgweir.session.state import Session
+from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
+
+_every_one: Final = logging.getLogger("pgweir.audit")
+
+
+@dataclass(slots=True)
+class ClientInfo:
+    user: bytes
+    database: bytes  # as it asked for it
+    connection_info: ConnectionInfo
+    peer: Peer
+    cancel_key: bytes = field(repr=False)
+    slot: ClientSlotRequest
+
+    @property
+    def login_id(self) -> int:
+        """What the client takes for its backend's process id."""
+        return int.from_bytes(self.cancel_key[:4])
+
+    def log(self, event: str) -> None:
+        user, database = (name.decode(errors="backslashreplace") for name in (self.user, self.database))
+        text = 'client %d from %s %s: user "%s", database "%s"'
+        _every_one.info(text, self.connection_info.number, self.peer, event, user, database)
+
+
+def describe_activity(session: Session, pending: PendingRequests) -> str:
+    """With the server connection that it holds."""
+    if pending.kind != NOTHING:
+        return "active"
+    if pending.status == IN_FAILED_TRANSACTION:
+        return "idle in failed transaction"
+    if pending.status != IDLE or not pending.at_rest:
+        return "idle in transaction"
+    if session.pin is not None:
+        return f"pinned by {session.pin.value}"
+    return "idle in session mode" if session.session_mode else "idle"

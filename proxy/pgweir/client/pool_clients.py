@@ -1,0 +1,46 @@
+"""Who has a pool's connections at this moment, and who waits for one."""
+
+from pgweir.client.connection import ClientConnection
+from pgweir.databases.group import PoolGroup
+from pgweir.limits.messages import backend_of
+from pgweir.pool.slot import Slot
+from pgweir.server.connection import ServerConnection
+
+
+def holder_of(slot: Slot) -> ClientConnection | None:
+    holder = slot.connection.holder if isinstance(slot.connection, ServerConnection) else None
+    return holder if isinstance(holder, ClientConnection) else None
+
+
+def holders(group: PoolGroup) -> list[tuple[Slot, ClientConnection]]:
+    return [(slot, client) for slot in group.slots if (client := holder_of(slot)) is not None]
+
+
+def waiters(group: PoolGroup) -> list[ClientConnection]:
+    """A login that waits is not yet a client."""
+    waiters = [waiter for pool in group.client_pools for waiter in pool.waiters.to_list()]
+    return [waiter for waiter in waiters if isinstance(waiter, ClientConnection)]
+
+
+def waiting(group: PoolGroup) -> int:
+    """Logins too."""
+    return sum(pool.waiters.length for pool in group.client_pools)
+
+
+def timeouts(group: PoolGroup) -> int:
+    return sum(pool.timeouts for pool in group.client_pools)
+
+
+def longest_wait(group: PoolGroup, now: float) -> float:
+    firsts = (pool.waiters.first for pool in group.client_pools)
+    return max((now - first.since for first in firsts if first is not None), default=0.0)
+
+
+def book_holds(group: PoolGroup) -> None:
+    """Or a client that never lets go would never show in the time held."""
+    for _, client in holders(group):
+        client.session.client_stats.record_hold(client.session.reported)
+
+
+def backend_pid(server: ServerConnection) -> int:
+    return backend_of(server.login).pid

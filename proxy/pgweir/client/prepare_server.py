@@ -1,0 +1,93 @@
+"""Making a borrowed connection ready for its client. Nothing of the client's has been sent, so it can start again."""
+
+from typing import Final, cast
+
+from mypy_extensions import trait
+
+from pgweir.client.release import ReleaseCallbacks
+from pgweir.databases.startup import INTERRUPTED, StartupCache
+from pgweir.pool.slot import CloseReason
+from pgweir.relay.frontend import FrontendScanner
+from pgweir.routing.router import Router
+from pgweir.server.connection import ServerConnection
+from pgweir.session.settings import Reported
+from pgweir.wire.errors import PgError
+
+ATTEMPTS: Final = 3
+DATE_SETTINGS: Final = (b"TimeZone", b"DateStyle", b"IntervalStyle")
+MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary tables have fixed their temp_buffers
+
+
+@trait
+class PrepareCallbacks(ReleaseCallbacks):
+    """What a fitting needs of the client, beside what custody does."""
+
+    def server_prepared(self, server: ServerConnection) -> None:
+        raise NotImplementedError
+
+    def try_again(self, fatal_message: bytes | None) -> None:
+        """With another connection, unless it is to end with `fatal_message`."""
+        raise NotImplementedError
+
+    def reject(self, error: PgError) -> None:
+        raise NotImplementedError
+
+
+class ServerPreparer:
+    def __init__(self, requests: FrontendScanner, startup_cache: StartupCache, client: PrepareCallbacks) -> None:
+        self._requests = requests
+        self._startup_cache = startup_cache
+        self._client = client
+        self._failures = 0
+
+    def begin(self, server: ServerConnection) -> None:
+        session, router = self._requests.session, self._requests.router
+        if server.backend.settings is not session.settings:
+            session.pool_stats.switches += 1
+            backend = server.backend
+            output, backend.output_context = backend.output_context, session.settings.output_context
+            differs = output != backend.output_context or _reads_dates_otherwise(backend.reported, session.reported)
+            if differs and backend.analyser.stored.caches_dates:
+                backend.plans_of = backend.plans_of or session.identity
+            server.switch(session.settings, lambda internal_query: self._switched(server, internal_query.failure))
+        elif router is not None and router.opening:  # a read is being run again, inside its transaction
+            server.run(router.opening, lambda internal_query: self._reopened(server, internal_query.failure))
+        else:
+            self._client.server_prepared(server)
+
+    def failed(self, fatal_message: bytes, more_attempts: int = 0) -> None:
+        self._failures += 1
+        self._client.try_again(None if self._failures < ATTEMPTS + more_attempts else fatal_message)
+
+    def _switched(self, server: ServerConnection, failure: PgError | None) -> None:
+        router = self._requests.router
+        if failure is None:
+            self.begin(server)
+            return
+        on_standby = router is not None and router.on_standby
+        self._client.detach_server()
+        if router is not None and on_standby:  # which may lack a role that the settings name
+            router.rerunning = True
+            server.release()
+            self.failed(failure.fatal())
+        elif failure.code.startswith(INTERRUPTED) or b"temp_buffers" in failure.text:
+            # The fault lies with this connection's past: a statement_timeout, or temporary tables.
+            server.discard(CloseReason.UNUSABLE)
+            self.failed(failure.fatal(), MAX_USED_BUFFERS if b"temp_buffers" in failure.text else 0)
+        else:
+            server.release()
+            self._startup_cache.forget()
+            text = b"pgweir: this session's settings can no longer be applied: " + failure.text
+            self._client.reject(PgError(failure.code, text))
+
+    def _reopened(self, server: ServerConnection, failure: PgError | None) -> None:
+        if failure is not None:  # what follows must not run outside the transaction
+            self._client.reject(failure)
+            return
+        cast(Router, self._requests.router).opening = b""
+        self.begin(server)
+
+
+def _reads_dates_otherwise(one: Reported, other: Reported) -> bool:
+    """A function's cached plans hold its dates as they were first read."""
+    return any(one.get(name) != other.get(name) for name in DATE_SETTINGS)

@@ -1,0 +1,292 @@
+"""Between transactions: finding out what a client has left on its connection, and whether it can go back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Final
+
+from mypy_extensions import trait
+
+from pgweir.client.catalog_check import CatalogCheck
+from pgweir.databases.listen import SharedListener, Subscriber
+from pgweir.net.clock import CLOCK
+from pgweir.protocol.pending import HIDDEN
+from pgweir.protocol.statements import fresh_name
+from pgweir.rewrite.reply_handlers import QuietlyDescribed
+from pgweir.rewrite.sequences import SequenceReading, needs_reading
+from pgweir.server.connection import ServerConnection
+from pgweir.server.internal_query import InternalQuery
+from pgweir.session.listen import FENCE, MAX_WAITING_BYTES, ListenState, sender_mark, with_sender
+from pgweir.session.settings import PLAIN_TRANSACTION
+from pgweir.session.state import DISCARD_ALL, Pin, ServerState, Session
+from pgweir.session.state_check import StateCheck
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+HANDOVER_RETRY: Final = 5.0
+BRIEF_TRANSACTION: Final = PLAIN_TRANSACTION + b"SET LOCAL lock_timeout = '1s';"
+TOO_SLOW: Final = own_error(
+    LIMIT_EXCEEDED,
+    f"over {MAX_WAITING_BYTES >> 20} MiB of notifications were waiting for this client",
+    "Read notifications promptly, and keep a listening client's transactions short.",
+)
+
+
+@trait
+class ReleaseCallbacks:
+    """What custody needs of the client."""
+
+    def resume(self) -> None:
+        """Settle again if the connection is at rest, and go on with any request that is waiting."""
+        raise NotImplementedError
+
+    def deliver_notifications(self) -> None:
+        raise NotImplementedError
+
+    def send_ready(self) -> None:
+        raise NotImplementedError
+
+    def detach_server(self) -> None:
+        """Let go of the connection, which the caller sees to."""
+        raise NotImplementedError
+
+    def disconnect(self, error: PgError) -> None:
+        raise NotImplementedError
+
+    def close_when_idle(self, error: PgError) -> None:
+        raise NotImplementedError
+
+
+class ReleaseCheck(Subscriber):
+    def __init__(self, session: Session, listener: SharedListener, client: ReleaseCallbacks) -> None:
+        self._session = session
+        self._listener = listener
+        self._client = client
+        self.catalog = CatalogCheck(session, client.resume)
+        self._joined: set[bytes] = set()  # the channels that the shared listener knows this client by
+        self.has_joined = False  # the shared listener may call it
+        self._listening = False  # the connection listens to something
+        self._misapplied = False
+        self._counted: Pin | None = None
+        self.pinned_at = 0.0
+        self.stuck = False  # an errand failed, so none is tried until after the next transaction
+        self._retry: asyncio.TimerHandle | None = None
+
+    def may_release(self, server: ServerConnection, has_request: bool) -> bool:
+        """Whether the connection, which is at rest and idle, can go back now. If not, an errand may have begun."""
+        session = self._session
+        if session.worked:
+            session.worked = False
+            self.stuck = False
+            if session.strict:
+                session.mark_dirty().suspect_everything()
+            elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNTRACKED_STATE):
+                session.mark_dirty().holds = True
+        if self.stuck or (session.dirty is not None and self._check_state(server)):
+            return False
+        if self._listening and self._stop_listening(server):
+            return False
+        if not self.catalog.passes(server, has_request):
+            return False
+        if session.dirty is not None and self._check_state(server):  # a newer catalog has raised them
+            return False
+        if needs_reading(session, server.backend):
+            self._read_sequences(server)
+            return False
+        if session.pin is None and session.listen_state is not None and session.listen_state.marked:
+            self._unmark_sender(server, session.listen_state)
+            return False
+        if session.pin is not self._counted:
+            self._counted = session.pin
+            self.pinned_at = CLOCK.now()
+            if session.pin is not None:
+                session.pool_stats.pins[session.pin.value] += 1
+        if session.pin is None:
+            self._misapplied = False
+            session.pool_context.unpin(session)
+            return True
+        session.pool_context.pinning.add(session)
+        if self._misapplied:
+            self._misapplied = False
+            server.switch(session.settings, self._ran)
+        return False
+
+    def end(self, backend: ServerState | None) -> bytes:
+        """The client has gone. Returns the query that resets its connection, if it may have left more than settings."""
+        session, unjudged = self._session, self.catalog.end(backend)
+        if self._retry is not None:
+            self._retry.cancel()
+        if session.listen_state is not None:
+            self._listener.forget(self, self._joined, session.listen_state.fence)
+        if session.session_mode:
+            return session.pool_context.reset_query
+        dirty = session.dirty
+        doubtful = dirty is not None and (dirty.holds or dirty.listens or b"search_path" in dirty.names)
+        watched = session.strict or session.settings.makes_temporary
+        left_state = (
+            doubtful or unjudged or watched or self._listening or session.pin is not None or session.untracked_state
+        )
+        return DISCARD_ALL if left_state else b""
+
+    def loses_nothing(self, server: ServerConnection) -> bool:
+        """Whether a lost connection was kept only to confirm a catalog by which the client had left nothing on it."""
+        session, check = self._session, self.catalog
+        only_waiting = check.holds_requests and server.backend.catalog.checks > 0
+        check.waiting = check.holds_requests = False
+        unread = needs_reading(session, server.backend)
+        return only_waiting and not (unread or session.dirty or session.pin or session.session_mode or self.stuck)
+
+    @property
+    def awaits_listener(self) -> bool:
+        listen_state = self._session.listen_state
+        return (
+            listen_state is not None and len(listen_state.own) > 0 and len(listen_state.shared) > 0 and not self.stuck
+        )
+
+    def listener_ready(self) -> None:
+        self._client.resume()
+
+    def _try_again(self) -> None:
+        self._retry = None
+        self._client.send_ready()
+        self._client.resume()
+
+    def notified(self, channel: bytes, notification: bytes, login_id: int) -> None:
+        listen_state = self._session.listen_state
+        if listen_state is not None and login_id and login_id == self._session.login_id:
+            notification = with_sender(notification, listen_state.login_id)
+        if listen_state is not None and listen_state.hold(channel, notification):
+            self._client.deliver_notifications()
+        else:
+            self._client.disconnect(TOO_SLOW)
+
+    def listener_lost(self, error: PgError) -> None:
+        self._client.close_when_idle(error)  # or a write in flight would go unacknowledged
+
+    def _check_state(self, server: ServerConnection) -> bool:
+        """Whether the server had to be asked."""
+        session = self._session
+        dirty = session.mark_dirty()
+        state_check = StateCheck(session, dirty)
+        described = self._describe_new_statements(server)
+
+        def conclude(rows: list[list[bytes | None]]) -> None:
+            state_check.conclude(server.backend, rows)
+            session.dirty = None
+            if session.settings.makes_temporary and not dirty.holds:
+                session.mark_dirty().holds = True
+            self._misapplied = state_check.misapplied
+            if dirty.listens:
+                self._listening = state_check.left_listening
+                self._leave_unheard()
+
+        def answered(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None:
+                conclude(internal_query.rows)
+            self._ran(internal_query)
+
+        if not state_check.sql and not described:
+            conclude([])
+            return session.dirty is not None and not session.untracked_state and self._check_state(server)
+        session.pool_stats.state_checks += 1
+        server.run(state_check.sql, answered)
+        return True
+
+    def _read_sequences(self, server: ServerConnection) -> None:
+        reading = SequenceReading(self._session, server.backend, True)
+
+        def answered(internal_query: InternalQuery) -> None:
+            if internal_query.failure is not None:
+                log.warning(
+                    "a client's currval and lastval are lost, since they could not be read: %s", internal_query.failure
+                )
+            reading.conclude(internal_query.rows if internal_query.failure is None else None)
+            self._client.resume()
+
+        self._session.pool_stats.sequence_reads += 1
+        server.run(BRIEF_TRANSACTION + b";".join(reading.statements), answered)
+
+    def _unmark_sender(self, server: ServerConnection, listen_state: ListenState) -> None:
+        def unmarked(internal_query: InternalQuery) -> None:
+            listen_state.marked = False
+            server.backend.must_close = server.backend.must_close or internal_query.failure is not None
+            self._client.resume()
+
+        server.run(sender_mark(0), unmarked)
+
+    def _describe_new_statements(self, server: ServerConnection) -> bool:
+        session = self._session
+        new = [each for each in session.undescribed if session.statements.by_name.get(each.name) is each]
+        session.undescribed = []
+        for statement in new:
+            server.ask_ahead(fe.describe_statement(statement.name), QuietlyDescribed(statement, None, True))
+            server.ask_ahead(fe.SYNC_MESSAGE, HIDDEN)
+        return len(new) > 0
+
+    def _ran(self, internal_query: InternalQuery) -> None:
+        if internal_query.failure is not None:
+            log.warning("a client stays pinned, since its session could not be read: %s", internal_query.failure)
+            self.stuck = True
+            if self._session.pin in (None, Pin.LISTEN):
+                self._session.pin = Pin.UNTRACKED_STATE
+            self._session.mark_dirty().holds = True
+        self._client.resume()
+
+    def _leave_unheard(self) -> None:
+        listen_state = self._session.listen_state
+        if listen_state is not None:
+            unheard = self._joined - listen_state.shared - listen_state.own
+            self._joined -= unheard
+            self._listener.leave(self, unheard)
+
+    def _stop_listening(self, server: ServerConnection) -> bool:
+        """Whether an errand has begun towards that."""
+        listen_state = self._session.listen_state
+        if listen_state is not None and listen_state.own:
+            return self._hand_over(server, listen_state)
+
+        def stopped(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None:
+                self._listening = False
+                if listen_state is not None:
+                    listen_state.past_fence = False
+                if self._session.pin is Pin.LISTEN:
+                    self._session.pin = None
+            self._ran(internal_query)
+
+        server.run(b"UNLISTEN *", stopped)
+        return True
+
+    def _hand_over(self, server: ServerConnection, listen_state: ListenState) -> bool:
+        moving = listen_state.own
+        self._joined |= moving
+        self.has_joined = True
+        if not self._listener.join(self, moving):
+            if self._session.pin is Pin.LISTEN and self._may_give_away(server, moving):
+                listen_state.shared |= moving
+                listen_state.own = set()
+                self._listening = False
+                self._session.pin = self._counted = None
+                self._session.pool_context.unpin(self._session)
+                self._client.detach_server()
+                return True
+            if self._retry is None:
+                self._retry = asyncio.get_running_loop().call_later(HANDOVER_RETRY, self._try_again)
+            return False
+        listen_state.fence = fresh_name()
+        self._listener.fence(self, moving, listen_state.fence)
+
+        def fenced(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None:
+                listen_state.shared |= moving
+                listen_state.own = set()
+            self._ran(internal_query)
+
+        server.run(b"LISTEN %b; NOTIFY %b, '%b'" % (FENCE, FENCE, listen_state.fence), fenced)
+        return True
+
+    def _may_give_away(self, server: ServerConnection, moving: set[bytes]) -> bool:
+        return len(server.pool.slots) > 1 and self._listener.adopt(server, self, moving)

@@ -1,0 +1,97 @@
+"""One client's time limits. Its timer is moved only to an earlier deadline, so few transactions touch it."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from enum import Enum
+
+from pgweir.protocol.pending import NOTHING
+from pgweir.server.connection import ServerConnection
+from pgweir.session.time_limits import TimeLimit, TimeLimits
+from pgweir.wire.backend import IDLE
+from pgweir.wire.errors import PgError
+
+
+class Activity(Enum):
+    NOTHING = 0
+    WAITING = 1  # pool_timeout covers that
+    IDLING_IN_TRANSACTION = 2
+    RUNNING = 3
+
+
+class ClientTimer:
+    def __init__(self, limits: TimeLimits, expire: Callable[[PgError, bool], None]) -> None:
+        """`expire` is told whether a request was running."""
+        self.limits = limits
+        self._expire = expire
+        self._loop = asyncio.get_running_loop()
+        self._time = self._loop.time
+        self._timer: asyncio.TimerHandle | None = None
+        self._rings_at = math.inf
+        self._activity = Activity.NOTHING
+        self._since = self._transaction_since = self._time()
+        self._server: ServerConnection | None = None
+        self._answered = 0
+        self._idles = 0
+        self._set()
+
+    def observe(self, server: ServerConnection | None, waiting: bool, owed: bool, spoke: bool) -> None:
+        """`owed`: its last reply is held back. `spoke`: a whole message has just come from the client."""
+        activity = Activity.WAITING if waiting else Activity.RUNNING if owed else _activity_of(server)
+        now = self._time()
+        answered = idles = 0
+        if server is not None:
+            answered, idles = server.pending.answered, server.pending.idles
+        began = self._activity is Activity.NOTHING or self._activity is Activity.WAITING or server is not self._server
+        if began or idles != self._idles:
+            self._transaction_since = now
+        if activity is not self._activity or (
+            (began or answered != self._answered) if activity is Activity.RUNNING else spoke
+        ):
+            self._since = now
+        self._activity, self._server, self._answered, self._idles = activity, server, answered, idles
+        self._set()
+
+    def stop(self) -> None:
+        self._rings_at = -math.inf
+        self._server = None
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _next(self) -> tuple[float, TimeLimit]:
+        limits = self.limits
+        if self._activity is Activity.WAITING:
+            return math.inf, limits.idle
+        if self._activity is Activity.NOTHING:
+            return self._since + limits.idle.seconds, limits.idle
+        limit = limits.query if self._activity is Activity.RUNNING else limits.idle_in_transaction
+        own, whole = self._since + limit.seconds, self._transaction_since + limits.transaction.seconds
+        return (own, limit) if own <= whole else (whole, limits.transaction)
+
+    def _set(self) -> None:
+        due = self._next()[0]
+        if due < self._rings_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._rings_at = due
+            self._timer = self._loop.call_at(due + 0.001, self._ring)  # the loop counts in milliseconds
+
+    def _ring(self) -> None:
+        self._rings_at = math.inf
+        due, limit = self._next()
+        if self._time() < due:
+            self._set()
+        else:
+            running = self._activity is Activity.RUNNING
+            self._expire(limit.error(running), running)
+
+
+def _activity_of(server: ServerConnection | None) -> Activity:
+    if server is None or server.internal_query is not None:
+        return Activity.NOTHING
+    pending = server.pending
+    if pending.kind != NOTHING:
+        return Activity.RUNNING
+    return Activity.NOTHING if pending.status == IDLE and pending.at_rest else Activity.IDLING_IN_TRANSACTION

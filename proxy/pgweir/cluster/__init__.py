@@ -1,1 +1,0 @@
-"""The configured databases, their pools, and the budget that they share."""

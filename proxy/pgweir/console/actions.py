@@ -1,0 +1,252 @@
+"""The console's commands that change something."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Final, Protocol
+
+from pgweir.client import pool_clients
+from pgweir.client.registry import disconnect_all
+from pgweir.config.address import Address
+from pgweir.config.document import ConfigError
+from pgweir.config.values import MAX_NAME
+from pgweir.console.host_tables import nodes
+from pgweir.databases.group import PoolGroup
+from pgweir.health.view import UNPROBED_VIEW
+from pgweir.pool.slot import CloseReason, Slot
+from pgweir.runtime.escape import decoded
+from pgweir.runtime.instance import Instance
+from pgweir.runtime.server import ProxyServer
+from pgweir.runtime.shutdown import Shutdown
+from pgweir.wire import errors
+from pgweir.wire.errors import PgError, Style, own_error, printable
+
+KILLED: Final = own_error(
+    errors.ADMIN_SHUTDOWN, "terminating connection due to administrator command"
+).or_for_pgbouncer("admin forced disconnect")
+
+
+class Operator(Protocol):
+    def warn(self, text: str) -> None: ...
+
+    async def until(self, condition: Callable[[], Awaitable[bool]]) -> None:
+        """Raises if the operator cancels the wait, or leaves."""
+
+
+class Actions:
+    """Each method is named after its command, and acts on every worker."""
+
+    def __init__(self, proxy: ProxyServer, operator: Operator) -> None:
+        self._instance = proxy.instance
+        self._call_all = proxy.call_all
+        self._pool_registry = proxy.pool_registry
+        self._operator = operator
+
+    async def pause(self, name: bytes | None) -> None:
+        database = self._database(name)
+        await self._instance.call(Instance.pause, database, True)
+
+        def resumed() -> bool:
+            pause_control = self._pool_registry.pause_control
+            return not (pause_control.all_paused if database is None else pause_control.is_paused(database))
+
+        async def settled() -> bool:
+            counts[:] = await self._call_all(_count_open, database)
+            return resumed() or not any(going for going, _ in counts)
+
+        counts: list[tuple[int, int]] = []
+        await self._operator.until(settled)
+        if resumed():
+            raise own_error(errors.WRONG_STATE, "RESUME came before the pause was complete")
+        if left := sum(staying for _, staying in counts):
+            self._operator.warn(f"server connections that stay open for pinned or listening clients: {left}")
+
+    async def resume(self, name: bytes | None) -> None:
+        database, pause_control = self._database(name), self._pool_registry.pause_control
+        if database is not None and pause_control.all_paused:
+            raise own_error(errors.WRONG_STATE, "every database is paused", "Run RESUME with no name.")
+        if not (
+            pause_control.all_paused or pause_control.paused if database is None else database in pause_control.paused
+        ):
+            text = f"{f'database {decoded(name)}' if name else 'pooler'} is not paused"
+            raise own_error(errors.WRONG_STATE, text).or_for_pgbouncer(text if name else f"{text}/suspended")
+        await self._instance.call(Instance.pause, database, False)
+
+    async def disable(self, name: bytes) -> None:
+        await self._instance.call(Instance.disable, self._named(name), True)
+
+    async def enable(self, name: bytes) -> None:
+        await self._instance.call(Instance.disable, self._named(name), False)
+
+    async def reconnect(self, name: bytes | None) -> None:
+        await self._call_all(_reconnect, self._database(name))
+
+    async def wait_close(self, name: bytes | None) -> None:
+        database = self._database(name)
+
+        async def closed() -> bool:
+            return not any(await self._call_all(_has_retired, database))
+
+        await self._operator.until(closed)
+
+    async def kill(self, name: bytes | None) -> None:
+        database = self._database(name)
+        await self._instance.call(Instance.pause, database, True)
+        await self._call_all(_kill, database)
+
+    async def kill_client(self, number: bytes) -> None:
+        if not any(await self._call_all(_kill_client, int(number))):
+            error = own_error(errors.NO_SUCH_OBJECT, f"client not found: {int(number)}")
+            raise error.or_for_pgbouncer("client not found")
+
+    async def detach(self, name: bytes) -> None:
+        server = self._host(decoded(name))
+        await self._instance.call(Instance.detach, server, True)
+
+        async def drained() -> bool:
+            if not self._pool_registry.views.get(server, UNPROBED_VIEW).detached:
+                raise own_error(errors.WRONG_STATE, "ATTACH came before the host had drained")
+            return not any(await self._call_all(_has_connections_to, server))
+
+        await self._operator.until(drained)
+        if obstacle := self._pool_registry.views.get(server, UNPROBED_VIEW).obstacle:
+            self._operator.warn(f"writes wait, since {obstacle}")
+
+    async def attach(self, name: bytes) -> None:
+        await self._instance.call(Instance.detach, self._host(decoded(name)), False)
+
+    async def reload(self, _: None) -> None:
+        try:
+            warnings = await self._instance.call(_reload)
+        except ConfigError as error:
+            words = "RELOAD failed, see logs for additional details"
+            refusal = _refusal(errors.CONFIG_FILE_ERROR, b"the reload has changed nothing", error)
+            raise refusal.or_for_pgbouncer(words, True, errors.CONFIG_FILE_ERROR) from None
+        for warning in warnings:
+            self._operator.warn(warning)
+
+    async def set(self, key: str, value: bytes) -> None:
+        try:
+            warnings = await self._instance.call(_change, key, value.decode())
+        except UnicodeDecodeError:
+            raise own_error(errors.INVALID_VALUE, "the value is not UTF-8 text") from None
+        except ConfigError as error:
+            raise _refusal(errors.INVALID_VALUE, b"nothing was set", error).or_for_pgbouncer(
+                "SET failed", True
+            ) from None
+        for warning in warnings:
+            self._operator.warn(warning)
+
+    async def shutdown(self, how: bytes | None) -> None:
+        targets = {
+            b"": Shutdown.stop,
+            b"WAIT_FOR_CLIENTS": Shutdown.drain,
+            b"WAIT_FOR_SERVERS": Shutdown.wait_for_servers,
+        }
+        way = targets[(how or b"").upper()]
+        asyncio.get_running_loop().call_soon(self._instance.cast, _shut_down, way)  # after the reply
+        if how is None and Style.pgbouncer:  # its scripts take the end of the connection for the end of the process
+            await self._operator.until(lambda: asyncio.sleep(0, False))
+
+    def _host(self, name: str) -> Address:
+        """By its name, its address or its node_id."""
+        auths = self._pool_registry.auths.values()
+        numbered = {str(number): address for number, address in enumerate(nodes(auths))}
+        listed = [
+            (each.settings, at)
+            for each in auths
+            if each.settings.url.is_multi_host
+            for at in each.settings.url.addresses
+        ]
+        found = {at.server for settings, at in listed if settings.host_name(at).lower() == name.lower()}
+        found = found or {at.server for _, at in listed if at.is_spelt(name) or at == numbered.get(name)}
+        if len(found) != 1:
+            text = f"{name} stands for several hosts" if found else f"{name} is not among any database's several hosts"
+            raise own_error(errors.NO_SUCH_OBJECT, text, "Give a name from SHOW HOSTS, or host:port.")
+        return found.pop()
+
+    def _database(self, name: bytes | None) -> bytes | None:
+        return None if name is None else self._named(name)
+
+    def _named(self, name: bytes) -> bytes:
+        """As the pools know it. One that a reload has removed can still be acted on."""
+        pool_registry, name = self._pool_registry, name[:MAX_NAME]
+        if (
+            pool_registry.in_use(name)
+            or name in pool_registry.pause_control.paused
+            or name in pool_registry.pause_control.disabled
+        ):
+            return name
+        auth = pool_registry.auth_for(name)
+        if auth is None or not name or (name == b"*" and not auth.target):
+            text = f"no such database: {decoded(name)}"
+            raise own_error(errors.NO_SUCH_DATABASE, text).or_for_pgbouncer(text)
+        return auth.pool_name(name)
+
+
+def _refusal(code: str, outcome: bytes, error: ConfigError) -> PgError:
+    first, *more = (printable(str(problem)) for problem in error.problems)
+    return PgError(code, b"pgweir: %b: %b" % (outcome, first), b"D" + b"\n".join(more) + b"\0" if more else b"")
+
+
+async def _reload(instance: Instance) -> list[str]:
+    return await instance.reloader.reload()
+
+
+async def _change(instance: Instance, key: str, value: str) -> list[str]:
+    return await instance.reloader.change(key, value)
+
+
+def _shut_down(instance: Instance, way: Callable[[Shutdown], None]) -> None:
+    way(instance.shutdown)
+
+
+async def _reconnect(proxy: ProxyServer, database: bytes | None) -> None:
+    for group in proxy.pool_registry.in_use(database):
+        group.retire_all(CloseReason.COMMANDED)
+        for pool in group.client_pools:
+            pool.reconnect_all(CloseReason.COMMANDED)
+        group.startup_cache.forget()
+    await proxy.pool_registry.close_auth_connections()
+
+
+async def _kill(proxy: ProxyServer, database: bytes | None) -> None:
+    groups = set(proxy.pool_registry.in_use(database))
+    disconnect_all([client for client in proxy.login_handler.client_registry.all() if client.group in groups], KILLED)
+    await _reconnect(proxy, database)
+
+
+def _kill_client(proxy: ProxyServer, number: int) -> bool:
+    found = [
+        client for client in proxy.login_handler.client_registry.all() if client.info.connection_info.number == number
+    ]
+    disconnect_all(found, KILLED)
+    return bool(found) or proxy.console.disconnect(KILLED, number)
+
+
+def _has_connections_to(proxy: ProxyServer, server: Address) -> bool:
+    groups = [each for each in proxy.pool_registry.with_connections() if each.settings.url.is_multi_host]
+    return any(
+        host_pool.pool.slots
+        for each in groups
+        for host_pool in each.hosts.host_pools
+        if host_pool.address.server == server
+    )
+
+
+def _has_retired(proxy: ProxyServer, database: bytes | None) -> bool:
+    groups = proxy.pool_registry.with_connections(database)
+    return any(slot.retired and not each.listener.uses(slot) for each in groups for slot in each.slots)
+
+
+def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
+    """The connections that a pause waits for, and those that it does not."""
+    stays = [_stays(each, slot) for each in proxy.pool_registry.with_connections(database) for slot in each.slots]
+    return stays.count(False), stays.count(True)
+
+
+def _stays(group: PoolGroup, slot: Slot) -> bool:
+    """A pause does not wait for a connection that may never be given back. A session's is, when it ends."""
+    client = pool_clients.holder_of(slot)
+    if client is None:
+        return group.listener.uses(slot)
+    return client.session.pin is not None and client.between_transactions

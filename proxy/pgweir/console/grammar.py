@@ -1,0 +1,114 @@
+"""From the console's text to commands."""
+
+import re
+from dataclasses import dataclass
+from typing import Final
+
+from pgweir.console.bouncer_tables import BOUNCER_TABLES
+from pgweir.console.host_tables import HOST_TABLES
+from pgweir.console.own_tables import OWN_TABLES
+from pgweir.console.table import Table
+from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, SYNTAX_ERROR, PgError, own_error
+
+TABLES: Final = BOUNCER_TABLES | OWN_TABLES | HOST_TABLES
+ACTIONS: Final = {  # an argument in brackets may be left out
+    "PAUSE": "[database]",
+    "RESUME": "[database]",
+    "DISABLE": "database",
+    "ENABLE": "database",
+    "RECONNECT": "[database]",
+    "WAIT_CLOSE": "[database]",
+    "KILL": "[database]",
+    "KILL_CLIENT": "id",
+    "DETACH": "host",
+    "ATTACH": "host",
+    "RELOAD": "",
+    "SHUTDOWN": "[WAIT_FOR_CLIENTS|WAIT_FOR_SERVERS]",
+}
+HELP: Final = "\n".join(
+    [
+        f"SHOW {'|'.join(['HELP', *BOUNCER_TABLES])}",
+        f"SHOW {'|'.join([*OWN_TABLES, *HOST_TABLES])}",
+        *(f"{verb} {argument}".strip() for verb, argument in ACTIONS.items()),
+        "SET key = value",
+    ]
+)
+# Drivers send these by themselves.
+TRANSACTION_WORDS: Final = {"BEGIN": "BEGIN", "START": "BEGIN", "COMMIT": "COMMIT", "ROLLBACK": "ROLLBACK"}
+DRIVERS_SETTINGS: Final = (b"application_name", b"extra_float_digits", b"datestyle", b"timezone")
+FOR_ONLINE_RESTART: Final = ("SUSPEND", "SHOW FDS")
+
+_TOKEN: Final = re.compile(
+    rb"""\s++|--[^\r\n]*+|/\*.*?\*/|(?P<end>;|\Z)|(?P<word>(?!/\*)[^\s;"'=]++|=)"""
+    rb"""|(?P<quoted>"(?:[^"]|"")*+"|'(?:[^']|'')*+')""",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    verb: str  # which is also its tag
+    argument: bytes | None = None
+    table: Table | None = None
+    value: bytes | None = None  # of a SET that changes one of pgweir's own
+
+
+def read_commands(text: bytes) -> list[Command]:
+    """A database's name keeps its letter case, with or without quotes, as it does in PgBouncer."""
+    commands, words, at = [], [], 0
+    while token := _TOKEN.match(text, at):
+        at = token.end()
+        if quoted := token["quoted"]:
+            words.append(quoted[1:-1].replace(quoted[:1] * 2, quoted[:1]))
+        elif token["word"]:
+            words.append(token["word"])
+        elif token["end"] is not None and words:
+            commands.append(_command(words))
+            words = []
+        if token["end"] == b"":
+            return commands
+    raise own_error(SYNTAX_ERROR, "a quote or a comment is not closed")
+
+
+def _command(words: list[bytes]) -> Command:
+    verb, *rest = words
+    name, subject = verb.decode("latin-1").upper(), b" ".join(rest).decode("latin-1").upper()
+    if name == "SHOW" and (subject in TABLES or subject == "HELP"):
+        return Command(name, table=TABLES.get(subject))
+    if name in ACTIONS:
+        usage = ACTIONS[name]
+        if len(rest) > bool(usage) or (usage.isalpha() and not rest):
+            raise _misused(name)
+        if rest and (
+            (usage == "id" and not re.fullmatch("[0-9]{1,18}", subject))
+            or (usage.isupper() and subject not in usage[1:-1].split("|"))
+        ):
+            raise _misused(name)
+        return Command(name, rest[0] if rest else None)
+    if name in TRANSACTION_WORDS and not subject.startswith("TO "):
+        return Command(TRANSACTION_WORDS[name])
+    if name == "DEALLOCATE" and len(rest) == 1:
+        return Command("DEALLOCATE ALL") if subject == "ALL" else Command(name, rest[0])
+    if name == "SET":
+        return _set(rest, subject)
+    if (whole := f"{name} {subject}".strip()) in FOR_ONLINE_RESTART:
+        text = f"{whole} is for online restart, which is not supported"
+        raise own_error(FEATURE_NOT_SUPPORTED, text, "Use PAUSE, or a second process with so_reuseport.")
+    # Only its opening is quoted, since SQL that was meant for a database may hold a password.
+    opening = b" ".join(words[: 2 if name == "SHOW" else 1]).decode(errors="replace")[:50]
+    text = f"invalid command '{opening}', use SHOW HELP;"
+    raise own_error(SYNTAX_ERROR, text).or_for_pgbouncer(text)
+
+
+def _set(words: list[bytes], subject: str) -> Command:
+    if (words and words[0].lower() in DRIVERS_SETTINGS) or re.fullmatch("CLIENT_ENCODING (=|TO) UTF-?8", subject):
+        return Command("SET")
+    if len(words) != 3 or words[1].upper() not in (b"=", b"TO"):
+        text = "write it like this: SET key = value, with single quotes around a value with spaces"
+        raise own_error(SYNTAX_ERROR, text).or_for_pgbouncer("invalid command 'SET', use SHOW HELP;", True)
+    return Command("SET", words[0], value=words[2])
+
+
+def _misused(verb: str) -> PgError:
+    words = "invalid client pointer supplied" if verb == "KILL_CLIENT" else f"invalid command '{verb}', use SHOW HELP;"
+    return own_error(SYNTAX_ERROR, f"write it like this: {verb} {ACTIONS[verb]}".strip()).or_for_pgbouncer(words, True)

@@ -1,0 +1,152 @@
+"""The SHOW commands for what only pgweir knows."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Final, cast
+
+from pgweir.catalog.report import action_for, state_of
+from pgweir.client import pool_clients
+from pgweir.client.connection import ClientConnection
+from pgweir.console.table import CommandContext, Row, Table
+from pgweir.pool.slot import Slot, SlotState
+from pgweir.runtime.instance import Instance
+from pgweir.server.connection import ServerConnection
+
+SLOW_WAIT: Final = 0.1
+WHO: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
+
+
+def _load(context: CommandContext) -> Iterator[Row]:
+    proxy = context.proxy
+    for group in proxy.pool_registry.in_use():
+        pool_clients.book_holds(group)
+        pools, settings, pool_stats, now = (
+            group.client_pools,
+            group.settings,
+            group.pool_context.pool_stats,
+            time.monotonic(),
+        )
+        main, waits = group.hosts.main, group.hosts.waits
+        states = {
+            "draining": proxy.draining,
+            "paused": group.paused,
+            "disabled": group.key[0] in proxy.pool_registry.pause_control.disabled,
+            "failing": main.pool.last_failure is not None or not group.hosts.has_default_pool,
+        }
+        yield (
+            *(group.name, group.user, next((state for state, holds in states.items() if holds), "ok")),
+            *(settings.pool_size, settings.max_overflow, main.connector.permits.server.limit),
+            *(group.clients, pool_clients.waiting(group)),
+            sum(slot.state is SlotState.ACTIVE for pool in pools for slot in pool.slots),
+            sum(len(pool.idle) for pool in pools),
+            sum(client.session.pin is not None for _, client in pool_clients.holders(group)),
+            *(pool_clients.longest_wait(group, now), now - group.made_at, pool_stats.transactions.count),
+            *(
+                pool_stats.query_seconds,
+                pool_stats.held_seconds,
+                pool_stats.acquisitions,
+                waits.count,
+                waits.count_above(SLOW_WAIT),
+            ),
+            *(waits.seconds, pool_clients.timeouts(group), max(pool.peak_active for pool in pools)),
+            *(max(max(pool.peak_demand, pool.peak_active) for pool in pools), len(group.hosts.active())),
+        )
+
+
+def _held(context: CommandContext) -> Iterator[tuple[Slot, ClientConnection, Row]]:
+    """The longest held first."""
+    found = [each for group in context.proxy.pool_registry.in_use() for each in pool_clients.holders(group)]
+    for slot, client in sorted(found, key=lambda each: each[0].since):
+        if pool_clients.holder_of(slot) is client:  # the relay runs between rows
+            connection_info, pid = (
+                client.info.connection_info,
+                pool_clients.backend_pid(cast(ServerConnection, slot.connection)),
+            )
+            who = (client.group.name, client.info.user, client.session.application, connection_info.number)
+            yield slot, client, (*who, *connection_info.ends()[0], pid)
+
+
+def _holders(context: CommandContext) -> Iterator[Row]:
+    for slot, client, who in _held(context):
+        now, began = time.monotonic(), client.session.client_stats.transaction_since
+        yield *who, client.describe()[1], now - slot.since, now - began if began else None
+
+
+def _pins(context: CommandContext) -> Iterator[Row]:
+    for slot, client, who in _held(context):
+        if client.session.pin is not None and client.release_check is not None:
+            yield *who, client.session.pin.value, time.monotonic() - max(client.release_check.pinned_at, slot.since)
+
+
+def _waiters(context: CommandContext) -> Iterator[Row]:
+    for group in context.proxy.pool_registry.in_use():
+        waits: dict[bytes, list[float]] = {}
+        for client in pool_clients.waiters(group):
+            waits.setdefault(client.session.application, []).append(client.since)
+        for name, times in waits.items():
+            yield group.name, group.user, name, len(times), time.monotonic() - min(times)
+
+
+def _applications(context: CommandContext) -> Iterator[Row]:
+    for group in context.proxy.pool_registry.in_use():
+        pool_clients.book_holds(group)
+        for name, usage in sorted(group.pool_context.pool_stats.usage.items(), key=lambda each: -each[1].seconds):
+            yield group.name, group.user, name, usage.seconds
+
+
+def _catalog(context: CommandContext) -> Iterator[Row]:
+    """Of each database's primary, or else of the first host that has been read."""
+    groups = {group.name: group for group in context.proxy.pool_registry.in_use()}
+    for name, group in groups.items():
+        caches = [host_pool.catalog for host_pool in (group.hosts.main, *group.hosts.host_pools)]
+        cache = next((each for each in caches if each.checks or each.failure), caches[0])
+        if cache.failure:
+            yield name, "any statement", "", "unknown", "check", f"the catalog cannot be read: {cache.failure}"
+        elif not cache.catalog.found:
+            yield name, "", "", "", "none", "nothing was found" if cache.checks else "the catalog is yet to be read"
+        for use, subject, effects, reason, *_ in cache.catalog.found:
+            action = action_for(effects, bool(group.settings.custom_settings))
+            yield name, use.value, subject, state_of(effects), action, reason
+
+
+def _worker(context: CommandContext) -> Iterator[Row]:
+    proxy = context.proxy
+    yield os.getpid(), proxy.count_clients(), sum(len(group.slots) for group in proxy.pool_registry.with_connections())
+
+
+async def _fleet(instance: Instance) -> list[Row]:
+    """Without the leader's answer, only this instance."""
+    if (fleet := instance.fleet) is None:
+        return []
+    member, roll = fleet.member, await fleet.list_members()
+    stakes = [(server, usage.held, usage.wanted) for server, usage in member.stakes.items()] or [("", 0, 0)]
+    rows = roll.rows if roll else [(member.label, "cut off", *usage, member.cap) for usage in stakes]
+    return [
+        (label, "yes" * (label == member.label) or "no", role, fleet.shown(at), *rest)
+        for label, role, at, *rest in rows
+    ]
+
+
+OWN_TABLES: Final = {
+    "LOAD": Table(
+        """*database *user <state pool_size:int4 max_overflow:int4 ^max_server_connections:int4 +clients:int4
+        +waiting:int4 +active:int4 +idle:int4 +pinned:int4 ^longest_wait:float8 ^age:float8 #transactions:int8
+        #query_seconds:float8 #held_seconds:float8 #loans:int8 #waits:int8 #slow_waits:int8 #wait_seconds:float8
+        #timeouts:int8 +peak_active:int4 +peak_wanted:int4 ^hosts:int4""",
+        _load,
+        True,
+    ),
+    "HOLDERS": Table(f"{WHO} state held_seconds:float8 transaction_seconds:float8", _holders, True, "held_seconds"),
+    "PINS": Table(f"{WHO} reason pinned_seconds:float8", _pins, True, "pinned_seconds"),
+    "WAITERS": Table("*database *user *application_name +clients:int4 ^longest_wait:float8", _waiters, True),
+    "APPLICATIONS": Table(
+        "*database *user *application_name #held_seconds:float8", _applications, True, "held_seconds"
+    ),
+    "CATALOG": Table("*database *kind *name state action reason", _catalog, True),
+    "WORKERS": Table("pid:int4 clients:int4 server_connections:int4", _worker, True),
+    "FLEET": Table(
+        "member self role server held:int4 wanted:int4 max_server_connections:int4",
+        lambda scene: scene.proxy.instance.call(_fleet),
+    ),
+}

@@ -1,0 +1,90 @@
+"""Who may use the console, and who is using it."""
+
+from typing import Final
+
+from pgweir.client.info import ClientInfo
+from pgweir.client.peers import ClientSlotRequest
+from pgweir.client.registry import cancel_key
+from pgweir.config.values import as_name
+from pgweir.console.session import ConsoleSession
+from pgweir.login.hba import is_owner
+from pgweir.login.startup import PendingLogin
+from pgweir.net.peer import Peer
+from pgweir.runtime.server import ProxyServer
+from pgweir.wire import backend as be
+from pgweir.wire.errors import INVALID_AUTHORIZATION, NO_PRIVILEGE, TOO_MANY_CONNECTIONS, PgError, own_error
+from pgweir.wire.startup import StartupMessage
+
+MAX_PER_USER: Final = 20  # apart from max_client_connections, so that an administrator always gets in
+REPORTED: Final = {
+    b"server_version": b"14.0 (pgweir console)",  # drivers refuse a number that they take for an ancient server's
+    b"server_encoding": b"UTF8",
+    b"client_encoding": b"UTF8",
+    b"DateStyle": b"ISO, MDY",
+    b"TimeZone": b"UTC",
+    b"integer_datetimes": b"on",
+    b"standard_conforming_strings": b"on",
+}
+NOT_LISTED: Final = own_error(
+    INVALID_AUTHORIZATION, "this user is not allowed in the console", "Add the name to admin_users or stats_users."
+).or_for_pgbouncer("not allowed")
+NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user to admin_users.").or_for_pgbouncer(
+    "admin access needed"
+)
+
+
+class ConsoleServer:
+    def __init__(self, proxy: ProxyServer) -> None:
+        self.proxy = proxy
+        proxy.console = proxy.login_handler.console = self
+        self._sessions: dict[bytes, ConsoleSession] = {}  # by cancel key
+
+    async def serve(self, pending: PendingLogin, request: StartupMessage) -> None:
+        user, peer, client_limits = request.user, pending.peer, self.proxy.login_handler.client_limits
+        self.check(user, peer, False)
+        if sum(each.info.user == user for each in self._sessions.values()) >= MAX_PER_USER:
+            raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
+        most = self.proxy.pool_registry.config.defaults.max_database_clients
+        slot = ClientSlotRequest(user, request.database, most, exempt=self._is_admin(user, peer))
+        if not slot.exempt:
+            client_limits.check_own_limits(user, request.database, most)
+        await self.proxy.login_handler.worker_peers.acquire_slot(slot)
+        key, stream = cancel_key({each.login_id for each in self.clients()}), pending.stream
+        self._sessions[key] = ConsoleSession(
+            stream, ClientInfo(user, request.database, stream.connection_info, peer, key, slot), self
+        )
+        client_limits.count(user, request.database, 1)
+        stream.link.write(pending.accepted + be.greeting(be.parameter_statuses(REPORTED), key))
+        try:
+            await self._sessions[key].run()
+        finally:
+            del self._sessions[key]
+            client_limits.count(user, request.database, -1)
+            self.proxy.login_handler.worker_peers.release_slot(slot)
+
+    def cancel(self, key: bytes) -> None:
+        if key in self._sessions:
+            self._sessions[key].cancelled = True
+
+    def check(self, user: bytes, peer: Peer, changes_something: bool) -> None:
+        """At each command, since a reload can take a right away."""
+        config = self.proxy.pool_registry.config
+        if self._is_admin(user, peer):
+            return
+        if user not in map(as_name, config.stats_users) and config.auth_type != "any":
+            raise NOT_LISTED.anew()
+        if changes_something:
+            raise NOT_ADMIN.anew()
+
+    def _is_admin(self, user: bytes, peer: Peer) -> bool:
+        return is_owner(user, peer) or user in map(as_name, self.proxy.pool_registry.config.admin_users)
+
+    def clients(self) -> list[ClientInfo]:
+        return [each.info for each in self._sessions.values()]
+
+    def disconnect(self, error: PgError, number: int | None = None) -> bool:
+        """End the client of that number, or all. Returns whether there was any."""
+        found = [each for each in self._sessions.values() if number in (None, each.info.connection_info.number)]
+        for each in found:
+            each.end(error)
+        return bool(found)

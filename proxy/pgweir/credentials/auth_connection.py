@@ -1,0 +1,182 @@
+"""The one connection to a server that is kept for logins, so that a full pool cannot block them."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Final, TypeVar
+
+from pgweir.config.address import Address
+from pgweir.net.tasks import spawn
+from pgweir.server.dialer import Dialer
+from pgweir.server.login import HOST_AT_FAULT, UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, as_pg_error, own_error
+from pgweir.wire.startup import Pairs
+
+T = TypeVar("T")
+
+KEEP_OPEN_FOR: Final = 30.0  # seconds that auth_query's connection stays open
+OUTAGE: Final = 1.0  # seconds for which a failure to connect also answers those queued behind it
+PERMIT_DEADLINE: Final = 10.0
+POLL_INTERVAL: Final = 0.1
+NOTICED_WITHIN: Final = 0.5  # a host's end, by its probe
+PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
+
+
+class AuthPermit:
+    """For the desk's connection, under the server's cap."""
+
+    asks_start_time = False
+    idle_since = math.inf  # the desk keeps this up to date
+    on_revoked: Callable[[], None]  # the desk's, for when the room is wanted elsewhere
+
+    async def acquire(self) -> None:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def detach(self) -> Callable[[], None] | None:
+        """In place of `release`, for a login that has stalled, so that the desk can go on. Returns what ends that."""
+        raise NotImplementedError
+
+    async def announce(self, login: ServerLogin) -> bool:
+        """Whether the connection may be used."""
+        raise NotImplementedError
+
+
+class AuthConnection:
+    """Jobs take turns. Only a job may call `connect`, `kept` and `close`."""
+
+    def __init__(self, permit: AuthPermit) -> None:
+        self._permit = permit
+        self._recalled = False
+        permit.on_revoked = self._close_soon
+        self._turn = asyncio.Lock()
+        self._strangers = asyncio.Lock()
+        self._open: tuple[ConnectParams, ServerLogin] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._outages: dict[Dialer, tuple[float, PgError]] = {}
+        self._stalled: dict[tuple[Dialer, bytes], PgError] = {}  # by database
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None or self._turn.locked()
+
+    async def run(self, job: Callable[[], Coroutine[None, None, T]], familiar: bool) -> T:
+        """A `familiar` job waits for one stranger's at most, so a flood of guesses does not hold it up."""
+        async with contextlib.nullcontext() if familiar else self._strangers:
+            await self._turn.acquire()
+            self._permit.idle_since = math.inf
+            task = asyncio.create_task(job())
+            task.add_done_callback(self._next)
+            return await asyncio.shield(task)  # a job that was cut short could leave its backend behind
+
+    def kept(self, params: ConnectParams) -> ServerLogin | None:
+        if self._open is None or self._open[0] != params or self._open[1].stream.ended:
+            return None
+        return self._open[1]
+
+    async def connect(self, params: ConnectParams, attempt: LoginAttempt) -> ServerLogin:
+        until, failure = self._outages.get(params.dialer, (0.0, None))
+        if failure is not None and time.monotonic() < until:
+            raise failure.anew()
+        if (failure := self._stalled.get((params.dialer, params.database))) is not None:
+            raise failure.anew()
+        await self.close()
+        await self._await_room()
+        try:
+            login = await log_in(params, PARAMETERS, attempt, self._permit.asks_start_time)
+            if not await self._permit.announce(login):
+                await login.hang_up()
+                raise UNANNOUNCED.anew()
+        except Exception as error:
+            await self._give_up(params, attempt, as_pg_error(error))
+            raise
+        self._open = (params, login)
+        self._timer = asyncio.get_running_loop().call_later(KEEP_OPEN_FOR, self._close_soon)
+        return login
+
+    async def close(self) -> None:
+        self._recalled = False
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._open is not None:
+            (_, login), self._open = self._open, None
+            await login.hang_up()
+            self._permit.release()
+
+    def _close_soon(self) -> None:
+        if not self._recalled:
+            self._recalled = True
+            spawn(self.run(self.close, True))
+
+    async def _await_room(self) -> None:
+        try:
+            async with asyncio.timeout(PERMIT_DEADLINE):
+                await self._permit.acquire()
+        except TimeoutError:
+            raise own_error(CONNECTION_FAILURE, "max_server_connections leaves no room to check a login yet") from None
+
+    async def _give_up(self, params: ConnectParams, attempt: LoginAttempt, error: PgError) -> None:
+        if attempt.stalled and (ended := self._permit.detach()):  # so that logins to other databases can go on
+            self._stalled[params.dialer, params.database] = error.anew()
+            spawn(self._see_off(params, attempt, ended))
+            return
+        await attempt.await_close()
+        self._permit.release()
+        if error.code == CONNECTION_FAILURE:
+            self._outages[params.dialer] = (time.monotonic() + OUTAGE, error.anew())
+
+    async def _see_off(self, params: ConnectParams, attempt: LoginAttempt, ended: Callable[[], None]) -> None:
+        await attempt.await_close()
+        del self._stalled[params.dialer, params.database]
+        ended()
+
+    def _next(self, task: asyncio.Task[T]) -> None:
+        self._turn.release()
+        self._permit.idle_since = time.monotonic()
+        if not task.cancelled():
+            task.exception()  # its client may have gone
+
+
+class AuthConnections(dict[Address, AuthConnection]):
+    """By server."""
+
+    def __init__(self, rank: Callable[[Address], int]) -> None:
+        """`rank` is lowest for the host that should check a login now."""
+        super().__init__()
+        self._rank = rank
+
+    async def run(
+        self,
+        dialers: Mapping[Address, Dialer],
+        job: Callable[[Dialer, AuthConnection], Coroutine[None, None, T]],
+        familiar: bool,
+    ) -> T:
+        """On the best of the hosts, and again if that turns out to have gone."""
+        while True:
+            server = min(dialers, key=self._rank)
+            running = self[server].run(functools.partial(job, dialers[server], self[server]), familiar)
+            if len(dialers) == 1:
+                return await running
+            task = asyncio.create_task(running)
+            try:
+                if await self._has_verdict(task, dialers, server):
+                    return task.result()
+            finally:
+                task.cancel()
+
+    async def _has_verdict(self, task: asyncio.Task[T], dialers: Mapping[Address, Dialer], server: Address) -> bool:
+        def still_best() -> bool:
+            return min(dialers, key=self._rank) == server
+
+        while still_best() and not task.done():
+            await asyncio.wait([task], timeout=POLL_INTERVAL)
+        error = task.exception() if task.done() else None
+        if isinstance(error, PgError) and error.code.startswith(HOST_AT_FAULT):
+            await asyncio.sleep(NOTICED_WITHIN)
+            return still_best()
+        return task.done()

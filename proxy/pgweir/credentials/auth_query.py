@@ -1,0 +1,146 @@
+"""Looking users up in PostgreSQL."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Final
+
+from pgweir.auth.lru import remember
+from pgweir.config.address import Address
+from pgweir.config.secrets import ScramSecret, Secret, read_secret
+from pgweir.config.sections import Database
+from pgweir.config.values import as_sql
+from pgweir.credentials.auth_connection import AuthConnection, AuthConnections
+from pgweir.server.dialer import Dialer
+from pgweir.server.login import ConnectParams, LoginAttempt, Row, ServerLogin
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, PgError, own_error
+from pgweir.wire.framing import ProtocolError
+
+log: Final = logging.getLogger("pgweir")
+
+REMEMBERED: Final = 10_000
+DEADLINE: Final = 10.0
+REFRESH_PAUSE: Final = 1.0  # seconds; a failed login has an older result looked up again
+NOT_TEXT: Final = "22021"  # the name is not valid in the server's encoding
+FAILED: Final = own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log").or_for_pgbouncer(MISCONFIGURED)
+# Anyone may read pg_roles, so VALID UNTIL holds whatever the query says.
+STANDING: Final = (
+    b"SELECT oid, rolcanlogin, pg_catalog.date_part('epoch', rolvaliduntil)"
+    b" OPERATOR(pg_catalog.-) pg_catalog.date_part('epoch', pg_catalog.now())"
+    b" FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) $1"
+)
+
+
+@dataclass(frozen=True)
+class Result:
+    secret: Secret | None
+    asked_at: float
+    good_until: float
+    role: bytes | None  # its OID
+    may_log_in: bool
+    found: bool
+
+
+class AuthQuery:
+    def __init__(
+        self,
+        name: str,
+        settings: Database,
+        params: ConnectParams,
+        dialers: Mapping[Address, Dialer],
+        auth_connections: AuthConnections,
+    ) -> None:
+        """If `params` names no database, the query runs in the one that each client asks for."""
+        self.models: list[Secret] = []  # for decoys to imitate
+        self._name = name
+        self._settings = settings
+        self._sql = as_sql(settings.auth_query)
+        self._params = params
+        self._dialers = dialers
+        self._auth_connections = auth_connections
+        self._results: OrderedDict[tuple[bytes, bytes], Result] = OrderedDict()
+        self.complaint = ""
+
+    async def look_up(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> Result:
+        began, key = time.monotonic(), (self._params.database or database, user)
+
+        def cached() -> Result | None:
+            result = self._results.get(key)
+            return result if result is not None and began < result.good_until else None
+
+        async def job(dialer: Dialer, auth_connection: AuthConnection) -> Result:
+            check_wanted()
+            return cached() or await self._ask(
+                auth_connection, replace(self._params, dialer=dialer, database=key[0]), user
+            )
+
+        earlier = self._results.get(key)
+        return cached() or await self._auth_connections.run(
+            self._dialers, job, earlier is not None and earlier.secret is not None
+        )
+
+    def invalidate(self, user: bytes, database: bytes) -> None:
+        key = (self._params.database or database, user)
+        if (result := self._results.get(key)) is not None:
+            self._results[key] = replace(result, good_until=min(result.good_until, result.asked_at + REFRESH_PAUSE))
+
+    async def _ask(self, auth_connection: AuthConnection, params: ConnectParams, user: bytes) -> Result:
+        asked_at = time.monotonic()
+        try:
+            found, standing = await self._rows(auth_connection, params, user)
+            if found is not None and len(found) < 2:
+                raise ValueError("it must return two columns: the name and the secret")
+        except (PgError, OSError, ProtocolError, ValueError) as error:
+            self._complain(str(error) or f"no answer within {DEADLINE:g} s")
+            raise FAILED.anew() from None
+        self.complaint = ""
+        role, can_log_in, seconds = standing or (None, b"t", None)
+        left = math.inf if seconds is None else float(seconds)
+        barred = left <= 0 or can_log_in != b"t"
+        exists = found is not None and found[0] is not None  # a function gives a row of nulls for a stranger
+        secret = None if barred or not found or not exists else self._read(found[1])
+        if isinstance(secret, ScramSecret):
+            self.models = [secret]
+        good_until = asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left)
+        result = Result(secret, asked_at, good_until, role, can_log_in == b"t", exists)
+        remember(self._results, (params.database, user), result, REMEMBERED)
+        return result
+
+    def _read(self, stored: bytes | None) -> Secret | None:
+        try:
+            return read_secret(stored) if stored else None
+        except ValueError as error:
+            self._complain(str(error))
+            return None
+
+    def _complain(self, problem: str) -> None:
+        if problem != self.complaint:
+            log.warning("database %s: auth_query has failed: %s", self._name, problem.removeprefix("pgweir: "))
+        self.complaint = problem
+
+    async def _rows(
+        self, auth_connection: AuthConnection, params: ConnectParams, user: bytes
+    ) -> tuple[Row | None, Row | None]:
+        while True:
+            kept = auth_connection.kept(params)
+            login = kept or await auth_connection.connect(params, LoginAttempt())
+            try:
+                return await self._run(login, user)
+            except (PgError, OSError, ProtocolError) as error:
+                await auth_connection.close()
+                if isinstance(error, PgError) and error.code == NOT_TEXT:
+                    return None, None
+                if kept is None:  # an older connection may simply have died
+                    raise
+
+    async def _run(self, login: ServerLogin, user: bytes) -> tuple[Row | None, Row | None]:
+        for sql in (self._sql, STANDING):
+            request = fe.parse(b"", sql + bytes(3)) + fe.bind(b"", b"", user) + fe.execute(b"") + fe.SYNC_MESSAGE
+            login.stream.link.write(request)
+        async with asyncio.timeout(DEADLINE):
+            return await login.until_ready(), await login.until_ready()

@@ -1,0 +1,197 @@
+"""Who may log in to one entry of `databases`, and with what pgweir then logs in to its server."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from pgweir.auth.mock import mock_secret_for
+from pgweir.config.address import Address
+from pgweir.config.model import Config
+from pgweir.config.secrets import Md5Secret, Password, Secret
+from pgweir.config.sections import ANY_DATABASE, Database
+from pgweir.config.values import MAX_NAME, as_name
+from pgweir.credentials.auth_connection import AuthConnections
+from pgweir.credentials.auth_query import AuthQuery
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.credentials.passthrough import Passthrough
+from pgweir.server.credentials import Credential, CredentialProvider
+from pgweir.server.dialer import Dialer
+from pgweir.server.login import ConnectParams
+from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, own_error
+
+
+@dataclass(frozen=True)
+class StoredSecret:
+    secret: Secret
+    as_of: float
+    genuine: bool = True  # not a decoy
+    role: bytes | None = None
+    may_log_in: bool = True
+    exists: bool = True  # with or without a password
+
+
+@dataclass(frozen=True)
+class AuthResult:
+    """What a client's login has shown."""
+
+    credential: Credential | None
+    as_of: float
+    role: bytes | None  # the OID that the user's name stood for, if the server was asked
+
+
+class UserListAuth:
+    """The listed users alone."""
+
+    def __init__(self, config: Config, loaded: LoadedConfig) -> None:
+        self.config = config
+        self.target = self.url_user = b""
+        self.asked_servers: frozenset[Address] = frozenset()  # for logins
+        self.passthrough: Passthrough | None = None
+        self.auth_query: AuthQuery | None = None
+        self._directory = loaded.directory
+
+    async def secret_of(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> StoredSecret:
+        """What a client is checked against. `check_wanted` raises if it is no longer worth a query."""
+        listed = await self.listed_secret(user)
+        if listed is not None:
+            return listed
+        decoy = mock_secret_for(user, self._directory.models or [Password(b"")])
+        return StoredSecret(decoy, time.monotonic(), genuine=False, exists=self._directory.lists(user))
+
+    async def listed_secret(self, user: bytes) -> StoredSecret | None:
+        secret = await self._directory.secret_of(user)
+        return None if secret is None else StoredSecret(secret, time.monotonic())
+
+    def invalidate(self, user: bytes, database: bytes) -> float:
+        """A login as `user` has failed, perhaps because the password has changed. Seconds until a newer may be had."""
+        return self._directory.invalidate(user)
+
+
+class DatabaseAuth(UserListAuth):
+    def __init__(self, name: str, config: Config, loaded: LoadedConfig, auth_connections: AuthConnections) -> None:
+        super().__init__(config, loaded)
+        self.name = name
+        self.settings = settings = config.databases[name]
+        self.dialers = loaded.dialers[name]
+        self.target = settings.target(name)
+        url = settings.url
+        self.connection_traits = (
+            *(url.parameters, url.tls, url.is_multi_host, url.wanted_role, settings.more_hosts, settings.standby_only),
+            *(settings.max_prepared_statements, settings.connect_query, settings.max_message_size),
+        )
+        self.url_user = settings.url.user[:MAX_NAME]
+        self._url_password = loaded.passwords[name]
+        if config.passes_through(settings):
+            self.asked_servers = url.servers
+            self.passthrough = Passthrough(settings, self.dialers, auth_connections)
+        elif settings.auth_query is not None and (place := self._place_of_query(loaded)) is not None:
+            dialers, database = place
+            user = as_name(settings.auth_user or "") or self.url_user
+            params = ConnectParams(next(iter(dialers.values())), user, database, PoolCredentials(self, user))
+            self.asked_servers = frozenset(dialers)
+            self.auth_query = AuthQuery(name, settings, params, dialers, auth_connections)
+
+    def settings_for(self, user: bytes) -> Database:
+        return self.config.user_named(self.server_user(user)).applied_to(self.settings)
+
+    def idle_limit_of(self, user: bytes) -> float:
+        own = self.config.user_named(user).client_idle_timeout
+        return self.settings.client_idle_timeout if own is None else own
+
+    def pool_name(self, database: bytes) -> bytes:
+        """Every name that leads to one database of the server's is one name to the pools and the limits."""
+        return as_name(self.name) if self.target else database
+
+    def server_user(self, user: bytes) -> bytes:
+        return self.url_user if self.settings.server_user == "url" else user
+
+    async def secret_of(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> StoredSecret:
+        known = await super().secret_of(user, database, check_wanted)
+        if known.genuine:
+            return known
+        of_url = user == self.url_user and self.settings.url_admits_clients
+        if of_url and self._url_password is not None and (secret := await self._url_password.get()) is not None:
+            return StoredSecret(secret, known.as_of)
+        if self.settings.auth_query is None or known.exists:
+            return replace(known, exists=known.exists or of_url)
+        if self.auth_query is None:
+            text = f'auth_entry names "{self.settings.auth_entry}", which is not among the databases'
+            raise own_error(CONNECTION_FAILURE, text).or_for_pgbouncer(MISCONFIGURED)
+        result = await self.auth_query.look_up(user, database, check_wanted)
+        secret = result.secret or mock_secret_for(user, self.auth_query.models)
+        return StoredSecret(
+            secret, result.asked_at, result.secret is not None, result.role, result.may_log_in, result.found
+        )
+
+    async def server_secret(self, user: bytes) -> Secret | None:
+        if user == self.url_user and self._url_password is not None:
+            return await self._url_password.get()
+        return None if self.passthrough else await self._directory.secret_of(user)
+
+    def invalidate(self, user: bytes, database: bytes) -> float:
+        if self.auth_query is not None:
+            self.auth_query.invalidate(user, database)
+        own = self._url_password.invalidate() if user == self.url_user and self._url_password is not None else math.inf
+        return min(super().invalidate(user, database), own)
+
+    def probing_account(self, server: Address) -> ConnectParams:
+        user, password = as_name(self.settings.probe_user or "") or self.url_user, self.settings.probe_password
+        credentials = CredentialProvider(password) if isinstance(password, Password) else PoolCredentials(self, user)
+        return ConnectParams(self.dialers[server], user, self.target or b"postgres", credentials)
+
+    def _place_of_query(self, loaded: LoadedConfig) -> tuple[dict[Address, Dialer], bytes] | None:
+        settings, databases = self.settings, self.config.databases
+        if settings.auth_entry is not None:
+            name = settings.auth_entry if settings.auth_entry in databases else ANY_DATABASE
+            if name not in databases:
+                return None
+            return loaded.dialers[name], databases[name].target(name) or as_name(settings.auth_entry)
+        if settings.auth_database == ANY_DATABASE:
+            return self.dialers, self.target
+        return self.dialers, as_name(settings.auth_database or "") or self.target or b"postgres"
+
+
+class PoolCredentials(CredentialProvider):
+    """A configured password if there is one, and else the newest credential that a client has proved."""
+
+    def __init__(self, auth: DatabaseAuth, user: bytes) -> None:
+        super().__init__(None)
+        self._auth = auth
+        self._user = user
+        self._as_of = -math.inf
+        self._role: bytes | None = None
+
+    def moved_to(self, auth: DatabaseAuth, user: bytes) -> "PoolCredentials":
+        """Connected clients do not log in again after a reload, so what they proved is kept."""
+        moved = PoolCredentials(auth, user)
+        if user == self._user:
+            moved._credential, moved._as_of = self._credential, self._as_of
+            moved._role = self._role if auth.dialers.keys() & self._auth.dialers.keys() else None
+        return moved
+
+    def is_other_role(self, auth_result: AuthResult) -> bool:
+        """Whether the name has passed from one role to another between this proof and the last."""
+        return None not in (auth_result.role, self._role) and auth_result.role != self._role
+
+    def is_news(self, auth_result: AuthResult) -> bool:
+        return auth_result.credential not in (None, self._credential) or auth_result.role not in (None, self._role)
+
+    def learn(self, auth_result: AuthResult) -> bool:
+        """False if a newer proof is known."""
+        if auth_result.as_of < self._as_of:
+            return False
+        self._as_of = auth_result.as_of
+        self._credential, self._role = auth_result.credential or self._credential, auth_result.role or self._role
+        return True
+
+    async def credential(self) -> Credential | None:
+        secret = await self._auth.server_secret(self._user)
+        if isinstance(secret, Password) or (
+            isinstance(secret, Md5Secret) and not isinstance(self._credential, Password)
+        ):
+            return secret
+        return self._credential
+
+    def invalidate(self) -> float:
+        return self._auth.invalidate(self._user, self._auth.target)

@@ -1,0 +1,112 @@
+"""Letting PostgreSQL judge a client's password, by logging in with it."""
+
+import asyncio
+import hmac
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Final
+
+from pgweir.auth import scram
+from pgweir.auth.lru import remember
+from pgweir.config.address import Address
+from pgweir.config.secrets import Password
+from pgweir.config.sections import Database
+from pgweir.credentials.auth_connection import AuthConnection, AuthConnections
+from pgweir.server.credentials import FOR_CLIENTS, CredentialProvider
+from pgweir.server.dialer import Dialer
+from pgweir.server.login import ConnectParams, LoginAttempt, ServerLogin
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import (
+    CONNECTION_FAILURE,
+    INVALID_AUTHORIZATION,
+    NO_PRIVILEGE,
+    TOO_MANY_CONNECTIONS,
+    PgError,
+    own_error,
+)
+from pgweir.wire.framing import ProtocolError
+
+REMEMBERED: Final = 10_000
+DEADLINE: Final = 10.0
+OWN_ROLE: Final = b"SELECT oid FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) session_user"
+UNJUDGED: Final = own_error(
+    INVALID_AUTHORIZATION,
+    "the server lets this user in without a password, so it cannot judge the one given",
+    "Require a password in the server's pg_hba.conf, give pgweir a user list, or set allow_server_trust.",
+)
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    at: float
+    role: bytes | None  # its OID, if that could be asked for
+
+
+class UnverifiedPassword(CredentialProvider):
+    async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
+        return await FOR_CLIENTS.derive(password, salt, iterations)
+
+
+class Passthrough:
+    def __init__(
+        self, settings: Database, dialers: Mapping[Address, Dialer], auth_connections: AuthConnections
+    ) -> None:
+        self._settings = settings
+        self._dialers = dialers
+        self._auth_connections = auth_connections
+        self._key = secrets.token_bytes(32)
+        self._accepted: OrderedDict[bytes, Acceptance] = OrderedDict()
+
+    async def judge(
+        self, database: bytes, user: bytes, password: Password, check_wanted: Callable[[], None]
+    ) -> Acceptance:
+        """Raises the server's refusal."""
+        mark = hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
+        oldest = time.monotonic() - self._settings.auth_cache_ttl
+
+        def cached() -> Acceptance | None:
+            acceptance = self._accepted.get(mark)
+            return acceptance if acceptance is not None and acceptance.at > oldest else None
+
+        async def job(dialer: Dialer, auth_connection: AuthConnection) -> Acceptance:
+            check_wanted()
+            return cached() or await self._try(
+                auth_connection, mark, ConnectParams(dialer, user, database, UnverifiedPassword(password))
+            )
+
+        return cached() or await self._auth_connections.run(self._dialers, job, mark in self._accepted)
+
+    async def _try(self, auth_connection: AuthConnection, mark: bytes, params: ConnectParams) -> Acceptance:
+        self._accepted.pop(mark, None)
+        began, attempt, role = time.monotonic(), LoginAttempt(), None
+        try:
+            login = await auth_connection.connect(params, attempt)
+        except PgError as error:
+            # The server checks its limits after the password, and the user's pool may be what has reached them.
+            if error.code != TOO_MANY_CONNECTIONS or attempt.login is None or not attempt.login.challenged:
+                raise
+        else:
+            try:
+                if not login.challenged and not self._settings.allow_server_trust:
+                    raise UNJUDGED.anew()
+                role = await _role_of(login)
+            finally:
+                await auth_connection.close()
+        remember(self._accepted, mark, Acceptance(began, role), REMEMBERED)
+        return self._accepted[mark]
+
+
+async def _role_of(login: ServerLogin) -> bytes | None:
+    login.stream.link.write(fe.query(OWN_ROLE))
+    try:
+        async with asyncio.timeout(DEADLINE):
+            return (await login.until_ready() or [None])[0]
+    except (OSError, ProtocolError):
+        raise own_error(CONNECTION_FAILURE, "the server connection was lost during the login") from None
+    except PgError as error:
+        if error.code == NO_PRIVILEGE:
+            return None
+        raise

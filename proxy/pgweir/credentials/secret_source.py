@@ -1,0 +1,130 @@
+"""Where one user's password comes from: the settings, a file or a command."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final
+
+from pgweir.config.secrets import MAX_PASSWORD, Password, Secret, only_line, read_password, read_secret
+from pgweir.config.sections import Database, User
+from pgweir.config.text_file import read_text, refusal
+from pgweir.net.watched_files import WatchedFiles
+from pgweir.wire.errors import CONNECTION_FAILURE, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+COMMAND_DEADLINE: Final = 30.0
+COMMAND_PAUSE: Final = 1.0  # seconds between runs, whatever asks for them
+MAX_OUTPUT: Final = MAX_PASSWORD + 16
+
+Reader = Callable[[bytes], Secret]
+
+
+class SecretSource:
+    """This one never changes."""
+
+    def __init__(self, secret: Secret | None) -> None:
+        self.latest = secret
+
+    async def get(self) -> Secret | None:
+        return self.latest
+
+    def invalidate(self) -> float:
+        """A login has failed with it. Returns the seconds after which `get` will look for a newer one."""
+        return math.inf
+
+
+class FileSource(SecretSource):
+    def __init__(self, path: Path, read: Reader) -> None:
+        def make() -> Secret:
+            try:
+                return read(only_line(read_text(path)))
+            except ValueError as error:
+                raise refusal(path, str(error)) from None
+
+        self._file = WatchedFiles([path], make)
+        super().__init__(self._file.value)
+
+    async def get(self) -> Secret:
+        return await self._file.current()
+
+
+class CommandSource(SecretSource):
+    def __init__(self, command: str, lifetime: float, read: Reader, owner: str) -> None:
+        super().__init__(None)
+        self._command = command
+        self._lifetime = lifetime
+        self._read = read
+        self._owner = owner
+        self._running: asyncio.Task[None] | None = None
+        self._ran_at = self._good_until = self._expires_at = -math.inf
+
+    async def get(self) -> Secret:
+        if time.monotonic() >= self._good_until:
+            self._running = self._running or asyncio.create_task(self._run())
+            await asyncio.shield(self._running)
+        if self.latest is None:
+            raise own_error(CONNECTION_FAILURE, "password_command has failed; see pgweir's log")
+        return self.latest
+
+    def invalidate(self) -> float:
+        self._good_until = min(self._good_until, self._ran_at + COMMAND_PAUSE)
+        return max(self._good_until - time.monotonic(), 0)
+
+    async def _run(self) -> None:
+        try:
+            self.latest = self._read(only_line(await _output_of(self._command)))
+            self._good_until = self._expires_at = time.monotonic() + self._lifetime
+        except (OSError, ValueError) as error:
+            problem = "its output is not UTF-8 text" if isinstance(error, UnicodeError) else error
+            log.warning("%s: password_command has failed: %s", self._owner, problem)
+            self._good_until = time.monotonic() + COMMAND_PAUSE
+            if time.monotonic() >= self._expires_at:  # anyone's wrong password can bring a run forward
+                self.latest = None
+        self._ran_at = time.monotonic()
+        self._running = None
+
+
+async def _output_of(command: str) -> str:
+    """Neither the command nor what it writes is ever shown, since either may hold a secret."""
+    quiet = subprocess.DEVNULL
+    process = await asyncio.create_subprocess_shell(
+        command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True
+    )
+    output = b""
+    try:
+        async with asyncio.timeout(COMMAND_DEADLINE):
+            while process.stdout is not None and (more := await process.stdout.read(MAX_OUTPUT)):
+                output += more
+                if len(output) > MAX_OUTPUT:
+                    raise ValueError(f"it printed more than {MAX_PASSWORD} bytes")
+            if status := await process.wait():
+                raise ValueError(f"it ended with status {status}")
+    except TimeoutError:
+        raise ValueError(f"it did not end within {COMMAND_DEADLINE:g} s") from None
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return output.decode("utf-8-sig")
+
+
+def source_of(name: str, settings: Database | User) -> SecretSource | None:
+    """A URL's user needs the password itself, where a listed user may have a hash of it."""
+    listed = isinstance(settings, User)
+    read: Reader = read_secret if listed else read_password
+    if settings.password_file is not None:
+        return FileSource(settings.password_file, read)
+    if settings.password_command is not None:
+        owner = f"{'user' if listed else 'database'} {name}"
+        return CommandSource(settings.password_command, settings.password_command_ttl, read, owner)
+    if not settings.has_password:
+        return None
+    return SecretSource(settings.password if isinstance(settings, User) else Password(settings.url.password))

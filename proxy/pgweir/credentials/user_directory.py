@@ -1,0 +1,43 @@
+"""The users in the settings and in the user list."""
+
+import math
+from pathlib import Path
+
+from pgweir.config.secrets import Secret
+from pgweir.config.user_list import UserList, read_user_list
+from pgweir.credentials.secret_source import SecretSource
+from pgweir.net.watched_files import WatchedFiles
+
+Listing = tuple[UserList, list[Secret]]
+
+
+class UserDirectory:
+    def __init__(self, sources: dict[bytes, SecretSource], auth_file: Path | None) -> None:
+        self._sources = sources
+        configured = [source.latest for source in sources.values() if source.latest is not None]
+
+        def make() -> Listing:
+            listed = read_user_list(auth_file) if auth_file is not None else {}
+            return listed, configured + [secret for secret in listed.values() if secret is not None]
+
+        self._listing = WatchedFiles([auth_file], make)
+
+    @property
+    def models(self) -> list[Secret]:
+        """For decoys to imitate."""
+        return self._listing.value[1]
+
+    def secrets(self) -> UserList:
+        return self._listing.value[0] | {user: source.latest for user, source in self._sources.items()}
+
+    async def secret_of(self, user: bytes) -> Secret | None:
+        listed, _ = await self._listing.current()
+        source = self._sources.get(user)
+        return listed.get(user) if source is None else await source.get()
+
+    def lists(self, user: bytes) -> bool:
+        """With or without a password."""
+        return user in self._listing.value[0] or user in self._sources
+
+    def invalidate(self, user: bytes) -> float:
+        return self._sources[user].invalidate() if user in self._sources else math.inf

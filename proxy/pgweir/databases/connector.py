@@ -1,0 +1,206 @@
+"""Carrying out a pool's decisions on a real server."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from typing import Final, cast
+
+from pgweir.catalog.cache import NO_CATALOG
+from pgweir.config.sections import Database
+from pgweir.config.values import as_sql
+from pgweir.limits.permits import PoolPermits
+from pgweir.limits.timeout_message import explain_obstacle, explain_timeout
+from pgweir.net.clock import CLOCK
+from pgweir.net.tasks import spawn
+from pgweir.pool.connector import Connector, Limits
+from pgweir.pool.pool import Pool
+from pgweir.pool.slot import CloseReason, Slot, SlotState
+from pgweir.server.connection import ServerConnection
+from pgweir.server.internal_query import InternalQuery
+from pgweir.server.login import UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.wire.backend import IDLE
+from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
+from pgweir.wire.startup import read_pairs
+
+log: Final = logging.getLogger("pgweir")
+
+# Classes of SQLSTATE that waiting may cure: the server is starting, stopping, full or unreachable.
+TRANSIENT_ERRORS: Final = ("08", "53", "57", "XX")
+FIRST_READING: Final = 1.0  # seconds that a new connection may spend on the catalog
+
+
+class ConnectorEvents:
+    """Is told what becomes of a driver's connections. This one does not care."""
+
+    def __init__(self) -> None:
+        self.catalog = NO_CATALOG
+
+    def check_login(self, login: ServerLogin) -> PgError | None:
+        return None
+
+    def logged_in(self, server: ServerConnection) -> None:
+        pass
+
+    def has_fallback(self) -> bool:
+        """Whether the waiters can be served elsewhere when a connect fails."""
+        return False
+
+    def closing(self, reason: CloseReason) -> None:
+        pass
+
+
+class ServerConnector(Connector):
+    def __init__(
+        self, name: str, settings: Database, params: ConnectParams, permits: PoolPermits, events: ConnectorEvents
+    ) -> None:
+        self.name = name
+        self.obstacle = ""  # why its pool can have no connection at all
+        self.opened = 0
+        self.failed = 0
+        self.closed: Counter[CloseReason] = Counter()
+        self._settings = settings
+        self.params = params
+        self.permits = permits
+        self._events = events
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self.pool = Pool(_limits(settings), self, permits)
+        permits.enrol(self.pool)
+
+    def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
+        self._settings = settings
+        self.params = params
+        self.pool.limits = _limits(settings)
+        if permits.caps != self.permits.caps:
+            self.permits.forget(self.pool)
+            self.permits = permits
+            permits.enrol(self.pool)
+            self.pool.move_to(permits)
+        if retire:
+            self.pool.reconnect_all(CloseReason.RECONFIGURED)
+        self.pool.resize(self.pool.limits)
+
+    def stop(self) -> None:
+        """Once its pool is empty for good."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self.permits.forget(self.pool)
+
+    def now(self) -> float:
+        return CLOCK.now()  # the loop's own counts whole milliseconds
+
+    def random(self) -> float:
+        return random.random()
+
+    def wake_at(self, when: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(when - self.now() + 0.001, self.pool.wake)
+
+    def open(self, slot: Slot) -> None:
+        spawn(self._open(slot, self.params, self.permits))
+
+    def ping(self, slot: Slot) -> None:
+        server = cast(ServerConnection, slot.connection)
+        deadline = self._loop.call_later(min(max(self.pool.limits.timeout / 3, 0.25), 3.0), server.link.abort)
+
+        def answered(internal_query: InternalQuery) -> None:
+            deadline.cancel()
+            if internal_query.failure is None and server.pending.status == IDLE:
+                server.release()
+            elif slot.state is SlotState.PINGING:
+                self.closed[CloseReason.PING_FAILED] += 1
+                server.link.abort()
+
+        server.run(as_sql(self._settings.pre_ping_query), answered)
+
+    def close(self, slot: Slot, reason: CloseReason) -> None:
+        self.closed[reason] += 1
+        log.debug("database %s: closing a server connection: %s", self.name, reason.value)
+        cast(ServerConnection, slot.connection).close()
+        self._events.closing(reason)
+
+    def timeout_error(self, waited: float) -> Exception:
+        if self.obstacle:
+            return explain_obstacle(self.name, self._settings, self.obstacle, waited)
+        host = self._settings.host_name(self.params.dialer.url.address) if self._settings.url.is_multi_host else ""
+        return explain_timeout(self.name, host, self._settings, self.pool, self.permits, waited, self.now())
+
+    async def _open(self, slot: Slot, params: ConnectParams, permits: PoolPermits) -> None:
+        url, cap = params.dialer.url, permits.server
+        parameters, attempt = read_pairs(slot.startup_key) if slot.startup_key else (), LoginAttempt()
+        error: PgError | None = None
+        try:
+            login = await log_in(params, parameters, attempt, cap.automatic or permits.asks_start_time)
+        except Exception as failure:  # the slot must be given back, whatever went wrong
+            error = as_pg_error(failure)
+        if error is not None:
+            if attempt.stalled and not slot.retired:
+                self._note_failure(error)
+                self.pool.last_failure = error
+            await attempt.await_close()
+            self._open_failed(
+                slot, error, error.code == UNABLE_TO_CONNECT or not error.code.startswith(TRANSIENT_ERRORS)
+            )
+            return
+        if cap.automatic and login.unreserved_slots:
+            cap.fit_to(login.unreserved_slots)
+        error = self._events.check_login(login)
+        if error is not None or not await permits.announce(slot, login):
+            await login.hang_up()
+            self._open_failed(slot, error or UNANNOUNCED.anew(), False)
+            return
+        if login.stream.ended:
+            self._open_failed(slot, own_error(CONNECTION_FAILURE, f"{url.address} closed the connection"), False)
+            return
+        if self.pool.last_failure is not None:
+            log.info("database %s: connected to %s again", self.name, url.address)
+        self.opened += 1
+        server = ServerConnection(login, self.pool, slot, self._settings.max_prepared_statements, self._events.catalog)
+        server.scanner.limit_size(self._settings.max_message_size)
+        slot.connection = server
+        slot.affinity = login.settings
+        if not slot.retired:
+            self._events.logged_in(server)
+        login.stream.hand_over(server)
+        # A small catalog is read ahead of the first client, whose transaction then has nothing to wait for.
+        catalog, until = self._events.catalog, self.now() + FIRST_READING
+        first = catalog is not NO_CATALOG and catalog.checks == 0 and not catalog.failure and server.alive
+        if first:
+            catalog.begin_if_due(self.now())
+        server.read_catalog(
+            lambda: first and not catalog.is_large and self.now() < until, lambda: self.pool.opened(slot)
+        )
+
+    def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
+        self.failed += 1
+        self._note_failure(error)
+        falls_back = self._events.has_fallback()
+        self.pool.open_failed(slot, error, hopeless and not falls_back)
+        if falls_back:
+            self.pool.redirect_waiters()
+
+    def _note_failure(self, error: PgError) -> None:
+        if str(error) != str(self.pool.last_failure):
+            log.warning("database %s: %s", self.name, str(error).removeprefix("pgweir: "))
+
+
+def _limits(settings: Database) -> Limits:
+    timeout = settings.pool_timeout
+    if settings.waits_for_query_timeout:
+        timeout = settings.query_timeout
+    return Limits(
+        settings.pool_size,
+        settings.max_overflow,
+        settings.pool_recycle,
+        timeout,
+        settings.pool_pre_ping,
+        ping_delay=settings.pre_ping_delay,
+        min_size=settings.min_pool_size,
+        overflow_delay=settings.overflow_delay,
+        idle_timeout=settings.server_idle_timeout,
+        round_robin=settings.server_round_robin,
+    )

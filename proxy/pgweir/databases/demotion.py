@@ -1,0 +1,130 @@
+"""A database with one host, whose name may come to lead to a standby. No probe watches it; its connections tell.
+
+A client that was told that the server is a standby goes on using it. One that was told otherwise
+waits while the name is looked up again, since after a switchover it soon leads to the new primary.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from typing import Final
+
+from pgweir.config.sections import Database
+from pgweir.databases.hosts import HostSelector
+from pgweir.databases.settings_check import SettingsCheck
+from pgweir.databases.startup import StartupCache
+from pgweir.net.tasks import spawn
+from pgweir.pool.slot import CloseReason, Slot
+from pgweir.server.connection import ServerConnection
+from pgweir.session.settings import NO_SETTINGS
+from pgweir.session.state import IN_HOT_STANDBY
+from pgweir.wire.errors import PgError
+
+POLL_INTERVAL: Final = 0.25
+LONGEST_HOLD: Final = 30.0
+CHECK_PAUSE: Final = 0.05
+BELIEVED_FOR: Final = 1.0  # seconds, where no open connection vouches for the role
+LOGIN_CHECK_TIMEOUT: Final = 0.5
+
+
+class DemotionGuard:
+    def __init__(self, hosts: HostSelector, startup_cache: StartupCache, settings: Database) -> None:
+        self.settings = settings
+        self._hosts = hosts
+        self._startup_cache = startup_cache
+        self._standby_since = math.inf  # while clients are held, or have been
+        self._looking: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[None] | None = None
+        self._known_at = self._retired_at = -math.inf
+
+    def logged_in(self, server: ServerConnection) -> None:
+        self._known_at = time.monotonic()
+        if not server.backend.unexpected_standby:
+            self._found_primary()
+
+    def misleads(self) -> bool:
+        """A client that takes the server for a primary has been given a standby. Returns whether it should wait."""
+        now, timeout = time.monotonic(), self.settings.pool_timeout
+        self._standby_since = min(self._standby_since, now)
+        # It ends ahead of pool_timeout, so that where the name has moved to a standby for good, no read fails.
+        until = self._standby_since + 0.9 * (LONGEST_HOLD if timeout < 0 else min(timeout, LONGEST_HOLD))
+        if now >= until or self.settings.url.wanted_role == "any":
+            return False
+        if self._looking is None:
+            self._looking = spawn(self._look_for_primary(until))
+            self._looking.add_done_callback(self._stop_holding)
+            self._hosts.hold_writers(f"{self._hosts.main.name} now leads to a standby")
+        return True
+
+    def write_refused(self) -> None:
+        if time.monotonic() - self._retired_at >= BELIEVED_FOR:
+            self._retired_at = time.monotonic()
+            asyncio.get_running_loop().call_soon(self._retire_strays)
+
+    async def check_role(self) -> None:
+        """Before a login is told it. A standby can be promoted unseen, and with no connection anything can happen."""
+        plain, pool = self._startup_cache.known(()), self._hosts.main.pool
+        if plain is None or IN_HOT_STANDBY not in plain.reported or pool.paused:
+            return
+        age = time.monotonic() - self._known_at
+        if not pool.size:
+            doubtful = age > BELIEVED_FOR or self._hosts.main.lost_one
+        else:  # one that is at work soon hears of a promotion
+            unchanged = pool.exhausted and len(self._strays()) == len(pool.slots)
+            doubtful = plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
+        if self._checking is None and doubtful:
+            self._checking = spawn(self._check())
+        if self._checking is not None:
+            await asyncio.shield(self._checking)
+
+    async def _check(self) -> None:
+        try:
+            with contextlib.suppress(TimeoutError, PgError):
+                async with asyncio.timeout(LOGIN_CHECK_TIMEOUT):
+                    await self._try_a_connection()
+        finally:
+            self._checking, self._known_at, self._hosts.main.lost_one = None, time.monotonic(), False
+
+    async def _try_a_connection(self) -> None:
+        plain = self._startup_cache.known(())
+        defaults = NO_SETTINGS if plain is None else plain.settings
+        trial = SettingsCheck(b"", defaults, False, lambda: self._hosts.main.pool)
+        try:
+            reported = await trial.run()
+        finally:
+            trial.withdraw()
+        self._startup_cache.server_reports(reported, defaults)
+        if reported.get(IN_HOT_STANDBY) != b"on":
+            self._found_primary()
+
+    async def _look_for_primary(self, until: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(until - time.monotonic()):
+                while True:
+                    if self._hosts.holding.pool.waiters.first is not None:
+                        self._retire_strays()
+                        with contextlib.suppress(PgError):
+                            await self._try_a_connection()
+                    await asyncio.sleep(POLL_INTERVAL)
+
+    def _stop_holding(self, _: asyncio.Task[None]) -> None:
+        self._looking = None
+        self._hosts.hold_writers("")
+
+    def _found_primary(self) -> None:
+        self._retire_strays()
+        self._standby_since = math.inf
+        if self._looking is not None:
+            self._looking.cancel()
+
+    def _retire_strays(self) -> None:
+        self._hosts.main.pool.retire(self._strays(), CloseReason.FAILOVER)
+
+    def _strays(self) -> list[Slot]:
+        slots = self._hosts.main.pool.slots
+        return [
+            slot
+            for slot in slots
+            if isinstance(slot.connection, ServerConnection) and slot.connection.backend.unexpected_standby
+        ]

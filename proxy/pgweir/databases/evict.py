@@ -1,0 +1,65 @@
+"""Closing the connections that would keep a client from dropping, renaming, moving or copying a database.
+
+PostgreSQL gives other sessions five seconds to leave, so the statement is not held back. A pool that has other
+clients is left alone: connected directly, they would be in the way too.
+"""
+
+import asyncio
+import time
+from typing import Final, NamedTuple
+
+from pgweir.databases.group import PoolGroup
+from pgweir.databases.registry import PoolRegistry
+from pgweir.pool.slot import CloseReason, SlotState
+from pgweir.protocol.pending import NOTHING, PendingRequests
+
+EVICT_FOR: Final = 5.0
+POLL_INTERVAL: Final = 0.05  # by the first look, a statement that lacks the privilege has usually failed
+
+
+class EvictRequest(NamedTuple):
+    pending: PendingRequests
+    until: float
+
+
+class IdleEvictor:
+    def __init__(self, pool_registry: PoolRegistry) -> None:
+        self._pool_registry = pool_registry
+        self._requests: dict[tuple[PoolGroup, bytes], EvictRequest] = {}
+
+    def evict(self, asker: PoolGroup, database: bytes, pending: PendingRequests) -> None:
+        """For as long as `pending` are owed, since a client that has just left may not have been seen to."""
+        if not self._pools_on(asker, database):
+            return
+        if not self._requests:
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._look)
+        self._requests[asker, database] = EvictRequest(pending, time.monotonic() + EVICT_FOR)
+
+    def _look(self) -> None:
+        now = time.monotonic()
+        self._requests = {
+            key: request
+            for key, request in self._requests.items()
+            if request.pending.kind != NOTHING and now < request.until
+        }
+        if self._requests:
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._look)
+        for asker, database in list(self._requests):
+            for group in self._pools_on(asker, database):
+                if group.references == (1 if group is asker else 0):
+                    _close_idle(group)
+
+    def _pools_on(self, asker: PoolGroup, database: bytes) -> list[PoolGroup]:
+        servers = asker.auth.dialers.keys()
+        return [
+            each
+            for each in self._pool_registry.in_use()
+            if each.params.database == database and not servers.isdisjoint(each.auth.dialers)
+        ]
+
+
+def _close_idle(group: PoolGroup) -> None:
+    for connector in group.connectors:
+        connector.pool.retire(
+            [slot for slot in connector.pool.slots if slot.state is SlotState.IDLE], CloseReason.POOL_UNUSED
+        )

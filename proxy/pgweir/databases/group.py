@@ -1,0 +1,195 @@
+"""One database and user: its pools, and all that their clients share."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from pgweir.catalog.cache import CatalogCache
+from pgweir.config.address import Address
+from pgweir.credentials.database_auth import DatabaseAuth, PoolCredentials
+from pgweir.databases.catalogs import Catalogs, CatalogUse
+from pgweir.databases.connector import ServerConnector
+from pgweir.databases.demotion import DemotionGuard
+from pgweir.databases.host_pool import HostPool, HostPoolEvents
+from pgweir.databases.hosts import HostSelector, HostTargets
+from pgweir.databases.listen import SharedListener
+from pgweir.databases.settings_check import SettingsCheck
+from pgweir.databases.startup import AskPeers, StartupCache, StartupResult
+from pgweir.health.view import RoutingState, Views
+from pgweir.limits.permits import PoolPermits
+from pgweir.net.shared_memory import SharedState
+from pgweir.pool.pool import Pool
+from pgweir.pool.slot import CloseReason, Slot
+from pgweir.server.connection import ServerConnection
+from pgweir.server.login import ConnectParams
+from pgweir.session.settings import NO_SETTINGS, reported_of
+from pgweir.session.state import IN_HOT_STANDBY, PoolContext, defaults_time
+from pgweir.sql.effects import EVERY
+from pgweir.wire.startup import Pairs
+
+Key = tuple[bytes, bytes]  # the database, and the clients' user unless all of them share the URL's
+PermitsFactory = Callable[[Address], PoolPermits]
+
+
+class PoolGroup(HostPoolEvents):
+    def __init__(
+        self,
+        key: Key,
+        auth: DatabaseAuth,
+        permits_for: PermitsFactory,
+        shared_state: SharedState | None,
+        catalogs: Catalogs,
+    ) -> None:
+        self.key = key
+        self._catalogs = catalogs
+        self._catalog_uses: dict[Address, CatalogUse] = {}
+        self._defaults_as_of = time.monotonic()
+        self.former = False  # no new client is given it
+        self.paused = False
+        self.auth = auth
+        self.made_at = time.monotonic()
+        self.credentials = PoolCredentials(auth, auth.server_user(key[1]))
+        self.settings = auth.settings_for(key[1])
+        self.startup_cache = StartupCache()
+        self.pool_context = PoolContext(self.settings, catalogs.times, key)
+        self.pool_context.hold_pins = None if shared_state is None else shared_state.pins_of(key)
+        self.hosts = HostSelector(self, self.name, self.settings, self._host_targets(permits_for))
+        self.demotion_guard = DemotionGuard(self.hosts, self.startup_cache, self.settings)
+        self.listener = SharedListener(self.name, self.settings, self.params, self.hosts.main.connector.permits)
+        self.clients = 0
+        self.references = 0  # its clients, and logins that are about to be
+        self.permanent = False
+        self._listens_at = self._place_to_listen()
+        self._follow_account()
+
+    @property
+    def name(self) -> str:
+        return self.key[0].decode(errors="backslashreplace") + (" (former)" if self.former else "")
+
+    @property
+    def params(self) -> ConnectParams:
+        return self.hosts.main.connector.params
+
+    @property
+    def user(self) -> str:
+        return self.params.user.decode(errors="backslashreplace")
+
+    @property
+    def connectors(self) -> list[ServerConnector]:
+        return [*self.hosts.connectors, self.listener.connector]
+
+    @property
+    def client_pools(self) -> list[Pool]:
+        return [connector.pool for connector in self.hosts.connectors]
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for connector in self.connectors for slot in connector.pool.slots]
+
+    def can_reconfigure(self, auth: DatabaseAuth) -> bool:
+        """Whether its clients would have been given this pool, had they logged in to `auth`."""
+        name, was = self.key[0], self.auth
+        naming = auth.pool_name(name) == name and (name != b"*" or bool(auth.target) == bool(was.target))
+        return naming and auth.settings.server_user == was.settings.server_user
+
+    def has_same_target(self, auth: DatabaseAuth, database: bytes) -> bool:
+        """Whether it leads where a new client of `auth` that asks for `database` would go."""
+        return self.auth.dialers.keys() == auth.dialers.keys() and self.params.database == (auth.target or database)
+
+    def reconfigure(self, auth: DatabaseAuth, permits_for: PermitsFactory) -> None:
+        """Take a reloaded entry's settings. `on_hosts_changed` must come next."""
+        was, before, listened_under = self.auth, self.params, self.listener.connector.permits.caps
+        self.auth = auth
+        self.credentials = self.credentials.moved_to(auth, auth.server_user(self.key[1]))
+        self.settings = self.demotion_guard.settings = auth.settings_for(self.key[1])
+        targets = self._host_targets(permits_for)
+        after, permits = targets.get(before.dialer.url.address.server) or next(iter(targets.values()))
+        elsewhere = permits.caps != listened_under or after.database != before.database
+        retire = (after.database, after.user) != (before.database, before.user)
+        retire = retire or auth.connection_traits != was.connection_traits
+        moved = elsewhere or after.dialer.url.address != before.dialer.url.address
+        if elsewhere:
+            self.listener.hang_up(CloseReason.RECONFIGURED)
+        if retire or moved:
+            self.startup_cache.forget(auth.settings.connect_query != was.settings.connect_query)
+        self.pool_context.configure(self.settings)
+        self.hosts.configure(self.settings, targets, retire)
+        self._follow_account()
+        if self._place_to_listen() is not self._listens_at:
+            self.listener.hang_up(CloseReason.RECONFIGURED)
+        self._move_listener(retire or moved)
+
+    def on_hosts_changed(self, views: Views) -> None:
+        self.hosts.on_hosts_changed(views)
+        if self._place_to_listen() is not self._listens_at:
+            self.listener.hang_up(CloseReason.FAILOVER)
+            self._move_listener(True)
+        self.pause(self.paused)
+
+    async def check_startup(self, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
+        """Drivers with target_session_attrs go by what a login reports, so that says whether writes are possible."""
+        settings, hosts = self.settings, self.hosts
+        self.check_altered_defaults()
+        if not settings.url.is_multi_host:
+            await self.demotion_guard.check_role()
+        elif not hosts.has_default_pool and hosts.for_logins() is hosts.default_pool:
+            await SettingsCheck(b"", NO_SETTINGS, False, hosts.for_logins).run()
+        startup = await self.startup_cache.check(hosts.for_logins, parameters, ask_peers)
+        if not hosts.has_default_pool and IN_HOT_STANDBY in startup.reported:
+            return replace(startup, reported=reported_of(startup.reported | {IN_HOT_STANDBY: b"on"}))
+        return startup
+
+    def check_altered_defaults(self) -> None:
+        """ALTER ROLE and ALTER DATABASE ... SET take effect only on new connections, and a login must see them."""
+        if max(each.latest() for each in self._defaults_times) > self._defaults_as_of:
+            self._defaults_as_of = time.monotonic()
+            self.startup_cache.forget(True)
+            for pool in self.client_pools:
+                pool.retire_all(CloseReason.DEFAULTS_ALTERED)
+
+    def catalog_on(self, params: ConnectParams) -> CatalogCache:
+        use = self._catalog_uses[params.dialer.url.address.server] = self._catalogs.use(params, self.settings)
+        return use.cache
+
+    def logged_in(self, host_pool: HostPool, server: ServerConnection) -> None:
+        if not self.settings.url.is_multi_host:
+            self.demotion_guard.logged_in(server)
+        if not server.slot.startup_key and (host_pool is self.hosts.main or self.startup_cache.known(()) is None):
+            self.startup_cache.server_reports(server.backend.reported, server.login.settings)
+
+    def met_standby(self) -> None:
+        self.demotion_guard.write_refused()
+
+    def retire_all(self, reason: CloseReason) -> None:
+        self.listener.hang_up(reason)
+        for connector in self.connectors:
+            connector.pool.retire_all(reason)
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        wanted = {host_pool.pool: paused for host_pool in self.hosts.host_pools}
+        wanted[self.listener.connector.pool] = paused or self._listens_at is None
+        for pool, stops in wanted.items():
+            if pool.paused != stops:
+                pool.pause(stops)
+
+    def _follow_account(self) -> None:
+        names = (self.params.user, self.params.database, EVERY)
+        self._defaults_times = [defaults_time(self.pool_context.times, name) for name in names]
+        self._catalog_uses = {server: use for server, use in self._catalog_uses.items() if server in self.auth.dialers}
+
+    def _place_to_listen(self) -> HostPool | None:
+        main = self.hosts.main
+        return None if main.view.detached or main.view.routing is RoutingState.GONE else main
+
+    def _move_listener(self, retire: bool) -> None:
+        self._listens_at, main = self._place_to_listen(), self.hosts.main
+        self.listener.configure(self.settings, main.connector.params, main.connector.permits, retire)
+
+    def _host_targets(self, permits_for: PermitsFactory) -> HostTargets:
+        auth = self.auth
+        user, database = auth.server_user(self.key[1]), auth.target or self.key[0]
+        return {
+            server: (ConnectParams(dialer, user, database, self.credentials, self.settings), permits_for(server))
+            for server, dialer in auth.dialers.items()
+        }

@@ -1,0 +1,123 @@
+"""One host's pool, for one database and user."""
+
+from __future__ import annotations
+
+import math
+
+from mypy_extensions import mypyc_attr
+
+from pgweir.catalog.cache import CatalogCache
+from pgweir.config.address import Address
+from pgweir.config.sections import Database
+from pgweir.databases.connector import ConnectorEvents, ServerConnector
+from pgweir.health.view import UNPROBED_VIEW, HostView, Role, RoutingState
+from pgweir.limits.permits import PoolPermits
+from pgweir.pool.slot import CloseReason, SlotState
+from pgweir.server.connection import ServerConnection
+from pgweir.server.login import ConnectParams, ServerLogin
+from pgweir.session.state import IN_HOT_STANDBY
+from pgweir.wire.errors import ADMIN_SHUTDOWN, CONNECTION_FAILURE, UNDECIDED, PgError, own_error
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class HostPoolEvents:
+    def logged_in(self, host_pool: HostPool, server: ServerConnection) -> None:
+        raise NotImplementedError
+
+    def catalog_on(self, params: ConnectParams) -> CatalogCache:
+        raise NotImplementedError
+
+    def met_standby(self) -> None:
+        """A server whose role no probe follows has refused a write."""
+        raise NotImplementedError
+
+
+class HostPool(ConnectorEvents):
+    def __init__(
+        self, events: HostPoolEvents, name: str, settings: Database, params: ConnectParams, permits: PoolPermits
+    ) -> None:
+        super().__init__()
+        self.catalog = events.catalog_on(params)
+        self.view = UNPROBED_VIEW
+        self.reads = 0
+        self.lost_one = False  # since a connection was last opened
+        self.turn = 0.0  # of the standbys, the one with the lowest gets the next read
+        self.connector = ServerConnector(name, settings, params, permits, self)
+        self.pool = self.connector.pool
+        self._events = events
+        self._settings = settings
+        self.weight = settings.host(self.address).weight
+
+    @property
+    def address(self) -> Address:
+        return self.connector.params.dialer.url.address
+
+    @property
+    def name(self) -> str:
+        return self._settings.host_name(self.address)
+
+    def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
+        self._settings = settings
+        catalog = self._events.catalog_on(params)
+        if catalog is not self.catalog:  # its connections go on with the old one until they are closed
+            self.catalog, retire = catalog, True
+        self.connector.configure(settings, params, permits, retire)
+        self.weight = settings.host(self.address).weight
+
+    def on_view_changed(self, before: HostView) -> None:
+        """Its view has been replaced."""
+        view = self.view
+        if view is not UNPROBED_VIEW:
+            self.catalog.replayed_until = view.fresh_as_of if view.role is Role.STANDBY else math.inf
+        if view.epoch != before.epoch and before is not UNPROBED_VIEW:
+            self.pool.reconnect_all(CloseReason.FAILOVER)
+        if view.routing is before.routing:
+            return
+        if view.routing is RoutingState.WRITES or view.routing is RoutingState.READS:
+            self.pool.forget_failures()
+        elif view.routing is RoutingState.DRAINING:
+            self.drain(
+                CloseReason.DETACHED if view.detached else CloseReason.FAILOVER, view.trouble or "it is detached"
+            )
+        elif view.routing is RoutingState.GONE:
+            self.pool.reconnect_all(CloseReason.FAILOVER)
+            error = own_error(CONNECTION_FAILURE, f"host {self.name} is down: {view.trouble}", UNDECIDED)
+            for server in self._in_use():
+                server.abandon(error)
+
+    def drain(self, reason: CloseReason, why: str) -> None:
+        """Transactions may end, but no client keeps its connection past that."""
+        self.pool.reconnect_all(reason)
+        error = own_error(ADMIN_SHUTDOWN, f"terminating connection, whose session is on host {self.name}: {why}")
+        for server in self._in_use():
+            if server.holder is not None:
+                server.holder.drain(error)
+
+    def check_login(self, login: ServerLogin) -> PgError | None:
+        url, standby = self._settings.url, login.reported.get(IN_HOT_STANDBY) == b"on"
+        if standby and (
+            self.view.routing is RoutingState.WRITES if url.is_multi_host else url.wanted_role == "primary"
+        ):
+            return own_error(CONNECTION_FAILURE, f"{self.name} is a standby, and not the primary")
+        if standby and url.is_multi_host and not self._settings.standby_only:
+            login.reported[IN_HOT_STANDBY] = b"off"  # its clients can write, whichever host answers a read
+        return None
+
+    def logged_in(self, server: ServerConnection) -> None:
+        backend, self.lost_one = server.backend, False
+        backend.unexpected_standby = (
+            not self._settings.url.is_multi_host and backend.reported.get(IN_HOT_STANDBY) == b"on"
+        )
+        self._events.logged_in(self, server)
+
+    def has_fallback(self) -> bool:
+        return self.view.routing is RoutingState.READS and not self._settings.standby_only
+
+    def closing(self, reason: CloseReason) -> None:
+        self.lost_one = self.lost_one or reason is CloseReason.LOST
+        if reason is CloseReason.WRITE_REFUSED:
+            self._events.met_standby()
+
+    def _in_use(self) -> list[ServerConnection]:
+        lent = [slot for slot in self.pool.slots if slot.state is SlotState.ACTIVE or slot.state is SlotState.PINGING]
+        return [slot.connection for slot in lent if isinstance(slot.connection, ServerConnection)]

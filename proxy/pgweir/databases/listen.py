@@ -1,0 +1,239 @@
+"""The one connection through which a pool's clients receive notifications."""
+
+from __future__ import annotations
+
+import logging
+from typing import Final, cast
+
+from mypy_extensions import trait
+
+from pgweir.config.sections import Database
+from pgweir.databases.connector import ConnectorEvents, ServerConnector
+from pgweir.limits.permits import PoolPermits
+from pgweir.pool.queue import Waiter
+from pgweir.pool.slot import CloseReason, Slot
+from pgweir.server.connection import Holder, ServerConnection
+from pgweir.server.internal_query import InternalQuery
+from pgweir.server.login import ConnectParams
+from pgweir.session.listen import FENCE, SENDER_MARK, NotificationFilter, read_notification, sender_of
+from pgweir.session.settings import settings_of
+from pgweir.sql.call_sites import LOGIN_ID_DIGITS
+from pgweir.sql.quoting import identifier
+from pgweir.wire.errors import CONNECTION_FAILURE, PgError, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+LISTENER_LOST: Final = own_error(
+    CONNECTION_FAILURE,
+    "the connection that receives notifications was lost, so some may have been missed",
+    "Connect and LISTEN again, then catch up from your tables.",
+)
+NAME: Final = b"pgweir listener"
+MAX_SENDERS: Final = 10_000
+
+
+@trait
+class Subscriber:
+    def listener_ready(self) -> None:
+        raise NotImplementedError
+
+    def notified(self, channel: bytes, notification: bytes, login_id: int) -> None:
+        """`login_id` is that of the client that sent it, where that is certain, and else 0."""
+        raise NotImplementedError
+
+    def listener_lost(self, error: PgError) -> None:
+        raise NotImplementedError
+
+
+class Subscriptions(NotificationFilter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.senders: dict[bytes, int] = {}  # by backend: the login id in its latest sender mark
+        # Per channel and subscriber, the fence that has to pass before anything is delivered; None until one is sent.
+        self.members: dict[bytes, dict[Subscriber, bytes | None]] = {}
+        self.fences: dict[bytes, tuple[Subscriber, set[bytes]]] = {}
+
+    def passes(self, notification: bytes, reported: dict[bytes, bytes]) -> bool:
+        channel, payload = read_notification(notification)
+        if channel != FENCE:
+            for member, fence in list(self.members.get(channel, {}).items()):
+                if fence == b"":
+                    member.notified(channel, notification, self.senders.get(sender_of(notification), 0))
+        elif payload.startswith(SENDER_MARK):
+            self._note_sender(sender_of(notification), payload.removeprefix(SENDER_MARK))
+        elif payload in self.fences:
+            subscriber, channels = self.fences.pop(payload)
+            for name in channels:
+                if self.members.get(name, {}).get(subscriber) == payload:
+                    self.members[name][subscriber] = b""
+        return False
+
+    def _note_sender(self, backend: bytes, login_id: bytes) -> None:
+        self.senders.pop(backend, None)
+        if login_id.isdigit() and len(login_id) == LOGIN_ID_DIGITS:
+            self.senders[backend] = int(login_id)
+        if len(self.senders) > MAX_SENDERS:  # a client that leaves sends no closing mark
+            del self.senders[next(iter(self.senders))]
+
+
+class SharedListener(Waiter, Holder):
+    """It has a pool of one to itself, and so gets room under the budget as any pool does."""
+
+    def __init__(self, name: str, settings: Database, params: ConnectParams, permits: PoolPermits) -> None:
+        super().__init__(b"", None)
+        self.connector = ServerConnector(
+            name, _pool_of_one(settings), params, permits.for_listener(), ConnectorEvents()
+        )
+        self._subscriptions = Subscriptions()
+        self._server: ServerConnection | None = None
+        self._listening: set[bytes] = set()  # as the server has confirmed
+        self._unwanted: set[bytes] = set()
+        self._missing: set[bytes] = set()
+        self._expecting: set[Subscriber] = set()
+
+    def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
+        """Its connection stays unless `hang_up` is called, which must come first if the budgets are others."""
+        self.connector.configure(_pool_of_one(settings), params, permits.for_listener(), retire)
+
+    def uses(self, slot: Slot) -> bool:
+        return self._server is not None and self._server.slot is slot
+
+    def hang_up(self, reason: CloseReason) -> None:
+        """The next connection may lead elsewhere, or come late, so its clients cannot be kept."""
+        self.connector.pool.withdraw(self)
+        if self._server is not None:
+            self._server.internal_query = None
+            self._server.discard(reason)
+        self.server_lost(b"")
+
+    def join(self, subscriber: Subscriber, channels: set[bytes]) -> bool:
+        """Whether it listens to them all. If not, `listener_ready` is called when that may have changed."""
+        if self._server is None and not self.waiting and not self.connector.permits.reserve_for_listener(self):
+            return False
+        for channel in channels:
+            self._subscriptions.members.setdefault(channel, {}).setdefault(subscriber, None)
+        self._unwanted -= channels
+        self._missing |= channels - self._listening
+        if channels <= self._listening:
+            return True
+        self._expecting.add(subscriber)
+        if self._server is None and not self.waiting:
+            self.connector.pool.enqueue(self)
+        self._catch_up()
+        return False
+
+    def adopt(self, server: ServerConnection, subscriber: Subscriber, channels: set[bytes]) -> bool:
+        """Take over a subscriber's own connection if there is no room for another, as listeners may pin them all."""
+        pool, reported = self.connector.pool, server.backend.reported
+        if (
+            not self.waiting
+            or pool.size
+            or not pool.permits.denied()
+            or reported.get(b"client_encoding") != reported.get(b"server_encoding")
+        ):
+            return False
+        pool.withdraw(self)
+        self._expecting.discard(subscriber)
+        for channel in channels:
+            self._subscriptions.members[channel][subscriber] = b""
+        self.granted(server.slot)
+        return True
+
+    def fence(self, subscriber: Subscriber, channels: set[bytes], token: bytes) -> None:
+        self._subscriptions.fences[token] = (subscriber, channels)
+        for channel in channels:
+            self._subscriptions.members[channel][subscriber] = token
+
+    def leave(self, subscriber: Subscriber, channels: set[bytes]) -> None:
+        for channel in channels & self._subscriptions.members.keys():
+            self._subscriptions.members[channel].pop(subscriber, None)
+            if not self._subscriptions.members[channel]:
+                del self._subscriptions.members[channel]
+                self._missing.discard(channel)
+                self._unwanted.add(channel)
+        self._catch_up()
+
+    def forget(self, subscriber: Subscriber, channels: set[bytes], token: bytes) -> None:
+        self._expecting.discard(subscriber)
+        self._subscriptions.fences.pop(token, None)
+        self.leave(subscriber, channels)
+
+    def granted(self, slot: Slot) -> None:
+        server = cast(ServerConnection, slot.connection)
+        self._server = server
+        server.holder = self
+        server.backend.notification_filter = self._subscriptions
+        self._missing.add(FENCE)
+        values = {b"application_name": NAME, b"client_encoding": b"SQL_ASCII", b"statement_timeout": b"0"}
+        if b"in_hot_standby" in server.backend.reported:  # both came with version 14
+            values[b"idle_session_timeout"] = b"0"
+        server.switch(settings_of(values), self._ran)
+
+    def refused(self, error: Exception) -> None:
+        log.warning("database %s: listening clients stay pinned for now: %s", self.connector.name, error)
+        self._start_over()
+
+    def replied(self, data: bytes) -> None:
+        """Notifications have gone to the switchboard already."""
+
+    def notified_meanwhile(self, data: bytes) -> None:
+        """Likewise."""
+
+    def server_writable_changed(self) -> None:
+        """It has one query in flight at most."""
+
+    def server_lost(self, fatal_message: bytes) -> None:
+        members = self._subscriptions.members.values()
+        relying = {subscriber for each in members for subscriber, fence in each.items() if fence is not None}
+        self._start_over()
+        for subscriber in relying:
+            subscriber.listener_lost(LISTENER_LOST)
+
+    def describe(self) -> tuple[bytes, str]:
+        return NAME, "listening"
+
+    def _start_over(self) -> None:
+        """Those who have not been handed over still hear through their own connections."""
+        self._server = None
+        self.connector.permits.forget_listener(self)
+        self._subscriptions = Subscriptions()
+        for names in (self._listening, self._unwanted, self._missing):
+            names.clear()
+        self._expecting.clear()
+
+    def _catch_up(self) -> None:
+        server = self._server
+        if server is None or server.internal_query is not None:
+            return
+        if not self._subscriptions.members:
+            self._start_over()
+            server.run(b"UNLISTEN *", lambda _: server.release())
+            server.holder = None
+        elif self._missing or self._unwanted:
+            joining, leaving = self._missing, self._unwanted
+            self._missing, self._unwanted = set(), set()
+            self._listening -= leaving
+
+            def joined(internal_query: InternalQuery) -> None:
+                self._listening |= joining
+                self._ran(internal_query)
+
+            commands = [b"UNLISTEN " + identifier(name) for name in leaving]
+            server.run(b";".join(commands + [b"LISTEN " + identifier(name) for name in joining]), joined)
+
+    def _ran(self, internal_query: InternalQuery) -> None:
+        server = cast(ServerConnection, self._server)
+        if internal_query.failure is not None:
+            log.warning("database %s: cannot listen: %s", self.connector.name, internal_query.failure)
+            server.discard(CloseReason.UNUSABLE)
+            self.server_lost(b"")
+            return
+        self._missing -= self._listening
+        expecting, self._expecting = self._expecting, set()
+        self._catch_up()
+        for subscriber in expecting:
+            subscriber.listener_ready()
+
+
+def _pool_of_one(settings: Database) -> Database:
+    return settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0, "query_timeout": 0.0})

@@ -1,0 +1,254 @@
+"""Every pool that pgweir has. Most are made when a client needs them, and closed when none does."""
+
+import asyncio
+from typing import Final
+
+from pgweir.config.address import Address
+from pgweir.config.model import Config
+from pgweir.config.sections import ANY_DATABASE
+from pgweir.config.values import as_name
+from pgweir.credentials.auth_connection import AuthConnection, AuthConnections
+from pgweir.credentials.database_auth import DatabaseAuth, UserListAuth
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.databases.catalogs import Catalogs
+from pgweir.databases.group import Key, PermitsFactory, PoolGroup
+from pgweir.databases.pause import PauseControl, PauseState
+from pgweir.health.view import UNPROBED_VIEW, Views, rank_for_logins
+from pgweir.limits.auth_permit import KeptRoom, LentRoom
+from pgweir.limits.cap import Cap
+from pgweir.limits.cap_table import CapTable
+from pgweir.limits.loan import Loan
+from pgweir.limits.permits import PoolPermits
+from pgweir.limits.service import AllocatorClient
+from pgweir.net.shared_memory import SharedState
+from pgweir.net.shared_times import SharedTimes
+from pgweir.net.tasks import spawn
+from pgweir.pool.slot import CloseReason
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
+
+CLOSING_PAUSE: Final = 0.05
+
+
+class PoolRegistry:
+    def __init__(
+        self,
+        config: Config,
+        loaded: LoadedConfig,
+        allocator_client: AllocatorClient | None = None,
+        shared_state: SharedState | None = None,
+    ) -> None:
+        """With an agent, room comes from the instance's ledger."""
+        self._allocator_client = allocator_client
+        self._shared_state = shared_state
+        self._catalogs = Catalogs(SharedTimes() if shared_state is None else shared_state.times)
+        self.views: Views = {}
+        self.caps: dict[Address, Cap] = {}
+        self.auth_connections = AuthConnections(lambda server: rank_for_logins(self.views.get(server, UNPROBED_VIEW)))
+        self.auths: dict[bytes, DatabaseAuth] = {}
+        self.groups: dict[Key, PoolGroup] = {}
+        self.pause_control = PauseControl()
+        self._database_caps = CapTable("max_database_connections", self._max_for_database)
+        self._user_caps = CapTable(
+            "max_user_connections", lambda user: self.config.limit_of(user, "max_user_connections")
+        )
+        self._former: list[PoolGroup] = []  # their entry has gone, and they last as long as their clients
+        self._auth_of_user: dict[bytes, DatabaseAuth] = {}
+        self._unused: dict[PoolGroup, asyncio.TimerHandle | None] = {}  # the longest unused first
+        self._closing: dict[PoolGroup, asyncio.Task[None]] = {}
+        self.configure(config, loaded)
+
+    def configure(self, config: Config, loaded: LoadedConfig) -> None:
+        self.config = config
+        self.directory = loaded.directory
+        self._load_databases(config, loaded)
+        # Backwards, so that a former pool gets its key again only if no newer one has it.
+        groups, self._former, self.groups = self.in_use(), [], {}
+        for group in reversed(groups):
+            self._reconfigure_or_retire(group)
+        self.groups = dict(reversed(self.groups.items()))
+        self._database_caps.apply()
+        self._user_caps.apply()
+        wanted = {}
+        for name, auth in self.auths.items():
+            serves_url_user = auth.settings.auth_query is None or auth.settings.server_user == "url"
+            if auth.url_user and auth.target and serves_url_user:
+                wanted[_key(auth, name, auth.url_user)] = auth
+        for key in wanted.keys() - self.groups.keys():
+            self._add(wanted[key], key)
+        for group in self.in_use():
+            group.permanent = group.key in wanted and not group.former
+            self._keep(group)
+            self._close_if_unused(group)
+        self.max_pools = config.max_pools + len(wanted)
+        named = {server for auth in self.auths.values() for server in auth.dialers}
+        for server, cap in list(self.caps.items()):
+            if server not in named and not (cap.pools or cap.used or self.auth_connections[server].is_open):
+                del self.caps[server], self.auth_connections[server]
+        if self._allocator_client is not None:
+            self._allocator_client.survey()
+
+    def in_use(self, database: bytes | None = None) -> list[PoolGroup]:
+        return [each for each in (*self._former, *self.groups.values()) if database in (None, each.key[0])]
+
+    def with_connections(self, database: bytes | None = None) -> list[PoolGroup]:
+        """Those that are closing too."""
+        return self.in_use(database) + [each for each in self._closing if database in (None, each.key[0])]
+
+    def on_hosts_changed(self, views: Views) -> None:
+        self.views = views
+        for group in self.in_use():
+            if group.settings.url.is_multi_host:
+                group.on_hosts_changed(views)
+
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        self.pause_control.set(pause_state)
+        for group in self.in_use():
+            group.pause(self.pause_control.is_paused(group.key[0]))
+
+    async def close_auth_connections(self) -> None:
+        for auth_connection in list(self.auth_connections.values()):
+            await auth_connection.run(auth_connection.close, True)
+
+    def auth_for(self, database: bytes) -> DatabaseAuth | None:
+        return self.auths.get(database) or self.auths.get(ANY_DATABASE.encode())
+
+    def fallback_auth(self, user: bytes) -> UserListAuth:
+        """Who judges a login to the console, or to a database that does not exist."""
+        if (named := self.config.console_logins or "auto") == "auto":
+            return self._auth_of_user.get(user) or next(iter(self.auths.values()), self._listed)
+        return self._listed if named == "listed" else self.auth_for(as_name(named)) or self._listed
+
+    def acquire(self, auth: DatabaseAuth, database: bytes, user: bytes) -> PoolGroup:
+        """The pool for a client that has authenticated. It stays until `release`."""
+        key = _key(auth, database, user)
+        group = self.groups.get(key)
+        if group is None:
+            self._make_room()
+            group = self._add(auth, key)
+        group.references += 1
+        self._keep(group)
+        return group
+
+    def release(self, group: PoolGroup) -> None:
+        group.references -= 1
+        self._close_if_unused(group)
+
+    def _load_databases(self, config: Config, loaded: LoadedConfig) -> None:
+        self.auths, self._auth_of_user, self._listed = {}, {}, UserListAuth(config, loaded)
+        for server in {each for database in config.databases.values() for each in database.url.servers} - {*self.caps}:
+            cap = self.caps[server] = Cap(config.server_cap, subject=server)
+            self.auth_connections[server] = AuthConnection(
+                KeptRoom(cap) if self._allocator_client is None else LentRoom(self._allocator_client, server, cap)
+            )
+        for name in config.databases:
+            auth = self.auths[as_name(name)] = DatabaseAuth(name, config, loaded, self.auth_connections)
+            self._auth_of_user.setdefault(auth.url_user, auth)
+        for server in self.caps:
+            if self._size_cap(server):
+                spawn(self._remove_auth_connection(server))
+
+    def _permits_factory(self, auth: DatabaseAuth, key: Key) -> PermitsFactory:
+        def at(server: Address) -> PoolPermits:
+            host, user = server if auth.settings.url.is_multi_host else None, auth.server_user(key[1])
+            caps = [self.caps[server], self._database_caps.of(key[0], host), self._user_caps.of(user, host)]
+            if host is None and server in self.config.probed_servers:  # another entry has it among several
+                caps.append(self._user_caps.of(user, server))
+            return (
+                PoolPermits(*caps)
+                if self._allocator_client is None
+                else Loan(self._allocator_client, server, (key, host), caps, False)
+            )
+
+        return at
+
+    def _reconfigure(self, group: PoolGroup, auth: DatabaseAuth) -> None:
+        group.reconfigure(auth, self._permits_factory(auth, group.key))
+        group.on_hosts_changed(self.views)
+
+    def _max_for_database(self, name: bytes) -> int:
+        auth = self.auth_for(name) or next((each.auth for each in self.with_connections(name)), None)
+        return 0 if auth is None else auth.settings.max_database_connections
+
+    def _size_cap(self, server: Address) -> bool:
+        """Returns whether room is kept for a desk that is no longer needed."""
+        needed, probed = any(server in each.asked_servers for each in self.auths.values()), self.config.probed_servers
+        self.caps[server].configure(
+            self.config.server_cap, needed or self.auth_connections[server].is_open, server in probed
+        )
+        return self.auth_connections[server].is_open and not needed
+
+    async def _remove_auth_connection(self, server: Address) -> None:
+        while server in self.auth_connections and self._size_cap(server):
+            await self.auth_connections[server].run(self.auth_connections[server].close, True)
+            await asyncio.sleep(CLOSING_PAUSE)
+
+    def _reconfigure_or_retire(self, group: PoolGroup) -> None:
+        auth = self.auth_for(group.key[0])
+        group.former = auth is None or not group.can_reconfigure(auth) or group.key in self.groups
+        if auth is None or group.former:
+            self._former.append(group)
+        else:
+            self.groups[group.key] = group
+            self._reconfigure(group, auth)
+
+    def _keep(self, group: PoolGroup) -> None:
+        if (timer := self._unused.pop(group, None)) is not None:
+            timer.cancel()
+
+    def _close_if_unused(self, group: PoolGroup) -> None:
+        if group.references or group.permanent:
+            return
+        # With no connection ever opened, its database or its user may not even exist.
+        if not any(connector.opened for connector in group.hosts.connectors) or group.former:
+            self._close(group)
+            return
+        after = self.config.unused_pool_timeout
+        self._unused[group] = asyncio.get_running_loop().call_later(after, self._close, group) if after else None
+
+    def _add(self, auth: DatabaseAuth, key: Key) -> PoolGroup:
+        # A new pool beside one that is closing could pass their limit.
+        group = next((each for each in self._closing if each.key == key and each.can_reconfigure(auth)), None)
+        if group is None:
+            group = PoolGroup(key, auth, self._permits_factory(auth, key), self._shared_state, self._catalogs)
+            group.on_hosts_changed(self.views)
+        else:
+            self._closing.pop(group).cancel()
+            group.former = False
+            self._reconfigure(group, auth)
+        group.pause(self.pause_control.is_paused(key[0]))
+        self.groups[key] = group
+        return group
+
+    def _make_room(self) -> None:
+        if len(self.groups) < self.max_pools:
+            return
+        if not self._unused:
+            raise too_many_pools(self.config)
+        self._close(next(iter(self._unused)))
+
+    def _close(self, group: PoolGroup) -> None:
+        self._keep(group)
+        if group.former:
+            self._former.remove(group)
+        else:
+            del self.groups[group.key]
+        group.retire_all(CloseReason.POOL_UNUSED)
+        self._closing[group] = spawn(self._await_close(group))
+
+    async def _await_close(self, group: PoolGroup) -> None:
+        while group.slots:
+            group.retire_all(CloseReason.POOL_UNUSED)
+            await asyncio.sleep(CLOSING_PAUSE)
+        del self._closing[group]
+        for connector in group.connectors:
+            connector.stop()
+        self._database_caps.tidy()
+        self._user_caps.tidy()
+
+
+def too_many_pools(config: Config) -> PgError:
+    return own_error(TOO_MANY_CONNECTIONS, f"too many databases and users are in use (max_pools is {config.max_pools})")
+
+
+def _key(auth: DatabaseAuth, database: bytes, user: bytes) -> Key:
+    return database, b"" if auth.settings.server_user == "url" else user

@@ -1,0 +1,70 @@
+"""Trying settings on a real server."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Final, cast
+
+from pgweir.pool.pool import Pool
+from pgweir.pool.queue import Waiter
+from pgweir.pool.slot import Slot
+from pgweir.server.connection import ServerConnection
+from pgweir.server.internal_query import InternalQuery
+from pgweir.session.settings import PLAIN_TRANSACTION, Reported, Settings
+from pgweir.wire.errors import NO_PRIVILEGE, own_error
+
+# After a RESET under a lesser role, such a setting could not be given its start-up value again.
+PRIVILEGED: Final = (
+    PLAIN_TRANSACTION + b"SELECT FROM pg_catalog.pg_settings WHERE source = 'session' AND context <> 'user'"
+)
+NOT_FOR_EVERY_ROLE: Final = own_error(NO_PRIVILEGE, "a setting needs a privilege")
+
+
+class SettingsCheck(Waiter):
+    """Tries settings on a connection and gives it back. Nobody need be awaiting it for that to happen."""
+
+    def __init__(
+        self, startup_key: bytes, settings: Settings, doubt_privilege: bool, place: Callable[[], Pool]
+    ) -> None:
+        super().__init__(startup_key, settings)
+        self._place = place
+        self._pool = place()
+        self._settings = settings
+        self._doubt_privilege = doubt_privilege
+        self._outcome: asyncio.Future[Reported | Exception] = asyncio.get_running_loop().create_future()
+        self.reached_server = False
+
+    def redirect(self) -> Pool:
+        self._pool = self._place()
+        return self._pool
+
+    def withdraw(self) -> None:
+        self._pool.withdraw(self)
+
+    async def run(self) -> Reported:
+        self._pool.enqueue(self)
+        outcome = await asyncio.shield(self._outcome)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def granted(self, slot: Slot) -> None:
+        server = cast(ServerConnection, slot.connection)
+        self.reached_server = True
+
+        def judged(internal_query: InternalQuery) -> None:
+            self._outcome.set_result(
+                internal_query.failure or (NOT_FOR_EVERY_ROLE if internal_query.rows else server.backend.reported)
+            )
+            server.release()
+
+        def tried(internal_query: InternalQuery) -> None:
+            if internal_query.failure is None and self._doubt_privilege:
+                server.run(PRIVILEGED, judged)
+            else:
+                internal_query.rows.clear()
+                judged(internal_query)
+
+        server.switch(self._settings, tried)
+
+    def refused(self, error: Exception) -> None:
+        self._outcome.set_result(error)

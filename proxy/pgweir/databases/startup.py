@@ -1,0 +1,173 @@
+"""Checking a client's start-up parameters, and deciding how they will follow it.
+
+Most are replayed as settings on whichever connection the client borrows. Those that cannot be (a
+role, a setting that only a start-up packet may give, a switch other than `-c`) make a *flavor*:
+the client is served by connections that were opened with them.
+"""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Final
+
+from pgweir.databases.settings_check import SettingsCheck
+from pgweir.pool.pool import Pool
+from pgweir.session.settings import NO_SETTINGS, Reported, Settings, reported_of, settings_of
+from pgweir.session.state_check import EVERYDAY
+from pgweir.sql.set_forms import IDENTITY
+from pgweir.wire.backend import parameter_statuses
+from pgweir.wire.errors import PgError
+from pgweir.wire.startup import Pairs, read_options, write_pairs
+
+REMEMBERED: Final = 4096
+ATTEMPTS: Final = 3
+APPLICATION_NAME: Final = b"application_name"
+# RESET could take a replayed role away, and libraries are loaded only at start-up.
+NEVER_REPLAYED: Final = (*IDENTITY, b"session_preload_libraries", b"local_preload_libraries")
+BAD_PARAMETER: Final = ("22023", "42704")  # a start-up packet would get the same error
+INTERRUPTED: Final = ("08", "57")
+_ALWAYS_VALID_NAME: Final = re.compile(rb"[ -~]{0,63}")
+
+
+@dataclass(frozen=True, eq=False)
+class StartupResult:
+    startup_key: bytes
+    settings: Settings
+    reported: Reported
+    at: float = field(default_factory=time.monotonic)
+
+    @cached_property
+    def statuses(self) -> bytes:
+        return parameter_statuses(self.reported)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _interned, (self.startup_key, dict(self.settings.pairs), self.reported, self.at)
+
+
+def _interned(startup_key: bytes, values: dict[bytes, bytes], reported: Reported, at: float) -> StartupResult:
+    return StartupResult(startup_key, settings_of(values), reported_of(reported), at)
+
+
+@lru_cache(maxsize=256)
+def _named(startup: StartupResult, name: bytes) -> StartupResult:
+    settings = settings_of({**dict(startup.settings.pairs), APPLICATION_NAME: name})
+    return StartupResult(startup.startup_key, settings, reported_of({**startup.reported, APPLICATION_NAME: name}))
+
+
+Place = Callable[[], Pool]  # which a failover changes
+AskPeers = Callable[[Pairs], Awaitable[list[StartupResult]]]  # the other workers
+
+
+class StartupCache:
+    def __init__(self) -> None:
+        self._forgot_at = 0.0
+        self._defaults_epoch = 0
+        self._valid: dict[Pairs, StartupResult] = {}
+        self._checking: dict[Pairs, asyncio.Task[StartupResult]] = {}
+
+    def server_reports(self, reported: Reported, defaults: Settings) -> None:
+        """A connection with no flavor has just logged in. `defaults` are what connect_query has set."""
+        plain = self._valid.get(())
+        if plain is not None and (plain.reported != reported or plain.settings.pairs != defaults.pairs):
+            self.forget()  # the server was upgraded or reconfigured
+        self._valid[()] = StartupResult(b"", defaults, reported)
+
+    def forget(self, defaults_too: bool = False) -> None:
+        self._forgot_at = time.monotonic()
+        self._defaults_epoch += defaults_too
+        self._valid = {key: startup for key, startup in self._valid.items() if not key and not defaults_too}
+
+    def known(self, parameters: Pairs) -> StartupResult | None:
+        return self._valid.get(parameters)
+
+    async def check(self, pool: Place, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
+        if () not in self._valid and (plain := await self._learn(ask_peers, ())) is not None:
+            self._valid.setdefault((), plain)
+        # Applications often put a process id in their name, which must not make each login a new case.
+        name = dict(parameters).get(APPLICATION_NAME)
+        if name is None or not _ALWAYS_VALID_NAME.fullmatch(name):
+            return await self._checked(pool, parameters, ask_peers)
+        unnamed = tuple(pair for pair in parameters if pair[0] != APPLICATION_NAME)
+        return _named(await self._checked(pool, unnamed, ask_peers), name)
+
+    async def _learn(self, ask_peers: AskPeers, parameters: Pairs) -> StartupResult | None:
+        return next((each for each in await ask_peers(parameters) if each.at > self._forgot_at), None)
+
+    async def _checked(self, pool: Place, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
+        learnt = await self._learn(ask_peers, parameters) if parameters and parameters not in self._valid else None
+        while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
+            await self._shared(pool, ())
+        startup = self._valid.pop(parameters, None) or learnt
+        if startup is None:
+            epoch = self._defaults_epoch
+            startup = await self._shared(pool, parameters)
+            if epoch != self._defaults_epoch:  # it may have been tried under the old defaults
+                return await self._checked(pool, parameters, ask_peers)
+        self._valid[parameters] = startup
+        if len(self._valid) > REMEMBERED:
+            del self._valid[next(key for key in self._valid if key)]
+        return startup
+
+    async def _shared(self, pool: Place, parameters: Pairs) -> StartupResult:
+        """One check serves all the logins that wait for it, and outlives any that gives up."""
+
+        def ended(check: asyncio.Task[StartupResult]) -> None:
+            del self._checking[parameters]
+            if not check.cancelled():
+                check.exception()
+
+        if parameters not in self._checking:
+            defaults = self._valid[()].settings if parameters else NO_SETTINGS
+            self._checking[parameters] = asyncio.create_task(_check(pool, parameters, defaults))
+            self._checking[parameters].add_done_callback(ended)
+        return await asyncio.shield(self._checking[parameters])
+
+
+async def _check(pool: Place, parameters: Pairs, defaults: Settings) -> StartupResult:
+    values = _as_settings(parameters)
+    startup_key = write_pairs(parameters)
+    if values is not None and values.keys().isdisjoint(NEVER_REPLAYED):
+        if b"," not in values.get(b"datestyle", b","):
+            # Half a DateStyle is completed from other sources at start-up than by SET, so see what a login gets.
+            values[b"datestyle"] = (await _open_with(pool, startup_key, NO_SETTINGS))[b"DateStyle"]
+        settings = settings_of(dict(defaults.pairs) | values)
+        outcome = await _try(pool, b"", settings, not EVERYDAY.issuperset(values))
+        if not isinstance(outcome, PgError):
+            return StartupResult(b"", settings, outcome)
+        if outcome.code in BAD_PARAMETER:
+            raise outcome
+    rest = settings_of({name: value for name, value in defaults.pairs if name not in (values or {})})
+    return StartupResult(startup_key, rest, await _open_with(pool, startup_key, rest))
+
+
+async def _open_with(pool: Place, startup_key: bytes, settings: Settings) -> Reported:
+    outcome = await _try(pool, startup_key, settings, False)
+    if isinstance(outcome, PgError):
+        raise outcome
+    return outcome
+
+
+async def _try(pool: Place, startup_key: bytes, settings: Settings, doubt_privilege: bool) -> Reported | PgError:
+    """Returns the server's objection to the settings, and raises any other failure."""
+    attempts = 0
+    while True:
+        trial = SettingsCheck(startup_key, settings, doubt_privilege, pool)
+        attempts += 1
+        try:
+            return await trial.run()
+        except PgError as error:
+            if trial.reached_server and not error.code.startswith(INTERRUPTED):
+                return error
+            if not trial.reached_server or attempts == ATTEMPTS:
+                raise
+
+
+def _as_settings(parameters: Pairs) -> dict[bytes, bytes] | None:
+    """In PostgreSQL's order: a parameter of its own beats the same setting in `options`."""
+    options = read_options(dict(parameters).get(b"options", b""))
+    if options is None:
+        return None
+    return {name.lower(): value for name, value in options + parameters if name != b"options"}

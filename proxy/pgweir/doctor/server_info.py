@@ -1,0 +1,143 @@
+"""Logging in to a server exactly as the pools would, and reading what the other checks need."""
+
+import asyncio
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from pgweir.config.secrets import Password
+from pgweir.config.url import ServerUrl
+from pgweir.credentials.database_auth import DatabaseAuth, PoolCredentials
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.doctor.catalog import examine_catalog
+from pgweir.doctor.finding import Finding
+from pgweir.net.sockets import describe_failure
+from pgweir.net.stream import Stream
+from pgweir.runtime.escape import decoded
+from pgweir.server.credentials import CredentialProvider
+from pgweir.server.dialer import Dialer
+from pgweir.server.login import ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError
+from pgweir.wire.framing import ProtocolError
+
+DEADLINE: Final = 10.0
+PARAMETERS: Final = ((b"application_name", b"pgweir doctor"), (b"client_encoding", b"UTF8"))
+FACTS: Final = b"""
+BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY;
+SET LOCAL search_path = pg_catalog;
+WITH others AS (
+  SELECT * FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND datname IS NOT NULL AND usename IS NOT NULL)
+SELECT json_build_object(
+  'pid', pg_backend_pid(),
+  'max_connections', current_setting('max_connections')::int,
+  'reserved', current_setting('superuser_reserved_connections')::int
+    + coalesce(current_setting('reserved_connections', true)::int, 0),
+  'role_limit', (SELECT rolconnlimit FROM pg_roles WHERE rolname = session_user AND NOT rolsuper),
+  'database_limit', (SELECT datconnlimit FROM pg_database WHERE datname = current_database()),
+  'idle_session_timeout', (SELECT setting::int / 1000.0 FROM pg_settings WHERE name = 'idle_session_timeout'),
+  'connections', (SELECT count(*) FROM others),
+  'unreadable', (SELECT count(*) FROM others WHERE query = '<insufficient privilege>'),
+  'idle', (SELECT coalesce(json_agg(grouped), '[]') FROM (
+    SELECT count(*), usename, datname, application_name, host(client_addr), state,
+      date_part('epoch', greatest(now() - min(state_change), interval '0')) AS longest
+    FROM others WHERE state LIKE 'idle%' GROUP BY 2, 3, 4, 5, 6 ORDER BY 1 DESC, 7 DESC LIMIT 10) grouped));
+COMMIT
+"""
+
+Facts = dict[str, Any]
+
+
+@dataclass
+class ServerInfo:
+    auth: DatabaseAuth
+    dialer: Dialer
+    findings: list[Finding] = field(default_factory=list)
+    facts: Facts | None = None
+    through_a_pooler: bool = False
+    kept_waiting: bool = False
+
+
+async def inspect_server(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ServerInfo:
+    made = ServerInfo(auth, dialer)
+    try:
+        params = await _account(auth, dialer, loaded)
+        if params is None:
+            await _knock(made)
+        else:
+            await _look_around(made, params)
+        if auth.settings.auth_query is not None:
+            await auth.secret_of(b"pgweir doctor", auth.target or b"postgres", lambda: None)
+            made.findings.append(Finding("ok", "auth_query runs."))
+    except (PgError, OSError, ProtocolError) as error:
+        cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {DEADLINE:g} s"
+        made.kept_waiting = "no answer" in cause or TOO_MANY_CONNECTIONS in cause
+        if auth.auth_query is not None and auth.auth_query.complaint:
+            made.findings.append(Finding("problem", f"auth_query fails: {auth.auth_query.complaint}."))
+        else:
+            made.findings.append(Finding("problem", f"The server cannot be used: {cause}."))
+    return made
+
+
+async def _account(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ConnectParams | None:
+    """Where pgweir has no password of its own, libpq's variables can stand in for a client."""
+    listed = [user for user, _ in loaded.plain_passwords() if isinstance(await auth.server_secret(user), Password)]
+    user = auth.url_user or os.environb.get(b"PGUSER") or next(iter(listed), b"")
+    credentials: CredentialProvider = PoolCredentials(auth, user)
+    if await credentials.credential() is None:
+        given = os.environb.get(b"PGPASSWORD")
+        if not user or (auth.passthrough is not None and not given):
+            return None
+        credentials = CredentialProvider(Password(given) if given else None)
+    return ConnectParams(dialer, user, auth.target or b"postgres", credentials)
+
+
+async def _knock(made: ServerInfo) -> None:
+    url = made.dialer.url
+    async with asyncio.timeout(DEADLINE):
+        stream, _ = await made.dialer.connect(
+            url.address, url.tls.required or url.tls.mode == "prefer", url.tls.required
+        )
+    made.findings += [Finding("ok", f"{url.address} accepts connections."), _protection(url, stream)]
+    stream.link.abort()
+    text = "No login was tried, since pgweir has no password for this server. To try one, set PGUSER and PGPASSWORD."
+    made.findings.append(Finding("note", text))
+
+
+async def _look_around(made: ServerInfo, params: ConnectParams) -> None:
+    login = await log_in(params, PARAMETERS, LoginAttempt())
+    version = decoded(login.reported.get(b"server_version", b""))
+    who = f"{decoded(params.user)} can log in to {decoded(params.database)} on {params.dialer.url.address}"
+    made.through_a_pooler = "pgweir console" in version
+    text = who if made.through_a_pooler else f"{who} (PostgreSQL {version.partition(' ')[0]})"
+    made.findings += [Finding("ok", f"{text}."), _protection(made.dialer.url, login.stream)]
+    try:
+        if not made.through_a_pooler:
+            made.facts = await _facts(login)
+            made.through_a_pooler = made.facts["pid"] != int.from_bytes(login.cancel_key[:4])
+        if not made.through_a_pooler and made.auth.target:
+            made.findings += await examine_catalog(login, made.auth.settings)
+    finally:
+        await login.hang_up()
+
+
+async def _facts(login: ServerLogin) -> Facts:
+    login.stream.link.write(fe.query(FACTS))
+    async with asyncio.timeout(DEADLINE):
+        row = await login.until_ready()
+    if not row or not row[0]:
+        raise ProtocolError("it does not answer as PostgreSQL does")
+    return dict(json.loads(decoded(row[0])))
+
+
+def _protection(url: ServerUrl, stream: Stream) -> Finding:
+    if stream.tls is not None and url.tls.mode == "verify-full":
+        return Finding("ok", f"TLS works ({stream.tls.version()}), and the server's certificate and name are verified.")
+    if stream.tls is None:
+        text = "TLS is not used" + (", since the server does not offer it" if url.tls.mode == "prefer" else "")
+    else:
+        text = f"TLS works ({stream.tls.version()}), but the server's name is not verified"
+    if url.address.is_local:
+        return Finding("ok", f"{text}. The server is on this machine.")
+    return Finding("warning", f"{text}. Put sslmode=verify-full in the URL, unless the network is trusted.")

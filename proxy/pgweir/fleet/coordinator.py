@@ -1,0 +1,263 @@
+"""The fleet's books. They do no I/O, and are told the time.
+
+A few members are stewards: they hear every report, and watch who is connected. One of them leads,
+and offers shares. Were every member to hear every other, traffic would grow with the square of
+the fleet. NOTIFY gives all of them the same messages in the same order, so a new leader has only
+to call the roll.
+
+A member that vanishes keeps its whole charge for a moment, since it may not know yet. From then on
+each of its backends counts, as a ward, until PostgreSQL no longer shows it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Final
+
+from pgweir.fleet import messages
+from pgweir.fleet.fair_share import max_min_fair
+from pgweir.fleet.member import GIVE_UP_AFTER, VALID_FOR
+from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, Envelope, FleetStatus, Message, Report, ServerUsage
+
+HELD_FOR: Final = VALID_FOR + 0.2
+STUCK_AFTER: Final = 0.3  # a member that has not shrunk by then is left out, and the others share the rest
+UNSEEN_FOR: Final = 60.0  # for which a ward counts on a server that cannot be looked at
+STATUS_INTERVAL: Final = 1.0
+TURNS: Final = (0.5, 5.0, 5.0, 5.0)  # how long left-over slots stay with the same members, by what the others have
+NO_USAGE: Final = ServerUsage()
+
+
+@dataclass(eq=False)
+class MemberRecord:
+    report: Report
+    pid: int  # of its control connection
+    brought: dict[str, ServerUsage]  # in its first report
+    gone_at: float = math.inf
+    serial: int = 0
+    offered: dict[str, int] | None = None
+    promised: dict[str, int] = field(default_factory=dict)  # the most in any offer that it has yet to answer
+    over_since: dict[str, float] = field(default_factory=dict)
+
+    def usage(self, server: str) -> ServerUsage:
+        return self.report.stakes.get(server, NO_USAGE)
+
+    def charge(self, server: str) -> int:
+        return max(self.usage(server).held, self.promised.get(server, 0))
+
+
+class Coordinator:
+    def __init__(self, name: str) -> None:
+        self.term = ""  # while it leads
+        self.orphans: defaultdict[str, dict[int, float]] = defaultdict(dict)  # each with when it stops counting
+        self._name = name
+        self._records: dict[str, MemberRecord] = {}  # in the order in which they get what is left over
+        self._present: set[int] = set()
+        self._unheard: set[int] | None = None  # who has yet to answer the roll call
+        self._answered: set[int] | None = None  # until its own roll call has come back
+        self._envelopes: list[Envelope] = []
+        self._turn_at: dict[str, float] = {}
+        self._status, self._bulletin_at = FleetStatus(), -math.inf
+        self._legacy, self._moved_at = FleetStatus(), -math.inf
+
+    def inherit(self, before: FleetStatus, moved_at: float) -> None:
+        """After a failover, members that have yet to arrive still have connections to the standbys."""
+        self._legacy, self._moved_at = before, moved_at
+
+    def lead(self, term: str) -> None:
+        self.term, self._unheard, self._answered, self._status = term, None, None, FleetStatus()
+        for record in self._records.values():
+            record.serial, record.offered = 0, None
+        self._envelopes = [(EVERYONE, messages.ReportRequest(term=term))]
+
+    def receive(self, message: Message, sender: int, now: float) -> None:
+        if isinstance(message, Report):
+            self._take(message, sender)
+        elif isinstance(message, messages.OrphanBackends):
+            for server, pids in message.pids.items():
+                self.suspect(server, pids, _expiry(server, now))
+        elif self.term and isinstance(message, messages.ListMembers):
+            self._envelopes.append((message.member, messages.MemberList(rows=list(self._rows()))))
+        elif self.term and isinstance(message, messages.ReportRequest) and message.term == self.term:
+            self._answered = set()
+        elif self.term and isinstance(message, messages.ReportRequest):
+            guessed = {pid for pid, until in self.orphans[HOME].items() if until < math.inf}
+            known = {name: [pid for pid in self.watched(name) if name or pid not in guessed] for name in self.servers()}
+            self._envelopes.append((COORDINATORS, messages.OrphanBackends(pids=known)))
+
+    def suspect(self, server: str, pids: Iterable[int], until: float) -> None:
+        claimed = {pid for each in self._records.values() for pid in each.usage(server).pids}
+        self.orphans[server] = {pid: until for pid in pids if pid not in claimed} | self.orphans[server]
+
+    def watched(self, server: str) -> list[int]:
+        """The backends to ask the server about."""
+        gone = [each for each in self._records.values() if each.gone_at < math.inf]
+        return [*self.orphans[server], *(pid for each in gone for pid in each.usage(server).pids)]
+
+    def saw_ended(self, server: str, pids: Collection[int], now: float) -> None:
+        """The others that were watched live on."""
+        self.orphans[server] = {
+            pid: until if server == HOME else _expiry(server, now)
+            for pid, until in self.orphans[server].items()
+            if pid not in pids
+        }
+        for each in self._records.values():
+            if each.gone_at < math.inf and server in each.report.stakes:
+                each.usage(server).pids = [pid for pid in each.usage(server).pids if pid not in pids]
+
+    def saw_members(self, pids: set[int], expected: Collection[int], now: float) -> None:
+        """`expected` is what `members` gave before the look, since a report can overtake its result."""
+        self._present = pids | (self._present - set(expected))
+        for record in self._records.values():
+            if record.pid not in self._present:
+                record.gone_at = min(record.gone_at, now)
+        if self.term:
+            self._unheard = set(pids) if self._unheard is None else self._unheard & pids
+
+    def members(self) -> set[int]:
+        return set(self._present)
+
+    def decide(self, now: float) -> list[Envelope]:
+        self._reap(now)
+        if self._unheard and self._answered:
+            self._unheard -= self._answered
+        live = [each for each in self._records.values() if each.gone_at == math.inf and not each.report.leaving]
+        if self.term and None not in (self._unheard, self._answered) and not self._unheard and live:
+            cap = min(each.report.cap for each in live)
+            shares = {server: self._allot(server, cap, live, now) for server in self.servers()}
+            for each in live:
+                self._offer(each, {server: of[each] for server, of in shares.items() if of[each]})
+            self._publish(cap, live, now)
+        envelopes, self._envelopes = self._envelopes, []
+        return envelopes
+
+    def _take(self, report: Report, sender: int) -> None:
+        record = self._records.get(report.member)
+        if record is None or record.pid != sender:
+            record = self._records[report.member] = MemberRecord(report, sender, report.stakes)
+            self._status = FleetStatus()  # a newcomer has not heard it
+        record.report, record.gone_at = report, math.inf
+        self._present.add(sender)
+        if self._answered is not None and (report.term == self.term or not report.seated):
+            self._answered.add(sender)
+        if (report.term, report.serial) == (self.term, record.serial) or report.leaving:
+            record.promised = {}
+        for server, usage in report.stakes.items():
+            for pid in self.orphans[server].keys() & usage.pids:
+                del self.orphans[server][pid]
+
+    def _reap(self, now: float) -> None:
+        for name, record in list(self._records.items()):
+            if now >= record.gone_at + HELD_FOR:
+                del self._records[name]
+                for server, usage in record.report.stakes.items():
+                    self.suspect(server, usage.pids, _expiry(server, now))
+        for server, orphans in self.orphans.items():
+            self.orphans[server] = {pid: until for pid, until in orphans.items() if now < until}
+
+    def servers(self) -> set[str]:
+        named = {name for each in self._records.values() for name in (*each.report.stakes, *each.promised)}
+        return {HOME, *named, *(name for name, orphans in self.orphans.items() if orphans)}
+
+    def _allot(self, server: str, cap: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
+        # Where the meeting place is one of several hosts, the control connections may move to any of them.
+        may_meet = server == HOME or any(each.usage(server).probes and each.usage(HOME).probes for each in live)
+        controls = len(self._present) if may_meet else 0
+        others = sum(each.charge(server) for each in self._records.values()) - sum(each.charge(server) for each in live)
+        probes = [each.usage(server).probes for each in self._records.values()]
+        standing = controls + sum(probes)
+        # For a newcomer, or for looking after wards.
+        spare = max(min(1 + max(probes) * may_meet, cap - standing - len(live)), 0)
+        room = self._less_absent(server, cap - standing - spare - others - len(self.orphans[server]), now)
+        goals = self._goals(server, room, live, now)
+        free, shares = room - sum(each.charge(server) for each in live), {}
+        for each in sorted(live, key=lambda each: each.charge(server)):
+            charge = each.charge(server)
+            # One that has been away may count connections that have died, whose slots others now have.
+            returning = not each.report.seated and each.offered is None
+            most = charge + (free if free > 0 else min(free + spare, 0) if returning else 0)
+            shares[each] = max(min(goals[each], most), 0)
+            free -= max(shares[each] - charge, 0)
+            if charge > shares[each]:
+                each.over_since.setdefault(server, now)
+            else:
+                each.over_since.pop(server, None)
+        return shares
+
+    def _less_absent(self, server: str, room: int, now: float) -> int:
+        absent = self._legacy.members - len(self._records)
+        if absent <= 0 or now >= self._moved_at + GIVE_UP_AFTER:
+            self._moved_at = -math.inf
+            return room
+        brought = [each.brought.get(server, NO_USAGE).held for each in self._records.values()]
+        room -= max(self._legacy.held.get(server, 0) - sum(brought), 0) + absent * 2  # a control connection and a probe
+        # The bulletin may be a second old, and members that are well take less than that to arrive.
+        return min(room, sum(max(each, 1) for each in brought)) if now < self._moved_at + STATUS_INTERVAL else room
+
+    def _goals(self, server: str, room: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
+        goals, level = _fair(server, room, live)
+        stuck = {each for each in live if now - each.over_since.get(server, now) >= STUCK_AFTER}
+        if stuck:
+            left = room - sum(each.charge(server) for each in stuck)
+            rest, level = _fair(server, left, [each for each in live if each not in stuck])
+            if any(goal < each.usage(server).wanted for each, goal in rest.items()):
+                goals = {each: min(goals[each], (each.offered or {}).get(server, 0)) for each in stuck}
+            goals |= rest
+        short = any(goals[each] < each.usage(server).wanted for each in live)
+        if not short or level >= len(TURNS):
+            self._turn_at.pop(server, None)
+        elif now >= self._turn_at.setdefault(server, now) + TURNS[level]:
+            self._turn_at[server] = now
+            for each in live:
+                if goals[each] - each.usage(server).listening > level:
+                    self._records[each.report.member] = self._records.pop(each.report.member)
+        return goals
+
+    def _offer(self, record: MemberRecord, slots: dict[str, int]) -> None:
+        if slots != record.offered:
+            record.offered = slots
+            record.serial += 1
+            record.promised |= {server: max(count, record.promised.get(server, 0)) for server, count in slots.items()}
+            share = messages.Allocation(term=self.term, serial=record.serial, slots=slots)
+            self._envelopes.append((record.report.member, share))
+
+    def _publish(self, cap: int, live: list[MemberRecord], now: float) -> None:
+        if now < self._bulletin_at + STATUS_INTERVAL / 5:
+            return
+        servers, records = self.servers(), self._records.values()
+        status = FleetStatus(
+            members=len(live),
+            cap=cap,
+            highest_cap=max(each.report.cap for each in live),
+            listeners=sum(each.usage(HOME).listeners for each in live),
+            probes=sum(each.usage(HOME).probes for each in live),
+            held={name: sum(each.charge(name) for each in records) + len(self.orphans[name]) for name in servers},
+            wanted={name: sum(each.usage(name).wanted for each in live) for name in servers},
+        )
+        urgent = (status.members, cap) != (self._status.members, self._status.cap)
+        if status != self._status and (urgent or now >= self._bulletin_at + STATUS_INTERVAL):
+            self._status, self._bulletin_at = status, now
+            self._envelopes.append((EVERYONE, status))
+
+    def _rows(self) -> Iterator[tuple[str, str, str, int, int, int]]:
+        for each in sorted(self._records.values(), key=lambda each: each.report.label):
+            role = "gone" if each.gone_at < math.inf else "leader" if each.report.member == self._name else "member"
+            for server in each.report.stakes or [HOME]:
+                yield each.report.label, role, server, each.charge(server), each.usage(server).wanted, each.report.cap
+        yield from (("", "gone", server, len(orphans), 0, 0) for server, orphans in self.orphans.items() if orphans)
+
+
+def _fair(server: str, room: int, records: list[MemberRecord]) -> tuple[dict[MemberRecord, int], int]:
+    stakes = [each.usage(server) for each in records]
+    # Listeners come off the top, but no new one may take a member's only slot.
+    room -= sum(usage.listening for usage in stakes)
+    joining, _ = max_min_fair(room - len(stakes), [max(usage.listeners - usage.listening, 0) for usage in stakes])
+    working, level = max_min_fair(room - sum(joining), [max(usage.wanted - usage.listeners, 0) for usage in stakes])
+    needed = [usage.listening + new + count for usage, new, count in zip(stakes, joining, working, strict=True)]
+    idle = [max(usage.kept - count, 0) for usage, count in zip(stakes, needed, strict=True)]
+    more, _ = max_min_fair(room - sum(joining) - sum(working), idle)
+    return {each: first + second for each, first, second in zip(records, needed, more, strict=True)}, level
+
+
+def _expiry(server: str, now: float) -> float:
+    return math.inf if server == HOME else now + UNSEEN_FOR

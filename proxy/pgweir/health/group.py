@@ -1,0 +1,137 @@
+"""Which of some hosts that replicate each other is written to. It does no I/O, and is told the time.
+
+One that claims to be the primary is, once no other does. Two that are seen to claim it at the same
+time are *contested*, and stay so until all but one have stepped down, stopped or been detached.
+Silence is not enough: a host that is cut off from pgweir may go on taking others' writes.
+"""
+
+from typing import Final
+
+from pgweir.health.host import HostState
+from pgweir.health.lsn_history import LsnHistory
+from pgweir.health.probe import ProbeResult
+from pgweir.health.view import UNPROBED_VIEW, Health, HostView, Role, RoutingState
+
+FIRST_ANSWERS: Final = 0.5  # seconds for which a host that has never been heard from holds up the choice
+
+
+class ReplicationGroup:
+    def __init__(self) -> None:
+        self.hosts: list[HostState] = []
+        self.primary: HostState | None = None
+        self.incumbent: HostState | None = None  # the latest primary
+        self.obstacle = ""
+        self.failovers = 0
+        self._timeline = 0  # that was last written to
+        self._lsn_history = LsnHistory()
+
+    @property
+    def claimants(self) -> list[HostState]:
+        return [host for host in self.hosts if not host.detached and (host.claims or _may_still_claim(host))]
+
+    def on_probe(self, host: HostState, result: ProbeResult, now: float) -> None:
+        host.answered(result, now)
+        self.choose(now)
+        if result.standby:
+            # Positions on two branches of the log cannot be compared, and only its timeline shows which it is on.
+            others = [] if result.timeline else [each for each in self.hosts if self._may_feed(each)]
+            host.vouched = not others
+            host.follows = False if any(each.claims for each in others) else host.follows
+            host.measure(self._lsn_history, self.incumbent is not None and self.incumbent.health is Health.UP, now)
+        elif host is self.incumbent:
+            self._lsn_history.add(result)
+            for other in self.hosts:
+                other.compare_with(result)
+
+    def choose(self, now: float) -> None:
+        claimants = self.claimants
+        latest = max((host.claimed_at for host in claimants), default=now)
+        # An answer from before the latest claim shows nothing: that host may have stopped since.
+        rivals = [host for host in claimants if host.claimed_at == latest or _asked_at(host) > latest]
+        for host in rivals if len(rivals) > 1 else ():
+            host.contested = True
+        self.obstacle = self._obstacle(claimants, now)
+        self.primary = None if self.obstacle else claimants[0]
+        for host in self.hosts if self.primary is not None else ():
+            host.contested = False
+        self._timeline = self._timeline if self.primary is None else self.primary.timeline
+        if self.primary not in (None, self.incumbent):
+            self.failovers += self.incumbent is not None
+            self.incumbent, self._lsn_history = self.primary, LsnHistory()
+            for host in self.hosts:
+                host.forget_position()
+
+    def view_of(self, host: HostState) -> HostView:
+        standby = host.result if host.role is Role.STANDBY and host.failure is None else None
+        return HostView(
+            routing=self._routing_state_of(host),
+            role=host.role,
+            health=host.health,
+            detached=host.detached,
+            epoch=host.epoch,
+            fresh_as_of=host.fresh_as_of,
+            delay=0.0 if host.claims else host.delay,
+            lag_bytes=host.lag_bytes,
+            streaming=standby is not None and standby.streaming,
+            timeline=host.timeline,
+            changed_at=host.changed_at,
+            trouble=_trouble(host),
+            obstacle=self.obstacle,
+        )
+
+    def _obstacle(self, claimants: list[HostState], now: float) -> str:
+        awaited = any(host.health is Health.UNKNOWN and now < host.changed_at + FIRST_ANSWERS for host in self.hosts)
+        if awaited and self.primary is None:
+            return UNPROBED_VIEW.obstacle
+        if len(claimants) > 1:
+            return f"{' and '.join(host.name for host in claimants)} each claim to be the primary"
+        if not claimants or not claimants[0].claims:
+            return "no host is the primary: " + ", ".join(f"{host.name} is {_state(host)}" for host in self.hosts)
+        last, only = self.incumbent, claimants[0]
+        if last in self.hosts and last is not only and not last.detached and self._timeline > only.timeline:
+            return f"{only.name} is on an older timeline than {last.name}, the last primary, and may lack its writes"
+        return ""
+
+    def _may_feed(self, host: HostState) -> bool:
+        """Whether it may be running as a primary beside the one that is written to."""
+        stopped = host.failure is not None and host.failure.stopped
+        return host is not self.incumbent and host.role is Role.PRIMARY and not stopped
+
+    def _routing_state_of(self, host: HostState) -> RoutingState:
+        if host is self.primary:
+            return RoutingState.WRITES
+        if host.health is Health.DOWN:  # until it is replaced, a primary may only have been slow
+            return (
+                RoutingState.IDLE
+                if host is self.incumbent and not (host.detached or host.contested)
+                else RoutingState.GONE
+            )
+        if host.detached or host.contested:
+            return RoutingState.DRAINING
+        return RoutingState.READS if host.role is Role.STANDBY and host.health is Health.UP else RoutingState.IDLE
+
+
+def _may_still_claim(host: HostState) -> bool:
+    return host.contested and host.failure is not None and not host.failure.stopped
+
+
+def _asked_at(host: HostState) -> float:
+    return 0.0 if host.result is None else host.result.asked_at
+
+
+def _state(host: HostState) -> str:
+    if host.detached:
+        return "detached"
+    return f"down ({host.failure.cause})" if host.failure else "a standby" if host.role is Role.STANDBY else "silent"
+
+
+def _trouble(host: HostState) -> str:
+    if host.failure is not None:
+        return host.failure.cause
+    if host.result is None or not host.result.standby:
+        return "another host claims to be the primary too" if host.contested else ""
+    if not host.result.streaming:
+        return "it is not streaming"
+    if not host.vouched:
+        return "it may follow a former primary. Stop that, or grant the probe's user pg_read_all_stats"
+    return "it does not follow the primary" if host.follows is False else ""

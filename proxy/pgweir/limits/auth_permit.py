@@ -1,0 +1,111 @@
+"""Where the connection that checks logins gets its room."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import Final
+
+from pgweir.config.address import Address
+from pgweir.config.values import LARGEST
+from pgweir.credentials.auth_connection import AuthPermit
+from pgweir.limits.cap import Cap
+from pgweir.limits.messages import BackendId, CapKey, Clerk, Demand, Grant, Sizes, backend_of
+from pgweir.server.login import ServerLogin
+
+POLL_INTERVAL: Final = 0.02
+
+
+class KeptRoom(AuthPermit):
+    """The one connection that a budget keeps from its pools."""
+
+    def __init__(self, cap: Cap) -> None:
+        self._cap = cap
+
+    async def acquire(self) -> None:
+        while not self._cap.reserve_is_free():  # after a reload, the pools may still have to give it up
+            await asyncio.sleep(POLL_INTERVAL)
+
+    def release(self) -> None:
+        """It stays kept."""
+
+    def detach(self) -> Callable[[], None] | None:
+        def ended() -> None:
+            self._cap.free()
+            self._cap.share_out()
+
+        return ended if self._cap.take() else None
+
+    async def announce(self, login: ServerLogin) -> bool:
+        return True
+
+
+class LentRoom(AuthPermit):
+    """The ledger keeps one for all workers, and lends more while the pools do not want them."""
+
+    def __init__(self, allocator_client: Clerk, place: Address, cap: Cap) -> None:
+        self.asks_start_time = allocator_client.in_fleet
+        self._allocator_client = allocator_client
+        self._place = place
+        self._cap = cap
+        self._used = self._returned = 0
+        self._waiting: asyncio.Future[None] | None = None
+        self._since = 0.0
+        self._backend: BackendId | None = None
+
+    async def acquire(self) -> None:
+        waiting = self._waiting = asyncio.get_running_loop().create_future()
+        self._since = time.monotonic()
+        self._allocator_client.note(self)
+        try:
+            await waiting
+        except asyncio.CancelledError:
+            if not waiting.cancelled():
+                self.release()
+            raise
+        finally:
+            self._waiting = None
+
+    def release(self) -> None:
+        self._backend = None
+        self._give_back()
+
+    def detach(self) -> Callable[[], None]:
+        return self._give_back
+
+    async def announce(self, login: ServerLogin) -> bool:
+        self._backend = backend_of(login)
+        return await self._allocator_client.announce(self, self._place, login)
+
+    def apply_grant(self, grant: Grant, now: float) -> None:
+        entering = 0
+        if grant.granted and self._waiting is not None and not self._waiting.done():
+            self._waiting.set_result(None)
+            entering = 1
+        self._used += entering
+        self._returned += grant.granted - entering
+        if grant.granted:
+            self._allocator_client.note(self)
+        if self._used > grant.keep:
+            self.on_revoked()
+
+    def take_demand(self, now: float, surveyed: bool) -> Demand:
+        waiting, cap = self._waiting is not None and not self._waiting.done(), self._cap
+        returned, self._returned = self._returned, 0
+        return Demand(
+            server=self._place,
+            pool=None,
+            sizes=Sizes(),
+            limits={CapKey(cap.setting, cap.subject): cap.limit} if cap.limit < LARGEST else {},
+            provisional=cap.provisional,
+            returned=returned,
+            target=self._used + waiting,
+            idle_since=(self.idle_since,) if self._backend is not None and self.idle_since < math.inf else (),
+            waiting_since=self._since if waiting else math.inf,
+            backends=(self._backend,) if self._backend is not None else (),
+        )
+
+    def _give_back(self) -> None:
+        self._used -= 1
+        self._returned += 1
+        self._allocator_client.note(self)

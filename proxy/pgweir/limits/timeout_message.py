@@ -1,0 +1,63 @@
+"""Telling a developer why no connection came."""
+
+from collections import Counter
+from typing import Final, cast
+
+from pgweir.config.sections import Database
+from pgweir.limits.permits import PoolPermits
+from pgweir.pool.pool import Pool
+from pgweir.pool.slot import SlotState
+from pgweir.server.connection import ServerConnection
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
+
+HOLDERS_SHOWN: Final = 5
+
+
+def explain_timeout(
+    name: str, host: str, settings: Database, pool: Pool, permits: PoolPermits, waited: float, now: float
+) -> PgError:
+    """All of it goes in the primary message, since many drivers show nothing else."""
+    states = Counter(slot.state.value for slot in pool.slots)
+    counts = ", ".join(f"{count} {state}" for state, count in states.items()) or "none open"
+    parts = [
+        f'no server connection for database "{name}"{host and f" on {host}"} after waiting {waited:.1f} s',
+        f"connections: {counts} (pool_size {settings.pool_size}, max_overflow {settings.max_overflow})",
+        f"clients waiting: {pool.waiters.length}",
+    ]
+    parts += permits.in_the_way(pool)
+    if holders := describe_holders(pool, now):
+        parts.append(f"longest holders: {holders}")
+    hint = "End the holders' transactions sooner, or raise pool_size, max_overflow or pool_timeout."
+    if pool.last_failure is not None:
+        parts.append(f"last connect failure: {str(pool.last_failure).removeprefix('pgweir: ')}")
+        hint = "pgweir keeps trying to connect."
+    if pool.paused:
+        parts.insert(1, "the database is paused")
+        hint = "Run RESUME in pgweir's console."
+    return _timeout(settings, "; ".join(parts), hint)
+
+
+def explain_obstacle(name: str, settings: Database, obstacle: str, waited: float) -> PgError:
+    text = f'no server connection for database "{name}" after waiting {waited:.1f} s; {obstacle}'
+    return _timeout(settings, text, "SHOW HOSTS in pgweir's console has the state of each host.")
+
+
+def _timeout(settings: Database, text: str, hint: str) -> PgError:
+    error = own_error(TOO_MANY_CONNECTIONS, text, hint)
+    error.ends_client = settings.pool_timeout_ends_client
+    return error.or_for_pgbouncer("query_timeout" if settings.waits_for_query_timeout else "query_wait_timeout", True)
+
+
+def describe_holders(pool: Pool, now: float) -> str:
+    """Grouped, so that one application that holds many connections stands out."""
+    groups: dict[tuple[bytes, str], list[float]] = {}
+    for slot in sorted(pool.slots, key=lambda slot: slot.since):
+        holder = cast(ServerConnection, slot.connection).holder if slot.state is SlotState.ACTIVE else None
+        if holder is not None:
+            groups.setdefault(holder.describe(), []).append(now - slot.since)
+    shown = []
+    for (application, doing), held in list(groups.items())[:HOLDERS_SHOWN]:
+        who = f'"{application.decode(errors="replace")}"' if application else "(no application_name)"
+        several = f"{len(held)} connections, up to " if len(held) > 1 else ""
+        shown.append(f"{who} {doing} ({several}{held[0]:.1f} s)")
+    return ", ".join(shown)

@@ -1,0 +1,218 @@
+"""Asking one client for its password, and judging the answer."""
+
+import asyncio
+import hmac
+import itertools
+import math
+import secrets
+import time
+from collections.abc import Iterable
+from typing import Final
+
+from pgweir.auth import scram
+from pgweir.auth.md5 import md5_answer, md5_secret
+from pgweir.auth.mock import mock_scram_secret, salt_for
+from pgweir.auth.throttle import Throttle
+from pgweir.config.model import PASSWORDLESS
+from pgweir.config.secrets import MAX_PASSWORD, Md5Secret, Password, ScramSecret, Secret
+from pgweir.credentials.database_auth import AuthResult, StoredSecret, UserListAuth
+from pgweir.credentials.passthrough import Passthrough
+from pgweir.login.failures import LoginFailure
+from pgweir.login.startup import PendingLogin
+from pgweir.server.credentials import FOR_CLIENTS, Credential
+from pgweir.wire import backend as be
+from pgweir.wire.errors import INVALID_AUTHORIZATION, INVALID_PASSWORD, TOO_MANY_CONNECTIONS, PgError, own_error
+from pgweir.wire.framing import ProtocolError
+from pgweir.wire.startup import StartupMessage, read_sasl_opening
+
+MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
+DERIVED_AHEAD: Final = 5000  # at about 1 ms each
+ANYONE: Final = StoredSecret(Password(b""), 0.0)
+UNKNOWN_USER: Final = {
+    "trust": '"trust" authentication failed',
+    "peer": "unix socket login rejected",
+    "cert": "certificate authentication failed",
+}
+WRONG_PASSWORD: Final = "password authentication failed"
+WRONG_PROOF: Final = "SASL authentication failed"
+BARRED: Final = own_error(
+    TOO_MANY_CONNECTIONS, "too many failed logins from this address (max_failed_logins)", "Try again in a minute."
+)
+IN_THE_CLEAR: Final = own_error(
+    INVALID_AUTHORIZATION,
+    "passwords are passed through only over TLS, a Unix socket or loopback",
+    "Connect with sslmode=require.",
+)
+
+
+async def derive_ahead(passwords: Iterable[tuple[bytes, Password]]) -> None:
+    """Or the time that a user's first login takes would show that the user exists."""
+    for user, password in itertools.islice(passwords, DERIVED_AHEAD):
+        await FOR_CLIENTS.get_cached(password, salt_for(user), scram.ITERATIONS)
+
+
+async def _as_scram(secret: Password | ScramSecret, recipe: tuple[bytes, int]) -> ScramSecret:
+    return secret if isinstance(secret, ScramSecret) else (await FOR_CLIENTS.get_cached(secret, *recipe)).secret
+
+
+class ClientAuthenticator:
+    def __init__(self, pending: PendingLogin, request: StartupMessage, throttle: Throttle, console: bool) -> None:
+        self._console = console
+        self._pending = pending
+        self._user = request.user
+        self._database = b"postgres" if console else request.database
+        self._throttle = throttle
+        self._judged_by: StoredSecret | None = None
+        self._signature = b""  # SCRAM's last word, which gives the verdict away
+
+    def check_wanted(self) -> None:
+        if self._pending.stream.ended:
+            raise ConnectionResetError
+        self.check_standing()
+
+    def check_standing(self) -> float:
+        delay = self._throttle.delay(self._pending.peer.origin, self._user, time.monotonic())
+        if delay == math.inf:
+            raise self._pending.refusal(LoginFailure.TOO_MANY_FAILURES, BARRED)
+        return delay
+
+    async def run(self, auth: UserListAuth, method: str) -> AuthResult:
+        try:
+            auth_result = await self._judge(auth, method)
+        except PgError as error:
+            await self._await_turn()
+            if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION):
+                self._throttle.note(self._pending.peer.origin, self._user, False, time.monotonic())
+            raise
+        await self._await_turn()
+        self._throttle.note(self._pending.peer.origin, self._user, True, time.monotonic())
+        self._pending.accepted = self._signature + be.authentication(be.AUTH_OK)
+        return auth_result
+
+    async def holds_in(self, auth: UserListAuth) -> bool:
+        """Whether a reload has left the secret that the client was judged by as it was."""
+        if self._judged_by is ANYONE:
+            return True
+        if self._judged_by is None:
+            return auth.passthrough is not None
+        known = await auth.secret_of(self._user, self._database, self.check_wanted)
+        return (known.genuine, known.exists) == (self._judged_by.genuine, self._judged_by.exists) and (
+            not known.genuine or known.secret == self._judged_by.secret
+        )
+
+    async def _await_turn(self) -> None:
+        """Just before the verdict, right or wrong, so that guesses made at once are counted one by one."""
+        while delay := self.check_standing():
+            await asyncio.sleep(delay + 0.002)  # the loop counts in milliseconds
+
+    async def _judge(self, auth: UserListAuth, method: str) -> AuthResult:
+        if method == "any":
+            self._judged_by = ANYONE
+            return AuthResult(None, time.monotonic(), None)
+        if auth.passthrough is not None:
+            return await self._pass_through(auth, auth.passthrough, method)
+        known = await auth.secret_of(self._user, self._database, self.check_wanted)
+        return AuthResult(await self._verify(auth, known, method), known.as_of, known.role)
+
+    async def _verify(self, auth: UserListAuth, known: StoredSecret, method: str) -> Credential | None:
+        secret, self._judged_by = known.secret, known
+        if method in PASSWORDLESS and not known.may_log_in:
+            raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
+        if method in PASSWORDLESS and auth.config.known_users_only and not known.exists:
+            error = PgError(
+                INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method.encode(), self._user)
+            )
+            self._pending.remark = "the user is unknown (known_users_only)"
+            raise error.or_for_pgbouncer("no such user" if auth.auth_query else UNKNOWN_USER[method])
+        if method in PASSWORDLESS:
+            return secret if known.genuine and not isinstance(secret, ScramSecret) else None
+        remark = "the password is wrong" if known.genuine else "the user is unknown, or has no valid password"
+        if isinstance(secret, Password) and method != "md5" and not known.genuine:
+            secret = mock_scram_secret(self._user)  # no slower than a real user, whose keys are derived ahead
+        credential: Credential | None
+        words = WRONG_PASSWORD
+        if method == "password":
+            credential = await self._by_password(secret)
+        elif isinstance(secret, ScramSecret) or (isinstance(secret, Password) and method != "md5"):
+            credential, words = await self._by_scram(secret), WRONG_PROOF
+        elif method == "scram-sha-256":
+            remark = "the user has only an MD5 secret" if known.genuine else remark
+            credential, words = await self._by_scram(mock_scram_secret(self._user)), WRONG_PROOF
+        else:
+            credential = await self._by_md5(secret)
+        if credential is None or not known.genuine:
+            self._pending.remark = remark
+            auth.invalidate(self._user, self._database)
+            raise self._wrong_password("no such user" if auth.auth_query and not known.exists else words)
+        return credential
+
+    async def _by_scram(self, secret: Password | ScramSecret) -> Credential | None:
+        pending = self._pending
+        offered = [scram.MECHANISM_PLUS, scram.MECHANISM] if pending.binding else [scram.MECHANISM]
+        mechanism, first = read_sasl_opening(await self._ask(be.AUTH_SASL, b"\0".join(offered) + b"\0\0"))
+        if first is None:
+            first = await self._ask(be.AUTH_SASL_CONTINUE, b"")
+        exchange = scram.ServerExchange(mechanism, first, pending.binding)
+        recipe = self._recipe(secret)
+        final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*recipe, scram.new_nonce()))
+        verdict = exchange.verify(final, await _as_scram(secret, recipe))
+        if verdict is None:
+            return None
+        self._signature = be.authentication(be.AUTH_SASL_FINAL, verdict[0])
+        return secret if isinstance(secret, Password) else verdict[1]
+
+    async def _by_md5(self, secret: Password | Md5Secret) -> Credential | None:
+        salt = secrets.token_bytes(4)
+        answer = await self._ask(be.AUTH_MD5, salt)
+        return secret if hmac.compare_digest(answer, md5_answer(self._user, secret, salt) + b"\0") else None
+
+    async def _by_password(self, secret: Secret) -> Credential | None:
+        given = await self._ask_for_password()
+        if isinstance(secret, Md5Secret):
+            return given if hmac.compare_digest(md5_secret(self._user, given).digest, secret.digest) else None
+        # A plain secret goes this way too, for SASLprep, and so that the time taken is the same.
+        keys = await FOR_CLIENTS.derive(given, *(recipe := self._recipe(secret)))
+        if not hmac.compare_digest(keys.secret.stored_key, (await _as_scram(secret, recipe)).stored_key):
+            return None
+        return secret if isinstance(secret, Password) else keys
+
+    async def _pass_through(self, auth: UserListAuth, passthrough: Passthrough, method: str) -> AuthResult:
+        if method not in ("auto", "password"):
+            text = f"this database passes passwords through, but the rule for this login says {method}"
+            raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
+        if self._pending.stream.tls is None and not self._pending.peer.is_local:
+            raise IN_THE_CLEAR.anew()
+        # The console is needed most when the server is away.
+        if self._console and (listed := await auth.listed_secret(self._user)) is not None:
+            return AuthResult(await self._verify(auth, listed, "password"), listed.as_of, None)
+        password = await self._ask_for_password()
+        if auth.url_user not in (b"", self._user):
+            self._pending.remark = "the URL names another user"
+            raise self._wrong_password()
+        try:
+            acceptance = await passthrough.judge(auth.target or self._database, self._user, password, self.check_wanted)
+        except PgError as error:
+            raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None
+        return AuthResult(password, acceptance.at, acceptance.role)
+
+    async def _ask_for_password(self) -> Password:
+        answer = await self._ask(be.AUTH_CLEARTEXT, b"", MAX_PASSWORD + 1)
+        if answer.find(b"\0") != len(answer) - 1 or not answer:
+            raise ProtocolError("invalid password packet size")
+        self.check_standing()  # before the costly part
+        if answer == b"\0":
+            raise PgError(INVALID_PASSWORD, b"empty password returned by client")
+        return Password(answer[:-1])
+
+    async def _ask(self, code: int, payload: bytes, most: int = MAX_SASL_MESSAGE) -> bytes:
+        self._pending.stream.link.write(be.authentication(code, payload))
+        return await self._pending.read_answer(most)
+
+    def _recipe(self, secret: Password | ScramSecret) -> tuple[bytes, int]:
+        if isinstance(secret, Password):
+            return salt_for(self._user), scram.ITERATIONS
+        return secret.salt, secret.iterations
+
+    def _wrong_password(self, in_pgbouncer: str = WRONG_PASSWORD) -> PgError:
+        error = PgError(INVALID_PASSWORD, b'password authentication failed for user "%b"' % self._user)
+        return error.or_for_pgbouncer(in_pgbouncer)

@@ -1,0 +1,304 @@
+"""From an accepted socket to a client of the relay."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Final, Protocol
+
+from pgweir.auth.throttle import Throttle
+from pgweir.client.connection import ClientConnection
+from pgweir.client.info import ClientInfo
+from pgweir.client.peers import ClientSlotRequest, WorkerPeers
+from pgweir.client.registry import ClientRegistry, cancel_key, disconnect_all
+from pgweir.client.signals import ClientSignals
+from pgweir.config.address import Address
+from pgweir.config.model import Config
+from pgweir.config.values import MAX_NAME, as_name
+from pgweir.credentials.database_auth import AuthResult, DatabaseAuth, UserListAuth
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.databases.evict import IdleEvictor
+from pgweir.databases.group import PoolGroup
+from pgweir.databases.registry import PoolRegistry
+from pgweir.databases.startup import APPLICATION_NAME, StartupResult
+from pgweir.login import failures
+from pgweir.login.authenticate import ClientAuthenticator
+from pgweir.login.failures import LoginFailure, usual_reason
+from pgweir.login.hba import HbaChecker, is_owner
+from pgweir.login.limits import ClientLimits
+from pgweir.login.startup import PendingLogin
+from pgweir.net.connection_info import ConnectionInfo
+from pgweir.net.peer import Peer
+from pgweir.net.tasks import spawn
+from pgweir.net.tls_errors import TlsError
+from pgweir.pool.slot import CloseReason
+from pgweir.wire import backend as be
+from pgweir.wire import errors
+from pgweir.wire.errors import PgError, as_pg_error, own_error
+from pgweir.wire.startup import Pairs, StartupMessage
+
+log: Final = logging.getLogger("pgweir")
+
+
+class Console(Protocol):
+    async def serve(self, pending: PendingLogin, request: StartupMessage) -> None:
+        """Serve a client that has authenticated, until it leaves. Raises PgError to refuse it."""
+
+    def cancel(self, key: bytes) -> None: ...
+
+
+@dataclass
+class Authenticated:
+    """A login that has passed authentication, and what it was judged by."""
+
+    authenticator: ClientAuthenticator
+    console: bool
+    method: str
+    auth: UserListAuth
+    auth_result: AuthResult
+
+
+class LoginHandler:
+    console: Console
+
+    def __init__(
+        self, config: Config, loaded: LoadedConfig, pool_registry: PoolRegistry, worker_peers: WorkerPeers
+    ) -> None:
+        self.worker_peers = worker_peers
+        self.refusals: Counter[LoginFailure] = Counter()
+        self.client_registry = ClientRegistry()
+        self.client_limits = ClientLimits(config, worker_peers.count)
+        self.accepting = True  # cancels and the console are served regardless
+        self._pool_registry = pool_registry
+        self._evictor = IdleEvictor(pool_registry)
+        self.throttle = Throttle(config.max_failed_logins, worker_peers.share_login_outcome)
+        self._take_rules(config, loaded)
+
+    def configure(self, config: Config, loaded: LoadedConfig) -> None:
+        self.client_limits.configure(config)
+        self.throttle.allow(config.max_failed_logins)
+        self._take_rules(config, loaded)
+
+    async def serve(self, sock: socket.socket, peer: Peer) -> None:
+        pending = PendingLogin(sock, peer, self._login_timeout)
+        try:
+            await self._serve(pending)
+        except TimeoutError:
+            self._refuse(pending, failures.EVICTED if pending.evicted else failures.TOO_SLOW)
+        except TlsError as error:
+            pending.reason = LoginFailure.TLS
+            self._refuse(pending, own_error(errors.PROTOCOL_VIOLATION, f"TLS failed: {error}"))
+        except OSError:  # it hung up, as a port check does
+            pending.stream.link.close()
+        except ValueError as error:
+            self._refuse(pending, own_error(errors.PROTOCOL_VIOLATION, str(error)))
+        except Exception as error:
+            self._refuse(pending, as_pg_error(error))
+
+    async def cancel(self, key: bytes) -> None:
+        self.console.cancel(key)
+        await self.client_registry.cancel(key)
+
+    async def _cancel_anywhere(self, key: bytes) -> None:
+        self.console.cancel(key)
+        await self.worker_peers.cancel(key)
+
+    def _take_rules(self, config: Config, loaded: LoadedConfig) -> None:
+        self._server_tls = loaded.server_tls
+        self._login_timeout = config.login_timeout
+        self._hba = HbaChecker(loaded, config.client_tls == "required")
+        self._console_names = config.console_databases
+
+    async def _serve(self, pending: PendingLogin) -> None:
+        login = None
+        async with pending.deadline:
+            self.client_limits.begin_login(pending)
+            try:
+                request = await pending.read_opening(self._server_tls)
+                if isinstance(request, StartupMessage) and request.database in self._console_names:
+                    await self._authenticate_for_console(pending, request)
+                elif isinstance(request, StartupMessage):
+                    login = await self._authenticate(pending, request)
+            finally:
+                self.client_limits.end_login(pending)
+        if isinstance(request, bytes):
+            await (self.cancel if request in self.client_registry.by_key else self._cancel_anywhere)(request)
+            pending.stream.link.close()
+        elif login is None:
+            await self.console.serve(pending, request)
+        else:
+            while not await self._admit(pending, request, login):
+                pass
+
+    async def _authenticate_for_console(self, pending: PendingLogin, request: StartupMessage) -> None:
+        if is_owner(request.user, pending.peer):
+            pending.accepted = be.authentication(be.AUTH_OK)
+            return
+        await self._challenge(pending, request, True)
+        if self._pool_registry.pause_control.all_paused or self._pool_registry.pause_control.paused:
+            spawn(self._pool_registry.close_auth_connections())
+
+    async def _authenticate(self, pending: PendingLogin, request: StartupMessage) -> Authenticated:
+        if not self.accepting:
+            raise pending.refusal(LoginFailure.SHUTTING_DOWN, failures.NOT_ACCEPTING)
+        self.client_limits.check_total()
+        auth = self._pool_registry.auth_for(request.database)
+        if auth is not None and auth.asked_servers:
+            asked = as_name(auth.settings.auth_entry or "")
+            if asked in self._pool_registry.pause_control.disabled and not self._pool_registry.directory.lists(
+                request.user
+            ):
+                raise pending.refusal(LoginFailure.DISABLED, failures.AUTH_ENTRY_DISABLED)
+            await self._pool_registry.pause_control.until_resumed(asked or auth.pool_name(request.database))
+        return await self._challenge(pending, request, False)
+
+    async def _challenge(self, pending: PendingLogin, request: StartupMessage, console: bool) -> Authenticated:
+        """The client has passed the rules and the secret that are in force when this returns."""
+        authenticator = ClientAuthenticator(pending, request, self.throttle, console)
+        authenticator.check_standing()
+        auth = self._auth_for(request, console)
+        method = await self._method(pending, request, console)
+        login = Authenticated(authenticator, console, method, auth, await authenticator.run(auth, method))
+        await self._authenticate_again(pending, request, login)
+        return login
+
+    async def _authenticate_again(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> None:
+        """After any wait: if a reload has come between, the login must pass the new rules and secret too."""
+        while (latest := self._auth_for(request, login.console)) is not login.auth:
+            same_servers = latest.asked_servers == login.auth.asked_servers
+            same_method = await self._method(pending, request, login.console) == login.method
+            # A password that one server accepted proves nothing to another.
+            unproved = latest.passthrough is not None and not same_servers
+            if unproved or not same_method or not await login.authenticator.holds_in(latest):
+                raise pending.refusal(LoginFailure.NOT_ALLOWED, failures.RELOADED)
+            login.auth, login.auth_result = (
+                latest,
+                login.auth_result if same_servers else replace(login.auth_result, role=None),
+            )
+
+    def _auth_for(self, request: StartupMessage, console: bool) -> UserListAuth:
+        return (
+            None if console else self._pool_registry.auth_for(request.database)
+        ) or self._pool_registry.fallback_auth(request.user)
+
+    async def _method(self, pending: PendingLogin, request: StartupMessage, console: bool) -> str:
+        names = self._console_names if console else [request.database]
+        return (await self._hba.rule_for(pending, request, names)).method
+
+    def _check_database(self, pending: PendingLogin, request: StartupMessage) -> DatabaseAuth:
+        """The entry that the client asks for. Raises if it takes no client."""
+        if (auth := self._pool_registry.auth_for(request.database)) is None:
+            raise failures.no_such_database(request.database)
+        if self._pool_registry.config.auth_type == "any" and auth.settings.server_user != "url":
+            raise failures.NO_FIXED_USER.anew()
+        if auth.pool_name(request.database) in self._pool_registry.pause_control.disabled:
+            raise pending.refusal(LoginFailure.DISABLED, failures.disabled(request.database))
+        return auth
+
+    async def _admit(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> bool:
+        """False if a reload came while the login waited for a server, so that its pool must be chosen again."""
+        await self._authenticate_again(pending, request, login)
+        auth, auth_result = self._check_database(pending, request), login.auth_result
+        database = auth.pool_name(request.database)
+        with contextlib.ExitStack() as undo:
+            seat = self.client_limits.acquire(request.user, database, auth.settings.max_database_clients)
+            undo.callback(self.client_limits.release, seat)
+            group = self._pool_registry.acquire(auth, database, request.user)
+            undo.callback(self._pool_registry.release, group)
+            as_client = auth.settings.server_user == "client"
+            if as_client:
+                if group.credentials.is_news(auth_result):
+                    self.worker_peers.share_auth_result(group.key, auth_result)
+                self.learn(group, auth_result)
+            slot = ClientSlotRequest(
+                *seat, auth.settings.max_database_clients, group.key, self._pool_registry.max_pools
+            )
+            await self.worker_peers.acquire_slot(slot)
+            undo.callback(self.worker_peers.release_slot, slot)
+            pending.reason = LoginFailure.SERVER
+            startup = await self._check_parameters(pending, request, group)
+            pending.reason = None
+            # A reload and a replaced role end only the clients that have logged in, so the login checks for itself.
+            if as_client and group.credentials.is_other_role(auth_result):
+                raise failures.ROLE_REPLACED.anew()
+            if self._check_database(pending, request) is not auth:
+                return False
+            undo.pop_all()
+        self._start_session(pending, request, slot, group, startup)
+        return True
+
+    async def _check_parameters(
+        self, pending: PendingLogin, request: StartupMessage, group: PoolGroup
+    ) -> StartupResult:
+        settings, parameters = group.settings, request.parameters
+        ask_peers = functools.partial(self.worker_peers.startup_results, group.key)
+        if settings.application_name_add_host:
+            parameters = _with_host(parameters, pending.stream.connection_info)
+        if not settings.pool_timeout_ends_client and settings.pool_timeout >= 0:
+            return await group.check_startup(parameters, ask_peers)
+        async with asyncio.timeout_at(pending.deadline.when()):
+            return await group.check_startup(parameters, ask_peers)
+
+    def learn(self, group: PoolGroup, auth_result: AuthResult) -> None:
+        """A pool goes by a name, so it must not carry clients or connections over from one role to the next."""
+        other_role = group.credentials.is_other_role(auth_result)
+        newest = group.credentials.learn(auth_result)
+        if other_role and not newest:
+            raise failures.ROLE_REPLACED.anew()
+        if other_role:
+            for pool in group.client_pools:
+                pool.retire_all(CloseReason.ROLE_REPLACED)
+            group.startup_cache.forget()
+            disconnect_all(
+                [client for client in self.client_registry.all() if client.group is group], failures.ROLE_REPLACED
+            )
+
+    def _start_session(
+        self,
+        pending: PendingLogin,
+        request: StartupMessage,
+        slot: ClientSlotRequest,
+        group: PoolGroup,
+        startup: StartupResult,
+    ) -> None:
+        stream, key = (
+            pending.stream,
+            cancel_key(self.client_registry.by_login_id, self.worker_peers.index, self.worker_peers.count),
+        )
+        info = ClientInfo(request.user, request.database, stream.connection_info, pending.peer, key, slot)
+        if self._pool_registry.config.log_connections:
+            info.log("has logged in")
+        if group.pool_context.evict_idle is None:
+            group.pool_context.evict_idle = functools.partial(self._evictor.evict, group)
+            group.pool_context.signal_port = ClientSignals(self.client_registry, self.worker_peers)
+        client = ClientConnection(stream.link, info, group, startup, self._on_client_closed)
+        self.client_registry.add(client)
+        group.clients += 1
+        stream.link.write(pending.accepted + be.greeting(startup.statuses, key))
+        stream.hand_over(client)
+
+    def _on_client_closed(self, client: ClientConnection) -> None:
+        info = client.info
+        if self._pool_registry.config.log_disconnections:
+            info.log(f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s")
+        self.client_registry.remove(client)
+        client.group.clients -= 1
+        self.client_limits.release((info.slot.user, info.slot.database))
+        self.worker_peers.release_slot(info.slot)
+        self._pool_registry.release(client.group)
+
+    def _refuse(self, pending: PendingLogin, error: PgError) -> None:
+        self.refusals[pending.reason or usual_reason(error)] += 1
+        log.warning("refused a login from %s: %s%s", pending.peer, error, pending.remark and f": {pending.remark}")
+        pending.stream.link.write(pending.accepted + error.fatal())
+        pending.stream.link.close()
+
+
+def _with_host(parameters: Pairs, connection_info: ConnectionInfo) -> Pairs:
+    place = str(Address(*connection_info.ends()[0]))
+    name = b"%b - %b" % (dict(parameters).get(APPLICATION_NAME, b"app"), place.encode())
+    return tuple((dict(parameters) | {APPLICATION_NAME: name[:MAX_NAME] if name.isascii() else name}).items())

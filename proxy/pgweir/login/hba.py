@@ -1,0 +1,90 @@
+"""Which rule a login falls under, and the checks that need no password."""
+
+import os
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv6Network
+from typing import Final
+
+from pgweir.auth.rules import candidates, host_name_matches, may_be
+from pgweir.config.hba import Keyword, Place, Rule
+from pgweir.config.model import CONSOLE_NAMES
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.login.authenticate import UNKNOWN_USER
+from pgweir.login.startup import PendingLogin
+from pgweir.net.certificates import common_name, distinguished_name
+from pgweir.net.peer import Peer
+from pgweir.wire.errors import INVALID_AUTHORIZATION, PgError, own_error
+from pgweir.wire.startup import StartupMessage
+
+IPV4_MAPPED: Final = IPv6Network("::ffff:0:0/96")
+TLS_REQUIRED: Final = own_error(
+    INVALID_AUTHORIZATION, "TLS is required (client_tls)", "Connect with sslmode=require."
+).or_for_pgbouncer("SSL required")
+
+
+class HbaChecker:
+    def __init__(self, loaded: LoadedConfig, tls_required: bool) -> None:
+        self._rules = loaded.rules
+        self._mappings = loaded.mappings
+        self._tls_required = tls_required
+
+    async def rule_for(self, pending: PendingLogin, request: StartupMessage, names: Sequence[bytes]) -> Rule:
+        """Raises unless the client may go on to the rule's method. Certificates and peers are checked here."""
+        peer, tls, user = pending.peer, pending.stream.tls is not None, request.user
+        if self._tls_required and not tls and peer.address is not None:
+            raise TLS_REQUIRED.anew()
+        rule = await self._first_match(peer, tls, names, user)
+        if rule is None or rule.method == "reject":
+            verdict = b"no pg_hba.conf entry" if rule is None else b"pg_hba.conf rejects connection"
+            who = (verdict, str(peer).encode(), user, request.database, b"SSL" if tls else b"no")
+            text = b'pgweir: %b for host "%b", user "%b", database "%b", %b encryption' % who
+            words = "no authentication method is found" if rule is None else "login rejected"
+            raise PgError(INVALID_AUTHORIZATION, text).or_for_pgbouncer(words)
+        if rule.clientcert:
+            name = _certified_name(pending, rule)
+            if rule.clientcert == "verify-full":
+                self._check_name(pending, rule, name, user, b"certificate")
+        if rule.method == "peer":
+            self._check_name(pending, rule, await peer.system_user(), user, b"Peer")
+        return rule
+
+    async def _first_match(self, peer: Peer, tls: bool, names: Sequence[bytes], user: bytes) -> Rule | None:
+        host_name = None
+        for rule in candidates(self._rules, peer.address is None, tls, names, user):
+            if isinstance(rule.place, str):
+                host_name = await peer.host_name() if host_name is None else host_name
+            if _is_at(peer, rule.place, host_name or ""):
+                return rule
+        return None
+
+    def _check_name(self, pending: PendingLogin, rule: Rule, name: str, user: bytes, method: bytes) -> None:
+        if not name or not may_be(self._mappings, rule.user_map, name, user):
+            pending.remark = f'its name is "{name}"'
+            error = PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
+            raise error.or_for_pgbouncer(UNKNOWN_USER["peer" if rule.method == "peer" else "cert"])
+
+
+def _is_at(peer: Peer, place: Place, host_name: str) -> bool:
+    if isinstance(place, Keyword):
+        return place is Keyword.ALL or peer.is_near(place is Keyword.SAME_NET)
+    if isinstance(place, str):
+        return host_name_matches(place, host_name)
+    if isinstance(place, IPv6Network) and isinstance(peer.address, IPv4Address) and place.subnet_of(IPV4_MAPPED):
+        return IPV4_MAPPED[int(peer.address)] in place  # a rule that was written for a dual-stack socket
+    return peer.address is not None and peer.address in place
+
+
+def _certified_name(pending: PendingLogin, rule: Rule) -> str:
+    tls = pending.stream.tls
+    certificate = None if tls is None else tls.getpeercert()
+    if tls is None or not certificate:
+        error = PgError(INVALID_AUTHORIZATION, b"connection requires a valid client certificate")
+        raise error.or_for_pgbouncer("TLS connection required" if tls is None else "TLS client certificate required")
+    if rule.clientname == "dn":
+        return distinguished_name(tls.getpeercert(binary_form=True) or b"")
+    return common_name(certificate)
+
+
+def is_owner(user: bytes, peer: Peer) -> bool:
+    """Whoever could signal the process needs no password for its console."""
+    return user in CONSOLE_NAMES and peer.uid == os.geteuid()

@@ -1,0 +1,83 @@
+"""A connection that has yet to log in, and what it says first."""
+
+import asyncio
+import socket
+from typing import Final
+
+from pgweir.login.failures import LoginFailure
+from pgweir.net.peer import Peer
+from pgweir.net.stream import Stream
+from pgweir.net.tls import ALPN, HANDSHAKE, ServerTls
+from pgweir.net.watched_files import WatchedFiles
+from pgweir.wire import errors, startup
+from pgweir.wire.errors import PgError, own_error
+from pgweir.wire.framing import ProtocolError
+from pgweir.wire.frontend import PASSWORD
+from pgweir.wire.startup import StartupMessage
+
+MAX_CANCEL_KEY: Final = 4 + 256  # a process id, and the longest key that protocol 3.2 allows
+
+
+class PendingLogin:
+    def __init__(self, sock: socket.socket, peer: Peer, timeout: float) -> None:
+        self.stream = Stream(sock)
+        self.peer = peer
+        self.deadline = asyncio.timeout(timeout or None)
+        self.evicted = False
+        self.binding = b""  # what SCRAM can bind this connection to
+        self.accepted = b""  # the end of its authentication, which shares the next write
+        self.remark = ""  # for the log alone
+        self.reason: LoginFailure | None = None  # if it is refused, and the error's code would suggest another
+
+    def refusal(self, reason: LoginFailure, error: PgError) -> PgError:
+        self.reason = reason
+        return error.anew()
+
+    async def read_opening(self, server_tls: WatchedFiles[ServerTls] | None) -> StartupMessage | bytes:
+        """What it asks for: a session, or to cancel the one with this key."""
+        stream = self.stream
+        if self.peer.address is None:
+            server_tls = None  # as in PostgreSQL, a Unix socket has no TLS
+        open_requests = {startup.SSL_REQUEST, startup.GSSENC_REQUEST}
+        if server_tls is not None and await stream.peek() == HANDSHAKE:
+            stream.link.set_reading(False)
+            await self._start_tls(await server_tls.current())
+            if stream.tls is None or stream.tls.selected_alpn_protocol() != ALPN:
+                raise ProtocolError(f'a direct TLS connection must ask for the ALPN protocol "{ALPN}"')
+        while True:
+            size = await stream.read_size(4, startup.MAX_PACKET) - 4
+            code = int.from_bytes(await stream.read(4))
+            if code == startup.CANCEL_REQUEST and size <= MAX_CANCEL_KEY:
+                return await stream.read(size)
+            if code not in open_requests or size or stream.tls is not None:
+                return await self._read_request(code, size)
+            open_requests.remove(code)
+            offer = await server_tls.current() if server_tls is not None and code == startup.SSL_REQUEST else None
+            if stream.has_read_ahead or stream.link.has_unread():
+                raise ProtocolError("received unencrypted data after a request for encryption")
+            stream.link.write(b"N" if offer is None else b"S")
+            if offer is not None:
+                await self._start_tls(offer)
+
+    async def read_answer(self, most: int) -> bytes:
+        if (await self.stream.read(1))[0] != PASSWORD:
+            raise ProtocolError("expected an answer to the request for authentication")
+        return await self.stream.read_sized(0, most)
+
+    async def _start_tls(self, server_tls: ServerTls) -> None:
+        await self.stream.start_tls(server_tls.context, True)
+        self.binding = server_tls.binding
+
+    async def _read_request(self, version: int, size: int) -> StartupMessage:
+        major, minor = divmod(version, 1 << 16)
+        if major != 3:
+            raise own_error(errors.FEATURE_NOT_SUPPORTED, f"unsupported frontend protocol {major}.{minor}: use 3.0")
+        request = startup.read_startup(await self.stream.read(size))
+        if minor or request.extensions:
+            self.stream.link.write(startup.negotiate_version(request.extensions))
+        if not request.user:
+            raise PgError(errors.INVALID_AUTHORIZATION, b"no PostgreSQL user name specified in startup packet")
+        if request.replication:
+            hint = "Connect to PostgreSQL directly."
+            raise own_error(errors.FEATURE_NOT_SUPPORTED, "replication connections cannot be pooled", hint)
+        return request

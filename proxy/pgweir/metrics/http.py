@@ -1,0 +1,94 @@
+"""/metrics, /healthz and /readyz. A probe passes only if a relay answers."""
+
+import asyncio
+import contextlib
+import socket
+from http import HTTPStatus
+from typing import Final
+
+import h11
+
+from pgweir.metrics.scrape import scrape
+from pgweir.net.peer import Peer
+from pgweir.net.stream import Stream
+from pgweir.runtime.instance import Instance
+from pgweir.runtime.server import ProxyServer
+
+MAX_CONNECTIONS: Final = 64
+MAX_REQUEST: Final = 1 << 14
+DEADLINE: Final = 30.0
+SCRAPE_PAUSE: Final = 4  # times the length of a scrape, so that scrapers get a fifth of the time at most
+PROBE_DEADLINE: Final = 0.8
+PIECE: Final = 1 << 16
+PLAIN: Final = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class HttpServer:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        self._deadlines: dict[asyncio.Timeout, None] = {}  # the oldest first
+        self._next_scrape: asyncio.Task[bytes] | None = None
+        self._turn = asyncio.Lock()
+        self._not_before = 0.0
+
+    async def serve(self, sock: socket.socket, _: Peer) -> None:
+        stream, deadline = Stream(sock), asyncio.timeout(DEADLINE)
+        try:
+            async with deadline:
+                self._make_room()
+                self._deadlines[deadline] = None
+                await self._answer(stream)
+            stream.link.close()
+        except OSError:
+            stream.link.abort()
+        finally:
+            self._deadlines.pop(deadline, None)
+
+    def _make_room(self) -> None:
+        """The oldest makes way, or peers that only stall could fail every probe."""
+        if len(self._deadlines) >= MAX_CONNECTIONS:
+            oldest = next(iter(self._deadlines))
+            del self._deadlines[oldest]
+            with contextlib.suppress(RuntimeError):  # it has just expired
+                oldest.reschedule(0)
+
+    async def _answer(self, stream: Stream) -> None:
+        http, method = h11.Connection(h11.SERVER, MAX_REQUEST), b""
+        try:
+            while not isinstance(request := http.next_event(), h11.Request):
+                http.receive_data(await stream.read_some())
+            method = request.method
+            status, body = await self._route(method, request.target.partition(b"?")[0])
+        except h11.RemoteProtocolError as error:
+            status, body = HTTPStatus(error.error_status_hint), b"not a valid HTTP request\n"
+        headers = {"Content-Type": PLAIN, "Content-Length": str(len(body)), "Connection": "close", "Allow": "GET, HEAD"}
+        stream.link.write(http.send(h11.Response(status_code=status, reason=status.phrase, headers=[*headers.items()])))
+        for at in range(0, 0 if method == b"HEAD" else len(body), PIECE):
+            await stream.drain()
+            stream.link.write(body[at : at + PIECE])
+
+    async def _route(self, method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
+        if method not in (b"GET", b"HEAD"):
+            return HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n"
+        if path == b"/metrics":
+            self._next_scrape = self._next_scrape or asyncio.create_task(self._scrape())
+            return HTTPStatus.OK, await asyncio.shield(self._next_scrape)
+        if path == b"/readyz" and self._instance.shutdown.begun:
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
+        if path in (b"/healthz", b"/readyz"):
+            if not await self._instance.call_all(
+                ProxyServer.count_clients, timeout=PROBE_DEADLINE, skipping=self._instance.unresponsive
+            ):
+                return HTTPStatus.SERVICE_UNAVAILABLE, b"no worker answers\n"
+            return HTTPStatus.OK, b"ok\n"
+        return HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n"
+
+    async def _scrape(self) -> bytes:
+        """One at a time, and shared by all who asked before it began."""
+        now = asyncio.get_running_loop().time
+        async with self._turn:
+            await asyncio.sleep(self._not_before - now())
+            self._next_scrape, began = None, now()
+            body = await scrape(self._instance)
+            self._not_before = now() + min((now() - began) * SCRAPE_PAUSE, DEADLINE / 10)
+        return body

@@ -1,0 +1,177 @@
+"""Prometheus metrics, read from plain counters when they are scraped."""
+
+import asyncio
+import functools
+import itertools
+import platform
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from typing import Final
+
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
+
+from pgweir import __version__
+from pgweir.login.failures import LoginFailure
+from pgweir.metrics.hosts import of_hosts
+from pgweir.metrics.pools import POOL_METRICS, Value
+from pgweir.pool.histogram import BOUNDS, Histogram
+from pgweir.runtime.aggregate import Aggregation, Row
+from pgweir.runtime.instance import COMPILED, Instance
+from pgweir.runtime.server import ProxyServer
+from pgweir.runtime.timeslice import TimeSlice
+
+SAMPLES_AT_ONCE: Final = 200
+BUCKETS: Final = [*map(str, BOUNDS), "+Inf"]
+OF_EACH_PROCESS: Final = {
+    "process_cpu_seconds": Aggregation.COUNTER,
+    "process_resident_memory_bytes": Aggregation.SUM,
+    "process_virtual_memory_bytes": Aggregation.SUM,
+    "process_open_fds": Aggregation.SUM,
+}
+
+Labels = tuple[tuple[str, str], ...]
+Sample = tuple[str, Labels, float]  # the first is what follows the family's name
+Family = tuple[str, str, str, list[Row]]  # a name, a kind, a description and samples
+
+# A kind, how the workers' values are put together, and a description.
+OF_RELAYS: Final = {
+    "max_client_connections": ("gauge", Aggregation.MAX, "The limit in force."),
+    "pending_logins": ("gauge", Aggregation.SUM, "Connections that have yet to authenticate."),
+    "max_server_connections": ("gauge", Aggregation.MAX, "The cap in force on a server."),
+    "budget_used_connections": ("gauge", Aggregation.SUM, "Open or reserved under that cap."),
+    "refused_logins": ("counter", Aggregation.COUNTER, "Logins refused."),
+    "event_loop_lag_seconds": ("histogram", Aggregation.COUNTER, "How late a timer fires."),
+}
+
+
+class _Given(Collector):
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self._metric]
+
+
+async def scrape(instance: Instance) -> bytes:
+    time_slice, parts = TimeSlice(), []
+    async for name, kind, text, samples in _families(instance):
+        parts.append(heading := _heading(name, kind, text))
+        for start in range(0, len(samples), SAMPLES_AT_ONCE):
+            metric = Metric(name, text, kind)
+            for suffix, labels, value in samples[start : start + SAMPLES_AT_ONCE]:
+                metric.add_sample(name + ("_total" if kind == "counter" else suffix), dict(labels), value)
+            parts.append(generate_latest(_Given(metric)).removeprefix(heading))
+            await time_slice.maybe_yield()
+    return b"".join(parts)
+
+
+@functools.cache
+def _heading(name: str, kind: str, text: str) -> bytes:
+    return generate_latest(_Given(Metric(name, text, kind)))
+
+
+async def _families(instance: Instance) -> AsyncIterator[Family]:
+    for name, kind, text, rows in [*_of_instance(instance), *of_hosts(instance.reloader.config, instance.monitor)]:
+        yield f"pgweir_{name}", kind, text, rows
+    for name, (kind, aggregation, text) in OF_RELAYS.items():
+        yield f"pgweir_{name}", kind, text, await instance.aggregate_rows(_hows(aggregation), _of_relay, name)
+    of_workers = (
+        await instance.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _use_of_process)
+        if instance.workers > 1
+        else []
+    )
+    for metric in await _of_process():
+        value = metric.samples[0].value
+        value += sum(dict(zip(OF_EACH_PROCESS, row[1:], strict=True)).get(metric.name, 0) for row in of_workers)
+        yield metric.name, metric.type, metric.documentation, [("", (), value)]
+    for index, each in enumerate(POOL_METRICS):
+        rows = await instance.aggregate_rows(
+            _hows(each.aggregation if each.kind == "gauge" else Aggregation.COUNTER), _of_pools, index
+        )
+        yield f"pgweir_{each.name}", each.kind, each.text, rows
+
+
+def _hows(of_value: Aggregation) -> list[Aggregation]:
+    return [Aggregation.KEY, Aggregation.KEY, of_value]
+
+
+def _samples(labels: Labels, label: str, value: Value | Mapping[str, Value]) -> Iterator[Sample]:
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            yield from _samples((*labels, (label, key)), "", part)
+    elif isinstance(value, Histogram):
+        for bound, count in zip(BUCKETS, itertools.accumulate(value.counts()), strict=True):
+            yield "_bucket", (*labels, ("le", bound)), count
+        yield "_count", labels, value.count
+        yield "_sum", labels, value.seconds
+    else:
+        yield "", labels, value
+
+
+async def _of_pools(proxy: ProxyServer, index: int) -> list[Sample]:
+    metric, time_slice = POOL_METRICS[index], TimeSlice()
+    samples: list[Sample] = []
+    for (database, user), group in {(each.name, each.user): each for each in proxy.pool_registry.in_use()}.items():
+        samples += _samples((("database", database), ("user", user)), metric.label, metric.read(group))
+        await time_slice.maybe_yield()
+    return samples
+
+
+def _of_relay(proxy: ProxyServer, name: str) -> list[Sample]:
+    login_handler, caps = (
+        proxy.login_handler,
+        {str(address): each for address, each in proxy.pool_registry.caps.items()},
+    )
+    share = 1 / login_handler.worker_peers.count  # of what the workers reserve together
+    values: dict[str, tuple[str, Value | Mapping[str, Value]]] = {
+        "max_client_connections": ("", login_handler.client_limits.max_clients),
+        "pending_logins": ("", len(login_handler.client_limits.pending)),
+        "max_server_connections": ("server", {server: each.limit + each.probes for server, each in caps.items()}),
+        "budget_used_connections": (
+            "server",
+            {server: each.used + (each.reserved + each.probes) * share for server, each in caps.items()},
+        ),
+        "refused_logins": ("reason", {reason.value: login_handler.refusals[reason] for reason in LoginFailure}),
+        "event_loop_lag_seconds": ("", proxy.lags),
+    }
+    return list(_samples((), *values[name]))
+
+
+async def _of_process() -> list[Metric]:
+    # Counting 10,000 open files takes 10 ms, nearly all of it without the GIL.
+    return await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
+
+
+async def _use_of_process(proxy: ProxyServer) -> list[Row]:
+    values = {each.name: each.samples[0].value for each in await _of_process()}
+    return [["", *(values.get(name, 0) for name in OF_EACH_PROCESS)]]
+
+
+def _of_instance(instance: Instance) -> Iterator[Family]:
+    def one(value: float, labels: Labels = ()) -> list[Row]:
+        return [("", labels, value)]
+
+    reloader = instance.reloader
+    build = {"version": __version__, "compiled": str(COMPILED).lower(), "python": platform.python_version()}
+    reloads = {"success": reloader.successes, "failure": reloader.failures}
+    yield "build_info", "gauge", "Always 1.", one(1, tuple(build.items()))
+    yield "draining", "gauge", "1 from SIGTERM on.", one(instance.shutdown.begun)
+    yield "last_reload_successful", "gauge", "0 if the latest reload changed nothing.", one(reloader.last_succeeded)
+    yield "reloads", "counter", "Reloads of the configuration.", [*_samples((), "result", reloads)]
+    yield "workers", "gauge", "Workers that are running.", one(len(instance.proxies))
+    yield "worker_deaths", "counter", "Workers that have had to be replaced.", one(instance.replacements)
+    if (fleet := instance.fleet) is None:
+        return
+    member, status = fleet.member, fleet.member.status
+    yield "fleet_connected", "gauge", "1 while this instance may borrow slots.", one(member.seated)
+    yield "fleet_members", "gauge", "Instances in the fleet.", one(status.members)
+    yield "fleet_max_server_connections", "gauge", "The lowest cap of any member.", one(status.cap or member.cap)
+    own = {"held": {name: usage.held for name, usage in member.stakes.items()}}
+    own["wanted"] = {name: usage.wanted for name, usage in member.stakes.items()}
+    for kind, whole in {"held": status.held, "wanted": status.wanted}.items():
+        rows: list[Row] = [
+            ("", (("server", fleet.shown(server)), ("by", by)), counts.get(server, 0))
+            for server in sorted({"", *whole, *own[kind]})
+            for by, counts in (("instance", own[kind]), ("fleet", whole))
+        ]
+        yield f"fleet_slots_{kind}", "gauge", f"Slots for server connections that are {kind}.", rows

@@ -1,0 +1,130 @@
+"""The requests that a server connection has lately run.
+
+They are kept because some questions come up only afterwards: what a transaction did by a newer reading of the catalog,
+and whose value currval would show. Positions count every request since the connection was opened.
+"""
+
+import math
+import re
+from typing import Final
+
+from librt.strings import read_i32_be
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from pgweir.protocol.statements import ClientStatement
+from pgweir.wire import frontend as fe
+from pgweir.wire.framing import HEADER
+
+KEPT: Final = 32  # requests, between one client's hold on the connection and the next; a power of two
+MAX_UNJUDGED: Final = 2048  # within one hold
+SMALL: Final = 1 << 11  # bytes
+MAX_LARGE_BYTES: Final = 1 << 20  # of the larger requests, within one hold
+KEPT_LARGE_BYTES: Final = 1 << 15
+MAX_BIND: Final = 1 << 14  # bytes kept of each
+# Statements that can call no function: pings, and those that control transactions and settings.
+_CALLS_NOTHING: Final = re.compile(
+    rb"(?:\s*+(?:select\s++\d++\s*+|(?:begin|start|commit|end|rollback|savepoint|release|set|reset|show|discard"
+    rb"|listen|unlisten|deallocate)\b(?:[\w\s,.=*]|'[^'\\]*+')*+)?(?:;|\Z))++",
+    re.I,
+)
+
+
+class Request:
+    """One Query, Bind or FunctionCall."""
+
+    def __init__(self, text: bytes, message: bytes) -> None:
+        self.text = text  # with its terminator, unless it has been shortened; empty for a FunctionCall
+        self.message = message  # the start of it
+
+    @property
+    def whole(self) -> bool:
+        """Whether all of its text is here."""
+        return b"\0" in self.text
+
+    @property
+    def calls_nothing(self) -> bool:
+        text = self.text.partition(b"\0")[0]
+        return self.message[0] != fe.FUNCTION_CALL and len(text) < 500 and _CALLS_NOTHING.fullmatch(text) is not None
+
+
+class History:
+    """A ring, since every request passes through it. A small read is kept whole, which saves copying from it."""
+
+    def __init__(self) -> None:
+        self.end: i64 = 0
+        self.judged: i64 = 0  # up to here, what the requests left has been seen to
+        self.judged_at = -math.inf
+        self.dropped_at = -math.inf  # the requests that are no longer kept all came before then
+        self._cleared: i64 = 0  # nothing before here is kept
+        self._next_lap: i64 = KEPT
+        self._size: i64 = KEPT
+        self._large_bytes: i64 = 0
+        self._reads = [b""] * KEPT
+        self._starts = vec[i64]([0] * KEPT)  # of the request, in its read
+        self._statements: list[ClientStatement | None] = [None] * KEPT
+
+    @property
+    def first(self) -> i64:
+        """The oldest that is still kept."""
+        return max(self._cleared, self.end - self._size)
+
+    def add(self, data: bytes, start: i64, end: i64, statement: ClientStatement | None) -> None:
+        """A Bind comes with its statement."""
+        if self.end - self.judged >= self._size and self._size < MAX_UNJUDGED:
+            self._resize(self._size * 2, self.first)
+        if len(data) > SMALL:
+            data, start = data[start : min(end, start + MAX_BIND) if data[start] == fe.BIND else end], 0
+        size: i64 = len(data) + (0 if statement is None else len(statement.source))
+        at = self.end & (self._size - 1)
+        self._reads[at], self._starts[at], self._statements[at] = data, start, statement
+        self.end += 1
+        if size > 2 * SMALL:
+            self._large_bytes += size
+            if self._large_bytes > MAX_LARGE_BYTES:
+                self._resize(KEPT, self.end)
+
+    def add_unkept(self) -> None:
+        """A request that is too large to keep."""
+        self.end += 1
+        self._resize(KEPT, self.end)
+
+    def mark_judged(self, now: float) -> None:
+        self.judged, self.judged_at = self.end, now
+        if self.end >= self._next_lap or self._large_bytes > KEPT_LARGE_BYTES:
+            self._next_lap, self.dropped_at = self.end + KEPT, now
+            if self._size > KEPT:
+                self._resize(KEPT, max(self.first, self.end - KEPT))
+            if self._large_bytes > KEPT_LARGE_BYTES:
+                self._shorten()
+
+    def since(self, position: i64, end: i64 = -1) -> list[Request] | None:
+        """None if some of them are no longer kept."""
+        if position < self.first:
+            return None
+        requests = []
+        for each in range(position, self.end if end < 0 else end):
+            at = each & (self._size - 1)
+            data, start, statement = self._reads[at], self._starts[at], self._statements[at]
+            message = data[start : start + 1 + i64(read_i32_be(data, start + 1))]
+            text = message[HEADER:] if message[0] == fe.QUERY else b"" if statement is None else statement.source
+            requests.append(Request(text, message))
+        return requests
+
+    def _shorten(self) -> None:
+        """The start of a large INSERT still shows its table."""
+        self._large_bytes = 0
+        for at, statement in enumerate(self._statements):
+            self._reads[at] = self._reads[at][:SMALL]
+            if statement is not None and len(statement.source) > SMALL:
+                self._statements[at] = ClientStatement(b"", statement.source[:SMALL], statement.reported)
+
+    def _resize(self, size: i64, first: i64) -> None:
+        reads, starts, statements, old_size = self._reads, self._starts, self._statements, self._size
+        self._reads, self._starts, self._statements = [b""] * size, vec[i64]([0] * size), [None] * size
+        self._size, self._cleared = size, first
+        if first == self.end:
+            self._large_bytes = 0
+        for position in range(first, self.end):
+            at, was = position & (size - 1), position & (old_size - 1)
+            self._reads[at], self._starts[at], self._statements[at] = reads[was], starts[was], statements[was]

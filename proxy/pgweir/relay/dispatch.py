@@ -1,0 +1,223 @@
+"""Sending a request that the server is ready for, with whatever has to go before and after it."""
+
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.protocol.statements import MAX_NAME, ClientStatement
+from pgweir.rewrite.prepared import StatementMapper
+from pgweir.rewrite.session_sql import SessionSqlRewriter
+from pgweir.rewrite.wrapped_calls import wrappers_for_parse
+from pgweir.session.effect_recorder import (
+    Arguments,
+    EffectRecorder,
+    edited,
+    function_call_effects,
+    restorations_in_blocks,
+)
+from pgweir.session.state import ServerState, Session
+from pgweir.sql.effects_parser import EffectParser
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
+from pgweir.wire.framing import HEADER, PASS, STALL, string_end
+
+MAX_PORTALS: Final = 10_000
+MAX_WAITING_VALUE: Final = 1024
+TOO_MANY_PORTALS: Final = own_error(
+    LIMIT_EXCEEDED, f"a client may have {MAX_PORTALS} portals that would change its session, bound and not executed"
+)
+
+
+class Dispatcher:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
+        self.between_batches = True
+        self.rewriter = SessionSqlRewriter(session, mapper)
+        self._session = session
+        self._mapper = mapper
+        self._executed_in: i64 = -1  # the latest batch with an Execute
+        self._unclean = False  # something must be cleared from the connection before the first request
+        self._portals: dict[bytes, tuple[ClientStatement, Arguments]] = {}  # those with effects
+        self._reader: EffectParser | None = None  # of the text that is streaming through
+        self._streaming: ClientStatement | None = None
+
+    def attach(self, backend: ServerState) -> None:
+        session = self._session
+        if session.analyser is not backend.analyser:
+            session.use_analyser(backend.analyser)
+        sequences = backend.sequences
+        if sequences.user is not session.identity or not (
+            session.sequences_on is sequences.identity or backend.standby
+        ):
+            sequences.pass_to(session.identity, backend.history.end)
+        if not backend.standby:
+            session.sequences_on = sequences.identity
+        self._unclean = session.pool_context.sequences.discards or session.session_mode or len(backend.by_name) > 0
+
+    def detach(self) -> None:
+        self._session.parse_settings_dirty = False
+        self.between_batches = True
+        self._mapper.detach()
+        if self._session.has_effects:
+            self._portals.clear()
+        if self._session.signals is not None:
+            self._session.signals.allowed.clear()
+
+    def request(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        if self._unclean:
+            self._unclean = False
+            self.rewriter.clean(backend)
+        mapper = self._mapper
+        if kind == fe.SYNC or kind == fe.FUNCTION_CALL:
+            if kind == fe.FUNCTION_CALL:
+                self._function_call(backend, data[start : start + HEADER + 4])
+            backend.pending.skipping = False
+            if backend.pending.copy_in:
+                backend.pending.doubtful += 1
+            else:
+                backend.pending.push(kind)
+            verdict: i64 = PASS
+        elif kind == fe.QUERY:
+            verdict = self._query(backend, data, start, end)
+        elif kind == fe.PARSE:
+            verdict = self._parse(backend, data, start, end)
+        elif self._session.has_effects:
+            verdict = self._with_effects(backend, kind, data, start, end)
+        else:
+            verdict = self._plain(backend, kind, data, start, end)
+        if verdict != STALL:
+            if kind == fe.EXECUTE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
+                self._session.pool_stats.queries += 1
+            if self._session.defines:
+                self._session.announce_ddl(backend, True)
+            self.between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
+            if self.between_batches:
+                mapper.batch += 1
+        return verdict
+
+    def read_on(self, backend: ServerState, piece: bytes, last: bool) -> None:
+        reader = self._reader
+        assert reader is not None
+        if not last:
+            reader.feed(piece, False)
+            return
+        effects = reader.finish(piece)
+        if effects and self._streaming is None:
+            self.rewriter.streamed(backend, effects)
+        elif effects and self._streaming is not None:
+            self._streaming.effects = effects
+            self._session.has_effects = True
+        self._reader = self._streaming = None
+
+    def _query(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        session, rewriter = self._session, self.rewriter
+        if rewriter.setup_failed:
+            return rewriter.end_query(backend)
+        # After an Execute and a simple query in one batch, PostgreSQL 18 can say "idle" and fail the next request.
+        backend.must_close = backend.must_close or self._executed_in == self._mapper.batch
+        if end > len(data):
+            self._stream(backend, None, data[start + HEADER :], False)
+            backend.history.add_unkept()
+            backend.pending.push(fe.QUERY)
+            return PASS
+        effects = session.analyser.effects(data, start + HEADER, end, session.reported)
+        verdict: i64 = PASS
+        if effects is None:
+            backend.pending.push(fe.QUERY)
+        else:
+            session.has_effects = session.has_effects or len(effects.steps) > 0  # it may prepare such a statement
+            verdict = rewriter.set_up(backend, effects, True, self.between_batches)
+            if verdict == PASS:
+                verdict = rewriter.query(backend, effects, data[start:end], end, self.between_batches)
+        if verdict == PASS:
+            backend.history.add(data, start, end, None)
+        return verdict
+
+    def _function_call(self, backend: ServerState, start_of_message: bytes) -> None:
+        backend.history.add(start_of_message, 0, len(start_of_message), None)
+        effects = function_call_effects(self._session.analyser, start_of_message)
+        if effects is not None:
+            EffectRecorder(self._session, effects, None).record(backend)
+
+    def _parse(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        statement = self._mapper.read(data, start, end)
+        session, effects = self._session, statement.effects
+        if effects is not None:
+            session.has_effects = True
+            if self.rewriter.set_up(backend, effects, False, self.between_batches) != PASS:
+                return STALL
+            if effects.steps or effects.sites:
+                insertions = restorations_in_blocks(session, effects) + wrappers_for_parse(session, effects)
+                statement.definition = edited(statement.source, insertions)
+                statement.share(statement.context)
+        verdict = self._mapper.parse(backend, statement, end - start)
+        if verdict == PASS and statement.definition is not statement.source:
+            self._mapper.out.replace_start(end, fe.parse(b"", statement.definition))
+        if verdict == PASS and self._session.unnamed_too_large:
+            self._stream(backend, statement, data[start + HEADER + 1 : end], end <= len(data))
+        return verdict
+
+    def _stream(self, backend: ServerState, statement: ClientStatement | None, text: bytes, whole: bool) -> None:
+        self._reader = self._session.analyser.reader(self._session.reported, False)
+        self._streaming = statement
+        self._mapper.out.tapping = not whole
+        self.read_on(backend, text, whole)
+
+    def _plain(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        if kind == fe.BIND:
+            verdict = self._mapper.bind(backend, data, start, end)
+            if verdict == PASS:
+                bound = self._mapper.bound
+                if bound is not None and len(bound.source) > 0:
+                    backend.history.add(data, start, end, bound)
+                else:
+                    backend.history.add_unkept()
+            return verdict
+        if kind == fe.EXECUTE:
+            self._executed_in = self._mapper.batch
+            backend.pending.push(kind)
+            return PASS
+        if kind == fe.DESCRIBE:
+            return self._mapper.describe(backend, data, start, end)
+        return self._mapper.close(backend, data, start, end)
+
+    def _with_effects(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        mapper = self._mapper
+        limit = min(end, len(data))
+        first_end = string_end(data, start + HEADER, limit)
+        portal = data[start + HEADER : min(first_end, start + HEADER + MAX_NAME)]
+        bound = self._portals.get(portal) if kind == fe.EXECUTE else None
+        statement = None if bound is None else bound[0]
+        if kind == fe.BIND:
+            statement = mapper.named_at(data, first_end + 1, limit)
+        elif kind == fe.DESCRIBE and data[start + HEADER] == fe.STATEMENT:
+            statement = mapper.named_at(data, start + HEADER + 1, limit)
+        effects = None if statement is None else statement.effects
+        if effects is not None and self.rewriter.set_up(backend, effects, False, self.between_batches) != PASS:
+            return STALL
+        if bound is not None:
+            last = data[end : end + HEADER] == fe.SYNC_MESSAGE
+            verdict = self.rewriter.execute(backend, bound[0], bound[1], data[start:end], last)
+            if verdict != STALL:
+                del self._portals[portal]
+                self._executed_in = mapper.batch
+            return verdict
+        if kind == fe.BIND and len(self._portals) >= MAX_PORTALS:
+            self._portals.clear()  # the failure ends them all
+            return mapper.refuse(backend, TOO_MANY_PORTALS)
+        verdict = self._plain(backend, kind, data, start, end)
+        if kind == fe.BIND and verdict == PASS:
+            self._remember(backend, portal, mapper.bound, data[start:limit])
+        return verdict
+
+    def _remember(self, backend: ServerState, portal: bytes, statement: ClientStatement | None, bind: bytes) -> None:
+        effects = None if statement is None else statement.effects
+        if statement is None or effects is None:
+            self._portals.pop(portal, None)
+            return
+        needed = effects.takes_arguments or effects.sites or effects.indirect is not None
+        arguments = fe.read_arguments(bind) if needed else []
+        if portal or effects.indirect is not None:
+            EffectRecorder(self._session, effects, arguments).record_bind(backend, len(portal) > 0)
+        # Portals can wait in any number, so only the first may keep long values.
+        longest = len(bind) if not self._portals else MAX_WAITING_VALUE
+        self._portals[portal] = (statement, [each if each and len(each) <= longest else None for each in arguments])

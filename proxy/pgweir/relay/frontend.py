@@ -1,0 +1,254 @@
+"""Whether each message that a client sends goes to a server, waits, or is answered or dropped here."""
+
+from enum import Enum
+from typing import Final
+
+from mypy_extensions import i64, mypyc_attr
+
+from pgweir.pool.queue import Waiter
+from pgweir.protocol.pending import NOTHING
+from pgweir.relay.dispatch import Dispatcher
+from pgweir.rewrite.prepared import CLOSE_NOTHING, StatementMapper
+from pgweir.routing.router import Router
+from pgweir.session.state import ServerState, Session
+from pgweir.wire import backend as be
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import CONNECTION_FAILURE, FEATURE_NOT_SUPPORTED, own_error
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message
+
+SMALL_MESSAGE: Final = 10_000 + 1  # PostgreSQL's PQ_SMALL_MESSAGE_LIMIT, and the type byte
+LARGE_QUERY: Final = 1 << 20  # a longer simple query streams through
+PROBE_MESSAGES: Final = fe.SYNC_MESSAGE + CLOSE_NOTHING + fe.SYNC_MESSAGE
+NO_SIMPLE_QUERIES: Final = own_error(
+    FEATURE_NOT_SUPPORTED, "only the extended protocol is allowed (allow_simple_queries)"
+).or_for_pgbouncer("PQexec disallowed")
+PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class ServerSource(Waiter):
+    """What the scanner needs of the client's connection."""
+
+    def acquire(self) -> ServerState | None:
+        """A connection that is ready for this client. If there is none, scan again when there is."""
+        raise NotImplementedError
+
+    def must_queue(self) -> bool:
+        """Whether a connection can come only from another client."""
+        raise NotImplementedError
+
+    def should_yield(self) -> bool:
+        """Whether the client has had its connection for long, and the pool wants it back."""
+        raise NotImplementedError
+
+    def answer(self, replies: bytes) -> None:
+        raise NotImplementedError
+
+
+class Refused(Enum):
+    """How far the client is through a request that never reached a server."""
+
+    NO = 0
+    STARTING = 1
+    UNTIL_SYNC = 2
+    ENDED = 3  # its last message is being dropped
+    FOLLOWED = 4  # more was sent behind it, in the belief that it would run
+
+
+class FrontendScanner(Scanner):
+    def __init__(self, session: Session, source: ServerSource) -> None:
+        super().__init__()
+        self.session = session
+        self.backend: ServerState | None = None
+        self.held_up = False  # the client may not go on for now, with or without a server
+        self.lockstep = False  # each batch waits for the one before, which may have been the last for this connection
+        self.refused = Refused.NO
+        self.terminated = False
+        self._source = source
+        self._mapper = StatementMapper(session, self)
+        self._dispatcher = Dispatcher(session, self._mapper)
+        self._answered_parse = False
+        self.router: Router | None = None
+
+    def start_routing(self, has_worked: bool) -> Router:
+        self.router = Router(self.session, self._mapper, self._dispatcher.rewriter)
+        if has_worked:  # a reload has turned routing on, and nobody has noted its writes
+            self.router.stamp(self.backend)
+        return self.router
+
+    def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        verdict = self._decide(kind, data, start, end)
+        router = self.router
+        if router is not None and self.backend is not None and (verdict == PASS or verdict == DROP):
+            router.passed(kind, data, start, end)
+        return verdict
+
+    def _decide(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        _check_length(kind, end - start)
+        if end > len(data) and kind != fe.COPY_DATA and len(data) - start < SMALL_MESSAGE:
+            return self.need(min(end - start, SMALL_MESSAGE))
+        if self.held_up:
+            return STALL
+        if self.session.set_up and (self.backend is None or self.backend.pending.quiet):
+            self.session.set_up = False
+        if kind == fe.QUERY and not self.session.pool_context.simple_queries:
+            raise NO_SIMPLE_QUERIES.anew()
+        if self.refused is not Refused.NO and self._drops_refused(kind):
+            if kind == fe.QUERY or (kind == fe.PARSE and data[start + HEADER] == 0):
+                self.session.unnamed = None  # or a later Bind would run the statement that this was to replace
+            return DROP
+        backend = self.backend
+        if backend is not None and backend.pending.probe_due:
+            self.insert(self.take_probe(backend))
+        if kind == fe.COPY_DATA or kind == fe.COPY_DONE or kind == fe.COPY_FAIL or kind == fe.FLUSH:
+            return DROP if backend is None else self._unanswered(backend, kind)
+        if backend is not None:
+            verdict = self._admit(backend, kind)
+            if verdict != PASS:
+                return self._flushing(backend, verdict)
+        if kind == fe.TERMINATE:
+            self.terminated = True
+            return STALL
+        if end > len(data) and self._wanted_whole(kind, data, start, end):
+            return self.need(end - start)
+        router = self.router
+        if backend is None:
+            if (router is None or not router.opening) and self._answers_alone(kind, data, start, end):
+                return DROP
+            if router is not None:
+                router.choose(data, start)
+            backend = self._source.acquire()
+            if backend is None:
+                return STALL
+        if (
+            router is not None
+            and router.on_standby
+            and (verdict := router.check(backend, kind, data, start, end)) != PASS
+        ):
+            return self._flushing(backend, verdict)
+        return self._flushing(backend, self._dispatcher.request(backend, kind, data, start, end))
+
+    def take_probe(self, backend: ServerState) -> bytes:
+        backend.pending.probe_due = False
+        return PROBE_MESSAGES
+
+    def finish_refusal(self, more_on_its_way: bool) -> None:
+        """Call between messages, when all that has been received is scanned."""
+        if self.refused is Refused.ENDED:
+            self._source.answer(be.READY_AND_IDLE)
+        if self.refused is Refused.ENDED or self.refused is Refused.FOLLOWED:
+            self.refused = Refused.FOLLOWED if more_on_its_way else Refused.NO
+
+    def attach(self, backend: ServerState) -> None:
+        self.backend = backend
+        self._dispatcher.attach(backend)
+        if self.router is not None:
+            self.router.attach(backend)
+
+    def detach(self) -> None:
+        self.backend = None
+        self.lockstep = False
+        self._dispatcher.detach()
+        if self.router is not None:
+            self.router.detach()
+
+    def tapped(self, piece: bytes, last: bool) -> None:
+        if self.backend is not None:
+            self._dispatcher.read_on(self.backend, piece, last)
+
+    def _admit(self, backend: ServerState, kind: i64) -> i64:
+        """PASS if the server can be sent a request now."""
+        pending = backend.pending
+        if pending.kind != NOTHING:
+            if kind == fe.SYNC:
+                return STALL if pending.copy_ends or pending.probing else PASS
+            # A client that never stops pipelining would never give its connection back.
+            if kind == fe.TERMINATE or (
+                self._dispatcher.between_batches
+                and (self.lockstep or (pending.status == be.IDLE and self._source.should_yield()))
+            ):
+                pending.barrier = True
+            if not pending.quiet:
+                if pending.barrier:
+                    return STALL
+            elif kind != fe.TERMINATE:
+                raise ProtocolError(f"unexpected message type {chr(kind)!r} during COPY from stdin")
+        pending.barrier = False
+        skipped = pending.skipping and kind != fe.SYNC and kind != fe.TERMINATE
+        return DROP if skipped and not self._dispatcher.rewriter.setup_failed else PASS
+
+    def _flushing(self, backend: ServerState, verdict: i64) -> i64:
+        """The server sends nothing until it is asked to, so a wait for its replies begins with Flush."""
+        if verdict == STALL and not backend.pending.flushed:
+            backend.pending.flushed = True
+            self.insert(fe.FLUSH_MESSAGE)
+        return verdict
+
+    def _unanswered(self, backend: ServerState, kind: i64) -> i64:
+        pending = backend.pending
+        if pending.kind == NOTHING:
+            return DROP
+        if kind == fe.COPY_DATA and (self.router is None or self.router.retry_buffer is None):
+            self.plain_kind = kind
+        elif kind == fe.COPY_DONE or kind == fe.COPY_FAIL:
+            pending.copy_ends += 1
+            pending.barrier = True
+            pending.flushed = False  # a Flush or Sync that came during the COPY was ignored
+        return PASS
+
+    def _wanted_whole(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
+        if kind == fe.QUERY:
+            return end - start <= LARGE_QUERY
+        return kind == fe.PARSE and self._mapper.will_keep(data, start, end)
+
+    def _answers_alone(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
+        if kind == fe.SYNC:
+            self._source.answer(PARSED_AND_IDLE if self._answered_parse else be.READY_AND_IDLE)
+            self._answered_parse = False
+            return True
+        if kind != fe.PARSE or data[start + HEADER] == 0 or data[end : end + HEADER] != fe.SYNC_MESSAGE:
+            return False
+        # One thread may drive many clients, and block on this Parse while its others hold every connection.
+        if not self._source.must_queue() or not self._mapper.will_keep(data, start, end):
+            return False
+        statement = self._mapper.read(data, start, end)
+        if statement.name in self.session.statements.by_name or not self.session.pool_context.known.has(statement):
+            return False
+        if statement.effects is not None and (
+            statement.effects.steps or statement.effects.sites
+        ):  # its text may need editing
+            return False
+        self.session.statements.add(statement)
+        self.session.pool_stats.client_parses += 1
+        self.session.has_effects = self.session.has_effects or statement.effects is not None
+        self._answered_parse = True
+        return True
+
+    def _drops_refused(self, kind: i64) -> bool:
+        if self.refused is Refused.ENDED:
+            self.finish_refusal(True)
+        if kind == fe.TERMINATE:
+            return False
+        if self.refused is Refused.FOLLOWED:
+            if kind in (fe.SYNC, fe.FLUSH, fe.COPY_DATA, fe.COPY_DONE, fe.COPY_FAIL):
+                return False
+            # If the refused request was BEGIN, these would commit one by one.
+            raise own_error(CONNECTION_FAILURE, "a request was refused, so those pipelined behind it cannot run")
+        simple = self.refused is Refused.STARTING and (kind == fe.QUERY or kind == fe.FUNCTION_CALL)
+        self.refused = Refused.ENDED if simple or kind == fe.SYNC else Refused.UNTIL_SYNC
+        return True
+
+
+def _check_length(kind: i64, size: i64) -> None:
+    if kind == fe.BIND or kind == fe.PARSE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
+        valid = size > HEADER
+    elif kind == fe.EXECUTE or kind == fe.DESCRIBE or kind == fe.CLOSE or kind == fe.COPY_FAIL:
+        valid = HEADER < size <= SMALL_MESSAGE
+    elif kind == fe.SYNC or kind == fe.FLUSH or kind == fe.COPY_DONE or kind == fe.TERMINATE:
+        valid = size == HEADER
+    elif kind == fe.COPY_DATA:
+        valid = True
+    else:
+        raise ProtocolError(f"invalid frontend message type {kind}")
+    if not valid:
+        raise ProtocolError("invalid message length")

@@ -1,0 +1,450 @@
+"""Making a client's prepared statements exist on whichever connection it has.
+
+A client's Parse always reaches a server, under a name of pgweir's, so its errors and its shape are
+the real ones. On another connection the statement is found by its text, or else parsed again and
+described; if its shape has changed, it is refused before it runs, as PostgreSQL would refuse it.
+
+Tables change as soon as a request is sent, and are put right if it fails. Within one batch that is
+safe, since a failure skips the rest. A later batch waits until those changes are acknowledged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.protocol.pending import HIDDEN, SILENT, InjectedError, ReplyHandler, Substitute
+from pgweir.protocol.statements import (
+    MAX_NAME,
+    NEVER_PREPARED,
+    TOO_MANY_STATEMENTS,
+    ClientStatement,
+    Description,
+    ServerStatement,
+    fresh_name,
+)
+from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed, learn
+from pgweir.session.state import LEFTOVER, ServerState, Session
+from pgweir.sql.prefilter import shape_may_vary
+from pgweir.sql.quoting import identifier
+from pgweir.wire import backend as be
+from pgweir.wire import errors
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import PgError, own_error
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, Scanner, int32, message, string_end
+
+# Where the client's next request stands, which decides how statements of pgweir's own can go ahead of it.
+OPENS_BATCH: Final = 0
+IN_BATCH: Final = 1
+QUERY_IN_BATCH: Final = 2  # a simple query behind extended requests that have had no Sync
+
+MAX_UNNAMED: Final = 16 << 20  # a larger unnamed statement streams through, and is not kept
+NO_PARAMETERS: Final = b"\0\0\0"  # a text's terminator, and a count of zero
+NO_DATA_MESSAGE: Final = message(be.NO_DATA, b"")
+CLOSE_NOTHING: Final = fe.close_statement(NEVER_PREPARED)
+MUST_FAIL: Final = fe.describe_statement(NEVER_PREPARED)
+SHAPE_CHANGED: Final = PgError(
+    errors.FEATURE_NOT_SUPPORTED,
+    b"cached plan must not change result type",
+    b"RRevalidateCachedQuery\0",  # drivers look for this routine, and then prepare again
+)
+MISREAD: Final = own_error(
+    errors.FEATURE_NOT_SUPPORTED,
+    "client_encoding or standard_conforming_strings has changed since this statement was prepared",
+    "Prepare it again.",
+)
+NOT_KEPT: Final = own_error(
+    errors.LIMIT_EXCEEDED,
+    f"an unnamed statement of over {MAX_UNNAMED >> 20} MiB lasts only until the end of its first transaction",
+    "Parse it again, or give it a name.",
+)
+
+
+class StatementMapper:
+    """Each public method handles one message for a `Scanner`, and returns the verdict."""
+
+    def __init__(self, session: Session, out: Scanner) -> None:
+        self.session = session
+        self.out = out
+        self.batch: i64 = 0
+        self.bound: ClientStatement | None = None  # by the latest Bind
+        self.unacknowledged: i64 = 0  # changes to the named statements
+        self._changed_in: i64 = -1
+        self._unnamed: ClientStatement | None = None  # as last sent
+        self._unnamed_in: i64 = -1
+        self._unnamed_replayed = False
+        self._missed = False  # the Bind in hand has had to wait for its statement
+        self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
+
+    def read(self, data: bytes, start: i64, end: i64) -> ClientStatement:
+        """The statement in a Parse. Unless `will_keep`, it has no definition."""
+        session = self.session
+        name_end = string_end(data, start + HEADER, min(end, len(data)))
+        name = _name(data, start + HEADER, name_end) if name_end > start + HEADER else b""
+        if not self.will_keep(data, start, end):
+            return ClientStatement(name, b"", session.reported)
+        statement, last = ClientStatement(name, data[name_end + 1 : end], session.reported), session.unnamed
+        if last is not None and last.reported is session.reported and last.source == statement.source:
+            statement.effects, statement.analysed = last.effects, last.analysed  # drivers send one text again and again
+        statement.analyse(session.analyser)
+        statement.value_context = session.settings.value_context
+        if len(name) > 0:
+            statement.share(session.context)
+        return statement
+
+    def named_at(self, data: bytes, at: i64, limit: i64) -> ClientStatement | None:
+        name = _name(data, at, string_end(data, at, limit))
+        if name:
+            return self.session.statement_named(name)
+        statement = self._unnamed if self._unnamed_in == self.batch else self.session.unnamed
+        if statement is not None:
+            statement.analyse(self.session.analyser)
+        return statement
+
+    def will_keep(self, data: bytes, start: i64, end: i64) -> bool:
+        """Whether this Parse is within the limits, and so is worth buffering."""
+        if data[start + HEADER] == 0:
+            return end - start <= MAX_UNNAMED
+        return self.session.statements.has_room(end - start)
+
+    def parse(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
+        if len(statement.name) == 0:
+            self._send_unnamed(backend, statement)
+            self.session.unnamed_too_large = size > MAX_UNNAMED
+            return PASS
+        if self.unsure():
+            return self.wait(backend)
+        table = self.session.statements
+        if not table.has_room(size):
+            return self.refuse(backend, TOO_MANY_STATEMENTS)
+        if statement.name in table.by_name:
+            # PostgreSQL parses first, so a mistake in the text is reported ahead of the name.
+            scratch = fresh_name()
+            self.send(backend, fe.parse(scratch, statement.definition), HIDDEN)
+            self.send(backend, fe.close_statement(scratch), HIDDEN)
+            text = b'prepared statement "%b" already exists' % statement.name
+            return self.refuse(backend, PgError(errors.DUPLICATE_STATEMENT, text))
+        table.add(statement)
+        self.session.pool_stats.client_parses += 1
+        self._prepare(backend, statement, replay=False)
+        return DROP
+
+    def bind(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        limit = min(end, len(data))
+        name_start = string_end(data, start + HEADER, limit) + 1
+        name_end = string_end(data, name_start, limit)
+        self._unnamed_portal = name_end == start + HEADER + 1
+        if name_start == name_end:
+            verdict = self._restore_unnamed(backend)
+            if verdict == PASS:
+                self.session.unnamed_too_large = False
+                backend.pending.push(fe.BIND)
+            return verdict
+        if self.unsure():
+            return self.wait(backend)
+        statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
+        if statement is None:
+            return self.refuse(backend, _missing(data[name_start:name_end]))
+        entry = self._find(backend, statement)
+        if entry is None:
+            self._missed = True
+            return self._after_miss(backend, statement)
+        pool_stats = self.session.pool_stats
+        pool_stats.binds += 1
+        if not self._missed:
+            pool_stats.hits += 1
+        self._missed = False
+        self.bound = statement
+        if statement.value_context != self.session.settings.value_context and len(statement.context) > 0:
+            backend.plans_of = (
+                self.session.identity
+            )  # the server may read its literals again, by this client's settings
+        length = end - start - 1 + len(entry.name) - (name_end - name_start)
+        self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
+        backend.pending.push(fe.BIND)
+        return PASS
+
+    def describe(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        name_start = start + HEADER + 1
+        name_end = string_end(data, name_start, end)
+        if data[start + HEADER] != fe.STATEMENT:
+            bound = self.bound
+            learning = bound is not None and not bound.rows and self._unnamed_portal and name_start == name_end
+            backend.pending.push(fe.DESCRIBE, Described(bound, None, False) if learning else None)
+            return PASS
+        if name_start == name_end:
+            verdict = self._restore_unnamed(backend)
+            if verdict == PASS:
+                backend.pending.push(fe.DESCRIBE, Described(self.bound, None, False))
+                self.bound = None
+            return verdict
+        if self.unsure():
+            return self.wait(backend)
+        statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
+        if statement is None:
+            return self.refuse(backend, _missing(data[name_start:name_end]))
+        if statement.rows == NO_DATA_MESSAGE:  # PostgreSQL answers this from memory, even in a failed transaction
+            self.send(backend, CLOSE_NOTHING, Substitute(statement.parameters + statement.rows))
+            return DROP
+        entry = self._find(backend, statement)
+        if entry is None:
+            return self._after_miss(backend, statement)
+        self.send(backend, fe.describe_statement(entry.name), None)
+        return DROP
+
+    def close(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        name_start = start + HEADER + 1
+        name_end = string_end(data, name_start, end)
+        if data[start + HEADER] != fe.STATEMENT:
+            backend.pending.push(fe.CLOSE)
+            return PASS
+        if name_start == name_end:
+            self._send_unnamed(backend, None)
+            return PASS
+        if self.unsure():
+            return self.wait(backend)
+        statement = self.session.statements.remove(_name(data, name_start, name_end))
+        self.send(backend, CLOSE_NOTHING, None if statement is None else Closed(self, statement))
+        return DROP
+
+    def send(self, backend: ServerState, request: bytes, handler: ReplyHandler | None) -> None:
+        self.out.insert(request)
+        backend.pending.push(request[0], handler)
+
+    def run(
+        self, backend: ServerState, sql: bytes, handler: ReplyHandler | None, around: ReplyHandler = HIDDEN
+    ) -> None:
+        """Execute one statement in the client's batch, and leave its unnamed statement and portal alone."""
+        name = fresh_name()
+        self.send(backend, fe.parse(name, sql + NO_PARAMETERS), around)
+        self.send(backend, fe.bind(name, name), around)
+        self.send(backend, fe.execute(name), handler)
+        self.send(backend, fe.close_portal(name), around)
+        self.send(backend, fe.close_statement(name), Evicted(backend, name))
+
+    def run_ahead(
+        self, backend: ServerState, statements: list[bytes], handler: ReplyHandler | None, where: i64
+    ) -> bool:
+        """Execute these ahead of the client's next request, if that can be done. `handler` is for the last.
+
+        They get a batch of their own where they can, and the client then hears nothing of a failure.
+        """
+        if where == QUERY_IN_BATCH or (backend.pending.quiet and backend.pending.status == be.IN_FAILED_TRANSACTION):
+            return False
+        around = SILENT if where == OPENS_BATCH else HIDDEN
+        for index, sql in enumerate(statements, 1):
+            self.run(backend, sql, handler if handler is not None and index == len(statements) else around, around)
+        if where == OPENS_BATCH:
+            self.send(backend, fe.SYNC_MESSAGE, SILENT)
+        return True
+
+    def ask(
+        self,
+        backend: ServerState,
+        statements: list[bytes],
+        then: Callable[[list[list[bytes | None]] | None], None],
+        where: i64,
+    ) -> bool:
+        """Likewise. `then` is given the rows of the last, or None if one fails."""
+        return self.run_ahead(backend, statements, Collected(then, where == OPENS_BATCH), where)
+
+    def load(self, backend: ServerState, name: bytes, statement: ClientStatement, handler: ReplyHandler) -> None:
+        if not statement.reads_the_same(self.session.reported):
+            self.refuse(backend, MISREAD)
+        if statement.from_sql:
+            self.run(backend, b"PREPARE " + identifier(name) + b" " + statement.definition.partition(b"\0")[0], handler)
+        else:
+            self.send(backend, fe.parse(name, _resolved(statement)), handler)
+
+    def close_unnamed(self, backend: ServerState) -> None:
+        self.send(backend, fe.close_statement(b""), Unnamed(self.session, backend, None, hidden=True))
+
+    def refuse(self, backend: ServerState, error: PgError) -> i64:
+        self.send(backend, MUST_FAIL, InjectedError(error))
+        return DROP
+
+    def wait(self, backend: ServerState) -> i64:
+        backend.pending.barrier = True
+        return STALL
+
+    def wait_for_set_up(self, backend: ServerState) -> i64:
+        """Were the connection given back meanwhile, two clients could undo each other's set-up for ever."""
+        self.session.set_up = True
+        return self.wait(backend)
+
+    def detach(self) -> None:
+        """A batch ends here too. A routed read can leave its connection in the middle of the client's."""
+        self.batch += 1
+        self.unacknowledged = 0
+        self._unnamed_replayed = False
+        self._missed = False
+        self.bound = None
+        self._unnamed = self.session.unnamed
+
+    def changing(self) -> None:
+        self.unacknowledged += 1
+        self._changed_in = self.batch
+
+    def unsure(self) -> bool:
+        return self.unacknowledged > 0 and self._changed_in != self.batch
+
+    def _find(self, backend: ServerState, statement: ClientStatement) -> ServerStatement | None:
+        entry = backend.statements.use(statement.key)
+        if entry is None:
+            return None
+        if entry.rows and statement.rows:
+            usable = statement.matches(entry) or (
+                entry.parsed_for is statement and shape_may_vary(statement.definition)
+            )
+        else:
+            usable = entry.parsed_for is statement
+        if not usable:
+            return None
+        entry.alias = statement.name
+        return entry
+
+    def _after_miss(self, backend: ServerState, statement: ClientStatement) -> i64:
+        entry = backend.statements.use(statement.key)
+        if entry is not None and entry.parsed_for is statement:
+            entry.parsed_for = None  # the next try looks again: the table may have been changed back
+            return self.refuse(backend, SHAPE_CHANGED)
+        if statement.context and statement.context != self.session.context:
+            statement.share(b"")
+        self.session.pool_stats.misses += 1
+        self._prepare(backend, statement, replay=True)
+        return self.wait(backend)
+
+    def _prepare(self, backend: ServerState, statement: ClientStatement, replay: bool) -> None:
+        entry = ServerStatement(statement)
+        cache = backend.statements
+        cache.add(entry)
+        self.session.pool_stats.server_parses += 1
+        for name in cache.pending_close:
+            self.send(backend, fe.close_statement(name), Evicted(backend, name))
+        cache.pending_close.clear()
+        self.load(backend, entry.name, statement, Parsed(self, backend, statement, entry, replay))
+        self.send(backend, fe.describe_statement(entry.name), Described(statement, entry, True))
+
+    def _send_unnamed(self, backend: ServerState, statement: ClientStatement | None) -> None:
+        self._unnamed = statement
+        self._unnamed_in = self.batch
+        self._unnamed_replayed = False
+        self.session.unnamed_too_large = False
+        backend.pending.push(
+            fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement, False)
+        )
+
+    def _restore_unnamed(self, backend: ServerState) -> i64:
+        """PASS once the server's unnamed statement is sure to be this client's, which is then `bound`."""
+        if self._unnamed_in == self.batch:
+            self.bound = self._unnamed
+            return PASS
+        if not backend.pending.quiet and (backend.unnamed is not self.session.unnamed or self._unnamed_differs()):
+            return self.wait(backend)
+        statement = self.session.unnamed
+        if statement is None:
+            return self.refuse(backend, PgError(errors.NO_SUCH_STATEMENT, b"unnamed prepared statement does not exist"))
+        if backend.unnamed is statement:
+            self.bound = statement
+            self._unnamed = statement
+            return PASS
+        if not statement.definition:
+            return self.refuse(backend, NOT_KEPT)
+        if self._unnamed_replayed and backend.unnamed is LEFTOVER:
+            self._unnamed_replayed = False
+            return self.refuse(backend, SHAPE_CHANGED)
+        self._unnamed_replayed = True
+        self.load(backend, b"", statement, HIDDEN)
+        self.send(backend, fe.describe_statement(b""), Restored(self, backend, statement))
+        return self.wait(backend)
+
+    def _unnamed_differs(self) -> bool:
+        return self._unnamed is not self.session.unnamed or self._unnamed is None
+
+    def unnamed_restored(self) -> None:
+        self._unnamed_replayed = False
+
+
+class Parsed(ReplyHandler):
+    def __init__(
+        self,
+        owner: StatementMapper,
+        backend: ServerState,
+        statement: ClientStatement,
+        entry: ServerStatement,
+        replay: bool,
+    ) -> None:
+        super().__init__(hidden=replay)
+        self._owner = owner
+        self._backend = backend
+        self._statement = statement
+        self._entry = entry
+        owner.changing()
+
+    def done(self) -> None:
+        self._owner.unacknowledged -= 1
+        self._owner.session.pool_context.known.add(self._statement)
+
+    def undo(self, skipped: bool) -> None:
+        self._owner.unacknowledged -= 1
+        self._backend.statements.forget(self._entry)
+        if not self.hidden:
+            self._owner.session.statements.remove(self._statement.name)
+
+
+class Closed(ReplyHandler):
+    def __init__(self, owner: StatementMapper, statement: ClientStatement) -> None:
+        super().__init__(reads=False)
+        self._owner = owner
+        self._statement = statement
+        owner.changing()
+
+    def done(self) -> None:
+        self._owner.unacknowledged -= 1
+
+    def undo(self, skipped: bool) -> None:
+        self._owner.unacknowledged -= 1
+        self._owner.session.statements.add(self._statement)
+
+
+class Restored(ReplyHandler):
+    def __init__(self, owner: StatementMapper, backend: ServerState, statement: ClientStatement) -> None:
+        super().__init__(hidden=True)
+        self._owner = owner
+        self._backend = backend
+        self._statement = statement
+        self._shape = Description()
+        backend.unnamed = LEFTOVER
+
+    def reply(self, kind: i64, message: bytes) -> bytes:
+        learn(self._shape, kind, message)
+        return b""
+
+    def done(self) -> None:
+        statement = self._statement
+        if not statement.rows or statement.matches(self._shape) or shape_may_vary(statement.definition):
+            self._backend.unnamed = statement
+            self._owner.unnamed_restored()
+
+    def undo(self, skipped: bool) -> None:
+        self._owner.unnamed_restored()
+
+
+def _resolved(statement: ClientStatement) -> bytes:
+    """Its definition with the parameter types that the client was told, since it encodes values for those."""
+    if not statement.parameters:
+        return statement.definition
+    return statement.definition[: statement.definition.index(0) + 1] + statement.parameters[HEADER:]
+
+
+def _name(data: bytes, start: i64, end: i64) -> bytes:
+    return data[start : min(end, start + MAX_NAME)]
+
+
+def _missing(name: bytes) -> PgError:
+    # Drivers look for this routine, and then prepare again.
+    return PgError(
+        errors.NO_SUCH_STATEMENT, b'prepared statement "%b" does not exist' % name, b"RFetchPreparedStatement\0"
+    )

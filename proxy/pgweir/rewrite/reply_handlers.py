@@ -1,0 +1,87 @@
+"""Notes that keep the picture of statements true as replies arrive."""
+
+from collections.abc import Callable
+
+from mypy_extensions import i64
+
+from pgweir.protocol.pending import ReplyHandler
+from pgweir.protocol.statements import ClientStatement, Description
+from pgweir.session.state import LEFTOVER, ServerState, Session
+from pgweir.wire import backend as be
+
+
+class Evicted(ReplyHandler):
+    def __init__(self, backend: ServerState, name: bytes) -> None:
+        super().__init__(hidden=True)
+        self._backend = backend
+        self._name = name
+
+    def undo(self, skipped: bool) -> None:
+        self._backend.statements.pending_close.append(self._name)
+
+
+class Collected(ReplyHandler):
+    """Gathers the rows of a statement of pgweir's own."""
+
+    def __init__(self, then: Callable[[list[list[bytes | None]] | None], None], silent: bool) -> None:
+        super().__init__(hidden=True)
+        self._then = then
+        self._silent = silent
+        self._rows: list[list[bytes | None]] = []
+
+    def row(self, message: bytes) -> None:
+        self._rows.append(be.read_row(message))
+
+    def error(self, message: bytes) -> bytes:
+        return b"" if self._silent else message
+
+    def done(self) -> None:
+        self._then(self._rows)
+
+    def undo(self, skipped: bool) -> None:
+        self._then(None)
+
+
+class Described(ReplyHandler):
+    """Learns a shape. A statement keeps the first that it is given: that is what its client was told."""
+
+    def __init__(self, statement: Description | None, entry: Description | None, hidden: bool) -> None:
+        super().__init__(hidden)
+        self._statement = statement
+        self._entry = entry
+
+    def reply(self, kind: i64, message: bytes) -> bytes:
+        learn(self._statement, kind, message)
+        learn(self._entry, kind, message)
+        return b"" if self.hidden else message
+
+
+class QuietlyDescribed(Described):
+    def error(self, message: bytes) -> bytes:
+        return b""
+
+
+class Unnamed(ReplyHandler):
+    def __init__(self, session: Session, backend: ServerState, statement: ClientStatement | None, hidden: bool) -> None:
+        super().__init__(hidden, reads=hidden)
+        self._session = session
+        self._backend = backend
+        self._statement = statement
+
+    def done(self) -> None:
+        self._session.unnamed = self._statement
+        self._backend.unnamed = self._statement
+
+    def undo(self, skipped: bool) -> None:
+        self._session.unnamed_too_large = False
+        if not skipped:  # PostgreSQL drops the old one before it parses the new
+            self._session.unnamed = None
+            self._backend.unnamed = LEFTOVER
+
+
+def learn(shape: Description | None, kind: i64, description: bytes) -> None:
+    if shape is not None:
+        if kind == be.PARAMETER_DESCRIPTION:
+            shape.parameters = shape.parameters or description
+        else:
+            shape.rows = shape.rows or description

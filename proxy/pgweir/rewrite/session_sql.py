@@ -1,0 +1,351 @@
+"""Sending the requests whose text has effects on the session.
+
+SQL names a prepared statement by the client's own name, so that statement is put on the server
+under that name just before it is needed. Statements that `EffectRecorder` adds go into the text of a
+simple query, or behind an Execute, and their replies are hidden.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.protocol.pending import HIDDEN, ReplyHandler
+from pgweir.protocol.statements import ClientStatement, ServerStatement
+from pgweir.rewrite.prepared import (
+    CLOSE_NOTHING,
+    IN_BATCH,
+    NO_PARAMETERS,
+    OPENS_BATCH,
+    QUERY_IN_BATCH,
+    SHAPE_CHANGED,
+    StatementMapper,
+)
+from pgweir.rewrite.reply_handlers import Described
+from pgweir.rewrite.sequences import has_foreign_values
+from pgweir.rewrite.wrapped_calls import Insertion, WrappedCalls, reads_sequences
+from pgweir.session.effect_recorder import Arguments, EffectRecorder, edited
+from pgweir.session.listen import sender_mark
+from pgweir.session.state import ServerState, Session
+from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Action, Effects, Step
+from pgweir.wire import backend as be
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import PgError
+from pgweir.wire.framing import DROP, HEADER, PASS, message
+
+_NAMING: Final = (Action.PREPARE, Action.EXECUTE, Action.DEALLOCATE)
+_TRANSACTION_WORD: Final = re.compile(rb"begin|transaction", re.IGNORECASE)
+_POSITION: Final = re.compile(rb"(?<=\0P)[0-9]+(?=\0)")
+
+
+class SessionSqlRewriter:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
+        self.session = session
+        self.mapper = mapper
+        self.setup_failed = False  # what was sent ahead of a simple query failed, and the client has the error
+        self._wrapped: WrappedCalls | None = None
+        self._marked_in: i64 = -1  # the latest batch that had a sender mark put ahead of it
+
+    @property
+    def wrapped(self) -> WrappedCalls:
+        if self._wrapped is None:
+            self._wrapped = WrappedCalls(self.session, self.mapper)
+        return self._wrapped
+
+    def set_up(self, backend: ServerState, effects: Effects, simple: bool, between_batches: bool) -> i64:
+        """PASS if the server has what the request needs."""
+        session, mapper, where = self.session, self.mapper, _where(simple, between_batches)
+        names = _names_used(effects)
+        if names:
+            backend.by_name_owner = session.identity
+        misplaced = [name for name, executed in names.items() if not self._in_place(backend, name, executed)]
+        if (names and mapper.unsure()) or (misplaced and not backend.pending.quiet):
+            return mapper.wait(backend)
+        if self._reaches(effects, names, READS_SEQUENCES):
+            verdict = self.wrapped.sequences.prepare(backend, reads_sequences(session, effects), where)
+            if verdict != PASS:
+                return verdict
+        if session.listen_state is not None and self._reaches(effects, names, NOTIFIES):
+            self._mark_sender(backend, where)
+        if not misplaced:
+            return PASS
+        for name in misplaced:
+            self._put_in_place(backend, name, names[name])
+        if simple:
+            mapper.send(backend, CLOSE_NOTHING, SetUp(self))
+            if between_batches:  # or the query's BEGIN would find a snapshot taken
+                mapper.send(backend, fe.SYNC_MESSAGE, HIDDEN)
+        return mapper.wait_for_set_up(backend)
+
+    def query(self, backend: ServerState, effects: Effects, request: bytes, end: i64, between_batches: bool) -> i64:
+        """`end` is where the request ends in the scanner's input."""
+        text = request[HEADER:-1]
+        if effects.sites:
+            verdict = self.wrapped.prepare(backend, effects, text, [], _where(True, between_batches))
+            if verdict != PASS:
+                return verdict
+        recorder = EffectRecorder(self.session, effects, None)
+        objection = self._objection(backend, recorder)
+        discards = effects.statements == 1 and len(effects.steps) == 1 and effects.steps[0].action is Action.DISCARD_ALL
+        # A Sync may stand in for a query only once it is sure that the query would not be skipped.
+        if (objection is not None or discards) and not backend.pending.quiet:
+            return self.mapper.wait(backend)
+        if objection is not None:
+            self.mapper.refuse(backend, objection)
+            return self.end_query(backend)
+        recorder.record(backend)
+        # Alone and outside a transaction, SET LOCAL only draws a warning.
+        futile = effects.statements == 1 and backend.pending.at_rest and backend.pending.status == be.IDLE
+        wrappers = self.wrapped.for_query(backend, effects, text) if effects.sites else []
+        if not wrappers and all(
+            futile and step.action is Action.RESET_LOCAL and step.index == 0 for step in effects.steps
+        ):
+            backend.pending.push(fe.QUERY)
+            return PASS
+        may_select = backend.pending.outside_transaction() and _TRANSACTION_WORD.search(text) is None
+        added = [(step, recorder.additions(step, may_select)) for step in effects.steps]
+        if discards and added[0][1]:
+            # It may not share a query with other statements, but it may share a batch.
+            self.mapper.close_unnamed(backend)
+            self.mapper.run(backend, text, None)
+            for statement in added[0][1]:
+                self.mapper.run(backend, statement, HIDDEN)
+            return self.end_query(backend)
+        handler = CompletionTracker(self.session, backend, text, effects.steps)
+        text = handler.edit([(step, extra) for step, extra in added if extra], wrappers)
+        backend.pending.push(fe.QUERY, handler)
+        self.mapper.out.replace_start(end, fe.query(text))
+        return PASS
+
+    def end_query(self, backend: ServerState) -> i64:
+        """In place of a simple query, have the server send only its last reply."""
+        self.setup_failed = False
+        backend.pending.skipping = False
+        self.mapper.send(backend, fe.SYNC_MESSAGE, None)
+        return DROP
+
+    def execute(
+        self, backend: ServerState, statement: ClientStatement, arguments: Arguments, request: bytes, last: bool
+    ) -> i64:
+        """`last`: Sync comes next."""
+        effects = statement.effects or Effects()  # a newer catalog may have taken them away since the Bind
+        text = statement.source.partition(b"\0")[0]
+        if effects.sites and (verdict := self.wrapped.prepare(backend, effects, text, arguments, IN_BATCH)) != PASS:
+            return verdict
+        recorder = EffectRecorder(self.session, effects, arguments)
+        objection = self._objection(backend, recorder)
+        if objection is not None:
+            return self.mapper.refuse(backend, objection)
+        recorder.record(backend)
+        if effects.sites:
+            self.wrapped.before_execute(backend, effects, text, arguments)
+        may_select = last and backend.pending.outside_transaction()
+        self.mapper.send(backend, request, CompletionTracker(self.session, backend, text, effects.steps))
+        for step in effects.steps:
+            if (
+                step.action is Action.DISCARD_ALL and not last
+            ):  # it commits at once, but what is added can be rolled back
+                recorder.unaided(step)
+            if step.index >= 0:
+                for extra in recorder.additions(step, may_select):
+                    self.mapper.run(backend, extra, HIDDEN)
+            elif step.action is Action.UNLISTEN:  # inside a block it cannot be marked
+                recorder.unaided(step)
+            else:  # a RESET there was edited at Parse
+                recorder.additions(step)
+        return DROP
+
+    def streamed(self, backend: ServerState, effects: Effects) -> None:
+        """A query has gone to the server before its effects could be known."""
+        recorder = EffectRecorder(self.session, effects, None)
+        recorder.record(backend)
+        for step in effects.steps:
+            recorder.additions(step)
+
+    def clean(self, backend: ServerState) -> None:
+        """Ahead of the first request on a connection, remove what this client could see of the last one's."""
+        session, sequences = self.session, backend.sequences
+        discards = session.pool_context.sequences.discards or session.session_mode
+        if discards and sequences.own_since == backend.history.end and has_foreign_values(session, backend):
+            self.mapper.run_ahead(backend, [b"DISCARD SEQUENCES"], None, OPENS_BATCH)
+            sequences.discarded = sequences.own_since
+        if backend.by_name_owner is not session.identity:
+            for name in backend.by_name:
+                self.mapper.send(backend, fe.close_statement(name), HIDDEN)
+            backend.by_name.clear()
+
+    def _reaches(self, effects: Effects, names: dict[bytes, bool], flag: int) -> bool:
+        """Whether the text has it, or one of the prepared statements that it names."""
+        statements = [self.session.statement_named(name) for name in names]
+        reached = [effects, *(statement.effects for statement in statements if statement is not None)]
+        return any(each is not None and each.has(flag) for each in reached)
+
+    def _mark_sender(self, backend: ServerState, where: i64) -> None:
+        """In each batch, since the last mark may have been rolled back."""
+        listen_state = self.session.listen_state
+        if (
+            listen_state is not None
+            and listen_state.shared
+            and not backend.standby
+            and self._marked_in != self.mapper.batch
+        ):
+            self._marked_in = self.mapper.batch
+            listen_state.marked = True
+            self.mapper.run_ahead(backend, [sender_mark(self.session.login_id)], None, where)
+
+    def _objection(self, backend: ServerState, recorder: EffectRecorder) -> PgError | None:
+        first = recorder.effects.steps[:1]
+        entry = backend.by_name.get(first[0].name) if first and first[0].action is Action.EXECUTE else None
+        statement = None if entry is None else entry.parsed_for
+        if entry is not None and statement is not None and entry.rows and not statement.matches(entry):
+            if backend.pending.quiet:
+                entry.parsed_for = None  # the next try looks again
+            return SHAPE_CHANGED
+        return recorder.objection()
+
+    def _in_place(self, backend: ServerState, name: bytes, executed: bool) -> bool:
+        wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
+        if entry is None or wanted is None:
+            return entry is None and wanted is None
+        return entry.parsed_for is wanted and (entry.size > 0 or not executed)
+
+    def _put_in_place(self, backend: ServerState, name: bytes, executed: bool) -> None:
+        """Unless it is `executed`, an empty statement will do to be deallocated or to be in the way."""
+        mapper = self.mapper
+        wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
+        if entry is not None:
+            mapper.send(backend, fe.close_statement(name), Removed(backend, name))
+        if wanted is not None:
+            entry = _entry(wanted)
+            if executed:
+                mapper.load(backend, name, wanted, Placed(backend, entry))
+                mapper.send(backend, fe.describe_statement(name), Described(wanted, entry, True))
+            else:
+                entry.size = 0
+                mapper.send(backend, fe.parse(name, NO_PARAMETERS), Placed(backend, entry))
+
+
+class SetUp(ReplyHandler):
+    """Rides last, so it is undone if anything before it fails."""
+
+    def __init__(self, rewriter: SessionSqlRewriter) -> None:
+        super().__init__(hidden=True)
+        self._rewriter = rewriter
+
+    def undo(self, skipped: bool) -> None:
+        self._rewriter.setup_failed = True
+
+
+class Placed(ReplyHandler):
+    def __init__(self, backend: ServerState, entry: ServerStatement) -> None:
+        super().__init__(hidden=True)
+        self._backend = backend
+        self._entry = entry
+
+    def done(self) -> None:
+        self._backend.by_name[self._entry.alias] = self._entry
+
+
+class Removed(ReplyHandler):
+    def __init__(self, backend: ServerState, name: bytes) -> None:
+        super().__init__(hidden=True)
+        self._backend = backend
+        self._name = name
+
+    def done(self) -> None:
+        self._backend.by_name.pop(self._name, None)
+
+
+class CompletionTracker(ReplyHandler):
+    """Counts a text's statements as they complete, to learn which of its steps have run."""
+
+    def __init__(self, session: Session, backend: ServerState, text: bytes, steps: list[Step]) -> None:
+        super().__init__()
+        self._session = session
+        self._backend = backend
+        self._text = text
+        self._steps = {
+            step.index: step for step in steps if step.action is Action.PREPARE or step.action is Action.DEALLOCATE
+        }
+        self._added: dict[int, int] = {}  # how many statements were put in after each of the client's
+        self._insertions: list[tuple[int, int]] = []  # where, and how long
+        self._completed = 0
+        self._to_hide = 0
+
+    def edit(self, additions: list[tuple[Step, list[bytes]]], wrappers: list[Insertion]) -> bytes:
+        insertions = wrappers.copy()
+        for step, statements in additions:
+            if step.action is Action.DISCARD_ALL:
+                continue  # beside other statements it fails anyway
+            insertions.append((step.end, b"".join(b";" + statement for statement in statements)))
+            self._added[step.index] = self._added.get(step.index, 0) + len(statements)
+        self._insertions = sorted((at, len(inserted)) for at, inserted in insertions)
+        return edited(self._text, insertions)
+
+    def reply(self, kind: i64, message: bytes) -> bytes:
+        if kind != be.COMMAND_COMPLETE:
+            return b"" if self._to_hide and kind == be.ROW_DESCRIPTION else message
+        if self._to_hide:
+            self._to_hide -= 1
+            return b""
+        step = self._steps.get(self._completed)
+        self._to_hide = self._added.get(self._completed, 0)
+        self._completed += 1
+        tag = message[HEADER:-1]
+        if step is not None and tag == b"PREPARE":
+            self._prepared(step)
+        elif step is not None and tag == b"DEALLOCATE":
+            self._session.statements.remove(step.name)
+            self._backend.by_name.pop(step.name, None)
+        return message
+
+    def error(self, error: bytes) -> bytes:
+        if not self._insertions:
+            return error
+        return message(be.ERROR_RESPONSE, _POSITION.sub(self._original_position, error[HEADER:]))
+
+    def _original_position(self, found: re.Match[bytes]) -> bytes:
+        position = int(found[0])
+        for at, size in self._insertions:
+            if position > at:
+                position = max(position - size, at + 1)
+        return b"%d" % position
+
+    def _prepared(self, step: Step) -> None:
+        session = self._session
+        definition = self._text[step.start : step.end] + NO_PARAMETERS
+        statement = ClientStatement(step.name, definition, session.reported)
+        statement.analyse(session.analyser)
+        statement.from_sql = True
+        statement.share(b"")
+        session.statements.add(statement)
+        self._backend.by_name[step.name] = _entry(statement)
+        if not session.session_mode:
+            session.undescribed = [each for each in session.undescribed[-1000:] if each.name != step.name]
+            session.undescribed.append(statement)
+            session.mark_dirty()
+
+
+def _where(simple: bool, between_batches: bool) -> i64:
+    return OPENS_BATCH if between_batches else QUERY_IN_BATCH if simple else IN_BATCH
+
+
+def _entry(statement: ClientStatement) -> ServerStatement:
+    entry = ServerStatement(statement)
+    entry.name = statement.name
+    return entry
+
+
+def _names_used(effects: Effects) -> dict[bytes, bool]:
+    """Each with whether the statement that has that name beforehand is executed."""
+    names: dict[bytes, bool] = {}
+    replaced = set()
+    for step in effects.steps:
+        if step.action in _NAMING and step.name != EVERY:
+            executed = step.action is Action.EXECUTE and step.name not in replaced and EVERY not in replaced
+            names[step.name] = names.get(step.name, False) or executed
+        if step.action is Action.DEALLOCATE:
+            replaced.add(step.name)
+    return names

@@ -1,0 +1,142 @@
+"""Looking over a transaction's first batch, to see whether a standby may run it."""
+
+from typing import Final
+
+from librt.strings import read_i32_be
+from mypy_extensions import i64
+
+from pgweir.protocol.statements import MAX_NAME, ClientStatement
+from pgweir.rewrite.prepared import StatementMapper
+from pgweir.session.settings import Settings
+from pgweir.session.state import Session
+from pgweir.sql.call_sites import SIGNALLERS
+from pgweir.sql.classify import BEGIN, END, MODES, NO, PASSIVE, READ, UNSAID, YES, StatementClass
+from pgweir.sql.effects import LISTENS, PINS, SLOTS, UNTRACKED, Action, Effects
+from pgweir.wire import frontend as fe
+from pgweir.wire.framing import HEADER, string_end
+
+# Where a transaction should go.
+PRIMARY: Final = 0
+STANDBY: Final = 1
+ANY_STANDBY: Final = 2  # whatever the client has written
+
+MAX_LOOKED_AT: Final = 64  # messages
+_TRUE: Final = frozenset(b"on t tr tru true y ye yes 1".split())
+
+
+class BatchClassifier:
+    def __init__(self, session: Session, mapper: StatementMapper) -> None:
+        self.read_only = False  # PostgreSQL will refuse its writes, wherever it runs
+        self.runs_nothing = False  # so far it only prepares a statement
+        self._session = session
+        self._mapper = mapper
+        self._settings: Settings | None = None
+        self._read_only_by_default = False
+        self._serializable_by_default = False
+
+    def place_for(self, data: bytes, start: i64) -> i64:
+        self.read_only = self.runs_nothing = False
+        run: list[StatementClass] = []
+        parsed: dict[bytes, StatementClass] = {}
+        size: i64 = len(data)
+        at, whole = start, False
+        for _ in range(MAX_LOOKED_AT):
+            end = at + 1 + i64(read_i32_be(data, at + 1)) if size - at >= HEADER else size + 1
+            if end > size or end < at + HEADER:
+                break
+            kind: i64 = data[at]
+            if kind == fe.QUERY or kind == fe.PARSE:
+                text = at + HEADER if kind == fe.QUERY else string_end(data, at + HEADER, end) + 1
+                statement_class = self.purpose_in(data, text, end)
+                if self.needs_primary(statement_class, self.effects_in(data, text, end)):
+                    return PRIMARY
+                if kind == fe.QUERY:
+                    run.append(statement_class)
+                else:
+                    parsed[data[at + HEADER : min(text - 1, at + HEADER + MAX_NAME)]] = statement_class
+            elif kind == fe.BIND:
+                bound = self._bound(data, string_end(data, at + HEADER, end) + 1, end, parsed)
+                if bound is None:
+                    return PRIMARY
+                run.append(bound)
+            elif kind == fe.FUNCTION_CALL:
+                return PRIMARY
+            at = end
+            if kind == fe.QUERY or kind == fe.SYNC:
+                whole = True
+                break
+        if not run and not whole:
+            self.runs_nothing = True
+            return self._judge(list(parsed.values()), True)
+        # A standby gets one transaction at a time, so a pipeline is faster on the primary.
+        return self._judge(run, whole and (at == size or data[at] == fe.TERMINATE))
+
+    def purpose_in(self, data: bytes, text: i64, end: i64) -> StatementClass:
+        return self._session.pool_context.statement_classifier.of(
+            data[text:end] if end <= len(data) else b"", self._session.reported
+        )
+
+    def purpose_of(self, statement: ClientStatement) -> StatementClass:
+        return self._session.pool_context.statement_classifier.of(statement.definition, statement.reported)
+
+    def effects_in(self, data: bytes, text: i64, end: i64) -> Effects | None:
+        return self._session.analyser.effects(data, text, min(end, len(data)), self._session.reported)
+
+    def needs_primary(self, statement_class: StatementClass, effects: Effects | None) -> bool:
+        """Whether it would tie the client to its server, or means nothing on another."""
+        if statement_class.needs_primary or effects is None:
+            return statement_class.needs_primary
+        for step in effects.steps:
+            executed = self._session.statement_named(step.name) if step.action is Action.EXECUTE else None
+            if executed is not None and self.purpose_of(executed).needs_primary:
+                return True
+        return effects.has(PINS | LISTENS | UNTRACKED | SLOTS) or any(
+            site.function in SIGNALLERS for site in effects.sites
+        )
+
+    def _bound(self, data: bytes, name: i64, end: i64, parsed: dict[bytes, StatementClass]) -> StatementClass | None:
+        statement_class = parsed.get(data[name : min(string_end(data, name, end), name + MAX_NAME)])
+        statement = self._mapper.named_at(data, name, end) if statement_class is None else None
+        if statement is None:
+            return statement_class
+        statement_class = self.purpose_of(statement)
+        return None if self.needs_primary(statement_class, statement.effects) else statement_class
+
+    def _judge(self, statement_classes: list[StatementClass], alone: bool) -> i64:
+        self._learn_defaults()
+        read_only, serializable = self._read_only_by_default, self._serializable_by_default
+        forced: i64 = UNSAID
+        statements = reads = 0
+        works = ended = False
+        for statement_class in statement_classes:
+            if forced != NO and statement_class.on_standby != UNSAID:
+                forced = statement_class.on_standby
+            for clause in statement_class.clauses:
+                if ended:
+                    return PRIMARY
+                if clause.kind == BEGIN or clause.kind == MODES:
+                    if clause.read_only == NO or (clause.read_only == YES and statements == 0):
+                        read_only = clause.read_only == YES
+                    if clause.serializable != UNSAID:
+                        serializable = clause.serializable == YES
+                else:
+                    statements += 1
+                ended = clause.kind == END
+                reads += clause.kind == READ
+                works = works or not (ended or clause.kind == PASSIVE or clause.kind == MODES)
+        self.read_only = read_only and not self.runs_nothing
+        if forced == NO or serializable:
+            return PRIMARY
+        if forced == YES:
+            return ANY_STANDBY
+        single = alone and reads == 1 and len(statement_classes) == 1 and len(statement_classes[0].clauses) == 1
+        return STANDBY if (read_only and works) or (single and self._session.pool_context.routes_selects) else PRIMARY
+
+    def _learn_defaults(self) -> None:
+        """Not from what was last reported, since a standby may have defaults of its own."""
+        session = self._session
+        if session.settings is not self._settings:
+            self._settings, values = session.settings, dict(session.settings.pairs)
+            name = b"default_transaction_read_only"
+            self._read_only_by_default = values.get(name, session.startup_reported.get(name, b"")).lower() in _TRUE
+            self._serializable_by_default = values.get(b"default_transaction_isolation", b"").lower() == b"serializable"

@@ -1,0 +1,116 @@
+"""A read on a standby, for as long as it could still be run again on the primary.
+
+Its requests are kept and its replies are held back. Once the client has been shown a reply it is
+too late, unless that reply was to BEGIN, which can be repeated unseen, or to a Parse or Describe,
+which need no repeating.
+"""
+
+from typing import Final
+
+from pgweir.protocol.statements import ClientStatement
+from pgweir.session.state import ServerState, Session
+from pgweir.sql.classify import StatementClass
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import PgError
+from pgweir.wire.framing import HEADER
+
+MAX_REQUESTS: Final = 1 << 16  # bytes
+MAX_REPLIES: Final = 1 << 15
+# It is not for a standby at all; recovery has got in its way; or the standby lacks something that it names.
+NEVER_THERE: Final = ("25006", "0A000", "55000")
+NOT_NOW: Final = ("40001", "40P01", "3F000", "42P01", "42703", "42704", "42883")
+
+
+class RetryBuffer:
+    def __init__(self, session: Session, backend: ServerState) -> None:
+        self.open = True
+        self.refused = False
+        self.opening: list[bytes] = []  # the statements that began the transaction, whose replies have been shown
+        self._session = session
+        self._backend = backend
+        self._replies: list[bytes] = []
+        self._reply_bytes = 0
+        self._requests: list[bytes] = []
+        self._request_bytes = 0
+        self._statement_classes: list[StatementClass] = []
+        self._bound = False  # a portal has yet to be executed
+        self._names: dict[bytes, ClientStatement | None] | None = None  # what each stood for before the requests
+        self._unnamed = session.unnamed
+        self._reported = session.reported
+        backend.may_retry = True
+        backend.first_error = b""
+        backend.noticed = False
+
+    def keep(self, request: bytes) -> None:
+        self._requests.append(request)
+        self._request_bytes += len(request)
+        self._bound = request[0] == fe.BIND or (self._bound and request[0] != fe.EXECUTE)
+        if self._request_bytes > MAX_REQUESTS:
+            self.close()
+
+    def runs(self, statement_class: StatementClass) -> None:
+        self._statement_classes.append(statement_class)
+
+    def will_change(self, name: bytes) -> None:
+        if self._names is None:
+            self._names = {}
+        self._names.setdefault(name, self._session.statements.by_name.get(name))
+
+    def close(self) -> None:
+        self.open = self.refused = self._backend.may_retry = False
+
+    def sift(self, replies: bytes, more_to_send: bool) -> bytes:
+        """Returns what the client is shown now."""
+        backend = self._backend
+        if self.open:
+            if backend.first_error and not self.refused:
+                self.refused = self._is_refusal(backend.first_error)
+            self._reply_bytes += len(replies)
+            if self._reply_bytes > MAX_REPLIES or (backend.noticed and not self.refused):
+                self.close()
+            elif self.refused or self._more_is_coming(more_to_send):
+                self._replies.append(replies)
+                return b""
+            elif self._reply_bytes or backend.pending.quiet:
+                self._shown()
+        if self._replies:
+            replies = b"".join(self._replies) + replies
+            self._replies.clear()
+        return replies
+
+    def rewind(self) -> bytes:
+        """Take back what the requests did to the session, and return them."""
+        session = self._session
+        for name, statement in (self._names or {}).items():
+            session.statements.remove(name)
+            if statement is not None:
+                session.statements.add(statement)
+        if session.dirty is not None or session.reported is not self._reported:
+            self._backend.settings = None
+        session.unnamed = self._unnamed
+        session.reported = self._reported
+        self.close()
+        return b"".join(self._requests)
+
+    def _is_refusal(self, error: bytes) -> bool:
+        code = PgError.read(error[HEADER:]).code
+        for statement_class in self._statement_classes if code in NEVER_THERE else []:
+            statement_class.refused_by_standby()
+        return code in NEVER_THERE or code in NOT_NOW
+
+    def _more_is_coming(self, more_to_send: bool) -> bool:
+        pending = self._backend.pending
+        return (more_to_send and not pending.at_rest) if pending.quiet else pending.flushed
+
+    def _shown(self) -> None:
+        statement_classes, settled = self._statement_classes, self._backend.pending.quiet and not self._bound
+        if self._backend.first_error or not settled or not all(each.opening for each in statement_classes):
+            self.close()
+            return
+        self.opening += [each.opening for each in statement_classes]
+        statement_classes.clear()
+        self._requests.clear()
+        self._request_bytes = self._reply_bytes = 0
+        self._names = None
+        self._unnamed = self._session.unnamed
+        self._reported = self._session.reported

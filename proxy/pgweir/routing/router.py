@@ -1,0 +1,183 @@
+"""One client's read routing: keeping from a standby what is not for it, and noting when the client writes."""
+
+import math
+import time
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.protocol.pending import HIDDEN
+from pgweir.protocol.statements import MAX_NAME
+from pgweir.rewrite.prepared import StatementMapper
+from pgweir.rewrite.session_sql import SessionSqlRewriter
+from pgweir.routing.classify import ANY_STANDBY, PRIMARY, BatchClassifier
+from pgweir.routing.retry import RetryBuffer
+from pgweir.session.state import ServerState, Session
+from pgweir.sql.classify import BEGIN, END, NO, OTHER, StatementClass
+from pgweir.sql.effects import Effects
+from pgweir.wire import backend as be
+from pgweir.wire import frontend as fe
+from pgweir.wire.errors import READ_ONLY_TRANSACTION, own_error
+from pgweir.wire.framing import HEADER, PASS, STALL, string_end
+
+ONLY_ON_PRIMARY: Final = own_error(
+    READ_ONLY_TRANSACTION,
+    "this transaction runs on a standby, and this statement needs the primary",
+    "Run it first in its transaction, or put /* pgweir: primary */ before BEGIN.",
+)
+
+
+class Router:
+    def __init__(self, session: Session, mapper: StatementMapper, rewriter: SessionSqlRewriter) -> None:
+        self.wish: i64 = PRIMARY  # for the transaction at hand
+        self.on_standby = False
+        self.retry_buffer: RetryBuffer | None = None
+        self.must_move = False  # the rehearsal is to be run again on the primary
+        self.rerunning = False
+        self.opening = b""  # to be run there first
+        self.wrote = False  # something that may write has been sent to the primary, and its end has not been seen
+        self._wrote_at = -math.inf
+        self._session = session
+        self._mapper = mapper
+        self._rewriter = rewriter
+        self._classifier = BatchClassifier(session, mapper)
+        self._read_only = False
+        self._undecided = False
+        self._in_block = False
+        self._ending = False  # the statement that was last bound ends the transaction
+        self._over = False  # what comes next is another transaction
+
+    def choose(self, data: bytes, start: i64) -> None:
+        """Before a connection is borrowed for the request at `start`."""
+        session = self._session
+        routes = session.pool_context.routes_reads and not (session.session_mode or self.rerunning)
+        self.wish = self._classifier.place_for(data, start) if routes else PRIMARY
+        self._read_only = routes and self._classifier.read_only
+        self._undecided = routes and self._classifier.runs_nothing
+
+    def needs_writes_until(self) -> float:
+        pool_context = self._session.pool_context
+        if self.wish == ANY_STANDBY or not pool_context.reads_own_writes:
+            return -math.inf
+        return max(self._wrote_at, pool_context.writes.latest()) if pool_context.reads_pools_writes else self._wrote_at
+
+    def attach(self, backend: ServerState) -> None:
+        self.rerunning = False
+        if self.on_standby:
+            self.retry_buffer = RetryBuffer(self._session, backend)
+            self._session.pool_stats.standby_reads += 1
+        elif self.wish != PRIMARY:
+            self._session.pool_stats.fallback_reads += 1
+
+    def detach(self) -> None:
+        if self.retry_buffer is not None:
+            self.retry_buffer.close()
+            self.retry_buffer = None
+        self.on_standby = self.must_move = self.wrote = False
+        self._in_block = self._ending = self._over = False
+
+    def rewind(self) -> bytes:
+        """Returns the requests to run again."""
+        assert self.retry_buffer is not None
+        self.rerunning = True
+        self.opening = b"\n;".join(self.retry_buffer.opening)
+        self._session.pool_stats.reruns += 1
+        return self.retry_buffer.rewind()
+
+    def stamp(self, backend: ServerState | None) -> None:
+        """Before the client sees a reply, any of which may follow a commit."""
+        self._wrote_at = time.monotonic()
+        if self._session.pool_context.reads_pools_writes:
+            self._session.pool_context.writes.stamp(self._wrote_at)
+        self.wrote = backend is not None and not (backend.pending.at_rest and backend.pending.status == be.IDLE)
+
+    def check(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        """On a standby. PASS if the request may be sent there."""
+        if kind == fe.SYNC:
+            return PASS
+        if self._undecided and (kind == fe.BIND or kind == fe.QUERY or kind == fe.FUNCTION_CALL):
+            self._undecided = False
+            self._over = self._classifier.place_for(data, start) != self.wish
+        if self._over and self._leave(backend) == STALL:
+            return STALL
+        if kind == fe.PARSE or kind == fe.CLOSE:
+            self._save_statement(kind, data, start, min(end, len(data)))
+        if kind != fe.QUERY and kind != fe.BIND and kind != fe.PARSE:
+            return PASS
+        statement_class, effects = self._read(kind, data, start, end)
+        retry_buffer = self.retry_buffer
+        if statement_class is not None and self._classifier.needs_primary(statement_class, effects):
+            return self._object(backend, kind)
+        if retry_buffer is not None and effects is not None and effects.steps:  # which cannot be taken back
+            retry_buffer.close()
+        return PASS
+
+    def passed(self, kind: i64, data: bytes, start: i64, end: i64) -> None:
+        """The message has gone to a server, in some form."""
+        retry_buffer = self.retry_buffer
+        if retry_buffer is not None and retry_buffer.open:
+            retry_buffer.keep(data[start:end]) if end <= len(data) else retry_buffer.close()
+        if (kind == fe.QUERY or kind == fe.BIND) and not self.wrote:
+            statement_class = self._read(kind, data, start, end)[0]
+            if statement_class is not None:
+                self._follow(statement_class)
+        elif kind == fe.FUNCTION_CALL:
+            self._may_write()
+            if retry_buffer is not None:
+                retry_buffer.close()
+        ends_batch = kind == fe.SYNC or kind == fe.QUERY
+        if (ends_batch and not self._in_block) or (kind == fe.EXECUTE and self._ending):
+            self._over = True
+            self._read_only = self._ending = False
+
+    def _follow(self, statement_class: StatementClass) -> None:
+        if self.retry_buffer is not None and self.retry_buffer.open:
+            self.retry_buffer.runs(statement_class)
+        self._ending = False
+        for clause in statement_class.clauses:
+            if clause.kind == END or clause.read_only == NO:
+                self._read_only = False
+            if clause.kind == BEGIN or clause.kind == END:
+                self._in_block = clause.kind == BEGIN
+                self._ending = clause.kind == END
+            elif clause.kind == OTHER or statement_class.on_standby == NO:
+                self._may_write()
+
+    def _may_write(self) -> None:
+        self.wrote = self.wrote or not (self.on_standby or self._read_only)
+
+    def _read(self, kind: i64, data: bytes, start: i64, end: i64) -> tuple[StatementClass | None, Effects | None]:
+        classifier, limit = self._classifier, min(end, len(data))
+        after_name = start + HEADER if kind == fe.QUERY else string_end(data, start + HEADER, limit) + 1
+        if kind != fe.BIND:
+            effects = classifier.effects_in(data, after_name, end) if self.on_standby else None
+            return classifier.purpose_in(data, after_name, end), effects
+        statement = self._mapper.named_at(data, after_name, limit)
+        return (None, None) if statement is None else (classifier.purpose_of(statement), statement.effects)
+
+    def _save_statement(self, kind: i64, data: bytes, start: i64, limit: i64) -> None:
+        name = start + HEADER if kind == fe.PARSE else start + HEADER + 1
+        if self.retry_buffer is not None and name < limit and data[name] != 0:
+            self.retry_buffer.will_change(data[name : min(string_end(data, name, limit), name + MAX_NAME)])
+
+    def _leave(self, backend: ServerState) -> i64:
+        """The client gives the connection back as soon as it is at rest, and this request is routed anew."""
+        pending, session = backend.pending, self._session
+        if pending.quiet and not pending.synced:  # nothing is uncommitted, so the batch may end here
+            self._mapper.send(backend, fe.SYNC_MESSAGE, HIDDEN)
+        if not pending.quiet or (pending.status == be.IDLE and session.pin is None and not session.unnamed_too_large):
+            return self._mapper.wait(backend)
+        self._over = False
+        self._in_block = pending.status != be.IDLE
+        return PASS
+
+    def _object(self, backend: ServerState, kind: i64) -> i64:
+        if not backend.pending.quiet:
+            return self._mapper.wait(backend)
+        if self.retry_buffer is not None and self.retry_buffer.open:
+            self.must_move = True
+            return STALL
+        if kind == fe.PARSE or backend.pending.status == be.IN_FAILED_TRANSACTION:  # neither runs anything
+            return PASS
+        verdict = self._mapper.refuse(backend, ONLY_ON_PRIMARY)
+        return self._rewriter.end_query(backend) if kind == fe.QUERY else verdict

@@ -1,0 +1,1 @@
+"""A running instance: its processes' servers, reload, shutdown, periodic work, logging and systemd."""

@@ -1,0 +1,55 @@
+"""What is done for the pools a few times a second, so that no transaction needs a timer for it."""
+
+import asyncio
+import time
+from typing import Final
+
+from pgweir.client import pool_clients
+from pgweir.databases.group import PoolGroup
+from pgweir.databases.registry import PoolRegistry
+from pgweir.pool.slot import CloseReason
+from pgweir.runtime.timeslice import TimeSlice
+from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
+
+PERIOD: Final = 0.25
+STALLED_AFTER: Final = 0.05  # seconds in which a pool with waiters has lent nothing
+QUEUED: Final = own_error("00000", "no server connection is available yet, so this request is queued").or_for_pgbouncer(
+    "No server connection available in postgres backend, client being queued", code="00000"
+)
+REPLACED: Final = own_error(
+    ADMIN_SHUTDOWN, "terminating connection so that its server connection can close (server_fast_close)"
+).or_for_pgbouncer("database configuration changed")
+
+
+async def run_janitor(pool_registry: PoolRegistry) -> None:
+    last = time.monotonic()
+    while True:
+        await asyncio.sleep(PERIOD)
+        now, time_slice = time.monotonic(), TimeSlice()
+        for group in pool_registry.in_use():
+            _maintain(group, last, now)
+            if time_slice.due:
+                await time_slice.maybe_yield()
+        last = now
+
+
+def _maintain(group: PoolGroup, last: float, now: float) -> None:
+    settings = group.settings
+    group.pool_context.sequences.follow_workers()
+    if group.hosts.leaving:
+        group.hosts.remove_drained()
+    if settings.min_pool_size and (group.references or (group.permanent and settings.server_user == "url")):
+        for host_pool in group.hosts.active():
+            host_pool.connector.permits.top_up(host_pool.pool)
+    if pool_clients.waiting(group) and now - group.hosts.default_pool.served_at(now) > STALLED_AFTER:
+        for client in pool_clients.waiters(group):
+            client.cancel_early()
+    if (after := settings.wait_notice_after) and pool_clients.longest_wait(group, now) >= after:
+        for client in pool_clients.waiters(group):
+            if last < client.since + after <= now:
+                client.notify(QUEUED.notice())
+    if settings.server_fast_close:
+        for slot, client in pool_clients.holders(group):
+            keeps_it = client.session.session_mode or client.session.pin is not None
+            if keeps_it and slot.due_reason in (CloseReason.COMMANDED, CloseReason.RECONFIGURED):
+                client.close_when_idle(REPLACED)

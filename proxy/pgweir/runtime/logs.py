@@ -1,0 +1,157 @@
+"""The log: one line for each event, as text or JSON, with repeats held back."""
+
+import contextlib
+import datetime
+import json
+import logging
+import os
+import sys
+import syslog
+import threading
+from collections import Counter
+from logging.handlers import SysLogHandler
+from typing import Final, TextIO
+
+from pgweir.config.document import ConfigError
+from pgweir.config.model import Config
+from pgweir.config.text_file import refusal
+from pgweir.runtime.escape import MAX_LINE, escape_controls
+
+PERIOD: Final = 10.0
+SAME_LINE: Final = 10  # in each period
+SAME_KIND: Final = 100
+
+# What operators do is never held back, nor are the lines that log_connections and its like ask for.
+audit: Final = logging.getLogger("pgweir.audit")
+audit.setLevel(logging.INFO)
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = escape_controls(f"{self.formatTime(record)} {record.levelname} {record.getMessage()}")
+        return (
+            f"{line}: {escape_controls(self.formatException(record.exc_info)[-MAX_LINE:])}" if record.exc_info else line
+        )
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage()[:MAX_LINE],
+        }
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)[-MAX_LINE:]
+        return json.dumps(fields).replace("\x7f", "\\u007f")
+
+
+class RateLimitHandler(logging.Handler):
+    """Passes lines on until a kind has had its share of a period, and then says how many it left out."""
+
+    def __init__(self, target: logging.Handler, period: float = PERIOD) -> None:
+        super().__init__()
+        self.target = target
+        self._period = period
+        self._timer: threading.Timer | None = None
+        self._kinds: Counter[str] = Counter()
+        self._lines: Counter[str] = Counter()
+        self._left_out: dict[str, tuple[int, logging.LogRecord]] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name == audit.name:
+            self.target.handle(record)
+            return
+        if self._timer is None:
+            self._timer = threading.Timer(self._period, self.flush)
+            self._timer.daemon = True
+            self._timer.start()
+        kind, line = f"{record.pathname}:{record.lineno}", record.getMessage()[:MAX_LINE]
+        if self._kinds[kind] < SAME_KIND and self._lines[line] < SAME_LINE:
+            self._kinds[kind] += 1
+            self._lines[line] += 1
+            self.target.handle(record)
+        else:
+            self._left_out[kind] = (self._left_out.get(kind, (0, None))[0] + 1, record)
+
+    def flush(self) -> None:
+        self.acquire()
+        try:
+            for count, last in self._left_out.values():
+                fields = {"msg": f"left out {count} more lines like: {last.getMessage()}", "levelname": last.levelname}
+                self.target.handle(logging.makeLogRecord(fields))
+            for table in (self._kinds, self._lines, self._left_out):
+                table.clear()
+            self._timer = None
+        finally:
+            self.release()
+
+
+class _Destinations(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.to_stderr = True
+        self.file: TextIO | None = None
+        self.to_syslog = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = self.format(record)
+        for stream in filter(None, [sys.stderr if self.to_stderr else None, self.file]):
+            with contextlib.suppress(OSError):  # a full disk must not stop the pool
+                stream.write(line + "\n")
+                stream.flush()
+        if self.to_syslog:
+            syslog.syslog(SysLogHandler.priority_names.get(record.levelname.lower(), syslog.LOG_INFO), line)
+
+
+_outlets: Final = _Destinations()
+_handler: Final = RateLimitHandler(_outlets)
+
+
+def open_log_file(config: Config) -> TextIO | None:
+    """Raises ConfigError."""
+    if config.log_file is None:
+        return None
+    try:
+        # Not blocking, or a pipe with no reader would hang the reload.
+        return open(config.log_file, "a", encoding="utf-8", opener=_open_appending)
+    except OSError as error:
+        raise refusal(config.log_file, f"cannot be written: {error.strerror}. Check its directory") from None
+
+
+def _open_appending(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NONBLOCK, 0o640)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def keep_off_stderr() -> None:
+    _outlets.to_stderr = False
+
+
+def logs_to_stderr() -> bool:
+    return _outlets.to_stderr
+
+
+def configure_logging(config: Config, file: TextIO | None) -> None:
+    _outlets.acquire()
+    former, _outlets.file = _outlets.file, file
+    _outlets.release()
+    if former is not None:
+        with contextlib.suppress(OSError):
+            former.close()
+    _outlets.setFormatter(_Json() if config.log_format == "json" else _Text())
+    _outlets.to_syslog = config.syslog_facility is not None
+    if config.syslog_facility is not None:
+        syslog.openlog(
+            config.syslog_ident or "", syslog.LOG_PID, SysLogHandler.facility_names[config.syslog_facility] << 3
+        )
+    logging.basicConfig(handlers=[_handler])
+    logging.captureWarnings(True)
+    logging.getLogger("pgweir").setLevel(config.log_level.upper())
+
+
+def reopen_log(config: Config) -> None:
+    """After a reload that has failed, since its signal may have come from logrotate."""
+    with contextlib.suppress(ConfigError):
+        configure_logging(config, open_log_file(config))

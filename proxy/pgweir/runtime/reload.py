@@ -1,0 +1,125 @@
+"""Reading the configuration again, and applying all of it or none."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from pgweir.config.conflicts import conflicts
+from pgweir.config.document import ConfigError, ConfigProblem, Origin
+from pgweir.config.model import Config, FleetSettings
+from pgweir.config.source import NEED_A_RESTART, ConfigSource
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.runtime.logs import audit, open_log_file, reopen_log
+from pgweir.runtime.server import ProxyServer, configure_process
+from pgweir.runtime.systemd import notify
+
+if TYPE_CHECKING:
+    from pgweir.runtime.instance import Instance
+
+FOR_NEW_CLIENTS: Final = (
+    "pool_mode",
+    "strict_state",
+    "connect_query",
+    "server_reset_query_always",
+)
+
+
+class Reloader:
+    def __init__(self, source: ConfigSource, instance: Instance) -> None:
+        self.config = source.config  # in force: the keys that need a restart are as they were
+        self.successes = 0
+        self.failures = 0
+        self.last_succeeded = True
+        self.callbacks: list[Callable[[Config, LoadedConfig], None]] = []  # the parts that belong to no relay
+        self.lock = asyncio.Lock()
+        self._source = self._first_source = source
+        self._instance = instance
+
+    def settings(self) -> list[tuple[str, str, str, bool]]:
+        """Each key, its value in force, its default, and whether it can change."""
+        pairs = zip(self._source.shown(self.config), self._first_source.shown(self.config), strict=True)
+        return [latest if latest[-1] else first for latest, first in pairs]
+
+    async def reload(self) -> list[str]:
+        """Returns what did not take effect in full. Raises ConfigError, and has then changed nothing."""
+        async with self.lock:
+            notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            try:
+                warnings = await self._apply(self._source.read_again, True)
+            except ConfigError as error:
+                reopen_log(self.config)
+                self.failures += 1
+                self.last_succeeded = False
+                for problem in error.problems:
+                    audit.warning("the reload has changed nothing: %s", problem)
+                raise
+            finally:
+                notify("READY=1")
+            self.successes += 1
+            self.last_succeeded = True
+        audit.info("reloaded the configuration")
+        return warnings
+
+    async def change(self, key: str, value: str) -> list[str]:
+        """Likewise, for one key and until the next reload."""
+        async with self.lock:
+            return await self._apply(lambda: self._source.with_setting(key, value), False)
+
+    async def _apply(self, read: Callable[[], ConfigSource], tell_of_restart: bool) -> list[str]:
+        try:
+            source = await asyncio.to_thread(read)
+            config, kept = _for_this_run(self.config, source.config)
+            loaded = await asyncio.to_thread(LoadedConfig, config) if self.callbacks or config.probed_servers else None
+            await self._instance.call_all(ProxyServer.prepare, config)
+            if self._instance.workers > 1:
+                configure_process(config, open_log_file(config))
+        except ConfigError:
+            await self._instance.call_all(ProxyServer.commit, False)
+            raise
+        warnings = (kept if tell_of_restart else []) + _for_new_clients(self.config, config)
+        self._source, self.config = source, config
+        self._instance.monitor.configure(config, loaded)
+        for follow in self.callbacks:
+            assert loaded is not None
+            follow(config, loaded)
+        outcomes = (await self._instance.call_all(ProxyServer.commit, True)).values()
+        for name, count in sum((moved for moved, _ in outcomes), Counter[str]()).items():
+            warnings.append(f"database {name} leads elsewhere, and {count} clients cannot follow: they are ended")
+        for name, count in sum((former for _, former in outcomes), Counter[str]()).items():
+            warnings.append(f"database {name}: {count} clients keep their former pool until they leave")
+        for warning in warnings:
+            audit.warning("%s", warning)
+        return warnings
+
+
+def _for_this_run(old: Config, new: Config) -> tuple[Config, list[str]]:
+    """With a warning for each key that has to stay as it is."""
+    kept = {key: getattr(old, key) for key in NEED_A_RESTART if getattr(old, key) != getattr(new, key)}
+    warnings = [f"{key} has changed, which needs a restart. It stays {old.shown(key) or 'off'}" for key in kept]
+    if _identity(old.fleet) != _identity(new.fleet):
+        kept["fleet"] = old.fleet
+        warnings.append("fleet has changed in more than its cap, which needs a restart. It stays as it was")
+    config = new.model_copy(update=kept)
+    problems = [(".".join(map(str, path)), problem) for path, problem in conflicts(config)]
+    if all(each.is_local for each in new.listen) and not all(each.is_local for each in old.listen):
+        problems.append(("listen", "would stay open to the network, under rules written for this machine. Restart"))
+    if problems:
+        raise ConfigError([ConfigProblem(Origin("with the keys that need a restart"), *each) for each in problems])
+    return config, warnings
+
+
+def _identity(fleet: FleetSettings | None) -> object:
+    return fleet and (fleet.name, fleet.url and (fleet.url.address, fleet.url.database))
+
+
+def _for_new_clients(old: Config, new: Config) -> list[str]:
+    warnings, names = [], sorted(old.databases.keys() & new.databases.keys())
+    for key in FOR_NEW_CLIENTS:
+        changed = [name for name in names if getattr(old.databases[name], key) != getattr(new.databases[name], key)]
+        if changed:
+            warnings.append(f"database {', '.join(changed)}: the new {key} holds for clients that connect from now on")
+    return warnings

@@ -1,0 +1,168 @@
+"""One process's clients and pools, and what the instance may ask of it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final, Protocol, TextIO
+
+from pgweir.client import pool_clients
+from pgweir.client.info import ClientInfo
+from pgweir.client.peers import WorkerPeers
+from pgweir.client.registry import disconnect_all
+from pgweir.config.model import Config
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.databases.pause import PauseState
+from pgweir.databases.registry import PoolRegistry
+from pgweir.health.view import Views
+from pgweir.login.authenticate import derive_ahead
+from pgweir.login.handler import LoginHandler
+from pgweir.net.keepalive import KEEPALIVE
+from pgweir.net.poller import poller_of
+from pgweir.net.rpc import RpcProxy
+from pgweir.net.tasks import spawn
+from pgweir.pool.histogram import Histogram
+from pgweir.pool.slot import CloseReason
+from pgweir.runtime.escape import decoded
+from pgweir.runtime.janitor import run_janitor
+from pgweir.runtime.logs import configure_logging, open_log_file, reopen_log
+from pgweir.runtime.statistics import Statistics
+from pgweir.runtime.timeslice import measure_lag
+from pgweir.wire.errors import ADMIN_SHUTDOWN, PgError, Style, own_error
+
+if TYPE_CHECKING:
+    from pgweir.runtime.instance import Instance
+
+POLL_INTERVAL: Final = 0.02
+MOVED: Final = own_error(ADMIN_SHUTDOWN, "terminating connection because this database now leads elsewhere")
+SHUTTING_DOWN: Final = own_error(
+    ADMIN_SHUTDOWN, "terminating connection because pgweir is shutting down"
+).or_for_pgbouncer("server shutting down")
+
+
+class ConsoleSessions(Protocol):
+    """The console's clients."""
+
+    def clients(self) -> list[ClientInfo]: ...
+
+    def disconnect(self, error: PgError, number: int | None = None) -> bool: ...
+
+
+def configure_process(config: Config, log_file: TextIO | None) -> None:
+    configure_logging(config, log_file)
+    poller_of(asyncio.get_running_loop(), config.transport)
+    KEEPALIVE.configure(config)
+    Style.pgbouncer = config.error_style == "pgbouncer"
+
+
+class ProxyServer:
+    console: ConsoleSessions
+
+    def __init__(
+        self, pool_registry: PoolRegistry, loaded: LoadedConfig, instance: RpcProxy[Instance], worker_peers: WorkerPeers
+    ) -> None:
+        self.instance = instance
+        self.pool_registry = pool_registry
+        self.login_handler = LoginHandler(pool_registry.config, loaded, pool_registry, worker_peers)
+        self.statistics = Statistics(pool_registry)
+        self.lags = Histogram()
+        self.draining = False
+        self._prepared: tuple[Config, LoadedConfig, TextIO | None] | None = None
+        self._poller = poller_of(asyncio.get_running_loop())
+        for work in (
+            derive_ahead(loaded.plain_passwords()),
+            measure_lag(self.lags),
+            self.statistics.keep(),
+            run_janitor(pool_registry),
+        ):
+            spawn(work)
+
+    async def call_all(self, job: Callable[..., Any], *arguments: object) -> list[Any]:
+        """Run it on every worker's relay."""
+        return list((await self.instance.call(_on_each, job, arguments)).values())
+
+    def count_clients(self) -> int:
+        return self.login_handler.client_limits.clients
+
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        self.pool_registry.set_pause_state(pause_state)
+
+    def on_hosts_changed(self, views: Views) -> None:
+        self.pool_registry.on_hosts_changed(views)
+
+    # Reloading
+
+    async def prepare(self, config: Config) -> None:
+        """Raises ConfigError."""
+        self._prepared = await asyncio.to_thread(lambda: (config, LoadedConfig(config), open_log_file(config)))
+
+    def commit(self, succeeded: bool) -> tuple[Counter[str], Counter[str]]:
+        """Returns the clients, by database, that are ended and that keep a former pool."""
+        prepared, self._prepared = self._prepared, None
+        if prepared is None or not succeeded:
+            if prepared is not None and prepared[2] is not None:
+                prepared[2].close()
+            reopen_log(self.pool_registry.config)
+            return Counter(), Counter()
+        config, loaded, log_file = prepared
+        configure_process(config, log_file)
+        spawn(derive_ahead(loaded.plain_passwords()))
+        self.pool_registry.configure(config, loaded)
+        self.login_handler.configure(config, loaded)
+        return self._see_to_clients()
+
+    def _see_to_clients(self) -> tuple[Counter[str], Counter[str]]:
+        """Writes under one name must not go to two places, so a client whose pool cannot move is ended."""
+        moved: Counter[str] = Counter()
+        kept: Counter[str] = Counter()
+        for client in self.login_handler.client_registry.all():
+            client.apply_limits()
+            database, group = client.info.database, client.group
+            auth = self.pool_registry.auth_for(database)
+            url = group.settings.url
+            unwatched = url.is_multi_host and not url.servers <= self.pool_registry.config.probed_servers
+            if unwatched or (auth is not None and not group.has_same_target(auth, database)):
+                moved[decoded(database)] += 1
+                client.close_when_idle(MOVED)
+            elif group.former:
+                kept[decoded(database)] += 1
+        return moved, kept
+
+    # Stopping
+
+    def drain(self, accepting: bool, close_idle: bool, for_servers: bool) -> bool:
+        """One step. Returns whether there is anyone left to wait for."""
+        self.draining, self.login_handler.accepting = True, accepting
+        for client in self.login_handler.client_registry.all() if close_idle else ():
+            client.close_when_idle(SHUTTING_DOWN)
+        return bool((self._stop_granting() if for_servers else self.count_clients()) or self._poller.lingering)
+
+    async def close_everything(self) -> None:
+        self.draining, self.login_handler.accepting = True, False
+        while True:
+            disconnect_all(self.login_handler.client_registry.all(), SHUTTING_DOWN)
+            groups = self.pool_registry.with_connections()
+            for group in groups:
+                group.paused = True
+                for pool in group.client_pools:
+                    pool.paused = True  # logins may still be waiting
+                group.retire_all(CloseReason.SHUTDOWN)
+            if not any(group.slots for group in groups) and not self._poller.lingering:
+                break
+            await asyncio.sleep(POLL_INTERVAL)
+        await self.pool_registry.close_auth_connections()
+
+    def close_console(self) -> None:
+        self.console.disconnect(SHUTTING_DOWN)
+
+    def _stop_granting(self) -> int:
+        """Returns how many clients still hold a connection."""
+        self.pool_registry.set_pause_state(PauseState(all_paused=True))
+        groups = self.pool_registry.in_use()
+        disconnect_all([client for group in groups for client in pool_clients.waiters(group)], SHUTTING_DOWN)
+        return sum(len(pool_clients.holders(group)) for group in groups)
+
+
+async def _on_each(instance: Instance, job: Callable[..., Any], arguments: tuple[object, ...]) -> dict[int, Any]:
+    return await instance.call_all(job, *arguments)

@@ -1,0 +1,82 @@
+"""Draining and stopping."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from pgweir.runtime.logs import audit
+from pgweir.runtime.server import POLL_INTERVAL, ProxyServer
+from pgweir.runtime.systemd import notify
+
+if TYPE_CHECKING:
+    from pgweir.runtime.instance import Instance
+
+CLOSE_IDLE_AFTER: Final = 0.8  # of the time after the delay; the rest is for open transactions
+STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
+ANSWER_DEADLINE: Final = 0.5
+
+
+class Shutdown:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+        self._begun = asyncio.Event()
+        self._at_once = False
+        self._signalled = False
+        self._for_servers = False
+        self.close_ports: Callable[[], None] = lambda: None
+
+    @property
+    def begun(self) -> bool:
+        return self._begun.is_set()
+
+    def drain(self) -> None:
+        self._begun.set()
+
+    def stop(self) -> None:
+        self._at_once = True
+        self._begun.set()
+
+    def wait_for_servers(self) -> None:
+        """Serve only those who hold a server connection, and only until they give it back."""
+        self._for_servers = True
+        self._begun.set()
+
+    def signalled(self, first_time: Callable[[], None]) -> None:
+        self._at_once = self._at_once or self._signalled
+        self._signalled = True
+        first_time()
+
+    async def run(self) -> None:
+        """Returns when the process may exit."""
+        await self._begun.wait()
+        notify("STOPPING=1")
+        if not self._at_once:
+            await self._drain()
+        audit.info("shutting down, and ending %d clients", await self._count_clients())
+        await self._instance.call_all(ProxyServer.close_everything, timeout=STOP_DEADLINE)
+
+    async def _count_clients(self) -> int:
+        return sum((await self._instance.call_all(ProxyServer.count_clients, timeout=ANSWER_DEADLINE)).values())
+
+    async def _drain(self) -> None:
+        instance, config, began = self._instance, self._instance.reloader.config, time.monotonic()
+        delay, timeout = config.shutdown_delay, math.inf if config.shutdown_timeout < 0 else config.shutdown_timeout
+        told = False
+        while not self._at_once and (passed := time.monotonic() - began) < timeout:
+            accepting = passed < delay and not self._for_servers
+            close_idle = passed >= delay + (timeout - delay) * CLOSE_IDLE_AFTER
+            busy = await instance.call_all(
+                ProxyServer.drain, accepting, close_idle, self._for_servers, timeout=ANSWER_DEADLINE
+            )
+            if not accepting and config.shutdown_closes_ports:
+                self.close_ports()
+            if not told:
+                told, limit = True, f" for up to {timeout:g} s" if timeout < math.inf else ""
+                audit.info("draining %d clients%s", await self._count_clients(), limit)
+            if not accepting and not any(busy.get(number, True) for number in instance.proxies):
+                return
+            await asyncio.sleep(POLL_INTERVAL)

@@ -1,0 +1,117 @@
+"""Totals and recent averages for each database, as PgBouncer's SHOW STATS has them."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Final
+
+from pgweir.client import pool_clients
+from pgweir.databases.group import PoolGroup
+from pgweir.databases.registry import PoolRegistry
+from pgweir.runtime.timeslice import TimeSlice
+
+POLL_INTERVAL: Final = 1.0  # a reload may shorten the period
+COUNTS: Final = """server_assignment_count xact_count query_count received sent xact_time query_time wait_time
+    client_parse_count server_parse_count bind_count""".split()
+PER_EVENT: Final = {"xact_time": "xact_count", "query_time": "query_count", "wait_time": "server_assignment_count"}
+
+Totals = Counter[str]
+
+
+@dataclass
+class Period:
+    totals: Totals = field(default_factory=Totals)
+    recent: Totals = field(default_factory=Totals)  # the part of the totals that the averages are taken over
+    seconds: float = 0.0
+
+    def total_row(self) -> list[int]:
+        return [self.totals[name] for name in COUNTS]
+
+    def average_row(self) -> list[int]:
+        divisors = [self.recent[PER_EVENT[name]] if name in PER_EVENT else self.seconds for name in COUNTS]
+        return [round(self.recent[name] / by) if by else 0 for name, by in zip(COUNTS, divisors, strict=True)]
+
+
+def whole(periods: Iterable[Period]) -> Period:
+    total = Period()
+    for period in periods:
+        total.totals.update(period.totals)
+        total.recent.update(period.recent)
+        total.seconds = period.seconds
+    return total
+
+
+@dataclass
+class _Record:
+    groups: set[PoolGroup] = field(default_factory=set)
+    closed: Totals = field(default_factory=Totals)  # so that no total falls when one user's pool goes
+    earlier: Totals = field(default_factory=Totals)
+    later: Totals = field(default_factory=Totals)
+
+    def totals(self) -> Totals:
+        return sum(map(_totals_of, self.groups), self.closed.copy())
+
+
+class Statistics:
+    """Averages are over the last whole period and the present one, so they are never stale and never empty."""
+
+    def __init__(self, pool_registry: PoolRegistry) -> None:
+        self._pool_registry = pool_registry
+        self._records: dict[str, _Record] = {}
+        self._earlier_at = self._later_at = time.monotonic()
+
+    async def by_database(self) -> dict[str, Period]:
+        time_slice, periods = TimeSlice(), {}
+        for name, record in self._refreshed():
+            totals = record.totals()
+            periods[name] = Period(totals, totals - record.earlier, time.monotonic() - self._earlier_at)
+            await time_slice.maybe_yield()
+        return periods
+
+    async def keep(self) -> None:
+        while True:
+            while (left := self._later_at + self._pool_registry.config.stats_period - time.monotonic()) > 0:
+                await asyncio.sleep(min(left, POLL_INTERVAL) + 0.001)
+            self._earlier_at, self._later_at, time_slice = self._later_at, time.monotonic(), TimeSlice()
+            for _, record in self._refreshed():
+                record.earlier, record.later = record.later, record.totals()
+                for group in list(record.groups):
+                    pool_clients.book_holds(group)
+                    group.pool_context.pool_stats.forget_unused(time.monotonic())
+                    await time_slice.maybe_yield()
+
+    def _refreshed(self) -> list[tuple[str, _Record]]:
+        live: dict[str, set[PoolGroup]] = {}
+        for group in self._pool_registry.with_connections():
+            live.setdefault(group.name, set()).add(group)
+        self._records = {name: self._records.get(name) or _Record() for name in sorted(live)}
+        for name, record in self._records.items():
+            for gone in record.groups - live[name]:
+                record.closed += _totals_of(gone)
+            record.groups = live[name]
+        return list(self._records.items())
+
+
+def _totals_of(group: PoolGroup) -> Totals:
+    pool_stats, waits = group.pool_context.pool_stats, group.hosts.waits
+    times = [
+        round(seconds * 1e6) for seconds in (pool_stats.transactions.seconds, pool_stats.query_seconds, waits.seconds)
+    ]
+    work = [
+        pool_stats.acquisitions,
+        pool_stats.transactions.count,
+        pool_stats.queries,
+        pool_stats.received,
+        pool_stats.sent,
+    ]
+    return Totals(
+        dict(
+            zip(
+                COUNTS,
+                [*work, *times, pool_stats.client_parses, pool_stats.server_parses, pool_stats.binds],
+                strict=True,
+            )
+        )
+    )

@@ -1,0 +1,32 @@
+"""A query of pgweir's own, run between clients' transactions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pgweir.protocol.pending import ReplyHandler
+from pgweir.wire.backend import read_row
+from pgweir.wire.errors import PgError
+from pgweir.wire.framing import HEADER
+
+
+class InternalQuery(ReplyHandler):
+    def __init__(self, then: Callable[[InternalQuery], None]) -> None:
+        super().__init__(hidden=True)
+        self.then = then
+        self.rows: list[list[bytes | None]] = []
+        self.failure: PgError | None = None
+        self.finished = False
+
+    def row(self, message: bytes) -> None:
+        self.rows.append(read_row(message))
+
+    def error(self, message: bytes) -> bytes:
+        self.failure = PgError.read(message[HEADER:])
+        return b""
+
+    def abandon(self, error: PgError) -> None:
+        """Its connection is lost."""
+
+    def done(self) -> None:
+        self.finished = True

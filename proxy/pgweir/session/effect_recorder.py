@@ -1,0 +1,271 @@
+"""Turning the effects of what is about to run into the session's doubts, and into statements to add."""
+
+from typing import Final
+
+from pgweir.protocol.statements import TOO_MANY_STATEMENTS, fresh_name
+from pgweir.session.listen import MAX_CHANNELS, channel_named
+from pgweir.session.settings import VALUE_SETTINGS, shapes_statements
+from pgweir.session.state import ServerState, Session
+from pgweir.sql import effects as fx
+from pgweir.sql.analyser import Analyser
+from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
+from pgweir.sql.literals import is_sql, possible_names
+from pgweir.sql.quoting import QUOTED_LISTS, set_exactly, set_statement
+from pgweir.sql.set_forms import setting_name
+from pgweir.wire.errors import CONFIGURATION_LIMIT, LIMIT_EXCEEDED, PgError, own_error
+from pgweir.wire.framing import HEADER
+
+_LEXICAL: Final = frozenset([b"client_encoding", b"standard_conforming_strings"])
+_RESETS: Final = (Action.RESET, Action.RESET_LOCAL, Action.DISCARD_ALL)
+_ON_STATEMENTS: Final = (Action.PREPARE, Action.DEALLOCATE, Action.DISCARD_ALL)
+_SET_CONFIG_OID: Final = 2078
+_LOCKER_OIDS: Final = frozenset([2880, 2881, 2882, 2883, 2886, 2887, 2888, 2889])
+
+Arguments = list[bytes | None]
+
+
+class EffectRecorder:
+    """A text's effects, together with those of the statements that it executes and the values bound to it."""
+
+    def __init__(self, session: Session, effects: Effects, arguments: Arguments | None) -> None:
+        self.effects = effects
+        self._session = session
+        self._direct: set[Effects] = set()  # of the client's own texts
+        self._indirect: set[Effects] = set()  # of the stored objects that those name
+        self._names: set[bytes] = set()
+        self._add(effects, arguments)
+        prepared_here = {step.name for step in effects.steps if step.action is Action.PREPARE}
+        for step in effects.steps:
+            if step.action is Action.EXECUTE:
+                statement = session.statement_named(step.name)
+                inner = effects if step.name in prepared_here else None if statement is None else statement.effects
+                if inner is not None:
+                    self._add(inner, step.arguments)
+
+    def objection(self) -> PgError | None:
+        """The limit, if any, that running it would pass."""
+        session, pool_context, steps = self._session, self._session.pool_context, self.effects.steps
+        if len(steps) > MAX_STEPS:
+            return _past_limit(
+                f"one query may hold {MAX_STEPS} RESET, UNLISTEN, PREPARE, EXECUTE and DEALLOCATE commands"
+            )
+        if any(
+            step.action is Action.PREPARE and not session.statements.has_room(step.end - step.start) for step in steps
+        ):
+            return TOO_MANY_STATEMENTS
+        if session.session_mode:
+            return None
+        doubted = session.dirty.names if session.dirty is not None else set()
+        if self._names and len(self._names.union(doubted, dict(session.settings.pairs))) > MAX_SETTINGS:
+            return _past_limit(f"a client may change {MAX_SETTINGS} settings")
+        heard = 0 if session.listen_state is None else len(session.listen_state.shared) + len(session.listen_state.own)
+        heard += 0 if session.dirty is None else session.dirty.channels
+        if self.effects.channels and heard + self.effects.channels > MAX_CHANNELS:
+            return _past_limit(f"a client may listen on {MAX_CHANNELS} channels")
+        if self._may_pin() and session not in pool_context.pinning and not pool_context.may_pin_another():
+            return own_error(
+                CONFIGURATION_LIMIT,
+                f"this statement would pin a server connection, and max_pins ({pool_context.max_pins}) is reached",
+                "Try again, raise max_pins, or use transaction-level locks and ON COMMIT DROP.",
+            )
+        return None
+
+    def record(self, backend: ServerState) -> None:
+        """Call as it is sent."""
+        session = self._session
+        if self._may_pin():
+            session.pool_context.pinning.add(session)
+        self._record(backend, self._direct | self._indirect)
+        if (vacate := session.pool_context.evict_idle) is not None:
+            for database in self.effects.needs_no_sessions:
+                vacate(channel_named(database, session.reported), backend.pending)
+        # The next request must be read, or looked up, by what this one leaves.
+        if any(step.action in _ON_STATEMENTS for step in self.effects.steps):
+            backend.pending.barrier = True
+
+    def record_bind(self, backend: ServerState, named: bool) -> None:
+        """Planning can call a function, and FETCH can run a named portal, with no Execute at all."""
+        self._record(backend, self._direct | self._indirect if named else self._indirect)
+
+    def record_indirect(self, backend: ServerState) -> None:
+        """For a request that has run already, once a newer reading of the catalog has shown what it reached."""
+        self._record(backend, self._indirect)
+        if any(each.flags & fx.FOLDS for each in self._indirect):  # its statement may be a shared one
+            backend.plans_of = self._session.identity
+
+    def additions(self, step: Step, may_select: bool = False) -> list[bytes]:
+        """The statements to run right after `step`. `may_select`: no SET TRANSACTION can follow in its transaction."""
+        if step.action is Action.UNLISTEN:
+            return self._mark_unlisten(step)
+        if step.action not in _RESETS:
+            return []
+        # The server goes back to what its connection started with, so what the client started with is set again.
+        session = self._session
+        dirty = session.mark_dirty()
+        dirty.reset = dirty.reset or step.action is not Action.RESET_LOCAL
+        session.parse_settings_dirty = True
+        pairs = [(name, value) for name, value in session.startup.pairs if step.name in (name, EVERY)]
+        if pairs and step.end < 0:
+            dirty.reset_unaided.add(step.name)
+            dirty.listed = True
+            return []
+        if not any(name in QUOTED_LISTS and not value.isalnum() for name, value in pairs):
+            return _restoring(session, step)
+        if may_select and step.index >= 0:
+            return [set_exactly(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
+        dirty.respelt = True
+        return _restoring(session, step)
+
+    def unaided(self, step: Step) -> None:
+        """`step` runs with nothing added that can be relied on."""
+        self.additions(Step(step.action, step.name, -1, -1))
+
+    def _mark_unlisten(self, step: Step) -> list[bytes]:
+        """The channel is on the shared listener. A LISTEN of a marker shares the UNLISTEN's fate, and shows it."""
+        session = self._session
+        listen_state, name = session.listen_state, channel_named(step.name, session.reported)
+        if listen_state is None or not (listen_state.own or listen_state.shares(name)):
+            return []
+        dirty = session.mark_dirty()
+        dirty.listens = True
+        if not listen_state.shares(name):
+            return []
+        if step.end < 0 or len(dirty.unlistens) >= MAX_CHANNELS:
+            dirty.unmarked_unlistens.add(name)
+            return []
+        marker = fresh_name()
+        dirty.unlistens[marker] = name
+        return [b"LISTEN " + marker]
+
+    def _record(self, backend: ServerState, reached: set[Effects]) -> None:
+        session, changed = self._session, self._names.copy()
+        if self._names:
+            session.mark_dirty().names |= self._names
+        for effects in reached:
+            self._record_flags(effects, backend)
+            changed |= effects.local_names
+            for step in effects.steps if effects is not self.effects else []:
+                self.unaided(step)
+                session.untracked_state = session.untracked_state or step.action in _ON_STATEMENTS
+        if session.untracked_state or any(shapes_statements(name) for name in changed):  # as EVERY does
+            session.parse_settings_dirty = True
+        if not changed.isdisjoint(VALUE_SETTINGS) and (backend.statements.size or session.analyser.stored.caches_dates):
+            backend.plans_of = session.identity
+        if not changed.isdisjoint(_LEXICAL):
+            backend.pending.barrier = True
+        if session.defines:
+            session.announce_ddl(backend, True)
+
+    def _record_flags(self, effects: Effects, backend: ServerState) -> None:
+        session, flags = self._session, effects.flags
+        if flags & fx.COMPUTED:  # with custom_settings, the operator has said what the name can be
+            flags |= fx.UNREADABLE if session.pool_context.custom_settings else fx.UNTRACKED
+        if flags & (fx.UNREADABLE | fx.DEFINES):
+            session.mark_dirty().suspect_everything()
+            flags |= fx.LISTED | fx.LISTENS | (session.analyser.stored.everything.flags & fx.CACHES_FOLDED)
+        if effects.possible_names and len(session.mark_dirty().possible_names) < MAX_SETTINGS:
+            session.mark_dirty().possible_names |= effects.possible_names
+        if flags & (fx.PINS | fx.CREATES | fx.SLOTS | fx.UNTRACKED):
+            session.mark_dirty().holds = True
+        if flags & fx.CATCHES_ERRORS and session.dirty is not None:
+            session.dirty.failed = True
+        if flags & fx.LISTED:
+            session.mark_dirty().listed = session.parse_settings_dirty = True
+        if flags & fx.LISTENS:
+            session.mark_dirty().listens = True
+            session.mark_dirty().channels += effects.channels
+            backend.notification_filter = session.open_channels()
+        if flags & fx.DEALLOCATES_UNSEEN:
+            backend.statements.evict_all()
+        if flags & fx.CACHES_FOLDED:
+            backend.plans_of = session.identity
+        if effects.defaults:
+            session.altered_defaults = (session.altered_defaults or set()) | effects.defaults
+        if flags & fx.DEFINES and (effects in self._direct or backend.catalog.takes_possible_ddl()):
+            session.defines = True
+        session.has_slots = session.has_slots or flags & fx.SLOTS != 0
+        session.untracked_state = session.untracked_state or flags & fx.UNTRACKED != 0
+        session.needs_reconnect = session.needs_reconnect or flags & fx.NEEDS_RECONNECT != 0
+
+    def _add(self, effects: Effects, arguments: Arguments | None) -> None:
+        self._include(self._direct, effects)
+        self._bind(self._direct, effects, arguments, fx.UNTRACKED)
+        indirect = effects.indirect
+        if indirect is not None:
+            self._include(self._indirect, indirect)
+            self._bind(self._indirect, indirect, arguments, fx.COMPUTED)
+            if indirect.flags & fx.RUNS_ARGUMENTS and arguments is not None:
+                self._include(self._indirect, self._effects_as_sql(arguments))
+            elif indirect.flags & fx.UNREADABLE and arguments:  # which may splice a value into some SQL
+                spliced = Effects()
+                values = b" ".join([each for each in arguments if each is not None and b"set" in each.lower()])
+                spliced.possible_names.update(filter(bytes.isascii, possible_names(values)))
+                self._include(self._indirect, spliced)
+
+    def _include(self, reached: set[Effects], effects: Effects) -> None:
+        if effects not in reached:
+            reached.add(effects)
+            self._names |= effects.names
+
+    def _bind(self, reached: set[Effects], effects: Effects, arguments: Arguments | None, if_unknown: int) -> None:
+        for number, prefix in effects.bound_names if arguments is not None else ():
+            value = arguments[number - 1] if arguments and 0 < number <= len(arguments) else None
+            if value is None:
+                reached.add(Effects(if_unknown))
+            elif setting_name(prefix + value) == b"seed":
+                reached.add(Effects(fx.UNTRACKED | fx.NEEDS_RECONNECT))
+            else:
+                self._names.add(setting_name(prefix + value))
+
+    def _effects_as_sql(self, arguments: Arguments) -> Effects:
+        """Of values that are bound for a function that runs what it is given."""
+        texts = [each for each in arguments if each is not None and is_sql(each)]
+        effects = Effects(0 if texts else fx.COMPUTED)
+        for text in texts:
+            reader = self._session.analyser.reader(self._session.reported, False)
+            reader.read_as_body({})
+            found = reader.finish(text)
+            effects.include(found)
+            effects.flags |= fx.COMPUTED if found.flags & fx.RUNS_ARGUMENTS else 0
+        return effects
+
+    def _may_pin(self) -> bool:
+        """By the client's own text. A stored function may well drop what it creates, so it is never refused."""
+        return any(each.flags & (fx.PINS | fx.UNTRACKED) for each in self._direct)
+
+
+def function_call_effects(analyser: Analyser, message: bytes) -> Effects | None:
+    """A FunctionCall names its function by OID. Those of built-in functions never change."""
+    oid = int.from_bytes(message[HEADER : HEADER + 4], "big")
+    if oid in _LOCKER_OIDS or oid == _SET_CONFIG_OID:
+        return Effects(fx.UNTRACKED if oid == _SET_CONFIG_OID else fx.PINS)
+    called = analyser.stored.by_oid.get(oid)
+    if called is None:
+        return None
+    effects, indirect = Effects(), Effects(fx.COMPUTED if called.takes_arguments else 0)
+    indirect.include(called, fx.RUNS_ARGUMENTS)
+    effects.indirect = indirect
+    return effects
+
+
+def edited(text: bytes, insertions: list[tuple[int, bytes]]) -> bytes:
+    parts, at = [], 0
+    for position, inserted in sorted(insertions, key=lambda each: each[0]):
+        parts += [text[at:position], inserted]
+        at = position
+    return b"".join(parts) + text[at:]
+
+
+def restorations_in_blocks(session: Session, effects: Effects) -> list[tuple[int, bytes]]:
+    """For a Parse: the start-up value is set again after each RESET inside a DO block."""
+    steps = [step for step in effects.steps if step.action in _RESETS and step.index < 0 <= step.end]
+    return [(step.end, b";" + statement) for step in steps for statement in _restoring(session, step)]
+
+
+def _restoring(session: Session, step: Step) -> list[bytes]:
+    pairs = [pair for pair in session.startup.pairs if step.name in (pair[0], EVERY)]
+    return [set_statement(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
+
+
+def _past_limit(limit: str) -> PgError:
+    return own_error(LIMIT_EXCEEDED, limit)

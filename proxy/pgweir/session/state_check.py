@@ -1,0 +1,203 @@
+"""Asking the server what became of a session's doubts, and taking in the answer."""
+
+from typing import Final
+
+from pgweir.protocol.statements import PREFIX
+from pgweir.session.dirty import DirtyState
+from pgweir.session.settings import PLAIN_TRANSACTION, settings_of
+from pgweir.session.state import Pin, ServerState, Session
+from pgweir.sql.effects import EVERY, MAX_SETTINGS
+from pgweir.sql.quoting import QUOTED_LISTS, list_items, literal
+from pgweir.sql.set_forms import IDENTITY
+
+MAX_SETTINGS_BYTES: Final = 1 << 20  # per client
+
+# Anyone may set these, so they can be read by name. Reading pg_settings costs the server about a millisecond.
+EVERYDAY: Final = frozenset(
+    b"application_name bytea_output client_encoding client_min_messages datestyle default_transaction_deferrable "
+    b"default_transaction_isolation default_transaction_read_only extra_float_digits "
+    b"idle_in_transaction_session_timeout intervalstyle jit lock_timeout row_security search_path "
+    b"standard_conforming_strings statement_timeout synchronous_commit timezone work_mem".split()
+)
+OLD_NAMES: Final = {b"sort_mem": b"work_mem", b"vacuum_mem": b"maintenance_work_mem"}
+PER_TRANSACTION: Final = (b"transaction_isolation", b"transaction_read_only", b"transaction_deferrable")
+
+# Each part gives rows of a kind, a name and a value. Names and values come in hex, in the server's own encoding.
+_HEX: Final = b"pg_catalog.encode(pg_catalog.convert_to(%b, pg_catalog.getdatabaseencoding()), 'hex')"
+_NAME_AND_VALUE: Final = _HEX % b"name" + b", " + _HEX % b"pg_catalog.current_setting(name, true)"
+_SETTING: Final = b"SELECT 's', " + _NAME_AND_VALUE
+_READABLE: Final = b"SELECT 'r', " + _NAME_AND_VALUE
+# An extension's setting looks like a custom one. Kind x says that the client has not set it.
+_LISTED: Final = (
+    b"SELECT CASE source WHEN 'session' THEN 's' ELSE 'x' END, %b FROM pg_catalog.pg_settings"
+    b" WHERE source = 'session' OR pg_catalog.strpos(name, '.') > 0" % _NAME_AND_VALUE
+)
+_CHANNELS: Final = b"SELECT 'c', " + _HEX % b"name" + b", '' FROM pg_catalog.pg_listening_channels() AS name"
+_STATEMENTS: Final = b"SELECT 'n', " + _HEX % b"name" + b", '' FROM pg_catalog.pg_prepared_statements WHERE from_sql"
+_HOLDS: Final = (
+    b"SELECT 'p', '', CASE"
+    b" WHEN EXISTS (SELECT FROM pg_catalog.pg_cursors WHERE is_holdable) THEN 'held_cursor'"
+    b" WHEN EXISTS (SELECT FROM pg_catalog.pg_depend WHERE refobjid = pg_catalog.pg_my_temp_schema()"
+    b" AND refclassid = 'pg_catalog.pg_namespace'::pg_catalog.regclass) THEN 'temporary_object'"
+    b" WHEN EXISTS (SELECT FROM pg_catalog.pg_locks WHERE locktype = 'advisory'"
+    b" AND pid = pg_catalog.pg_backend_pid()) THEN 'advisory_lock' END"
+)
+_SLOTS: Final = (
+    b"SELECT 't', '', '' FROM pg_catalog.pg_get_replication_slots()"
+    b" WHERE temporary AND active_pid = pg_catalog.pg_backend_pid()"
+)
+
+
+class StateCheck:
+    def __init__(self, session: Session, dirty: DirtyState) -> None:
+        self._session = session
+        self._dirty = dirty
+        self._startup = dict(session.startup.pairs)
+        self._names: set[bytes] = set()
+        self._guessed: set[bytes] = set()  # those of them that nothing shows to be settings of this client's
+        self._listing = False
+        self.misapplied = False  # the connection's settings are not the session's
+        self.left_listening = False  # the connection listens to something
+        parts = [] if session.untracked_state else self._settings_parts()
+        if dirty.holds and not session.untracked_state:
+            parts.append(_HOLDS)
+        self._asks_slots = dirty.unnamed or (dirty.holds and session.has_slots)
+        if self._asks_slots:
+            parts.append(_SLOTS)
+        if dirty.unnamed and not session.untracked_state:
+            parts.append(_STATEMENTS)
+        if dirty.listens:
+            parts.append(_CHANNELS)
+        self.sql = PLAIN_TRANSACTION + b";".join(parts) if parts else b""
+
+    def conclude(self, backend: ServerState, rows: list[list[bytes | None]]) -> None:
+        session = self._session
+        values: dict[bytes, bytes] = {}
+        channels: set[bytes] = set()
+        pin: Pin | None = session.pin if not self._dirty.holds and session.pin is not Pin.LISTEN else None
+        for kind, name, value in rows:
+            if kind == b"c":
+                channels.add(_unhex(name))
+            elif kind == b"n":
+                known = _unhex(name) in backend.by_name or _unhex(name).startswith(PREFIX)
+                session.untracked_state = session.untracked_state or not known
+            elif kind == b"x":
+                values.pop(_unhex(name).lower(), None)
+            elif value is not None and kind == b"s":
+                values[_unhex(name).lower()] = _unhex(value)
+            elif value is not None and kind == b"p":
+                pin = Pin(value.decode())
+        if self._asks_slots:
+            session.has_slots = any(row[0] == b"t" for row in rows)
+        if not session.untracked_state:
+            self._conclude_settings(backend, values)
+        if self._dirty.listens:
+            self._conclude_channels(channels)
+        if session.untracked_state:
+            pin = Pin.UNTRACKED_STATE
+        elif session.has_slots:
+            pin = Pin.TEMPORARY_OBJECT
+        elif pin is None and session.listen_state is not None and session.listen_state.own:
+            pin = Pin.LISTEN
+        session.pin = pin
+        session.parse_settings_dirty = session.untracked_state
+
+    def _settings_parts(self) -> list[bytes]:
+        session, dirty = self._session, self._dirty
+        names = {OLD_NAMES.get(name, name) for name in dirty.names}
+        if dirty.reset or dirty.listed:
+            # A custom setting that has been reset reads as empty, and another reset leaves it so.
+            names.update(
+                name
+                for name, value in session.settings.pairs
+                if dirty.listed
+                or (value != self._startup.get(name, b"" if b"." in name else None) and name not in IDENTITY)
+            )
+        guessed = dirty.possible_names
+        if dirty.unnamed:
+            guessed = guessed | session.pool_context.custom_settings | session.analyser.stored.settings
+        self._guessed = guessed.difference(names, dict(session.settings.pairs))
+        names |= guessed
+        if dirty.unnamed or not names.isdisjoint(IDENTITY):
+            names.update(IDENTITY)
+        self._names = names
+        self._listing = dirty.listed or any(self._needs_source(name) for name in names)
+        parts = []
+        asked = [name for name in sorted(names) if not self._listing or b"." in name or name in IDENTITY]
+        if asked:
+            parts.append(_SETTING + self._from(asked))
+        if self._listing and not names.union(dict(session.settings.pairs)).isdisjoint(IDENTITY):
+            # pg_settings silently leaves out what this role may not see. Asking by name fails instead, and so pins.
+            parts.append(_READABLE + self._from(sorted(names)))
+        return [*parts, _LISTED] if self._listing else parts
+
+    def _from(self, names: list[bytes]) -> bytes:
+        rows = b",".join(b"(%b)" % self._spelt(name) for name in names or [b"role"])
+        return b" FROM (VALUES %b) AS asked (name)" % rows
+
+    def _needs_source(self, name: bytes) -> bool:
+        """Whether its value alone cannot show that the client has set it."""
+        if name in IDENTITY:
+            return False
+        if b"." in name:
+            return self._dirty.failed
+        return name not in EVERYDAY or self._dirty.reset
+
+    def _spelt(self, name: bytes) -> bytes:
+        if name.isascii() or name not in self._dirty.names or name in dict(self._session.settings.pairs):
+            return literal(name)
+        encoding = literal(self._session.reported.get(b"client_encoding", b""))
+        return b"pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), %b)" % (name.hex().encode(), encoding)
+
+    def _conclude_settings(self, backend: ServerState, found: dict[bytes, bytes]) -> None:
+        session, dirty = self._session, self._dirty
+        asked = self._names | found.keys() if dirty.listed or not self._listing else self._names
+        asked |= {name for name in found if not name.isascii()}
+        values = dict(session.settings.pairs)
+        for name in asked:
+            value = self._settled_value(name, found.get(name))
+            if value is None or (not value and name in self._guessed):  # an earlier client may have left it empty
+                values.pop(name, None)
+            else:
+                values[name] = value
+        if (
+            len(values) > MAX_SETTINGS
+            or sum(len(name) + len(value) for name, value in values.items()) > MAX_SETTINGS_BYTES
+        ):
+            session.untracked_state = True
+            return
+        session.settings = settings_of(values)
+        backend.output_context = session.settings.output_context
+        # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
+        backend.settings = None if self.misapplied or dirty.unnamed or dirty.respelt else session.settings
+
+    def _settled_value(self, name: bytes, found: bytes | None) -> bytes | None:
+        """What to carry for `name`, if anything."""
+        startup = self._startup.get(name)
+        own_user = name == b"session_authorization" and found == self._session.startup_reported.get(name)
+        if name in PER_TRANSACTION or own_user:
+            return None
+        if startup is None:
+            return found
+        unaided = self._dirty.reset_unaided
+        if found is None or (not found and b"." in name and (name in unaided or EVERY in unaided)):
+            self.misapplied = True
+            return startup
+        if self._dirty.respelt and name in QUOTED_LISTS and list_items(found) == list_items(startup):
+            return startup
+        return found
+
+    def _conclude_channels(self, listening: set[bytes]) -> None:
+        session, dirty = self._session, self._dirty
+        self.left_listening = len(listening) > 0
+        real = {name for name in listening if not name.startswith(PREFIX)}
+        listen_state = session.listen_state
+        if listen_state is not None:
+            committed = [name for marker, name in dirty.unlistens.items() if marker in listening]
+            ended = dirty.unmarked_unlistens.union(committed)
+            listen_state.shared -= (listen_state.shared if EVERY in ended else ended) - real
+            listen_state.own = real - listen_state.shared
+
+
+def _unhex(text: bytes | None) -> bytes:
+    return bytes.fromhex((text or b"").decode())

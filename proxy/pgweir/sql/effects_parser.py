@@ -1,0 +1,531 @@
+"""Tokens to effects, for a client's text and for the body of a stored object."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.sql import ddl
+from pgweir.sql import effects as fx
+from pgweir.sql.calls import Call
+from pgweir.sql.database_ddl import DATABASE_VERBS, database_needing_no_sessions
+from pgweir.sql.dynamic import UNKNOWN, DynamicSql
+from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
+from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, PARAMETER, STRING, SYMBOL, WORD, Dialect, Lexer
+from pgweir.sql.literals import is_moment, is_sql, possible_names
+from pgweir.sql.quoting import list_items, may_create_in_temp
+from pgweir.sql.safe_words import FUNCTIONS, SYNTAX
+from pgweir.sql.set_forms import Change, Token, read_reset, read_set, setting_name
+from pgweir.sql.stock_functions import BUILT_IN
+from pgweir.sql.stored import MAX_NAME, PG_SETTINGS, StoredEffects, look_up
+
+HEAD: Final = 24  # tokens kept of each statement
+MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its own arguments
+MAX_DATABASES: Final = 16  # that one text has vacated
+MAX_STRING_BYTES: Final = 1 << 20  # kept of a client's statement, in case it passes them to a function that runs SQL
+STRING_OVERHEAD: Final = 100
+MAX_TOKENS: Final = 4000  # kept of each statement of a block
+
+OPENING_WORDS: Final = frozenset(b"set reset discard listen unlisten notify prepare deallocate declare do load".split())
+OTHER_WORDS: Final = frozenset(b"set_config execute temp temporary pg_temp pg_settings".split())
+ANYWHERE_WORDS: Final = OTHER_WORDS | frozenset(BUILT_IN)
+READABLE_LANGUAGES: Final = (b"sql", b"plpgsql")
+_BEFORE_TEMP: Final = frozenset(b"create replace local global into".split())
+_BLOCK_OPENERS: Final = frozenset(b"begin then else loop".split())
+_WRITING: Final = frozenset(b"insert update delete merge copy truncate refresh".split())
+_SOURCES: Final = frozenset(b"select from join values with table".split())
+_TRUE: Final = frozenset(b"true t on yes y 1".split())
+_OPERATOR_CHARACTERS: Final = b"+-*/<>=~!@#%^&|`?"
+_ADVANCE_NOTHING: Final = FUNCTIONS | SYNTAX
+_FROM_PG_SETTINGS: Final = [b"select", b"from", PG_SETTINGS]
+
+
+class Place(Enum):
+    TOP = 1
+    BLOCK = 2  # the body of DO or of a stored object
+    DYNAMIC = 3  # a string that may be executed
+    FRAGMENT = 4  # the same, but joined on behind something else
+
+
+class EffectParser(Lexer):
+    def __init__(self, dialect: Dialect, stored: StoredEffects, editable: bool = True) -> None:
+        super().__init__(dialect)
+        self.effects = Effects()
+        self._indirect = Effects()
+        self._stored = stored
+        self._parameters: dict[Token, int] | None = None  # of the stored function that this is the body of
+        self._place = Place.TOP
+        self._base: i64 = 0 if editable else -1  # where this text starts in the client's; -1 if it cannot be edited
+        self._nesting = 0
+        self._end: i64 = 0
+        self._parentheses = 0
+        self._executes = False  # any of `_strings` may be run as SQL
+        self._strings: list[tuple[int, bytes, Place]] = []  # outside a block
+        self._string_bytes = 0
+        self._dynamic: DynamicSql | None = None  # inside one
+        self._tokens: list[Token] = []
+        # The rest is about the present statement.
+        self._head: list[Token] = []
+        self._first = b""
+        self._object_type = b""
+        self._runs = True  # it uses the objects that it names, as a definition or a GRANT does not
+        self._writes = False
+        self._previous = b""  # the last token, if it was a word, a name or a symbol
+        self._second_last = b""
+        self._of_a_value = False  # the last dot follows a value in parentheses, and not a row's name
+        self._operator = b""  # the run of operator characters that ends here
+        self._name_end: i64 = 0
+        self._atomic = False  # inside BEGIN ATOMIC, where a semicolon does not end the statement
+        self._calls: list[Call] = []
+        self._executed: Step | None = None
+        self._executed_call: Call | None = None
+        self._marks: set[bytes] = set()  # words that matter only together
+        self._sources: list[bytes] = []  # the first few words that bring rows in
+
+    def read_as_body(self, parameters: dict[Token, int]) -> None:
+        """Before the first piece. `parameters` gives the position of each that still has the caller's value."""
+        self._indirect = self.effects
+        self._parameters = parameters
+        self._place = Place.BLOCK
+        self._base = -1
+
+    def finish(self, piece: bytes) -> Effects:
+        self.feed(piece, True)
+        self._end_statement()
+        effects = self.effects
+        if self._executes and not self._read_strings(effects):
+            self._indirect.flags |= fx.COMPUTED
+        if self._dynamic is not None and (self._dynamic.texts or self._dynamic.unshown):
+            self._read_dynamic(self._dynamic)
+        if self._place is Place.BLOCK and self.unclosed:  # it is meant for other settings of how strings end
+            effects.flags |= fx.UNREADABLE
+        if self._place is Place.TOP:
+            effects.flags |= fx.UNTRACKED if effects.flags & fx.COMPUTED else 0
+            effects.indirect = self._indirect if self._indirect else None
+        return effects
+
+    def token(self, kind: i64, text: bytes, end: i64) -> None:
+        if self._second_last == b"." and not (kind == SYMBOL and (text == b"(" or text == b".")):
+            self._on_function(self._previous, False)  # x.f can mean f(x)
+        if kind == SYMBOL and text == b";" and self._parentheses == 0 and not self._atomic:
+            self._end_statement()
+            return
+        if kind == WORD and self._place is Place.BLOCK and self._parentheses == 0 and text in _BLOCK_OPENERS:
+            self._end_statement()
+            return
+        if len(self._head) < HEAD:
+            self._on_head(kind, text, end)
+        if self._place is Place.BLOCK and len(self._tokens) < MAX_TOKENS:
+            self._tokens.append((kind, text))
+        self._end = end
+        for call in self._calls:
+            call.add(kind, text, self._parentheses)
+        if self._executed_call is not None:
+            self._executed_call.add(kind, text, self._parentheses)
+        if self._stored.operators:
+            self._on_operator(kind, text)
+        if self._previous == b"execute" and self._place is Place.BLOCK and self._parameter((kind, text)):
+            self.effects.flags |= fx.RUNS_ARGUMENTS
+        if self._previous == b"language" and text.lower() not in READABLE_LANGUAGES:
+            self._marks.add(b"language")
+        if kind == WORD or kind == NAME:
+            self._on_name(kind == WORD, text)
+        elif kind == SYMBOL:
+            self._on_symbol(text)
+        elif kind == PARAMETER:
+            self._marks.add(b"$")
+        else:
+            self._on_string(kind, text, end)
+        self._second_last = self._previous
+        self._previous = text if kind == WORD or kind == NAME or kind == SYMBOL else b""
+
+    def _on_head(self, kind: i64, text: bytes, end: i64) -> None:
+        self._head.append((kind, text))
+        if len(self._head) == 1:
+            self._first = text if kind == WORD else b""
+            self._writes = self._place is Place.DYNAMIC or self._place is Place.FRAGMENT
+        elif len(self._head) == 2:
+            self._name_end = end
+        if not self._object_type and len(self._head) <= 6:
+            self._object_type = ddl.object_type(self._head)
+            self._runs = not ddl.runs_nothing(self._first, self._object_type)
+
+    def _on_name(self, keyword: bool, text: bytes) -> None:
+        previous, stored = self._previous, self._stored
+        if previous == b"execute" and self._place is not Place.BLOCK and self._runs:
+            if self._first in (b"execute", b"explain", b"create"):
+                self._executed = self._step(Action.EXECUTE, text)
+        elif text == b"pg_temp" and previous == b"schema":
+            self._marks.add(text)
+        if stored.reads:
+            self._reach(look_up(stored.reads, text))
+        if self._writes or self._object_type:
+            self._reach(look_up(stored.writes, text), self._writes)
+        if self._object_type and (text in BUILT_IN or text == b"set_config" or look_up(stored.calls, text) is not None):
+            self._marks.add(b"named")  # DDL can name a function with no parentheses
+        elif self._object_type == b"view" and text in stored.advancing_views:
+            self._marks.add(b"named")
+        if len(self._sources) <= len(_FROM_PG_SETTINGS):
+            self._note_source(keyword, text)
+        if keyword:
+            self._on_keyword(text, previous)
+
+    def _on_keyword(self, text: bytes, previous: bytes) -> None:
+        if text in _WRITING and previous != b"on":
+            self._writes = True
+        elif text == b"temp" or text == b"temporary":
+            if previous in _BEFORE_TEMP and self._first != b"insert":
+                self._marks.add(b"temp")
+        elif (
+            (text == b"drop" and previous == b"commit" and self._second_last == b"on")
+            or (text == b"hold" and previous == b"with")
+            or text == b"immutable"
+            or (text == b"cascade" and self._first == b"truncate")
+        ):
+            self._marks.add(text)
+        elif text == b"uescape":  # the lexer has misread what comes before it
+            self._marks.add(b"?" if previous else text)
+        elif text == b"execute" and self._place is Place.BLOCK and self._runs:
+            self._marks.add(text)
+        elif (text == b"create" and self._first in (b"create", b"explain")) or (
+            text == b"into" and self._place is not Place.BLOCK and previous != b"insert" and previous != b"merge"
+        ):
+            self._marks.add(b"create")
+        elif self._object_type in ddl.ROUTINES and self._parentheses == 0:
+            if text == b"atomic" and previous == b"begin":
+                self._atomic = True
+            elif text == b"end" and (previous == b";" or previous == b"atomic"):  # any other ends CASE, or is a label
+                self._atomic = False
+
+    def _note_source(self, keyword: bool, text: bytes) -> None:
+        """So that set_config(name, ...) FROM pg_settings, as pg_dump sends it, is told from any other `name`."""
+        if (keyword and text in _SOURCES) or (self._sources == _FROM_PG_SETTINGS[:2] and text != b"pg_catalog"):
+            self._sources.append(text)
+
+    def _on_symbol(self, text: bytes) -> None:
+        if text == b"(":
+            self._parentheses += 1
+            self._on_function(self._previous, True)
+            if self._executed is not None and self._executed_call is None:
+                self._executed_call = Call(self._parentheses)
+        elif text == b")":
+            if self._calls and self._calls[-1].depth == self._parentheses:
+                self._end_call(self._calls.pop())
+            self._parentheses = max(self._parentheses - 1, 0)
+        elif text == b".":
+            self._of_a_value = self._previous == b")"
+            if self._previous == b"pg_temp":
+                self._marks.add(b"pg_temp")
+        elif text == b"," and self._parentheses == 0 and self._sources == _FROM_PG_SETTINGS:
+            self._sources.append(text)
+
+    def _on_operator(self, kind: i64, text: bytes) -> None:
+        self._operator = self._operator[-MAX_NAME:] + text if kind == SYMBOL and text in _OPERATOR_CHARACTERS else b""
+        for start in range(len(self._operator)):
+            self._reach(self._stored.operators.get(self._operator[start:]))
+
+    def _on_function(self, name: bytes, called: bool) -> None:
+        stored = self._stored
+        if stored.suspects and name.lower() in stored.suspects:
+            self._reach(Effects(fx.UNREADABLE))
+        if called and self._object_type == b"view" and name[:1].isalpha() and name not in _ADVANCE_NOTHING:
+            self._marks.add(b"named")  # it may advance a sequence
+        if name == b"set_config" and called:
+            self._begin_call(None)
+        elif name in BUILT_IN and (called or self._of_a_value):
+            self._reach(BUILT_IN[name], direct=True)
+        callee = look_up(stored.calls, name) if stored.calls else None
+        if callee is not None and callee.takes_arguments and not (called or self._of_a_value):
+            return  # a row is no name and no SQL, so this is a column
+        self._reach(callee)
+        if callee is not None and callee.bound_names and self._runs:
+            self._begin_call(callee) if called else self._end_call(Call(0, callee))
+
+    def _reach(self, effects: Effects | None, used: bool = True, direct: bool = False) -> None:
+        """The statement names an object that has `effects`, if any."""
+        if effects is None:
+            return
+        self._marks.add(b"named")
+        if used and self._runs:
+            (self.effects if direct else self._indirect).include(effects, fx.RUNS_ARGUMENTS)
+            self._executes = self._executes or effects.has(fx.RUNS_ARGUMENTS)
+            if effects.has(fx.UNREADABLE):
+                self._marks.add(b"unreadable")
+
+    def _begin_call(self, callee: Effects | None) -> None:
+        self._marks.add(b"named")
+        if self._runs and len(self._calls) < MAX_NESTING:
+            self._calls.append(Call(self._parentheses, callee))
+        elif self._runs:
+            self.effects.flags |= fx.UNTRACKED
+
+    def _end_call(self, call: Call) -> None:
+        if call.callee is None:
+            self._on_set_config(call)
+            return
+        named = call.named_strings()
+        for position, prefix in call.callee.bound_names:
+            if named:  # any of them may be the name
+                self._indirect.names.update(setting_name(prefix + each) for each in named if each.isascii())
+                continue
+            more, token = call.prefixed_value(position - 1)
+            if not self._name_setting(self._indirect, prefix + more, token):
+                self._indirect.flags |= fx.COMPUTED
+
+    def _name_setting(self, effects: Effects, prefix: bytes, token: Token) -> bool:
+        """False if the name is computed."""
+        if token[0] == STRING and b"%" not in token[1]:
+            _change(effects, setting_name(prefix + token[1]))
+        elif position := self._parameter(token):
+            effects.bound_names.add((position, prefix))
+        else:
+            return False
+        return True
+
+    def _parameter(self, token: Token) -> int:
+        """The position of the caller's value that `token` stands for, or 0."""
+        if self._parameters is not None:
+            return self._parameters.get(token, 0)
+        return int(token[1]) if token[0] == PARAMETER and self._place is Place.TOP and len(token[1]) < 6 else 0
+
+    def _on_set_config(self, call: Call) -> None:
+        kind, text = call.value(0)
+        name = setting_name(text)
+        if len(call.arguments) != 3:
+            return
+        if kind != STRING or name == b"search_path":
+            self._weigh_path(list_items(call.value(1)[1]))
+        scope = call.value(2)
+        if scope == (WORD, b"true") or (scope[0] in (STRING, SYMBOL) and scope[1].lower() in _TRUE):
+            _change(self.effects, name if kind == STRING else EVERY, True)
+        elif not self._name_setting(self.effects, *call.prefixed_value(0)):
+            of_a_row = call.arguments[0][-1:] == [(WORD, b"name")] and len(call.arguments[0]) < 3
+            self._marks.add(b"name" if of_a_row else b"?")
+        elif kind == STRING and call.value(1) == (WORD, b"null"):
+            self._add(Step(Action.RESET, name, -1, -1))
+
+    def _on_string(self, kind: i64, text: bytes, end: i64) -> None:
+        if self._first == b"do" and self._previous != b"language":
+            self.effects.flags |= fx.CATCHES_ERRORS
+            editable = kind == DOLLAR_STRING and self._base >= 0
+            base = self._base + end - self.tag_size - len(text) if editable else -1
+            self._read_inside(self.effects, kind, text, Place.BLOCK, base)
+        if self._place is Place.BLOCK:
+            folds = self._parameters is not None and self._first != b"raise" and is_moment(text)
+            self.effects.flags |= fx.FOLDS if folds else 0
+            return
+        self._string_bytes += len(text) + STRING_OVERHEAD
+        if self._string_bytes <= MAX_STRING_BYTES:
+            after_semicolon = len(self._strings) > 0 and self._strings[-1][1].rstrip().endswith(b";")
+            joined = self._previous == b"|" and not after_semicolon
+            self._strings.append((kind, text, Place.FRAGMENT if joined else Place.DYNAMIC))
+
+    def _read_strings(self, effects: Effects) -> bool:
+        """Any of them may be run as SQL. Returns whether one looks like it."""
+        for kind, text, place in self._strings:
+            if not text.isalpha():  # a lone word is a value, as in action = 'reset'
+                self._read_inside(effects, kind, text, place, -1)
+        return any(is_sql(text) for _, text, _ in self._strings)
+
+    def _read_dynamic(self, dynamic: DynamicSql) -> None:
+        effects, others = self.effects, dynamic.other_strings
+        guessed = [text for text in others if is_sql(text + b" ")] if dynamic.unshown else []
+        for text in [*dynamic.texts, *guessed]:
+            self._read_inside(effects, STRING, text, Place.DYNAMIC, -1)
+        if not dynamic.exact:
+            effects.flags |= fx.UNREADABLE
+            self._note_possible_names([text for text in others if b"set" in text.lower()])
+        if dynamic.unshown and not guessed:
+            # A stored function may have been given the SQL. A DO block has found it somewhere else.
+            self._indirect.flags |= fx.COMPUTED if self._parameters is None else fx.RUNS_ARGUMENTS
+
+    def _note_possible_names(self, strings: list[bytes]) -> None:
+        """Only ASCII is sure to be the same in the server's encoding."""
+        self._indirect.possible_names.update(filter(bytes.isascii, possible_names(b" ".join(strings))))
+
+    def _read_inside(self, effects: Effects, kind: i64, text: bytes, place: Place, base: i64) -> None:
+        if kind == LONG_STRING or self._nesting == MAX_NESTING:
+            effects.flags |= fx.UNTRACKED
+            return
+        inner = EffectParser(self.dialect, self._stored)
+        inner.effects = effects
+        inner._indirect = self._indirect
+        inner._place = place
+        inner._nesting = self._nesting + 1
+        inner._base = base
+        inner.finish(text)
+
+    def _end_statement(self) -> None:
+        if self._second_last == b".":
+            self._on_function(self._previous, False)
+        if self._head:
+            self._weigh_statement()
+        self._head.clear()
+        self._tokens.clear()
+        self._calls.clear()
+        self._marks.clear()
+        self._sources.clear()
+        self._first = self._previous = self._second_last = self._object_type = b""
+        self._executed = self._executed_call = None
+        if self._place is Place.FRAGMENT:
+            self._place = Place.DYNAMIC
+
+    def _weigh_statement(self) -> None:
+        if self._first in OPENING_WORDS and self._place is not Place.FRAGMENT:
+            self._command(self._first, self._head[1:])
+        elif self._first == b"set" and (change := read_set(self._head[1:])) is not None:
+            self._change(Change(change.names, change.local, False))
+        elif self._first in ddl.VERBS or b"create" in self._marks:
+            self._definition()
+        if self._stored.always:
+            self._reach(self._stored.always)
+        if b"cascade" in self._marks:
+            self._reach(self._stored.any_write)
+        for call in self._calls if self._place is not Place.TOP else ():  # the rest of it is in another string
+            if call.callee is not None or not self._name_setting(self.effects, b"", call.value(0)):
+                self._marks.add(b"?")
+        if self._marks:
+            self._weigh_marks(self._marks)
+        if self._executed is not None and self._executed_call is not None:
+            self._executed.arguments = self._executed_call.strings()
+        if self._place is Place.TOP:
+            self._weigh_strings()
+            self.effects.statements += 1
+        elif self._place is Place.BLOCK:
+            self._dynamic = self._dynamic or DynamicSql()
+            self._dynamic.follow(self._tokens, b"execute" in self._marks, self._executes)
+            self._executes = False
+
+    def _weigh_strings(self) -> None:
+        """Those of a client's statement."""
+        indirect = self._indirect
+        if b"unreadable" in self._marks:
+            self._note_possible_names([text for _, text, _ in self._strings])
+        if self._executes:
+            shown = self._read_strings(indirect)
+            if b"$" in self._marks:
+                indirect.flags |= fx.RUNS_ARGUMENTS
+            if self._string_bytes > MAX_STRING_BYTES or not (shown or b"$" in self._marks):
+                indirect.flags |= fx.COMPUTED
+        self._executes = False
+        self._strings.clear()
+        self._string_bytes = 0
+
+    def _definition(self) -> None:
+        effects, head = self.effects, self._head
+        if self._first in DATABASE_VERBS and self._place is Place.TOP and head[1:2] == [(WORD, b"database")]:
+            database = database_needing_no_sessions(self._first, head[2:])
+            if database and len(effects.needs_no_sessions) < MAX_DATABASES:
+                effects.needs_no_sessions.add(database)
+        if (owner := ddl.altered_defaults(head)) is not None:
+            effects.defaults.add(owner if len(effects.defaults) < MAX_DATABASES else EVERY)
+        if self._object_type and (b"named" in self._marks or self._defines_code()):
+            (self._indirect if b"temp" in self._marks else effects).flags |= fx.DEFINES
+            self._marks.add(b"unreadable")  # its own transaction may call what it defines, and then drop it
+        if self._stored.ddl:
+            self._runs = True
+            self._reach(self._stored.ddl)
+
+    def _defines_code(self) -> bool:
+        """Whether it may give a function effects. A restore creates thousands that have none."""
+        if self._object_type not in ddl.ROUTINES:
+            return self._object_type == b"extension"
+        if b"immutable" in self._marks or b"language" in self._marks or self._place is not Place.TOP:
+            return True
+        for kind, text, _ in self._strings:
+            body = EffectParser(self.dialect, self._stored)
+            body.read_as_body({})
+            if kind == LONG_STRING or body.finish(text):
+                return True
+        return self._string_bytes > MAX_STRING_BYTES
+
+    def _weigh_path(self, schemas: list[bytes]) -> None:
+        self.effects.flags |= fx.PINS if may_create_in_temp(schemas) else 0
+
+    def _weigh_marks(self, marks: set[bytes]) -> None:
+        effects = self.effects
+        temporary = b"temp" in marks or (b"pg_temp" in marks and b"create" in marks)
+        if (temporary and b"drop" not in marks) or (b"hold" in marks and self._first == b"declare"):
+            effects.flags |= fx.PINS
+        elif b"create" in marks and b"drop" not in marks:
+            effects.flags |= fx.CREATES
+        if b"name" in marks and self._sources == _FROM_PG_SETTINGS:
+            effects.flags |= fx.LISTED
+        elif b"name" in marks or b"?" in marks:
+            effects.flags |= fx.COMPUTED
+        if b"uescape" in marks and (self._first in OPENING_WORDS or effects.names or self._executes):
+            effects.flags |= fx.UNTRACKED
+
+    def _command(self, first: bytes, rest: list[Token]) -> None:
+        effects = self.effects
+        if first == b"deallocate" and len(rest) > 1:
+            rest = rest[1:]  # DEALLOCATE PREPARE
+        kind, name = rest[0] if rest else (SYMBOL, b"")
+        named = kind == WORD or kind == NAME
+        followed = self._place is Place.TOP and self._base >= 0
+        cut_short = not rest or any(text in (b"%", b".") or UNKNOWN in text for _, text in rest[:2])
+        incomplete = self._place is Place.DYNAMIC and cut_short
+        if first == b"set" or first == b"reset":
+            change = read_set(rest) if first == b"set" else read_reset(rest)
+            if change is not None:
+                self._change(change)
+                self._weigh_path([text for _, text in rest])
+            elif self._place is Place.DYNAMIC and rest[:1] == [(WORD, b"local")]:
+                _change(effects, EVERY, True)
+            elif incomplete or (self._place is Place.DYNAMIC and name == b"session") or len(self._head) == HEAD:
+                effects.flags |= fx.COMPUTED
+        elif first == b"listen":
+            effects.flags |= fx.LISTENS
+            effects.channels += 1
+        elif first == b"notify":
+            effects.flags |= fx.NOTIFIES
+        elif first == b"unlisten" and (named or name == b"*"):
+            self._step(Action.UNLISTEN, b"").name = name if named else EVERY
+        elif first == b"discard" and name == b"all":
+            self._step(Action.DISCARD_ALL, EVERY)
+        elif first == b"do" and b"language" in self._marks:
+            self._reach(Effects(fx.UNREADABLE))
+        elif first == b"load" and (kind == STRING or kind == DOLLAR_STRING or incomplete):
+            effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
+        elif first == b"prepare" and (rest[1:2] in ([(WORD, b"as")], [(SYMBOL, b"(")]) or incomplete):
+            if followed:
+                self._step(Action.PREPARE, name).start = self._name_end
+            else:
+                effects.flags |= fx.UNTRACKED
+        elif first == b"deallocate":
+            if followed:
+                self._step(Action.DEALLOCATE, EVERY if (kind, name) == (WORD, b"all") else name)
+            else:
+                effects.flags |= fx.UNTRACKED | fx.DEALLOCATES_UNSEEN
+
+    def _change(self, change: Change) -> None:
+        for name in change.names:
+            _change(self.effects, name, change.local)
+            if change.resets:
+                self._step(Action.RESET_LOCAL if change.local else Action.RESET, b"").name = name
+
+    def _step(self, act: Action, name: bytes) -> Step:
+        index = self.effects.statements if self._place is Place.TOP else -1
+        step = Step(act, name[:MAX_NAME], index, self._base + self._end if self._base >= 0 else -1)
+        self._add(step)
+        return step
+
+    def _add(self, step: Step) -> None:
+        if len(self.effects.steps) <= MAX_STEPS:  # one over, so that the excess shows
+            self.effects.steps.append(step)
+
+
+def _change(effects: Effects, name: bytes, local: bool = False) -> None:
+    if UNKNOWN in name:
+        effects.flags |= 0 if local else fx.COMPUTED
+        effects.local_names.add(EVERY)
+    elif name == b"seed":  # which outlasts even SET LOCAL
+        effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
+    elif local:
+        effects.local_names.add(name if len(effects.local_names) < MAX_SETTINGS else EVERY)
+    elif len(effects.names) > MAX_SETTINGS:
+        effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
+    elif name != EVERY:
+        effects.names.add(name)

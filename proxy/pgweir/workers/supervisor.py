@@ -1,0 +1,218 @@
+"""The parent's side: starting workers, handing them clients, and replacing those that die."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Final
+
+from pgweir.auth import mock
+from pgweir.config.document import ConfigError
+from pgweir.config.model import Config
+from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.limits.service import AllocatorClient, AllocatorService
+from pgweir.net import tls
+from pgweir.net.peer import Peer
+from pgweir.net.rpc import GoneError, RpcChannel
+from pgweir.net.tasks import spawn
+from pgweir.runtime.daemon import StartError
+from pgweir.runtime.instance import Instance
+from pgweir.runtime.logs import logs_to_stderr
+from pgweir.runtime.server import ProxyServer
+from pgweir.server.cancel import send_cancel
+from pgweir.server.dialer import Endpoint
+from pgweir.workers.logins import LoginCoordinator
+from pgweir.workers.worker import Worker, WorkerConfig
+
+log: Final = logging.getLogger("pgweir")
+
+FIRST_DELAY: Final = 0.1
+LONGEST_DELAY: Final = 10.0
+SETTLED_AFTER: Final = 10.0  # a worker that has lived this long is replaced with the first delay again
+KILLED_AFTER: Final = 15  # seconds with no answer
+BACKENDS_END_IN: Final = 0.25  # once their queries have been cancelled
+HAND_OVER_DEADLINE: Final = 60.0
+EXIT_DEADLINE: Final = 1.0
+
+
+class WorkerProcess:
+    """A worker's process."""
+
+    def __init__(self, shared_file: int, in_background: bool) -> None:
+        (self.rpc_socket, line), (self.handoff_socket, handoff_socket) = socket.socketpair(), socket.socketpair()
+        self.handoff_socket.setblocking(False)
+        self.channel: RpcChannel | None = None
+        descriptors = [line.fileno(), handoff_socket.fileno(), shared_file]
+        # Blocked until it has handlers, or a Ctrl-C while it starts would end it with a traceback.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
+        try:
+            with line, handoff_socket:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "pgweir.workers", *map(str, descriptors)],
+                    pass_fds=descriptors,
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL if in_background else None,
+                    stderr=subprocess.DEVNULL if in_background else None,
+                )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    async def end(self, grace: float) -> int:
+        (self.channel or self.rpc_socket).close()
+        self.handoff_socket.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return await asyncio.to_thread(self.process.wait, grace)
+        with contextlib.suppress(PermissionError):  # it has yet to change its user, and ends with its channel
+            self.process.kill()
+        return await asyncio.to_thread(self.process.wait)
+
+
+class Supervisor:
+    def __init__(self, count: int, in_background: bool) -> None:
+        """The first workers are started here, before the parent changes its user, so that they read what it could."""
+        self._in_background = in_background
+        self._shared_file = _nameless_file()
+        self._processes = {place: WorkerProcess(self._shared_file, in_background) for place in range(count)}
+        self._turns = itertools.count()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self, instance: Instance, allocator_service: AllocatorService, loaded: LoadedConfig) -> None:
+        """Raises StartError or ConfigError."""
+        self._instance, self._allocator_service, self._loaded, self._login_coordinator = (
+            instance,
+            allocator_service,
+            loaded,
+            LoginCoordinator(instance),
+        )
+        instance.reloader.callbacks.append(self._reconfigure)
+        try:
+            running = await asyncio.gather(*map(self._configure_worker, list(self._processes)))
+        except GoneError:
+            raise StartError("a worker has ended as it started") from None
+        self._tasks = [spawn(self._keep_running(place, each)) for place, each in enumerate(running)]
+
+    async def stop(self) -> None:
+        for place in self._tasks:
+            place.cancel()
+        await asyncio.gather(*(worker.end(EXIT_DEADLINE) for worker in self._processes.values()))
+
+    async def serve(self, sock: socket.socket, _: Peer) -> None:
+        """Give it to the worker that has the fewest."""
+        with sock:
+            until, turn = time.monotonic() + HAND_OVER_DEADLINE, next(self._turns)
+            while not self._hand_over(sock, turn) and time.monotonic() < until:
+                await asyncio.sleep(0.01)
+
+    def _hand_over(self, sock: socket.socket, turn: int) -> bool:
+        load, count = self._login_coordinator.load, self._instance.workers
+        awake = [number for number in self._instance.proxies if number not in self._instance.unresponsive]
+        for number in sorted(awake, key=lambda number: (load[number], (number - turn) % count)):
+            with contextlib.suppress(OSError):  # it is behind, or has just died
+                socket.send_fds(self._processes[number].handoff_socket, [b"+"], [sock.fileno()])
+                load[number] += 1
+                return True
+        return False
+
+    def _reconfigure(self, config: Config, loaded: LoadedConfig) -> None:
+        self._loaded = loaded
+        self._login_coordinator.configure(config)
+
+    async def _configure_worker(self, number: int) -> asyncio.Task[None]:
+        """Returns the task that lasts as long as the worker."""
+        worker, instance = self._processes[number], self._instance
+        channel = worker.channel = await RpcChannel.over(worker.rpc_socket)
+        channel.register(instance, self._allocator_service, self._login_coordinator)
+        running = spawn(channel.run())
+        watching = spawn(self._watch(number, worker, channel))
+        running.add_done_callback(lambda _: watching.cancel())
+        await channel.proxy_for(Worker).call(Worker.ping)
+        instance.unresponsive.discard(number)
+        async with instance.reloader.lock:
+            shared = (self._loaded.rules, self._loaded.mappings), bytes(mock.KEY), tls.OWN_CERTIFICATE
+            worker_config = WorkerConfig(number, instance.workers, instance.reloader.config, logs_to_stderr(), *shared)
+            self._allocator_service.clients[number] = channel.proxy_for(AllocatorClient)
+            await channel.proxy_for(Worker).call(Worker.start, worker_config)
+            instance.proxies[number] = channel.proxy_for(ProxyServer)
+            instance.proxies[number].cast(ProxyServer.set_pause_state, instance.pause_state)
+            instance.proxies[number].cast(ProxyServer.on_hosts_changed, instance.monitor.views)
+        return running
+
+    async def _watch(self, number: int, worker: WorkerProcess, channel: RpcChannel) -> None:
+        """Seconds are counted one by one, so that a pause of the whole machine is not held against it."""
+        with contextlib.suppress(GoneError):
+            while True:
+                answer = asyncio.ensure_future(channel.proxy_for(Worker).call(Worker.ping))
+                answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+                missed = 0
+                while not (await asyncio.wait([answer], timeout=1))[0]:
+                    missed += 1
+                    self._instance.unresponsive.add(number)
+                    if missed == KILLED_AFTER:
+                        log.warning("worker %d has not answered for %d s, and is killed", worker.process.pid, missed)
+                        worker.process.kill()
+                self._instance.unresponsive.discard(number)
+                await asyncio.sleep(1)
+
+    async def _keep_running(self, number: int, running: asyncio.Task[None] | None) -> None:
+        delay = FIRST_DELAY
+        while True:
+            began = time.monotonic()
+            if running is not None:
+                await asyncio.shield(running)
+            if number in self._processes:
+                await self._reap(number)
+            delay = FIRST_DELAY if time.monotonic() - began > SETTLED_AFTER else delay
+            await asyncio.sleep(delay)
+            if self._instance.shutdown.begun:
+                return
+            delay, number, running = min(delay * 2, LONGEST_DELAY), number + self._instance.workers, None
+            try:
+                self._processes[number] = WorkerProcess(self._shared_file, self._in_background)
+                running = await self._configure_worker(number)
+            except (ConfigError, StartError, OSError) as error:
+                log.warning("a worker cannot be started: %s", str(error) or "it has ended at once")
+
+    async def _reap(self, number: int) -> None:
+        self._instance.proxies.pop(number, None)
+        self._instance.unresponsive.discard(number)
+        self._instance.replacements += 1
+        self._allocator_service.clients.pop(number, None)
+        self._allocator_service.allocator.mark_dead(number)
+        self._login_coordinator.forget(number)
+        spawn(self._cancel_orphans(number))
+        worker = self._processes.pop(number)
+        log.warning("worker %d has ended with status %d", worker.process.pid, await worker.end(EXIT_DEADLINE))
+
+    async def _cancel_orphans(self, number: int) -> None:
+        """One that is running a query does not notice that its connection has gone."""
+        dialers = {server: dialer for entry in self._loaded.dialers.values() for server, dialer in entry.items()}
+        demands = [
+            each.demand for each in self._allocator_service.allocator.of_worker(number) if each.demand.server in dialers
+        ]
+        await asyncio.gather(
+            *(
+                send_cancel(Endpoint(dialers[demand.server], backend.address, backend.tls), backend.cancel_key)
+                for demand in demands
+                for backend in demand.backends
+            )
+        )
+        await asyncio.sleep(BACKENDS_END_IN)
+        allocator = self._allocator_service.allocator
+        while demands := [each.demand for each in allocator.of_worker(number) if each.held]:
+            allocator.forget(number, await allocator.external.still_running(demands))
+            self._allocator_service.rebalance_soon()
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # which needs no writable directory
+        return os.memfd_create("pgweir")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
