@@ -1,15 +1,18 @@
 # yaml-language-server: $schema=pgweir.schema.json
-# Try it with: pgweir check --config pgweir.yaml
-listen: 127.0.0.1:6432
-metrics: 127.0.0.1:9127
-max_server_connections: auto
-stats_users: [app]  # for `pgweir top`
+# An example configuration. Set APP_PASSWORD and REPORTS_PASSWORD, then validate it with:
+#   pgweir check --config pgweir.yaml
+listen: 127.0.0.1:6432  # where clients connect
+metrics: 127.0.0.1:9127  # serves /metrics, /healthz and /readyz
+max_server_connections: auto  # stay within the server's max_connections
+stats_users: [app]  # may run the console's SHOW commands, and so `pgweir top`
 
+# These apply to every database that does not set its own value.
 defaults:
   pool_size: 5
   max_overflow: 10
   pool_recycle: 1h
 
+# Each key is a database name that clients connect to.
 databases:
   app:
     url: postgresql://app:${APP_PASSWORD}@db/app

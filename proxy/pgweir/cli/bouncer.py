@@ -14,18 +14,18 @@ from pgweir.runtime.logs import keep_off_stderr
 
 
 @click.command("pgweir-bouncer", context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("-d", "--daemon", is_flag=True, help="Go to the background once it listens. Needs pidfile.")
+@click.option("-d", "--daemon", is_flag=True, help="Run in the background once listening. Requires pidfile.")
 @click.option("-q", "--quiet", is_flag=True, help="Do not log to standard error.")
-@click.option("-v", "--verbose", count=True, help="Log debug lines too.")
-@click.option("-u", "--user", metavar="USER", help="Become this user once the files have been read.")
+@click.option("-v", "--verbose", count=True, help="Also log debug messages.")
+@click.option("-u", "--user", metavar="USER", help="Switch to this system user after reading the files.")
 @click.option("-R", "--reboot", is_flag=True, hidden=True)
 @version_option("-V", opening=AS_PGBOUNCER)
 @click.argument("file")
 def bouncer(daemon: bool, quiet: bool, verbose: int, user: str | None, reboot: bool, file: str) -> None:
-    """Run pgweir in PgBouncer's place, on the pgbouncer.ini in FILE.
+    """Run pgweir as a replacement for PgBouncer, configured by the pgbouncer.ini in FILE.
 
-    HUP reloads, USR1 pauses and USR2 resumes. TERM stops once the clients have left, INT once the server connections
-    have been given back, and QUIT or a second signal at once.
+    SIGHUP reloads, SIGUSR1 pauses and SIGUSR2 resumes. SIGTERM stops pgweir once all clients have disconnected, and
+    SIGINT once all server connections have been released. SIGQUIT, or a second SIGTERM or SIGINT, stops it at once.
     """
     if reboot:
         fail("pgweir: -R (online restart) is not supported. Start a second process with so_reuseport, then stop this")

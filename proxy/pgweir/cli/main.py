@@ -37,7 +37,7 @@ def settings_options(command: Command) -> Command:
             option = click.option(flag_of(name), metavar="VALUE", multiple=name == "listen", help=text)
         command = option(command)
     command = click.option(
-        "--config", "-c", metavar="FILE", help="A YAML file of settings, or a pgbouncer.ini.  [PGWEIR_CONFIG]"
+        "--config", "-c", metavar="FILE", help="Configuration file: YAML or a pgbouncer.ini.  [PGWEIR_CONFIG]"
     )(command)
     return click.argument("url", required=False)(command)
 
@@ -51,10 +51,11 @@ def pgweir() -> None:
 @pgweir.command()
 @settings_options
 def serve(**flags: Any) -> None:
-    """Pool connections to URL (or PGWEIR_URL), or to the databases in a file.
+    """Run the pooler for the database at URL (or PGWEIR_URL), or for those in a --config file.
 
-    Clients log in with the URL's user, password and database name. If the URL has no password, PostgreSQL judges each
-    client's own. A flag beats its variable, which beats the file.
+    Clients log in with the URL's user, password and database name. If the URL has no password, each client's own
+    password is passed to PostgreSQL to check. A flag overrides its environment variable, which overrides the file.
+    Durations are in seconds, or take a unit: 500ms, 5m, 1h.
     """
     source = _open(flags)
     app.run(source, LoadedConfig(source.config))
@@ -63,7 +64,7 @@ def serve(**flags: Any) -> None:
 @pgweir.command()
 @settings_options
 def check(**flags: Any) -> None:
-    """Report every mistake in the settings that `serve` would use, or else show them. Connects to nothing."""
+    """Validate the settings that `serve` would use, without connecting. Prints every error, or else a summary."""
     source = _open(flags)
     LoadedConfig(source.config)
     click.echo(
@@ -76,22 +77,35 @@ def check(**flags: Any) -> None:
 @pgweir.command()
 @click.argument("file")
 def convert(file: str) -> None:
-    """Print the YAML that does what a pgbouncer.ini does. No password is printed."""
+    """Convert the pgbouncer.ini in FILE to equivalent YAML, and print it. Passwords are not printed."""
     click.echo(ConfigSource.open({"config": file}, {}).as_yaml(), nl=False)
 
 
 @pgweir.command()
-@click.option("--processes", type=COUNT, help="Application processes that share one pgweir.")
-@click.option("--threads", type=COUNT, help="Threads in each process.")
-@click.option("--async-threads", type=click.IntRange(0, LARGEST), help="Further ones in each, that run queries.")
-@click.option("--instances", type=COUNT, default=1, help="Copies of this pgweir, such as sidecars.  [default: 1]")
-@click.option("--console", metavar="URL", help="A running pgweir, if it is not where these settings say.")
+@click.option("--processes", type=COUNT, help="For sizing advice: application processes that share one pgweir.")
+@click.option("--threads", type=COUNT, help="For sizing advice: threads in each application process.")
+@click.option(
+    "--async-threads",
+    type=click.IntRange(0, LARGEST),
+    help="For sizing advice: extra threads in each process that run asynchronous queries.",
+)
+@click.option(
+    "--instances",
+    type=COUNT,
+    default=1,
+    help="Number of pgweir instances, such as sidecars, that share the PostgreSQL server.  [default: 1]",
+)
+@click.option(
+    "--console",
+    metavar="URL",
+    help="URL of a running pgweir to take measurements from, if it is not at the configured listen address.",
+)
 @settings_options
 def doctor(console: str | None, instances: int, **flags: Any) -> None:
-    """Connect with the settings that `serve` would use, and report what works, what does not fit, and what to change.
+    """Test the settings that `serve` would use against PostgreSQL, and report problems and what to change.
 
-    If pgweir is running and the settings name a console user, the advice rests on its measured waits and peaks. The
-    exit status is 1 if there is a problem.
+    It checks that logins work and that the pools fit the server. If pgweir is running and the settings name a console
+    user, the sizing advice is based on measured waits and peak use. The exit status is 1 if there is a problem.
     """
     from pgweir.cli.doctor import examine
     from pgweir.doctor.sizing import Application
@@ -105,14 +119,18 @@ def doctor(console: str | None, instances: int, **flags: Any) -> None:
 
 @pgweir.command()
 @click.argument("url", required=False)
-@click.option("--config", "-c", metavar="FILE", help="The running pgweir's settings.  [PGWEIR_CONFIG]")
-@click.option("--interval", type=click.FloatRange(0.1, 3600), default=1, show_default=True, help="Seconds.")
-@click.option("--once", is_flag=True, help="Print one reading, as it does when the output is not a terminal.")
+@click.option("--config", "-c", metavar="FILE", help="Configuration file of the running pgweir.  [PGWEIR_CONFIG]")
+@click.option(
+    "--interval", type=click.FloatRange(0.1, 3600), default=1, show_default=True, help="Seconds between updates."
+)
+@click.option("--once", is_flag=True, help="Print one snapshot and exit. Implied if the output is not a terminal.")
 def top(url: str | None, config: str | None, interval: float, once: bool) -> None:
-    """Watch the pools, waiters, longest holders and pins of a running pgweir.
+    """Show a live view of a running pgweir.
 
-    URL leads to pgweir, as one of its stats_users or admin_users. Without one, the address and the user are taken
-    from the settings and variables that `serve` would use.
+    It lists the pools, the waiting clients, the clients that have held a server connection longest, and pinned clients.
+
+    URL is pgweir's own address, with a user from its stats_users or admin_users. Without a URL, the address and the
+    user are taken from the configuration file and environment variables that `serve` would use.
     """
     from pgweir.cli.console_link import ConsoleError, link_from_settings, link_to_url
     from pgweir.cli.top import watch
@@ -127,8 +145,16 @@ def top(url: str | None, config: str | None, interval: float, once: bool) -> Non
 
 
 @pgweir.command()
-@click.option("--processes", type=click.IntRange(1, 64), default=12, show_default=True, help="Application processes.")
-@click.option("--seconds", type=click.FloatRange(0.5, 600), default=5, show_default=True, help="Length of each run.")
+@click.option(
+    "--processes",
+    type=click.IntRange(1, 64),
+    default=12,
+    show_default=True,
+    help="Number of application processes to simulate.",
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0.5, 600), default=5, show_default=True, help="Length of each of the two runs."
+)
 def demo(processes: int, seconds: float) -> None:
     """Run one workload on a throwaway PostgreSQL, directly and through pgweir, and compare the two."""
     from pgweir.demo.postgres import PostgresError

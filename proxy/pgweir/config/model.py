@@ -26,15 +26,19 @@ _NOBODY: Final = User()
 class FleetSettings(Section):
     """One cap on the connections of many instances."""
 
-    name: values.RequiredText = Field(description="Instances that have the same name share the cap.")
+    name: values.RequiredText = Field(
+        description="Name of the fleet. pgweir instances that use the same name share one limit on server connections."
+    )
     max_server_connections: values.PositiveCount = Field(
-        description="For each PostgreSQL server, with the control connections. At least 2 x instances + 1."
+        description="Maximum connections that the whole fleet opens to each PostgreSQL server, including each "
+        "instance's control connection. Must be at least 2 x instances + 1."
     )
     url: values.Url | None = Field(
         default=None,
         repr=False,
-        description="The database, on a primary, in which they all meet. By default the URL of the only database. "
-        "With several hosts, they meet on whichever is the primary.",
+        description="URL of the database, on a primary, through which the fleet's instances coordinate. If only one "
+        "database is configured, its URL is the default. If the URL lists several hosts, the current primary is "
+        "used.",
     )
 
 
@@ -43,145 +47,235 @@ class Config(Section):
 
     listen: values.Addresses = Field(
         default="127.0.0.1:6432",  # type: ignore[arg-type]  # defaults are read like any value
-        description="Where clients connect: host:port, a Unix socket directory, or a list of these.",
+        description="Addresses on which pgweir accepts clients: host:port, a Unix socket directory, or a list of "
+        "these.",
     )
     metrics: values.TcpAddress = Field(
-        default=None, description="The host:port that serves /metrics, /healthz and /readyz, if any."
+        default=None,
+        description="The host:port on which pgweir serves /metrics, /healthz and /readyz over HTTP. Unset: no HTTP "
+        "server.",
     )
     workers: values.Workers = Field(
-        default=1, description="Processes that serve clients. auto: one for each core that pgweir may use."
+        default=1,
+        description="Number of processes that serve clients. auto: one for each CPU core that pgweir may use.",
     )
     transport: values.Choice[Transport] = Field(
         default="auto",
-        description="auto: on Linux the native one, with io_submit where the system allows it. "
-        "epoll: without io_submit. uvloop: the one that other systems get.",
+        description="How pgweir does socket I/O. auto: on Linux, its own epoll loop, which batches writes with "
+        "io_submit where the system allows that. epoll: the same loop without io_submit. uvloop: uvloop's socket "
+        "handling, which other systems always use.",
     )
     max_server_connections: values.Cap = Field(
         default="auto",
-        description="Cap on the connections to each PostgreSQL server, over all pools and workers. "
-        "auto: the server's max_connections, less its reserved slots and a margin of 3. 0: no cap.",
+        description="Maximum connections to each PostgreSQL server, over all pools and workers. auto: the server's "
+        "max_connections, minus its reserved slots and a margin of 3. 0: no limit.",
     )
     log_level: values.Choice[Literal["debug", "info", "warning", "error"]] = Field(
-        default="info", description="The least severe kind of line that is logged to standard error."
+        default="info",
+        description="Lowest severity that is logged: debug, info, warning or error. The log goes to standard error.",
     )
     log_format: values.Choice[Literal["text", "json"]] = Field(
-        default="text", description="Either way, an event is one line."
+        default="text", description="Format of the log: text or json. Both write one line for each event."
     )
-    log_file: values.File = Field(default=None, description="A file that gets the log too. A reload opens it again.")
-    syslog_facility: values.Facility = Field(default=None, description="If given, the log goes to syslog too.")
-    syslog_ident: values.Text = Field(default="pgweir", description="The name that syslog shows.")
-    log_connections: values.Switch = Field(default=False, description="Log each client's login.")
-    log_disconnections: values.Switch = Field(default=False, description="Log each client's end.")
-    log_stats: values.Switch = Field(default=False, description="Log the averages once in each stats_period.")
+    log_file: values.File = Field(
+        default=None, description="File that receives the log in addition to standard error. A reload reopens it."
+    )
+    syslog_facility: values.Facility = Field(
+        default=None, description="Syslog facility, such as daemon or local0. If set, the log is also sent to syslog."
+    )
+    syslog_ident: values.Text = Field(
+        default="pgweir", description="Program name under which pgweir's messages appear in syslog."
+    )
+    log_connections: values.Switch = Field(default=False, description="Log each client login.")
+    log_disconnections: values.Switch = Field(default=False, description="Log each client disconnection.")
+    log_stats: values.Switch = Field(
+        default=False, description="Log the averages of SHOW STATS once in every stats_period."
+    )
     stats_period: values.PositiveDuration = Field(
-        default=60, description="SHOW STATS takes its averages over one to two of these."
+        default=60,
+        description="Length in seconds of a statistics period. The averages in SHOW STATS cover the last one to two "
+        "periods.",
     )
-    pid_file: values.File = Field(default=None, description="A file that holds pgweir's process id while it runs.")
-    run_as: values.Text = Field(default=None, description="The system user to become, once the files have been read.")
+    pid_file: values.File = Field(default=None, description="File that holds pgweir's process id while it runs.")
+    run_as: values.Text = Field(
+        default=None, description="System user that pgweir switches to after it has read its files."
+    )
     error_style: values.Choice[Literal["postgresql", "pgbouncer"]] = Field(
-        default="postgresql", description="Whose SQLSTATEs and words the errors of pgweir's own have."
+        default="postgresql",
+        description="Which SQLSTATEs and messages pgweir uses for the errors that it raises itself: postgresql or "
+        "pgbouncer.",
     )
     console_names: values.UserNames = Field(
-        default=["pgweir", "pgbouncer"], description="The databases that lead to the console, unless they are entries."
+        default=["pgweir", "pgbouncer"],
+        description="Database names that connect a client to the admin console. An entry in databases with the same "
+        "name takes precedence.",
     )
     console_logins: values.Text = Field(
         default="auto",
-        description="Who vouches for the console's users. auto: the first database whose URL names the user, "
-        "or else the first. listed: only users and auth_file. Or the name of a database.",
+        description="How console users are authenticated. auto: as for the first database whose URL names the user, "
+        "or else as for the first database. listed: only against users and auth_file. A database name: as for that "
+        "database.",
     )
-    admin_users: values.UserNames = Field(default=[], description="Users who may run any command in the console.")
-    stats_users: values.UserNames = Field(default=[], description="Users who may run its SHOW commands.")
+    admin_users: values.UserNames = Field(default=[], description="Users who may run any command in the admin console.")
+    stats_users: values.UserNames = Field(
+        default=[], description="Users who may run only SHOW commands in the admin console."
+    )
     shutdown_timeout: values.Lifetime = Field(
-        default=25, description="Time from SIGTERM until the last clients are ended. 0: at once. -1: never."
+        default=25,
+        description="Seconds from SIGTERM until the remaining clients are disconnected. 0: at once. -1: never.",
     )
     shutdown_delay: values.Duration = Field(
-        default=0, description="The first part of that time, in which new clients are still accepted."
+        default=0,
+        description="Seconds after SIGTERM during which new clients are still accepted. They count towards "
+        "shutdown_timeout.",
     )
     shutdown_closes_ports: values.Switch = Field(
-        default=False, description="Then close the TCP ports for a successor, though cancels come that way too."
+        default=False,
+        description="Close the listening TCP ports once shutdown_delay has passed, so that a replacement process can "
+        "take them over. Cancel requests over TCP then no longer reach this process.",
     )
     auth_type: values.Choice[AuthType] = Field(
         default="auto",
-        description="How every client logs in, where there is no auth_hba_file. "
-        "auto: by SCRAM-SHA-256, by MD5 if the secret is an MD5 one, or by password if it is passed through. "
-        "any: every name is let in where server_user is url, and may read in the console.",
+        description="How clients authenticate when there is no auth_hba_file: scram-sha-256, md5, password, cert, "
+        "peer or trust, as in pg_hba.conf. auto: SCRAM-SHA-256, or MD5 if the user's secret is an MD5 hash, or a "
+        "cleartext password under password_passthrough. any: every user name is accepted, without a password, for "
+        "databases with server_user: url and for the console's SHOW commands.",
     )
     known_users_only: values.Switch = Field(
-        default=False, description="trust, peer and cert let in only users whom a list or auth_query knows."
+        default=False,
+        description="With the trust, peer and cert methods, refuse users who are not listed in the configuration or "
+        "auth_file and whom auth_query does not find.",
     )
     auth_file: values.File = Field(
-        default=None, description="A user list in PgBouncer's format. It is read again when it changes."
+        default=None,
+        description="File of user names and secrets in PgBouncer's userlist.txt format. It is reread when it changes.",
     )
-    auth_hba_file: values.File = Field(default=None, description="Rules in the format of pg_hba.conf.")
+    auth_hba_file: values.File = Field(
+        default=None, description="File of client authentication rules in the format of pg_hba.conf."
+    )
     hba_syntax: values.Choice[Literal["postgresql", "pgbouncer"]] = Field(
-        default="postgresql", description="pgbouncer: refuse rules and maps that would never match in PgBouncer."
+        default="postgresql",
+        description="Syntax accepted in auth_hba_file and auth_ident_file. postgresql: PostgreSQL's. pgbouncer: the "
+        "same, but a rule or map that would never match in PgBouncer is a configuration error.",
     )
-    auth_ident_file: values.File = Field(default=None, description="Their maps, in the format of pg_ident.conf.")
+    auth_ident_file: values.File = Field(
+        default=None,
+        description="File of user name maps for the rules in auth_hba_file, in the format of pg_ident.conf.",
+    )
     server_tls_directory: values.File = Field(
         default=Path("~/.postgresql"),
-        description="Where the TLS files that a URL does not name are looked for, under libpq's names. Empty: nowhere.",
+        description="Directory searched, under libpq's file names, for the server-side TLS files that a URL does not "
+        "name. Empty: no directory is searched.",
     )
     client_tls: values.Choice[Literal["disable", "optional", "required"]] = Field(
-        default="optional", description="TLS for clients that come over TCP."
+        default="optional", description="Whether clients that connect over TCP use TLS: disable, optional or required."
     )
     client_tls_cert_file: values.File = Field(
-        default=None, description="pgweir's certificate and its chain, in PEM. It is read again when it changes."
+        default=None,
+        description="PEM file with the certificate and chain that pgweir presents to clients. It is reread when it "
+        "changes.",
     )
     client_tls_key_file: values.File = Field(
-        default=None, description="Its private key, unless that is in the same file."
+        default=None,
+        description="File with the private key for client_tls_cert_file. Not needed if that file contains the key.",
     )
     client_tls_ca_file: values.File = Field(
-        default=None, description="The authorities that sign clients' certificates."
+        default=None, description="File with the CA certificates against which client certificates are verified."
     )
     client_tls_needs_certificate: values.Switch = Field(
-        default=False, description="Refuse TLS to a client that has no certificate from them."
+        default=False,
+        description="Refuse the TLS handshake of a client that has no certificate signed by a CA in "
+        "client_tls_ca_file.",
     )
-    client_tls_min_version: values.Choice[TlsVersion] = Field(default="tlsv1.2", description="The oldest allowed.")
-    client_tls_max_version: values.Choice[TlsVersion] = Field(default="tlsv1.3", description="The newest allowed.")
-    client_tls_ciphers: values.Ciphers = Field(default=None, description="For TLS 1.2, in OpenSSL's syntax.")
-    client_tls_curve: values.Curve = Field(default=None, description="The one curve for key exchange.")
+    client_tls_min_version: values.Choice[TlsVersion] = Field(
+        default="tlsv1.2", description="Oldest TLS version that clients may use: tlsv1.2 or tlsv1.3."
+    )
+    client_tls_max_version: values.Choice[TlsVersion] = Field(
+        default="tlsv1.3", description="Newest TLS version that clients may use: tlsv1.2 or tlsv1.3."
+    )
+    client_tls_ciphers: values.Ciphers = Field(
+        default=None, description="Ciphers offered to TLS 1.2 clients, in OpenSSL's cipher list syntax."
+    )
+    client_tls_curve: values.Curve = Field(
+        default=None, description="The one elliptic curve to use for TLS key exchange with clients, such as prime256v1."
+    )
     max_client_connections: values.PositiveCount = Field(
-        default=10_000, description="Client connections in all. One more gets FATAL 53300."
+        default=10_000, description="Maximum client connections in total. Further clients get FATAL 53300."
     )
     max_user_clients: values.Count = Field(
-        default=0, description="Client connections of each user. 0: no limit of its own."
+        default=0, description="Maximum client connections for each user. 0: no per-user limit."
     )
     max_user_connections: values.Count = Field(
-        default=0, description="Server connections of each user, over all databases. 0: no limit."
+        default=0, description="Maximum server connections for each user, over all databases. 0: no limit."
     )
     max_pending_logins: values.PositiveCount = Field(
-        default=10_000, description="Connections that have yet to authenticate. One more ends the oldest of them."
+        default=10_000,
+        description="Maximum client connections that have not yet authenticated. When one more arrives, the oldest "
+        "is closed.",
     )
-    login_timeout: values.Duration = Field(default=60, description="Time allowed to authenticate. 0: no limit.")
+    login_timeout: values.Duration = Field(
+        default=60, description="Seconds that a client has to authenticate. 0: no limit."
+    )
     max_failed_logins: values.Count = Field(
-        default=600, description="Failed logins a minute from one address, past which it is refused. 0: no limit."
+        default=600,
+        description="Failed logins allowed per minute from one client address. Beyond that, logins from the address "
+        "are refused. 0: no limit.",
     )
-    max_pools: values.PositiveCount = Field(default=1000, description="Pools, each of one database and one user.")
+    max_pools: values.PositiveCount = Field(
+        default=1000,
+        description="Maximum number of pools created on demand. Each pool serves one database and one user.",
+    )
     unused_pool_timeout: values.Duration = Field(
         default=300,
-        description="A pool that was made on demand is closed after this long with no client. 0: never.",
+        description="Seconds without any client after which a pool that was created on demand is closed. 0: never.",
     )
     tcp_user_timeout: values.Duration = Field(
         default=120,
-        description="A client or server that acknowledges nothing for this long is given up. 0: the system's limit.",
+        description="Seconds for which a client or server may leave sent data unacknowledged before its connection "
+        "is closed. 0: the system default.",
     )
-    tcp_keepalive: values.Switch = Field(default=True, description="Probe idle clients and servers.")
+    tcp_keepalive: values.Switch = Field(
+        default=True, description="Send TCP keepalives on idle client and server connections."
+    )
     tcp_keepidle: values.KeepaliveTime = Field(
-        default=60, description="Seconds until the first probe. 0: the system's."
+        default=60, description="Seconds of idleness before the first TCP keepalive. 0: the system default."
     )
-    tcp_keepintvl: values.KeepaliveTime = Field(default=10, description="Seconds between probes. 0: the system's.")
-    tcp_keepcnt: values.KeepaliveCount = Field(default=6, description="Probes that may fail. 0: the system's.")
-    tcp_socket_buffer: values.Size = Field(default=0, description="Bytes of each kernel buffer. 0: the system's.")
-    listen_backlog: values.PositiveCount = Field(default=4096, description="Connections that may wait to be accepted.")
-    so_reuseport: values.Switch = Field(default=False, description="Let other processes listen on the same TCP ports.")
-    unix_socket_mode: values.Mode = Field(default="0777", description="The Unix socket's permissions, in octal.")
-    unix_socket_group: values.Text = Field(default=None, description="The Unix socket's group.")
-    fleet: FleetSettings | None = Field(default=None, description="Share a cap with other instances.")
-    defaults: PoolSettings = Field(default_factory=PoolSettings, description="Settings for every database.")
+    tcp_keepintvl: values.KeepaliveTime = Field(
+        default=10, description="Seconds between TCP keepalives. 0: the system default."
+    )
+    tcp_keepcnt: values.KeepaliveCount = Field(
+        default=6, description="Unanswered TCP keepalives after which a connection is closed. 0: the system default."
+    )
+    tcp_socket_buffer: values.Size = Field(
+        default=0,
+        description="Size in bytes of each socket's kernel send buffer and receive buffer. 0: the system default.",
+    )
+    listen_backlog: values.PositiveCount = Field(
+        default=4096, description="Number of new connections that the kernel queues until pgweir accepts them."
+    )
+    so_reuseport: values.Switch = Field(
+        default=False, description="Set SO_REUSEPORT, so that other processes can listen on the same TCP ports."
+    )
+    unix_socket_mode: values.Mode = Field(
+        default="0777", description="Permissions of the Unix socket on which pgweir listens, in octal."
+    )
+    unix_socket_group: values.Text = Field(
+        default=None, description="Group that owns the Unix socket on which pgweir listens."
+    )
+    fleet: FleetSettings | None = Field(
+        default=None, description="Settings for sharing one limit on server connections with other pgweir instances."
+    )
+    defaults: PoolSettings = Field(
+        default_factory=PoolSettings,
+        description="Database settings that apply to every database that does not set its own value.",
+    )
     databases: dict[str, Database] = Field(
-        description='The databases, by the name that clients ask for. "*" serves any other name.'
+        description='The databases to serve, keyed by the name that clients connect to. The key "*" serves any other '
+        "name."
     )
-    users: dict[str, User] = Field(default_factory=dict, description="Users, by name.")
+    users: dict[str, User] = Field(
+        default_factory=dict, description="Passwords and per-user limits, keyed by user name."
+    )
 
     @model_validator(mode="after")
     def _apply_defaults(self) -> Self:

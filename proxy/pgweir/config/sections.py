@@ -8,7 +8,7 @@ from pgweir.config import values
 from pgweir.config.address import Address
 
 ANY_DATABASE: Final = "*"
-OF_ITS_POOLS: Final = "For the pools that log in to the server as this user."
+OF_ITS_POOLS: Final = "Overrides the database setting of this name in pools that log in to PostgreSQL as this user."
 
 PoolMode = Literal["transaction", "session", "statement"]
 
@@ -26,205 +26,263 @@ class PoolSettings(Section):
     """Settings of one database, and of each of its pools."""
 
     pool_size: values.Count = Field(
-        default=5, description="Connections kept open; they are opened on demand. 0: no limit of the pool's own."
+        default=5,
+        description="Server connections that each pool keeps open. They are opened on demand. 0: the pool has no "
+        "size limit of its own.",
     )
     max_overflow: values.CountOrUnlimited = Field(
         default=10,
-        description="Connections opened beyond pool_size when none is free, and closed after 5 s unused. "
-        "-1: no limit of the pool's own. Connections that are opening or closing count.",
+        description="Extra server connections that a pool may open beyond pool_size when none is free. They are "
+        "closed after 5 s unused. Connections that are still opening or closing count towards the limit. -1: the "
+        "pool has no size limit of its own.",
     )
     min_pool_size: values.Count = Field(
         default=0,
-        description="Connections opened ahead of demand, up to pool_size, while the pool has a client "
-        "or server_user is url.",
+        description="Server connections that a pool opens ahead of demand, up to pool_size. Applies while the pool "
+        "has a client, or always with server_user: url.",
     )
     overflow_delay: values.Duration = Field(
-        default=0, description="How long a client waits before a connection beyond pool_size is opened for it."
+        default=0,
+        description="Seconds that a client must wait before the pool opens a connection beyond pool_size for it.",
     )
     server_idle_timeout: values.Duration = Field(
-        default=0, description="Close a connection that has been unused this long, down to min_pool_size. 0: never."
+        default=0,
+        description="Seconds after which an unused server connection is closed, as long as min_pool_size remain. 0: "
+        "never.",
     )
     pool_recycle: values.Lifetime = Field(
         default=3600,
-        description="Greatest age of a connection, shortened for each by a random 0-20%. "
-        "Idle connections go when due, busy ones on return. -1: never.",
+        description="Maximum age of a server connection in seconds, shortened for each connection by a random 0-20%. "
+        "An idle connection is closed when it reaches that age, and a busy one when it returns to the pool. -1: no "
+        "limit.",
     )
     pool_timeout: values.Lifetime = Field(
         default=30,
-        description="Longest wait for a connection, first come first served. The client then gets ERROR 53300 "
-        "and stays connected. 0: fail at once unless a connection is free or can be opened. -1: no limit.",
+        description="Seconds that a client may wait for a server connection. Clients are served in order of arrival. "
+        "On timeout the client gets ERROR 53300 and stays connected. 0: fail at once unless a connection is free or "
+        "can be opened. -1: no limit.",
     )
     pool_timeout_ends_client: values.Switch = Field(
-        default=False, description="End the client at pool_timeout, or at query_timeout if that is shorter."
+        default=False,
+        description="Disconnect a client whose wait for a server connection times out, instead of only returning an "
+        "error. The wait then ends at pool_timeout, or at query_timeout if that is set and shorter.",
     )
     wait_notice_after: values.Duration = Field(
-        default=0, description="Send a notice to a client that has waited this long. 0: never."
+        default=0,
+        description="Seconds of waiting for a server connection after which a client is sent a NOTICE. 0: never.",
     )
     pool_pre_ping: values.Switch = Field(
         default=True,
-        description="Ping a connection that has been idle for over pre_ping_delay before lending it. "
-        "A failure retires every older connection, and the client gets a good one.",
+        description="Test a server connection that has been idle for longer than pre_ping_delay before giving it to "
+        "a client. If the test fails, every older connection in the pool is discarded too, and the client gets a "
+        "working one.",
     )
-    pre_ping_delay: values.Duration = Field(default=1, description="Idle time after which a connection is pinged.")
-    pre_ping_query: values.Text = Field(default=None, description="The ping, in place of an empty query.")
+    pre_ping_delay: values.Duration = Field(
+        default=1, description="Seconds that a server connection may be idle before pool_pre_ping tests it."
+    )
+    pre_ping_query: values.Text = Field(
+        default=None, description="SQL with which pool_pre_ping tests a server connection. Unset: an empty query."
+    )
     connect_query: values.Text = Field(
         default=None,
-        description="Run on each new connection; a failure is only logged. What it sets is every client's default. "
-        "A custom setting whose name it computes must be in custom_settings.",
+        description="SQL to run on each new server connection. A failure is only logged. The settings that it makes "
+        "become every client's defaults. If it computes the name of a custom setting, list that name in "
+        "custom_settings.",
     )
     server_round_robin: values.Switch = Field(
-        default=False, description="Lend the connection that has been idle longest, instead of the latest."
+        default=False,
+        description="Give a client the server connection that has been idle longest, instead of the most recently "
+        "used one.",
     )
     load_balance_hosts: values.Choice[Literal["round-robin", "disable"]] = Field(
         default="round-robin",
-        description="With more_hosts. round-robin: each connection goes to the next. disable: only after a failure.",
+        description="How new server connections are spread over the URL's host and more_hosts. round-robin: each "
+        "goes to the next host. disable: all go to one host, and move to the next only after a failure.",
     )
     read_routing: values.Choice[Literal["none", "read_only", "selects"]] = Field(
         default="none",
-        description="What goes to a standby, where the URL has several hosts. read_only: transactions that are "
-        "declared read-only. selects: also single SELECTs outside a transaction.",
+        description="Which transactions go to a standby when the URL lists several hosts. none: all go to the "
+        "primary. read_only: those that are declared read-only. selects: those, and single SELECTs outside a "
+        "transaction block.",
     )
     standby_only: values.Switch = Field(
-        default=False, description="Serve everything from standbys, and never fall back."
+        default=False,
+        description="Send all of this database's transactions to standbys, and never fall back to the primary.",
     )
     max_replica_delay: values.Duration = Field(
-        default=10, description="A standby that is further behind gets no reads. 0: no limit."
+        default=10, description="Replication delay in seconds beyond which a standby gets no reads. 0: no limit."
     )
     read_your_writes: values.Scope = Field(
         default="client",
-        description="client: a client reads only from a standby that has its writes. "
-        "pool: that has the writes of all the pool's clients. off: from any.",
+        description="Which writes a standby must have replayed before it serves a client's read. client: that "
+        "client's own. pool: those of all the pool's clients. off: none.",
     )
     safe_functions: values.Names = Field(
         default=[],
-        description="Functions that only read, beside the built-in ones. A SELECT that calls them is routed, "
-        "and code in them that pgweir cannot read is taken to leave no session state.",
+        description="Functions, besides the built-in ones, that you declare to be read-only. A SELECT that calls "
+        "them may go to a standby, and any code in them that pgweir cannot analyse is assumed to leave no session "
+        "state.",
     )
     probe_interval: values.Interval = Field(
-        default=0.25, description="How often each of several hosts is asked for its role and position."
+        default=0.25,
+        description="Seconds between the probes that ask each host for its role and WAL position, when the URL lists "
+        "several hosts.",
     )
-    probe_timeout: values.Interval = Field(default=2, description="A host that does not answer in this time is down.")
+    probe_timeout: values.Interval = Field(
+        default=2, description="Seconds that a host has to answer a probe before pgweir treats it as down."
+    )
     pool_mode: values.Choice[PoolMode] = Field(
         default="transaction",
-        description="transaction: a client holds a connection for one transaction. "
-        "session: from its first request until it leaves, and the connection is then reset. "
-        "statement: as transaction, but a client that leaves a transaction open is ended.",
+        description="How long a client keeps a server connection. transaction: for one transaction. session: from "
+        "its first request until it disconnects, after which the connection is reset. statement: like transaction, "
+        "but a client that leaves a transaction open is disconnected.",
     )
     server_reset_query: values.Text = Field(
         default="DISCARD ALL",
-        description="That reset. Settings are cleared anyway; whatever else it leaves goes to the next client.",
+        description="SQL that resets a server connection when a session-mode client disconnects. pgweir resets "
+        "settings in any case; other state that this SQL leaves behind is passed to the next client.",
     )
     server_reset_query_always: values.Switch = Field(
-        default=False, description="Run it in the other modes too, whenever a connection is given back."
+        default=False,
+        description="Also run server_reset_query in transaction and statement mode, each time a server connection "
+        "returns to the pool.",
     )
     server_fast_close: values.Switch = Field(
         default=False,
-        description="After RECONNECT or a changed URL, end a client that keeps an old connection "
-        "as soon as it is between transactions.",
+        description="After RECONNECT or a change of URL, disconnect a session-mode or pinned client that still holds "
+        "an old server connection, as soon as it is between transactions.",
     )
     application_name_add_host: values.Switch = Field(
-        default=False, description="Add the client's address and port to the application_name that it starts with."
+        default=False,
+        description="Append the client's address and port to the application_name that it gives at login.",
     )
     allow_simple_queries: values.Switch = Field(
-        default=True, description="If false, a client that does not keep to the extended protocol is ended."
+        default=True,
+        description="Allow the simple query protocol. If false, a client that does not keep to the extended protocol "
+        "is disconnected.",
     )
     max_message_size: values.Size = Field(
-        default=0, description="End a client at a request or a row of more bytes than this. 0: PostgreSQL's 1 GiB."
+        default=0,
+        description="Largest request or result row, in bytes. A larger one disconnects the client. 0: PostgreSQL's "
+        "limit of 1 GiB.",
     )
     max_prepared_statements: values.PositiveCount = Field(
         default=500,
-        description="Prepared statements kept on each server connection. "
-        "The least recently used is closed, and prepared again when it is needed.",
+        description="Maximum prepared statements kept on each server connection. Beyond that, the least recently "
+        "used one is closed, and is prepared again when a client needs it.",
     )
     max_pins: values.CountOrUnlimited = Field(
         default=-1,
-        description="Connections that clients may pin at once. A statement that would pin one more "
-        "gets ERROR 53400 and does not run. -1: no limit.",
+        description="Maximum server connections in each pool that clients may pin, that is, keep between "
+        "transactions for state such as an advisory lock. A statement that would pin one more gets ERROR 53400 and "
+        "does not run. -1: no limit.",
     )
     suspect_functions: values.Names = Field(
         default=[],
-        description="Functions and procedures that change session state in a way that the catalog does not show. "
-        "After a transaction that reaches one, the server is asked what changed.",
+        description="Functions and procedures that change session state in ways that pgweir cannot see in the system "
+        "catalog. After a transaction that calls one, directly or not, pgweir asks the server what changed.",
     )
     strict_state: values.Switch = Field(
-        default=False, description="Ask the server what changed after every transaction, whatever the catalog shows."
+        default=False,
+        description="Ask the server after every transaction which session state changed, instead of only when the "
+        "SQL or the system catalog suggests a change.",
     )
     custom_settings: values.Names = Field(
         default=[],
-        description="Custom settings, such as app.tenant, that stored code sets by a name that it computes. "
-        "Without this list such code pins its client. With it, a computed name that is not listed is lost.",
+        description="Custom settings, such as app.tenant, whose names stored code computes at run time. Without this "
+        "list, such code pins the client to its server connection. With it, the listed settings follow the client, "
+        "and one with a computed name that is not listed is lost.",
     )
     carry_sequences: values.SwitchOrAuto = Field(
         default="auto",
-        description="Keep each client's currval and lastval from one transaction to the next, at a round trip after "
-        "each transaction that writes. auto: from the pool's first call of either.",
+        description="Preserve each client's currval and lastval across transactions, at the cost of one round trip "
+        "after each transaction that writes. on: always. off: never. auto: once any client of the pool has called "
+        "either function.",
     )
     client_idle_timeout: values.Duration = Field(
-        default=0, description="End a client that has been idle this long outside a transaction. 0: never."
+        default=0,
+        description="Seconds that a client may be idle outside a transaction before it is disconnected. 0: no limit.",
     )
     idle_transaction_timeout: values.Duration = Field(
-        default=0, description="End a client that has been idle this long inside a transaction. 0: never."
+        default=0,
+        description="Seconds that a client may be idle inside a transaction before it is disconnected. 0: no limit.",
     )
     transaction_timeout: values.Duration = Field(
-        default=0, description="End a client whose transaction has had a connection for this long. 0: never."
+        default=0,
+        description="Seconds that a transaction may hold a server connection before its client is disconnected. 0: "
+        "no limit.",
     )
     query_timeout: values.Duration = Field(
-        default=0, description="End a client whose request has run this long, and cancel the request. 0: never."
+        default=0,
+        description="Seconds that a request may run before it is cancelled and its client is disconnected. 0: no "
+        "limit.",
     )
     max_database_clients: values.Count = Field(
-        default=0, description="Client connections to this database. 0: no limit of its own."
+        default=0, description="Maximum client connections to this database. 0: no per-database limit."
     )
     max_database_connections: values.Count = Field(
-        default=0, description="Server connections of this database, over all of its users' pools. 0: no limit."
+        default=0,
+        description="Maximum server connections for this database, over the pools of all its users. 0: no limit.",
     )
     max_application_names: values.Count = Field(
         default=50,
-        description="Values of application_name for which each pool counts the time held. "
-        "Further ones count as (other), until a name has been unused for an hour.",
+        description="Number of application_name values for which each pool separately counts how long server "
+        "connections are held. Further values are counted together as (other), until a counted name has been unused "
+        "for an hour.",
     )
     server_user: values.Choice[Literal["client", "url"]] = Field(
         default="client",
-        description="Who pgweir logs in to the server as. client: each client's own user, with a pool for each. "
-        "url: the URL's user, for every client.",
+        description="Which role pgweir logs in to PostgreSQL as. client: each client's own user, with a pool for "
+        "each user. url: the URL's user, with one pool for all clients.",
     )
     url_admits_clients: values.Switch = Field(
-        default=True, description="Whether clients may log in to pgweir with the password of the URL's user."
+        default=True,
+        description="Let clients log in to pgweir as the URL's user, with that user's configured password.",
     )
     password_file: values.File = Field(
-        default=None, description="A file with the password of the URL's user. It is read again when it changes."
+        default=None, description="File that holds the password of the URL's user. It is reread when it changes."
     )
     password_command: values.Text = Field(
-        default=None, repr=False, description="A shell command that prints the password of the URL's user."
+        default=None, repr=False, description="Shell command that prints the password of the URL's user."
     )
     password_command_ttl: values.Duration = Field(
-        default=300, description="How long that password is used before the command is run again."
+        default=300,
+        description="Seconds for which the output of password_command is used before the command is run again.",
     )
     auth_query: values.Text = Field(
         default=None,
-        description="A query that the URL's user runs to look up other users. "
-        "$1 is the name, and the second column of the result is the secret.",
+        description="SQL that looks up a client's secret in PostgreSQL, run as the URL's user or as auth_user. $1 is "
+        "the client's user name, and the second column of the result is the secret.",
     )
-    auth_user: values.Text = Field(default=None, description="A listed user who runs auth_query in place of the URL's.")
+    auth_user: values.Text = Field(
+        default=None,
+        description="User who runs auth_query instead of the URL's user. The user must be listed in users or "
+        "auth_file.",
+    )
     auth_database: values.Text = Field(
         default=None,
-        description='Where auth_query runs. By default the URL\'s database, or postgres for a "*" that names none. '
-        '"*": whichever the client asks for, whose owner can then answer as they like.',
+        description='PostgreSQL database in which auth_query runs. Unset: the URL\'s database, or postgres for a "*" '
+        'entry whose URL names none. "*": the database that the client asks for, which lets that database\'s owner '
+        "forge the result.",
     )
     auth_entry: values.Text = Field(
-        default=None, description="Run auth_query on the server and in the database that this name leads to."
+        default=None,
+        description="Name of an entry in databases. auth_query then runs on that entry's server and in its database.",
     )
     auth_cache_ttl: values.Duration = Field(
         default=5,
-        description="How long a result of auth_query, or a password that PostgreSQL accepted, is relied on. "
-        "A changed or revoked password stops working within this time.",
+        description="Seconds for which pgweir caches a result of auth_query, or a passed-through password that "
+        "PostgreSQL accepted. A changed or revoked password stops working within this time.",
     )
     password_passthrough: values.SwitchOrAuto = Field(
         default="auto",
-        description="Ask each client for its password, and let PostgreSQL judge it. "
-        "auto: if no password, user list or auth_query is configured.",
+        description="Authenticate each client by asking for its password and logging in to PostgreSQL with it. auto: "
+        "do so if no password, user list or auth_query is configured.",
     )
     allow_server_trust: values.Switch = Field(
-        default=False, description="Pass passwords through even to a server that lets the user in without one."
+        default=False,
+        description="Under password_passthrough, accept a client even if PostgreSQL lets its user in without asking "
+        "for a password, so that the password is never checked.",
     )
 
     @property
@@ -240,25 +298,37 @@ class PoolSettings(Section):
 class HostSettings(Section):
     """One of the hosts in a database's URL."""
 
-    name: values.Text = Field(default=None, description="What the console, the log and the metrics call it.")
-    weight: values.Weight = Field(default=1, description="Its share of the reads, while it is a standby. 0: none.")
+    name: values.Text = Field(
+        default=None,
+        description="Name under which the host appears in the console, the log and the metrics. Unset: its address.",
+    )
+    weight: values.Weight = Field(
+        default=1, description="The host's relative share of the reads while it is a standby. 0: it gets no reads."
+    )
 
 
 class Database(PoolSettings):
     """A database that clients can ask for."""
 
     url: values.Url = Field(
-        description="The server, or a primary and its standbys. Clients may log in with its user and password."
+        description="Connection URL of the PostgreSQL server, or of a primary and its standbys. Clients may log in "
+        "to pgweir with the URL's user and password."
     )
     hosts: dict[str, HostSettings] = Field(
-        default_factory=dict, description="Names and weights, by the URL's host or host:port."
+        default_factory=dict, description="Names and read weights for the URL's hosts, keyed by host or host:port."
     )
-    probe_user: values.Text = Field(default=None, description="Who the probes log in as, in place of the URL's user.")
+    probe_user: values.Text = Field(
+        default=None,
+        description="User that pgweir logs in as to probe the role and WAL position of each host. Unset: the URL's "
+        "user.",
+    )
     probe_password: values.StoredSecret = Field(
-        default=None, repr=False, description="That user's password, unless users or auth_file has it."
+        default=None, repr=False, description="Password of probe_user. Not needed if users or auth_file has it."
     )
     more_hosts: values.Hosts = Field(
-        default=[], description="Hosts that serve the same data as the URL's, on its port. They share its cap."
+        default=[],
+        description="Further hosts that serve the same data as the URL's host, on the same port. Connections to all "
+        "of them count towards one max_server_connections.",
     )
 
     @property
@@ -286,21 +356,39 @@ class Database(PoolSettings):
 class User(Section):
     """A user who may log in to any database. Each limit that is given here beats the database's and the top level's."""
 
-    password: values.StoredSecret = Field(default=None, description="A password, or an MD5 or SCRAM secret.")
+    password: values.StoredSecret = Field(
+        default=None, description="The user's password, as plain text or as an MD5 or SCRAM secret."
+    )
     password_file: values.File = Field(
-        default=None, description="A file that holds one of those. It is read again when it changes."
+        default=None,
+        description="File that holds the user's password, or MD5 or SCRAM secret. It is reread when it changes.",
     )
-    password_command: values.Text = Field(default=None, repr=False, description="A shell command that prints one.")
+    password_command: values.Text = Field(
+        default=None, repr=False, description="Shell command that prints the user's password, or MD5 or SCRAM secret."
+    )
     password_command_ttl: values.Duration = Field(
-        default=300, description="How long its output is used before the command is run again."
+        default=300,
+        description="Seconds for which the output of password_command is used before the command is run again.",
     )
-    max_user_clients: values.Count | None = Field(default=None, description="Its client connections.")
-    max_user_connections: values.Count | None = Field(default=None, description="Its server connections.")
+    max_user_clients: values.Count | None = Field(
+        default=None,
+        description="Maximum client connections for this user. 0: no per-user limit. Unset: the top-level setting "
+        "applies.",
+    )
+    max_user_connections: values.Count | None = Field(
+        default=None,
+        description="Maximum server connections for this user, over all databases. 0: no limit. Unset: the top-level "
+        "setting applies.",
+    )
     pool_size: values.Count | None = Field(default=None, description=OF_ITS_POOLS)
     max_overflow: values.CountOrUnlimited | None = Field(default=None, description=OF_ITS_POOLS)
     pool_mode: values.Choice[PoolMode] | None = Field(default=None, description=OF_ITS_POOLS)
     pool_timeout: values.Lifetime | None = Field(default=None, description=OF_ITS_POOLS)
-    client_idle_timeout: values.Duration | None = Field(default=None, description="For its clients.")
+    client_idle_timeout: values.Duration | None = Field(
+        default=None,
+        description="Seconds that this user's clients may be idle outside a transaction before they are "
+        "disconnected. 0: no limit. Unset: the database's setting applies.",
+    )
     idle_transaction_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
     transaction_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
     query_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)

@@ -23,6 +23,6 @@ def _quotas(root: Path) -> list[float]:
             for group in (Path(place.lstrip("/")), *Path(place.lstrip("/")).parents):
                 with contextlib.suppress(OSError, ValueError):  # "max" is no number
                     directory = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
-                    permits, period = map(int, " ".join((directory / name).read_text() for name in names).split())
-                    quotas += [permits / period] if permits > 0 else []
+                    quota, period = map(int, " ".join((directory / name).read_text() for name in names).split())
+                    quotas += [quota / period] if quota > 0 else []
     return quotas
