@@ -277,7 +277,8 @@ class PoolSettings(Section):
     password_passthrough: values.SwitchOrAuto = Field(
         default="auto",
         description="Authenticate each client by asking for its password and logging in to PostgreSQL with it. auto: "
-        "do so if no password, user list or auth_query is configured.",
+        "do so if no password, user list or auth_query is configured, server_user is client, and auth_type asks for "
+        "a password.",
     )
     allow_server_trust: values.Switch = Field(
         default=False,
