@@ -19,7 +19,7 @@ from pgweir.config.source import ConfigSource
 from pgweir.console.server import ConsoleServer
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.databases.registry import PoolRegistry
-from pgweir.limits.service import AllocatorClient, AllocatorService
+from pgweir.limits.service import AllocatorService
 from pgweir.metrics.http import HttpServer
 from pgweir.metrics.stats_log import log_stats
 from pgweir.net.listening import UNUSABLE, Listener, Serve
@@ -69,7 +69,7 @@ async def _assemble(
 ) -> Serve:
     """Returns what takes a client's socket."""
     config = instance.reloader.config
-    allocator_service = AllocatorService(config.fleet is not None)
+    allocator_service = AllocatorService()
     if loaded.server_tls is not None and config.client_tls_cert_file is None:
         log.info(
             "TLS uses a self-signed certificate, which clients cannot verify. To replace it, set client_tls_cert_file"
@@ -86,10 +86,8 @@ async def _assemble(
     if supervisor is not None:
         await supervisor.start(instance, allocator_service, loaded)
         return supervisor.serve
-    allocator_client = None if config.fleet is None else AllocatorClient(0, RpcProxy(allocator_service), True, False)
-    if allocator_client is not None:
-        allocator_service.clients[0] = RpcProxy(allocator_client)
-    proxy = ProxyServer(PoolRegistry(config, loaded, allocator_client), loaded, RpcProxy(instance), WorkerPeers())
+    pool_registry = PoolRegistry(config, loaded, allocator_service.local_client(config.fleet is not None))
+    proxy = ProxyServer(pool_registry, loaded, RpcProxy(instance), WorkerPeers())
     ConsoleServer(proxy)
     proxy.on_hosts_changed(instance.monitor.views)
     instance.proxies[0] = RpcProxy(proxy)

@@ -22,6 +22,7 @@ from pgweir.doctor.hosts import judge_hosts, judge_running_host, look_at_hosts
 from pgweir.doctor.server_info import ServerInfo, inspect_server
 from pgweir.health.view import Health, Views
 from pgweir.limits.cap import AUTO_MARGIN
+from pgweir.limits.service import AllocatorService
 from pgweir.runtime.escape import escape_controls
 
 COLOURS: Final = {"ok": "green", "note": None, "advice": "cyan", "warning": "yellow", "problem": "red"}
@@ -95,7 +96,7 @@ async def _leads_to_a_pooler(made: ServerInfo, url: str) -> bool:
 
 
 async def _visit_all(config: Config, loaded: LoadedConfig, views: Views) -> list[ServerInfo]:
-    pool_registry, infos = PoolRegistry(config, loaded), []
+    pool_registry, infos = PoolRegistry(config, loaded, AllocatorService().local_client()), []
     pool_registry.on_hosts_changed(views)
     for auth in pool_registry.auths.values():
         for server, dialer in auth.dialers.items():

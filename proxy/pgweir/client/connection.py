@@ -230,7 +230,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         return self._requests.backend
 
     def must_queue(self) -> bool:
-        return self._hosts.default_pool.exhausted
+        return self._hosts.default_pool.may_be_exhausted
 
     def should_yield(self) -> bool:
         server = self.server

@@ -38,7 +38,7 @@ class AuthPermit:
     def release(self) -> None:
         raise NotImplementedError
 
-    def detach(self) -> Callable[[], None] | None:
+    def detach(self) -> Callable[[], None]:
         """In place of `release`, for a login that has stalled, so that the desk can go on. Returns what ends that."""
         raise NotImplementedError
 
@@ -121,9 +121,9 @@ class AuthConnection:
             raise own_error(CONNECTION_FAILURE, "max_server_connections leaves no room to check a login yet") from None
 
     async def _give_up(self, params: ConnectParams, attempt: LoginAttempt, error: PgError) -> None:
-        if attempt.stalled and (ended := self._permit.detach()):  # so that logins to other databases can go on
+        if attempt.stalled:  # so that logins to other databases can go on
             self._stalled[params.dialer, params.database] = error.anew()
-            spawn(self._see_off(params, attempt, ended))
+            spawn(self._see_off(params, attempt, self._permit.detach()))
             return
         await attempt.await_close()
         self._permit.release()

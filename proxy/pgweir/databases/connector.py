@@ -11,8 +11,9 @@ from typing import Final, cast
 from pgweir.catalog.cache import NO_CATALOG
 from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
+from pgweir.databases.timeout_message import describe_holders, explain_obstacle, explain_timeout
+from pgweir.limits.messages import backend_of
 from pgweir.limits.permits import PoolPermits
-from pgweir.limits.timeout_message import explain_obstacle, explain_timeout
 from pgweir.net.clock import CLOCK
 from pgweir.net.tasks import spawn
 from pgweir.pool.connector import Connector, Limits
@@ -68,16 +69,16 @@ class ServerConnector(Connector):
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self.pool = Pool(_limits(settings), self, permits)
-        permits.enrol(self.pool)
+        permits.attach(self.pool, self._describe_holders)
 
     def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
         self._settings = settings
         self.params = params
         self.pool.limits = _limits(settings)
         if permits.caps != self.permits.caps:
-            self.permits.forget(self.pool)
+            self.permits.detach()
             self.permits = permits
-            permits.enrol(self.pool)
+            permits.attach(self.pool, self._describe_holders)
             self.pool.move_to(permits)
         if retire:
             self.pool.reconnect_all(CloseReason.RECONFIGURED)
@@ -87,7 +88,7 @@ class ServerConnector(Connector):
         """Once its pool is empty for good."""
         if self._timer is not None:
             self._timer.cancel()
-        self.permits.forget(self.pool)
+        self.permits.detach()
 
     def now(self) -> float:
         return CLOCK.now()  # the loop's own counts whole milliseconds
@@ -134,7 +135,7 @@ class ServerConnector(Connector):
         parameters, attempt = read_pairs(slot.startup_key) if slot.startup_key else (), LoginAttempt()
         error: PgError | None = None
         try:
-            login = await log_in(params, parameters, attempt, cap.automatic or permits.asks_start_time)
+            login = await log_in(params, parameters, attempt, cap.automatic or permits.client.in_fleet)
         except Exception as failure:  # the slot must be given back, whatever went wrong
             error = as_pg_error(failure)
         if error is not None:
@@ -149,7 +150,9 @@ class ServerConnector(Connector):
         if cap.automatic and login.unreserved_slots:
             cap.fit_to(login.unreserved_slots)
         error = self._events.check_login(login)
-        if error is not None or not await permits.announce(slot, login):
+        if permits.client.has_peers:
+            login.reset_on_close()
+        if error is not None or not await permits.announce(slot, backend_of(login), login.start_time):
             await login.hang_up()
             self._open_failed(slot, error or UNANNOUNCED.anew(), False)
             return
@@ -182,6 +185,9 @@ class ServerConnector(Connector):
         self.pool.open_failed(slot, error, hopeless and not falls_back)
         if falls_back:
             self.pool.redirect_waiters()
+
+    def _describe_holders(self) -> str:
+        return describe_holders(self.pool, self.now())
 
     def _note_failure(self, error: PgError) -> None:
         if str(error) != str(self.pool.last_failure):

@@ -86,6 +86,11 @@ class PoolGroup(HostPoolEvents):
     def slots(self) -> list[Slot]:
         return [slot for connector in self.connectors for slot in connector.pool.slots]
 
+    def set_former(self, former: bool) -> None:
+        self.former = former
+        for connector in self.connectors:
+            connector.permits.former = former
+
     def can_reconfigure(self, auth: DatabaseAuth) -> bool:
         """Whether its clients would have been given this pool, had they logged in to `auth`."""
         name, was = self.key[0], self.auth

@@ -11,7 +11,6 @@ from pgweir.config.sections import Database
 from pgweir.databases.connector import ConnectorEvents, ServerConnector
 from pgweir.databases.host_pool import HostPool, HostPoolEvents
 from pgweir.health.view import UNPROBED_VIEW, RoutingState, Views
-from pgweir.limits.cap import Cap
 from pgweir.limits.permits import PoolPermits
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.pool import Pool
@@ -52,7 +51,9 @@ class HostSelector:
         """In its pool, which never has a connection, clients wait while no host may serve them."""
         if self._holding is None:
             params = self.main.connector.params
-            self._holding = ServerConnector(self._name, self._settings, params, PoolPermits(Cap(1)), ConnectorEvents())
+            self._holding = ServerConnector(
+                self._name, self._settings, params, self.main.connector.permits.for_empty_pool(), ConnectorEvents()
+            )
             self._holding.pool.paused = True
             self._holding.pool.waits = self.waits
         return self._holding

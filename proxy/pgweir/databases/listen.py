@@ -128,7 +128,7 @@ class SharedListener(Waiter, Holder):
         if (
             not self.waiting
             or pool.size
-            or not pool.permits.denied()
+            or not pool.permits.denied
             or reported.get(b"client_encoding") != reported.get(b"server_encoding")
         ):
             return False

@@ -14,10 +14,9 @@ from pgweir.databases.catalogs import Catalogs
 from pgweir.databases.group import Key, PermitsFactory, PoolGroup
 from pgweir.databases.pause import PauseControl, PauseState
 from pgweir.health.view import UNPROBED_VIEW, Views, rank_for_logins
-from pgweir.limits.auth_permit import KeptRoom, LentRoom
+from pgweir.limits.auth_permit import AllocatedAuthPermit
 from pgweir.limits.cap import Cap
 from pgweir.limits.cap_table import CapTable
-from pgweir.limits.loan import Loan
 from pgweir.limits.permits import PoolPermits
 from pgweir.limits.service import AllocatorClient
 from pgweir.net.shared_memory import SharedState
@@ -34,10 +33,9 @@ class PoolRegistry:
         self,
         config: Config,
         loaded: LoadedConfig,
-        allocator_client: AllocatorClient | None = None,
+        allocator_client: AllocatorClient,
         shared_state: SharedState | None = None,
     ) -> None:
-        """With an agent, room comes from the instance's ledger."""
         self._allocator_client = allocator_client
         self._shared_state = shared_state
         self._catalogs = Catalogs(SharedTimes() if shared_state is None else shared_state.times)
@@ -82,10 +80,9 @@ class PoolRegistry:
         self.max_pools = config.max_pools + len(wanted)
         named = {server for auth in self.auths.values() for server in auth.dialers}
         for server, cap in list(self.caps.items()):
-            if server not in named and not (cap.pools or cap.used or self.auth_connections[server].is_open):
+            if server not in named and not (cap.in_use or self.auth_connections[server].is_open):
                 del self.caps[server], self.auth_connections[server]
-        if self._allocator_client is not None:
-            self._allocator_client.survey()
+        self._allocator_client.survey()  # the allocator learns of new limits from the demands
 
     def in_use(self, database: bytes | None = None) -> list[PoolGroup]:
         return [each for each in (*self._former, *self.groups.values()) if database in (None, each.key[0])]
@@ -137,9 +134,7 @@ class PoolRegistry:
         self.auths, self._auth_of_user, self._listed = {}, {}, UserListAuth(config, loaded)
         for server in {each for database in config.databases.values() for each in database.url.servers} - {*self.caps}:
             cap = self.caps[server] = Cap(config.server_cap, subject=server)
-            self.auth_connections[server] = AuthConnection(
-                KeptRoom(cap) if self._allocator_client is None else LentRoom(self._allocator_client, server, cap)
-            )
+            self.auth_connections[server] = AuthConnection(AllocatedAuthPermit(self._allocator_client, server, cap))
         for name in config.databases:
             auth = self.auths[as_name(name)] = DatabaseAuth(name, config, loaded, self.auth_connections)
             self._auth_of_user.setdefault(auth.url_user, auth)
@@ -153,11 +148,7 @@ class PoolRegistry:
             caps = [self.caps[server], self._database_caps.of(key[0], host), self._user_caps.of(user, host)]
             if host is None and server in self.config.probed_servers:  # another entry has it among several
                 caps.append(self._user_caps.of(user, server))
-            return (
-                PoolPermits(*caps)
-                if self._allocator_client is None
-                else Loan(self._allocator_client, server, (key, host), caps, False)
-            )
+            return PoolPermits(self._allocator_client, server, (key, host), caps)
 
         return at
 
@@ -181,10 +172,11 @@ class PoolRegistry:
         while server in self.auth_connections and self._size_cap(server):
             await self.auth_connections[server].run(self.auth_connections[server].close, True)
             await asyncio.sleep(CLOSING_PAUSE)
+        self._allocator_client.survey()  # the pools may have the permit that was reserved
 
     def _reconfigure_or_retire(self, group: PoolGroup) -> None:
         auth = self.auth_for(group.key[0])
-        group.former = auth is None or not group.can_reconfigure(auth) or group.key in self.groups
+        group.set_former(auth is None or not group.can_reconfigure(auth) or group.key in self.groups)
         if auth is None or group.former:
             self._former.append(group)
         else:
@@ -213,7 +205,7 @@ class PoolRegistry:
             group.on_hosts_changed(self.views)
         else:
             self._closing.pop(group).cancel()
-            group.former = False
+            group.set_former(False)
             self._reconfigure(group, auth)
         group.pause(self.pause_control.is_paused(key[0]))
         self.groups[key] = group

@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Final, cast
 
-from pgweir.pool.pool import Pool
-from pgweir.pool.queue import Waiter
+from pgweir.pool.pool import MovableWaiter, Pool
 from pgweir.pool.slot import Slot
 from pgweir.server.connection import ServerConnection
 from pgweir.server.internal_query import InternalQuery
@@ -19,7 +18,7 @@ PRIVILEGED: Final = (
 NOT_FOR_EVERY_ROLE: Final = own_error(NO_PRIVILEGE, "a setting needs a privilege")
 
 
-class SettingsCheck(Waiter):
+class SettingsCheck(MovableWaiter):
     """Tries settings on a connection and gives it back. Nobody need be awaiting it for that to happen."""
 
     def __init__(

@@ -9,7 +9,8 @@ from typing import Final
 from pgweir.config.address import Address
 from pgweir.fleet.member import MemberState, Use
 from pgweir.fleet.messages import HOME, Report
-from pgweir.limits.allocator import Allocator, ExternalLimits
+from pgweir.limits.allocator import Allocator
+from pgweir.limits.external import ExternalLimits
 from pgweir.limits.messages import CapKey, Demand
 
 ANNOUNCE_DEADLINE: Final = 2.0
@@ -70,7 +71,7 @@ class Lease(ExternalLimits):
         with_desk, needing_desk = set(), set()
         for server in self._probed:
             uses[self.name_of(server)].probes += 1
-        for share, (wanted, kept) in self._allocator.wishes().items():
+        for share, (wanted, kept) in self._allocator.wanted().items():
             demand = share.demand
             use = uses[name := self.name_of(demand.server)]
             use.open += share.held

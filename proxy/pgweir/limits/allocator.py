@@ -1,126 +1,210 @@
-"""Lending one set of caps among workers. It does no I/O, and is told the time.
+"""The one place that enforces every cap on an instance's server connections. It does no I/O, and is told the time.
 
-Each server connection needs a permit, and returns it once it has closed. `rebalance` grants what
-there is room for, and for those who still want more it tells others how many they may keep.
+A connection needs a permit from before it opens until it has closed. Each worker's pools send a
+`Demand` when they want more or have returned some. `rebalance` grants the permits that are free,
+revokes others for the pools that are still short, and returns each pool's `Grant`.
+
+A pool that has the connections it needs sends nothing, so transactions cost the allocator nothing.
+It then knows nothing of which connections are idle, and asks for fresh demands while that matters:
+`survey_interval` says how often.
 """
 
+import math
 from collections import Counter
+from typing import Final
 
 from pgweir.config.address import Address
+from pgweir.limits.external import ExternalLimits
 from pgweir.limits.messages import CapKey, Demand, Grant
-from pgweir.limits.rebalance import INSIST_AFTER, POOL, PoolShare, Rebalance
+from pgweir.limits.rebalance import Rebalance
+from pgweir.limits.shares import CapCount, PoolShare
 from pgweir.pool.connector import UNLIMITED
 
-Key = tuple[int, int]  # a worker, and its number for the pool
+POOL: Final = "pool_size"
+# Seconds between surveys:
+URGENT: Final = 0.005  # a pool has just been denied its first connection, or its waiters may not wait
+FREQUENT: Final = 0.05  # a pool is starving, or permits are being revoked
+OCCASIONAL: Final = 0.5  # some pool would use a connection that falls idle
+PER_SHARE: Final = 0.0005  # at least this for each pool, so that surveys take a bounded part of the CPU
 
-
-class ExternalLimits:
-    """Limits beyond the instance's own. This one has none."""
-
-    def limits(self, demand: Demand) -> dict[CapKey, int]:
-        return {}
-
-    def may_grant(self, now: float) -> bool:
-        return True
-
-    def remark(self, demand: Demand) -> str:
-        return ""
-
-    def on_rebalanced(self, now: float) -> None:
-        """The ledger has been settled."""
-
-    async def still_running(self, demands: list[Demand]) -> set[int]:
-        """Which of their backends are known to be."""
-        return set()
-
-    async def announce(self, server: Address, start_time: int, pid: int) -> bool:
-        return True
+Key = tuple[int, int]  # a worker, and that worker's number for one of its pools
 
 
 class Allocator:
+    """Grants and revokes the permits of every pool in every worker."""
+
     def __init__(self) -> None:
         self.shares: dict[Key, PoolShare] = {}
-        self.external = ExternalLimits()
-        self.unsettled = False  # it needs fresh claims often
-        self.watchful = False  # it needs them now and then
-        self._limits: dict[CapKey, int] = {}
-        self._learnt: set[CapKey] = set()
-        self._overdrawn_since: dict[CapKey, float] = {}
+        self.external: ExternalLimits | None = None
+        self.survey_interval = math.inf
+        self._caps: dict[CapKey, CapCount] = {}
 
     def update(self, key: Key, demand: Demand, now: float) -> None:
+        if demand.is_empty:
+            self.shares.pop(key, None)
+            return
+        pool = self._cap(CapKey(POOL, demand.pool), demand.sizes.max_size, False)
+        pool.limit = demand.sizes.max_size
         share = self.shares.get(key)
-        before = {} if share is None else share.demand.limits
-        for cap, limit in demand.limits.items():
-            if share is not None and demand.provisional and not share.demand.provisional and cap in self._learnt:
-                self._limits[cap] += 1  # the cap has become auto, and a new connection must ask the server
-            elif before.get(cap) != limit and not (demand.provisional and cap in self._learnt):
-                self._limits[cap] = limit
-            if not demand.provisional and isinstance(cap.subject, Address):
-                self._learnt.add(cap)
-        share = self.shares.setdefault(key, PoolShare(demand, now))
-        share.demand, share.heard_at = demand, now
+        before = None if share is None else share.demand
+        if share is None:
+            share = self.shares[key] = PoolShare(demand, pool)
+        if before is None or (before.limits, before.provisional) != (demand.limits, demand.provisional):
+            self._set_limits(before, demand)
+            share.own_caps = [pool, *[self._caps[each] for each in demand.limits]]
+        share.pool = share.own_caps[0] = pool
+        share.demand, share.updated_at, share.tops_up = demand, now, demand.tops_up
         share.held -= demand.returned
+
+    def rebalance(self, now: float) -> dict[Key, Grant]:
+        """Returns the grants that have changed."""
+        shares, external = self._recount(now), self.external
+        plan = Rebalance(shares, now)
+        may_grant = external is None or external.may_grant(now)
+        denied = plan.grant() if may_grant else [each for each in shares if each.lacking > 0]
+        if may_grant and not denied:
+            plan.top_up()
+        for cap in self._caps.values():
+            plan.shrink(cap)
+        for share in denied if may_grant else []:
+            plan.revoke_for(share)
+        if external is not None:
+            external.on_rebalanced(now)
+        changed: dict[Key, Grant] = {}
+        urgent = False
+        for key, share in self.shares.items():
+            grant, share.tops_up = self._grant_for(share, now), False
+            if grant.denied and grant.denied_until == -math.inf:
+                urgent = urgent or not share.may_wait or not (share.held or share.sent.denied)
+            if grant != share.sent:
+                changed[key], share.sent = grant, grant._replace(granted=0) if grant.granted else grant
+        interval = URGENT if urgent else self._usual_interval(shares, denied)
+        self.survey_interval = max(interval, PER_SHARE * len(shares))
+        return changed
 
     def of_worker(self, worker: int) -> list[PoolShare]:
         return [share for (owner, _), share in self.shares.items() if owner == worker]
 
     def mark_dead(self, worker: int) -> None:
-        """It has died. Its connections count until it is forgotten."""
+        """A dead worker's backends may still be running, so its permits count until `forget`."""
         for share in self.of_worker(worker):
-            share.demand = share.demand._replace(closing=share.held, target=0, idle_since=(), tops_up=False)
+            share.demand = share.demand._replace(closing=share.held, target=0, idle_since=())
+            share.tops_up = False
 
     def forget(self, worker: int, running: set[int]) -> None:
-        """All of a dead worker's connections but for those of these backends."""
+        """Free a dead worker's permits, but for those of the backends that are still `running`."""
         for share in self.of_worker(worker):
-            left = tuple(backend for backend in share.demand.backends if backend.pid in running)
+            left = tuple([backend for backend in share.demand.backends if backend.pid in running])
             share.held, share.demand = len(left), share.demand._replace(closing=len(left), backends=left)
 
-    def rebalance(self, now: float) -> dict[Key, Grant]:
-        """Returns the terms that have changed."""
-        self.shares = {
-            key: each for key, each in self.shares.items() if each.held or each.demand.target or each.demand.tops_up
-        }
-        plan = Rebalance(list(self.shares.values()), self._limits_of, now)
-        self._limits = {cap: limit for cap, limit in self._limits.items() if cap in plan.under or cap in self._learnt}
-        may_grant = self.external.may_grant(now)
-        denied = plan.grant() if may_grant else [each for each in plan.shares if each.lacking > 0]
-        if may_grant and not denied:
-            plan.top_up()
-        self._overdrawn_since = {cap: self._overdrawn_since.get(cap, now) for cap in plan.overdrawn()}
-        for cap, since in self._overdrawn_since.items():
-            plan.shrink(cap, now - since >= INSIST_AFTER)
-        for share in denied if may_grant else []:
-            plan.find_room(share)
-        in_need = any(not each.held or each.demand.starving for each in denied)
-        self.unsettled = in_need or any(each.keep < UNLIMITED for each in plan.shares)
-        overflowing = any(
-            plan.held[CapKey(POOL, each.demand.pool)] > each.demand.sizes.pool_size for each in plan.shares
+    def wanted(self) -> dict[PoolShare, tuple[int, int]]:
+        """For the fleet: the connections that each pool would use, and would keep, under the instance's caps alone."""
+        taken: Counter[CapCount] = Counter()
+        for share in self.shares.values():
+            taken.update(dict.fromkeys(share.own_caps, share.staying))
+        wanted = {}
+        for share in self.shares.values():
+            missing = share.demand.sizes.min_size - taken[share.pool] if share.tops_up else 0
+            more = max(min([max(share.lacking, missing), *[cap.limit - taken[cap] for cap in share.own_caps]]), 0)
+            taken.update(dict.fromkeys(share.own_caps, more))
+            wanted[share] = (share.busy + min(more, max(share.lacking, 0)), share.staying + more)
+        return wanted
+
+    def _cap(self, key: CapKey, limit: int, external: bool) -> CapCount:
+        cap = self._caps.get(key)
+        if cap is None:
+            cap = self._caps[key] = CapCount(key, limit, external)
+        return cap
+
+    def _set_limits(self, before: Demand | None, demand: Demand) -> None:
+        """Workers learn of a new limit one after another, so only a demand in which it has changed sets it."""
+        for key, limit in demand.limits.items():
+            cap = self._cap(key, limit, False)
+            if not (demand.provisional and cap.learnt):
+                cap.limit = cap.limit if before is not None and before.limits.get(key) == limit else limit
+            elif before is not None and not before.provisional:
+                cap.limit += 1  # the cap has become auto, and a new connection must read max_connections
+            cap.learnt = cap.learnt or (not demand.provisional and isinstance(key.subject, Address))
+
+    def _recount(self, now: float) -> list[PoolShare]:
+        """Count the permits under each cap anew, and drop the records that are no longer needed."""
+        for key in [key for key, each in self.shares.items() if not (each.held or each.demand.target or each.tops_up)]:
+            del self.shares[key]
+        for cap in self._caps.values():
+            cap.shares.clear()
+            cap.held = cap.planned = 0
+        for share in self.shares.values():
+            caps = share.own_caps
+            if self.external is not None:
+                caps = caps.copy()
+                for cap_key, limit in self.external.limits(share.demand).items():
+                    caps.append(self._cap(cap_key, limit, True))
+                    caps[-1].limit = limit
+            share.begin_rebalance(caps, now)
+        for unused in [cap.key for cap in self._caps.values() if not (cap.shares or cap.learnt)]:
+            del self._caps[unused]
+        return list(self.shares.values())
+
+    def _grant_for(self, share: PoolShare, now: float) -> Grant:
+        demand, pool, full = share.demand, share.pool, share.full_caps(now, False)
+        grant = Grant(
+            share.granted,
+            share.keep,
+            share.for_waiter_since,
+            share.cap_lowered,
+            _part_of(demand.sizes.pool_size, share),
+            _part_of(demand.sizes.min_size, share),
+            pool.held - share.held,
+            len(full) > 0,
         )
-        self.watchful = overflowing or bool(denied)
-        self.external.on_rebalanced(now)
-        grant, changed = plan.terms(), {}
-        grant |= {each: grant[each]._replace(remark=self.external.remark(each.demand)) for each in denied}
-        for key, share in self.shares.items():
-            share.demand = share.demand._replace(tops_up=False) if share.demand.tops_up else share.demand
-            if grant[share] != share.told:
-                changed[key], share.told = grant[share], grant[share]._replace(granted=0)
-        return changed
+        if share.lacking <= 0:
+            return grant
+        reached = [cap for cap in full if cap is not pool and not cap.external]
+        learning = demand.provisional and any(_is_opening(each) for cap in reached for each in cap.shares)
+        return grant._replace(
+            denied=True,
+            denied_until=demand.no_wait_since if not learning and _is_final(share, full) else -math.inf,
+            learning_limit=learning,
+            reached=tuple([(cap.key.setting, cap.limit, cap.held - pool.held) for cap in reached]),
+            holders=", ".join(
+                [each.demand.holders for each in pool.shares if each is not share and each.demand.holders]
+            ),
+            remark="" if self.external is None else self.external.remark(demand),
+        )
 
-    def wishes(self) -> dict[PoolShare, tuple[int, int]]:
-        """What each would have but for the limits outside: what it needs, and what it would keep."""
-        room = Counter(self._limits)
-        for share in self.shares.values():
-            room.setdefault(CapKey(POOL, share.demand.pool), share.demand.sizes.max_size)
-            room.subtract(dict.fromkeys([CapKey(POOL, share.demand.pool), *share.demand.limits], share.staying))
-        wishes = {}
-        for share in self.shares.values():
-            demand, pool = share.demand, CapKey(POOL, share.demand.pool)
-            missing = demand.sizes.min_size - (demand.sizes.max_size - room[pool]) if demand.tops_up else 0
-            more = max(min(max(share.lacking, missing), *(room[cap] for cap in (pool, *demand.limits))), 0)
-            room.subtract(dict.fromkeys([pool, *demand.limits], more))
-            wishes[share] = (share.busy + min(more, max(share.lacking, 0)), share.staying + more)
-        return wishes
+    def _usual_interval(self, shares: list[PoolShare], denied: list[PoolShare]) -> float:
+        if any(not each.held or each.demand.starving for each in denied):
+            return FREQUENT
+        interval = OCCASIONAL if denied or (shares and self.external is not None) else math.inf
+        for each in shares:
+            if each.keep < UNLIMITED:
+                return FREQUENT
+            # Which worker's idle connections are the overflow depends on how busy the others are.
+            if len(each.pool.shares) > 1 and each.pool.held > each.demand.sizes.pool_size:
+                interval = OCCASIONAL
+        return interval
 
-    def _limits_of(self, demand: Demand) -> dict[CapKey, int]:
-        inner = {cap: self._limits.setdefault(cap, limit) for cap, limit in demand.limits.items()}
-        return {CapKey(POOL, demand.pool): demand.sizes.max_size} | inner | self.external.limits(demand)
+
+def _is_opening(share: PoolShare) -> bool:
+    return share.held > len(share.demand.backends)
+
+
+def _is_final(share: PoolShare, full: list[CapCount]) -> bool:
+    """Whether waiters that may not wait can be refused: every pool has reported since they came, with none idle."""
+    since = share.demand.no_wait_since
+    if share.may_wait or share.expects or not full or all(cap.external for cap in full):
+        return False
+    return all(each.updated_at >= since for cap in full if not cap.external for each in cap.shares)
+
+
+def _part_of(whole: int, share: PoolShare) -> int:
+    """A worker's part of a pool's size. Busy connections are counted first, so that idle ones are the surplus."""
+    if len(share.pool.shares) == 1:
+        return whole
+    part = 0
+    for busy in (True, False):
+        for each in share.pool.shares:
+            taken = max(min(each.busy if busy else each.staying - each.busy, whole), 0)
+            part += taken if each is share else 0
+            whole -= taken
+    return part

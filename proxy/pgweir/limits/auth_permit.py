@@ -1,49 +1,23 @@
-"""Where the connection that checks logins gets its room."""
+"""The permit of the auth connection, which checks logins."""
 
 import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import Final
 
 from pgweir.config.address import Address
 from pgweir.config.values import LARGEST
 from pgweir.credentials.auth_connection import AuthPermit
 from pgweir.limits.cap import Cap
-from pgweir.limits.messages import BackendId, CapKey, Clerk, Demand, Grant, Sizes, backend_of
+from pgweir.limits.messages import BackendId, CapKey, Demand, Grant, Sizes, backend_of
+from pgweir.limits.service import AllocatorClient
 from pgweir.server.login import ServerLogin
 
-POLL_INTERVAL: Final = 0.02
 
+class AllocatedAuthPermit(AuthPermit):
+    """The allocator keeps one permit for all workers' auth connections, and grants more while no pool wants them."""
 
-class KeptRoom(AuthPermit):
-    """The one connection that a budget keeps from its pools."""
-
-    def __init__(self, cap: Cap) -> None:
-        self._cap = cap
-
-    async def acquire(self) -> None:
-        while not self._cap.reserve_is_free():  # after a reload, the pools may still have to give it up
-            await asyncio.sleep(POLL_INTERVAL)
-
-    def release(self) -> None:
-        """It stays kept."""
-
-    def detach(self) -> Callable[[], None] | None:
-        def ended() -> None:
-            self._cap.free()
-            self._cap.share_out()
-
-        return ended if self._cap.take() else None
-
-    async def announce(self, login: ServerLogin) -> bool:
-        return True
-
-
-class LentRoom(AuthPermit):
-    """The ledger keeps one for all workers, and lends more while the pools do not want them."""
-
-    def __init__(self, allocator_client: Clerk, place: Address, cap: Cap) -> None:
+    def __init__(self, allocator_client: AllocatorClient, place: Address, cap: Cap) -> None:
         self.asks_start_time = allocator_client.in_fleet
         self._allocator_client = allocator_client
         self._place = place
@@ -75,7 +49,9 @@ class LentRoom(AuthPermit):
 
     async def announce(self, login: ServerLogin) -> bool:
         self._backend = backend_of(login)
-        return await self._allocator_client.announce(self, self._place, login)
+        if self._allocator_client.has_peers:
+            login.reset_on_close()
+        return await self._allocator_client.announce(self, self._place, login.start_time, self._backend.pid)
 
     def apply_grant(self, grant: Grant, now: float) -> None:
         entering = 0

@@ -26,4 +26,4 @@ class CapTable:
             cap.configure(self._limit_of(name) or LARGEST, False)
 
     def tidy(self) -> None:
-        self._caps = {name: cap for name, cap in self._caps.items() if cap.pools or cap.used}
+        self._caps = {name: cap for name, cap in self._caps.items() if cap.in_use}

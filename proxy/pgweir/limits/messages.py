@@ -1,4 +1,4 @@
-"""What a worker and the ledger tell each other about one pool. Times are of the clock that all processes share."""
+"""What a pool and the allocator tell each other. Times are of the monotonic clock, which all processes share."""
 
 import math
 from collections.abc import Hashable
@@ -10,12 +10,14 @@ from pgweir.server.login import ServerLogin
 
 
 class CapKey(NamedTuple):
+    """Names a cap in every worker: the setting, and the server, database, user or pool that it limits."""
+
     setting: str
     subject: Hashable
 
 
 class Sizes(NamedTuple):
-    """Of a pool, over all workers."""
+    """A pool's sizes, which hold over all workers together."""
 
     min_size: int = 0
     pool_size: int = UNLIMITED
@@ -24,8 +26,10 @@ class Sizes(NamedTuple):
 
 
 class BackendId(NamedTuple):
+    """All that is needed to cancel a backend's query if its worker dies."""
+
     cancel_key: bytes
-    address: Address  # that answered
+    address: Address  # the one that answered, of a host name with several
     tls: bool
 
     @property
@@ -34,60 +38,59 @@ class BackendId(NamedTuple):
 
 
 class Demand(NamedTuple):
+    """From one worker's pool to the allocator: what it has, and what it wants."""
+
     server: Address
-    pool: Hashable  # None for the connection that checks logins
+    pool: Hashable  # the same in every worker; None for the auth connection
     sizes: Sizes
     limits: dict[CapKey, int]
     provisional: bool = False  # the server's own limit is not known yet
-    reserved: int = 0  # of the server's, for checking logins
-    returned: int = 0  # permits, since its last claim
+    reserved: int = 0  # of the server's limit, for the auth connection
+    returned: int = 0  # permits, since the last demand
     closing: int = 0
-    target: int = 0  # the connections that it would like, without those
-    tops_up: bool = False  # and, this once, any that the pool lacks of its least
-    idle_since: tuple[float, ...] = ()  # the longest idle first
-    waiting_since: float = math.inf
+    target: int = 0  # connections wanted, with those open but without those closing
+    tops_up: bool = False  # this once, it also wants whatever the pool lacks of min_pool_size
+    idle_since: tuple[float, ...] = ()  # of each idle connection, the longest idle first
+    waiting_since: float = math.inf  # of the oldest waiter
+    no_wait_since: float = math.inf  # of the newest waiter, if pool_timeout is 0
     served_at: float = 0.0
     starving: bool = False
     backends: tuple[BackendId, ...] = ()
-    holders: str = ""
-    listens: bool = False  # so its connection is never given back
+    holders: str = ""  # who has held a connection for long, for other workers' timeout messages
+    listens: bool = False  # it is a shared listener, which never releases its connection
+
+    @property
+    def is_empty(self) -> bool:
+        """Both ends forget a pool that has nothing and wants nothing, with any permits that are on their way to it."""
+        return not (self.target or self.closing or self.tops_up)
 
 
 class Grant(NamedTuple):
-    granted: int = 0  # permits, since the last terms
-    keep: int = UNLIMITED  # it is to close any beyond this
-    for_waiter_since: float = -math.inf  # unless its own have waited longer
-    pool_size: int = UNLIMITED  # its parts of the pool's sizes
-    min_size: int = 0
+    """From the allocator to one worker's pool. It is sent only when it changes."""
+
+    granted: int = 0  # permits, since the last grant
+    keep: int = UNLIMITED  # the pool is to close any connections beyond this
+    for_waiter_since: float = -math.inf  # but not while its own waiters are older than this
+    cap_lowered: bool = False  # which is why `keep` is set
+    pool_size: int = UNLIMITED  # this worker's part of pool_size
+    min_size: int = 0  # and of min_pool_size
     elsewhere: int = 0  # the pool's connections in other workers
-    full: bool = True
+    full: bool = False
     denied: bool = False
-    reached: tuple[tuple[str, int], ...] = ()  # the caps that are in its way
+    denied_until: float = -math.inf  # for pool_timeout 0: no permit will come for waiters that arrived by then
+    learning_limit: bool = False  # the cap will rise once a connection that is opening has read max_connections
+    reached: tuple[tuple[str, int, int], ...] = ()  # each full cap: its setting, its limit, other pools' connections
     holders: str = ""  # in other workers
-    remark: str = ""  # the fleet's
+    remark: str = ""  # from the fleet
 
 
 class PermitHolder(Protocol):
+    """A pool or an auth connection, as the allocator's client sees it."""
+
     def take_demand(self, now: float, surveyed: bool) -> Demand | None:
-        """None if the ledger has no need of it."""
+        """None if there is nothing to tell. A holder that is `surveyed` always answers."""
 
     def apply_grant(self, grant: Grant, now: float) -> None: ...
-
-
-class Clerk(Protocol):
-    """A debtor's way to the ledger."""
-
-    worker: int
-    in_fleet: bool
-
-    def note(self, holder: PermitHolder) -> None:
-        """It will be asked for its statement."""
-
-    def dismiss(self, holder: PermitHolder) -> None:
-        """It will hold no permit again."""
-
-    async def announce(self, holder: PermitHolder, place: Address, login: ServerLogin) -> bool:
-        """Send its statement, which names the new backend. Returns whether all who must know of that do."""
 
 
 def backend_of(login: ServerLogin) -> BackendId:

@@ -1,46 +1,101 @@
-"""Every cap that one pool is under. A connection needs room in them all."""
+"""One pool's permits from the allocator. A transaction that finds an open connection never involves the allocator."""
 
-from typing import cast
+from __future__ import annotations
 
+import math
+from collections.abc import Callable, Hashable
+from typing import Final
+
+from pgweir.config.address import Address
+from pgweir.config.values import LARGEST
 from pgweir.limits.cap import Cap
+from pgweir.limits.messages import BackendId, CapKey, Demand, Grant, Sizes
+from pgweir.limits.service import AllocatorClient
 from pgweir.pool.permits import Permits
-from pgweir.pool.pool import Pool
-from pgweir.pool.slot import Slot, SlotState
-from pgweir.server.login import ServerLogin
+from pgweir.pool.pool import STARVED_AFTER, Pool
+from pgweir.pool.slot import CloseReason, Slot, SlotState
+
+# Seconds that a waiter with pool_timeout 0 waits for an answer from a stuck worker, or from the fleet.
+ANSWER_TIMEOUT: Final = 0.25
+NO_GRANT: Final = Grant()
 
 
 class PoolPermits(Permits):
-    def __init__(self, server: Cap, *others: Cap) -> None:
-        self.server = server
-        self.asks_start_time = False  # of the server, at each login
-        self.caps = [server, *others]
+    """Tells the allocator what a pool wants, and makes the pool open and close connections as it is granted."""
 
-    def for_listener(self) -> "PoolPermits":
-        return self
+    def __init__(
+        self, client: AllocatorClient, address: Address, name: Hashable, caps: list[Cap], listens: bool = False
+    ) -> None:
+        """`name` is the pool's in every worker. The first of `caps` is the server's."""
+        super().__init__()
+        self.client = client
+        self.caps = caps
+        self.server = caps[0]
+        self.former = False  # its entry has gone, so a new pool of the same name has sizes of its own
+        self._address = address
+        self._name = name
+        self._listens = listens
+        self._pool: Pool | None = None
+        self._describe_holders: Callable[[], str] = str
+        self._detached = False
+        self._grant = NO_GRANT
+        self._permits = 0
+        self._used = 0
+        self._returned = 0
+        self._released_at = -math.inf
+        self._backends: dict[Slot, BackendId] = {}
+        self._asking = False  # the allocator knows that the pool wants more
+        self._asked_for = -math.inf  # the `no_wait_since` of the latest demand
+        self._has_news = False
+        self._tops_up = False
+        self._quiet_until = 0.0
+        self._shortage_told_at = 0.0
 
-    async def announce(self, slot: Slot, login: ServerLogin) -> bool:
-        """Whether a connection that has just logged in may be used."""
-        return True
+    def for_listener(self) -> PoolPermits:
+        """Each worker has a shared listener of its own, under the same caps."""
+        return PoolPermits(self.client, self._address, (self._name, self.client.worker), self.caps, True)
 
-    def top_up(self, pool: Pool) -> None:
-        pool.top_up()
+    def for_empty_pool(self) -> PoolPermits:
+        """For a pool that only holds waiters, and so is under no real cap."""
+        return PoolPermits(self.client, self._address, self._name, [Cap(1)])
 
-    def in_the_way(self, pool: Pool) -> list[str]:
-        """For a client that has waited in vain."""
-        opening = sum(slot.state is SlotState.OPENING for slot in pool.slots)
-        return [
-            f"{cap.setting} ({cap.limit}) is reached, {cap.used - len(pool.slots)} by other pools"
-            for cap in self.reached()
-            if len(pool.slots) < pool.limits.max_size and opening < cap.used
-        ]
-
-    def enrol(self, pool: Pool) -> None:
+    def attach(self, pool: Pool, describe_holders: Callable[[], str] = str) -> None:
+        self._pool, self._describe_holders = pool, describe_holders
         for cap in self.caps:
-            cap.pools.append(pool)
+            cap.pools += 1
 
-    def forget(self, pool: Pool) -> None:
+    def detach(self) -> None:
+        """The pool has closed or moved to other caps. Its remaining connections count here until they close."""
         for cap in self.caps:
-            cap.forget(pool)
+            cap.pools -= 1
+        self._detached = True
+        self._tell()
+
+    async def announce(self, slot: Slot, backend: BackendId, start_time: int) -> bool:
+        """Report a connection that has just logged in. Returns whether it may be used."""
+        self.record_backend(slot, backend)
+        return await self.client.announce(self, self._address, start_time, backend.pid)
+
+    def record_backend(self, slot: Slot, backend: BackendId) -> None:
+        self._backends[slot] = backend
+
+    def top_up(self) -> None:
+        """Ask for the permits that the pool lacks of min_pool_size."""
+        pool = self._attached_pool()
+        if not pool.paused and pool.size + self._grant.elsewhere < pool.limits.min_size:
+            self._tops_up = True
+            self._tell()
+
+    def obstacles(self) -> list[str]:
+        """For a pool timeout's message: why the pool has no more connections."""
+        grant, pool = self._grant, self._attached_pool()
+        only_opening = all(slot.state is SlotState.OPENING for slot in pool.slots) and not grant.elsewhere
+        parts = [f"connections in other workers: {grant.elsewhere}"] if grant.elsewhere else []
+        for setting, limit, others in grant.reached:
+            if others or not only_opening:
+                parts.append(f"{setting} ({limit}) is reached, {others} by other pools")
+        parts += [grant.remark] if grant.remark else []
+        return parts + ([f"holders in other workers: {grant.holders}"] if grant.holders else [])
 
     def reserve_for_listener(self, listener: object) -> bool:
         if not all(cap.has_room_for_listener() for cap in self.caps):
@@ -53,54 +108,148 @@ class PoolPermits(Permits):
         for cap in self.caps:
             cap.listeners.discard(listener)
 
-    def reached(self) -> list[Cap]:
-        return [cap for cap in self.caps if cap.full()]
-
-    def provisional(self) -> bool:
-        return self.full() and all(cap.provisional for cap in self.reached())
-
-    def contended(self) -> bool:
-        return any(cap.contended for cap in self.caps)
-
-    def overdrawn(self) -> bool:
-        return any(cap.has_surplus() for cap in self.caps)
-
-    def full(self) -> bool:
-        return any(cap.full() for cap in self.caps)
-
-    def denied(self) -> bool:
-        return self.full()
+    # Called by the pool
 
     def acquire(self) -> bool:
-        return not self.full() and all(cap.take() for cap in self.caps)
-
-    def release(self, beneficiary: Pool | None) -> None:
-        for cap in self.caps:
-            cap.free()
-        for cap in self.caps:
-            cap.share_out(beneficiary)
-
-    def make_room(self, pool: Pool, now: float) -> bool:
-        """Room under one cap is of no use while another stays full, so nothing is closed for that."""
-        donors = {cap: cap.donor_for(pool, now) for cap in self.reached()}
-        lacking = [cap for cap, donor in donors.items() if donor is None]
-        for cap in lacking:
-            cap.note_want(pool)
-        donor = None if lacking else next(iter(donors.values()), None)
-        if donor is not None:
-            donor.give_up(donor.idle[0], pool)
-        return donor is not None
-
-    def claim(self, pool: Pool, slot: Slot, now: float) -> bool:
-        for cap in self.caps:
-            beneficiary = cap.claimant(pool, slot, now, _gains) if cap.contended else None
-            if beneficiary is not None:
-                pool.give_up(slot, beneficiary)
-                return True
+        if self._used < self._permits:
+            self._count(1)
+            return True
+        if not self._asking:
+            self._asking = True
+            self.client.note(self)
         return False
 
+    def release(self, now: float) -> None:
+        self._count(-1)
+        self._permits -= 1
+        self._returned += 1
+        self._released_at = now
+        self._tell()
 
-def _gains(beneficiary: Pool, donor: Pool, now: float) -> bool:
-    shared = cast(PoolPermits, donor.permits).caps
-    reached = cast(PoolPermits, beneficiary.permits).reached()
-    return all(cap in shared or cap.donor_for(beneficiary, now) is not None for cap in reached)
+    def full(self) -> bool:
+        return self._grant.full or any(cap.full() for cap in self.caps)
+
+    def unknown(self) -> bool:
+        return self._grant is NO_GRANT and (self.client.has_peers or self.client.in_fleet)
+
+    def note_shortage(self, now: float) -> None:
+        # The next survey could be long in coming.
+        if now >= self._shortage_told_at + STARVED_AFTER and self._attached_pool().starving(now):
+            self._shortage_told_at = now
+            self._tell()
+
+    def answer_due(self, since: float) -> float:
+        since = max(since, self._released_at)  # an earlier denial did not count the permit that was released
+        if self._grant.denied_until >= since:
+            self._tell()  # that the waiter has gone
+            return -math.inf
+        if self._asked_for < since:
+            self._tell()
+        return math.inf if self._grant.learning_limit else since + ANSWER_TIMEOUT
+
+    def reclaim(self, slot: Slot, now: float) -> bool:
+        pool, since = self._attached_pool(), self._grant.for_waiter_since
+        self.revoked = pool.staying > self._grant.keep
+        first = pool.waiters.first
+        # A new connection first serves its own waiters for a while, or many pools would do nothing but reconnect.
+        is_new = now - slot.opened_at < STARVED_AFTER
+        if not self.revoked or (first is not None and since > -math.inf and (first.since < since or is_new)):
+            return False
+        self._give_up(pool, slot)
+        return True
+
+    # Called by the allocator's client
+
+    def apply_grant(self, grant: Grant, now: float) -> None:
+        before, self._grant, pool = self._grant, grant, self._attached_pool()
+        self._permits += grant.granted
+        self.denied = grant.denied
+        if grant.granted:
+            self._asking = False
+            self._tell()  # to return the permits that are not used
+        if self._detached:
+            return
+        pool.limits.local_pool_size, pool.limits.local_min_size = grant.pool_size, grant.min_size
+        self._close_revoked(pool)
+        if (grant.pool_size, grant.min_size) != (before.pool_size, before.min_size):
+            pool.wake()
+        pool.serve()
+        if self._used < self._permits:
+            pool.top_up()
+        if self._used < self._permits and pool.shortfall(now):  # it would return them and ask again, without pause
+            self._quiet_until = now + STARVED_AFTER / 2
+
+    def take_demand(self, now: float, surveyed: bool) -> Demand | None:
+        pool = self._attached_pool()
+        if surveyed and not self._detached:  # a connection may have opened since the grant that revoked it
+            self._close_revoked(pool)
+        more = 0 if self._detached or now < self._quiet_until else pool.shortfall(now)
+        self._asking = more > 0
+        if not (surveyed or more or self._has_news):
+            return None
+        demand = self._demand(pool, more, now)
+        self._permits, self._returned, self._tops_up, self._has_news = self._used, 0, False, False
+        self._asked_for = demand.no_wait_since if demand.no_wait_since < math.inf else self._asked_for
+        if demand.is_empty:
+            self._grant, self.revoked, self.denied = NO_GRANT, False, False
+        elif not self._detached:  # a reload replaces the pool's limits
+            pool.limits.local_pool_size, pool.limits.local_min_size = self._grant.pool_size, self._grant.min_size
+        return demand
+
+    def _demand(self, pool: Pool, more: int, now: float) -> Demand:
+        self._backends = {slot: each for slot, each in self._backends.items() if slot.state is not SlotState.CLOSED}
+        limits, first, last = pool.limits, pool.waiters.first, pool.waiters.last
+        staying = self._used if self._detached else pool.staying
+        held_long = self.client.has_peers and any(
+            slot.state is SlotState.ACTIVE and now - slot.since > STARVED_AFTER for slot in pool.slots
+        )
+        return Demand(
+            server=self._address,
+            pool=(self._name, self.former),
+            sizes=Sizes(limits.min_size, limits.pool_size, limits.max_size, limits.overflow_delay),
+            limits=self._limits(),
+            provisional=self.server.provisional,
+            reserved=self.server.reserved,
+            returned=self._returned + self._permits - self._used,
+            closing=self._used - staying,
+            target=staying + more,
+            tops_up=self._tops_up,
+            idle_since=() if self._detached else tuple([slot.since for slot in pool.idle]),
+            waiting_since=math.inf if first is None else first.since,
+            no_wait_since=math.inf if last is None or limits.timeout else max(last.since, self._released_at),
+            served_at=pool.served_at(now),
+            starving=pool.starving(now),
+            backends=tuple(self._backends.values()),
+            holders=self._describe_holders() if held_long else "",
+            listens=self._listens,
+        )
+
+    def _limits(self) -> dict[CapKey, int]:
+        limits = {CapKey(each.setting, each.subject): each.limit for each in self.caps if each.limit < LARGEST}
+        if self._listens:  # listeners never release their connections, so they must leave one for transactions
+            limits |= {CapKey("listeners", key): limit - self.server.reserved - 1 for key, limit in limits.items()}
+        if self.server.reserved and self.server.limit < LARGEST:
+            limits[CapKey(f"{self.server.setting}, less one for logins", self._address)] = self.server.limit - 1
+        return limits
+
+    def _close_revoked(self, pool: Pool) -> None:
+        while pool.idle and pool.staying > self._grant.keep:
+            self._give_up(pool, pool.idle[0])
+        self.revoked = pool.staying > self._grant.keep
+
+    def _give_up(self, pool: Pool, slot: Slot) -> None:
+        pool.close(slot, CloseReason.RESIZED if self._grant.cap_lowered else CloseReason.GIVEN_UP)
+        self._tell()
+
+    def _attached_pool(self) -> Pool:
+        assert self._pool is not None
+        return self._pool
+
+    def _count(self, change: int) -> None:
+        self._used += change
+        for cap in self.caps:
+            cap.used += change
+
+    def _tell(self) -> None:
+        self._has_news = True
+        self.client.note(self)

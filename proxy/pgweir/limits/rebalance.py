@@ -1,204 +1,156 @@
-"""One settling of the ledger: who gets a permit, and who gives one up.
+"""The fairness rule: which pool gets a free permit, and which gives one up.
 
-As within one process, room moves only to even out shares, to use what has lain idle, or to feed
-a pool that is getting nothing.
+Free permits go to starving pools first, then to the smallest. Moving a permit costs a reconnect, so
+one is revoked only to use a connection that has long been idle, to even out pools whose sizes differ
+by more than one, or to serve a pool that is starving.
 """
 
 import heapq
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
 from typing import Final
 
-from pgweir.limits.cap import UNWANTED_AFTER
-from pgweir.limits.messages import CapKey, Demand, Grant
+from pgweir.limits.shares import UNWANTED_AFTER, CapCount, PoolShare
 from pgweir.pool.connector import UNLIMITED
 from pgweir.pool.pool import STARVED_AFTER
 
-POOL: Final = "pool_size"
-FRESH: Final = 0.2  # seconds for which a claim's idle connections are believed
-INSIST_AFTER: Final = 0.3  # then every holder is asked, since the chosen one's transactions may be long
-
-
-@dataclass(eq=False)
-class PoolShare:
-    demand: Demand
-    heard_at: float
-    held: int = 0
-    told: Grant | None = None
-    # The rest is worked out anew in each settling.
-    limits: dict[CapKey, int] = field(default_factory=dict)
-    granted: int = 0
-    size: int = 0  # once what has been planned is done
-    idle: list[float] = field(default_factory=list)  # seconds for each, the longest last
-    keep: int = UNLIMITED
-    for_waiter_since: float = -math.inf
-
-    @property
-    def staying(self) -> int:
-        return self.held - self.demand.closing
-
-    @property
-    def lacking(self) -> int:
-        return self.demand.target - self.staying
-
-    @property
-    def busy(self) -> int:
-        return self.staying - sum(self.heard_at - since >= UNWANTED_AFTER for since in self.demand.idle_since)
-
-    def unserved_for(self, now: float) -> float:
-        return now - max(self.demand.waiting_since, self.demand.served_at)
+# Seconds after which every pool under a cap is asked for a permit, since the chosen one's transactions may be long.
+ASK_ALL_AFTER: Final = 0.3
 
 
 class Rebalance:
-    def __init__(self, shares: list[PoolShare], limits_of: Callable[[Demand], dict[CapKey, int]], now: float) -> None:
-        self.shares = shares
-        self.under: defaultdict[CapKey, list[PoolShare]] = defaultdict(list)
-        self.held: Counter[CapKey] = Counter()
-        self._planned: Counter[CapKey] = Counter()
-        self._hopeless: set[tuple[Hashable, ...]] = set()  # so that many alike do not each search in vain
+    """One round of granting and revoking. The shares' `begin_rebalance` must come first."""
+
+    def __init__(self, shares: list[PoolShare], now: float) -> None:
+        self._shares = shares
         self._now = now
-        for each in shares:
-            each.limits = limits_of(each.demand)
-            each.granted, each.size, each.keep, each.for_waiter_since = 0, each.staying, UNLIMITED, -math.inf
-            each.idle = [now - since for since in reversed(each.demand.idle_since) if now - each.heard_at <= FRESH]
-            for cap in each.limits:
-                self.under[cap].append(each)
-                self.held[cap] += each.held
-                self._planned[cap] += each.size
+        self._hopeless: set[tuple[object, ...]] = set()  # so that pools in the same position do not repeat a search
 
     def grant(self) -> list[PoolShare]:
-        """Returns those who want more, the most deserving first."""
-        queue = [(self._rank(each), index) for index, each in enumerate(self.shares) if each.lacking > 0]
+        """Returns the shares that still want more, in the order in which they would be served."""
+        queue = [(_rank(each), index) for index, each in enumerate(self._shares) if each.lacking > 0]
         heapq.heapify(queue)
         denied = []
         while queue:
-            share = self.shares[index := heapq.heappop(queue)[1]]
-            if self._full(share, self.held):
+            index = heapq.heappop(queue)[1]
+            share = self._shares[index]
+            if share.full_caps(self._now, False):
                 denied.append(share)
                 continue
-            self._give(share)
+            share.grant_one()
             if share.lacking > 0:
-                heapq.heappush(queue, (self._rank(share), index))
+                heapq.heappush(queue, (_rank(share), index))
         return denied
 
     def top_up(self) -> None:
-        for each in self.shares:
-            pool = CapKey(POOL, each.demand.pool)
-            while (
-                each.demand.tops_up and self.held[pool] < each.demand.sizes.min_size and not self._full(each, self.held)
-            ):
-                self._give(each)
+        """Grant permits for min_pool_size."""
+        for each in self._shares:
+            while each.tops_up and each.pool.held < each.demand.sizes.min_size and not each.full_caps(self._now, False):
+                each.grant_one()
 
-    def overdrawn(self) -> list[CapKey]:
-        return [cap for cap in self.under if self._excess(cap) > 0]
-
-    def shrink(self, cap: CapKey, insist: bool) -> None:
-        while self._excess(cap) > 0:
-            donor = max(self.under[cap], key=_readiness)
-            if not donor.idle and insist:
-                for each in self.under[cap]:
-                    each.keep = min(each.keep, max(each.size - self._excess(cap), 0))
+    def shrink(self, cap: CapCount) -> None:
+        """Revoke the permits that a lowered limit no longer allows."""
+        if cap.planned <= cap.limit:
+            cap.overdrawn_since = math.inf
+            return
+        cap.overdrawn_since = min(cap.overdrawn_since, self._now)
+        while (excess := cap.planned - cap.limit) > 0:
+            donor = _readiest(cap.shares)
+            if not donor.idle and self._now - cap.overdrawn_since >= ASK_ALL_AFTER:
+                for each in cap.shares:
+                    each.keep, each.cap_lowered = min(each.keep, max(each.size - excess, 0)), not cap.external
                 return
-            self._recall(donor)
+            donor.revoke_one()
+            donor.cap_lowered = not cap.external
 
-    def find_room(self, share: PoolShare) -> None:
-        unserved = self._unserved_for(share)
-        for attempt in range(share.lacking):
-            full, starving = self._full(share, self._planned), unserved >= STARVED_AFTER and not attempt
-            if (case := (*full, share.size, starving, unserved >= INSIST_AFTER)) in self._hopeless:
+    def revoke_for(self, share: PoolShare) -> None:
+        """Plan a permit for each connection that a denied share lacks, as far as it has a right to other pools'."""
+        unserved = share.unserved_for()
+        starving = _is_starving(share)
+        for _ in range(share.lacking):
+            full = share.full_caps(self._now, True)
+            case = (*full, share.size, starving, share.may_wait, unserved >= ASK_ALL_AFTER)
+            if case in self._hopeless:
                 return
-            if full and not self._recall_for(share, full, starving):
+            if not full or self._revoke_idle(share, full, starving):
+                share.expects = True
+            elif not (share.may_wait and _revoke_busy(share, full, starving)):
                 self._hopeless.add(case)
                 return
-            self._change(share, 1)
+            share.plan(1)
+            starving = False
 
-    def terms(self) -> dict[PoolShare, Grant]:
-        grant = {}
-        for cap, siblings in self.under.items():
-            if cap.setting != POOL:
-                continue
-            sizes = max(siblings, key=lambda each: each.heard_at).demand.sizes
-            kept, least = _divide(sizes.pool_size, siblings), _divide(sizes.min_size, siblings)
-            for each in siblings:
-                full, denied = self._full(each, self.held), each.lacking > 0
-                others = [other.demand.holders for other in siblings if other is not each and other.demand.holders]
-                grant[each] = Grant(
-                    *(each.granted, each.keep, each.for_waiter_since, kept[each], least[each]),
-                    *(self.held[cap] - each.held, bool(full), denied),
-                    tuple((cap.setting, each.limits[cap]) for cap in full if denied and cap in each.demand.limits),
-                    ", ".join(others) if denied else "",
-                )
-        return grant
+    def _revoke_idle(self, share: PoolShare, full: list[CapCount], starving: bool) -> bool:
+        """Returns whether that frees a permit under every full cap."""
+        donors = _donors(share, full)
+        if donors:
+            donor = _readiest(donors)
+            entitled = not share.size or starving or donor.size > share.size + 1
+            if not donor.idle or not (entitled or donor.idle[-1] >= UNWANTED_AFTER):
+                return False
+            donor.revoke_one()
+            return True
+        # No one pool is under all the full caps. A permit under only some is of no use, so each needs its own donor.
+        for cap in full:
+            if not any(each.idle and each.size and each is not share for each in cap.shares):
+                return False
+        for cap in full:
+            candidates = [each for each in cap.shares if each.idle and each.size and each is not share]
+            if candidates and cap.planned >= cap.limit:
+                donor = _readiest(candidates)
+                if not share.size or starving or donor.idle[-1] >= UNWANTED_AFTER:
+                    donor.revoke_one()
+        return not share.full_caps(self._now, True)
 
-    def _recall_for(self, share: PoolShare, full: list[CapKey], starving: bool) -> bool:
-        """Whether room will come of it."""
-        others = [each for each in self.under[full[0]] if each is not share and each.size]
-        donors = [each for each in others if all(cap in each.limits for cap in full)]
-        ready = max(donors or others, key=_readiness, default=None)
-        if ready is not None and ready.idle:
-            deserved = not share.size or starving or ready.size > share.size + 1
-            if ready.idle[-1] >= UNWANTED_AFTER or (donors and deserved):
-                self._recall(ready)
-                return bool(donors)
-        largest = max(donors, key=lambda each: each.size, default=None)
-        insist = starving and self._unserved_for(share) >= INSIST_AFTER
-        for each in donors if insist else []:
-            if each.keep == UNLIMITED:
-                each.keep, each.for_waiter_since = each.size - 1, share.demand.waiting_since
-        if largest is not None and largest.size > share.size + 1:
-            self._recall(largest)
-            return True
-        if largest is not None and starving and not insist:
-            self._recall(largest, share.demand.waiting_since if largest.keep == UNLIMITED else -math.inf)
-            return True
+
+def _revoke_busy(share: PoolShare, full: list[CapCount], starving: bool) -> bool:
+    """Have a pool close a connection when its transaction ends. Returns whether `share` can count on that."""
+    donors = _donors(share, full) or _donors_under_one_cap(share, full)
+    if not donors:
         return False
-
-    def _recall(self, donor: PoolShare, for_waiter_since: float = -math.inf) -> None:
-        self._change(donor, -1)
-        donor.keep, donor.for_waiter_since = min(donor.keep, donor.size), for_waiter_since
-        del donor.idle[-1:]
-
-    def _give(self, share: PoolShare) -> None:
-        share.held += 1
-        share.granted += 1
-        self.held.update(share.limits.keys())
-        self._change(share, 1)
-
-    def _change(self, share: PoolShare, by: int) -> None:
-        share.size += by
-        for cap in share.limits:
-            self._planned[cap] += by
-
-    def _excess(self, cap: CapKey) -> int:
-        return self._planned[cap] - max(self.under[cap], key=lambda each: each.heard_at).limits[cap]
-
-    def _full(self, share: PoolShare, counts: Counter[CapKey]) -> list[CapKey]:
-        sizes, pool = share.demand.sizes, CapKey(POOL, share.demand.pool)
-        too_early = counts[pool] == sizes.pool_size and self._now - share.demand.waiting_since < sizes.overflow_delay
-        delayed = too_early and sizes.overflow_delay > 0
-        return [cap for cap, limit in share.limits.items() if counts[cap] >= limit or (delayed and cap == pool)]
-
-    def _unserved_for(self, share: PoolShare) -> float:
-        """A claim that is old may be of a wait that has ended."""
-        return -math.inf if share.granted else share.unserved_for(share.heard_at)
-
-    def _rank(self, share: PoolShare) -> tuple[float, int, float]:
-        since = share.demand.waiting_since
-        return since if self._unserved_for(share) >= STARVED_AFTER else math.inf, share.size, since
+    largest = donors[0]
+    for each in donors:
+        largest = each if each.size > largest.size else largest
+    since = share.demand.waiting_since
+    ask_all = starving and share.unserved_for() >= ASK_ALL_AFTER
+    if ask_all:
+        for each in donors:
+            if each.keep == UNLIMITED:
+                each.keep, each.for_waiter_since = each.size - 1, since
+    if largest.size > share.size + 1:
+        largest.revoke_one()
+    elif starving and not ask_all:
+        largest.revoke_one(since if largest.keep == UNLIMITED else -math.inf)
+    else:
+        return False
+    return len(full) == 1 or all(cap in largest.caps for cap in full)
 
 
-def _readiness(share: PoolShare) -> tuple[float, int]:
-    return share.idle[-1] if share.idle and share.size else -1, share.size
+def _donors(share: PoolShare, full: list[CapCount]) -> list[PoolShare]:
+    """The other pools whose connections count under every one of the full caps."""
+    others = [each for each in full[0].shares if each is not share and each.size]
+    return others if len(full) == 1 else [each for each in others if all(cap in each.caps for cap in full)]
 
 
-def _divide(whole: int, shares: Iterable[PoolShare]) -> dict[PoolShare, int]:
-    """Among the connections in use first, so that the idle ones are the surplus."""
-    parts = dict.fromkeys(shares, 0)
-    for in_use in (True, False):
-        for each in parts:
-            more = max(min((each.busy if in_use else each.staying) - parts[each], whole), 0)
-            parts[each] += more
-            whole -= more
-    return parts
+def _donors_under_one_cap(share: PoolShare, full: list[CapCount]) -> list[PoolShare]:
+    """The other pools under the one full cap that has no idle connection, if every other full cap has one."""
+    busy = [cap for cap in full if not any(each.idle and each is not share for each in cap.shares)]
+    return _donors(share, busy) if len(busy) == 1 else []
+
+
+def _readiest(shares: list[PoolShare]) -> PoolShare:
+    """The one with the longest idle connection, or else the largest."""
+    best, best_idle = shares[0], -math.inf
+    for each in shares:
+        idle = each.idle[-1] if each.idle and each.size else -1.0
+        if idle > best_idle or (idle == best_idle and each.size > best.size):
+            best, best_idle = each, idle
+    return best
+
+
+def _is_starving(share: PoolShare) -> bool:
+    return (share.demand.starving and not share.granted) or share.unserved_for() >= STARVED_AFTER
+
+
+def _rank(share: PoolShare) -> tuple[float, int, float]:
+    since = share.demand.waiting_since
+    return since if _is_starving(share) else math.inf, share.size, since

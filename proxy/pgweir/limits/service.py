@@ -1,147 +1,147 @@
-"""The ledger at work: a bank in the instance's first process, and an agent in each that has pools."""
+"""The allocator's two ends: a service in the instance's first process, and a client in each process that has pools.
+
+With one process the two call each other directly. With workers the same calls cross the RPC channel.
+Each end collects what comes in one turn of the event loop, so neither is re-entered.
+"""
 
 import asyncio
-import contextlib
 import itertools
 import math
-import socket
-import struct
 import time
 from collections import defaultdict
-from typing import Final
+from collections.abc import Callable
 
 from pgweir.config.address import Address
 from pgweir.limits.allocator import Allocator
-from pgweir.limits.messages import Demand, Grant, PermitHolder, backend_of
+from pgweir.limits.messages import Demand, Grant, PermitHolder
 from pgweir.net.rpc import GoneError, RpcProxy
-from pgweir.net.tasks import soon, spawn
-from pgweir.server.login import ServerLogin
+from pgweir.net.tasks import soon
 
-# Seconds between surveys: when a worker has nothing, while one goes unserved, and while idle connections matter.
-URGENT: Final = 0.005
-UNSETTLED: Final = 0.05
-CALM: Final = 0.5
-PER_ACCOUNT: Final = 0.0005  # and at least this, so that many pools do not keep the workers busy with them
-RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
+
+class Scheduler:
+    """The clock and the event loop. The simulation replaces them with virtual ones."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def soon(self, callback: Callable[[], None]) -> None:
+        soon(callback)
+
+    def later(self, delay: float, callback: Callable[[], None]) -> None:
+        asyncio.get_running_loop().call_later(delay, callback)
 
 
 class AllocatorService:
-    def __init__(self, in_fleet: bool) -> None:
+    """Runs the allocator when demands arrive, sends its grants, and surveys the workers as often as it asks."""
+
+    def __init__(self, scheduler: Scheduler | None = None) -> None:
         self.allocator = Allocator()
-        self.clients: dict[int, RpcProxy[AllocatorClient]] = {}
-        self._in_fleet = in_fleet
-        self._loop = asyncio.get_running_loop()
+        self.clients: dict[int, RpcProxy[AllocatorClient]] = {}  # by worker
+        self._scheduler = scheduler or Scheduler()
         self._due = False
         self._surveyed_at = -math.inf
-        self._survey: asyncio.TimerHandle | None = None
         self._survey_at = math.inf
 
+    def local_client(self, in_fleet: bool = False) -> "AllocatorClient":
+        """For an instance of one process."""
+        client = AllocatorClient(0, RpcProxy(self), in_fleet, False, self._scheduler)
+        self.clients[0] = RpcProxy(client)
+        return client
+
     def update(self, worker: int, demands: dict[int, Demand]) -> None:
-        now = time.monotonic()
+        now = self._scheduler.now()
         for number, demand in demands.items():
             self.allocator.update((worker, number), demand, now)
         self.rebalance_soon()
 
     async def announce(self, server: Address, start_time: int, pid: int) -> bool:
-        return await self.allocator.external.announce(server, start_time, pid)
+        external = self.allocator.external
+        return external is None or await external.announce(server, start_time, pid)
 
     def rebalance_soon(self) -> None:
         if not self._due:
             self._due = True
-            soon(self.rebalance)
+            self._scheduler.soon(self.rebalance)
 
     def rebalance(self) -> None:
-        now, self._due = time.monotonic(), False
-        before = {key for key, each in self.allocator.shares.items() if each.told is not None and each.told.denied}
-        changed = self.allocator.rebalance(now)
+        now, self._due = self._scheduler.now(), False
         by_worker: defaultdict[int, dict[int, Grant]] = defaultdict(dict)
-        for (worker, number), grant in changed.items():
+        for (worker, number), grant in self.allocator.rebalance(now).items():
             by_worker[worker][number] = grant
         for worker in by_worker.keys() & self.clients.keys():
             self.clients[worker].cast(AllocatorClient.apply_grants, by_worker[worker])
-        shares = self.allocator.shares
-        if any(grant.denied and key not in before and not shares[key].held for key, grant in changed.items()):
-            self._survey_within(URGENT, now)
-        elif self.allocator.unsettled:
-            self._survey_within(UNSETTLED, now)
-        elif self.allocator.watchful or (self._in_fleet and shares):
-            self._survey_within(CALM, now)
+        interval = self.allocator.survey_interval
+        if interval < math.inf and (at := max(self._surveyed_at + interval, now)) < self._survey_at:
+            self._survey_at = at
+            self._scheduler.later(at - now, lambda: self._survey(at))
 
-    def _survey_within(self, pause: float, now: float) -> None:
-        at = self._surveyed_at + max(pause, PER_ACCOUNT * len(self.allocator.shares))
-        if at < self._survey_at:
-            if self._survey is not None:
-                self._survey.cancel()
-            self._survey_at, self._survey = at, self._loop.call_later(max(at - now, 0), self._ask_everyone)
-
-    def _ask_everyone(self) -> None:
-        self._surveyed_at, self._survey_at = time.monotonic(), math.inf
+    def _survey(self, planned_for: float) -> None:
+        if planned_for != self._survey_at:  # an earlier survey has replaced this one
+            return
+        self._surveyed_at, self._survey_at = self._scheduler.now(), math.inf
         for worker in {worker for worker, _ in self.allocator.shares} & self.clients.keys():
             self.clients[worker].cast(AllocatorClient.survey)
 
 
 class AllocatorClient:
+    """Sends one process's demands to the allocator, and hands each grant to its pool."""
+
     def __init__(
-        self, worker: int, allocator_service: RpcProxy[AllocatorService], in_fleet: bool, in_own_process: bool
+        self,
+        worker: int,
+        service: RpcProxy[AllocatorService],
+        in_fleet: bool,
+        has_peers: bool,
+        scheduler: Scheduler | None = None,
     ) -> None:
         self.worker = worker
         self.in_fleet = in_fleet
-        self._allocator_service = allocator_service
-        self._in_own_process = in_own_process
+        self.has_peers = has_peers  # the instance has other workers
+        self._service = service
+        self._scheduler = scheduler or Scheduler()
+        # A holder gets a new number after each empty demand, so that a grant still on its way is ignored.
         self._counter = itertools.count()
         self._numbers: dict[PermitHolder, int] = {}
         self._holders: dict[int, PermitHolder] = {}
-        self._active: set[PermitHolder] = set()  # those that the ledger has an account for
-        self._noted: dict[PermitHolder, bool] = {}  # with whether a statement is wanted in any case
+        self._noted: dict[PermitHolder, bool] = {}  # with whether it must send a demand even if it has no news
 
     def note(self, holder: PermitHolder, surveyed: bool = False) -> None:
+        """Ask `holder` for its demand in the next turn of the event loop."""
         if not self._noted:
-            soon(self._send)
+            self._scheduler.soon(self._send)
         self._noted[holder] = surveyed or self._noted.get(holder, False)
 
     def survey(self) -> None:
-        for holder in self._active:
+        for holder in self._numbers:
             self.note(holder, True)
 
-    def apply_grants(self, changed: dict[int, Grant]) -> None:
-        now = time.monotonic()
-        for number in changed.keys() & self._holders.keys():
-            self._holders[number].apply_grant(changed[number], now)
+    def apply_grants(self, grants: dict[int, Grant]) -> None:
+        now = self._scheduler.now()
+        for number, grant in grants.items():
+            if number in self._holders:
+                self._holders[number].apply_grant(grant, now)
 
-    def dismiss(self, holder: PermitHolder) -> None:
-        async def once_no_grant_can_come() -> None:
-            await asyncio.sleep(0)
-            with contextlib.suppress(GoneError):
-                await self._allocator_service.call(AllocatorService.rebalance_soon)
-            self._holders.pop(self._numbers.get(holder, -1), None)
-            await asyncio.sleep(0)  # for its last statement
-            self._numbers.pop(holder, None)
-
-        spawn(once_no_grant_can_come())
-
-    async def announce(self, holder: PermitHolder, place: Address, login: ServerLogin) -> bool:
-        if self._in_own_process:
-            # If this process dies, its query is cancelled, and what was pipelined behind that must not go on to commit.
-            with contextlib.suppress(OSError):
-                login.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
+    async def announce(self, holder: PermitHolder, server: Address, start_time: int, pid: int) -> bool:
+        """Send a demand that names a new backend. Returns whether the fleet, if any, has recorded that backend."""
         self.note(holder, True)
         self._send()
-        pid = backend_of(login).pid
         try:
-            return not self.in_fleet or await self._allocator_service.call(
-                AllocatorService.announce, place, login.start_time, pid
-            )
+            return not self.in_fleet or await self._service.call(AllocatorService.announce, server, start_time, pid)
         except GoneError:
             return False
 
     def _send(self) -> None:
-        noted, self._noted, now, demands = self._noted, {}, time.monotonic(), {}
+        noted, self._noted, now = self._noted, {}, self._scheduler.now()
+        demands = {}
         for holder, surveyed in noted.items():
+            demand = holder.take_demand(now, surveyed)
+            if demand is None or (demand.is_empty and holder not in self._numbers):
+                continue
             if holder not in self._numbers:
                 self._numbers[holder] = next(self._counter)
                 self._holders[self._numbers[holder]] = holder
-            if (demand := holder.take_demand(now, surveyed)) is not None:
-                demands[self._numbers[holder]] = demand
-                (self._active.add if demand.target or demand.closing else self._active.discard)(holder)
+            demands[self._numbers[holder]] = demand
+            if demand.is_empty:
+                del self._holders[self._numbers.pop(holder)]
         if demands:
-            self._allocator_service.cast(AllocatorService.update, self.worker, demands)
+            self._service.cast(AllocatorService.update, self.worker, demands)

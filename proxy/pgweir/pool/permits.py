@@ -1,49 +1,41 @@
-"""What a pool asks of the caps that it shares with others."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""What a pool asks of the caps that it shares with other pools and workers."""
 
 from mypy_extensions import mypyc_attr
 
 from pgweir.pool.slot import Slot
 
-if TYPE_CHECKING:
-    from pgweir.pool.pool import Pool
-
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Permits:
-    def provisional(self) -> bool:
-        """Whether it is too early to say that there is no room."""
+    """One pool's permits. Each connection needs one from before it opens until it has closed."""
+
+    def __init__(self) -> None:
+        self.revoked = False  # the pool has more connections than it may keep
+        self.denied = False  # the pool has asked for more permits, and there are none
+
+    def acquire(self) -> bool:
+        """Use a permit if one is at hand. If not, one is asked for, and `Pool.serve` is called when it comes."""
         raise NotImplementedError
 
-    def contended(self) -> bool:
-        """Whether some pool is waiting for room."""
-        raise NotImplementedError
-
-    def overdrawn(self) -> bool:
-        """Whether the cap has been lowered below the connections that are not yet closing."""
+    def release(self, now: float) -> None:
         raise NotImplementedError
 
     def full(self) -> bool:
+        """Whether a cap is known to leave no permit."""
         raise NotImplementedError
 
-    def denied(self) -> bool:
-        """Whether room has been asked for, and there is none."""
+    def unknown(self) -> bool:
+        """Whether other workers may have every permit, without `full` knowing."""
         raise NotImplementedError
 
-    def acquire(self) -> bool:
+    def note_shortage(self, now: float) -> None:
+        """A waiter could have a new connection, but for the lack of a permit."""
         raise NotImplementedError
 
-    def release(self, beneficiary: Pool | None) -> None:
-        """Free one unit, and offer it to `beneficiary` first."""
+    def answer_due(self, since: float) -> float:
+        """For `pool_timeout: 0`: the time until which a permit may yet come for a waiter that arrived at `since`."""
         raise NotImplementedError
 
-    def make_room(self, pool: Pool, now: float) -> bool:
-        """Have another pool `give_up` a connection for this one now, or else remember the wish."""
-        raise NotImplementedError
-
-    def claim(self, pool: Pool, slot: Slot, now: float) -> bool:
-        """Have the pool `give_up` a connection that has just been returned to it, if another deserves the room."""
+    def reclaim(self, slot: Slot, now: float) -> bool:
+        """While `revoked`: close a connection that has just been released, if it is to go. Returns whether it is."""
         raise NotImplementedError

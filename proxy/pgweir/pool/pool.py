@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 from pgweir.pool.backoff import Backoff
 from pgweir.pool.connector import Connector, Limits
 from pgweir.pool.histogram import Histogram
@@ -21,6 +23,15 @@ OVERFLOW_GRACE: Final = 5.0
 RECYCLE_JITTER: Final = 0.2
 STARVED_AFTER: Final = 0.1  # how long a pool goes unserved before it may take room from a busy one
 AFFINITY_SEARCH: Final = 64  # idle connections looked at for a match
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
+class MovableWaiter(Waiter):
+    """A waiter that another host's pool could serve too."""
+
+    def redirect(self) -> Pool:
+        """The pool in which it should wait now. It must do nothing but choose."""
+        raise NotImplementedError
 
 
 class Pool:
@@ -40,9 +51,8 @@ class Pool:
         self.permits = permits
         self._backoff = Backoff()
         self._arriving: list[Slot] = []  # opening, or being pinged
-        self._closing: dict[Slot, Pool | None] = {}  # each with the pool that gets its room
+        self._closing: set[Slot] = set()
         self._former: dict[Slot, Permits] = {}  # opened under a quota that the pool has left
-        self._inheriting = 0  # connections that other pools are closing for this one
         self._served_at = 0.0
         self._wake_at = math.inf
         self._serving = False
@@ -68,9 +78,14 @@ class Pool:
             len(self.slots) >= self.limits.max_size_after(0.0) or self.permits.full() or self.paused
         )
 
+    @property
+    def may_be_exhausted(self) -> bool:
+        """Likewise, or other workers may have the connections."""
+        return self.exhausted or (not self.idle and self.permits.unknown())
+
     def wants_back(self, slot: Slot) -> bool:
         now = self._connector.now()
-        wanted = self.waiters.first is not None or self.permits.contended() or now >= slot.due_at
+        wanted = self.waiters.first is not None or self.permits.revoked or now >= slot.due_at
         return slot.retired or ((wanted or self._too_large()) and now - slot.since > STARVED_AFTER)
 
     def enqueue(self, waiter: Waiter) -> None:
@@ -86,7 +101,7 @@ class Pool:
         """Ask each where it should wait. The time that it has waited goes with it."""
         moving: dict[Pool, list[Waiter]] = {}
         for waiter in self.waiters.to_list():
-            other = waiter.redirect()
+            other = waiter.redirect() if isinstance(waiter, MovableWaiter) else self
             if other is not self:
                 self.waiters.remove(waiter)
                 moving.setdefault(other, []).append(waiter)
@@ -108,9 +123,9 @@ class Pool:
         now = self._connector.now()
         if (
             slot.state is SlotState.ACTIVE
-            and self.permits.contended()
+            and self.permits.revoked
             and not slot.retired
-            and self.permits.claim(self, slot, now)
+            and self.permits.reclaim(slot, now)
         ):
             return
         if now >= slot.due_at:
@@ -129,7 +144,7 @@ class Pool:
 
     def discard(self, slot: Slot, reason: CloseReason) -> None:
         if slot.state is not SlotState.CLOSING and slot.state is not SlotState.CLOSED:
-            self._close(slot, reason, None)
+            self.close(slot, reason)
             self.serve()
 
     # The driver's reports
@@ -172,10 +187,8 @@ class Pool:
         self.slots.remove(slot)
         if ping_failed:
             self.retire([other for other in self.slots if other.state is not SlotState.OPENING], CloseReason.RETIRED)
-        beneficiary = self._closing.pop(slot, None)
-        if beneficiary is not None:
-            beneficiary._inheriting -= 1
-        self._former.pop(slot, self.permits).release(beneficiary)
+        self._closing.discard(slot)
+        self._former.pop(slot, self.permits).release(self._connector.now())
         self.serve()
 
     def wake(self) -> None:
@@ -183,12 +196,12 @@ class Pool:
         self._wake_at = math.inf
         for slot in self.idle.copy():
             if now >= slot.due_at:
-                self._close(slot, slot.due_reason, None)
+                self.close(slot, slot.due_reason)
         for slot in self.idle.copy():
             if self.size > self.limits.local_pool_size and now >= slot.since + OVERFLOW_GRACE:
-                self._close(slot, CloseReason.OVERFLOW_UNUSED, None)
+                self.close(slot, CloseReason.OVERFLOW_UNUSED)
             elif self.size > self.limits.local_min_size and now >= slot.since + self.limits.idle_timeout:
-                self._close(slot, CloseReason.IDLE, None)
+                self.close(slot, CloseReason.IDLE)
         self._watch_idle()
         while self.limits.timeout and (waiter := self.waiters.first) is not None:
             if now < waiter.since + self.limits.timeout:
@@ -199,7 +212,7 @@ class Pool:
 
     def top_up(self) -> None:
         """Open connections ahead of demand, from room that nobody else wants."""
-        while self.size < self.limits.local_min_size and not self.paused and not self.permits.contended():
+        while self.size < self.limits.local_min_size and not self.paused and not self.permits.revoked:
             if not self._try_to_open(b"", self._connector.now()):
                 break
 
@@ -215,7 +228,7 @@ class Pool:
             slot.due_reason = reason
         for slot in self.idle.copy():
             if slot.retired:
-                self._close(slot, reason, None)
+                self.close(slot, reason)
 
     def reconnect_all(self, reason: CloseReason) -> None:
         """Retire them all, and forget what they were up against: the next may lead elsewhere."""
@@ -240,7 +253,7 @@ class Pool:
             if not slot.retired:
                 slot.due_at = slot.opened_at + limits.recycle * slot.life
         while self.idle and self._too_large():
-            self._close(self.idle[0], CloseReason.RESIZED, None)
+            self.close(self.idle[0], CloseReason.RESIZED)
         self.wake()
 
     def move_to(self, permits: Permits) -> None:
@@ -249,7 +262,7 @@ class Pool:
             self._former.setdefault(slot, self.permits)
         self.permits = permits
 
-    # For the quota
+    # For the permits
 
     @property
     def staying(self) -> int:
@@ -259,7 +272,7 @@ class Pool:
     @property
     def size(self) -> int:
         """The connections that it will have once those now closing are gone."""
-        return len(self.slots) - len(self._closing) + self._inheriting
+        return len(self.slots) - len(self._closing)
 
     def shortfall(self, now: float) -> int:
         """How many more connections it would open for its waiters."""
@@ -267,25 +280,26 @@ class Pool:
         if first is None or self.paused or self.backing_off(now):
             return 0
         allowed = self.limits.max_size_after(now - first.since) - len(self.slots)
-        return max(min(self.waiters.length - len(self._arriving), allowed) - self._inheriting, 0)
+        return max(min(self.waiters.length - len(self._arriving), allowed), 0)
 
     def backing_off(self, now: float) -> bool:
         """While connects fail, try one at a time, with pauses."""
         return self._backoff.delay > 0 and (now < self._backoff.until or len(self._arriving) > 0)
 
     def served_at(self, now: float) -> float:
-        return now if self._inheriting or self._arriving else self._served_at
+        return now if self._arriving else self._served_at
 
     def starving(self, now: float) -> bool:
         first = self.waiters.first
-        if first is None or self._inheriting or self._arriving:
+        if first is None or self._arriving:
             return False
         return now >= max(first.since, self._served_at) + min(STARVED_AFTER, self.limits.timeout / 2)
 
-    def give_up(self, slot: Slot, beneficiary: Pool | None) -> None:
-        if beneficiary is not None:
-            beneficiary._inheriting += 1
-        self._close(slot, CloseReason.GIVEN_UP, beneficiary)
+    def close(self, slot: Slot, reason: CloseReason) -> None:
+        self._leave_lists(slot)
+        slot.state = SlotState.CLOSING
+        self._closing.add(slot)
+        self._connector.close(slot, reason)
 
     def serve(self) -> None:
         # Tickets call back in. The loop that is already running will see what they did.
@@ -300,7 +314,7 @@ class Pool:
     def _step(self, now: float) -> bool:
         """Do one thing for the oldest waiter who has nothing on its way. False if there is nothing to do."""
         coming = [slot.startup_key for slot in self._arriving]
-        freeing = self._inheriting + sum(beneficiary is None for beneficiary in self._closing.values())
+        freeing = len(self._closing)
         waiter = self.waiters.first
         while waiter is not None:
             slot = self._best_idle(waiter, now)
@@ -327,7 +341,7 @@ class Pool:
                 freeing -= 1
             elif self._make_room(self._most_for(waiter, now), now):
                 return True
-            elif not self.limits.timeout and not self.permits.provisional():
+            elif not self.limits.timeout and not self._awaits_answer(waiter, now):
                 self._time_out(waiter, now)
                 return True
             elif not self.idle:
@@ -337,14 +351,21 @@ class Pool:
 
     def _most_for(self, waiter: Waiter, now: float) -> int:
         most = self.limits.max_size_after(now - waiter.since)
-        if len(self.slots) + self._inheriting >= most and most < self.limits.max_size:
+        if len(self.slots) >= most and most < self.limits.max_size:
             self._wake_by(waiter.since + self.limits.overflow_delay)
         return most
 
+    def _awaits_answer(self, waiter: Waiter, now: float) -> bool:
+        """With pool_timeout 0: whether the allocator has yet to say that there is no permit for this waiter."""
+        if len(self.slots) >= self.limits.max_size_after(0.0) or self.backing_off(now):
+            return False
+        due = self.permits.answer_due(waiter.since)
+        if now < due:
+            self._wake_by(due)
+        return now < due
+
     def _too_large(self) -> bool:
-        if len(self.slots) > self.limits.max_size and len(self.slots) - len(self._closing) > self.limits.max_size:
-            return True
-        return self.permits.overdrawn()
+        return len(self.slots) > self.limits.max_size and self.size > self.limits.max_size
 
     def _try_to_open(self, startup_key: bytes, now: float) -> bool:
         if len(self.slots) >= self.limits.max_size or self.backing_off(now) or not self.permits.acquire():
@@ -361,14 +382,12 @@ class Pool:
             if now < self._backoff.until:
                 self._wake_by(self._backoff.until)
             return False
-        if self.idle and (len(self.slots) >= most or self.permits.denied()):
-            self._close(self.idle[0], CloseReason.REPLACED, None)
+        if self.idle and (len(self.slots) >= most or self.permits.denied):
+            self.close(self.idle[0], CloseReason.REPLACED)
             return True
-        if len(self.slots) + self._inheriting >= most:
-            return False
-        if self.permits.make_room(self, now):
-            return True
-        self._wake_by(now + STARVED_AFTER / 2)  # by then it may be starving, and have a better claim
+        if len(self.slots) < most:
+            self.permits.note_shortage(now)
+            self._wake_by(now + STARVED_AFTER / 2)  # by then it may be starving, which the allocator must hear
         return False
 
     def _best_idle(self, waiter: Waiter, now: float) -> Slot | None:
@@ -432,12 +451,6 @@ class Pool:
     def _end_wait(self, waiter: Waiter, now: float) -> None:
         self.waiters.remove(waiter)
         self.waits.add(now - waiter.since)
-
-    def _close(self, slot: Slot, reason: CloseReason, beneficiary: Pool | None) -> None:
-        self._leave_lists(slot)
-        slot.state = SlotState.CLOSING
-        self._closing[slot] = beneficiary
-        self._connector.close(slot, reason)
 
     def _leave_lists(self, slot: Slot) -> None:
         if slot.state is SlotState.ACTIVE:

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from mypy_extensions import mypyc_attr
 
 from pgweir.pool.slot import Slot
-
-if TYPE_CHECKING:
-    from pgweir.pool.pool import Pool
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -28,10 +23,6 @@ class Waiter:
         raise NotImplementedError
 
     def refused(self, error: Exception) -> None:
-        raise NotImplementedError
-
-    def redirect(self) -> Pool:
-        """Where it should wait now. It must do nothing but choose."""
         raise NotImplementedError
 
 

@@ -5,7 +5,7 @@ from typing import Final
 
 from mypy_extensions import i64, mypyc_attr
 
-from pgweir.pool.queue import Waiter
+from pgweir.pool.pool import MovableWaiter
 from pgweir.protocol.pending import NOTHING
 from pgweir.relay.dispatch import Dispatcher
 from pgweir.rewrite.prepared import CLOSE_NOTHING, StatementMapper
@@ -26,7 +26,7 @@ PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
-class ServerSource(Waiter):
+class ServerSource(MovableWaiter):
     """What the scanner needs of the client's connection."""
 
     def acquire(self) -> ServerState | None:

@@ -40,7 +40,7 @@ def _maintain(group: PoolGroup, last: float, now: float) -> None:
         group.hosts.remove_drained()
     if settings.min_pool_size and (group.references or (group.permanent and settings.server_user == "url")):
         for host_pool in group.hosts.active():
-            host_pool.connector.permits.top_up(host_pool.pool)
+            host_pool.connector.permits.top_up()
     if pool_clients.waiting(group) and now - group.hosts.default_pool.served_at(now) > STALLED_AFTER:
         for client in pool_clients.waiters(group):
             client.cancel_early()

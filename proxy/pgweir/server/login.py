@@ -1,7 +1,10 @@
 """Logging in to PostgreSQL."""
 
 import asyncio
+import contextlib
 import math
+import socket
+import struct
 from dataclasses import dataclass, field, replace
 from typing import Final
 
@@ -79,6 +82,11 @@ class ServerLogin:
                 self.cancel_key = body
             elif kind == be.DATA_ROW and row is None:
                 row = be.read_row(message(kind, body))
+
+    def reset_on_close(self) -> None:
+        """For workers: if one dies, its query is cancelled, and requests pipelined behind that must not then commit."""
+        with contextlib.suppress(OSError):
+            self.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     async def hang_up(self, fatal_message: bytes = fe.TERMINATE_MESSAGE, deadline: float = HANG_UP_DEADLINE) -> None:
         """Waits for the server to close, since only then is its backend gone."""

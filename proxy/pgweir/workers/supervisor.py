@@ -207,7 +207,8 @@ class Supervisor:
         await asyncio.sleep(BACKENDS_END_IN)
         allocator = self._allocator_service.allocator
         while demands := [each.demand for each in allocator.of_worker(number) if each.held]:
-            allocator.forget(number, await allocator.external.still_running(demands))
+            running = set() if allocator.external is None else await allocator.external.still_running(demands)
+            allocator.forget(number, running)
             self._allocator_service.rebalance_soon()
 
 

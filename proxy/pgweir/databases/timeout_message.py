@@ -24,7 +24,7 @@ def explain_timeout(
         f"connections: {counts} (pool_size {settings.pool_size}, max_overflow {settings.max_overflow})",
         f"clients waiting: {pool.waiters.length}",
     ]
-    parts += permits.in_the_way(pool)
+    parts += permits.obstacles()
     if holders := describe_holders(pool, now):
         parts.append(f"longest holders: {holders}")
     hint = "End the holders' transactions sooner, or raise pool_size, max_overflow or pool_timeout."

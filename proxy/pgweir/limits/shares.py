@@ -1,0 +1,114 @@
+"""The allocator's records: the count under each cap, and the permits of each worker's pool."""
+
+from __future__ import annotations
+
+import math
+from typing import Final
+
+from pgweir.limits.messages import CapKey, Demand, Grant
+from pgweir.pool.connector import UNLIMITED
+
+UNWANTED_AFTER: Final = 1.0  # seconds idle after which a connection is closed for any pool that needs its permit
+FRESH: Final = 0.2  # seconds for which a demand's list of idle connections is believed
+
+
+class CapCount:
+    """One cap's permits, over all workers."""
+
+    def __init__(self, key: CapKey, limit: int, external: bool) -> None:
+        self.key = key
+        self.limit = limit
+        self.external = external  # the limit is the fleet's lease, which grows on request
+        self.learnt = False  # a server's final limit, which a worker's provisional one must not replace
+        self.overdrawn_since = math.inf
+        # Counted anew in each rebalance:
+        self.shares: list[PoolShare] = []
+        self.held = 0
+        self.planned = 0  # once the connections that are closing or revoked have gone
+
+
+class PoolShare:
+    """The permits of one pool in one worker."""
+
+    def __init__(self, demand: Demand, pool: CapCount) -> None:
+        self.demand = demand
+        self.pool = pool  # pool_size + max_overflow, as a cap
+        self.own_caps: list[CapCount] = []  # that, and the instance's caps that the pool is under
+        self.updated_at = 0.0
+        self.held = 0
+        self.tops_up = False
+        self.sent = Grant()
+        # Worked out anew in each rebalance:
+        self.caps: list[CapCount] = []  # with the fleet's
+        self.granted = 0
+        self.size = 0  # once what has been planned is done
+        self.idle: list[float] = []  # seconds that each connection has been idle, the longest last
+        self.keep = UNLIMITED
+        self.for_waiter_since = -math.inf
+        self.cap_lowered = False
+        self.expects = False  # an idle or closing connection will free a permit for it
+
+    @property
+    def staying(self) -> int:
+        return self.held - self.demand.closing
+
+    @property
+    def lacking(self) -> int:
+        return self.demand.target - self.staying
+
+    @property
+    def busy(self) -> int:
+        """Its connections, without those that have long been idle."""
+        return self.staying - sum([self.updated_at - since >= UNWANTED_AFTER for since in self.demand.idle_since])
+
+    @property
+    def may_wait(self) -> bool:
+        return self.demand.no_wait_since == math.inf
+
+    def unserved_for(self) -> float:
+        """Measured when the demand was made, since the wait may have ended by now."""
+        return -math.inf if self.granted else self.updated_at - max(self.demand.waiting_since, self.demand.served_at)
+
+    def begin_rebalance(self, caps: list[CapCount], now: float) -> None:
+        self.caps, self.granted, self.size = caps, 0, self.staying
+        self.keep, self.for_waiter_since, self.cap_lowered, self.expects = UNLIMITED, -math.inf, False, False
+        self.idle.clear()
+        if now - self.updated_at <= FRESH:
+            for since in reversed(self.demand.idle_since):
+                self.idle.append(now - since)
+        for cap in caps:
+            cap.shares.append(self)
+            cap.held += self.held
+            cap.planned += self.size
+
+    def plan(self, change: int) -> None:
+        self.size += change
+        for cap in self.caps:
+            cap.planned += change
+
+    def grant_one(self) -> None:
+        self.held += 1
+        self.granted += 1
+        for cap in self.caps:
+            cap.held += 1
+        self.plan(1)
+
+    def revoke_one(self, for_waiter_since: float = -math.inf) -> None:
+        self.plan(-1)
+        self.keep, self.for_waiter_since = min(self.keep, self.size), for_waiter_since
+        if self.idle:
+            self.idle.pop()
+
+    def full_caps(self, now: float, planned: bool) -> list[CapCount]:
+        """The caps that leave it no permit now, or that will leave none even once what is `planned` is done."""
+        full = []
+        for cap in self.caps:
+            count = cap.planned if planned else cap.held
+            if count >= cap.limit or (cap is self.pool and self._overflow_is_delayed(count, now)):
+                full.append(cap)
+        return full
+
+    def _overflow_is_delayed(self, count: int, now: float) -> bool:
+        sizes = self.demand.sizes
+        delay = sizes.overflow_delay
+        return delay > 0 and count == sizes.pool_size and now - self.demand.waiting_since < delay
