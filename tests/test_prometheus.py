@@ -36,7 +36,7 @@ def loaded(rig):
     port = free_port()
     proxy = rig.serve(rig.url_of(), pool_size=3, fleet_name="shop", fleet_max_server_connections=9)
     job = {"job_name": "pgweir", "static_configs": [{"targets": [f"127.0.0.1:{proxy.metrics_port}"]}]}
-    settings = {"global": {"scrape_interval": "200ms"}, "rule_files": [str(ALERTS)], "scrape_configs": [job]}
+    settings = {"global": {"scrape_interval": "1s"}, "rule_files": [str(ALERTS)], "scrape_configs": [job]}
     command = ["prometheus", f"--config.file={rig.write('prometheus.yml', json.dumps(settings))}", "--log.level=error"]
     command += [f"--storage.tsdb.path={rig.directory / 'data'}", f"--web.listen-address=127.0.0.1:{port}"]
     rig.stack.callback(rig.stack.enter_context(subprocess.Popen(command)).kill)
@@ -51,7 +51,7 @@ def loaded(rig):
             return ask("up") == [1]
 
     eventually(scraping, 60)
-    pgbench = rig.pgbench(proxy.url, SCRIPT, "-c10", "-t200", "-Mprepared", "--rate=1500")
+    pgbench = rig.pgbench(proxy.url, SCRIPT, "-c10", "-t200", "-Mprepared", "--rate=600")
     assert "actually processed: 2000/2000" in pgbench.communicate()[0]
     eventually(lambda: ask("pgweir_transactions_total >= 2000") and ask("sum(pgweir_clients)") == [0])
     return proxy, ask

@@ -181,11 +181,11 @@ def test_the_model_notices_a_broken_closure(rig, planted):
 def test_a_function_that_changes_while_it_is_called(rig, workers):
     """No order of events can be compared here, but a client must only ever find its own value."""
     define = "create or replace function f(t text) returns text language plpgsql as $$ begin return {}; end $$"
-    rig.admin.rows(define.format("null"))
+    rig.admin.rows(define.format("set_config('app.tenant', t, false)"))
     proxy, done = rig.serve(pool_size=3, workers=workers), threading.Event()
 
     def call(name, client):
-        wrong, kept = [], None
+        wrong, kept = [], name
         while not done.is_set():
             kept = client.value(f"select f('{name}')") or kept
             found = client.value("select nullif(current_setting('app.tenant', true), '')")
@@ -193,8 +193,11 @@ def test_a_function_that_changes_while_it_is_called(rig, workers):
         return kept, wrong
 
     author, names = proxy.connect(), "abcd"
+    clients = {name: proxy.connect() for name in names}
+    for name, client in clients.items():  # so that each worker has seen the setting's name once
+        assert [client.value(f"select f('{name}')"), client.value("show app.tenant")] == [name, name]
     with ThreadPoolExecutor(len(names)) as threads:
-        calling = [threads.submit(call, name, proxy.connect()) for name in names]
+        calling = [threads.submit(call, *each) for each in clients.items()]
         try:
             for _ in range(15):
                 for body in ("set_config('app.tenant', t, false)", "null"):

@@ -5,8 +5,10 @@ import re
 from pgweir.config.sections import PoolSettings
 from pgweir.relay.backend import BackendScanner
 from pgweir.relay.frontend import FrontendScanner, ServerSource
+from pgweir.session.context import PoolContext
+from pgweir.session.server_state import ServerState
 from pgweir.session.settings import NO_SETTINGS
-from pgweir.session.state import PoolContext, ServerState, Session
+from pgweir.session.state import Session
 
 COMMONS = PoolContext(PoolSettings())
 

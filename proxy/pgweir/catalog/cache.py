@@ -30,6 +30,7 @@ QUERY_DEADLINE: Final = 6.0  # just past the queries' statement_timeout
 ATTEMPTS: Final = 3
 FEW_RANGES: Final = 6
 KEPT_CHANGES: Final = 64
+MAX_FORMER_SETTINGS: Final = 64
 LONGEST_LAG: Final = 30.0  # for which a standby is checked after every transaction, until it has replayed some DDL
 SLICE: Final = 0.002  # seconds of work between turns of the event loop
 
@@ -52,6 +53,7 @@ class CatalogCache:
         # The latest edition to bring effects that no DDL through pgweir announced, and the check before it.
         self.surprise_edition = 0
         self.surprise_since = -math.inf
+        self.former_settings: dict[bytes, None] = {}  # custom settings that only earlier readings showed
         self._suspects = suspects
         self._safe = safe
         self._prints = NONE_YET
@@ -211,6 +213,8 @@ class CatalogCache:
         if not announced and not catalog.hashes <= self.catalog.hashes:
             self.surprise_edition, self.surprise_since = self.edition, self.checked_at
         self.reads += 1
+        gone = self.analyser.stored.settings - catalog.analyser.stored.settings
+        self.former_settings = dict.fromkeys([*self.former_settings, *gone][-MAX_FORMER_SETTINGS:])
         self.catalog, self.analyser = catalog, catalog.analyser
         for text in warnings(catalog):
             if text not in self._warned:

@@ -10,7 +10,8 @@ from pgweir.net.clock import CLOCK
 from pgweir.server.catalog_query import CatalogQuery
 from pgweir.server.connection import ServerConnection
 from pgweir.session.recheck import may_have_called, recheck, suspect_everything
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 
 
 class CatalogCheck:
@@ -58,7 +59,9 @@ class CatalogCheck:
 
     def _must_hold(self, server: ServerConnection) -> bool:
         """A large catalog takes long, so the next transaction may run here, unless it should go elsewhere or wait."""
-        elsewhere = server.slot.retired or self._session.pool_context.routes_reads or server.backend.unexpected_standby
+        elsewhere = (
+            server.slot.retired or self._session.pool_context.options.routes_reads or server.backend.unexpected_standby
+        )
         wanted = elsewhere or server.pool.waiters.first is not None
         return not self._session.session_mode and (wanted or not server.backend.catalog.is_large)
 

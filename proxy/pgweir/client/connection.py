@@ -25,7 +25,8 @@ from pgweir.routing.classify import PRIMARY
 from pgweir.routing.router import Router
 from pgweir.server.connection import Holder, ServerConnection
 from pgweir.session.recheck import has_missed_state
-from pgweir.session.state import IN_HOT_STANDBY, ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import IN_HOT_STANDBY, Session
 from pgweir.wire.backend import IDLE, READY_AND_IDLE
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
 from pgweir.wire.frontend import TERMINATE_MESSAGE
@@ -57,12 +58,17 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._router: Router | None = None
         self._drain_error: PgError | None = None  # it is ended with this rather than keep its present connection
         self._on_end = on_end
-        self.session = Session(group.pool_context, startup.settings, startup.reported, info.login_id)
-        self.session.analyser = group.hosts.main.catalog.analyser
+        self.session = Session(
+            group.pool_context, startup.settings, startup.reported, info.login_id, group.hosts.main.catalog.analyser
+        )
         self._requests = FrontendScanner(self.session, self)
         self.server: ServerConnection | None = None
         self.release_check: ReleaseCheck | None = None  # made when first needed
-        self._watched = group.pool_context.strict or group.pool_context.always_reset or startup.settings.makes_temporary
+        self._watched = (
+            group.pool_context.options.strict
+            or group.pool_context.options.always_reset
+            or startup.settings.makes_temporary
+        )
         self._answers: list[bytes] = []
         self._needs_server = False
         self._preparer: ServerPreparer | None = None  # until a connection is ready
@@ -196,7 +202,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     def refused(self, error: Exception) -> None:
         assert isinstance(error, PgError)
-        self.session.signals = None
+        self.session.drop_signals()
         router = self._router
         if error.ends_client or (router is not None and router.opening):  # it has been told that it is in a transaction
             self._expire(error, False)
@@ -293,7 +299,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     def send_ready(self) -> None:
         if self.session.owed_ready:
-            self.session.owed_ready = False
+            self.session.withhold_ready(False)
             self._write(READY_AND_IDLE)
             if self._timer is not None:
                 self._observe(self._timer, False)
@@ -357,9 +363,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def apply_limits(self) -> None:
         """If the time limits have changed, whatever it is doing counts from now."""
         self._requests.limit_size(self.group.settings.max_message_size)
-        if self._router is None and self.session.pool_context.routes_reads:
+        if self._router is None and self.session.pool_context.options.routes_reads:
             self._router = self._requests.start_routing(self.session.client_stats.asked_at > 0)
-        limits = self.session.pool_context.time_limits(self.group.auth.idle_limit_of(self.info.user))
+        limits = self.session.pool_context.options.time_limits(self.group.auth.idle_limit_of(self.info.user))
         if self._timer is not None:
             if self._timer.limits.seconds == limits.seconds:
                 return
@@ -451,7 +457,6 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         server.scanner.session = session
         if server.backend.reported is not session.reported:
             self._answers.append(session.catch_up(server.backend.reported))
-            session.accounted = session.reported
         if not self._link.writable:
             server.link.set_reading(False)
 
@@ -475,7 +480,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             backend.history.mark_judged(now) if judged else self._release_checker().catalog.passes(
                 server, self._requests.stalled
             )
-            session.dirty = None
+            session.mark_clean()
         elif judged and self.release_check is None and session.dirty is None and not self._needs_release_check():
             backend.history.mark_judged(now)
             self._detach()
@@ -489,13 +494,14 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def _check_before_release(self, server: ServerConnection) -> None:
         session, release_check = self.session, self._release_checker()
         if release_check.may_release(server, self._requests.stalled):
-            server.backend.must_close = server.backend.must_close or session.needs_reconnect
-            session.needs_reconnect = False
+            session.pass_on_reconnect(server.backend)
             self.affinity = server.backend.settings  # so that on a quiet pool it comes back to its lastval
             if not release_check.has_joined:  # its next transactions may need none
                 self.release_check = None
             self._detach()
-            server.reclaim(False, session.pool_context.reset_query if session.pool_context.always_reset else b"")
+            server.reclaim(
+                False, session.pool_context.options.reset_query if session.pool_context.options.always_reset else b""
+            )
         elif self._drain_error is not None and server.internal_query is None and not release_check.catalog.waiting:
             self.disconnect(self._drain_error)
             return
@@ -552,10 +558,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._pool.withdraw(self)
         self._on_end(self)
         session = self.session
-        session.pool_context.unpin(session)
-        # These can be large, and the client's objects refer to each other, so they wait for the garbage collector.
-        session.statements.clear()
-        session.unnamed = None
+        session.close()
         self._requests.drop_backlog()
         reset = self._release_checker().end(None if server is None else server.backend)
         if server is not None:

@@ -18,8 +18,10 @@ from pgweir.rewrite.sequences import SequenceReading, needs_reading
 from pgweir.server.connection import ServerConnection
 from pgweir.server.internal_query import InternalQuery
 from pgweir.session.listen import FENCE, MAX_WAITING_BYTES, ListenState, sender_mark, with_sender
+from pgweir.session.pins import Pin
+from pgweir.session.server_state import ServerState
 from pgweir.session.settings import PLAIN_TRANSACTION
-from pgweir.session.state import DISCARD_ALL, Pin, ServerState, Session
+from pgweir.session.state import DISCARD_ALL, Session
 from pgweir.session.state_check import StateCheck
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
@@ -78,8 +80,7 @@ class ReleaseCheck(Subscriber):
     def may_release(self, server: ServerConnection, has_request: bool) -> bool:
         """Whether the connection, which is at rest and idle, can go back now. If not, an errand may have begun."""
         session = self._session
-        if session.worked:
-            session.worked = False
+        if session.take_worked():
             self.stuck = False
             if session.strict:
                 session.mark_dirty().suspect_everything()
@@ -106,9 +107,9 @@ class ReleaseCheck(Subscriber):
                 session.pool_stats.pins[session.pin.value] += 1
         if session.pin is None:
             self._misapplied = False
-            session.pool_context.unpin(session)
+            session.pool_context.pins.remove(session)
             return True
-        session.pool_context.pinning.add(session)
+        session.pool_context.pins.add(session)
         if self._misapplied:
             self._misapplied = False
             server.switch(session.settings, self._ran)
@@ -122,7 +123,7 @@ class ReleaseCheck(Subscriber):
         if session.listen_state is not None:
             self._listener.forget(self, self._joined, session.listen_state.fence)
         if session.session_mode:
-            return session.pool_context.reset_query
+            return session.pool_context.options.reset_query
         dirty = session.dirty
         doubtful = dirty is not None and (dirty.holds or dirty.listens or b"search_path" in dirty.names)
         watched = session.strict or session.settings.makes_temporary
@@ -175,7 +176,7 @@ class ReleaseCheck(Subscriber):
 
         def conclude(rows: list[list[bytes | None]]) -> None:
             state_check.conclude(server.backend, rows)
-            session.dirty = None
+            session.mark_clean()
             if session.settings.makes_temporary and not dirty.holds:
                 session.mark_dirty().holds = True
             self._misapplied = state_check.misapplied
@@ -218,9 +219,7 @@ class ReleaseCheck(Subscriber):
         server.run(sender_mark(0), unmarked)
 
     def _describe_new_statements(self, server: ServerConnection) -> bool:
-        session = self._session
-        new = [each for each in session.undescribed if session.statements.by_name.get(each.name) is each]
-        session.undescribed = []
+        new = self._session.take_undescribed()
         for statement in new:
             server.ask_ahead(fe.describe_statement(statement.name), QuietlyDescribed(statement, None, True))
             server.ask_ahead(fe.SYNC_MESSAGE, HIDDEN)
@@ -231,7 +230,7 @@ class ReleaseCheck(Subscriber):
             log.warning("a client stays pinned, since its session could not be read: %s", internal_query.failure)
             self.stuck = True
             if self._session.pin in (None, Pin.LISTEN):
-                self._session.pin = Pin.UNTRACKED_STATE
+                self._session.set_pin(Pin.UNTRACKED_STATE)
             self._session.mark_dirty().holds = True
         self._client.resume()
 
@@ -254,7 +253,7 @@ class ReleaseCheck(Subscriber):
                 if listen_state is not None:
                     listen_state.past_fence = False
                 if self._session.pin is Pin.LISTEN:
-                    self._session.pin = None
+                    self._session.set_pin(None)
             self._ran(internal_query)
 
         server.run(b"UNLISTEN *", stopped)
@@ -269,8 +268,9 @@ class ReleaseCheck(Subscriber):
                 listen_state.shared |= moving
                 listen_state.own = set()
                 self._listening = False
-                self._session.pin = self._counted = None
-                self._session.pool_context.unpin(self._session)
+                self._session.set_pin(None)
+                self._counted = None
+                self._session.pool_context.pins.remove(self._session)
                 self._client.detach_server()
                 return True
             if self._retry is None:

@@ -6,7 +6,7 @@ from typing import Final
 from pgweir.client.peers import SignalTarget, WorkerPeers
 from pgweir.client.registry import ClientRegistry
 from pgweir.net.tasks import spawn
-from pgweir.session.signal_state import SignalPort, Signals
+from pgweir.session.signal_state import SignalPort
 from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.errors import ADMIN_SHUTDOWN, PgError
 
@@ -45,8 +45,7 @@ class ClientSignals(SignalPort):
         async def cancel() -> None:
             target = (await self._find([login_id])).get(login_id)
             if target is not None and target.open_to == client.group.key and client.waiting:
-                session.signals = session.signals or Signals()
-                session.signals.sent_early = login_id
+                session.open_signals().sent_early = login_id
                 self.signal(0, login_id, False, lambda: None)
 
         client = self._client_registry.by_login_id[caller]

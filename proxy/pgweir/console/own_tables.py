@@ -24,7 +24,7 @@ def _load(context: CommandContext) -> Iterator[Row]:
         pools, settings, pool_stats, now = (
             group.client_pools,
             group.settings,
-            group.pool_context.pool_stats,
+            group.pool_context.stats,
             time.monotonic(),
         )
         main, waits = group.hosts.main, group.hosts.waits
@@ -91,7 +91,7 @@ def _waiters(context: CommandContext) -> Iterator[Row]:
 def _applications(context: CommandContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.in_use():
         pool_clients.book_holds(group)
-        for name, usage in sorted(group.pool_context.pool_stats.usage.items(), key=lambda each: -each[1].seconds):
+        for name, usage in sorted(group.pool_context.stats.usage.items(), key=lambda each: -each[1].seconds):
             yield group.name, group.user, name, usage.seconds
 
 

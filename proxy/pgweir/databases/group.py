@@ -22,8 +22,9 @@ from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot
 from pgweir.server.connection import ServerConnection
 from pgweir.server.login import ConnectParams
+from pgweir.session.context import PoolContext
 from pgweir.session.settings import NO_SETTINGS, reported_of
-from pgweir.session.state import IN_HOT_STANDBY, PoolContext, defaults_time
+from pgweir.session.state import IN_HOT_STANDBY, defaults_time
 from pgweir.sql.effects import EVERY
 from pgweir.wire.startup import Pairs
 
@@ -51,8 +52,8 @@ class PoolGroup(HostPoolEvents):
         self.credentials = PoolCredentials(auth, auth.server_user(key[1]))
         self.settings = auth.settings_for(key[1])
         self.startup_cache = StartupCache()
-        self.pool_context = PoolContext(self.settings, catalogs.times, key)
-        self.pool_context.hold_pins = None if shared_state is None else shared_state.pins_of(key)
+        pin_locks = None if shared_state is None else shared_state.pin_locks(key)
+        self.pool_context = PoolContext(self.settings, catalogs.times, key, pin_locks)
         self.hosts = HostSelector(self, self.name, self.settings, self._host_targets(permits_for))
         self.demotion_guard = DemotionGuard(self.hosts, self.startup_cache, self.settings)
         self.listener = SharedListener(self.name, self.settings, self.params, self.hosts.main.connector.permits)

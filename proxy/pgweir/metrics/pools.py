@@ -18,7 +18,7 @@ from pgweir.pool.histogram import Histogram
 from pgweir.pool.slot import CloseReason, SlotState
 from pgweir.runtime.aggregate import Aggregation
 from pgweir.runtime.escape import decoded
-from pgweir.session.state import Pin
+from pgweir.session.pins import Pin
 
 Value = float | Histogram
 
@@ -60,7 +60,7 @@ def _each(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[CloseR
 
 def _held(group: PoolGroup) -> dict[str, float]:
     pool_clients.book_holds(group)
-    return {decoded(name): usage.seconds for name, usage in group.pool_context.pool_stats.usage.items()}
+    return {decoded(name): usage.seconds for name, usage in group.pool_context.stats.usage.items()}
 
 
 def _longest_hold(group: PoolGroup) -> float:
@@ -84,7 +84,7 @@ def _limit(count: int) -> float:
 
 
 def _routed(group: PoolGroup) -> dict[str, int]:
-    pool_stats = group.pool_context.pool_stats
+    pool_stats = group.pool_context.stats
     return {"standby": pool_stats.standby_reads, "primary": pool_stats.fallback_reads}
 
 
@@ -137,48 +137,44 @@ POOL_METRICS: Final = [
         "gauge",
         "pinned_connections",
         "Connections that clients keep between transactions.",
-        lambda s: _each(Pin, (session.pin for session in s.pool_context.pinning)),
+        lambda s: _each(Pin, (client.session.pin for _, client in pool_clients.holders(s))),
         "reason",
     ),
     PoolMetric(
         "counter",
         "pins",
         "Times a client became pinned.",
-        lambda s: {pin.value: s.pool_context.pool_stats.pins[pin.value] for pin in Pin},
+        lambda s: {pin.value: s.pool_context.stats.pins[pin.value] for pin in Pin},
         "reason",
     ),
     PoolMetric("histogram", "wait_seconds", "Waits for a server connection that have ended.", lambda s: s.hosts.waits),
     PoolMetric(
-        "histogram", "transaction_seconds", "Clients' transactions.", lambda s: s.pool_context.pool_stats.transactions
+        "histogram", "transaction_seconds", "Clients' transactions.", lambda s: s.pool_context.stats.transactions
     ),
     PoolMetric("counter", "held_seconds", "Time for which clients held connections.", _held, "application_name"),
+    PoolMetric("counter", "transactions", "Clients' transactions.", lambda s: s.pool_context.stats.transactions.count),
+    PoolMetric("counter", "queries", "Clients' queries and executions.", lambda s: s.pool_context.stats.queries),
     PoolMetric(
-        "counter", "transactions", "Clients' transactions.", lambda s: s.pool_context.pool_stats.transactions.count
+        "counter", "received_bytes", "From clients, after their login.", lambda s: s.pool_context.stats.received
     ),
-    PoolMetric("counter", "queries", "Clients' queries and executions.", lambda s: s.pool_context.pool_stats.queries),
-    PoolMetric(
-        "counter", "received_bytes", "From clients, after their login.", lambda s: s.pool_context.pool_stats.received
-    ),
-    PoolMetric("counter", "sent_bytes", "To clients, after their login.", lambda s: s.pool_context.pool_stats.sent),
+    PoolMetric("counter", "sent_bytes", "To clients, after their login.", lambda s: s.pool_context.stats.sent),
     PoolMetric("counter", "timeouts", "Waits that reached pool_timeout.", pool_clients.timeouts),
     PoolMetric("counter", "routed_reads", "Transactions that were fit for a standby.", _routed, "to"),
     PoolMetric(
         "counter", "host_reads", "Those given to each standby.", lambda s: _by_host(s, lambda at: at.reads), "host"
     ),
+    PoolMetric("counter", "read_retries", "Those run again on the primary.", lambda s: s.pool_context.stats.reruns),
     PoolMetric(
-        "counter", "read_retries", "Those run again on the primary.", lambda s: s.pool_context.pool_stats.reruns
+        "counter", "switches", "Times a connection got other settings.", lambda s: s.pool_context.stats.switches
     ),
     PoolMetric(
-        "counter", "switches", "Times a connection got other settings.", lambda s: s.pool_context.pool_stats.switches
-    ),
-    PoolMetric(
-        "counter", "state_checks", "Times a session was read back.", lambda s: s.pool_context.pool_stats.state_checks
+        "counter", "state_checks", "Times a session was read back.", lambda s: s.pool_context.stats.state_checks
     ),
     PoolMetric(
         "counter",
         "sequence_reads",
         "Times currval and lastval were read.",
-        lambda s: s.pool_context.pool_stats.sequence_reads,
+        lambda s: s.pool_context.stats.sequence_reads,
     ),
     PoolMetric(
         "counter", "catalog_checks", "Checks of the catalog for changes.", lambda s: _catalogs(s, lambda c: c.checks)
@@ -192,10 +188,10 @@ POOL_METRICS: Final = [
         aggregation=Aggregation.MAX,
     ),
     PoolMetric(
-        "counter", "statement_cache_hits", "Binds that found their statement.", lambda s: s.pool_context.pool_stats.hits
+        "counter", "statement_cache_hits", "Binds that found their statement.", lambda s: s.pool_context.stats.hits
     ),
     PoolMetric(
-        "counter", "statement_cache_misses", "Statements prepared again.", lambda s: s.pool_context.pool_stats.misses
+        "counter", "statement_cache_misses", "Statements prepared again.", lambda s: s.pool_context.stats.misses
     ),
     PoolMetric("counter", "server_connects", "Server connections opened.", lambda s: _drivers(s, lambda d: d.opened)),
     PoolMetric("counter", "server_connect_failures", "Failed tries.", lambda s: _drivers(s, lambda d: d.failed)),

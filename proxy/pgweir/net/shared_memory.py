@@ -1,39 +1,78 @@
-"""What workers tell each other through one file, because a statement cannot wait for a message."""
+"""What workers tell each other through one shared file, because a statement cannot wait for a message."""
 
 import fcntl
 import mmap
 import os
-from collections.abc import Callable
 
-from pgweir.config.values import LARGEST
+from pgweir.config.values import LARGEST, MAX_WORKERS
 from pgweir.net.shared_times import SIZE, SharedTimes, number_of
 
 
 class SharedState:
+    """The file's content holds times, and locks on its bytes count pins."""
+
     def __init__(self, descriptor: int, worker: int, workers: int) -> None:
         self._descriptor = descriptor
+        self._index = worker % workers
         os.ftruncate(descriptor, SIZE * workers * 8)
-        self.times = SharedTimes(memoryview(mmap.mmap(descriptor, 0)).cast("d"), worker % workers, workers)
+        self.times = SharedTimes(memoryview(mmap.mmap(descriptor, 0)).cast("d"), self._index, workers)
 
-    def pins_of(self, pool: tuple[bytes, bytes]) -> Callable[[int, int], bool]:
-        """For max_pins. A pin is a lock on one byte."""
-        start = number_of(*pool) * LARGEST
-        held: set[int] = set()
+    def pin_locks(self, pool: tuple[bytes, bytes]) -> "PinLocks":
+        return PinLocks(self._descriptor, number_of(*pool) * (MAX_WORKERS + LARGEST), self._index)
 
-        def hold(count: int, most: int) -> bool:
-            """Whether this process now has `count` of the pool's `most`."""
-            while len(held) > count:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, start + held.pop())
-            free = (each for each in range(most) if each not in held and self._lock(start + each))
-            while len(held) < count and (taken := next(free, None)) is not None:
-                held.add(taken)
-            return len(held) == count
 
-        return hold
+class PinLocks:
+    """max_pins over all workers. Each pin locks one of max_pins bytes, and the kernel frees a dead worker's locks.
 
-    def _lock(self, offset: int) -> bool:
+    A reload that lowers max_pins can leave a worker with more pins than locks. That worker then locks a flag byte of
+    its own, and no worker allows a new pin while any flag is locked.
+    """
+
+    def __init__(self, descriptor: int, start: int, worker: int) -> None:
+        self._descriptor = descriptor
+        self._flags = start
+        self._own_flag = start + worker
+        self._first = start + MAX_WORKERS
+        self._held: set[int] = set()
+        self._max_pins = -1
+        self._flagged = False
+
+    def hold(self, count: int, max_pins: int) -> None:
+        """Account for pins that exist, whether or not they are within the limit."""
+        complete = self._lock_pins(count, max_pins)
+        if complete and self._flagged:
+            self._unlock(self._own_flag)
+        self._flagged = not complete and (self._flagged or self._lock(self._own_flag))
+
+    def try_to_hold(self, count: int, max_pins: int) -> bool:
+        """Whether this worker may have `count` pins."""
+        if self._flagged or not self._lock(self._flags, MAX_WORKERS, fcntl.LOCK_SH):
+            return False
+        self._unlock(self._flags, MAX_WORKERS)
+        return self._lock_pins(count, max_pins)
+
+    def _lock_pins(self, count: int, max_pins: int) -> bool:
+        held = self._held
+        if max_pins != self._max_pins:
+            self._max_pins = max_pins
+            for each in [each for each in held if each >= max_pins]:
+                held.remove(each)
+                self._unlock(self._first + each)
+        while len(held) > count:
+            self._unlock(self._first + held.pop())
+        for each in range(max_pins):
+            if len(held) == count:
+                break
+            if each not in held and self._lock(self._first + each):
+                held.add(each)
+        return len(held) == count
+
+    def _lock(self, offset: int, length: int = 1, mode: int = fcntl.LOCK_EX) -> bool:
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+            fcntl.lockf(self._descriptor, mode | fcntl.LOCK_NB, length, offset)
         except OSError:
             return False
         return True
+
+    def _unlock(self, offset: int, length: int = 1) -> None:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, length, offset)

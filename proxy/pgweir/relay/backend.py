@@ -10,8 +10,9 @@ from pgweir.protocol.statements import PREFIX
 from pgweir.rewrite.sequences import NOT_DEFINED, UNDEFINED
 from pgweir.rewrite.signals import DENIED, NOT_PERMITTED, send_signal
 from pgweir.session.listen import sender_of, with_sender
+from pgweir.session.server_state import ServerState
 from pgweir.session.settings import reported_of
-from pgweir.session.state import IN_HOT_STANDBY, ServerState, Session
+from pgweir.session.state import IN_HOT_STANDBY, Session
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, NO_SUCH_STATEMENT, PgError, is_fatal, own_error
@@ -128,8 +129,8 @@ class BackendScanner(Scanner):
         if request == fe.QUERY:  # a simple query destroys the unnamed statement
             self.backend.unnamed = None
             if session is not None:
-                session.unnamed = None
-                session.unnamed_too_large = False
+                session.set_unnamed(None)
+                session.set_unnamed_too_large(False)
         worked = self._worked or request == fe.FUNCTION_CALL
         if session is not None:
             session.client_stats.ready(status == be.IDLE, worked, not self.pending.one_left)
@@ -140,7 +141,7 @@ class BackendScanner(Scanner):
             if worked:
                 self.backend.sequences.last_idle = self.backend.history.end
             if session is not None and worked:
-                session.worked = True
+                session.note_transaction_end()
                 listen_state = None if self.backend.may_retry else session.listen_state
                 if (
                     listen_state is not None
@@ -162,7 +163,7 @@ class BackendScanner(Scanner):
         # A table could change before Describe. But Describe may wait for a lock, as only PREPARE itself might have.
         lacks_shapes = self._only_prepared and len(session.undescribed) > 0
         idle = self.pending.status == be.IDLE and self.pending.one_left
-        session.owed_ready = idle and (listens_twice or lacks_shapes)
+        session.withhold_ready(idle and (listens_twice or lacks_shapes))
         return session.owed_ready
 
     def _command_complete(self, data: bytes, start: i64, end: i64) -> None:
@@ -193,7 +194,7 @@ class BackendScanner(Scanner):
             if session is None:
                 backend.sequences.pass_to(None, backend.history.end)
             else:
-                session.sequence_values = None
+                session.set_sequence_values(None)
             backend.sequences.discarded = backend.sequences.own_since
             backend.sequences.defined.clear()
         if tag == b"DISCARD ALL":
@@ -232,7 +233,7 @@ class BackendScanner(Scanner):
         self.backend.reported = reported_of({**self.backend.reported, name: value})
         if self.session is None:
             return DROP
-        self.session.reported = self.backend.reported
+        self.session.set_reported(self.backend.reported)
         return PASS
 
     def _error(self, data: bytes, start: i64, end: i64) -> i64:

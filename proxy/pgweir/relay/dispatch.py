@@ -15,7 +15,8 @@ from pgweir.session.effect_recorder import (
     function_call_effects,
     restorations_in_blocks,
 )
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.sql.effects_parser import EffectParser
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
@@ -50,11 +51,11 @@ class Dispatcher:
         ):
             sequences.pass_to(session.identity, backend.history.end)
         if not backend.standby:
-            session.sequences_on = sequences.identity
+            session.note_sequences_on(sequences.identity)
         self._unclean = session.pool_context.sequences.discards or session.session_mode or len(backend.by_name) > 0
 
     def detach(self) -> None:
-        self._session.parse_settings_dirty = False
+        self._session.set_parse_settings_dirty(False)
         self.between_batches = True
         self._mapper.detach()
         if self._session.has_effects:
@@ -105,7 +106,7 @@ class Dispatcher:
             self.rewriter.streamed(backend, effects)
         elif effects and self._streaming is not None:
             self._streaming.effects = effects
-            self._session.has_effects = True
+            self._session.note_effects()
         self._reader = self._streaming = None
 
     def _query(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
@@ -124,7 +125,7 @@ class Dispatcher:
         if effects is None:
             backend.pending.push(fe.QUERY)
         else:
-            session.has_effects = session.has_effects or len(effects.steps) > 0  # it may prepare such a statement
+            session.note_effects(len(effects.steps) > 0)  # it may prepare such a statement
             verdict = rewriter.set_up(backend, effects, True, self.between_batches)
             if verdict == PASS:
                 verdict = rewriter.query(backend, effects, data[start:end], end, self.between_batches)
@@ -142,7 +143,7 @@ class Dispatcher:
         statement = self._mapper.read(data, start, end)
         session, effects = self._session, statement.effects
         if effects is not None:
-            session.has_effects = True
+            session.note_effects()
             if self.rewriter.set_up(backend, effects, False, self.between_batches) != PASS:
                 return STALL
             if effects.steps or effects.sites:

@@ -10,7 +10,8 @@ from pgweir.protocol.pending import NOTHING
 from pgweir.relay.dispatch import Dispatcher
 from pgweir.rewrite.prepared import CLOSE_NOTHING, StatementMapper
 from pgweir.routing.router import Router
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import CONNECTION_FAILURE, FEATURE_NOT_SUPPORTED, own_error
@@ -90,12 +91,12 @@ class FrontendScanner(Scanner):
         if self.held_up:
             return STALL
         if self.session.set_up and (self.backend is None or self.backend.pending.quiet):
-            self.session.set_up = False
-        if kind == fe.QUERY and not self.session.pool_context.simple_queries:
+            self.session.keep_server(False)
+        if kind == fe.QUERY and not self.session.pool_context.options.simple_queries:
             raise NO_SIMPLE_QUERIES.anew()
         if self.refused is not Refused.NO and self._drops_refused(kind):
             if kind == fe.QUERY or (kind == fe.PARSE and data[start + HEADER] == 0):
-                self.session.unnamed = None  # or a later Bind would run the statement that this was to replace
+                self.session.set_unnamed(None)  # or a later Bind would run the statement that this was to replace
             return DROP
         backend = self.backend
         if backend is not None and backend.pending.probe_due:
@@ -220,7 +221,7 @@ class FrontendScanner(Scanner):
             return False
         self.session.statements.add(statement)
         self.session.pool_stats.client_parses += 1
-        self.session.has_effects = self.session.has_effects or statement.effects is not None
+        self.session.note_effects(statement.effects is not None)
         self._answered_parse = True
         return True
 

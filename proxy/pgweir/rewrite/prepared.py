@@ -26,7 +26,8 @@ from pgweir.protocol.statements import (
     fresh_name,
 )
 from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed, learn
-from pgweir.session.state import LEFTOVER, ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import LEFTOVER, Session
 from pgweir.sql.prefilter import shape_may_vary
 from pgweir.sql.quoting import identifier
 from pgweir.wire import backend as be
@@ -112,7 +113,7 @@ class StatementMapper:
     def parse(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
         if len(statement.name) == 0:
             self._send_unnamed(backend, statement)
-            self.session.unnamed_too_large = size > MAX_UNNAMED
+            self.session.set_unnamed_too_large(size > MAX_UNNAMED)
             return PASS
         if self.unsure():
             return self.wait(backend)
@@ -139,7 +140,7 @@ class StatementMapper:
         if name_start == name_end:
             verdict = self._restore_unnamed(backend)
             if verdict == PASS:
-                self.session.unnamed_too_large = False
+                self.session.set_unnamed_too_large(False)
                 backend.pending.push(fe.BIND)
             return verdict
         if self.unsure():
@@ -271,7 +272,7 @@ class StatementMapper:
 
     def wait_for_set_up(self, backend: ServerState) -> i64:
         """Were the connection given back meanwhile, two clients could undo each other's set-up for ever."""
-        self.session.set_up = True
+        self.session.keep_server(True)
         return self.wait(backend)
 
     def detach(self) -> None:
@@ -331,7 +332,7 @@ class StatementMapper:
         self._unnamed = statement
         self._unnamed_in = self.batch
         self._unnamed_replayed = False
-        self.session.unnamed_too_large = False
+        self.session.set_unnamed_too_large(False)
         backend.pending.push(
             fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement, False)
         )

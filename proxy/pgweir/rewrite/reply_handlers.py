@@ -6,7 +6,8 @@ from mypy_extensions import i64
 
 from pgweir.protocol.pending import ReplyHandler
 from pgweir.protocol.statements import ClientStatement, Description
-from pgweir.session.state import LEFTOVER, ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import LEFTOVER, Session
 from pgweir.wire import backend as be
 
 
@@ -69,13 +70,13 @@ class Unnamed(ReplyHandler):
         self._statement = statement
 
     def done(self) -> None:
-        self._session.unnamed = self._statement
+        self._session.set_unnamed(self._statement)
         self._backend.unnamed = self._statement
 
     def undo(self, skipped: bool) -> None:
-        self._session.unnamed_too_large = False
+        self._session.set_unnamed_too_large(False)
         if not skipped:  # PostgreSQL drops the old one before it parses the new
-            self._session.unnamed = None
+            self._session.set_unnamed(None)
             self._backend.unnamed = LEFTOVER
 
 

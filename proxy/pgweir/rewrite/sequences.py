@@ -18,7 +18,8 @@ from pgweir.protocol.history import Request
 from pgweir.protocol.statements import PREFIX
 from pgweir.rewrite.prepared import StatementMapper
 from pgweir.session.listen import server_spelling
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.sql.classify import END, OTHER
 from pgweir.sql.effects import CallSite
 from pgweir.sql.inserts import RELATION_NAME, Target, targets_of
@@ -115,7 +116,7 @@ def needs_reading(session: Session, backend: ServerState) -> bool:
         state.saved = backend.history.end
         return False
     if not carries:
-        session.sequence_values = None
+        session.set_sequence_values(None)
     return carries
 
 
@@ -163,7 +164,7 @@ class SequenceReading:
         for oid, value in found.items():
             values.pop(oid, None)
             values |= {oid: value} if value else {}
-        session.sequence_values = dict(list(values.items())[-MAX_VALUES:]) or None
+        session.set_sequence_values(dict(list(values.items())[-MAX_VALUES:]) or None)
         self._state.saved = self._end
 
     def _row(self, target: Target) -> bytes:

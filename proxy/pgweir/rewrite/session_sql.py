@@ -28,7 +28,8 @@ from pgweir.rewrite.sequences import has_foreign_values
 from pgweir.rewrite.wrapped_calls import Insertion, WrappedCalls, reads_sequences
 from pgweir.session.effect_recorder import Arguments, EffectRecorder, edited
 from pgweir.session.listen import sender_mark
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Action, Effects, Step
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
@@ -323,9 +324,7 @@ class CompletionTracker(ReplyHandler):
         session.statements.add(statement)
         self._backend.by_name[step.name] = _entry(statement)
         if not session.session_mode:
-            session.undescribed = [each for each in session.undescribed[-1000:] if each.name != step.name]
-            session.undescribed.append(statement)
-            session.mark_dirty()
+            session.describe_later(statement)
 
 
 def _where(simple: bool, between_batches: bool) -> i64:

@@ -14,8 +14,9 @@ from mypy_extensions import i64
 
 from pgweir.protocol.statements import PREFIX
 from pgweir.rewrite.prepared import StatementMapper
+from pgweir.session.server_state import ServerState
 from pgweir.session.signal_state import TERMINATE_OFFSET, Signals
-from pgweir.session.state import ServerState, Session
+from pgweir.session.state import Session
 from pgweir.sql.call_sites import SIGNALLERS, is_login_id, login_ids_in
 from pgweir.sql.effects import CallSite, Effects
 from pgweir.sql.quoting import literal
@@ -71,15 +72,16 @@ class SignalCalls:
         session, port = self._session, self._session.pool_context.signal_port
         wanted = login_ids_in(text) + [number for each in arguments if each for number in ids_in_value(each)]
         wanted = sorted(set(wanted))[:MAX_TARGETS]
-        signals = session.signals = session.signals or Signals()
+        signals = session.open_signals()
         others = [each for each in wanted if each != session.login_id]
         if signals.asking:
-            session.set_up = True
+            session.keep_server(True)
             return STALL
         if wanted != signals.wanted:
             signals.wanted, signals.users, signals.permitted = wanted, None, None
         if signals.users is None and others and port is not None:
-            signals.asking = session.set_up = True
+            signals.asking = True
+            session.keep_server(True)
             port.look_up(session.login_id, others, lambda users: _looked_up(signals, users))
             return STALL
         if signals.users and signals.permitted is None:

@@ -14,7 +14,8 @@ from pgweir.rewrite import sequences, signals
 from pgweir.rewrite.prepared import StatementMapper
 from pgweir.rewrite.sequences import SequenceCalls
 from pgweir.rewrite.signals import SignalCalls
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.sql.call_sites import SEQUENCE_READERS, SIGNALLERS
 from pgweir.sql.effects import CallSite, Effects
 from pgweir.sql.quoting import literal, set_exactly

@@ -130,7 +130,11 @@ class BatchClassifier:
         if forced == YES:
             return ANY_STANDBY
         single = alone and reads == 1 and len(statement_classes) == 1 and len(statement_classes[0].clauses) == 1
-        return STANDBY if (read_only and works) or (single and self._session.pool_context.routes_selects) else PRIMARY
+        return (
+            STANDBY
+            if (read_only and works) or (single and self._session.pool_context.options.routes_selects)
+            else PRIMARY
+        )
 
     def _learn_defaults(self) -> None:
         """Not from what was last reported, since a standby may have defaults of its own."""

@@ -8,7 +8,8 @@ which need no repeating.
 from typing import Final
 
 from pgweir.protocol.statements import ClientStatement
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.sql.classify import StatementClass
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import PgError
@@ -87,8 +88,8 @@ class RetryBuffer:
                 session.statements.add(statement)
         if session.dirty is not None or session.reported is not self._reported:
             self._backend.settings = None
-        session.unnamed = self._unnamed
-        session.reported = self._reported
+        session.set_unnamed(self._unnamed)
+        session.set_reported(self._reported)
         self.close()
         return b"".join(self._requests)
 

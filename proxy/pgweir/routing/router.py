@@ -12,7 +12,8 @@ from pgweir.rewrite.prepared import StatementMapper
 from pgweir.rewrite.session_sql import SessionSqlRewriter
 from pgweir.routing.classify import ANY_STANDBY, PRIMARY, BatchClassifier
 from pgweir.routing.retry import RetryBuffer
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.sql.classify import BEGIN, END, NO, OTHER, StatementClass
 from pgweir.sql.effects import Effects
 from pgweir.wire import backend as be
@@ -50,16 +51,20 @@ class Router:
     def choose(self, data: bytes, start: i64) -> None:
         """Before a connection is borrowed for the request at `start`."""
         session = self._session
-        routes = session.pool_context.routes_reads and not (session.session_mode or self.rerunning)
+        routes = session.pool_context.options.routes_reads and not (session.session_mode or self.rerunning)
         self.wish = self._classifier.place_for(data, start) if routes else PRIMARY
         self._read_only = routes and self._classifier.read_only
         self._undecided = routes and self._classifier.runs_nothing
 
     def needs_writes_until(self) -> float:
         pool_context = self._session.pool_context
-        if self.wish == ANY_STANDBY or not pool_context.reads_own_writes:
+        if self.wish == ANY_STANDBY or not pool_context.options.reads_own_writes:
             return -math.inf
-        return max(self._wrote_at, pool_context.writes.latest()) if pool_context.reads_pools_writes else self._wrote_at
+        return (
+            max(self._wrote_at, pool_context.last_write.latest())
+            if pool_context.options.reads_pools_writes
+            else self._wrote_at
+        )
 
     def attach(self, backend: ServerState) -> None:
         self.rerunning = False
@@ -87,8 +92,8 @@ class Router:
     def stamp(self, backend: ServerState | None) -> None:
         """Before the client sees a reply, any of which may follow a commit."""
         self._wrote_at = time.monotonic()
-        if self._session.pool_context.reads_pools_writes:
-            self._session.pool_context.writes.stamp(self._wrote_at)
+        if self._session.pool_context.options.reads_pools_writes:
+            self._session.pool_context.last_write.stamp(self._wrote_at)
         self.wrote = backend is not None and not (backend.pending.at_rest and backend.pending.status == be.IDLE)
 
     def check(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:

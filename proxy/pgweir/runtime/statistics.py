@@ -79,7 +79,7 @@ class Statistics:
                 record.earlier, record.later = record.later, record.totals()
                 for group in list(record.groups):
                     pool_clients.book_holds(group)
-                    group.pool_context.pool_stats.forget_unused(time.monotonic())
+                    group.pool_context.stats.forget_unused(time.monotonic())
                     await time_slice.maybe_yield()
 
     def _refreshed(self) -> list[tuple[str, _Record]]:
@@ -95,7 +95,7 @@ class Statistics:
 
 
 def _totals_of(group: PoolGroup) -> Totals:
-    pool_stats, waits = group.pool_context.pool_stats, group.hosts.waits
+    pool_stats, waits = group.pool_context.stats, group.hosts.waits
     times = [
         round(seconds * 1e6) for seconds in (pool_stats.transactions.seconds, pool_stats.query_seconds, waits.seconds)
     ]

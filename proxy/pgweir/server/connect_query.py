@@ -7,8 +7,10 @@ from typing import Final
 from pgweir.config.sections import PoolSettings
 from pgweir.config.values import as_sql
 from pgweir.net.stream import Stream
+from pgweir.session.context import PoolContext
+from pgweir.session.server_state import ServerState
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings
-from pgweir.session.state import PoolContext, ServerState, Session
+from pgweir.session.state import Session
 from pgweir.session.state_check import StateCheck
 from pgweir.sql.effects import MAX_SETTINGS
 from pgweir.sql.literals import possible_names
@@ -48,7 +50,7 @@ async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSe
     session = Session(pool_context, NO_SETTINGS, reported)
     dirty = session.mark_dirty()
     dirty.listed = True
-    dirty.names = {*IDENTITY, *pool_context.custom_settings, *await _names_in(stream, reported, sql)}
+    dirty.names = {*IDENTITY, *pool_context.options.custom_settings, *await _names_in(stream, reported, sql)}
     state_check = StateCheck(session, dirty)
     rows, failure = await run_query(stream, reported, state_check.sql)
     if failure is not None:

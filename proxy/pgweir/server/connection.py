@@ -20,8 +20,8 @@ from pgweir.server.cancel import send_cancel
 from pgweir.server.catalog_query import CatalogQuery
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ServerLogin
+from pgweir.session.server_state import ServerState
 from pgweir.session.settings import Settings, reported_of
-from pgweir.session.state import ServerState
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, UNDECIDED, PgError, as_pg_error, own_error

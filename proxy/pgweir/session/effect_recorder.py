@@ -4,8 +4,9 @@ from typing import Final
 
 from pgweir.protocol.statements import TOO_MANY_STATEMENTS, fresh_name
 from pgweir.session.listen import MAX_CHANNELS, channel_named
+from pgweir.session.server_state import ServerState
 from pgweir.session.settings import VALUE_SETTINGS, shapes_statements
-from pgweir.session.state import ServerState, Session
+from pgweir.session.state import Session
 from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
@@ -62,10 +63,10 @@ class EffectRecorder:
         heard += 0 if session.dirty is None else session.dirty.channels
         if self.effects.channels and heard + self.effects.channels > MAX_CHANNELS:
             return _past_limit(f"a client may listen on {MAX_CHANNELS} channels")
-        if self._may_pin() and session not in pool_context.pinning and not pool_context.may_pin_another():
+        if self._may_pin() and not pool_context.pins.allows(session):
             return own_error(
                 CONFIGURATION_LIMIT,
-                f"this statement would pin a server connection, and max_pins ({pool_context.max_pins}) is reached",
+                f"this statement would pin a server connection, and max_pins ({pool_context.pins.max_pins}) is reached",
                 "Try again, raise max_pins, or use transaction-level locks and ON COMMIT DROP.",
             )
         return None
@@ -74,7 +75,7 @@ class EffectRecorder:
         """Call as it is sent."""
         session = self._session
         if self._may_pin():
-            session.pool_context.pinning.add(session)
+            session.pool_context.pins.add(session)
         self._record(backend, self._direct | self._indirect)
         if (vacate := session.pool_context.evict_idle) is not None:
             for database in self.effects.needs_no_sessions:
@@ -103,7 +104,7 @@ class EffectRecorder:
         session = self._session
         dirty = session.mark_dirty()
         dirty.reset = dirty.reset or step.action is not Action.RESET_LOCAL
-        session.parse_settings_dirty = True
+        session.set_parse_settings_dirty(True)
         pairs = [(name, value) for name, value in session.startup.pairs if step.name in (name, EVERY)]
         if pairs and step.end < 0:
             dirty.reset_unaided.add(step.name)
@@ -146,9 +147,10 @@ class EffectRecorder:
             changed |= effects.local_names
             for step in effects.steps if effects is not self.effects else []:
                 self.unaided(step)
-                session.untracked_state = session.untracked_state or step.action in _ON_STATEMENTS
+                if step.action in _ON_STATEMENTS:
+                    session.mark_untracked()
         if session.untracked_state or any(shapes_statements(name) for name in changed):  # as EVERY does
-            session.parse_settings_dirty = True
+            session.set_parse_settings_dirty(True)
         if not changed.isdisjoint(VALUE_SETTINGS) and (backend.statements.size or session.analyser.stored.caches_dates):
             backend.plans_of = session.identity
         if not changed.isdisjoint(_LEXICAL):
@@ -159,7 +161,7 @@ class EffectRecorder:
     def _record_flags(self, effects: Effects, backend: ServerState) -> None:
         session, flags = self._session, effects.flags
         if flags & fx.COMPUTED:  # with custom_settings, the operator has said what the name can be
-            flags |= fx.UNREADABLE if session.pool_context.custom_settings else fx.UNTRACKED
+            flags |= fx.UNREADABLE if session.pool_context.options.custom_settings else fx.UNTRACKED
         if flags & (fx.UNREADABLE | fx.DEFINES):
             session.mark_dirty().suspect_everything()
             flags |= fx.LISTED | fx.LISTENS | (session.analyser.stored.everything.flags & fx.CACHES_FOLDED)
@@ -170,7 +172,8 @@ class EffectRecorder:
         if flags & fx.CATCHES_ERRORS and session.dirty is not None:
             session.dirty.failed = True
         if flags & fx.LISTED:
-            session.mark_dirty().listed = session.parse_settings_dirty = True
+            session.mark_dirty().listed = True
+            session.set_parse_settings_dirty(True)
         if flags & fx.LISTENS:
             session.mark_dirty().listens = True
             session.mark_dirty().channels += effects.channels
@@ -180,12 +183,10 @@ class EffectRecorder:
         if flags & fx.CACHES_FOLDED:
             backend.plans_of = session.identity
         if effects.defaults:
-            session.altered_defaults = (session.altered_defaults or set()) | effects.defaults
+            session.note_altered_defaults(effects.defaults)
         if flags & fx.DEFINES and (effects in self._direct or backend.catalog.takes_possible_ddl()):
-            session.defines = True
-        session.has_slots = session.has_slots or flags & fx.SLOTS != 0
-        session.untracked_state = session.untracked_state or flags & fx.UNTRACKED != 0
-        session.needs_reconnect = session.needs_reconnect or flags & fx.NEEDS_RECONNECT != 0
+            session.note_ddl()
+        session.note_flags(flags)
 
     def _add(self, effects: Effects, arguments: Arguments | None) -> None:
         self._include(self._direct, effects)

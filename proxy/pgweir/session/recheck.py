@@ -2,7 +2,8 @@
 
 from pgweir.protocol.history import Request
 from pgweir.session.effect_recorder import EffectRecorder, function_call_effects
-from pgweir.session.state import ServerState, Session
+from pgweir.session.server_state import ServerState
+from pgweir.session.state import Session
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import CACHES_FOLDED, DEFINES, FOLDS, Effects
 from pgweir.wire import frontend as fe
@@ -36,7 +37,9 @@ def recheck(session: Session, backend: ServerState) -> None:
 
 def suspect_everything(session: Session, backend: ServerState) -> None:
     """For requests that the catalog cannot vouch for."""
-    session.mark_dirty().suspect_everything()
+    dirty = session.mark_dirty()
+    dirty.suspect_everything()
+    dirty.possible_names.update(backend.catalog.former_settings)  # DDL may have brought one back for a moment
     if backend.catalog.failure or backend.catalog.analyser.stored.everything.has(FOLDS | CACHES_FOLDED):
         backend.plans_of = session.identity
 
@@ -65,7 +68,8 @@ def _recheck_request(session: Session, backend: ServerState, request: Request) -
     EffectRecorder(session, effects, arguments).record_indirect(backend)
     if effects.flags & DEFINES:  # it may build on an object that was not known when it was sent
         before = _effects(backend.analyser, request, session.reported)
-        session.defines = session.defines or before is None or not before.flags & DEFINES
+        if before is None or not before.flags & DEFINES:
+            session.note_ddl()
 
 
 def _indirect(analyser: Analyser, request: Request, reported: dict[bytes, bytes]) -> Effects:

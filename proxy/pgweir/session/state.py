@@ -1,138 +1,58 @@
-"""What a client believes of its session, and what is true of a server connection."""
+"""One client's session, as the client believes it to be."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from enum import Enum
 from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.catalog.cache import NO_CATALOG, CatalogCache
-from pgweir.config.sections import Database, PoolSettings
-from pgweir.config.values import as_sql
 from pgweir.net.shared_times import SharedTime, SharedTimes
-from pgweir.protocol.history import History
-from pgweir.protocol.pending import PendingRequests
-from pgweir.protocol.statements import ClientStatement, KnownTexts, ServerStatement, StatementCache, StatementTable
+from pgweir.protocol.statements import ClientStatement, StatementTable
+from pgweir.session.context import PoolContext
 from pgweir.session.dirty import DirtyState
-from pgweir.session.listen import ListenState, NotificationFilter
-from pgweir.session.sequence_state import BackendSequences, PoolSequences
-from pgweir.session.settings import NO_SETTINGS, Reported, Settings, settings_of
-from pgweir.session.signal_state import SignalPort, Signals
-from pgweir.session.stats import ClientStats, PoolStats
-from pgweir.session.time_limits import TimeLimits
+from pgweir.session.listen import ListenState
+from pgweir.session.pins import Pin
+from pgweir.session.server_state import ServerState
+from pgweir.session.settings import Reported, Settings, settings_of
+from pgweir.session.signal_state import Signals
+from pgweir.session.stats import ClientStats
 from pgweir.sql.analyser import Analyser
-from pgweir.sql.classify import StatementClassifier
-from pgweir.sql.effects import EVERY
+from pgweir.sql.effects import EVERY, NEEDS_RECONNECT, SLOTS, UNTRACKED
 from pgweir.sql.stored import StoredEffects
 from pgweir.wire.backend import IDLE, parameter_status
-from pgweir.wire.startup import Pairs
 
 IN_HOT_STANDBY: Final = b"in_hot_standby"
 DISCARD_ALL: Final = b"DISCARD ALL"
 LEFTOVER: Final = ClientStatement(b"", b"", {})  # stands for an unnamed statement that is nobody's
 STOCK_ANALYSER: Final = Analyser(StoredEffects())
 DDL_IN_FLIGHT: Final = 1.0  # seconds for which a request that may commit DDL is taken to be about to
+MAX_UNDESCRIBED: Final = 1000
 MAX_ANALYSED_AT_ONCE: Final = 1 << 16  # bytes of a client's statements; more are each read again when they are used
 
 
-class Pin(Enum):
-    """Why a client keeps its connection between transactions."""
-
-    ADVISORY_LOCK = "advisory_lock"
-    TEMPORARY_OBJECT = "temporary_object"
-    HELD_CURSOR = "held_cursor"
-    LISTEN = "listen"
-    UNTRACKED_STATE = "unseen_state"
-
-
-class PoolContext:
-    """What all the sessions of one pool share."""
-
-    def __init__(self, settings: PoolSettings, times: SharedTimes | None = None, key: tuple[bytes, ...] = ()) -> None:
-        self.times = times or SharedTimes()
-        self.pinning: set[Session] = set()  # those that are pinned, or have sent something that may pin them
-        self.hold_pins: Callable[[int, int], bool] | None = None  # where other workers share max_pins
-        self.evict_idle: Callable[[bytes, PendingRequests], None] | None = (
-            None  # closes unused connections to a database
-        )
-        self.signal_port: SignalPort | None = None
-        self.known = KnownTexts()
-        self.pool_stats = PoolStats()
-        self.sequences = PoolSequences(self.times, key)
-        self.custom_settings: set[bytes] = set()
-        self.session_mode = False
-        self.statement_mode = False
-        self.simple_queries = True
-        self.reset_query = b""  # for a session's connection
-        self.always_reset = False
-        self.strict = False
-        self.max_pins = -1
-        self.statement_classifier = StatementClassifier(settings.safe_functions)
-        self.writes = self.times.of(b"write", *key)
-        self.routes_reads = False
-        self.routes_selects = False
-        self.reads_own_writes = False
-        self.reads_pools_writes = False
-        self._settings = settings
-        self._time_limits: dict[float, TimeLimits] = {}
-        self.configure(settings)
-
-    def configure(self, settings: PoolSettings) -> None:
-        self.sequences.configure(settings.carry_sequences)
-        self.custom_settings = {name.encode().lower() for name in settings.custom_settings}
-        self.session_mode = settings.pool_mode == "session"
-        self.statement_mode = settings.pool_mode == "statement"
-        self.simple_queries = settings.allow_simple_queries
-        self.reset_query = as_sql(settings.server_reset_query)
-        self.always_reset = settings.server_reset_query_always
-        self.strict = settings.strict_state
-        self.max_pins = settings.max_pins
-        if settings.safe_functions != self.statement_classifier.safe_functions:
-            self.statement_classifier = StatementClassifier(settings.safe_functions)
-        self.routes_reads = isinstance(settings, Database) and settings.routes_reads
-        self.routes_selects = settings.read_routing == "selects"
-        self.reads_own_writes = settings.read_your_writes != "off"
-        noted, self.reads_pools_writes = (
-            self.reads_pools_writes,
-            self.routes_reads and settings.read_your_writes == "pool",
-        )
-        if self.reads_pools_writes and not noted:  # there may have been writes until now
-            self.writes.stamp(time.monotonic())
-        self._settings = settings
-        self._time_limits.clear()
-        self.pool_stats.max_names = settings.max_application_names
-
-    def may_pin_another(self) -> bool:
-        if self.max_pins < 0:
-            return True
-        count = len(self.pinning) + 1
-        return count <= self.max_pins and (self.hold_pins is None or self.hold_pins(count, self.max_pins))
-
-    def unpin(self, session: Session) -> None:
-        self.pinning.discard(session)
-        if self.hold_pins is not None and self.max_pins >= 0:
-            self.hold_pins(len(self.pinning), self.max_pins)
-
-    def time_limits(self, idle: float) -> TimeLimits:
-        """Users who share a pool may each have an idle limit of their own."""
-        if idle not in self._time_limits:
-            self._time_limits[idle] = TimeLimits(self._settings, idle)
-        return self._time_limits[idle]
-
-
 class Session:
-    def __init__(self, pool_context: PoolContext, settings: Settings, reported: Reported, login_id: int = 0) -> None:
+    """What must be true of any server connection before it runs this client's requests, and what may have changed.
+
+    Other modules read the fields, and change them only through the methods here.
+    """
+
+    def __init__(
+        self,
+        pool_context: PoolContext,
+        settings: Settings,
+        reported: Reported,
+        login_id: int = 0,
+        analyser: Analyser = STOCK_ANALYSER,
+    ) -> None:
         self.pool_context = pool_context
-        self.pool_stats = pool_context.pool_stats
-        self.client_stats = ClientStats(pool_context.pool_stats)
+        self.pool_stats = pool_context.stats
+        self.client_stats = ClientStats(pool_context.stats)
         # What is known of a session rests on these, so a reload leaves them as they are.
-        self.session_mode = pool_context.session_mode
-        self.statement_mode = pool_context.statement_mode
-        self.strict = pool_context.strict
-        self.analyser = STOCK_ANALYSER
+        self.session_mode = pool_context.options.session_mode
+        self.statement_mode = pool_context.options.statement_mode
+        self.strict = pool_context.options.strict
+        self.analyser = analyser
         self.has_effects = False  # some statement of this client's has had effects, or may have by a newer catalog
         self.login_id = login_id  # the process id that it was given at login
         self.identity = object()  # for a connection to remember it by, without keeping it alive
@@ -152,7 +72,7 @@ class Session:
         self.needs_reconnect = False  # and that only closing the connection ends
         self.worked = False  # a transaction has ended since the server was last asked
         self.listen_state: ListenState | None = (
-            ListenState(login_id) if pool_context.strict or pool_context.session_mode else None
+            ListenState(login_id) if pool_context.options.strict or pool_context.options.session_mode else None
         )
         self.owed_ready = False  # its ReadyForQuery is held back until its doubts are settled
         self.set_up = False  # its connection has been made ready for the request that is stalled, and must stay
@@ -172,6 +92,8 @@ class Session:
         """What statements that are parsed now may be shared under."""
         return b"" if self.parse_settings_dirty else self.settings.context
 
+    # Prepared statements
+
     def use_analyser(self, analyser: Analyser) -> None:
         same, self.analyser = analyser.version == self.analyser.version, analyser
         if same:
@@ -190,6 +112,33 @@ class Session:
             statement.analyse(self.analyser)
         return statement
 
+    def note_effects(self, any_effects: bool = True) -> None:
+        self.has_effects = self.has_effects or any_effects
+
+    def set_unnamed(self, statement: ClientStatement | None) -> None:
+        self.unnamed = statement
+
+    def set_unnamed_too_large(self, too_large: bool) -> None:
+        self.unnamed_too_large = too_large
+
+    def describe_later(self, statement: ClientStatement) -> None:
+        """SQL PREPARE has made this statement, whose description is read when its transaction ends."""
+        self.undescribed = [each for each in self.undescribed[-MAX_UNDESCRIBED:] if each.name != statement.name]
+        self.undescribed.append(statement)
+        self.mark_dirty()
+
+    def take_undescribed(self) -> list[ClientStatement]:
+        undescribed, self.undescribed = self.undescribed, []
+        return [each for each in undescribed if self.statements.by_name.get(each.name) is each]
+
+    # DDL
+
+    def note_ddl(self) -> None:
+        self.defines = True
+
+    def note_altered_defaults(self, names: set[bytes]) -> None:
+        self.altered_defaults = (self.altered_defaults or set()) | names
+
     def announce_ddl(self, backend: ServerState, in_flight: bool) -> None:
         """Tell every worker, as each request is sent and answered, since any of them may commit the DDL."""
         now = time.monotonic()
@@ -201,17 +150,60 @@ class Session:
         if not in_flight and backend.pending.status == IDLE and backend.pending.one_left:
             self.defines, self.altered_defaults = False, None
 
+    # State that may have changed, and what a state check finds
+
     def mark_dirty(self) -> DirtyState:
         if self.dirty is None:
             self.dirty = DirtyState()
         return self.dirty
+
+    def mark_clean(self) -> None:
+        self.dirty = None
+
+    def set_parse_settings_dirty(self, dirty: bool) -> None:
+        self.parse_settings_dirty = dirty
+
+    def mark_untracked(self) -> None:
+        self.untracked_state = True
+
+    def note_flags(self, flags: i64) -> None:
+        """Of a request's effects: those that last until something disproves them."""
+        self.has_slots = self.has_slots or flags & SLOTS != 0
+        self.untracked_state = self.untracked_state or flags & UNTRACKED != 0
+        self.needs_reconnect = self.needs_reconnect or flags & NEEDS_RECONNECT != 0
+
+    def pass_on_reconnect(self, backend: ServerState) -> None:
+        """The client is giving up a connection that only closing can clean."""
+        backend.must_close = backend.must_close or self.needs_reconnect
+        self.needs_reconnect = False
+
+    def note_transaction_end(self) -> None:
+        self.worked = True
+
+    def take_worked(self) -> bool:
+        worked, self.worked = self.worked, False
+        return worked
+
+    def set_settings(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def set_has_slots(self, has_slots: bool) -> None:
+        self.has_slots = has_slots
+
+    def set_pin(self, pin: Pin | None) -> None:
+        self.pin = pin
+
+    # ParameterStatus
+
+    def set_reported(self, reported: Reported) -> None:
+        self.reported = reported
 
     def catch_up(self, reported: Reported) -> bytes:
         """The ParameterStatus messages that make `reported` the client's belief."""
         changed = [
             parameter_status(name, value) for name, value in reported.items() if self.reported.get(name) != value
         ]
-        self.reported = reported
+        self.reported = self.accounted = reported
         return b"".join(changed)
 
     def account_for_reported(self) -> None:
@@ -229,10 +221,36 @@ class Session:
             dirty.names |= changed
             dirty.listed = True
 
+    # Requests that wait
+
+    def withhold_ready(self, withheld: bool) -> None:
+        self.owed_ready = withheld
+
+    def keep_server(self, keeps: bool) -> None:
+        self.set_up = keeps
+
+    # Sequences, signals and LISTEN
+
+    def set_sequence_values(self, values: dict[bytes, bytes] | None) -> None:
+        self.sequence_values = values
+
+    def note_sequences_on(self, connection: object) -> None:
+        self.sequences_on = connection
+
+    def open_signals(self) -> Signals:
+        if self.signals is None:
+            self.signals = Signals()
+        return self.signals
+
+    def drop_signals(self) -> None:
+        self.signals = None
+
     def open_channels(self) -> ListenState:
         if self.listen_state is None:
             self.listen_state = ListenState(self.login_id)
         return self.listen_state
+
+    # Ends
 
     def discarded_all(self) -> None:
         """Nothing was sent behind DISCARD ALL but the start-up settings, so little is left in doubt."""
@@ -253,36 +271,13 @@ class Session:
             after.unmarked_unlistens.add(EVERY)
         self.dirty = after
 
+    def close(self) -> None:
+        """Statements can be large, and would wait for the garbage collector, since a client's objects form cycles."""
+        self.pool_context.pins.remove(self)
+        self.statements.clear()
+        self.unnamed = None
+
 
 def defaults_time(times: SharedTimes, name: bytes) -> SharedTime:
     """When the default settings of this role or database, or of EVERY one, were last altered through pgweir."""
     return times.of(b"defaults", name)
-
-
-class ServerState:
-    def __init__(
-        self, reported: Reported, max_statements: int, catalog: CatalogCache = NO_CATALOG, pid: bytes = b""
-    ) -> None:
-        self.pending = PendingRequests()
-        self.pid = pid  # as it is on the wire
-        self.standby = False
-        self.history = History()
-        self.sequences = BackendSequences()
-        self.catalog = catalog
-        self.analyser = catalog.analyser  # by which its history was judged
-        self.edition = catalog.edition  # likewise
-        self.signals_in_flight: i64 = 0  # cancels and terminations that its client's last request has set off
-        self.output_context: Pairs = ()  # of the settings that it was last given
-        self.plans_of: object = None  # the client whose values may be folded into its cached plans
-        self.settings: Settings | None = NO_SETTINGS  # None: unknown
-        self.reported = reported
-        self.statements = StatementCache(max_statements)
-        self.by_name: dict[bytes, ServerStatement] = {}  # statements under the names that a client gave them
-        self.must_close = False  # it is closed, not lent again
-        self.by_name_owner: object = None
-        self.notification_filter: NotificationFilter | None = None  # with none, notifications are dropped
-        self.unexpected_standby = False  # it is on a standby, and no probe follows its host
-        self.may_retry = False  # its replies may never be shown, and the next two are kept
-        self.first_error = b""
-        self.noticed = False
-        self.unnamed: ClientStatement | None = None

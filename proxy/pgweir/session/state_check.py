@@ -4,8 +4,10 @@ from typing import Final
 
 from pgweir.protocol.statements import PREFIX
 from pgweir.session.dirty import DirtyState
+from pgweir.session.pins import Pin
+from pgweir.session.server_state import ServerState
 from pgweir.session.settings import PLAIN_TRANSACTION, settings_of
-from pgweir.session.state import Pin, ServerState, Session
+from pgweir.session.state import Session
 from pgweir.sql.effects import EVERY, MAX_SETTINGS
 from pgweir.sql.quoting import QUOTED_LISTS, list_items, literal
 from pgweir.sql.set_forms import IDENTITY
@@ -79,8 +81,8 @@ class StateCheck:
             if kind == b"c":
                 channels.add(_unhex(name))
             elif kind == b"n":
-                known = _unhex(name) in backend.by_name or _unhex(name).startswith(PREFIX)
-                session.untracked_state = session.untracked_state or not known
+                if _unhex(name) not in backend.by_name and not _unhex(name).startswith(PREFIX):
+                    session.mark_untracked()
             elif kind == b"x":
                 values.pop(_unhex(name).lower(), None)
             elif value is not None and kind == b"s":
@@ -88,7 +90,7 @@ class StateCheck:
             elif value is not None and kind == b"p":
                 pin = Pin(value.decode())
         if self._asks_slots:
-            session.has_slots = any(row[0] == b"t" for row in rows)
+            session.set_has_slots(any(row[0] == b"t" for row in rows))
         if not session.untracked_state:
             self._conclude_settings(backend, values)
         if self._dirty.listens:
@@ -99,8 +101,8 @@ class StateCheck:
             pin = Pin.TEMPORARY_OBJECT
         elif pin is None and session.listen_state is not None and session.listen_state.own:
             pin = Pin.LISTEN
-        session.pin = pin
-        session.parse_settings_dirty = session.untracked_state
+        session.set_pin(pin)
+        session.set_parse_settings_dirty(session.untracked_state)
 
     def _settings_parts(self) -> list[bytes]:
         session, dirty = self._session, self._dirty
@@ -115,7 +117,7 @@ class StateCheck:
             )
         guessed = dirty.possible_names
         if dirty.unnamed:
-            guessed = guessed | session.pool_context.custom_settings | session.analyser.stored.settings
+            guessed = guessed | session.pool_context.options.custom_settings | session.analyser.stored.settings
         self._guessed = guessed.difference(names, dict(session.settings.pairs))
         names |= guessed
         if dirty.unnamed or not names.isdisjoint(IDENTITY):
@@ -164,9 +166,9 @@ class StateCheck:
             len(values) > MAX_SETTINGS
             or sum(len(name) + len(value) for name, value in values.items()) > MAX_SETTINGS_BYTES
         ):
-            session.untracked_state = True
+            session.mark_untracked()
             return
-        session.settings = settings_of(values)
+        session.set_settings(settings_of(values))
         backend.output_context = session.settings.output_context
         # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
         backend.settings = None if self.misapplied or dirty.unnamed or dirty.respelt else session.settings

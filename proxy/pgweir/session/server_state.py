@@ -1,0 +1,43 @@
+"""What is known of the session on one server connection, whichever client has it."""
+
+from __future__ import annotations
+
+from mypy_extensions import i64
+
+from pgweir.catalog.cache import NO_CATALOG, CatalogCache
+from pgweir.protocol.history import History
+from pgweir.protocol.pending import PendingRequests
+from pgweir.protocol.statements import ClientStatement, ServerStatement, StatementCache
+from pgweir.session.listen import NotificationFilter
+from pgweir.session.sequence_state import BackendSequences
+from pgweir.session.settings import NO_SETTINGS, Reported, Settings
+from pgweir.wire.startup import Pairs
+
+
+class ServerState:
+    def __init__(
+        self, reported: Reported, max_statements: int, catalog: CatalogCache = NO_CATALOG, pid: bytes = b""
+    ) -> None:
+        self.pending = PendingRequests()
+        self.pid = pid  # as it is on the wire
+        self.standby = False
+        self.history = History()
+        self.sequences = BackendSequences()
+        self.catalog = catalog
+        self.analyser = catalog.analyser  # by which its history was judged
+        self.edition = catalog.edition  # likewise
+        self.signals_in_flight: i64 = 0  # cancels and terminations that its client's last request has set off
+        self.output_context: Pairs = ()  # of the settings that it was last given
+        self.plans_of: object = None  # the client whose values may be folded into its cached plans
+        self.settings: Settings | None = NO_SETTINGS  # None: unknown
+        self.reported = reported
+        self.statements = StatementCache(max_statements)
+        self.by_name: dict[bytes, ServerStatement] = {}  # statements under the names that a client gave them
+        self.must_close = False  # it is closed, not lent again
+        self.by_name_owner: object = None
+        self.notification_filter: NotificationFilter | None = None  # with none, notifications are dropped
+        self.unexpected_standby = False  # it is on a standby, and no probe follows its host
+        self.may_retry = False  # its replies may never be shown, and the next two are kept
+        self.first_error = b""
+        self.noticed = False
+        self.unnamed: ClientStatement | None = None
