@@ -16,6 +16,7 @@ HOT = [
     "client/connection.py",
     "client/prepare_server.py",
     "client/release.py",
+    "client/state.py",
     "client/timeouts.py",
     "databases/connector.py",
     "databases/host_pool.py",

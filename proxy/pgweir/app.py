@@ -82,15 +82,15 @@ async def _assemble(
     await instance.monitor.first_probe()
     if config.fleet is not None:
         stack.push_async_callback((await _join_fleet(instance, loaded, allocator_service)).leave)
-    stack.push_async_callback(instance.call_all, ProxyServer.close_console, timeout=ANSWER_DEADLINE)
+    stack.push_async_callback(instance.workers.call_all, ProxyServer.close_console, timeout=ANSWER_DEADLINE)
     if supervisor is not None:
         await supervisor.start(instance, allocator_service, loaded)
         return supervisor.serve
     pool_registry = PoolRegistry(config, loaded, allocator_service.local_client(config.fleet is not None))
-    proxy = ProxyServer(pool_registry, loaded, RpcProxy(instance), WorkerPeers())
-    ConsoleServer(proxy)
+    proxy = ProxyServer(pool_registry, loaded, RpcProxy(instance.client_limits), WorkerPeers())
+    ConsoleServer(proxy, RpcProxy(instance))
     proxy.on_hosts_changed(instance.monitor.views)
-    instance.proxies[0] = RpcProxy(proxy)
+    instance.workers.proxies[0] = RpcProxy(proxy)
     return proxy.login_handler.serve
 
 
@@ -122,7 +122,7 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
         if config.metrics is not None:  # last, so that no probe passes before clients can connect
             for http in await _open(config.metrics, HttpServer(instance).serve, config, stack, set()):
                 log.info("metrics on http://%s/metrics", http.address)
-        name = version() + f" with {instance.workers} workers" * (instance.workers > 1)
+        name = version() + f" with {instance.workers.count} workers" * (instance.workers.count > 1)
         log.info("%s listening on %s", name, ", ".join(str(listener.address) for listener in listeners))
         daemon.freeze_gc()
         notify("READY=1")

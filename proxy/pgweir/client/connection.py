@@ -7,9 +7,12 @@ import logging
 from collections.abc import Callable
 from typing import Final, cast
 
+from mypy_extensions import i64
+
 from pgweir.client.info import ClientInfo, describe_activity
-from pgweir.client.prepare_server import PrepareCallbacks, ServerPreparer
+from pgweir.client.prepare_server import PrepareCallbacks, ServerPreparer, catch_up_with_catalog
 from pgweir.client.release import ReleaseCheck
+from pgweir.client.state import ClientState
 from pgweir.client.timeouts import ClientTimer
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.startup import StartupResult
@@ -20,11 +23,9 @@ from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot
 from pgweir.protocol.pending import NOTHING
 from pgweir.relay.frontend import FrontendScanner, Refused, ServerSource
-from pgweir.rewrite.early_cancel import MAX_REQUEST, cancelled_by
 from pgweir.routing.classify import PRIMARY
 from pgweir.routing.router import Router
-from pgweir.server.connection import Holder, ServerConnection
-from pgweir.session.recheck import has_missed_state
+from pgweir.server.connection import Holder, ServerConnection, server_of
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import IN_HOT_STANDBY, Session
 from pgweir.wire.backend import IDLE, READY_AND_IDLE
@@ -35,12 +36,12 @@ log: Final = logging.getLogger("pgweir")
 
 MAX_BACKLOG: Final = 1 << 18  # read ahead from a client that has to wait
 MAX_UNREAD: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
-POLL_INTERVAL: Final = 0.1
-MISSED_STATE: Final = "closed a server connection that may have session state from DDL that pgweir had yet to see"
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
 class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
+    """Moves one client through the states of `client/state.py`, as its socket, its pool and its server call it."""
+
     def __init__(
         self,
         link: Link,
@@ -56,42 +57,52 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._hosts = group.hosts
         self._pool = group.hosts.default_pool  # that it waits in, or last borrowed from
         self._router: Router | None = None
-        self._drain_error: PgError | None = None  # it is ended with this rather than keep its present connection
         self._on_end = on_end
         self.session = Session(
             group.pool_context, startup.settings, startup.reported, info.login_id, group.hosts.main.catalog.analyser
         )
-        self._requests = FrontendScanner(self.session, self)
+        self.requests = FrontendScanner(self.session, self)
+        self.state = ClientState.IDLE
         self.server: ServerConnection | None = None
         self.release_check: ReleaseCheck | None = None  # made when first needed
-        self._watched = (
-            group.pool_context.options.strict
-            or group.pool_context.options.always_reset
-            or startup.settings.makes_temporary
-        )
-        self._answers: list[bytes] = []
-        self._needs_server = False
-        self._preparer: ServerPreparer | None = None  # until a connection is ready
-        self._cancel_due = False  # a cancel came while the server was being made ready
-        self._leaving = False  # its socket has closed, behind requests and a Terminate
-        self._unread = 0
-        self._examined_wait = 0.0  # the start of the latest wait whose request `cancel_early` has looked at
-        self._ended = False
+        options = group.pool_context.options
+        self._always_checked = options.strict or options.always_reset or startup.settings.makes_temporary
+        self._answers: list[bytes] = []  # replies of pgweir's own, which go out once the scan has ended
+        self._preparer: ServerPreparer | None = None  # it counts failed attempts, until a connection is ready
         self._timer: ClientTimer | None = None
-        self._close_when_idle: PgError | None = None  # it is ended with this once it is between transactions
+        self._advancing = False
+        self._advance_again = False
+        # Events that take effect in a later state:
+        self._cancel_due = False  # a cancel came while pgweir's own query held the client's request up
+        self._close_when_idle: PgError | None = None
+        self._drain_error: PgError | None = None  # it is closed with this, rather than keep its present connection
+        self._unread: i64 = -1  # once its socket has closed behind requests and a Terminate: bytes of replies dropped
         self.apply_limits()
 
-    # The client's socket
+    def advance(self, data: bytes = b"") -> None:
+        """Scan the requests that are held and then `data`, send what can be sent, and move to the next state.
 
-    def received(self, data: bytes) -> None:
-        if self._ended:
+        A step may lead back here, as when the pool grants a connection at once. That makes another step afterwards.
+        """
+        if self._advancing:
+            self._advance_again = True
+            return
+        self._advancing = True
+        try:
+            self._step(data)
+            while self._advance_again:
+                self._advance_again = False
+                self._step(b"")
+        finally:
+            self._advancing = False
+
+    def _step(self, data: bytes) -> None:
+        state, requests = self.state, self.requests
+        if state is ClientState.CLOSED:
             return
         if self.session.owed_ready:
             self.send_ready()
-        self.session.pool_stats.received += len(data)
-        requests = self._requests
-        server = self.server
-        requests.held_up = (self.waiting or not self._link.writable) if server is None else self._is_busy(server)
+        requests.held_up = not self._link.writable if state is ClientState.IDLE else state is not ClientState.ACTIVE
         try:
             output = requests.scan(data)
             if requests.refused is not Refused.NO and not requests.mid_message:
@@ -110,45 +121,53 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
                 server.link.write(output)
             if self._router is not None and not self._pass_routed(self._router, server, b""):
                 return
-        if requests.terminated or (self._leaving and not requests.stalled):
-            self._end(b"", False)
-        elif self._needs_server:
-            self._needs_server = False
-            self._apply_backpressure()
-            self._pool.enqueue(self)
-        else:
-            if server is not None and server.pending.kind == NOTHING:
+        if requests.terminated or (self._unread >= 0 and not requests.stalled):
+            self._close(b"", False)
+        elif server is not None:
+            if server.pending.kind == NOTHING:
                 self._maybe_release(server)
             self._apply_backpressure()
+        elif self.state is ClientState.IDLE and self._close_when_idle is not None:
+            self.disconnect(self._close_when_idle)
+        else:
+            self._apply_backpressure()
+            if self.state is ClientState.WAITING and not self.waiting:
+                self._pool.enqueue(self)
         if self._timer is not None:
             self._observe(self._timer, len(data) > 0 and not requests.mid_message)
+
+    # Called by the client's socket
+
+    def received(self, data: bytes) -> None:
+        self.session.pool_stats.received += len(data)
+        self.advance(data)
 
     def writable_changed(self) -> None:
         server = self.server
         if server is not None and server.internal_query is None:
             server.link.set_reading(self._link.writable)
-        if self._link.writable and self._requests.stalled:
-            soon(self.received, b"")
+        if self._link.writable and self.requests.stalled:
+            soon(self.advance)
         self.deliver_notifications()
 
     def disconnected(self) -> None:
         # On a direct connection, what is sent ahead of Terminate runs even if nobody waits for it.
-        if not self._ended and self._requests.stalled and self._requests.held().endswith(TERMINATE_MESSAGE):
-            self._leaving = True
+        if self.requests.stalled and self.requests.held().endswith(TERMINATE_MESSAGE):
+            self._unread = max(self._unread, 0)
             self.writable_changed()
         else:
-            self._end(b"", False)
+            self._close(b"", False)
 
-    # The server
+    # Called by its server connection
 
     def replied(self, data: bytes) -> None:
         server = self.server
         if server is None:
             return
-        if self._leaving:
+        if self._unread >= 0:
             self._unread += len(data)
             if self._unread > MAX_UNREAD:
-                self._end(b"", False)
+                self._close(b"", False)
                 return
         if self._router is not None:
             if not self._pass_routed(self._router, server, data):
@@ -158,8 +177,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         pending = server.pending
         if (pending.quiet or pending.probe_due) and not server.scanner.fatal:
             self._maybe_release(server)
-            if self._requests.stalled or pending.probe_due:
-                self.received(b"")
+            if self.requests.stalled or pending.probe_due:
+                self.advance()
         if self._timer is not None:
             self._observe(self._timer, False)
 
@@ -170,39 +189,40 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._apply_backpressure()
 
     def server_lost(self, fatal_message: bytes) -> None:
+        server, check = self._held_server(), self.release_check
         retry_buffer = None if self._router is None else self._router.retry_buffer
         if retry_buffer is not None and retry_buffer.open:
-            self._rerun(cast(ServerConnection, self.server))
+            self._rerun(server)
             return
-        spared = self.release_check is not None and self.release_check.loses_nothing(
-            cast(ServerConnection, self.server)
-        )
-        self._detach()
-        if spared:
-            soon(self.received, b"")
+        unharmed = check is not None and check.loses_nothing(server)
+        self.detach_server()
+        if unharmed:
+            soon(self.advance)
         elif self._preparer is None:
-            self._end(fatal_message, False)
+            self._close(fatal_message, False)
         else:
             self._preparer.failed(fatal_message)
 
     def drain(self, error: PgError) -> None:
         self._drain_error = error
-        self._requests.lockstep = True
+        self.requests.lockstep = True
         self.resume()
 
     def describe(self) -> tuple[bytes, str]:
-        return self.session.application, describe_activity(self.session, cast(ServerConnection, self.server).pending)
+        return self.session.application, describe_activity(self.session, self._held_server().pending)
 
-    # The pool
+    # Called by the pool
 
     def granted(self, slot: Slot) -> None:
-        self._attach(slot)
-        self._needs_server = False
-        self.received(b"")
+        if not self._attach(slot):
+            self.state = ClientState.IDLE  # its request asks for a connection again
+        self.advance()
 
     def refused(self, error: Exception) -> None:
         assert isinstance(error, PgError)
         self.session.drop_signals()
+        if self.state is ClientState.WAITING:
+            self.state = ClientState.IDLE
         router = self._router
         if error.ends_client or (router is not None and router.opening):  # it has been told that it is in a transaction
             self._expire(error, False)
@@ -210,8 +230,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if router is not None:
             router.rerunning = False
         self._write(error.response())
-        self._requests.refused = Refused.STARTING
-        self.received(b"")
+        self.requests.refused = Refused.STARTING
+        self.advance()
 
     def redirect(self) -> Pool:
         router, pool = self._router, None
@@ -221,7 +241,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._pool = pool or self._hosts.pool_for(self._takes_it_for_primary())
         return self._pool
 
-    # The scanner
+    # Called by the frontend scanner
 
     def acquire(self) -> ServerState | None:
         if self._router is None and self._hosts.plain:
@@ -229,11 +249,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         else:
             self.redirect()
         slot = self._pool.acquire(self)
-        if slot is None:
-            self._needs_server = True
-        else:
-            self._attach(slot)
-        return self._requests.backend
+        if slot is None or not self._attach(slot):
+            self.state = ClientState.WAITING  # it joins the queue once the scan has ended
+        return self.requests.backend
 
     def must_queue(self) -> bool:
         return self._hosts.default_pool.may_be_exhausted
@@ -248,35 +266,37 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def answer(self, replies: bytes) -> None:
         self._answers.append(replies)
 
-    # Fitting and custody
+    # Called by the preparer and the release check
 
     def server_prepared(self, server: ServerConnection) -> None:
         if self._cancel_due and server.pending.status == IDLE:
-            self._detach()
+            self.detach_server()
             server.release()
             self.try_again(None)
         else:
             self._cancel_due = False
             self._begin(server)
-            self.received(b"")
+            self.advance()
 
     def try_again(self, fatal_message: bytes | None) -> None:
         if self._cancel_due:
             self._cancel_due, self._preparer = False, None
             self.refused(CANCELED)
         elif fatal_message is None:
-            self.received(b"")
+            self.advance()
         else:
-            self._end(fatal_message, False)
+            self._close(fatal_message, False)
 
     def reject(self, error: PgError) -> None:
         log.warning("database %s: ended a client's connection: %s", self.group.name, error)
-        self._end(error.fatal(), True)
+        self._close(error.fatal(), True)
 
     def resume(self) -> None:
         server = self.server
-        if server is None or server.internal_query is not None or self._requests.backend is None:
+        if server is None or server.internal_query is not None or self.requests.backend is None:
             return
+        if self.state is ClientState.CHECKING:
+            self._enter_between_transactions(server)
         self._route_replies(server)
         if self._answers:
             self._send_answers()
@@ -284,8 +304,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if self._cancel_due and (self.server is None or server.internal_query is None):
             self._cancel_due = False
             self.refused(CANCELED)
-        elif self._requests.stalled:
-            self.received(b"")
+        elif self.requests.stalled:
+            self.advance()
 
     def deliver_notifications(self) -> None:
         session, server = self.session, self.server
@@ -305,9 +325,15 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
                 self._observe(self._timer, False)
 
     def detach_server(self) -> None:
-        self._detach()
+        self.session.client_stats.record_hold(self.session.reported)
+        self.server = None
+        if self.state is not ClientState.CLOSED:
+            self.state = ClientState.IDLE
+        self._drain_error = None
+        self.requests.detach()
+        self._apply_backpressure()
 
-    # Other connections, and signals
+    # Called by other clients, the console and the janitor
 
     def cancel(self) -> asyncio.Task[None] | None:
         """Returns the task that carries the cancel to a server, if it has to go to one."""
@@ -315,15 +341,15 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if self.waiting:
             self._pool.withdraw(self)
             self.refused(CANCELED)
-        elif server is not None and self._is_busy(server):
-            self._cancel_due = self._requests.stalled
+        elif self.state is ClientState.PREPARING or self.state is ClientState.CHECKING:
+            self._cancel_due = self.requests.stalled
             self.send_ready()
         elif server is not None and server.pending.kind != NOTHING:
             return server.cancel()
         return None
 
     def disconnect(self, error: PgError) -> None:
-        self._end(error.fatal(), False)
+        self._close(error.fatal(), False)
 
     def terminate(self, error: PgError) -> None:
         """As pg_terminate_backend would: whatever it is running ends too."""
@@ -331,30 +357,23 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.server.overdue = True
         self.disconnect(error)
 
-    def cancel_early(self) -> None:
-        """While it waits: if its request only cancels another client, that need not wait."""
-        port, requests = self.session.pool_context.signal_port, self._requests
-        unseen, self._examined_wait = self._examined_wait != self.since, self.since
-        victim = cancelled_by(self.session, requests.held()) if unseen and requests.backlog <= MAX_REQUEST else 0
-        if port is not None and victim:
-            port.cancel_early(self.session.login_id, victim)
-
     def wake(self) -> None:
         """Something outside its two sockets that it was waiting for has happened."""
         if self.server is not None and self.server.scanner.stalled:
-            self.server.received(b"")
-        elif self._requests.stalled:
-            self.received(b"")
+            self.server.advance()
+        elif self.requests.stalled:
+            self.advance()
 
     def close_when_idle(self, error: PgError) -> None:
         if self._close_when_idle is None:
             self._close_when_idle = error
-            self._watch_for_idleness()
+            if self.between_transactions and not self.waiting:
+                self.disconnect(error)
 
     @property
     def between_transactions(self) -> bool:
         server = self.server
-        return server is None or (server.pending.status == IDLE and server.at_rest and not self._requests.half_sent)
+        return server is None or (server.pending.status == IDLE and server.at_rest and not self.requests.half_sent)
 
     def notify(self, notice: bytes) -> None:
         """Only while it waits, or the notice could land inside a reply."""
@@ -362,9 +381,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     def apply_limits(self) -> None:
         """If the time limits have changed, whatever it is doing counts from now."""
-        self._requests.limit_size(self.group.settings.max_message_size)
+        self.requests.limit_size(self.group.settings.max_message_size)
         if self._router is None and self.session.pool_context.options.routes_reads:
-            self._router = self._requests.start_routing(self.session.client_stats.asked_at > 0)
+            self._router = self.requests.start_routing(self.session.client_stats.asked_at > 0)
         limits = self.session.pool_context.options.time_limits(self.group.auth.idle_limit_of(self.info.user))
         if self._timer is not None:
             if self._timer.limits.seconds == limits.seconds:
@@ -374,58 +393,49 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if self._timer is not None:
             self._observe(self._timer, False)
 
-    def _watch_for_idleness(self) -> None:
-        """`_maybe_release` sees a transaction end, but a wait can end too."""
-        if self._close_when_idle is not None and self.between_transactions and not self.waiting:
-            self.disconnect(self._close_when_idle)
-        elif not self._ended:
-            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._watch_for_idleness)
+    # Changes of state
 
-    def _attach(self, slot: Slot) -> None:
-        server = cast(ServerConnection, slot.connection)
-        if server.backend.unexpected_standby and self._takes_it_for_primary() and self.group.demotion_guard.misleads():
+    def _attach(self, slot: Slot) -> bool:
+        """To PREPARING or ACTIVE. Returns False if the connection was unfit, and has been closed instead."""
+        server, session = server_of(slot), self.session
+        backend = server.backend
+        if backend.unexpected_standby and self._takes_it_for_primary() and self.group.demotion_guard.misleads():
             server.discard(CloseReason.FAILOVER)
             self._pool = self._hosts.holding.pool
-            self._needs_server = True
-            return
-        backend = server.backend
-        if backend.edition != backend.catalog.edition and not self._catch_up(server):
-            self._needs_server = True
-            return
-        if backend.plans_of is not None and backend.plans_of is not self.session.identity:
-            backend.settings = None  # the switch discards them
-        self.session.client_stats.held_since = slot.since
-        self.session.pool_stats.acquisitions += 1
+            return False
+        if backend.edition != backend.catalog.edition and not catch_up_with_catalog(server, session, self.group.name):
+            return False
+        if backend.plans_of is not None and backend.plans_of is not session.identity:
+            backend.settings = None  # so that the settings are applied again, which discards the plans
+        session.client_stats.held_since = slot.since
+        session.pool_stats.acquisitions += 1
         self.server = server
-        server.holder = self
-        if server.backend.settings is self.session.settings and (self._router is None or not self._router.opening):
+        server.attach(self)
+        if backend.settings is session.settings and (self._router is None or not self._router.opening):
             self._begin(server)
         else:
-            self._preparer = self._preparer or ServerPreparer(self._requests, self.group.startup_cache, self)
+            self.state = ClientState.PREPARING
+            self._preparer = self._preparer or ServerPreparer(self.requests, self.group.startup_cache, self)
             self._preparer.begin(server)
-
-    def _catch_up(self, server: ServerConnection) -> bool:
-        """With a catalog that has changed since the connection was last used. False if it had to be closed."""
-        backend = server.backend
-        if has_missed_state(backend, self.session.reported):
-            log.warning("database %s: %s", self.group.name, MISSED_STATE)
-            server.discard(CloseReason.UNUSABLE)
-            return False
-        backend.edition, backend.analyser = backend.catalog.edition, backend.catalog.analyser
         return True
 
-    def _is_busy(self, server: ServerConnection) -> bool:
-        """With work of pgweir's own, so that the client's requests must wait."""
-        return server.internal_query is not None or (
-            self.release_check is not None and self.release_check.catalog.holds_requests
-        )
+    def _enter_between_transactions(self, server: ServerConnection) -> None:
+        """To CHECKING while pgweir's own work must hold the client's requests up, and else to ACTIVE."""
+        check = self.release_check
+        busy = server.internal_query is not None or (check is not None and check.catalog.holds_requests)
+        self.state = ClientState.CHECKING if busy else ClientState.ACTIVE
+
+    def _held_server(self) -> ServerConnection:
+        assert self.server is not None
+        return self.server
 
     def _takes_it_for_primary(self) -> bool:
         return self.session.reported.get(IN_HOT_STANDBY) == b"off"
 
     def _begin(self, server: ServerConnection) -> None:
+        self.state = ClientState.ACTIVE
         self._preparer = None
-        self._requests.attach(server.backend)
+        self.requests.attach(server.backend)
         server.backend.notification_filter = self.session.listen_state
         self._route_replies(server)
 
@@ -435,7 +445,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if retry_buffer is not None and retry_buffer.open and server.scanner.fatal:
             return False  # `server_lost` comes next
         if retry_buffer is not None and not router.must_move:
-            replies = retry_buffer.sift(replies, self._requests.stalled)
+            replies = retry_buffer.sift(replies, self.requests.stalled)
         if router.must_move or (retry_buffer is not None and retry_buffer.refused and server.pending.quiet):
             self._rerun(server)
             return False
@@ -446,11 +456,11 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         return True
 
     def _rerun(self, server: ServerConnection) -> None:
-        self._requests.put_back(cast(Router, self._router).rewind())
-        self._detach()
+        self.requests.put_back(cast(Router, self._router).rewind())
+        self.detach_server()
         if server.alive:
             server.reclaim(False, b"")
-        self.received(b"")
+        self.advance()
 
     def _route_replies(self, server: ServerConnection) -> None:
         session = self.session
@@ -461,7 +471,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             server.link.set_reading(False)
 
     def _maybe_release(self, server: ServerConnection) -> None:
-        if server.pending.status != IDLE or not server.at_rest or self._requests.half_sent or self.session.set_up:
+        if server.pending.status != IDLE or not server.at_rest or self.requests.half_sent or self.session.set_up:
             return
         if self._close_when_idle is not None:
             self.disconnect(self._close_when_idle)
@@ -477,34 +487,38 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if session.unnamed_too_large:
             self.send_ready()
         elif session.session_mode:  # what its functions leave matters to the connection's next client
-            backend.history.mark_judged(now) if judged else self._release_checker().catalog.passes(
-                server, self._requests.stalled
-            )
+            if judged:
+                backend.history.mark_judged(now)
+            else:
+                self._release_checker().catalog.passes(server, self.requests.stalled)
+            self._enter_between_transactions(server)
             session.mark_clean()
         elif judged and self.release_check is None and session.dirty is None and not self._needs_release_check():
             backend.history.mark_judged(now)
-            self._detach()
+            self.detach_server()
             server.release()
         else:
             self._check_before_release(server)
 
     def _needs_release_check(self) -> bool:
-        return self._watched or self.session.pool_context.sequences.carries or self.session.sequence_values is not None
+        session = self.session
+        return self._always_checked or session.pool_context.sequences.carries or session.sequence_values is not None
 
     def _check_before_release(self, server: ServerConnection) -> None:
         session, release_check = self.session, self._release_checker()
-        if release_check.may_release(server, self._requests.stalled):
+        if release_check.may_release(server, self.requests.stalled):
             session.pass_on_reconnect(server.backend)
             self.affinity = server.backend.settings  # so that on a quiet pool it comes back to its lastval
             if not release_check.has_joined:  # its next transactions may need none
                 self.release_check = None
-            self._detach()
-            server.reclaim(
-                False, session.pool_context.options.reset_query if session.pool_context.options.always_reset else b""
-            )
+            self.detach_server()
+            options = session.pool_context.options
+            server.reclaim(False, options.reset_query if options.always_reset else b"")
         elif self._drain_error is not None and server.internal_query is None and not release_check.catalog.waiting:
             self.disconnect(self._drain_error)
             return
+        elif self.server is server:
+            self._enter_between_transactions(server)
         self.deliver_notifications()
         if self.server is None or (server.internal_query is None and not release_check.awaits_listener):
             self.send_ready()
@@ -514,16 +528,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.release_check = ReleaseCheck(self.session, self.group.listener, self)
         return self.release_check
 
-    def _detach(self) -> None:
-        self.session.client_stats.record_hold(self.session.reported)
-        self.server = None
-        self._drain_error = None
-        self._requests.detach()
-        self._apply_backpressure()
-
     def _apply_backpressure(self) -> None:
         server = self.server
-        backed_up = self._requests.stalled and self._requests.backlog > MAX_BACKLOG
+        backed_up = self.requests.stalled and self.requests.backlog > MAX_BACKLOG
         self._link.set_reading(not backed_up and (server is None or server.link.writable))
 
     def _write(self, data: bytes) -> None:
@@ -535,18 +542,18 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._answers.clear()
 
     def _observe(self, timer: ClientTimer, spoke: bool) -> None:
-        server = self.server
-        held = server is not None and self._is_busy(server) and self._requests.stalled
-        timer.observe(server, self.waiting or held, self.session.owed_ready, spoke)
+        state = self.state
+        held = (state is ClientState.PREPARING or state is ClientState.CHECKING) and self.requests.stalled
+        timer.observe(self.server, self.waiting or held, self.session.owed_ready, spoke)
 
     def _expire(self, error: PgError, running: bool) -> None:
         log.info("database %s: ended a client's connection: %s", self.group.name, error)
         self.terminate(error) if running else self.disconnect(error)
 
-    def _end(self, fatal_message: bytes, partial_write: bool) -> None:
-        if self._ended:
+    def _close(self, fatal_message: bytes, partial_write: bool) -> None:
+        if self.state is ClientState.CLOSED:
             return
-        self._ended = True
+        self.state = ClientState.CLOSED
         self.send_ready()  # what it did is committed, whatever comes now
         if self._timer is not None:
             self._timer.stop()
@@ -559,13 +566,13 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._on_end(self)
         session = self.session
         session.close()
-        self._requests.drop_backlog()
+        self.requests.drop_backlog()
         reset = self._release_checker().end(None if server is None else server.backend)
         if server is not None:
             if session.defines or session.altered_defaults is not None:
                 session.announce_ddl(server.backend, False)
-            self._detach()
+            self.detach_server()
             if session.dirty is not None or session.session_mode or session.reported is not session.accounted:
                 server.backend.settings = None
             server.backend.must_close = server.backend.must_close or session.needs_reconnect or session.has_slots
-            server.reclaim(partial_write or self._requests.half_sent, reset)
+            server.reclaim(partial_write or self.requests.half_sent, reset)

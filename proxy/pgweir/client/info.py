@@ -2,9 +2,9 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, NamedTuple
 
-from pgweir.client.peers import ClientSlotRequest
+from pgweir.databases.group import Key
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.net.peer import Peer
 from pgweir.protocol.pending import NOTHING, PendingRequests
@@ -14,6 +14,17 @@ from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
 _every_one: Final = logging.getLogger("pgweir.audit")
 
 
+class ClientSlot(NamedTuple):
+    """What one client counts against in the limits on clients."""
+
+    user: bytes
+    database: bytes
+    max_for_database: int
+    pool: Key | None = None  # None in the console
+    max_pools: int = 0
+    exempt: bool = False  # from the limits, as an administrator is
+
+
 @dataclass(slots=True)
 class ClientInfo:
     user: bytes
@@ -21,7 +32,7 @@ class ClientInfo:
     connection_info: ConnectionInfo
     peer: Peer
     cancel_key: bytes = field(repr=False)
-    slot: ClientSlotRequest
+    slot: ClientSlot
 
     @property
     def login_id(self) -> int:

@@ -9,15 +9,6 @@ from pgweir.databases.startup import StartupResult
 from pgweir.wire.startup import Pairs
 
 
-class ClientSlotRequest(NamedTuple):
-    user: bytes
-    database: bytes
-    max_for_database: int
-    pool: Key | None = None  # None in the console
-    max_pools: int = 0
-    exempt: bool = False  # from the limits, as an administrator is
-
-
 class SignalTarget(NamedTuple):
     """A client that another wants to cancel or terminate."""
 
@@ -27,14 +18,9 @@ class SignalTarget(NamedTuple):
 
 
 class WorkerPeers:
+    number = 0  # of this worker; its replacement gets another
     count = 1  # with this worker
     index = 0  # of this one among them
-
-    async def acquire_slot(self, slot: ClientSlotRequest) -> None:
-        """Raises PgError if the instance as a whole has no room."""
-
-    def release_slot(self, slot: ClientSlotRequest) -> None:
-        """After `acquire_slot` has returned."""
 
     async def cancel(self, key: bytes) -> None:
         """Of a client that is not this worker's."""

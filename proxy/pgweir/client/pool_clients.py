@@ -4,11 +4,11 @@ from pgweir.client.connection import ClientConnection
 from pgweir.databases.group import PoolGroup
 from pgweir.limits.messages import backend_of
 from pgweir.pool.slot import Slot
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import ServerConnection, server_of
 
 
 def holder_of(slot: Slot) -> ClientConnection | None:
-    holder = slot.connection.holder if isinstance(slot.connection, ServerConnection) else None
+    holder = None if slot.connection is None else server_of(slot).holder
     return holder if isinstance(holder, ClientConnection) else None
 
 

@@ -1,5 +1,6 @@
 """Making a borrowed connection ready for its client. Nothing of the client's has been sent, so it can start again."""
 
+import logging
 from typing import Final, cast
 
 from mypy_extensions import trait
@@ -10,9 +11,14 @@ from pgweir.pool.slot import CloseReason
 from pgweir.relay.frontend import FrontendScanner
 from pgweir.routing.router import Router
 from pgweir.server.connection import ServerConnection
+from pgweir.session.recheck import has_missed_state
 from pgweir.session.settings import Reported
+from pgweir.session.state import Session
 from pgweir.wire.errors import PgError
 
+log: Final = logging.getLogger("pgweir")
+
+MISSED_STATE: Final = "closed a server connection that may have session state from DDL that pgweir had yet to see"
 ATTEMPTS: Final = 3
 DATE_SETTINGS: Final = (b"TimeZone", b"DateStyle", b"IntervalStyle")
 MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary tables have fixed their temp_buffers
@@ -86,6 +92,17 @@ class ServerPreparer:
             return
         cast(Router, self._requests.router).opening = b""
         self.begin(server)
+
+
+def catch_up_with_catalog(server: ServerConnection, session: Session, database: str) -> bool:
+    """For a connection whose catalog has changed since its last use. Returns False if it had to be closed."""
+    backend = server.backend
+    if has_missed_state(backend, session.reported):
+        log.warning("database %s: %s", database, MISSED_STATE)
+        server.discard(CloseReason.UNUSABLE)
+        return False
+    backend.edition, backend.analyser = backend.catalog.edition, backend.catalog.analyser
+    return True
 
 
 def _reads_dates_otherwise(one: Reported, other: Reported) -> bool:

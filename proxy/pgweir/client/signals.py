@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Final
 
+from pgweir.client.connection import ClientConnection
 from pgweir.client.peers import SignalTarget, WorkerPeers
 from pgweir.client.registry import ClientRegistry
 from pgweir.net.tasks import spawn
+from pgweir.rewrite.early_cancel import MAX_REQUEST, cancelled_by
 from pgweir.session.signal_state import SignalPort
 from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.errors import ADMIN_SHUTDOWN, PgError
@@ -77,3 +79,11 @@ async def signal_client(client_registry: ClientRegistry, login_id: int, terminat
         client.terminate(TERMINATED)
     elif client is not None:
         await client_registry.cancel(client.info.cancel_key)
+
+
+def cancel_early(client: ClientConnection) -> None:
+    """If a waiting client's request only cancels another client, send that cancel now."""
+    session, requests = client.session, client.requests
+    victim = cancelled_by(session, requests.held()) if requests.backlog <= MAX_REQUEST else 0
+    if victim and session.pool_context.signal_port is not None:
+        session.pool_context.signal_port.cancel_early(session.login_id, victim)

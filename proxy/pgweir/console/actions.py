@@ -10,6 +10,7 @@ from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
 from pgweir.config.values import MAX_NAME
 from pgweir.console.host_tables import nodes
+from pgweir.console.table import CommandContext
 from pgweir.databases.group import PoolGroup
 from pgweir.health.view import UNPROBED_VIEW
 from pgweir.pool.slot import CloseReason, Slot
@@ -35,10 +36,10 @@ class Operator(Protocol):
 class Actions:
     """Each method is named after its command, and acts on every worker."""
 
-    def __init__(self, proxy: ProxyServer, operator: Operator) -> None:
-        self._instance = proxy.instance
-        self._call_all = proxy.call_all
-        self._pool_registry = proxy.pool_registry
+    def __init__(self, context: CommandContext, operator: Operator) -> None:
+        self._instance = context.instance
+        self._call_all = context.call_all
+        self._pool_registry = context.proxy.pool_registry
         self._operator = operator
 
     async def pause(self, name: bytes | None) -> None:

@@ -6,25 +6,26 @@ from collections.abc import Hashable, Iterator
 from typing import Final, cast
 
 from pgweir.client import pool_clients
+from pgweir.client.info import ClientSlot
 from pgweir.config.sections import Database
 from pgweir.config.values import as_name
 from pgweir.console.socket_tables import SOCKET_TABLES, in_two
-from pgweir.console.table import CommandContext, Row, Table
+from pgweir.console.table import CommandContext, Row, Table, WorkerContext
 from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.pool.slot import SlotState
 from pgweir.runtime.instance import AS_PGBOUNCER, Instance, version
 from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.statistics import COUNTS, Period, whole
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import servers_in
 
 TOTALS: Final = """server_assignment_count xact_count query_count client_bytes server_bytes xact_time query_time
     wait_time ps_client_parse_count ps_server_parse_count ps_bind_count""".split()
 
 
-def _own_pools(context: CommandContext) -> Iterator[Row]:
+def _own_pools(context: WorkerContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.in_use():
         waiting, states = len(pool_clients.waiters(group)), Counter(slot.state for slot in group.slots)
-        servers = [slot.connection for slot in group.slots if isinstance(slot.connection, ServerConnection)]
+        servers = servers_in(group.slots)
         cancels = [server.cancels for server in servers if server.cancels]
         yield (
             *(group.name, group.user, group.clients - waiting, waiting, sum(cancels), 0),
@@ -39,12 +40,13 @@ async def _pools(context: CommandContext) -> Iterator[Row]:
     return ((*row[:-3], *in_two(cast(float, row[-3])), *row[-2:]) for row in await _POOLS.rows(context))
 
 
-def _databases(context: CommandContext) -> Iterator[Row]:
+def _databases(context: WorkerContext) -> Iterator[Row]:
     pool_registry, pause_control = context.proxy.pool_registry, context.proxy.pool_registry.pause_control
     auths, connections = dict(pool_registry.auths), Counter[bytes]()
     for group in pool_registry.in_use():
         auths.setdefault(group.key[0], group.auth)
         connections[group.key[0]] += len(group.slots)
+    clients = Counter(slot.database for slot in _client_slots(context))
     for name, auth in sorted(auths.items()):
         settings, addresses = auth.settings, auth.settings.url.addresses
         hosts = ",".join([*(address.host for address in addresses), *settings.more_hosts])
@@ -53,7 +55,7 @@ def _databases(context: CommandContext) -> Iterator[Row]:
             auth.url_user if settings.server_user == "url" else None,
             *(settings.pool_size, settings.min_pool_size, settings.max_overflow, max(settings.pool_recycle, 0)),
             *(settings.pool_mode, _balancing(settings), _most_connections(context, auth), connections[name]),
-            *(settings.max_database_clients, context.proxy.login_handler.client_limits.of_database[name]),
+            *(settings.max_database_clients, clients[name]),
             *(pause_control.is_paused(name), name in pause_control.disabled),
         )
     own = (pool_registry.config.defaults.max_database_clients, len(context.console_clients))
@@ -64,7 +66,7 @@ def _balancing(settings: Database) -> str | None:
     return settings.load_balance_hosts if settings.more_hosts else None
 
 
-def _most_connections(context: CommandContext, auth: DatabaseAuth) -> int:
+def _most_connections(context: WorkerContext, auth: DatabaseAuth) -> int:
     """0 if nothing caps them."""
     settings, pool_registry = auth.settings, context.proxy.pool_registry
     cap = pool_registry.caps.get(settings.url.address.server)
@@ -75,8 +77,8 @@ def _most_connections(context: CommandContext, auth: DatabaseAuth) -> int:
     return min(filter(None, [cap.limit, settings.max_database_connections, own]))
 
 
-def _users(context: CommandContext) -> Iterator[Row]:
-    pool_registry, client_limits = context.proxy.pool_registry, context.proxy.login_handler.client_limits
+def _users(context: WorkerContext) -> Iterator[Row]:
+    pool_registry, clients = context.proxy.pool_registry, Counter(slot.user for slot in _client_slots(context))
     connections = Counter[bytes]()
     for group in pool_registry.in_use():
         connections[group.params.user] += len(group.slots)
@@ -91,23 +93,28 @@ def _users(context: CommandContext) -> Iterator[Row]:
                 pool_registry.config.limit_of(name, "max_user_connections"),
                 connections[name],
             ),
-            *(client_limits.max_for_user(name), client_limits.of_user[name]),
+            *(pool_registry.config.limit_of(name, "max_user_clients"), clients[name]),
         )
 
 
-def _user_names(context: CommandContext) -> list[bytes]:
+def _user_names(context: WorkerContext) -> list[bytes]:
     pool_registry, config = context.proxy.pool_registry, context.proxy.pool_registry.config
     names = [
         *map(as_name, [*config.users, *config.admin_users, *config.stats_users]),
         *pool_registry.directory.secrets(),
     ]
     names += [auth.url_user for auth in pool_registry.auths.values() if auth.url_user]
-    return list(dict.fromkeys([*names, *context.proxy.login_handler.client_limits.of_user]))
+    return list(dict.fromkeys([*names, *(slot.user for slot in _client_slots(context))]))
+
+
+def _client_slots(context: WorkerContext) -> list[ClientSlot]:
+    clients = context.proxy.login_handler.client_registry.by_key.values()
+    return [client.info.slot for client in clients] + [info.slot for info in context.console_clients]
 
 
 def _own_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
     """What several workers may have is named, so that it counts once."""
-    context, login_handler, groups = CommandContext(proxy, b""), proxy.login_handler, proxy.pool_registry.in_use()
+    context, login_handler, groups = WorkerContext(proxy, b""), proxy.login_handler, proxy.pool_registry.in_use()
     return {
         "databases": {None, *proxy.pool_registry.auths, *(group.key[0] for group in groups)},
         "users": {*_user_names(context)},
@@ -116,7 +123,7 @@ def _own_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
         "peer_pools": 0,
         "free_clients": 0,
         "used_clients": len(login_handler.client_registry.by_key) + len(context.console_clients),
-        "login_clients": len(login_handler.client_limits.pending),
+        "login_clients": len(login_handler.sockets.pending),
         "free_servers": 0,
         "used_servers": sum(len(group.slots) for group in groups),
         **dict.fromkeys(["dns_names", "dns_zones", "dns_queries", "dns_pending"], 0),
@@ -124,7 +131,7 @@ def _own_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
 
 
 async def _lists(context: CommandContext) -> list[Row]:
-    lists = await context.proxy.call_all(_own_lists)
+    lists = await context.call_all(_own_lists)
     parts = {name: [each[name] for each in lists] for name in lists[0]}
     return [(name, len(set().union(*of)) if isinstance(of[0], set) else sum(of)) for name, of in parts.items()]
 
@@ -133,18 +140,18 @@ def _settings(instance: Instance) -> list[Row]:
     return [(*row, "yes" if changeable else "no") for *row, changeable in instance.reloader.settings()]
 
 
-def _state(context: CommandContext) -> list[Row]:
+def _state(context: WorkerContext) -> list[Row]:
     paused = context.proxy.pool_registry.pause_control.all_paused
     return [("active", "no" if paused else "yes"), ("paused", "yes" if paused else "no"), ("suspended", "no")]
 
 
-def _version(context: CommandContext) -> list[Row]:
+def _version(context: WorkerContext) -> list[Row]:
     return [[AS_PGBOUNCER * (context.name == b"pgbouncer") + version()]]
 
 
 def _stats_table(totals: list[str], averages: list[str]) -> Table:
     async def rows(context: CommandContext) -> Iterator[Row]:
-        periods = await context.proxy.instance.call(Instance.periods)
+        periods = await context.instance.call(Instance.periods)
         return (
             [name, *(period.total_row() if totals else []), *(period.average_row() if averages else [])]
             for name, period in (periods | {context.name.decode(): Period()}).items()
@@ -154,7 +161,7 @@ def _stats_table(totals: list[str], averages: list[str]) -> Table:
 
 
 async def _totals(context: CommandContext) -> Iterator[Row]:
-    total = whole((await context.proxy.instance.call(Instance.periods)).values())
+    total = whole((await context.instance.call(Instance.periods)).values())
     names = [f"{kind}_{name}" for kind in ("total", "avg") for name in TOTALS]
     return zip(names, total.total_row() + total.average_row(), strict=True)
 
@@ -187,7 +194,7 @@ BOUNCER_TABLES: Final = {
     "STATS_AVERAGES": _stats_table([], [*_WITH_BYTES[:-3], *(f"avg_{name}" for name in COUNTS[-3:])]),
     "TOTALS": Table("name value:numeric", _totals),
     "LISTS": Table("list items:int4", _lists),
-    "CONFIG": Table("key value default changeable", lambda scene: scene.proxy.instance.call(_settings)),
+    "CONFIG": Table("key value default changeable", lambda context: context.instance.call(_settings)),
     "STATE": Table("key value", _state),
     "VERSION": Table("version", _version),
     # pgweir has none of these things, but scripts ask.

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from pgweir.config.address import Address
 from pgweir.console.socket_tables import moment
-from pgweir.console.table import CommandContext, Row, Table
+from pgweir.console.table import CommandContext, Row, Table, WorkerContext
 from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.host_pool import HostPool
@@ -18,7 +18,7 @@ UNPROBED: Final = "not probed"
 AS_PGPOOL: Final = {"up": "up", "slow": "up", UNPROBED: "up", "unknown": "waiting", "returning": "waiting"}
 
 
-def _hosts(context: CommandContext) -> Iterator[Row]:
+def _hosts(context: WorkerContext) -> Iterator[Row]:
     pool_registry = context.proxy.pool_registry
     by_entry: dict[str, list[PoolGroup]] = {}
     for group in pool_registry.groups.values():
@@ -33,7 +33,7 @@ def _hosts(context: CommandContext) -> Iterator[Row]:
             yield auth.name, settings.host_name(address), address.host, address.port, *state, *_load(host_pools)
 
 
-def _probed(context: CommandContext, auth: DatabaseAuth, address: Address) -> Row:
+def _probed(context: WorkerContext, auth: DatabaseAuth, address: Address) -> Row:
     view, settings = context.proxy.pool_registry.views.get(address.server, UNPROBED_VIEW), auth.settings
     weight, standby = settings.host(address).weight, view.role is Role.STANDBY and view.delay < math.inf
     late = 0 < settings.max_replica_delay < view.delay

@@ -3,21 +3,21 @@
 import os
 import time
 from collections.abc import Iterator
-from typing import Final, cast
+from typing import Final
 
 from pgweir.catalog.report import action_for, state_of
 from pgweir.client import pool_clients
 from pgweir.client.connection import ClientConnection
-from pgweir.console.table import CommandContext, Row, Table
+from pgweir.console.table import Row, Table, WorkerContext
 from pgweir.pool.slot import Slot, SlotState
 from pgweir.runtime.instance import Instance
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import server_of
 
 SLOW_WAIT: Final = 0.1
 WHO: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
 
 
-def _load(context: CommandContext) -> Iterator[Row]:
+def _load(context: WorkerContext) -> Iterator[Row]:
     proxy = context.proxy
     for group in proxy.pool_registry.in_use():
         pool_clients.book_holds(group)
@@ -54,32 +54,32 @@ def _load(context: CommandContext) -> Iterator[Row]:
         )
 
 
-def _held(context: CommandContext) -> Iterator[tuple[Slot, ClientConnection, Row]]:
+def _held(context: WorkerContext) -> Iterator[tuple[Slot, ClientConnection, Row]]:
     """The longest held first."""
     found = [each for group in context.proxy.pool_registry.in_use() for each in pool_clients.holders(group)]
     for slot, client in sorted(found, key=lambda each: each[0].since):
         if pool_clients.holder_of(slot) is client:  # the relay runs between rows
             connection_info, pid = (
                 client.info.connection_info,
-                pool_clients.backend_pid(cast(ServerConnection, slot.connection)),
+                pool_clients.backend_pid(server_of(slot)),
             )
             who = (client.group.name, client.info.user, client.session.application, connection_info.number)
             yield slot, client, (*who, *connection_info.ends()[0], pid)
 
 
-def _holders(context: CommandContext) -> Iterator[Row]:
+def _holders(context: WorkerContext) -> Iterator[Row]:
     for slot, client, who in _held(context):
         now, began = time.monotonic(), client.session.client_stats.transaction_since
         yield *who, client.describe()[1], now - slot.since, now - began if began else None
 
 
-def _pins(context: CommandContext) -> Iterator[Row]:
+def _pins(context: WorkerContext) -> Iterator[Row]:
     for slot, client, who in _held(context):
         if client.session.pin is not None and client.release_check is not None:
             yield *who, client.session.pin.value, time.monotonic() - max(client.release_check.pinned_at, slot.since)
 
 
-def _waiters(context: CommandContext) -> Iterator[Row]:
+def _waiters(context: WorkerContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.in_use():
         waits: dict[bytes, list[float]] = {}
         for client in pool_clients.waiters(group):
@@ -88,14 +88,14 @@ def _waiters(context: CommandContext) -> Iterator[Row]:
             yield group.name, group.user, name, len(times), time.monotonic() - min(times)
 
 
-def _applications(context: CommandContext) -> Iterator[Row]:
+def _applications(context: WorkerContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.in_use():
         pool_clients.book_holds(group)
         for name, usage in sorted(group.pool_context.stats.usage.items(), key=lambda each: -each[1].seconds):
             yield group.name, group.user, name, usage.seconds
 
 
-def _catalog(context: CommandContext) -> Iterator[Row]:
+def _catalog(context: WorkerContext) -> Iterator[Row]:
     """Of each database's primary, or else of the first host that has been read."""
     groups = {group.name: group for group in context.proxy.pool_registry.in_use()}
     for name, group in groups.items():
@@ -110,7 +110,7 @@ def _catalog(context: CommandContext) -> Iterator[Row]:
             yield name, use.value, subject, state_of(effects), action, reason
 
 
-def _worker(context: CommandContext) -> Iterator[Row]:
+def _worker(context: WorkerContext) -> Iterator[Row]:
     proxy = context.proxy
     yield os.getpid(), proxy.count_clients(), sum(len(group.slots) for group in proxy.pool_registry.with_connections())
 
@@ -147,6 +147,6 @@ OWN_TABLES: Final = {
     "WORKERS": Table("pid:int4 clients:int4 server_connections:int4", _worker, True),
     "FLEET": Table(
         "member self role server held:int4 wanted:int4 max_server_connections:int4",
-        lambda scene: scene.proxy.instance.call(_fleet),
+        lambda context: context.instance.call(_fleet),
     ),
 }

@@ -2,14 +2,15 @@
 
 from typing import Final
 
-from pgweir.client.info import ClientInfo
-from pgweir.client.peers import ClientSlotRequest
+from pgweir.client.info import ClientInfo, ClientSlot
 from pgweir.client.registry import cancel_key
 from pgweir.config.values import as_name
 from pgweir.console.session import ConsoleSession
 from pgweir.login.hba import is_owner
 from pgweir.login.startup import PendingLogin
 from pgweir.net.peer import Peer
+from pgweir.net.rpc import RpcProxy
+from pgweir.runtime.instance import Instance
 from pgweir.runtime.server import ProxyServer
 from pgweir.wire import backend as be
 from pgweir.wire.errors import INVALID_AUTHORIZATION, NO_PRIVILEGE, TOO_MANY_CONNECTIONS, PgError, own_error
@@ -34,33 +35,30 @@ NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user
 
 
 class ConsoleServer:
-    def __init__(self, proxy: ProxyServer) -> None:
+    def __init__(self, proxy: ProxyServer, instance: RpcProxy[Instance]) -> None:
         self.proxy = proxy
+        self.instance = instance
         proxy.console = proxy.login_handler.console = self
         self._sessions: dict[bytes, ConsoleSession] = {}  # by cancel key
 
     async def serve(self, pending: PendingLogin, request: StartupMessage) -> None:
-        user, peer, client_limits = request.user, pending.peer, self.proxy.login_handler.client_limits
+        user, peer = request.user, pending.peer
         self.check(user, peer, False)
         if sum(each.info.user == user for each in self._sessions.values()) >= MAX_PER_USER:
             raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
         most = self.proxy.pool_registry.config.defaults.max_database_clients
-        slot = ClientSlotRequest(user, request.database, most, exempt=self._is_admin(user, peer))
-        if not slot.exempt:
-            client_limits.check_own_limits(user, request.database, most)
-        await self.proxy.login_handler.worker_peers.acquire_slot(slot)
+        slot = ClientSlot(user, request.database, most, exempt=self._is_admin(user, peer))
+        await self.proxy.login_handler.acquire_slot(slot)
         key, stream = cancel_key({each.login_id for each in self.clients()}), pending.stream
         self._sessions[key] = ConsoleSession(
             stream, ClientInfo(user, request.database, stream.connection_info, peer, key, slot), self
         )
-        client_limits.count(user, request.database, 1)
         stream.link.write(pending.accepted + be.greeting(be.parameter_statuses(REPORTED), key))
         try:
             await self._sessions[key].run()
         finally:
             del self._sessions[key]
-            client_limits.count(user, request.database, -1)
-            self.proxy.login_handler.worker_peers.release_slot(slot)
+            self.proxy.login_handler.release_slot(slot)
 
     def cancel(self, key: bytes) -> None:
         if key in self._sessions:

@@ -13,8 +13,10 @@ from pgweir.console.actions import Actions
 from pgweir.console.grammar import ACTIONS, HELP, Command, read_commands
 from pgweir.console.table import CommandContext, Row
 from pgweir.net.peer import Peer
+from pgweir.net.rpc import RpcProxy
 from pgweir.net.stream import Stream
 from pgweir.runtime.escape import decoded
+from pgweir.runtime.instance import Instance
 from pgweir.runtime.logs import audit
 from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.timeslice import TimeSlice
@@ -34,6 +36,7 @@ CANCELED: Final = own_error(errors.QUERY_CANCELED, "canceling the wait due to us
 
 class ConsoleAccess(Protocol):
     proxy: ProxyServer
+    instance: RpcProxy[Instance]
 
     def check(self, user: bytes, peer: Peer, changes_something: bool) -> None: ...
 
@@ -55,6 +58,7 @@ class ConsoleSession:
         self.cancelled = False
         self._stream = stream
         self._access = access
+        self._context = CommandContext(access.proxy, info.database, access.instance)
         self._time_slice = TimeSlice()
         self._out: list[bytes] = []
         self._statements: dict[bytes, Command | None] = {}
@@ -184,13 +188,13 @@ class ConsoleSession:
         verb, argument = command.verb, command.argument
         self._access.check(self.info.user, self.info.peer, verb in ACTIONS or command.value is not None)
         if command.table is not None:
-            return iter(await command.table.rows(CommandContext(self._access.proxy, self.info.database)))
+            return iter(await command.table.rows(self._context))
         if verb in ACTIONS:
             audit.info("console user %s runs %s", decoded(self.info.user), f"{verb} {decoded(argument or b'')}".strip())
-            await getattr(Actions(self._access.proxy, self), verb.lower())(argument)
+            await getattr(Actions(self._context, self), verb.lower())(argument)
         elif command.value is not None:
             key = decoded(argument or b"")
-            await Actions(self._access.proxy, self).set(key, command.value)
+            await Actions(self._context, self).set(key, command.value)
             audit.info("console user %s has set %s to %s", decoded(self.info.user), key, decoded(command.value))
         elif verb == "SHOW":
             self._out.append(PgError("00000", b"Console usage", b"D\n%b\0" % HELP.encode()).notice())

@@ -7,10 +7,10 @@ from typing import Final
 
 from pgweir.client import pool_clients
 from pgweir.client.info import ClientInfo
-from pgweir.console.table import CommandContext, Row, Table
+from pgweir.console.table import Row, Table, WorkerContext
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.pool.slot import SlotState
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import servers_in
 
 SOCKET_COLUMNS: Final = """type user database replication state addr port:int4 local_addr local_port:int4 connect_time
     request_time wait:int4 wait_us:int4 close_needed:int4 ptr link remote_pid:int4 tls application_name
@@ -26,7 +26,7 @@ BUFFER_COLUMNS: Final = "recv_pos pkt_pos pkt_remain send_pos send_remain pkt_av
 STATE: Final = 4
 
 
-def _clients(context: CommandContext) -> Iterator[Row]:
+def _clients(context: WorkerContext) -> Iterator[Row]:
     for client in context.proxy.login_handler.client_registry.all():
         info, session, server = client.info, client.session, client.server
         state = "waiting" if client.waiting else "idle" if server is None else "active"
@@ -58,11 +58,11 @@ def _visitor(info: ClientInfo) -> Row:
     )
 
 
-def _servers(context: CommandContext) -> Iterator[Row]:
+def _servers(context: WorkerContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.with_connections():
-        for slot in group.slots:
-            server, client = slot.connection, pool_clients.holder_of(slot)
-            if isinstance(server, ServerConnection) and slot.state in SERVER_STATES:
+        for server in servers_in(group.slots):
+            slot, client = server.slot, pool_clients.holder_of(server.slot)
+            if slot.state in SERVER_STATES:
                 connection_info = server.login.stream.connection_info
                 yield (
                     *("S", group.user, group.name, "none", SERVER_STATES[slot.state], *_place(connection_info)),
@@ -102,11 +102,11 @@ def in_two(seconds: float) -> tuple[int, int]:
     return divmod(round(seconds * 1e6), 1_000_000)
 
 
-def _sockets(context: CommandContext) -> Iterable[Row]:
+def _sockets(context: WorkerContext) -> Iterable[Row]:
     return ((*row, *[0] * len(BUFFER_COLUMNS)) for row in itertools.chain(_clients(context), _servers(context)))
 
 
-def _active_sockets(context: CommandContext) -> Iterable[Row]:
+def _active_sockets(context: WorkerContext) -> Iterable[Row]:
     return (row for row in _sockets(context) if row[STATE] != "idle")
 
 

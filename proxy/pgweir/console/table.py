@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from pgweir.client.info import ClientInfo
+from pgweir.net.rpc import RpcProxy
 from pgweir.runtime.aggregate import Aggregation
 from pgweir.runtime.instance import Instance
 from pgweir.runtime.server import ProxyServer
@@ -26,8 +27,8 @@ _PACKED: Final = {"int4": "!i", "int8": "!q", "float8": "!d"}
 
 
 @dataclass(frozen=True)
-class CommandContext:
-    """What a command can see."""
+class WorkerContext:
+    """What one worker's part of a table is made from."""
 
     proxy: ProxyServer
     name: bytes  # by which this client reached the console
@@ -35,6 +36,17 @@ class CommandContext:
     @property
     def console_clients(self) -> list[ClientInfo]:
         return self.proxy.console.clients()
+
+
+@dataclass(frozen=True)
+class CommandContext(WorkerContext):
+    """What a command can reach from the worker that its client is connected to."""
+
+    instance: RpcProxy[Instance]
+
+    async def call_all(self, job: Callable[..., Any], *arguments: object) -> list[Any]:
+        """Run `job` on every worker's `ProxyServer`."""
+        return list((await self.instance.call(_call_all, job, arguments)).values())
 
 
 class Table:
@@ -57,7 +69,7 @@ class Table:
         if not self._of_each_worker or context.proxy.login_handler.worker_peers.count == 1:
             rows = self._rows(context)
             return await rows if inspect.isawaitable(rows) else rows
-        merged = await context.proxy.instance.call(_merged, self._aggregations, self._rows, context.name)
+        merged = await context.instance.call(_merged, self._aggregations, self._rows, context.name)
         return merged if self._order is None else sorted(merged, key=operator.itemgetter(self._order), reverse=True)
 
     def description(self, binary: Sequence[bool]) -> bytes:
@@ -75,15 +87,19 @@ class Table:
         return message(be.DATA_ROW, b"".join(parts))
 
 
+async def _call_all(instance: Instance, job: Callable[..., Any], arguments: tuple[object, ...]) -> dict[int, Any]:
+    return await instance.workers.call_all(job, *arguments)
+
+
 async def _merged(
-    instance: Instance, aggregations: list[Aggregation], rows: Callable[[CommandContext], Any], name: bytes
+    instance: Instance, aggregations: list[Aggregation], rows: Callable[..., Any], name: bytes
 ) -> list[Row]:
-    return await instance.aggregate_rows(aggregations, _listed, rows, name)
+    return await instance.workers.aggregate_rows(aggregations, _listed, rows, name)
 
 
-async def _listed(proxy: ProxyServer, rows: Callable[[CommandContext], Iterable[Row]], name: bytes) -> list[Row]:
+async def _listed(proxy: ProxyServer, rows: Callable[[WorkerContext], Iterable[Row]], name: bytes) -> list[Row]:
     time_slice, listed = TimeSlice(), []
-    for row in rows(CommandContext(proxy, name)):
+    for row in rows(WorkerContext(proxy, name)):
         listed.append(row)
         await time_slice.maybe_yield()
     return listed

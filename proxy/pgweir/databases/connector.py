@@ -6,7 +6,7 @@ import asyncio
 import logging
 import random
 from collections import Counter
-from typing import Final, cast
+from typing import Final
 
 from pgweir.catalog.cache import NO_CATALOG
 from pgweir.config.sections import Database
@@ -19,7 +19,7 @@ from pgweir.net.tasks import spawn
 from pgweir.pool.connector import Connector, Limits
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot, SlotState
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import ServerConnection, server_of
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in
 from pgweir.wire.backend import IDLE
@@ -105,7 +105,7 @@ class ServerConnector(Connector):
         spawn(self._open(slot, self.params, self.permits))
 
     def ping(self, slot: Slot) -> None:
-        server = cast(ServerConnection, slot.connection)
+        server = server_of(slot)
         deadline = self._loop.call_later(min(max(self.pool.limits.timeout / 3, 0.25), 3.0), server.link.abort)
 
         def answered(internal_query: InternalQuery) -> None:
@@ -121,7 +121,7 @@ class ServerConnector(Connector):
     def close(self, slot: Slot, reason: CloseReason) -> None:
         self.closed[reason] += 1
         log.debug("database %s: closing a server connection: %s", self.name, reason.value)
-        cast(ServerConnection, slot.connection).close()
+        server_of(slot).close()
         self._events.closing(reason)
 
     def timeout_error(self, waited: float) -> Exception:

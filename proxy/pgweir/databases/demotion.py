@@ -16,7 +16,7 @@ from pgweir.databases.settings_check import SettingsCheck
 from pgweir.databases.startup import StartupCache
 from pgweir.net.tasks import spawn
 from pgweir.pool.slot import CloseReason, Slot
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import ServerConnection, server_of
 from pgweir.session.settings import NO_SETTINGS
 from pgweir.session.state import IN_HOT_STANDBY
 from pgweir.wire.errors import PgError
@@ -123,8 +123,4 @@ class DemotionGuard:
 
     def _strays(self) -> list[Slot]:
         slots = self._hosts.main.pool.slots
-        return [
-            slot
-            for slot in slots
-            if isinstance(slot.connection, ServerConnection) and slot.connection.backend.unexpected_standby
-        ]
+        return [slot for slot in slots if slot.connection is not None and server_of(slot).backend.unexpected_standby]

@@ -60,6 +60,7 @@ class PoolGroup(HostPoolEvents):
         self.clients = 0
         self.references = 0  # its clients, and logins that are about to be
         self.permanent = False
+        self.waiters_examined_at = 0.0  # by the janitor, for requests that only cancel another client
         self._listens_at = self._place_to_listen()
         self._follow_account()
 

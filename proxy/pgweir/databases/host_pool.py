@@ -13,7 +13,7 @@ from pgweir.databases.connector import ConnectorEvents, ServerConnector
 from pgweir.health.view import UNPROBED_VIEW, HostView, Role, RoutingState
 from pgweir.limits.permits import PoolPermits
 from pgweir.pool.slot import CloseReason, SlotState
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import ServerConnection, servers_in
 from pgweir.server.login import ConnectParams, ServerLogin
 from pgweir.session.state import IN_HOT_STANDBY
 from pgweir.wire.errors import ADMIN_SHUTDOWN, CONNECTION_FAILURE, UNDECIDED, PgError, own_error
@@ -120,4 +120,4 @@ class HostPool(ConnectorEvents):
 
     def _in_use(self) -> list[ServerConnection]:
         lent = [slot for slot in self.pool.slots if slot.state is SlotState.ACTIVE or slot.state is SlotState.PINGING]
-        return [slot.connection for slot in lent if isinstance(slot.connection, ServerConnection)]
+        return servers_in(lent)

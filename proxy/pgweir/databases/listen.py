@@ -12,7 +12,7 @@ from pgweir.databases.connector import ConnectorEvents, ServerConnector
 from pgweir.limits.permits import PoolPermits
 from pgweir.pool.queue import Waiter
 from pgweir.pool.slot import CloseReason, Slot
-from pgweir.server.connection import Holder, ServerConnection
+from pgweir.server.connection import Holder, ServerConnection, server_of
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ConnectParams
 from pgweir.session.listen import FENCE, SENDER_MARK, NotificationFilter, read_notification, sender_of
@@ -159,9 +159,9 @@ class SharedListener(Waiter, Holder):
         self.leave(subscriber, channels)
 
     def granted(self, slot: Slot) -> None:
-        server = cast(ServerConnection, slot.connection)
+        server = server_of(slot)
         self._server = server
-        server.holder = self
+        server.attach(self)
         server.backend.notification_filter = self._subscriptions
         self._missing.add(FENCE)
         values = {b"application_name": NAME, b"client_encoding": b"SQL_ASCII", b"statement_timeout": b"0"}
@@ -207,8 +207,7 @@ class SharedListener(Waiter, Holder):
             return
         if not self._subscriptions.members:
             self._start_over()
-            server.run(b"UNLISTEN *", lambda _: server.release())
-            server.holder = None
+            server.reclaim(False, b"UNLISTEN *")
         elif self._missing or self._unwanted:
             joining, leaving = self._missing, self._unwanted
             self._missing, self._unwanted = set(), set()

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Final, cast
+from typing import Final
 
 from pgweir.pool.pool import MovableWaiter, Pool
 from pgweir.pool.slot import Slot
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import server_of
 from pgweir.server.internal_query import InternalQuery
 from pgweir.session.settings import PLAIN_TRANSACTION, Reported, Settings
 from pgweir.wire.errors import NO_PRIVILEGE, own_error
@@ -47,7 +47,7 @@ class SettingsCheck(MovableWaiter):
         return outcome
 
     def granted(self, slot: Slot) -> None:
-        server = cast(ServerConnection, slot.connection)
+        server = server_of(slot)
         self.reached_server = True
 
         def judged(internal_query: InternalQuery) -> None:

@@ -1,13 +1,13 @@
 """Telling a developer why no connection came."""
 
 from collections import Counter
-from typing import Final, cast
+from typing import Final
 
 from pgweir.config.sections import Database
 from pgweir.limits.permits import PoolPermits
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import SlotState
-from pgweir.server.connection import ServerConnection
+from pgweir.server.connection import server_of
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
 
 HOLDERS_SHOWN: Final = 5
@@ -52,7 +52,7 @@ def describe_holders(pool: Pool, now: float) -> str:
     """Grouped, so that one application that holds many connections stands out."""
     groups: dict[tuple[bytes, str], list[float]] = {}
     for slot in sorted(pool.slots, key=lambda slot: slot.since):
-        holder = cast(ServerConnection, slot.connection).holder if slot.state is SlotState.ACTIVE else None
+        holder = server_of(slot).holder if slot.state is SlotState.ACTIVE else None
         if holder is not None:
             groups.setdefault(holder.describe(), []).append(now - slot.since)
     shown = []

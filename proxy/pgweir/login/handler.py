@@ -12,8 +12,8 @@ from typing import Final, Protocol
 
 from pgweir.auth.throttle import Throttle
 from pgweir.client.connection import ClientConnection
-from pgweir.client.info import ClientInfo
-from pgweir.client.peers import ClientSlotRequest, WorkerPeers
+from pgweir.client.info import ClientInfo, ClientSlot
+from pgweir.client.peers import WorkerPeers
 from pgweir.client.registry import ClientRegistry, cancel_key, disconnect_all
 from pgweir.client.signals import ClientSignals
 from pgweir.config.address import Address
@@ -30,9 +30,11 @@ from pgweir.login.authenticate import ClientAuthenticator
 from pgweir.login.failures import LoginFailure, usual_reason
 from pgweir.login.hba import HbaChecker, is_owner
 from pgweir.login.limits import ClientLimits
+from pgweir.login.sockets import ClientSockets
 from pgweir.login.startup import PendingLogin
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.net.peer import Peer
+from pgweir.net.rpc import RpcProxy
 from pgweir.net.tasks import spawn
 from pgweir.net.tls_errors import TlsError
 from pgweir.pool.slot import CloseReason
@@ -66,12 +68,19 @@ class LoginHandler:
     console: Console
 
     def __init__(
-        self, config: Config, loaded: LoadedConfig, pool_registry: PoolRegistry, worker_peers: WorkerPeers
+        self,
+        loaded: LoadedConfig,
+        pool_registry: PoolRegistry,
+        client_limits: RpcProxy[ClientLimits],
+        worker_peers: WorkerPeers,
     ) -> None:
+        config = pool_registry.config
+        self._client_limits = client_limits
+        self._admitting = 0  # logins that have authenticated, and wait for a slot or for a server
         self.worker_peers = worker_peers
         self.refusals: Counter[LoginFailure] = Counter()
         self.client_registry = ClientRegistry()
-        self.client_limits = ClientLimits(config, worker_peers.count)
+        self.sockets = ClientSockets(config, worker_peers.count)
         self.accepting = True  # cancels and the console are served regardless
         self._pool_registry = pool_registry
         self._evictor = IdleEvictor(pool_registry)
@@ -79,9 +88,21 @@ class LoginHandler:
         self._take_rules(config, loaded)
 
     def configure(self, config: Config, loaded: LoadedConfig) -> None:
-        self.client_limits.configure(config)
+        self.sockets.configure(config)
         self.throttle.allow(config.max_failed_logins)
         self._take_rules(config, loaded)
+
+    @property
+    def clients(self) -> int:
+        """This process's, with those that have authenticated and are not yet in the registry."""
+        return len(self.client_registry.by_key) + self._admitting
+
+    async def acquire_slot(self, slot: ClientSlot) -> None:
+        """Raises PgError if a limit on clients is reached."""
+        await self._client_limits.call(ClientLimits.acquire, self.worker_peers.number, slot)
+
+    def release_slot(self, slot: ClientSlot) -> None:
+        self._client_limits.cast(ClientLimits.release, self.worker_peers.number, slot)
 
     async def serve(self, sock: socket.socket, peer: Peer) -> None:
         pending = PendingLogin(sock, peer, self._login_timeout)
@@ -116,7 +137,7 @@ class LoginHandler:
     async def _serve(self, pending: PendingLogin) -> None:
         login = None
         async with pending.deadline:
-            self.client_limits.begin_login(pending)
+            self.sockets.begin_login(pending, self.clients)
             try:
                 request = await pending.read_opening(self._server_tls)
                 if isinstance(request, StartupMessage) and request.database in self._console_names:
@@ -124,15 +145,19 @@ class LoginHandler:
                 elif isinstance(request, StartupMessage):
                     login = await self._authenticate(pending, request)
             finally:
-                self.client_limits.end_login(pending)
+                self.sockets.end_login(pending)
         if isinstance(request, bytes):
             await (self.cancel if request in self.client_registry.by_key else self._cancel_anywhere)(request)
             pending.stream.link.close()
         elif login is None:
             await self.console.serve(pending, request)
         else:
-            while not await self._admit(pending, request, login):
-                pass
+            self._admitting += 1
+            try:
+                while not await self._admit(pending, request, login):
+                    pass
+            finally:
+                self._admitting -= 1
 
     async def _authenticate_for_console(self, pending: PendingLogin, request: StartupMessage) -> None:
         if is_owner(request.user, pending.peer):
@@ -145,7 +170,7 @@ class LoginHandler:
     async def _authenticate(self, pending: PendingLogin, request: StartupMessage) -> Authenticated:
         if not self.accepting:
             raise pending.refusal(LoginFailure.SHUTTING_DOWN, failures.NOT_ACCEPTING)
-        self.client_limits.check_total()
+        self.sockets.max_clients.check(self.clients)  # before the work of authenticating it
         auth = self._pool_registry.auth_for(request.database)
         if auth is not None and auth.asked_servers:
             asked = as_name(auth.settings.auth_entry or "")
@@ -205,8 +230,6 @@ class LoginHandler:
         auth, auth_result = self._check_database(pending, request), login.auth_result
         database = auth.pool_name(request.database)
         with contextlib.ExitStack() as undo:
-            seat = self.client_limits.acquire(request.user, database, auth.settings.max_database_clients)
-            undo.callback(self.client_limits.release, seat)
             group = self._pool_registry.acquire(auth, database, request.user)
             undo.callback(self._pool_registry.release, group)
             as_client = auth.settings.server_user == "client"
@@ -214,11 +237,10 @@ class LoginHandler:
                 if group.credentials.is_news(auth_result):
                     self.worker_peers.share_auth_result(group.key, auth_result)
                 self.learn(group, auth_result)
-            slot = ClientSlotRequest(
-                *seat, auth.settings.max_database_clients, group.key, self._pool_registry.max_pools
-            )
-            await self.worker_peers.acquire_slot(slot)
-            undo.callback(self.worker_peers.release_slot, slot)
+            max_pools = self._pool_registry.max_pools
+            slot = ClientSlot(request.user, database, auth.settings.max_database_clients, group.key, max_pools)
+            await self.acquire_slot(slot)
+            undo.callback(self.release_slot, slot)
             pending.reason = LoginFailure.SERVER
             startup = await self._check_parameters(pending, request, group)
             pending.reason = None
@@ -261,7 +283,7 @@ class LoginHandler:
         self,
         pending: PendingLogin,
         request: StartupMessage,
-        slot: ClientSlotRequest,
+        slot: ClientSlot,
         group: PoolGroup,
         startup: StartupResult,
     ) -> None:
@@ -287,8 +309,7 @@ class LoginHandler:
             info.log(f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s")
         self.client_registry.remove(client)
         client.group.clients -= 1
-        self.client_limits.release((info.slot.user, info.slot.database))
-        self.worker_peers.release_slot(info.slot)
+        self.release_slot(info.slot)
         self._pool_registry.release(client.group)
 
     def _refuse(self, pending: PendingLogin, error: PgError) -> None:

@@ -1,98 +1,71 @@
-"""How many clients and unfinished logins there may be."""
+"""The limits on clients, counted once for the whole instance."""
 
-import contextlib
-import logging
-import resource
-from collections import Counter, OrderedDict
-from typing import Final
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import Any
 
+from pgweir.client.info import ClientSlot
 from pgweir.config.model import Config
-from pgweir.login.startup import PendingLogin
-from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
-
-log: Final = logging.getLogger("pgweir")
-
-KEPT_FILES: Final = 4096  # for server connections and pgweir's own files, or a quarter of the limit if that is less
-KEPT_FOR_LOGINS: Final = 128  # so that cancels and refusals work while every seat is taken
-
-ClientSlot = tuple[bytes, bytes]  # a user and a database
+from pgweir.databases.group import Key
+from pgweir.databases.registry import too_many_pools
+from pgweir.login.sockets import MaxClients
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError
 
 
 class ClientLimits:
-    def __init__(self, config: Config, workers: int = 1) -> None:
-        self._workers = workers
-        self.pending: OrderedDict[PendingLogin, None] = OrderedDict()
-        self.clients = 0
-        self.of_user: Counter[bytes] = Counter()
-        self.of_database: Counter[bytes] = Counter()
+    """Enforces max_client_connections, max_user_clients, max_database_clients and max_pools.
+
+    It lives in the instance's first process. A login calls it directly there, or over the RPC channel from a worker.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.of_worker: Counter[int] = Counter()  # without the console's clients
+        self._of_user: Counter[bytes] = Counter()
+        self._of_database: Counter[bytes] = Counter()
+        self._of_pool: Counter[Key] = Counter()
+        self._slots: defaultdict[int, Counter[ClientSlot]] = defaultdict(Counter)  # by worker, in case it dies
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + KEPT_FILES)
-        self._config = config
-        self._sockets = files - min(files // 4, KEPT_FILES)
-        self.max_clients = min(config.max_client_connections, self._sockets - min(self._sockets // 4, KEPT_FOR_LOGINS))
-        self._cause = f"max_client_connections is {self.max_clients}"
-        if self.max_clients < config.max_client_connections:
-            self._cause = f"the limit of {files} open files leaves room for {self.max_clients}"
-            log.warning("%s clients, not for max_client_connections. Raise it (ulimit -Hn)", self._cause)
+        self._config, self._max_clients = config, MaxClients(config)
 
-    def max_for_user(self, user: bytes) -> int:
-        return self._config.limit_of(user, "max_user_clients")
-
-    def begin_login(self, pending: PendingLogin) -> None:
-        """The oldest makes way. Refusing the newest would let peers that only stall keep everyone out."""
-        most = min(self._config.max_pending_logins // self._workers, self._sockets - self.clients)
-        while self.pending and len(self.pending) >= most:
-            oldest, _ = self.pending.popitem(last=False)
-            oldest.evicted = True
-            if not oldest.deadline.expired():
-                oldest.deadline.reschedule(0)
-        self.pending[pending] = None
-
-    def end_login(self, pending: PendingLogin) -> None:
-        self.pending.pop(pending, None)
-
-    def check_total(self) -> None:
-        if self.clients >= self.max_clients:
-            error = own_error(TOO_MANY_CONNECTIONS, f"sorry, too many clients already ({self._cause})")
-            raise error.or_for_pgbouncer("no more connections allowed (max_client_conn)")
-
-    def check_own_limits(self, user: bytes, database: bytes, max_for_database: int) -> None:
-        if 0 < (most := self.max_for_user(user)) <= self.of_user[user]:
+    def acquire(self, worker: int, slot: ClientSlot) -> None:
+        """Raises PgError if a limit is reached."""
+        user, database = slot.user, slot.database
+        if slot.pool is not None:
+            self._max_clients.check(self.of_worker.total())
+            if slot.pool not in self._of_pool and len(self._of_pool) >= slot.max_pools:
+                raise too_many_pools(self._config)
+        if not slot.exempt and 0 < (most := self._config.limit_of(user, "max_user_clients")) <= self._of_user[user]:
             raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, most), "user")
-        if 0 < max_for_database <= self.of_database[database]:
-            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, max_for_database), "db")
+        if not slot.exempt and 0 < (most := slot.max_for_database) <= self._of_database[database]:
+            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, most), "db")
+        self._count(worker, slot, 1)
 
-    def acquire(self, user: bytes, database: bytes, max_for_database: int) -> ClientSlot:
-        self.check_total()
-        self.check_own_limits(user, database, max_for_database)
-        self.clients += 1
-        self.count(user, database, 1)
-        return user, database
+    def release(self, worker: int, slot: ClientSlot) -> None:
+        self._count(worker, slot, -1)
 
-    def release(self, seat: ClientSlot) -> None:
-        self.clients -= 1
-        self.count(*seat, -1)
+    def forget(self, worker: int) -> None:
+        """Free the slots of a worker that has died."""
+        for slot, count in list(self._slots[worker].items()):
+            self._count(worker, slot, -count)
+        del self._slots[worker]
 
-    def count(self, user: bytes, database: bytes, change: int) -> None:
-        for counts, name in ((self.of_user, user), (self.of_database, database)):
-            counts[name] += change
-            if not counts[name]:
-                del counts[name]
+    def _count(self, worker: int, slot: ClientSlot, change: int) -> None:
+        _add(self._slots[worker], slot, change)
+        _add(self._of_user, slot.user, change)
+        _add(self._of_database, slot.database, change)
+        if slot.pool is not None:
+            _add(self.of_worker, worker, change)
+            _add(self._of_pool, slot.pool, change)
+
+
+def _add(counts: Counter[Any], key: Hashable, change: int) -> None:
+    counts[key] += change
+    if not counts[key]:
+        del counts[key]
 
 
 def _too_many(whose: bytes, kind: str) -> PgError:
     error = PgError(TOO_MANY_CONNECTIONS, b"pgweir: too many connections for " + whose)
     return error.or_for_pgbouncer(f"client connections exceeded (max_{kind}_client_connections)")
-
-
-def _raise_file_limit(wanted: int) -> int:
-    """Each client is a file descriptor, and the usual soft limit is only 1,024. Returns how many can be had."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY:
-        return wanted
-    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -76,8 +76,8 @@ class HttpServer:
         if path == b"/readyz" and self._instance.shutdown.begun:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
         if path in (b"/healthz", b"/readyz"):
-            if not await self._instance.call_all(
-                ProxyServer.count_clients, timeout=PROBE_DEADLINE, skipping=self._instance.unresponsive
+            if not await self._instance.workers.call_all(
+                ProxyServer.count_clients, timeout=PROBE_DEADLINE, skipping=self._instance.workers.unresponsive
             ):
                 return HTTPStatus.SERVICE_UNAVAILABLE, b"no worker answers\n"
             return HTTPStatus.OK, b"ok\n"

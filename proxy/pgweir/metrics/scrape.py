@@ -74,10 +74,10 @@ async def _families(instance: Instance) -> AsyncIterator[Family]:
     for name, kind, text, rows in [*_of_instance(instance), *of_hosts(instance.reloader.config, instance.monitor)]:
         yield f"pgweir_{name}", kind, text, rows
     for name, (kind, aggregation, text) in OF_RELAYS.items():
-        yield f"pgweir_{name}", kind, text, await instance.aggregate_rows(_hows(aggregation), _of_relay, name)
+        yield f"pgweir_{name}", kind, text, await instance.workers.aggregate_rows(_hows(aggregation), _of_relay, name)
     of_workers = (
-        await instance.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _use_of_process)
-        if instance.workers > 1
+        await instance.workers.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _use_of_process)
+        if instance.workers.count > 1
         else []
     )
     for metric in await _of_process():
@@ -85,7 +85,7 @@ async def _families(instance: Instance) -> AsyncIterator[Family]:
         value += sum(dict(zip(OF_EACH_PROCESS, row[1:], strict=True)).get(metric.name, 0) for row in of_workers)
         yield metric.name, metric.type, metric.documentation, [("", (), value)]
     for index, each in enumerate(POOL_METRICS):
-        rows = await instance.aggregate_rows(
+        rows = await instance.workers.aggregate_rows(
             _hows(each.aggregation if each.kind == "gauge" else Aggregation.COUNTER), _of_pools, index
         )
         yield f"pgweir_{each.name}", each.kind, each.text, rows
@@ -124,8 +124,8 @@ def _of_relay(proxy: ProxyServer, name: str) -> list[Sample]:
     )
     share = 1 / login_handler.worker_peers.count  # of what the workers reserve together
     values: dict[str, tuple[str, Value | Mapping[str, Value]]] = {
-        "max_client_connections": ("", login_handler.client_limits.max_clients),
-        "pending_logins": ("", len(login_handler.client_limits.pending)),
+        "max_client_connections": ("", login_handler.sockets.max_clients.limit),
+        "pending_logins": ("", len(login_handler.sockets.pending)),
         "max_server_connections": ("server", {server: each.limit + each.probes for server, each in caps.items()}),
         "budget_used_connections": (
             "server",
@@ -158,8 +158,8 @@ def _of_instance(instance: Instance) -> Iterator[Family]:
     yield "draining", "gauge", "1 from SIGTERM on.", one(instance.shutdown.begun)
     yield "last_reload_successful", "gauge", "0 if the latest reload changed nothing.", one(reloader.last_succeeded)
     yield "reloads", "counter", "Reloads of the configuration.", [*_samples((), "result", reloads)]
-    yield "workers", "gauge", "Workers that are running.", one(len(instance.proxies))
-    yield "worker_deaths", "counter", "Workers that have had to be replaced.", one(instance.replacements)
+    yield "workers", "gauge", "Workers that are running.", one(len(instance.workers.proxies))
+    yield "worker_deaths", "counter", "Workers that have had to be replaced.", one(instance.workers.replacements)
     if (fleet := instance.fleet) is None:
         return
     member, status = fleet.member, fleet.member.status

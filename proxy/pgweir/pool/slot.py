@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+from mypy_extensions import trait
+
 
 class SlotState(Enum):
     OPENING = "opening"
@@ -37,11 +39,16 @@ class CloseReason(Enum):
     SHUTDOWN = "shutdown"
 
 
+@trait
+class PooledConnection:
+    """What a slot holds. The pool never looks inside, and `server_of` gives the layers above its real type."""
+
+
 class Slot:
     def __init__(self, startup_key: bytes) -> None:
         self.startup_key = startup_key  # fixed at opening; only a ticket of the same flavor can use the slot
         self.affinity: object = None  # a ticket with the same affinity is cheaper to serve
-        self.connection: object = None
+        self.connection: PooledConnection | None = None
         self.state = SlotState.OPENING
         self.opened_at = 0.0
         self.due_at = 0.0

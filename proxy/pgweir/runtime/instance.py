@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Final, cast
+from typing import TYPE_CHECKING, Final
 
 from pgweir import __version__
 from pgweir.client import connection
@@ -15,20 +12,20 @@ from pgweir.config.source import ConfigSource
 from pgweir.databases.pause import PauseState
 from pgweir.health.monitor import HostMonitor
 from pgweir.health.view import Views
+from pgweir.login.limits import ClientLimits
 from pgweir.net.poller import poller_of, transport_name
-from pgweir.net.rpc import GoneError, RpcProxy
-from pgweir.runtime.aggregate import Aggregation, Aggregator, Row
+from pgweir.runtime.aggregate import Aggregation, Row
 from pgweir.runtime.reload import Reloader
 from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.shutdown import Shutdown
 from pgweir.runtime.statistics import COUNTS, Period, Totals
+from pgweir.runtime.worker_set import WorkerSet
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the fleet needs asyncpg, which is loaded only for an instance that is in one
     from pgweir.fleet.agent import FleetAgent
 
 COMPILED: Final = not connection.__file__.endswith(".py")
 AS_PGBOUNCER: Final = "PgBouncer 1.25.0 console of "  # exporters choose their columns by the first number
-SHOWN_WITHOUT_AFTER: Final = 3.0  # seconds that a table waits for a worker
 
 
 def version(transport: str | None = None) -> str:
@@ -39,51 +36,19 @@ def version(transport: str | None = None) -> str:
 
 class Instance:
     def __init__(self, source: ConfigSource, workers: int) -> None:
-        self.workers = workers
-        self.replacements = 0
-        self.proxies: dict[int, RpcProxy[ProxyServer]] = {}  # each start of a worker has a number of its own
-        self.unresponsive: set[int] = set()  # those that have stopped answering
+        self.workers = WorkerSet(workers)
+        self.client_limits = ClientLimits(source.config)
         self.pause_state = PauseState()
         self.fleet: FleetAgent | None = None
         self.monitor = HostMonitor()
         self.monitor.callbacks.append(self._send_views)
-        self.reloader = Reloader(source, self)
-        self.shutdown = Shutdown(self)
-        self._aggregators: dict[Hashable, Aggregator] = {}
-        self._turns: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
-
-    async def call_all(
-        self, job: Callable[..., Any], *arguments: object, timeout: float | None = None, skipping: Collection[int] = ()
-    ) -> dict[int, Any]:
-        """Each relay's result, but for those that die or take too long. An error is raised once all have answered."""
-
-        async def ask(number: int, proxy: RpcProxy[ProxyServer]) -> None:
-            with contextlib.suppress(GoneError, TimeoutError):
-                async with asyncio.timeout(timeout):
-                    results[number] = await proxy.call(job, *arguments)
-
-        results: dict[int, Any] = {}
-        outcomes = await asyncio.gather(
-            *(ask(*each) for each in self.proxies.items() if each[0] not in skipping), return_exceptions=True
-        )
-        for error in filter(None, outcomes):
-            raise error
-        return dict(sorted(results.items()))
-
-    async def aggregate_rows(
-        self, aggregations: Sequence[Aggregation], job: Callable[..., Any], *arguments: Hashable
-    ) -> list[Row]:
-        """The rows that `job` gives on every relay."""
-        if self.workers == 1:
-            return cast(list[Row], await self.proxies[0].call(job, *arguments))
-        async with self._turns[job, arguments]:
-            tables = await self.call_all(job, *arguments, timeout=SHOWN_WITHOUT_AFTER, skipping=self.unresponsive)
-            return self._aggregators.setdefault((job, arguments), Aggregator(aggregations)).merge(tables)
+        self.reloader = Reloader(source, self.workers, self.monitor, self.client_limits)
+        self.shutdown = Shutdown(self.workers, self.reloader)
 
     async def periods(self) -> dict[str, Period]:
         """By database."""
         size = len(COUNTS)
-        rows = await self.aggregate_rows(
+        rows = await self.workers.aggregate_rows(
             [Aggregation.KEY, Aggregation.MAX, *[Aggregation.COUNTER] * size, *[Aggregation.SUM] * size], _period_rows
         )
         return {
@@ -95,7 +60,7 @@ class Instance:
         self.pause_state = self.pause_state.with_paused(database, paused)
         await self._send_pause_state()
         if paused:
-            await self.call_all(_close_auth_connections)
+            await self.workers.call_all(_close_auth_connections)
 
     async def disable(self, database: bytes, disabled: bool) -> None:
         self.pause_state = self.pause_state.with_disabled(database, disabled)
@@ -103,14 +68,14 @@ class Instance:
 
     async def detach(self, server: Address, detached: bool) -> None:
         self.monitor.detach(server, detached)
-        await self.call_all(ProxyServer.count_clients)  # by then each has been told
+        await self.workers.call_all(ProxyServer.count_clients)  # by then each has been told
 
     def _send_views(self, views: Views) -> None:
-        for proxy in self.proxies.values():
+        for proxy in self.workers.proxies.values():
             proxy.cast(ProxyServer.on_hosts_changed, views)
 
     async def _send_pause_state(self) -> None:
-        await self.call_all(ProxyServer.set_pause_state, self.pause_state)
+        await self.workers.call_all(ProxyServer.set_pause_state, self.pause_state)
 
 
 def _totals(row: list[int]) -> Totals:

@@ -5,6 +5,7 @@ import time
 from typing import Final
 
 from pgweir.client import pool_clients
+from pgweir.client.signals import cancel_early
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.registry import PoolRegistry
 from pgweir.pool.slot import CloseReason
@@ -44,7 +45,9 @@ def _maintain(group: PoolGroup, last: float, now: float) -> None:
             host_pool.connector.permits.top_up()
     if pool_clients.waiting(group) and now - group.hosts.default_pool.served_at(now) > STALLED_AFTER:
         for client in pool_clients.waiters(group):
-            client.cancel_early()
+            if client.since > group.waiters_examined_at:
+                cancel_early(client)
+        group.waiters_examined_at = time.monotonic()
     if (after := settings.wait_notice_after) and pool_clients.longest_wait(group, now) >= after:
         for client in pool_clients.waiters(group):
             if last < client.since + after <= now:

@@ -6,19 +6,19 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, ConfigProblem, Origin
 from pgweir.config.model import Config, FleetSettings
 from pgweir.config.source import NEED_A_RESTART, ConfigSource
 from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.health.monitor import HostMonitor
+from pgweir.login.limits import ClientLimits
 from pgweir.runtime.logs import audit, open_log_file, reopen_log
 from pgweir.runtime.server import ProxyServer, configure_process
 from pgweir.runtime.systemd import notify
-
-if TYPE_CHECKING:
-    from pgweir.runtime.instance import Instance
+from pgweir.runtime.worker_set import WorkerSet
 
 FOR_NEW_CLIENTS: Final = (
     "pool_mode",
@@ -29,7 +29,9 @@ FOR_NEW_CLIENTS: Final = (
 
 
 class Reloader:
-    def __init__(self, source: ConfigSource, instance: Instance) -> None:
+    def __init__(
+        self, source: ConfigSource, workers: WorkerSet, monitor: HostMonitor, client_limits: ClientLimits
+    ) -> None:
         self.config = source.config  # in force: the keys that need a restart are as they were
         self.successes = 0
         self.failures = 0
@@ -37,7 +39,9 @@ class Reloader:
         self.callbacks: list[Callable[[Config, LoadedConfig], None]] = []  # the parts that belong to no relay
         self.lock = asyncio.Lock()
         self._source = self._first_source = source
-        self._instance = instance
+        self._workers = workers
+        self._monitor = monitor
+        self._client_limits = client_limits
 
     def settings(self) -> list[tuple[str, str, str, bool]]:
         """Each key, its value in force, its default, and whether it can change."""
@@ -74,19 +78,20 @@ class Reloader:
             source = await asyncio.to_thread(read)
             config, kept = _for_this_run(self.config, source.config)
             loaded = await asyncio.to_thread(LoadedConfig, config) if self.callbacks or config.probed_servers else None
-            await self._instance.call_all(ProxyServer.prepare, config)
-            if self._instance.workers > 1:
+            await self._workers.call_all(ProxyServer.prepare, config)
+            if self._workers.count > 1:
                 configure_process(config, open_log_file(config))
         except ConfigError:
-            await self._instance.call_all(ProxyServer.commit, False)
+            await self._workers.call_all(ProxyServer.commit, False)
             raise
         warnings = (kept if tell_of_restart else []) + _for_new_clients(self.config, config)
         self._source, self.config = source, config
-        self._instance.monitor.configure(config, loaded)
+        self._client_limits.configure(config)
+        self._monitor.configure(config, loaded)
         for follow in self.callbacks:
             assert loaded is not None
             follow(config, loaded)
-        outcomes = (await self._instance.call_all(ProxyServer.commit, True)).values()
+        outcomes = (await self._workers.call_all(ProxyServer.commit, True)).values()
         for name, count in sum((moved for moved, _ in outcomes), Counter[str]()).items():
             warnings.append(f"database {name} leads elsewhere, and {count} clients cannot follow: they are ended")
         for name, count in sum((former for _, former in outcomes), Counter[str]()).items():

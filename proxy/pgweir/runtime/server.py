@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Final, Protocol, TextIO
+from typing import Final, Protocol, TextIO
 
 from pgweir.client import pool_clients
 from pgweir.client.info import ClientInfo
@@ -18,6 +17,7 @@ from pgweir.databases.registry import PoolRegistry
 from pgweir.health.view import Views
 from pgweir.login.authenticate import derive_ahead
 from pgweir.login.handler import LoginHandler
+from pgweir.login.limits import ClientLimits
 from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.poller import poller_of
 from pgweir.net.rpc import RpcProxy
@@ -30,9 +30,6 @@ from pgweir.runtime.logs import configure_logging, open_log_file, reopen_log
 from pgweir.runtime.statistics import Statistics
 from pgweir.runtime.timeslice import measure_lag
 from pgweir.wire.errors import ADMIN_SHUTDOWN, PgError, Style, own_error
-
-if TYPE_CHECKING:
-    from pgweir.runtime.instance import Instance
 
 POLL_INTERVAL: Final = 0.02
 MOVED: Final = own_error(ADMIN_SHUTDOWN, "terminating connection because this database now leads elsewhere")
@@ -60,11 +57,14 @@ class ProxyServer:
     console: ConsoleSessions
 
     def __init__(
-        self, pool_registry: PoolRegistry, loaded: LoadedConfig, instance: RpcProxy[Instance], worker_peers: WorkerPeers
+        self,
+        pool_registry: PoolRegistry,
+        loaded: LoadedConfig,
+        client_limits: RpcProxy[ClientLimits],
+        worker_peers: WorkerPeers,
     ) -> None:
-        self.instance = instance
         self.pool_registry = pool_registry
-        self.login_handler = LoginHandler(pool_registry.config, loaded, pool_registry, worker_peers)
+        self.login_handler = LoginHandler(loaded, pool_registry, client_limits, worker_peers)
         self.statistics = Statistics(pool_registry)
         self.lags = Histogram()
         self.draining = False
@@ -78,12 +78,8 @@ class ProxyServer:
         ):
             spawn(work)
 
-    async def call_all(self, job: Callable[..., Any], *arguments: object) -> list[Any]:
-        """Run it on every worker's relay."""
-        return list((await self.instance.call(_on_each, job, arguments)).values())
-
     def count_clients(self) -> int:
-        return self.login_handler.client_limits.clients
+        return self.login_handler.clients
 
     def set_pause_state(self, pause_state: PauseState) -> None:
         self.pool_registry.set_pause_state(pause_state)
@@ -162,7 +158,3 @@ class ProxyServer:
         groups = self.pool_registry.in_use()
         disconnect_all([client for group in groups for client in pool_clients.waiters(group)], SHUTTING_DOWN)
         return sum(len(pool_clients.holders(group)) for group in groups)
-
-
-async def _on_each(instance: Instance, job: Callable[..., Any], arguments: tuple[object, ...]) -> dict[int, Any]:
-    return await instance.call_all(job, *arguments)

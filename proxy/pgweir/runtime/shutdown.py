@@ -6,14 +6,13 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from pgweir.runtime.logs import audit
+from pgweir.runtime.reload import Reloader
 from pgweir.runtime.server import POLL_INTERVAL, ProxyServer
 from pgweir.runtime.systemd import notify
-
-if TYPE_CHECKING:
-    from pgweir.runtime.instance import Instance
+from pgweir.runtime.worker_set import WorkerSet
 
 CLOSE_IDLE_AFTER: Final = 0.8  # of the time after the delay; the rest is for open transactions
 STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
@@ -21,8 +20,9 @@ ANSWER_DEADLINE: Final = 0.5
 
 
 class Shutdown:
-    def __init__(self, instance: Instance) -> None:
-        self._instance = instance
+    def __init__(self, workers: WorkerSet, reloader: Reloader) -> None:
+        self._workers = workers
+        self._reloader = reloader
         self._begun = asyncio.Event()
         self._at_once = False
         self._signalled = False
@@ -57,19 +57,19 @@ class Shutdown:
         if not self._at_once:
             await self._drain()
         audit.info("shutting down, and ending %d clients", await self._count_clients())
-        await self._instance.call_all(ProxyServer.close_everything, timeout=STOP_DEADLINE)
+        await self._workers.call_all(ProxyServer.close_everything, timeout=STOP_DEADLINE)
 
     async def _count_clients(self) -> int:
-        return sum((await self._instance.call_all(ProxyServer.count_clients, timeout=ANSWER_DEADLINE)).values())
+        return sum((await self._workers.call_all(ProxyServer.count_clients, timeout=ANSWER_DEADLINE)).values())
 
     async def _drain(self) -> None:
-        instance, config, began = self._instance, self._instance.reloader.config, time.monotonic()
+        workers, config, began = self._workers, self._reloader.config, time.monotonic()
         delay, timeout = config.shutdown_delay, math.inf if config.shutdown_timeout < 0 else config.shutdown_timeout
         told = False
         while not self._at_once and (passed := time.monotonic() - began) < timeout:
             accepting = passed < delay and not self._for_servers
             close_idle = passed >= delay + (timeout - delay) * CLOSE_IDLE_AFTER
-            busy = await instance.call_all(
+            busy = await workers.call_all(
                 ProxyServer.drain, accepting, close_idle, self._for_servers, timeout=ANSWER_DEADLINE
             )
             if not accepting and config.shutdown_closes_ports:
@@ -77,6 +77,6 @@ class Shutdown:
             if not told:
                 told, limit = True, f" for up to {timeout:g} s" if timeout < math.inf else ""
                 audit.info("draining %d clients%s", await self._count_clients(), limit)
-            if not accepting and not any(busy.get(number, True) for number in instance.proxies):
+            if not accepting and not any(busy.get(number, True) for number in workers.proxies):
                 return
             await asyncio.sleep(POLL_INTERVAL)

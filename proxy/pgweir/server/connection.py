@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Callable
+from enum import Enum
 from typing import Final
 
 from mypy_extensions import trait
@@ -13,7 +14,7 @@ from pgweir.catalog.cache import QUERY_DEADLINE, CatalogCache
 from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
-from pgweir.pool.slot import CloseReason, Slot, SlotState
+from pgweir.pool.slot import CloseReason, PooledConnection, Slot, SlotState
 from pgweir.protocol.pending import NOTHING, ReplyHandler
 from pgweir.relay.backend import BackendScanner
 from pgweir.server.cancel import send_cancel
@@ -36,6 +37,15 @@ MAX_CANCELS: Final = 4  # in flight at once
 LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", UNDECIDED).or_for_pgbouncer(
     "server conn crashed?"
 )
+
+
+class ServerConnectionState(Enum):
+    """In any state but CLOSING, a query of pgweir's own may be running too: see `internal_query`."""
+
+    IDLE = "idle"  # the pool has it
+    ACTIVE = "active"  # a client or the shared listener holds it, and gets its replies
+    RESETTING = "resetting"  # its holder has let go, and pgweir rolls back and resets what that left
+    CLOSING = "closing"  # it counts against the limits until the server hangs up
 
 
 @trait
@@ -62,7 +72,7 @@ class Holder:
         raise NotImplementedError
 
 
-class ServerConnection(Receiver):
+class ServerConnection(Receiver, PooledConnection):
     def __init__(self, login: ServerLogin, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
         self.link: Link = login.stream.link
         self.backend = ServerState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
@@ -73,14 +83,13 @@ class ServerConnection(Receiver):
         self.slot = slot
         self.holder: Holder | None = None
         self.internal_query: InternalQuery | None = None
-        self.alive = True
+        self.state = ServerConnectionState.IDLE
         self.login = login
         self.pool = pool
         self.cancels = 0
         self._partial_write = False  # a message was left half-written
         self._miscounted = False
         self._given_up = False  # it was aborted from this side
-        self._reclaiming = False
         self._reset = b""
         self.serves_catalog = False  # when it is next released
         self.overdue = False  # it has passed a time limit, so all that it runs is to be cancelled
@@ -89,8 +98,16 @@ class ServerConnection(Receiver):
     def at_rest(self) -> bool:
         return self.pending.at_rest and self.cancels == 0 and not self.scanner.mid_message
 
+    @property
+    def alive(self) -> bool:
+        return self.state is not ServerConnectionState.CLOSING
+
     def received(self, data: bytes) -> None:
-        if not self.alive:
+        self.advance(data)
+
+    def advance(self, data: bytes = b"") -> None:
+        """Scan the replies that are held and then `data`, and pass them to whoever has the connection in this state."""
+        if self.state is ServerConnectionState.CLOSING:
             self._drain(data)
             return
         try:
@@ -112,7 +129,7 @@ class ServerConnection(Receiver):
                 internal_query.then(internal_query)
         elif self.holder is not None:
             self.holder.replied(output)
-        elif self._reclaiming:
+        elif self.state is ServerConnectionState.RESETTING:
             self._reclaim()
 
     def writable_changed(self) -> None:
@@ -166,8 +183,11 @@ class ServerConnection(Receiver):
 
         self.run(settings.sql + plans, tried)
 
+    def attach(self, holder: Holder) -> None:
+        self._enter(ServerConnectionState.ACTIVE, holder)
+
     def release(self) -> None:
-        self.holder = None
+        self._enter(ServerConnectionState.IDLE, None)
         self.scanner.session = None
         self.backend.notification_filter = None
         self.pending.barrier = False
@@ -202,12 +222,11 @@ class ServerConnection(Receiver):
 
     def reclaim(self, partial_write: bool, reset: bytes) -> None:
         """Take the connection from a client that has gone. `reset` clears what it left behind, if anything."""
-        self.holder = None
+        self._enter(ServerConnectionState.RESETTING, None)
         self.scanner.session = None
         self.backend.notification_filter = None
         self._partial_write = partial_write
         self._reset = reset
-        self._reclaiming = True
         self.link.set_reading(True)
         if self.internal_query is not None:
             self.backend.settings = None
@@ -227,8 +246,7 @@ class ServerConnection(Receiver):
         """The slot stays taken until the server hangs up, since only then is its backend gone."""
         if self.alive and self.internal_query is not None and not self.internal_query.finished:
             self.internal_query.abandon(LOST)
-        self.alive = False
-        self.holder = None
+        self._enter(ServerConnectionState.CLOSING, None)
         if not self._partial_write:  # more bytes could complete the torn message
             self.link.write(fe.TERMINATE_MESSAGE)
         self.link.write_eof()
@@ -241,6 +259,10 @@ class ServerConnection(Receiver):
             return None
         self.cancels += 1
         return spawn(self._cancel())
+
+    def _enter(self, state: ServerConnectionState, holder: Holder | None) -> None:
+        if self.state is not ServerConnectionState.CLOSING:
+            self.state, self.holder = state, holder
 
     def _release_by_way_of_catalog(self) -> None:
         """It runs the query that is waiting, and the next ones for as long as no client wants a connection."""
@@ -256,7 +278,7 @@ class ServerConnection(Receiver):
         if not await send_cancel(self.login.endpoint, self.login.cancel_key):
             self.backend.must_close = True  # the cancel may still arrive
         self.cancels -= 1
-        self.received(b"")
+        self.advance()
 
     def _drain(self, data: bytes) -> None:
         """While closing, keep count of what is still running."""
@@ -311,7 +333,6 @@ class ServerConnection(Receiver):
             self.backend.settings = None
             self.run(reset, self._on_cleanup_done)
         else:
-            self._reclaiming = False
             self.release()
 
     def _on_cleanup_done(self, internal_query: InternalQuery) -> None:
@@ -326,8 +347,7 @@ class ServerConnection(Receiver):
         log.warning("lost a connection to %s: %s", self.login.endpoint.address, error)
         holder, internal_query = self.holder, self.internal_query
         told = (self.scanner.fatal != b"" and internal_query is None) or self.scanner.half_sent
-        self.alive = False
-        self.holder = None
+        self._enter(ServerConnectionState.CLOSING, None)
         self.internal_query = None
         self._partial_write = True
         if self.slot.state is SlotState.PINGING:
@@ -341,3 +361,15 @@ class ServerConnection(Receiver):
         elif internal_query is not None:
             internal_query.failure = error
             internal_query.then(internal_query)
+
+
+def server_of(slot: Slot) -> ServerConnection:
+    """The connection of a slot that has finished opening."""
+    server = slot.connection
+    assert isinstance(server, ServerConnection)
+    return server
+
+
+def servers_in(slots: list[Slot]) -> list[ServerConnection]:
+    """The connections of those slots that have one."""
+    return [server_of(slot) for slot in slots if slot.connection is not None]

@@ -2,17 +2,14 @@
 
 import contextlib
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 
-from pgweir.client.peers import ClientSlotRequest, SignalTarget, WorkerPeers
+from pgweir.client.peers import SignalTarget, WorkerPeers
 from pgweir.client.signals import signal_client, signal_targets
-from pgweir.config.model import Config
 from pgweir.credentials.database_auth import AuthResult
 from pgweir.databases.group import Key
-from pgweir.databases.registry import too_many_pools
 from pgweir.databases.startup import StartupResult
-from pgweir.login.limits import ClientLimits
 from pgweir.net.rpc import GoneError, RpcProxy
 from pgweir.runtime.instance import Instance
 from pgweir.runtime.server import ProxyServer
@@ -24,79 +21,38 @@ from pgweir.wire.startup import Pairs
 
 class LoginCoordinator:
     def __init__(self, instance: Instance) -> None:
-        self.load: Counter[int] = Counter()  # each worker's clients and logins
+        self.logins: Counter[int] = Counter()  # by worker: sockets handed over whose login has not ended
         self._instance = instance
-        self._client_limits = ClientLimits(instance.reloader.config)
-        self._slots: defaultdict[int, Counter[ClientSlotRequest]] = defaultdict(Counter)
-        self._pools: Counter[Key] = Counter()
-
-    def configure(self, config: Config) -> None:
-        self._client_limits.configure(config)
 
     def login_ended(self, worker: int) -> None:
-        self.load[worker] -= 1
-
-    def acquire_slot(self, worker: int, slot: ClientSlotRequest) -> None:
-        if slot.pool is not None:
-            self._client_limits.check_total()
-            if slot.pool not in self._pools and len(self._pools) >= slot.max_pools:
-                raise too_many_pools(self._instance.reloader.config)
-        if not slot.exempt:
-            self._client_limits.check_own_limits(slot.user, slot.database, slot.max_for_database)
-        self._count(worker, slot, 1)
-
-    def release_slot(self, worker: int, slot: ClientSlotRequest) -> None:
-        self._count(worker, slot, -1)
-
-    def forget(self, worker: int) -> None:
-        for slot, count in list(self._slots[worker].items()):
-            self._count(worker, slot, -count)
-        del self._slots[worker], self.load[worker]
+        self.logins[worker] -= 1
 
     async def cancel(self, key: bytes) -> None:
-        await self._instance.call_all(_cancel, key, timeout=CANCEL_DEADLINE)
+        await self._instance.workers.call_all(_cancel, key, timeout=CANCEL_DEADLINE)
 
     async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
-        answers = await self._instance.call_all(_signal_targets, login_ids, timeout=ANSWER_DEADLINE)
+        answers = await self._instance.workers.call_all(_signal_targets, login_ids, timeout=ANSWER_DEADLINE)
         return {login_id: target for each in answers.values() for login_id, target in each.items()}
 
     async def signal(self, login_id: int, terminate: bool) -> None:
-        await self._instance.call_all(_signal, login_id, terminate, timeout=CANCEL_DEADLINE)
+        await self._instance.workers.call_all(_signal, login_id, terminate, timeout=CANCEL_DEADLINE)
 
     def tell_others(self, worker: int, job: Callable[..., None], arguments: tuple[object, ...]) -> None:
-        for number, proxy in self._instance.proxies.items():
+        for number, proxy in self._instance.workers.proxies.items():
             if number != worker:
                 proxy.cast(job, *arguments)
 
     async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
-        answers = await self._instance.call_all(_startup_cache, pool, parameters, timeout=ANSWER_DEADLINE)
+        answers = await self._instance.workers.call_all(_startup_result, pool, parameters, timeout=ANSWER_DEADLINE)
         return [each for each in answers.values() if each is not None]
-
-    def _count(self, worker: int, slot: ClientSlotRequest, change: int) -> None:
-        self._client_limits.count(slot.user, slot.database, change)
-        self._slots[worker][slot] += change
-        if not self._slots[worker][slot]:
-            del self._slots[worker][slot]
-        if slot.pool is not None:
-            self.load[worker] += change
-            self._client_limits.clients += change
-            self._pools[slot.pool] += change
-            if not self._pools[slot.pool]:
-                del self._pools[slot.pool]
 
 
 class RemotePeers(WorkerPeers):
     def __init__(self, worker: int, count: int, login_coordinator: RpcProxy[LoginCoordinator]) -> None:
         self.count = count
         self.index = worker % count
-        self._worker = worker
+        self.number = worker
         self._login_coordinator = login_coordinator
-
-    async def acquire_slot(self, slot: ClientSlotRequest) -> None:
-        await self._login_coordinator.call(LoginCoordinator.acquire_slot, self._worker, slot)
-
-    def release_slot(self, slot: ClientSlotRequest) -> None:
-        self._login_coordinator.cast(LoginCoordinator.release_slot, self._worker, slot)
 
     async def cancel(self, key: bytes) -> None:
         with contextlib.suppress(GoneError):
@@ -112,10 +68,10 @@ class RemotePeers(WorkerPeers):
             await self._login_coordinator.call(LoginCoordinator.signal, login_id, terminate)
 
     def share_login_outcome(self, address: str, user: bytes, passed: bool) -> None:
-        self._login_coordinator.cast(LoginCoordinator.tell_others, self._worker, _take_verdict, (address, user, passed))
+        self._login_coordinator.cast(LoginCoordinator.tell_others, self.number, _take_verdict, (address, user, passed))
 
     def share_auth_result(self, pool: Key, auth_result: AuthResult) -> None:
-        self._login_coordinator.cast(LoginCoordinator.tell_others, self._worker, _take_proof, (pool, auth_result))
+        self._login_coordinator.cast(LoginCoordinator.tell_others, self.number, _take_proof, (pool, auth_result))
 
     async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
         return await self._login_coordinator.call(LoginCoordinator.startup_results, pool, parameters)
@@ -143,7 +99,7 @@ def _take_proof(proxy: ProxyServer, pool: Key, auth_result: AuthResult) -> None:
             proxy.login_handler.learn(group, auth_result)
 
 
-def _startup_cache(proxy: ProxyServer, pool: Key, parameters: Pairs) -> StartupResult | None:
+def _startup_result(proxy: ProxyServer, pool: Key, parameters: Pairs) -> StartupResult | None:
     group = proxy.pool_registry.groups.get(pool)
     if group is None:
         return None

@@ -112,37 +112,41 @@ class Supervisor:
                 await asyncio.sleep(0.01)
 
     def _hand_over(self, sock: socket.socket, turn: int) -> bool:
-        load, count = self._login_coordinator.load, self._instance.workers
-        awake = [number for number in self._instance.proxies if number not in self._instance.unresponsive]
-        for number in sorted(awake, key=lambda number: (load[number], (number - turn) % count)):
+        logins, clients = self._login_coordinator.logins, self._instance.client_limits.of_worker
+        count = self._instance.workers.count
+        awake = [
+            number for number in self._instance.workers.proxies if number not in self._instance.workers.unresponsive
+        ]
+        for number in sorted(awake, key=lambda number: (logins[number] + clients[number], (number - turn) % count)):
             with contextlib.suppress(OSError):  # it is behind, or has just died
                 socket.send_fds(self._processes[number].handoff_socket, [b"+"], [sock.fileno()])
-                load[number] += 1
+                logins[number] += 1
                 return True
         return False
 
     def _reconfigure(self, config: Config, loaded: LoadedConfig) -> None:
         self._loaded = loaded
-        self._login_coordinator.configure(config)
 
     async def _configure_worker(self, number: int) -> asyncio.Task[None]:
         """Returns the task that lasts as long as the worker."""
         worker, instance = self._processes[number], self._instance
         channel = worker.channel = await RpcChannel.over(worker.rpc_socket)
-        channel.register(instance, self._allocator_service, self._login_coordinator)
+        channel.register(instance, instance.client_limits, self._allocator_service, self._login_coordinator)
         running = spawn(channel.run())
         watching = spawn(self._watch(number, worker, channel))
         running.add_done_callback(lambda _: watching.cancel())
         await channel.proxy_for(Worker).call(Worker.ping)
-        instance.unresponsive.discard(number)
+        instance.workers.unresponsive.discard(number)
         async with instance.reloader.lock:
             shared = (self._loaded.rules, self._loaded.mappings), bytes(mock.KEY), tls.OWN_CERTIFICATE
-            worker_config = WorkerConfig(number, instance.workers, instance.reloader.config, logs_to_stderr(), *shared)
+            worker_config = WorkerConfig(
+                number, instance.workers.count, instance.reloader.config, logs_to_stderr(), *shared
+            )
             self._allocator_service.clients[number] = channel.proxy_for(AllocatorClient)
             await channel.proxy_for(Worker).call(Worker.start, worker_config)
-            instance.proxies[number] = channel.proxy_for(ProxyServer)
-            instance.proxies[number].cast(ProxyServer.set_pause_state, instance.pause_state)
-            instance.proxies[number].cast(ProxyServer.on_hosts_changed, instance.monitor.views)
+            instance.workers.proxies[number] = channel.proxy_for(ProxyServer)
+            instance.workers.proxies[number].cast(ProxyServer.set_pause_state, instance.pause_state)
+            instance.workers.proxies[number].cast(ProxyServer.on_hosts_changed, instance.monitor.views)
         return running
 
     async def _watch(self, number: int, worker: WorkerProcess, channel: RpcChannel) -> None:
@@ -154,11 +158,11 @@ class Supervisor:
                 missed = 0
                 while not (await asyncio.wait([answer], timeout=1))[0]:
                     missed += 1
-                    self._instance.unresponsive.add(number)
+                    self._instance.workers.unresponsive.add(number)
                     if missed == KILLED_AFTER:
                         log.warning("worker %d has not answered for %d s, and is killed", worker.process.pid, missed)
                         worker.process.kill()
-                self._instance.unresponsive.discard(number)
+                self._instance.workers.unresponsive.discard(number)
                 await asyncio.sleep(1)
 
     async def _keep_running(self, number: int, running: asyncio.Task[None] | None) -> None:
@@ -173,7 +177,7 @@ class Supervisor:
             await asyncio.sleep(delay)
             if self._instance.shutdown.begun:
                 return
-            delay, number, running = min(delay * 2, LONGEST_DELAY), number + self._instance.workers, None
+            delay, number, running = min(delay * 2, LONGEST_DELAY), number + self._instance.workers.count, None
             try:
                 self._processes[number] = WorkerProcess(self._shared_file, self._in_background)
                 running = await self._configure_worker(number)
@@ -181,12 +185,13 @@ class Supervisor:
                 log.warning("a worker cannot be started: %s", str(error) or "it has ended at once")
 
     async def _reap(self, number: int) -> None:
-        self._instance.proxies.pop(number, None)
-        self._instance.unresponsive.discard(number)
-        self._instance.replacements += 1
+        self._instance.workers.proxies.pop(number, None)
+        self._instance.workers.unresponsive.discard(number)
+        self._instance.workers.replacements += 1
         self._allocator_service.clients.pop(number, None)
         self._allocator_service.allocator.mark_dead(number)
-        self._login_coordinator.forget(number)
+        del self._login_coordinator.logins[number]
+        self._instance.client_limits.forget(number)
         spawn(self._cancel_orphans(number))
         worker = self._processes.pop(number)
         log.warning("worker %d has ended with status %d", worker.process.pid, await worker.end(EXIT_DEADLINE))

@@ -19,6 +19,7 @@ from pgweir.console.server import ConsoleServer
 from pgweir.credentials.loaded_config import LoadedConfig, Rules
 from pgweir.databases.registry import PoolRegistry
 from pgweir.limits.service import AllocatorClient, AllocatorService
+from pgweir.login.limits import ClientLimits
 from pgweir.net import tls
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.net.keepalive import KEEPALIVE
@@ -79,8 +80,8 @@ class Worker:
         pool_registry = PoolRegistry(
             config, loaded, allocator_client, SharedState(self._shared_file, worker_config.number, worker_config.count)
         )
-        self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(Instance), worker_peers)
-        ConsoleServer(self._proxy)
+        self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(ClientLimits), worker_peers)
+        ConsoleServer(self._proxy, channel.proxy_for(Instance))
         channel.register(self._proxy, allocator_client)
         daemon.freeze_gc()
         loop = asyncio.get_running_loop()
@@ -128,7 +129,7 @@ class Worker:
 
 
 def _withdraw(instance: Instance, number: int) -> None:
-    instance.proxies.pop(number, None)
+    instance.workers.proxies.pop(number, None)
 
 
 async def _run(line: socket.socket, handoff_socket: socket.socket, shared_file: int) -> None:

@@ -1,0 +1,16 @@
+"""The states of a client that has logged in. docs/architecture.md has the diagram.
+
+A client's requests go to a server only while it is ACTIVE. In the other states they are held in its
+scanner, which `ClientConnection.advance` runs again after every event that may let them go on.
+"""
+
+from enum import Enum
+
+
+class ClientState(Enum):
+    IDLE = "idle"  # no server connection, and no request that needs one
+    WAITING = "waiting"  # in a pool's queue
+    PREPARING = "preparing"  # it has a server connection, on which pgweir is applying its settings
+    ACTIVE = "active"  # messages are relayed; a pinned or session-mode client stays here between transactions
+    CHECKING = "checking"  # its transaction has ended, and pgweir is finding out what it left on the connection
+    CLOSED = "closed"

@@ -1,0 +1,72 @@
+"""How many sockets one process gives to clients and to unfinished logins."""
+
+import contextlib
+import logging
+import resource
+from collections import OrderedDict
+from typing import Final
+
+from pgweir.config.model import Config
+from pgweir.login.startup import PendingLogin
+from pgweir.wire.errors import TOO_MANY_CONNECTIONS, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+KEPT_FILES: Final = 4096  # for server connections and pgweir's own files, or a quarter of the limit if that is less
+KEPT_FOR_LOGINS: Final = 128  # so that cancels and refusals work while max_client_connections is reached
+
+
+class MaxClients:
+    """max_client_connections, or as much of it as the limit on open files allows."""
+
+    def __init__(self, config: Config) -> None:
+        files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + KEPT_FILES)
+        self.sockets = files - min(files // 4, KEPT_FILES)
+        self.limit = min(config.max_client_connections, self.sockets - min(self.sockets // 4, KEPT_FOR_LOGINS))
+        self.cause = f"max_client_connections is {self.limit}"
+        if self.limit < config.max_client_connections:
+            self.cause = f"the limit of {files} open files leaves room for {self.limit}"
+
+    def check(self, clients: int) -> None:
+        if clients >= self.limit:
+            error = own_error(TOO_MANY_CONNECTIONS, f"sorry, too many clients already ({self.cause})")
+            raise error.or_for_pgbouncer("no more connections allowed (max_client_conn)")
+
+
+class ClientSockets:
+    """One process's unfinished logins, which may use only the file descriptors that its clients leave."""
+
+    def __init__(self, config: Config, workers: int) -> None:
+        self._workers = workers
+        self.pending: OrderedDict[PendingLogin, None] = OrderedDict()
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self.max_clients = MaxClients(config)
+        self._max_pending = config.max_pending_logins // self._workers
+        if self.max_clients.limit < config.max_client_connections:
+            log.warning("%s clients, not for max_client_connections. Raise it (ulimit -Hn)", self.max_clients.cause)
+
+    def begin_login(self, pending: PendingLogin, clients: int) -> None:
+        """At the limit the oldest login is ended. Refusing the newest would let peers that stall keep everyone out."""
+        most = min(self._max_pending, self.max_clients.sockets - clients)
+        while self.pending and len(self.pending) >= most:
+            oldest, _ = self.pending.popitem(last=False)
+            oldest.evicted = True
+            if not oldest.deadline.expired():
+                oldest.deadline.reschedule(0)
+        self.pending[pending] = None
+
+    def end_login(self, pending: PendingLogin) -> None:
+        self.pending.pop(pending, None)
+
+
+def _raise_file_limit(wanted: int) -> int:
+    """Each client is a file descriptor, and the usual soft limit is only 1,024. Returns how many can be had."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return wanted
+    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

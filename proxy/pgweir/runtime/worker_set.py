@@ -1,0 +1,53 @@
+"""Calling every worker of an instance. An instance of one process is its own only worker."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, Final, cast
+
+from pgweir.net.rpc import GoneError, RpcProxy
+from pgweir.runtime.aggregate import Aggregation, Aggregator, Row
+from pgweir.runtime.server import ProxyServer
+
+SHOWN_WITHOUT_AFTER: Final = 3.0  # seconds that a table waits for a worker
+
+
+class WorkerSet:
+    """The `ProxyServer` of each running worker."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count  # as configured
+        self.replacements = 0
+        self.proxies: dict[int, RpcProxy[ProxyServer]] = {}  # each start of a worker has a number of its own
+        self.unresponsive: set[int] = set()
+        self._aggregators: dict[Hashable, Aggregator] = {}
+        self._turns: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def call_all(
+        self, job: Callable[..., Any], *arguments: object, timeout: float | None = None, skipping: Collection[int] = ()
+    ) -> dict[int, Any]:
+        """Each relay's result, but for those that die or take too long. An error is raised once all have answered."""
+
+        async def ask(number: int, proxy: RpcProxy[ProxyServer]) -> None:
+            with contextlib.suppress(GoneError, TimeoutError):
+                async with asyncio.timeout(timeout):
+                    results[number] = await proxy.call(job, *arguments)
+
+        results: dict[int, Any] = {}
+        outcomes = await asyncio.gather(
+            *(ask(*each) for each in self.proxies.items() if each[0] not in skipping), return_exceptions=True
+        )
+        for error in filter(None, outcomes):
+            raise error
+        return dict(sorted(results.items()))
+
+    async def aggregate_rows(
+        self, aggregations: Sequence[Aggregation], job: Callable[..., Any], *arguments: Hashable
+    ) -> list[Row]:
+        """The rows that `job` gives on every relay."""
+        if self.count == 1:
+            return cast(list[Row], await self.proxies[0].call(job, *arguments))
+        async with self._turns[job, arguments]:
+            tables = await self.call_all(job, *arguments, timeout=SHOWN_WITHOUT_AFTER, skipping=self.unresponsive)
+            return self._aggregators.setdefault((job, arguments), Aggregator(aggregations)).merge(tables)
