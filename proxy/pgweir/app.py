@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 log: Final = logging.getLogger("pgweir")
 
 
-def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, patient_interrupt: bool = False) -> None:
+def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, sigint_waits: bool = False) -> None:
     """Raises StartError or ConfigError. `patient_interrupt`: SIGINT waits for the servers, as PgBouncer's does."""
     config, inherited = source.config, inherited_sockets()
     workers = usable_cores() if config.workers == "auto" else config.workers
@@ -56,7 +56,7 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, pa
     async def main() -> None:
         configure_process(config, open_log_file(config))
         instance = Instance(source, workers)
-        _take_signals(instance, patient_interrupt)
+        _install_signal_handlers(instance, sigint_waits)
         async with contextlib.AsyncExitStack() as stack:
             await _serve(instance, await _assemble(instance, loaded, supervisor, stack), inherited, started)
 
@@ -115,12 +115,12 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
         listeners = [Listener.around(sock, serve, config) for sock in inherited]
         for listener in listeners:
             (stack if listener.address.is_unix else ports).callback(listener.close)
-        taken: set[tuple[str, int]] = set()
+        bound: set[tuple[str, int]] = set()
         for address in [] if inherited else config.listen_addresses():
-            listeners += await _open(address, serve, config, stack if address.is_unix else ports, taken)
+            listeners += await _listen(address, serve, config, stack if address.is_unix else ports, bound)
         instance.shutdown.close_ports = ports.close
         if config.metrics is not None:  # last, so that no probe passes before clients can connect
-            for http in await _open(config.metrics, HttpServer(instance).serve, config, stack, set()):
+            for http in await _listen(config.metrics, HttpServer(instance).serve, config, stack, set()):
                 log.info("metrics on http://%s/metrics", http.address)
         name = version() + f" with {instance.workers.count} workers" * (instance.workers.count > 1)
         log.info("%s listening on %s", name, ", ".join(str(listener.address) for listener in listeners))
@@ -130,7 +130,7 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
         await instance.shutdown.run()
 
 
-def _take_signals(instance: Instance, patient_interrupt: bool) -> None:
+def _install_signal_handlers(instance: Instance, sigint_waits: bool) -> None:
     async def reload() -> None:
         with contextlib.suppress(ConfigError):  # it has been logged
             await instance.reloader.reload()
@@ -142,22 +142,21 @@ def _take_signals(instance: Instance, patient_interrupt: bool) -> None:
     loop, shutdown = asyncio.get_running_loop(), instance.shutdown
     loop.add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
     loop.add_signal_handler(signal.SIGTERM, shutdown.signalled, shutdown.drain)
-    loop.add_signal_handler(
-        signal.SIGINT, shutdown.signalled, shutdown.wait_for_servers if patient_interrupt else shutdown.stop
-    )
+    on_sigint = shutdown.wait_for_servers if sigint_waits else shutdown.stop
+    loop.add_signal_handler(signal.SIGINT, shutdown.signalled, on_sigint)
     loop.add_signal_handler(signal.SIGQUIT, shutdown.stop)
     loop.add_signal_handler(signal.SIGUSR1, pause, True)
     loop.add_signal_handler(signal.SIGUSR2, pause, False)
 
 
-async def _open(
-    address: Address, serve: Serve, config: Config, stack: contextlib.ExitStack, taken: set[tuple[str, int]]
+async def _listen(
+    address: Address, serve: Serve, config: Config, stack: contextlib.ExitStack, bound: set[tuple[str, int]]
 ) -> list[Listener]:
     """None where every address of both families is wanted, and the machine has no IPv6."""
     listener = Listener(address, serve, config)
     stack.callback(listener.close)
     try:
-        await listener.open(taken)
+        await listener.open(bound)
     except OSError as error:
         if error.errno in UNUSABLE and address.host == "::" and Address("0.0.0.0", address.port) in config.listen:
             return []

@@ -19,7 +19,7 @@ from pgweir.runtime.logs import keep_off_stderr
 @click.option("-v", "--verbose", count=True, help="Also log debug messages.")
 @click.option("-u", "--user", metavar="USER", help="Switch to this system user after reading the files.")
 @click.option("-R", "--reboot", is_flag=True, hidden=True)
-@version_option("-V", opening=AS_PGBOUNCER)
+@version_option("-V", prefix=AS_PGBOUNCER)
 @click.argument("file")
 def bouncer(daemon: bool, quiet: bool, verbose: int, user: str | None, reboot: bool, file: str) -> None:
     """Run pgweir as a replacement for PgBouncer, configured by the pgbouncer.ini in FILE.
@@ -36,7 +36,7 @@ def bouncer(daemon: bool, quiet: bool, verbose: int, user: str | None, reboot: b
         fail("pgweir: -d needs a pid file. Set pidfile")
     if quiet:
         keep_off_stderr()
-    app.run(source, loaded, background=daemon, patient_interrupt=True)
+    app.run(source, loaded, background=daemon, sigint_waits=True)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.net.asyncpg_client import FAILURES, arguments_for, explain
 
 DEADLINE: Final = 10.0
-NOBODY: Final = "nobody may use the console. Set stats_users or admin_users"
+NO_CONSOLE_USERS: Final = "nobody may use the console. Set stats_users or admin_users"
 
 Records = list[dict[str, Any]]
 
@@ -24,7 +24,7 @@ class ConsoleError(Exception):
 
 @dataclass
 class ConsoleLink:
-    place: str
+    address: str
     arguments: dict[str, Any] = field(repr=False)
     _connection: "asyncpg.Connection[asyncpg.Record] | None" = None
 
@@ -36,7 +36,7 @@ class ConsoleLink:
             return [dict(record.items()) for record in await self._connection.fetch(f"SHOW {table}")]
         except FAILURES as error:
             self.close()
-            raise ConsoleError(f"cannot read the console at {self.place}: {explain(error)}") from None
+            raise ConsoleError(f"cannot read the console at {self.address}: {explain(error)}") from None
 
     def close(self) -> None:
         if self._connection is not None:
@@ -58,10 +58,10 @@ def link_from_settings(config: Config, loaded: LoadedConfig) -> ConsoleLink:
     """As the first listed user whose password the settings hold, or else with libpq's variables and files."""
     users = config.stats_users + config.admin_users
     if not users:
-        raise ConsoleError(NOBODY)
+        raise ConsoleError(NO_CONSOLE_USERS)
     passwords = {user: password.text.decode(errors="replace") for user, password in reversed(loaded.plain_passwords())}
     user = next((user for user in users if as_name(user) in passwords), None) or os.environ.get("PGUSER") or users[0]
-    address = config.listen_addresses()[0].from_this_machine
+    address = config.listen_addresses()[0].for_connecting
     return ConsoleLink(
         str(address),
         {

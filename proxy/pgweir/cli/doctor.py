@@ -18,7 +18,7 @@ from pgweir.databases.registry import PoolRegistry
 from pgweir.doctor import checks, sizing
 from pgweir.doctor.finding import Finding
 from pgweir.doctor.fleet import examine_fleet
-from pgweir.doctor.hosts import judge_hosts, judge_running_host, look_at_hosts
+from pgweir.doctor.hosts import check_hosts, check_running_host, probe_hosts
 from pgweir.doctor.server_info import ServerInfo, inspect_server
 from pgweir.health.view import Health, Views
 from pgweir.limits.cap import AUTO_MARGIN
@@ -27,7 +27,7 @@ from pgweir.runtime.escape import escape_controls
 
 COLOURS: Final = {"ok": "green", "note": None, "advice": "cyan", "warning": "yellow", "problem": "red"}
 INDENT: Final = 11
-POOLER: Final = "This URL leads to a pooler. pgweir's own URL should lead to PostgreSQL itself."
+URL_IS_POOLER: Final = "This URL leads to a pooler. pgweir's own URL should lead to PostgreSQL itself."
 ONLY_MEASUREMENTS: Final = "To check its settings and its server too, give the doctor what `pgweir serve` was given."
 
 
@@ -55,47 +55,47 @@ async def examine(
     instances: int,
 ) -> int:
     """Returns the number of problems. `console` leads to a running pgweir, and `url` may turn out to."""
-    report, rooms, most_clients = Report(), [], None
+    report, capacities, max_clients = Report(), [], None
     if settings is not None:
         config, loaded = settings
-        views = await look_at_hosts(config, loaded)
-        infos = await _visit_all(config, loaded, views)
+        views = await probe_hosts(config, loaded)
+        infos = await _inspect_all(config, loaded, views)
         if url and len(infos) == 1 and await _leads_to_a_pooler(infos[0], url):
             report.section("A running pooler", [*infos[0].findings, Finding("note", ONLY_MEASUREMENTS)])
             settings, console = None, console or url
         else:
-            rooms = _servers(report, config, infos, instances)
+            capacities = _report_servers(report, config, infos, instances)
             for name, database in config.databases.items():
-                report.section(f"Hosts of {name}", judge_hosts(database, views) if database.url.is_multi_host else [])
-            rooms += [] if config.server_cap is None else [config.server_cap]
+                report.section(f"Hosts of {name}", check_hosts(database, views) if database.url.is_multi_host else [])
+            capacities += [] if config.server_cap is None else [config.server_cap]
             if config.fleet is not None:
                 report.section(f"Fleet {config.fleet.name}", await examine_fleet(config, loaded, instances, views))
-            most_clients = config.max_client_connections
+            max_clients = config.max_client_connections
             report.section("pgweir", checks.own_settings(config))
     if application is not None:
-        report.section("Sizes", sizing.from_shape(application, most_clients, min(rooms, default=None)))
+        report.section("Sizes", sizing.from_application(application, max_clients, min(capacities, default=None)))
     try:
         if console:
-            await _running(report, link_to_url(console))
+            await _report_running(report, link_to_url(console))
         elif settings is not None and (config.stats_users or config.admin_users):
-            await _running(report, link_from_settings(config, loaded))
+            await _report_running(report, link_from_settings(config, loaded))
     except ConsoleError as error:
         report.section("Running pgweir", [Finding("problem" if console else "note", f"No measurements: {error}.")])
     click.echo(f"Problems found: {report.problems}." if report.problems else "No problem found.")
     return report.problems
 
 
-async def _leads_to_a_pooler(made: ServerInfo, url: str) -> bool:
+async def _leads_to_a_pooler(info: ServerInfo, url: str) -> bool:
     """A pgweir whose pool is full or paused lets the doctor into its console alone."""
-    if made.kept_waiting:
+    if info.kept_waiting:
         link = link_to_url(url)
         with contextlib.suppress(ConsoleError):
-            made.through_a_pooler = bool(await link.show("VERSION"))
+            info.through_a_pooler = bool(await link.show("VERSION"))
         link.close()
-    return made.through_a_pooler
+    return info.through_a_pooler
 
 
-async def _visit_all(config: Config, loaded: LoadedConfig, views: Views) -> list[ServerInfo]:
+async def _inspect_all(config: Config, loaded: LoadedConfig, views: Views) -> list[ServerInfo]:
     pool_registry, infos = PoolRegistry(config, loaded, AllocatorService().local_client()), []
     pool_registry.on_hosts_changed(views)
     for auth in pool_registry.auths.values():
@@ -106,32 +106,32 @@ async def _visit_all(config: Config, loaded: LoadedConfig, views: Views) -> list
     return infos
 
 
-def _servers(report: Report, config: Config, infos: list[ServerInfo], instances: int) -> list[int]:
+def _report_servers(report: Report, config: Config, infos: list[ServerInfo], instances: int) -> list[int]:
     """Returns the room that each server has for one pgweir."""
     by_server: dict[Address, list[ServerInfo]] = {}
-    for made in infos:
-        if made.through_a_pooler:
-            made.findings.append(Finding("warning", POOLER))
-        if made.facts is not None:
-            made.findings += checks.database_limits(made.auth.settings, made.facts, instances)
-        settings, address = made.auth.settings, made.dialer.url.address
+    for info in infos:
+        if info.through_a_pooler:
+            info.findings.append(Finding("warning", URL_IS_POOLER))
+        if info.facts is not None:
+            info.findings += checks.database_limits(info.auth.settings, info.facts, instances)
+        settings, address = info.auth.settings, info.dialer.url.address
         on_host = f" on {settings.host_name(address)}" if settings.url.is_multi_host else ""
-        report.section(f"Database {made.auth.name}{on_host}", made.findings)
-        by_server.setdefault(address.server, []).append(made)
-    rooms = []
-    for server, there in by_server.items():
-        if facts := next((each.facts for each in there if each.facts), None):
-            fit = checks.fit(config, [each.auth for each in there], facts, instances)
+        report.section(f"Database {info.auth.name}{on_host}", info.findings)
+        by_server.setdefault(address.server, []).append(info)
+    capacities = []
+    for server, on_server in by_server.items():
+        if facts := next((each.facts for each in on_server if each.facts), None):
+            fit = checks.fit(config, [each.auth for each in on_server], facts, instances)
             report.section(f"Server {server}", [*fit, *checks.idle_connections(facts)])
-            rooms.append((checks.room(facts) - AUTO_MARGIN) // instances)
-    return rooms
+            capacities.append((checks.usable_connections(facts) - AUTO_MARGIN) // instances)
+    return capacities
 
 
-async def _running(report: Report, link: ConsoleLink) -> None:
+async def _report_running(report: Report, link: ConsoleLink) -> None:
     pools, applications = await link.show("LOAD"), await link.show("APPLICATIONS")
     hosts = [each for each in await link.show("HOSTS") if each["status"] != UNPROBED]
     link.close()
-    report.section("Running pgweir's hosts", map(judge_running_host, hosts))
+    report.section("Running pgweir's hosts", map(check_running_host, hosts))
     if not pools:
         report.section("Running pgweir", [Finding("note", "It has no pool yet.")])
     for pool in pools:

@@ -67,11 +67,8 @@ def check(**flags: Any) -> None:
     """Validate the settings that `serve` would use, without connecting. Prints every error, or else a summary."""
     source = _open(flags)
     LoadedConfig(source.config)
-    click.echo(
-        "\n".join(
-            map(escape_controls, [*summary(source.config), *map(str, source.remarks), "The configuration is valid."])
-        )
-    )
+    lines = [*summary(source.config), *map(str, source.remarks), "The configuration is valid."]
+    click.echo("\n".join(map(escape_controls, lines)))
 
 
 @pgweir.command()
@@ -110,8 +107,8 @@ def doctor(console: str | None, instances: int, **flags: Any) -> None:
     from pgweir.cli.doctor import examine
     from pgweir.doctor.sizing import Application
 
-    processes, threads, async_threads = shape = [flags.pop(key) for key in ("processes", "threads", "async_threads")]
-    application = Application(processes or 1, threads or 1, async_threads or 0) if shape != [None] * 3 else None
+    processes, threads, async_threads = counts = [flags.pop(key) for key in ("processes", "threads", "async_threads")]
+    application = Application(processes or 1, threads or 1, async_threads or 0) if counts != [None] * 3 else None
     settings = None if (console or application) and not _has_settings(flags) else _load(flags)
     logging.disable()  # the report says it all
     sys.exit(min(uvloop.run(examine(settings, flags["url"], console, application, instances)), 1))

@@ -12,7 +12,8 @@ def summary(config: Config) -> Iterator[str]:
     yield f"metrics: {config.metrics or 'off'}"
     yield from _settings(config, [key for key in TOP_LEVEL if key not in ("listen", "metrics")], "")
     if config.fleet is not None and (url := config.meeting_place) is not None:
-        yield f"fleet {config.fleet.name}: {config.fleet.max_server_connections} connections, meeting on {url.place}"
+        fleet = config.fleet
+        yield f"fleet {fleet.name}: {fleet.max_server_connections} connections, meeting on {url.host_list}"
     if config.users:
         yield f"users: {', '.join(config.users)}"
     for name, database in config.databases.items():
@@ -21,8 +22,8 @@ def summary(config: Config) -> Iterator[str]:
         user = url.user.decode(errors="replace")
         others = config.lists_passwords or database.auth_query or config.auth_hba_file or not user
         who = "each client's user" if others and database.server_user == "client" else user
-        judged = ", with passwords passed through" if config.passes_through(database) else ""
-        yield f"database {name}: {target} on {url.place} as {who}{judged} (sslmode={url.tls.mode})"
+        passthrough = ", with passwords passed through" if config.passes_through(database) else ""
+        yield f"database {name}: {target} on {url.host_list} as {who}{passthrough} (sslmode={url.tls.mode})"
         for address in url.addresses if url.is_multi_host else ():
             yield f"  host {database.host_name(address)}: weight {database.host(address).weight:g}"
         yield from _settings(database, PoolSettings.model_fields, "  ")

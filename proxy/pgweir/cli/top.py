@@ -13,46 +13,46 @@ from rich.console import Console
 from rich.live import Live
 
 from pgweir.cli.console_link import ConsoleError, ConsoleLink
-from pgweir.cli.top_screen import Reading, screen
+from pgweir.cli.top_screen import Snapshot, screen
 
 
 async def watch(link: ConsoleLink, interval: float, once: bool) -> None:
     """Raises ConsoleError only if the first reading fails. Later, pgweir may just be restarting."""
     terminal = Console(highlight=False, markup=False, emoji=False)
-    before, latest, trouble = None, await _read(link), ""
+    before, latest, error_text = None, await _read(link), ""
     if once or not terminal.is_terminal or terminal.is_dumb_terminal:
         terminal.width = terminal.width if terminal.is_terminal else 160
-        terminal.print(screen(link.place, None, latest, "", terminal.width, None))
+        terminal.print(screen(link.address, None, latest, "", terminal.width, None))
         link.close()
         return
 
     def draw() -> None:
-        live.update(screen(link.place, before, latest, trouble, terminal.width, terminal.height), refresh=True)
+        live.update(screen(link.address, before, latest, error_text, terminal.width, terminal.height), refresh=True)
 
-    async def follow() -> None:
-        nonlocal before, latest, trouble
+    async def poll() -> None:
+        nonlocal before, latest, error_text
         while True:
             draw()
             await asyncio.sleep(interval)
             try:
-                before, latest, trouble = latest, await _read(link), ""
+                before, latest, error_text = latest, await _read(link), ""
             except ConsoleError as error:
-                trouble = str(error)
+                error_text = str(error)
 
     loop = asyncio.get_running_loop()
     with Live(console=terminal, screen=True, auto_refresh=False) as live, contextlib.suppress(asyncio.CancelledError):
-        following = asyncio.create_task(follow())
+        polling = asyncio.create_task(poll())
         loop.add_signal_handler(signal.SIGWINCH, draw)
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, following.cancel)
-        with _quitting_on_q(following):
-            await following
+            loop.add_signal_handler(number, polling.cancel)
+        with _quitting_on_q(polling):
+            await polling
     link.close()
 
 
-async def _read(link: ConsoleLink) -> Reading:
+async def _read(link: ConsoleLink) -> Snapshot:
     tables = [await link.show(name) for name in ("LOAD", "WAITERS", "HOLDERS", "PINS", "FLEET", "HOSTS")]
-    return Reading(*tables)
+    return Snapshot(*tables)
 
 
 @contextlib.contextmanager

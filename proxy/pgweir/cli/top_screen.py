@@ -20,7 +20,7 @@ LONG_HOLD: Final = 5.0
 
 
 @dataclass(frozen=True)
-class Reading:
+class Snapshot:
     pools: Records
     waiters: Records
     holders: Records
@@ -32,7 +32,7 @@ class Reading:
 @dataclass(frozen=True)
 class Column:
     title: str
-    rank: int  # on a narrow screen the highest go first, and 0 never does
+    drop_order: int  # on a narrow screen the highest go first, and 0 never does
     read: Callable[[dict[str, Any]], object]
     is_name: bool = False
 
@@ -112,7 +112,9 @@ FLEET_COLUMNS: Final = [
 ]
 
 
-def screen(place: str, before: Reading | None, latest: Reading, trouble: str, width: int, height: int | None) -> Group:
+def screen(
+    address: str, before: Snapshot | None, latest: Snapshot, error_text: str, width: int, height: int | None
+) -> Group:
     """With no height, nothing is left out."""
     pools = sorted(_with_rates(before, latest), key=lambda pool: (-pool["waiting"], -pool["active"], -pool["clients"]))
     panels = [
@@ -126,8 +128,8 @@ def screen(place: str, before: Reading | None, latest: Reading, trouble: str, wi
     if latest.fleet:
         members = sorted(latest.fleet, key=lambda row: (row["self"] != "yes", -row["held"]))
         panels.append(Panel("Fleet", FLEET_COLUMNS, members, lambda row: row["wanted"] > row["held"]))
-    heading = f"pgweir at {place}  {time.strftime('%H:%M:%S')}" + ("" if height is None else "  q quits")
-    lines = [Text(escape_controls(trouble), "bold red") if trouble else Text(escape_controls(heading), "bold")]
+    heading = f"pgweir at {address}  {time.strftime('%H:%M:%S')}" + ("" if height is None else "  q quits")
+    lines = [Text(escape_controls(error_text), "bold red") if error_text else Text(escape_controls(heading), "bold")]
     for panel, count in zip(panels, _share_rows(panels, height), strict=True):
         lines += _panel(panel, count, width)
     for line in lines:
@@ -135,7 +137,7 @@ def screen(place: str, before: Reading | None, latest: Reading, trouble: str, wi
     return Group(*lines)
 
 
-def _with_rates(before: Reading | None, latest: Reading) -> Records:
+def _with_rates(before: Snapshot | None, latest: Snapshot) -> Records:
     """Since the reading before, or else since each pool was made."""
     earlier = {(pool["database"], pool["user"]): pool for pool in before.pools} if before else {}
     rated = []
@@ -181,18 +183,19 @@ def _panel(panel: Panel, count: int, width: int) -> list[Text]:
     return lines
 
 
-def _fit(widths: dict[Column, int], room: int) -> dict[Column, int]:
+def _fit(widths: dict[Column, int], available: int) -> dict[Column, int]:
     """Long names are cut to a third of the screen, then columns go, and only then are names cut further."""
-    whole = widths
-    widths = {each: min(size, max(room // 3, NARROWEST_NAME)) if each.is_name else size for each, size in whole.items()}
+    uncut = widths
+    name_width = max(available // 3, NARROWEST_NAME)
+    widths = {each: min(size, name_width) if each.is_name else size for each, size in uncut.items()}
 
     def excess() -> int:
-        return sum(widths.values()) + GAP * (len(widths) - 1) - room
+        return sum(widths.values()) + GAP * (len(widths) - 1) - available
 
-    while excess() > 0 and (last := max(widths, key=lambda column: column.rank)).rank:
+    while excess() > 0 and (last := max(widths, key=lambda column: column.drop_order)).drop_order:
         del widths[last]
     for column in reversed([each for each in widths if each.is_name]):
-        widths[column] = max(min(widths[column] - excess(), whole[column]), 1)
+        widths[column] = max(min(widths[column] - excess(), uncut[column]), 1)
     return widths
 
 

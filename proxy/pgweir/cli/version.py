@@ -11,10 +11,10 @@ from pgweir.runtime.instance import version
 Command = Callable[..., None]
 
 
-def version_option(*more_flags: str, opening: str = "") -> Callable[[Command], Command]:
+def version_option(*more_flags: str, prefix: str = "") -> Callable[[Command], Command]:
     def show(context: click.Context, _: click.Parameter, asked: bool) -> None:
         if asked:
-            click.echo(opening + version(os.environ.get(variable_of("transport"), "").strip().lower() or "auto"))
+            click.echo(prefix + version(os.environ.get(variable_of("transport"), "").strip().lower() or "auto"))
             context.exit()
 
     flags = (*more_flags, "--version")

@@ -47,11 +47,11 @@ class Address:
         return Address(self.host.lower(), self.port)
 
     @property
-    def from_this_machine(self) -> Address:
+    def for_connecting(self) -> Address:
         """Where to connect to something that listens here."""
         return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
 
-    def is_spelt(self, text: str) -> bool:
+    def matches(self, text: str) -> bool:
         """With or without its port."""
         return text.lower() in (str(self).lower(), self.host.lower(), f"[{self.host.lower()}]")
 

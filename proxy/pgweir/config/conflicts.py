@@ -50,11 +50,10 @@ def _top_level(config: Config) -> Iterator[tuple[str, str]]:
         yield "client_tls_key_file", "has no certificate. Add client_tls_cert_file"
     if config.client_tls == "disable" and (config.client_tls_cert_file or config.client_tls_ca_file):
         yield "client_tls", "turns off the certificates that are configured. Remove them, or write optional"
-    if config.max_server_connections == 1 and any(map(config.asks_server, config.databases.values())):
+    auth_connection = any(map(config.needs_auth_connection, config.databases.values()))
+    if config.max_server_connections == 1 and auth_connection:
         yield "max_server_connections", "leaves no room, since one connection is kept for logins. Write 2 or more"
-    elif config.probed_servers and (config.server_cap or 3) < 2 + any(
-        map(config.asks_server, config.databases.values())
-    ):
+    elif config.probed_servers and (config.server_cap or 3) < 2 + auth_connection:
         yield "max_server_connections", "leaves no room, since one connection is kept for each host's probe. Raise it"
 
 
@@ -62,7 +61,7 @@ def _fleet(config: Config) -> Iterator[str]:
     url = config.meeting_place
     if url is None or not url.user or url.database == ANY_DATABASE.encode():
         yield "is needed unless there is one database, whose URL has a user. Add postgresql://user@host/database"
-    elif not url.servers.isdisjoint(each.from_this_machine.server for each in config.listen_addresses()):
+    elif not url.servers.isdisjoint(each.for_connecting.server for each in config.listen_addresses()):
         yield "leads to pgweir itself. Name the PostgreSQL primary"
     elif url.is_multi_host and not any(each.url.servers == url.servers for each in config.databases.values()):
         yield "has several hosts, which no database has. Give it one host, or the same as a database's URL"
@@ -73,9 +72,9 @@ def _fleet(config: Config) -> Iterator[str]:
 def _hosts(database: Database) -> Iterator[Conflict]:
     url = database.url
     for key in database.hosts:
-        found = [address for address in url.addresses if address.is_spelt(key)]
+        found = [address for address in url.addresses if address.matches(key)]
         if len(found) != 1 or database.host(found[0]) is not database.hosts[key]:
-            yield ("hosts", key), f"does not stand for one host of the URL. Write each once, out of: {url.place}"
+            yield ("hosts", key), f"does not stand for one host of the URL. Write each once, out of: {url.host_list}"
     if len({database.host_name(address).lower() for address in url.addresses}) < len(url.addresses):
         yield ("hosts",), "gives two hosts the same name. Change one"
     if database.probe_password is not None and not isinstance(database.probe_password, Password):

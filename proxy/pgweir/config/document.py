@@ -42,7 +42,7 @@ class Document:
     origins: dict[KeyPath, Origin] = field(default_factory=dict)
     problems: list[ConfigProblem] = field(default_factory=list)
     unreadable: set[KeyPath] = field(default_factory=set)  # already reported, so not worth validating
-    spellings: dict[KeyPath, str] = field(default_factory=dict)  # where the file has another name for a setting
+    source_keys: dict[KeyPath, str] = field(default_factory=dict)  # where the file has another name for a setting
     remarks: list[ConfigProblem] = field(default_factory=list)  # on what it holds to no effect
 
     def report(self, path: KeyPath, problem: str, origin: Origin | None = None) -> None:
@@ -50,5 +50,5 @@ class Document:
         while nearest and nearest not in self.origins:
             nearest = nearest[:-1]
         origin = origin or self.origins[nearest]
-        key = self.spellings.get(nearest) or ".".join(map(str, path))
+        key = self.source_keys.get(nearest) or ".".join(map(str, path))
         self.problems.append(ConfigProblem(origin, key if origin.line else "", problem))

@@ -40,8 +40,8 @@ def field_of(name: str) -> FieldInfo:
 
 
 def shown(config: Config, name: str) -> str:
-    *place, key = FLAGGED[name]
-    section: Section | None = getattr(config, place[0]) if place else config
+    *parents, key = FLAGGED[name]
+    section: Section | None = getattr(config, parents[0]) if parents else config
     return "" if section is None else section.shown(key)
 
 
@@ -65,7 +65,7 @@ def build_config(document: Document | None, given: Given, changed: Given) -> Con
     _override(document, given)
     for name, (value, origin) in changed.items():  # unlike a flag, it leaves a database's own value alone
         _put(document, FLAGGED[name], value, origin)
-    _tidy(document)
+    _normalize_names(document)
     try:
         config = Config.model_validate(document.data)
     except ValidationError as error:
@@ -116,7 +116,7 @@ def _override(document: Document, given: Given) -> None:
                     database.pop(name, None)
 
 
-def _tidy(document: Document) -> None:
+def _normalize_names(document: Document) -> None:
     for section in ("databases", "users"):
         if isinstance(named := document.data.get(section), dict) and "" in named:
             document.report((section, ""), "is not a name. Remove it")
@@ -124,7 +124,7 @@ def _tidy(document: Document) -> None:
     for name, user in users.items() if isinstance(users, dict) else []:
         if ("users", name) in document.unreadable:
             continue
-        if user is None or (isinstance(user, dict) and _has_gap(document, name, user)):
+        if user is None or (isinstance(user, dict) and _has_empty_value(document, name, user)):
             # YAML reads #abc, &abc and {abc} so, and the last would be shown as a key.
             document.report(("users", name), "has an empty value. Give it one, and put a password in quotes")
             users[name] = {}
@@ -132,7 +132,7 @@ def _tidy(document: Document) -> None:
             users[name] = {"password": user}
 
 
-def _has_gap(document: Document, name: str, user: dict[str, object]) -> bool:
+def _has_empty_value(document: Document, name: str, user: dict[str, object]) -> bool:
     needed = [key for key in user if key == "password" or key not in User.model_fields]
     return any(user[key] is None and ("users", name, key) not in document.unreadable for key in needed)
 
@@ -156,7 +156,7 @@ def _put(document: Document, path: tuple[str, ...], value: object, origin: Origi
     section[path[-1]] = value
     document.origins.setdefault(path[:-1], origin)
     document.origins[path] = origin
-    document.spellings.pop(path, None)
+    document.source_keys.pop(path, None)
     # A variable that the file names need not be set, once its setting is overridden.
     if path in document.unreadable:
         document.unreadable.remove(path)
@@ -179,9 +179,8 @@ def _explain(detail: ErrorDetails) -> str:
         return 'is missing. Add "url: postgresql://..." under the database\'s name'
     if path[2:3] == ("hosts",):
         return 'must be a mapping. Under "hosts:", put indented lines such as "db2: {name: east, weight: 2}"'
-    example = {"defaults": "pool_size: 5", "users": "name: password", "fleet": "name: shop"}.get(
-        str(path[0]), "url: postgresql://..."
-    )
+    examples = {"defaults": "pool_size: 5", "users": "name: password", "fleet": "name: shop"}
+    example = examples.get(str(path[0]), "url: postgresql://...")
     return f'must be a mapping. Put indented lines such as "{example}" under it'
 
 

@@ -20,7 +20,7 @@ Transport = Literal["auto", "epoll", "uvloop"]
 TlsVersion = Literal["tlsv1.2", "tlsv1.3"]
 
 
-_NOBODY: Final = User()
+_UNLISTED_USER: Final = User()
 
 
 class FleetSettings(Section):
@@ -312,7 +312,7 @@ class Config(Section):
         return getattr(self, key) if own is None else own
 
     def user_named(self, name: bytes) -> User:
-        return self._users_by_name.get(name, _NOBODY)
+        return self._users_by_name.get(name, _UNLISTED_USER)
 
     @cached_property
     def _users_by_name(self) -> dict[bytes, User]:
@@ -321,10 +321,10 @@ class Config(Section):
     def passes_through(self, database: Database) -> bool:
         if database.password_passthrough != "auto":
             return database.password_passthrough
-        own_means = self.lists_passwords or database.has_password or database.auth_query is not None
-        return not own_means and database.server_user == "client" and self.auth_type not in PASSWORDLESS
+        has_secrets = self.lists_passwords or database.has_password or database.auth_query is not None
+        return not has_secrets and database.server_user == "client" and self.auth_type not in PASSWORDLESS
 
-    def asks_server(self, database: Database) -> bool:
+    def needs_auth_connection(self, database: Database) -> bool:
         """Whether logins need a server connection of their own."""
         return database.auth_query is not None or self.passes_through(database)
 

@@ -37,8 +37,9 @@ def _table(section: type[Section]) -> str:
     rows = ["| key | default | flag and variable | meaning |", "|---|---|---|---|"]
     for name, field in section.model_fields.items():
         default = "" if field.is_required() or field.default_factory else f"`{json.dumps(field.default, default=str)}`"
-        whole = f"fleet_{name}" if section is FleetSettings else name
-        flagged = f"`{flag_of(whole)}`, `{variable_of(whole)}`" if whole in FLAGGED and section is not User else ""
+        full_name = f"fleet_{name}" if section is FleetSettings else name
+        has_flag = full_name in FLAGGED and section is not User
+        flagged = f"`{flag_of(full_name)}`, `{variable_of(full_name)}`" if has_flag else ""
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {flagged} | {field.description} |")
     return "\n".join(rows) + "\n"
 

@@ -8,7 +8,7 @@ from pgweir.config import values
 from pgweir.config.address import Address
 
 ANY_DATABASE: Final = "*"
-OF_ITS_POOLS: Final = "Overrides the database setting of this name in pools that log in to PostgreSQL as this user."
+USER_OVERRIDE: Final = "Overrides the database setting of this name in pools that log in to PostgreSQL as this user."
 
 PoolMode = Literal["transaction", "session", "statement"]
 
@@ -342,7 +342,7 @@ class Database(PoolSettings):
         return self.url.is_multi_host and self.read_routing != "none" and not self.standby_only
 
     def host(self, address: Address) -> HostSettings:
-        return next((each for key, each in self.hosts.items() if address.is_spelt(key)), HostSettings())
+        return next((each for key, each in self.hosts.items() if address.matches(key)), HostSettings())
 
     def host_name(self, address: Address) -> str:
         return self.host(address).name or str(address)
@@ -381,18 +381,18 @@ class User(Section):
         description="Maximum server connections for this user, over all databases. 0: no limit. Unset: the top-level "
         "setting applies.",
     )
-    pool_size: values.Count | None = Field(default=None, description=OF_ITS_POOLS)
-    max_overflow: values.CountOrUnlimited | None = Field(default=None, description=OF_ITS_POOLS)
-    pool_mode: values.Choice[PoolMode] | None = Field(default=None, description=OF_ITS_POOLS)
-    pool_timeout: values.Lifetime | None = Field(default=None, description=OF_ITS_POOLS)
+    pool_size: values.Count | None = Field(default=None, description=USER_OVERRIDE)
+    max_overflow: values.CountOrUnlimited | None = Field(default=None, description=USER_OVERRIDE)
+    pool_mode: values.Choice[PoolMode] | None = Field(default=None, description=USER_OVERRIDE)
+    pool_timeout: values.Lifetime | None = Field(default=None, description=USER_OVERRIDE)
     client_idle_timeout: values.Duration | None = Field(
         default=None,
         description="Seconds that this user's clients may be idle outside a transaction before they are "
         "disconnected. 0: no limit. Unset: the database's setting applies.",
     )
-    idle_transaction_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
-    transaction_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
-    query_timeout: values.Duration | None = Field(default=None, description=OF_ITS_POOLS)
+    idle_transaction_timeout: values.Duration | None = Field(default=None, description=USER_OVERRIDE)
+    transaction_timeout: values.Duration | None = Field(default=None, description=USER_OVERRIDE)
+    query_timeout: values.Duration | None = Field(default=None, description=USER_OVERRIDE)
 
     def applied_to(self, database: Database) -> Database:
         own = {key: value for key, value in self if value is not None and key in PoolSettings.model_fields}

@@ -65,9 +65,8 @@ class ConfigSource:
         """`key` is one of pgweir's, or of PgBouncer's."""
         key = OLD_SPELLINGS.get(key.lower(), key.lower())
         if key in _NEVER_SET or not _changeable(key):
-            raise ConfigError(
-                [ConfigProblem(CONSOLE, key, "cannot be changed while pgweir runs. Change it in the file")]
-            )
+            problem = "cannot be changed while pgweir runs. Change it in the file"
+            raise ConfigError([ConfigProblem(CONSOLE, key, problem)])
         if self._ini is not None and self._path is not None and key in KEYS:
             changed = self._with_ini_key(self._ini, self._path, key, value)
         elif setting := key if key in FLAGGED else _SETTING_OF.get(key):
@@ -101,9 +100,10 @@ class ConfigSource:
         ini = ini | {"pgbouncer": ini["pgbouncer"] | {key: Entry(quoted, CONSOLE)}}
         document, overriding = translate(ini, path), dict(self._set)
         for setting in (self._given.keys() | self._set.keys()) & set(FLAGGED):  # or those would hide the new value
-            place = FLAGGED[setting]
-            if document.spellings.get(place) == key:
-                overriding[setting] = ((document.data[place[0]] if place[1:] else document.data)[setting], CONSOLE)
+            key_path = FLAGGED[setting]
+            if document.source_keys.get(key_path) == key:
+                section = document.data[key_path[0]] if key_path[1:] else document.data
+                overriding[setting] = (section[setting], CONSOLE)
         return replace(self, _ini=ini, _document=document, _set=overriding)
 
 

@@ -13,14 +13,14 @@ def refusal(path: Path, problem: str, line: int = 0) -> ConfigError:
     return ConfigError([ConfigProblem(Origin(str(path), line), "", problem)])
 
 
-def read_bytes(path: Path, most: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(most + 1)
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise refusal(path, f"cannot be read: {error.strerror}. Check the path and its permissions") from None
-    if len(content) > most:
-        raise refusal(path, f"is larger than {most >> 20} MiB. Check that it is the right file")
+    if len(content) > max_bytes:
+        raise refusal(path, f"is larger than {max_bytes >> 20} MiB. Check that it is the right file")
     return content
 
 

@@ -23,7 +23,7 @@ _URL: Final = re.compile(
     r"(?:(?P<user>[^:@/]*)(?::(?P<password>[^@/]*))?@)?"
     r"(?P<place>[^/?]*)(?:/(?P<dbname>[^?]*))?(?:\?(?P<query>.*))?"
 )
-_PLACE: Final = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P<port>.*))?")
+_HOST_PORT: Final = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]]*))(?::(?P<port>.*))?")
 _BAD_ESCAPE: Final = re.compile(r"%(?![0-9A-Fa-f]{2})|%00|\x00")
 _USERINFO: Final = re.compile(r"(:/+(?!user:password@)[^:@/\s]*:).*@|(password=)\S*", re.IGNORECASE)
 _TLS_FILES: Final = ("rootcert", "crl", "cert", "key")
@@ -78,7 +78,7 @@ class ServerUrl:
         return frozenset(address.server for address in self.addresses)
 
     @property
-    def place(self) -> str:
+    def host_list(self) -> str:
         return ",".join(map(str, self.addresses))
 
     def at(self, address: Address) -> "ServerUrl":
@@ -142,9 +142,9 @@ def _tls_options(parts: dict[str, bytes], unix: bool) -> TlsOptions:
 
     root, revoked, certificate, key = (os.fsdecode(parts.get(f"ssl{name}", b"")) for name in _TLS_FILES)
     # JDBC writes ssl=true, and SQLAlchemy's asyncpg dialect writes the mode there.
-    spelt = choice("ssl", "verify-full" if root == SYSTEM_ROOTS else "prefer", ("true", *SSL_MODES))
+    ssl_value = choice("ssl", "verify-full" if root == SYSTEM_ROOTS else "prefer", ("true", *SSL_MODES))
     options = TlsOptions(
-        mode=choice("sslmode", "require" if spelt == "true" else spelt, SSL_MODES),
+        mode=choice("sslmode", "require" if ssl_value == "true" else ssl_value, SSL_MODES),
         channel_binding=choice("channel_binding", "prefer", ("disable", "prefer", "require")),
         direct=choice("sslnegotiation", "postgres", ("postgres", "direct")) == "direct",
         sni=choice("sslsni", "1", ("0", "1")) == "1",
@@ -159,7 +159,7 @@ def _tls_options(parts: dict[str, bytes], unix: bool) -> TlsOptions:
     )
     if options.oldest > options.newest:
         raise ValueError("ssl_min_protocol_version is above ssl_max_protocol_version. Remove one of the two")
-    if "ssl" in parts and spelt not in ("disable", "allow", "prefer") and not options.required:
+    if "ssl" in parts and ssl_value not in ("disable", "allow", "prefer") and not options.required:
         raise ValueError('URL parameters "ssl" and "sslmode" disagree. Remove "ssl"')
     if root == SYSTEM_ROOTS and options.mode != "verify-full":
         raise ValueError("sslrootcert=system trusts anyone's certificate unless the name is checked. Use verify-full")
@@ -178,7 +178,7 @@ def _parts(text: str) -> dict[str, bytes]:
         raise ValueError(f"the URL has an @ out of place. {_ENCODE_IT}")
     if _BAD_ESCAPE.search(text):
         raise ValueError(f"the URL has an invalid percent-escape. {_ENCODE_IT}")
-    hosts, ports = zip(*map(split_place, url["place"].split(",")), strict=True)
+    hosts, ports = zip(*map(split_host_port, url["place"].split(",")), strict=True)
     parts = {name: url[name] for name in ("user", "password", "dbname")}
     parts |= {"host": ",".join(hosts), "port": ",".join(ports)}
     for pair in filter(None, (url["query"] or "").split("&")):
@@ -191,12 +191,12 @@ def _parts(text: str) -> dict[str, bytes]:
     return {name: unquote_to_bytes(value.encode(errors="surrogateescape")) for name, value in parts.items() if value}
 
 
-def split_place(text: str) -> tuple[str, str]:
+def split_host_port(text: str) -> tuple[str, str]:
     """A host, and its port or nothing."""
-    place = _PLACE.fullmatch(text.strip())
-    if not place:
+    found = _HOST_PORT.fullmatch(text.strip())
+    if not found:
         raise ValueError("the host is malformed. Put an IPv6 address in brackets, like [::1]:5432")
-    return place["ipv6"] or place["host"], place["port"] or ""
+    return found["ipv6"] or found["host"], found["port"] or ""
 
 
 def _has_stray_at(query: str) -> bool:

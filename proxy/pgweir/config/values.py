@@ -66,11 +66,11 @@ def _word(value: object) -> str:
     return _text(value).lower()
 
 
-def _whole_number(least: int, also: str = "", most: int = LARGEST) -> Callable[[object], int]:
+def _whole_number(minimum: int, also: str = "", maximum: int = LARGEST) -> Callable[[object], int]:
     def read(value: object) -> int:
         text = _text(value)
-        if not _WHOLE.fullmatch(text) or not least <= float(text) <= most:
-            raise ValueError(f"not a valid count. Write {also}a whole number from {least} to {most}")
+        if not _WHOLE.fullmatch(text) or not minimum <= float(text) <= maximum:
+            raise ValueError(f"not a valid count. Write {also}a whole number from {minimum} to {maximum}")
         return int(float(text))
 
     return read
@@ -233,8 +233,8 @@ def _or_text(*schemas: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [*schemas, {"type": "string"}]})
 
 
-def _integer(least: int) -> dict[str, Any]:
-    return {"type": "integer", "minimum": least, "maximum": LARGEST}
+def _integer(minimum: int) -> dict[str, Any]:
+    return {"type": "integer", "minimum": minimum, "maximum": LARGEST}
 
 
 Count = Annotated[int, PlainValidator(_whole_number(0)), _or_text(_integer(0))]
@@ -258,9 +258,11 @@ SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto)
 Text = Annotated[str | None, PlainValidator(_optional_text), _or_text({"type": "null"})]
 File = Annotated[Path | None, PlainValidator(_path), _or_text({"type": "null"})]
 StoredSecret = Annotated[Secret | None, PlainValidator(_secret), _or_text({"type": ["number", "null"]})]
-Size = Annotated[int, PlainValidator(_whole_number(0, most=(1 << 31) - 1)), _or_text({"type": "integer", "minimum": 0})]
-KeepaliveTime = Annotated[int, PlainValidator(_whole_number(0, most=32767)), _or_text(_integer(0))]  # Linux's limits
-KeepaliveCount = Annotated[int, PlainValidator(_whole_number(0, most=127)), _or_text(_integer(0))]
+Size = Annotated[
+    int, PlainValidator(_whole_number(0, maximum=(1 << 31) - 1)), _or_text({"type": "integer", "minimum": 0})
+]
+KeepaliveTime = Annotated[int, PlainValidator(_whole_number(0, maximum=32767)), _or_text(_integer(0))]  # Linux's limits
+KeepaliveCount = Annotated[int, PlainValidator(_whole_number(0, maximum=127)), _or_text(_integer(0))]
 PositiveDuration = Annotated[float, PlainValidator(_positive_duration), _or_text({"type": "number", "minimum": 1})]
 Interval = Annotated[float, PlainValidator(_interval), _or_text({"type": "number", "minimum": 0.01})]
 Weight = Annotated[float, PlainValidator(_weight), _or_text({"type": "number", "minimum": 0})]

@@ -32,7 +32,7 @@ class _Reader:
         self._document = Document(origins={(): Origin(source, 1)})
         self._values = 0
 
-    def refusal(self, line: int, problem: str) -> ConfigError:
+    def _error(self, line: int, problem: str) -> ConfigError:
         return ConfigError([ConfigProblem(Origin(self._source, line), "", problem)])
 
     def read(self, content: bytes) -> Document:
@@ -46,13 +46,13 @@ class _Reader:
             fix = "Indent with spaces, not tabs" if "\\t" in problem else "Check the indentation, colons and quotes"
             if "\u00a0".encode() in content:
                 fix = "The file has non-breaking spaces: replace them with plain ones"
-            raise self.refusal(line, f"not valid YAML: {problem}. {fix}") from None
+            raise self._error(line, f"not valid YAML: {problem}. {fix}") from None
         except yaml.reader.ReaderError as error:
             line = content.count(b"\n", 0, error.position) + 1
-            raise self.refusal(line, "has a character that is not UTF-8 text. Save the file as UTF-8") from None
+            raise self._error(line, "has a character that is not UTF-8 text. Save the file as UTF-8") from None
         data = None if root is None else self._convert(root, (), 0)
         if not isinstance(data, dict | None):
-            raise self.refusal(1, 'is not a mapping of settings. Write lines of the form "key: value"')
+            raise self._error(1, 'is not a mapping of settings. Write lines of the form "key: value"')
         self._document.data = data or {}
         return self._document
 
@@ -64,9 +64,9 @@ class _Reader:
 
     def _check_size(self, line: int, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise self.refusal(line, f"is nested more than {MAX_DEPTH} deep. Check its brackets and aliases")
+            raise self._error(line, f"is nested more than {MAX_DEPTH} deep. Check its brackets and aliases")
         if self._values > MAX_VALUES:
-            raise self.refusal(line, f"expands to more than {MAX_VALUES} values. Use fewer aliases")
+            raise self._error(line, f"expands to more than {MAX_VALUES} values. Use fewer aliases")
 
     def _convert(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
         self._values += 1
@@ -96,11 +96,11 @@ class _Reader:
                 parents = value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]
                 for parent in reversed(parents):
                     if not isinstance(merged := self._convert(parent, path, depth + 1), dict):
-                        raise self.refusal(origin.line, "<< merges something that is not a mapping. Write <<: *anchor")
+                        raise self._error(origin.line, "<< merges something that is not a mapping. Write <<: *anchor")
                     inherited |= merged
                 continue
             if not isinstance(key_node, yaml.ScalarNode):
-                raise self.refusal(origin.line, "has a key that is not a plain name. Check its brackets and colons")
+                raise self._error(origin.line, "has a key that is not a plain name. Check its brackets and colons")
             key = self._key(key_node.value, path, origin)
             if key in own:
                 first = self._document.origins[*path, key].line

@@ -43,46 +43,48 @@ class Actions:
         self._operator = operator
 
     async def pause(self, name: bytes | None) -> None:
-        database = self._database(name)
+        database = self._pool_name_or_all(name)
         await self._instance.call(Instance.pause, database, True)
 
         def resumed() -> bool:
             pause_control = self._pool_registry.pause_control
             return not (pause_control.all_paused if database is None else pause_control.is_paused(database))
 
-        async def settled() -> bool:
+        async def pause_complete() -> bool:
             counts[:] = await self._call_all(_count_open, database)
-            return resumed() or not any(going for going, _ in counts)
+            return resumed() or not any(awaited for awaited, _ in counts)
 
         counts: list[tuple[int, int]] = []
-        await self._operator.until(settled)
+        await self._operator.until(pause_complete)
         if resumed():
             raise own_error(errors.WRONG_STATE, "RESUME came before the pause was complete")
-        if left := sum(staying for _, staying in counts):
+        if left := sum(exempt for _, exempt in counts):
             self._operator.warn(f"server connections that stay open for pinned or listening clients: {left}")
 
     async def resume(self, name: bytes | None) -> None:
-        database, pause_control = self._database(name), self._pool_registry.pause_control
+        database, pause_control = self._pool_name_or_all(name), self._pool_registry.pause_control
         if database is not None and pause_control.all_paused:
             raise own_error(errors.WRONG_STATE, "every database is paused", "Run RESUME with no name.")
-        if not (
-            pause_control.all_paused or pause_control.paused if database is None else database in pause_control.paused
-        ):
+        if database is None:
+            paused = pause_control.all_paused or bool(pause_control.paused)
+        else:
+            paused = database in pause_control.paused
+        if not paused:
             text = f"{f'database {decoded(name)}' if name else 'pooler'} is not paused"
             raise own_error(errors.WRONG_STATE, text).or_for_pgbouncer(text if name else f"{text}/suspended")
         await self._instance.call(Instance.pause, database, False)
 
     async def disable(self, name: bytes) -> None:
-        await self._instance.call(Instance.disable, self._named(name), True)
+        await self._instance.call(Instance.disable, self._pool_name(name), True)
 
     async def enable(self, name: bytes) -> None:
-        await self._instance.call(Instance.disable, self._named(name), False)
+        await self._instance.call(Instance.disable, self._pool_name(name), False)
 
     async def reconnect(self, name: bytes | None) -> None:
-        await self._call_all(_reconnect, self._database(name))
+        await self._call_all(_reconnect, self._pool_name_or_all(name))
 
     async def wait_close(self, name: bytes | None) -> None:
-        database = self._database(name)
+        database = self._pool_name_or_all(name)
 
         async def closed() -> bool:
             return not any(await self._call_all(_has_retired, database))
@@ -90,7 +92,7 @@ class Actions:
         await self._operator.until(closed)
 
     async def kill(self, name: bytes | None) -> None:
-        database = self._database(name)
+        database = self._pool_name_or_all(name)
         await self._instance.call(Instance.pause, database, True)
         await self._call_all(_kill, database)
 
@@ -119,9 +121,9 @@ class Actions:
         try:
             warnings = await self._instance.call(_reload)
         except ConfigError as error:
-            words = "RELOAD failed, see logs for additional details"
-            refusal = _refusal(errors.CONFIG_FILE_ERROR, b"the reload has changed nothing", error)
-            raise refusal.or_for_pgbouncer(words, True, errors.CONFIG_FILE_ERROR) from None
+            pgbouncer_text = "RELOAD failed, see logs for additional details"
+            failure = _config_error(errors.CONFIG_FILE_ERROR, b"the reload has changed nothing", error)
+            raise failure.or_for_pgbouncer(pgbouncer_text, True, errors.CONFIG_FILE_ERROR) from None
         for warning in warnings:
             self._operator.warn(warning)
 
@@ -131,51 +133,43 @@ class Actions:
         except UnicodeDecodeError:
             raise own_error(errors.INVALID_VALUE, "the value is not UTF-8 text") from None
         except ConfigError as error:
-            raise _refusal(errors.INVALID_VALUE, b"nothing was set", error).or_for_pgbouncer(
-                "SET failed", True
-            ) from None
+            failure = _config_error(errors.INVALID_VALUE, b"nothing was set", error)
+            raise failure.or_for_pgbouncer("SET failed", True) from None
         for warning in warnings:
             self._operator.warn(warning)
 
-    async def shutdown(self, how: bytes | None) -> None:
-        targets = {
+    async def shutdown(self, mode: bytes | None) -> None:
+        methods = {
             b"": Shutdown.stop,
             b"WAIT_FOR_CLIENTS": Shutdown.drain,
             b"WAIT_FOR_SERVERS": Shutdown.wait_for_servers,
         }
-        way = targets[(how or b"").upper()]
-        asyncio.get_running_loop().call_soon(self._instance.cast, _shut_down, way)  # after the reply
-        if how is None and Style.pgbouncer:  # its scripts take the end of the connection for the end of the process
+        method = methods[(mode or b"").upper()]
+        asyncio.get_running_loop().call_soon(self._instance.cast, _shut_down, method)  # after the reply
+        if mode is None and Style.pgbouncer:  # its scripts take the end of the connection for the end of the process
             await self._operator.until(lambda: asyncio.sleep(0, False))
 
     def _host(self, name: str) -> Address:
         """By its name, its address or its node_id."""
         auths = self._pool_registry.auths.values()
         numbered = {str(number): address for number, address in enumerate(nodes(auths))}
-        listed = [
-            (each.settings, at)
-            for each in auths
-            if each.settings.url.is_multi_host
-            for at in each.settings.url.addresses
-        ]
+        multi_host = [auth.settings for auth in auths if auth.settings.url.is_multi_host]
+        listed = [(settings, at) for settings in multi_host for at in settings.url.addresses]
         found = {at.server for settings, at in listed if settings.host_name(at).lower() == name.lower()}
-        found = found or {at.server for _, at in listed if at.is_spelt(name) or at == numbered.get(name)}
+        found = found or {at.server for _, at in listed if at.matches(name) or at == numbered.get(name)}
         if len(found) != 1:
             text = f"{name} stands for several hosts" if found else f"{name} is not among any database's several hosts"
             raise own_error(errors.NO_SUCH_OBJECT, text, "Give a name from SHOW HOSTS, or host:port.")
         return found.pop()
 
-    def _database(self, name: bytes | None) -> bytes | None:
-        return None if name is None else self._named(name)
+    def _pool_name_or_all(self, name: bytes | None) -> bytes | None:
+        return None if name is None else self._pool_name(name)
 
-    def _named(self, name: bytes) -> bytes:
+    def _pool_name(self, name: bytes) -> bytes:
         """As the pools know it. One that a reload has removed can still be acted on."""
         pool_registry, name = self._pool_registry, name[:MAX_NAME]
-        if (
-            pool_registry.in_use(name)
-            or name in pool_registry.pause_control.paused
-            or name in pool_registry.pause_control.disabled
-        ):
+        pause_control = pool_registry.pause_control
+        if pool_registry.in_use(name) or name in pause_control.paused or name in pause_control.disabled:
             return name
         auth = pool_registry.auth_for(name)
         if auth is None or not name or (name == b"*" and not auth.target):
@@ -184,7 +178,7 @@ class Actions:
         return auth.pool_name(name)
 
 
-def _refusal(code: str, outcome: bytes, error: ConfigError) -> PgError:
+def _config_error(code: str, outcome: bytes, error: ConfigError) -> PgError:
     first, *more = (printable(str(problem)) for problem in error.problems)
     return PgError(code, b"pgweir: %b: %b" % (outcome, first), b"D" + b"\n".join(more) + b"\0" if more else b"")
 
@@ -197,8 +191,8 @@ async def _change(instance: Instance, key: str, value: str) -> list[str]:
     return await instance.reloader.change(key, value)
 
 
-def _shut_down(instance: Instance, way: Callable[[Shutdown], None]) -> None:
-    way(instance.shutdown)
+def _shut_down(instance: Instance, method: Callable[[Shutdown], None]) -> None:
+    method(instance.shutdown)
 
 
 async def _reconnect(proxy: ProxyServer, database: bytes | None) -> None:
@@ -217,21 +211,16 @@ async def _kill(proxy: ProxyServer, database: bytes | None) -> None:
 
 
 def _kill_client(proxy: ProxyServer, number: int) -> bool:
-    found = [
-        client for client in proxy.login_handler.client_registry.all() if client.info.connection_info.number == number
-    ]
+    clients = proxy.login_handler.client_registry.all()
+    found = [client for client in clients if client.info.connection_info.number == number]
     disconnect_all(found, KILLED)
     return bool(found) or proxy.console.disconnect(KILLED, number)
 
 
 def _has_connections_to(proxy: ProxyServer, server: Address) -> bool:
     groups = [each for each in proxy.pool_registry.with_connections() if each.settings.url.is_multi_host]
-    return any(
-        host_pool.pool.slots
-        for each in groups
-        for host_pool in each.hosts.host_pools
-        if host_pool.address.server == server
-    )
+    host_pools = (host_pool for group in groups for host_pool in group.hosts.host_pools)
+    return any(host_pool.pool.slots for host_pool in host_pools if host_pool.address.server == server)
 
 
 def _has_retired(proxy: ProxyServer, database: bytes | None) -> bool:
@@ -241,11 +230,13 @@ def _has_retired(proxy: ProxyServer, database: bytes | None) -> bool:
 
 def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
     """The connections that a pause waits for, and those that it does not."""
-    stays = [_stays(each, slot) for each in proxy.pool_registry.with_connections(database) for slot in each.slots]
-    return stays.count(False), stays.count(True)
+    exempt = [
+        _exempt_from_pause(each, slot) for each in proxy.pool_registry.with_connections(database) for slot in each.slots
+    ]
+    return exempt.count(False), exempt.count(True)
 
 
-def _stays(group: PoolGroup, slot: Slot) -> bool:
+def _exempt_from_pause(group: PoolGroup, slot: Slot) -> bool:
     """A pause does not wait for a connection that may never be given back. A session's is, when it ends."""
     client = pool_clients.holder_of(slot)
     if client is None:

@@ -9,7 +9,7 @@ from pgweir.client import pool_clients
 from pgweir.client.info import ClientSlot
 from pgweir.config.sections import Database
 from pgweir.config.values import as_name
-from pgweir.console.socket_tables import SOCKET_TABLES, in_two
+from pgweir.console.socket_tables import SOCKET_TABLES, split_seconds
 from pgweir.console.table import CommandContext, Row, Table, WorkerContext
 from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.pool.slot import SlotState
@@ -22,22 +22,34 @@ TOTALS: Final = """server_assignment_count xact_count query_count client_bytes s
     wait_time ps_client_parse_count ps_server_parse_count ps_bind_count""".split()
 
 
-def _own_pools(context: WorkerContext) -> Iterator[Row]:
+def _worker_pools(context: WorkerContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.in_use():
         waiting, states = len(pool_clients.waiters(group)), Counter(slot.state for slot in group.slots)
         servers = servers_in(group.slots)
         cancels = [server.cancels for server in servers if server.cancels]
         yield (
-            *(group.name, group.user, group.clients - waiting, waiting, sum(cancels), 0),
-            *(states[SlotState.ACTIVE], sum(cancels), len(cancels), states[SlotState.IDLE], states[SlotState.CLOSING]),
-            *(states[SlotState.PINGING], states[SlotState.OPENING], pool_clients.longest_wait(group, time.monotonic())),
-            *(group.settings.pool_mode, _balancing(group.settings)),
+            group.name,
+            group.user,
+            group.clients - waiting,  # cl_active
+            waiting,
+            sum(cancels),  # cl_active_cancel_req
+            0,  # cl_waiting_cancel_req
+            states[SlotState.ACTIVE],
+            sum(cancels),  # sv_active_cancel
+            len(cancels),  # sv_being_canceled
+            states[SlotState.IDLE],
+            states[SlotState.CLOSING],  # sv_used
+            states[SlotState.PINGING],  # sv_tested
+            states[SlotState.OPENING],  # sv_login
+            pool_clients.longest_wait(group, time.monotonic()),
+            group.settings.pool_mode,
+            _balancing(group.settings),
         )
     yield context.name, context.name, len(context.console_clients), *[0] * 11, "statement", None
 
 
 async def _pools(context: CommandContext) -> Iterator[Row]:
-    return ((*row[:-3], *in_two(cast(float, row[-3])), *row[-2:]) for row in await _POOLS.rows(context))
+    return ((*row[:-3], *split_seconds(cast(float, row[-3])), *row[-2:]) for row in await _POOLS.rows(context))
 
 
 def _databases(context: WorkerContext) -> Iterator[Row]:
@@ -51,12 +63,23 @@ def _databases(context: WorkerContext) -> Iterator[Row]:
         settings, addresses = auth.settings, auth.settings.url.addresses
         hosts = ",".join([*(address.host for address in addresses), *settings.more_hosts])
         yield (
-            *(name, hosts, addresses[0].port, auth.target or name),
-            auth.url_user if settings.server_user == "url" else None,
-            *(settings.pool_size, settings.min_pool_size, settings.max_overflow, max(settings.pool_recycle, 0)),
-            *(settings.pool_mode, _balancing(settings), _most_connections(context, auth), connections[name]),
-            *(settings.max_database_clients, clients[name]),
-            *(pause_control.is_paused(name), name in pause_control.disabled),
+            name,
+            hosts,
+            addresses[0].port,
+            auth.target or name,
+            auth.url_user if settings.server_user == "url" else None,  # force_user
+            settings.pool_size,
+            settings.min_pool_size,
+            settings.max_overflow,  # reserve_pool_size
+            max(settings.pool_recycle, 0),  # server_lifetime
+            settings.pool_mode,
+            _balancing(settings),
+            _max_connections(context, auth),
+            connections[name],
+            settings.max_database_clients,
+            clients[name],
+            pause_control.is_paused(name),
+            name in pause_control.disabled,
         )
     own = (pool_registry.config.defaults.max_database_clients, len(context.console_clients))
     yield context.name, None, 0, context.name, None, 0, 0, 0, 0, "statement", None, 0, 0, *own, 0, 0
@@ -66,7 +89,7 @@ def _balancing(settings: Database) -> str | None:
     return settings.load_balance_hosts if settings.more_hosts else None
 
 
-def _most_connections(context: WorkerContext, auth: DatabaseAuth) -> int:
+def _max_connections(context: WorkerContext, auth: DatabaseAuth) -> int:
     """0 if nothing caps them."""
     settings, pool_registry = auth.settings, context.proxy.pool_registry
     cap = pool_registry.caps.get(settings.url.address.server)
@@ -85,24 +108,15 @@ def _users(context: WorkerContext) -> Iterator[Row]:
     for name in sorted(_user_names(context)):
         user = pool_registry.config.user_named(name)
         sizes = ["" if size is None else f"{size:9}" for size in (user.pool_size, user.max_overflow)]  # as it pads them
-        yield (
-            *(
-                name,
-                *sizes,
-                user.pool_mode,
-                pool_registry.config.limit_of(name, "max_user_connections"),
-                connections[name],
-            ),
-            *(pool_registry.config.limit_of(name, "max_user_clients"), clients[name]),
-        )
+        max_connections = pool_registry.config.limit_of(name, "max_user_connections")
+        max_clients = pool_registry.config.limit_of(name, "max_user_clients")
+        yield name, *sizes, user.pool_mode, max_connections, connections[name], max_clients, clients[name]
 
 
 def _user_names(context: WorkerContext) -> list[bytes]:
     pool_registry, config = context.proxy.pool_registry, context.proxy.pool_registry.config
-    names = [
-        *map(as_name, [*config.users, *config.admin_users, *config.stats_users]),
-        *pool_registry.directory.secrets(),
-    ]
+    names = [as_name(name) for name in (*config.users, *config.admin_users, *config.stats_users)]
+    names += pool_registry.directory.secrets()
     names += [auth.url_user for auth in pool_registry.auths.values() if auth.url_user]
     return list(dict.fromkeys([*names, *(slot.user for slot in _client_slots(context))]))
 
@@ -112,7 +126,7 @@ def _client_slots(context: WorkerContext) -> list[ClientSlot]:
     return [client.info.slot for client in clients] + [info.slot for info in context.console_clients]
 
 
-def _own_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
+def _worker_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
     """What several workers may have is named, so that it counts once."""
     context, login_handler, groups = WorkerContext(proxy, b""), proxy.login_handler, proxy.pool_registry.in_use()
     return {
@@ -131,7 +145,7 @@ def _own_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
 
 
 async def _lists(context: CommandContext) -> list[Row]:
-    lists = await context.call_all(_own_lists)
+    lists = await context.call_all(_worker_lists)
     parts = {name: [each[name] for each in lists] for name in lists[0]}
     return [(name, len(set().union(*of)) if isinstance(of[0], set) else sum(of)) for name, of in parts.items()]
 
@@ -169,7 +183,7 @@ async def _totals(context: CommandContext) -> Iterator[Row]:
 _POOL_COUNTS: Final = """*database *user +cl_active:int4 +cl_waiting:int4 +cl_active_cancel_req:int4
     +cl_waiting_cancel_req:int4 +sv_active:int4 +sv_active_cancel:int4 +sv_being_canceled:int4 +sv_idle:int4
     +sv_used:int4 +sv_tested:int4 +sv_login:int4"""
-_POOLS: Final = Table(f"{_POOL_COUNTS} ^longest_wait:float8 pool_mode load_balance_hosts", _own_pools, True)
+_POOLS: Final = Table(f"{_POOL_COUNTS} ^longest_wait:float8 pool_mode load_balance_hosts", _worker_pools, True)
 _WITH_BYTES: Final = [f"bytes_{name}" if name in ("received", "sent") else name for name in COUNTS]
 BOUNCER_TABLES: Final = {
     "POOLS": Table(f"{_POOL_COUNTS} maxwait:int4 maxwait_us:int4 pool_mode load_balance_hosts", _pools),

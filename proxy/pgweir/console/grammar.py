@@ -35,7 +35,7 @@ HELP: Final = "\n".join(
 )
 # Drivers send these by themselves.
 TRANSACTION_WORDS: Final = {"BEGIN": "BEGIN", "START": "BEGIN", "COMMIT": "COMMIT", "ROLLBACK": "ROLLBACK"}
-DRIVERS_SETTINGS: Final = (b"application_name", b"extra_float_digits", b"datestyle", b"timezone")
+DRIVER_SETTINGS: Final = (b"application_name", b"extra_float_digits", b"datestyle", b"timezone")
 FOR_ONLINE_RESTART: Final = ("SUSPEND", "SHOW FDS")
 
 _TOKEN: Final = re.compile(
@@ -78,12 +78,12 @@ def _command(words: list[bytes]) -> Command:
     if name in ACTIONS:
         usage = ACTIONS[name]
         if len(rest) > bool(usage) or (usage.isalpha() and not rest):
-            raise _misused(name)
+            raise _usage_error(name)
         if rest and (
             (usage == "id" and not re.fullmatch("[0-9]{1,18}", subject))
             or (usage.isupper() and subject not in usage[1:-1].split("|"))
         ):
-            raise _misused(name)
+            raise _usage_error(name)
         return Command(name, rest[0] if rest else None)
     if name in TRANSACTION_WORDS and not subject.startswith("TO "):
         return Command(TRANSACTION_WORDS[name])
@@ -101,7 +101,7 @@ def _command(words: list[bytes]) -> Command:
 
 
 def _set(words: list[bytes], subject: str) -> Command:
-    if (words and words[0].lower() in DRIVERS_SETTINGS) or re.fullmatch("CLIENT_ENCODING (=|TO) UTF-?8", subject):
+    if (words and words[0].lower() in DRIVER_SETTINGS) or re.fullmatch("CLIENT_ENCODING (=|TO) UTF-?8", subject):
         return Command("SET")
     if len(words) != 3 or words[1].upper() not in (b"=", b"TO"):
         text = "write it like this: SET key = value, with single quotes around a value with spaces"
@@ -109,6 +109,6 @@ def _set(words: list[bytes], subject: str) -> Command:
     return Command("SET", words[0], value=words[2])
 
 
-def _misused(verb: str) -> PgError:
+def _usage_error(verb: str) -> PgError:
     words = "invalid client pointer supplied" if verb == "KILL_CLIENT" else f"invalid command '{verb}', use SHOW HELP;"
     return own_error(SYNTAX_ERROR, f"write it like this: {verb} {ACTIONS[verb]}".strip()).or_for_pgbouncer(words, True)

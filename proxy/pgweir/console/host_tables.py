@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
 from pgweir.config.address import Address
-from pgweir.console.socket_tables import moment
+from pgweir.console.socket_tables import timestamp
 from pgweir.console.table import CommandContext, Row, Table, WorkerContext
 from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.databases.group import PoolGroup
@@ -26,9 +26,7 @@ def _hosts(context: WorkerContext) -> Iterator[Row]:
     for auth in pool_registry.auths.values():
         groups, settings = by_entry.get(auth.name, []), auth.settings
         for address in settings.url.addresses:
-            host_pools = [
-                host_pool for group in groups for host_pool in group.hosts.host_pools if host_pool.address == address
-            ]
+            host_pools = [each for group in groups for each in group.hosts.host_pools if each.address == address]
             state = _probed(context, auth, address) if settings.url.is_multi_host else _unprobed(groups)
             yield auth.name, settings.host_name(address), address.host, address.port, *state, *_load(host_pools)
 
@@ -37,17 +35,19 @@ def _probed(context: WorkerContext, auth: DatabaseAuth, address: Address) -> Row
     view, settings = context.proxy.pool_registry.views.get(address.server, UNPROBED_VIEW), auth.settings
     weight, standby = settings.host(address).weight, view.role is Role.STANDBY and view.delay < math.inf
     late = 0 < settings.max_replica_delay < view.delay
-    reads = (
-        view.routing is RoutingState.READS
-        and weight > 0
-        and not late
-        and (settings.routes_reads or settings.standby_only)
-    )
+    uses_standbys = settings.routes_reads or settings.standby_only
+    reads = view.routing is RoutingState.READS and weight > 0 and not late and uses_standbys
     writes = view.routing is RoutingState.WRITES and not settings.standby_only
     return (
-        *(view.role.value, view.status, "writes" if writes else "reads" if reads else "nothing", weight),
-        *((view.delay, view.lag_bytes) if standby else (None, None)),
-        *(view.streaming if view.role is Role.STANDBY else None, view.timeline or None, moment(view.changed_at)),
+        view.role.value,
+        view.status,
+        "writes" if writes else "reads" if reads else "nothing",
+        weight,
+        view.delay if standby else None,
+        view.lag_bytes if standby else None,
+        view.streaming if view.role is Role.STANDBY else None,
+        view.timeline or None,
+        timestamp(view.changed_at),
         view.trouble or (view.obstacle if view.role is Role.PRIMARY else ""),
     )
 
@@ -62,10 +62,8 @@ def _unprobed(groups: list[PoolGroup]) -> Row:
 
 def _load(host_pools: list[HostPool]) -> Row:
     slots = [slot for host_pool in host_pools for slot in host_pool.pool.slots]
-    waiting, reads = (
-        sum(host_pool.pool.waiters.length for host_pool in host_pools),
-        sum(host_pool.reads for host_pool in host_pools),
-    )
+    waiting = sum(host_pool.pool.waiters.length for host_pool in host_pools)
+    reads = sum(host_pool.reads for host_pool in host_pools)
     return len(slots), sum(slot.state is SlotState.ACTIVE for slot in slots), waiting, reads
 
 
@@ -80,19 +78,29 @@ async def _pool_nodes(context: CommandContext) -> Iterator[Row]:
     for row in await HOSTS.rows(context):
         record: dict[str, Any] = dict(zip(names, row, strict=True))
         by_address.setdefault(Address(record["host"], record["port"]), []).append(record)
-    whole = sum(records[0]["weight"] for records in by_address.values()) or 1
-    return (_node(number, records, whole) for number, records in enumerate(by_address.values()))
+    total_weight = sum(records[0]["weight"] for records in by_address.values()) or 1
+    return (_node(number, records, total_weight) for number, records in enumerate(by_address.values()))
 
 
-def _node(number: int, records: list[dict[str, Any]], whole_weight: float) -> Row:
+def _node(number: int, records: list[dict[str, Any]], total_weight: float) -> Row:
     host = next((each for each in records if each["status"] != UNPROBED), records[0])
-    answers = "down" not in host["status"] and host["role"] != "unknown"
+    reachable = "down" not in host["status"] and host["role"] != "unknown"
     delay = "0" if host["delay"] is None else f"{host['delay']:.6f} second"
     return (
-        *(number, host["host"], host["port"], AS_PGPOOL.get(host["status"], "down"), "up" if answers else "down"),
-        *(f"{host['weight'] / whole_weight:.6f}", host["role"], host["role"] if answers else "unknown"),
-        *(sum(each["reads"] for each in records), str(any(each["serves"] == "reads" for each in records)).lower()),
-        *(delay, "streaming" if host["streaming"] else "", "", host["since"].rpartition(" ")[0]),
+        number,
+        host["host"],
+        host["port"],
+        AS_PGPOOL.get(host["status"], "down"),  # status
+        "up" if reachable else "down",  # pg_status
+        f"{host['weight'] / total_weight:.6f}",
+        host["role"],
+        host["role"] if reachable else "unknown",  # pg_role
+        sum(each["reads"] for each in records),  # select_cnt
+        str(any(each["serves"] == "reads" for each in records)).lower(),  # load_balance_node
+        delay,
+        "streaming" if host["streaming"] else "",
+        "",  # replication_sync_state
+        host["since"].rpartition(" ")[0],  # last_status_change, without the time zone
     )
 
 

@@ -14,19 +14,15 @@ from pgweir.runtime.instance import Instance
 from pgweir.server.connection import server_of
 
 SLOW_WAIT: Final = 0.1
-WHO: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
+CLIENT_COLUMNS: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
 
 
 def _load(context: WorkerContext) -> Iterator[Row]:
     proxy = context.proxy
     for group in proxy.pool_registry.in_use():
         pool_clients.book_holds(group)
-        pools, settings, pool_stats, now = (
-            group.client_pools,
-            group.settings,
-            group.pool_context.stats,
-            time.monotonic(),
-        )
+        pools, settings, pool_stats = group.client_pools, group.settings, group.pool_context.stats
+        now = time.monotonic()
         main, waits = group.hosts.main, group.hosts.waits
         states = {
             "draining": proxy.draining,
@@ -35,22 +31,30 @@ def _load(context: WorkerContext) -> Iterator[Row]:
             "failing": main.pool.last_failure is not None or not group.hosts.has_default_pool,
         }
         yield (
-            *(group.name, group.user, next((state for state, holds in states.items() if holds), "ok")),
-            *(settings.pool_size, settings.max_overflow, main.connector.permits.server.limit),
-            *(group.clients, pool_clients.waiting(group)),
+            group.name,
+            group.user,
+            next((state for state, applies in states.items() if applies), "ok"),
+            settings.pool_size,
+            settings.max_overflow,
+            main.connector.permits.server.limit,  # max_server_connections
+            group.clients,
+            pool_clients.waiting(group),
             sum(slot.state is SlotState.ACTIVE for pool in pools for slot in pool.slots),
             sum(len(pool.idle) for pool in pools),
             sum(client.session.pin is not None for _, client in pool_clients.holders(group)),
-            *(pool_clients.longest_wait(group, now), now - group.made_at, pool_stats.transactions.count),
-            *(
-                pool_stats.query_seconds,
-                pool_stats.held_seconds,
-                pool_stats.acquisitions,
-                waits.count,
-                waits.count_above(SLOW_WAIT),
-            ),
-            *(waits.seconds, pool_clients.timeouts(group), max(pool.peak_active for pool in pools)),
-            *(max(max(pool.peak_demand, pool.peak_active) for pool in pools), len(group.hosts.active())),
+            pool_clients.longest_wait(group, now),
+            now - group.made_at,  # age
+            pool_stats.transactions.count,
+            pool_stats.query_seconds,
+            pool_stats.held_seconds,
+            pool_stats.acquisitions,  # loans
+            waits.count,
+            waits.count_above(SLOW_WAIT),
+            waits.seconds,
+            pool_clients.timeouts(group),
+            max(pool.peak_active for pool in pools),
+            max(max(pool.peak_demand, pool.peak_active) for pool in pools),  # peak_wanted
+            len(group.hosts.active()),
         )
 
 
@@ -59,10 +63,8 @@ def _held(context: WorkerContext) -> Iterator[tuple[Slot, ClientConnection, Row]
     found = [each for group in context.proxy.pool_registry.in_use() for each in pool_clients.holders(group)]
     for slot, client in sorted(found, key=lambda each: each[0].since):
         if pool_clients.holder_of(slot) is client:  # the relay runs between rows
-            connection_info, pid = (
-                client.info.connection_info,
-                pool_clients.backend_pid(server_of(slot)),
-            )
+            connection_info = client.info.connection_info
+            pid = pool_clients.backend_pid(server_of(slot))
             who = (client.group.name, client.info.user, client.session.application, connection_info.number)
             yield slot, client, (*who, *connection_info.ends()[0], pid)
 
@@ -119,9 +121,9 @@ async def _fleet(instance: Instance) -> list[Row]:
     """Without the leader's answer, only this instance."""
     if (fleet := instance.fleet) is None:
         return []
-    member, roll = fleet.member, await fleet.list_members()
-    stakes = [(server, usage.held, usage.wanted) for server, usage in member.stakes.items()] or [("", 0, 0)]
-    rows = roll.rows if roll else [(member.label, "cut off", *usage, member.cap) for usage in stakes]
+    member, member_list = fleet.member, await fleet.list_members()
+    usages = [(server, usage.held, usage.wanted) for server, usage in member.stakes.items()] or [("", 0, 0)]
+    rows = member_list.rows if member_list else [(member.label, "cut off", *usage, member.cap) for usage in usages]
     return [
         (label, "yes" * (label == member.label) or "no", role, fleet.shown(at), *rest)
         for label, role, at, *rest in rows
@@ -137,8 +139,10 @@ OWN_TABLES: Final = {
         _load,
         True,
     ),
-    "HOLDERS": Table(f"{WHO} state held_seconds:float8 transaction_seconds:float8", _holders, True, "held_seconds"),
-    "PINS": Table(f"{WHO} reason pinned_seconds:float8", _pins, True, "pinned_seconds"),
+    "HOLDERS": Table(
+        f"{CLIENT_COLUMNS} state held_seconds:float8 transaction_seconds:float8", _holders, True, "held_seconds"
+    ),
+    "PINS": Table(f"{CLIENT_COLUMNS} reason pinned_seconds:float8", _pins, True, "pinned_seconds"),
     "WAITERS": Table("*database *user *application_name +clients:int4 ^longest_wait:float8", _waiters, True),
     "APPLICATIONS": Table(
         "*database *user *application_name #held_seconds:float8", _applications, True, "held_seconds"

@@ -46,13 +46,12 @@ class ConsoleServer:
         self.check(user, peer, False)
         if sum(each.info.user == user for each in self._sessions.values()) >= MAX_PER_USER:
             raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
-        most = self.proxy.pool_registry.config.defaults.max_database_clients
-        slot = ClientSlot(user, request.database, most, exempt=self._is_admin(user, peer))
+        max_clients = self.proxy.pool_registry.config.defaults.max_database_clients
+        slot = ClientSlot(user, request.database, max_clients, exempt=self._is_admin(user, peer))
         await self.proxy.login_handler.acquire_slot(slot)
         key, stream = cancel_key({each.login_id for each in self.clients()}), pending.stream
-        self._sessions[key] = ConsoleSession(
-            stream, ClientInfo(user, request.database, stream.connection_info, peer, key, slot), self
-        )
+        info = ClientInfo(user, request.database, stream.connection_info, peer, key, slot)
+        self._sessions[key] = ConsoleSession(stream, info, self)
         stream.link.write(pending.accepted + be.greeting(be.parameter_statuses(REPORTED), key))
         try:
             await self._sessions[key].run()

@@ -69,7 +69,7 @@ class ConsoleSession:
     async def run(self) -> None:
         try:
             while (kind := (await self._stream.read(1))[0]) != fe.TERMINATE:
-                await self._answer(kind, await self._stream.read_sized(0, MAX_MESSAGE))
+                await self._handle_message(kind, await self._stream.read_sized(0, MAX_MESSAGE))
                 await self._flush()
         except OSError:
             pass
@@ -97,12 +97,12 @@ class ConsoleSession:
 
     # The protocol
 
-    async def _answer(self, kind: int, body: bytes) -> None:
+    async def _handle_message(self, kind: int, body: bytes) -> None:
         if self._skipping and kind != fe.SYNC:
             return
         self.cancelled = False
         try:
-            await self._request(kind, body)
+            await self._dispatch(kind, body)
         except PgError as error:
             self._out.append(error.response())
             self._skipping = True
@@ -112,7 +112,7 @@ class ConsoleSession:
                 self._portals.clear()
             self._send(be.READY_FOR_QUERY, b"T" if self._in_transaction else b"I")
 
-    async def _request(self, kind: int, body: bytes) -> None:
+    async def _dispatch(self, kind: int, body: bytes) -> None:
         if kind == fe.QUERY:
             text, _ = body.split(b"\0", 1)
             commands: list[Command | None] = [*read_commands(text)]
@@ -167,7 +167,7 @@ class ConsoleSession:
             self._send(be.EMPTY_QUERY_RESPONSE)
             return
         if portal.rows is None:
-            portal.rows = await self._carry_out(command)
+            portal.rows = await self._run_command(command)
         if describe:
             self._out.append(portal.description())
         sent = 0
@@ -184,7 +184,7 @@ class ConsoleSession:
         if self._time_slice.due:
             await self._flush()
 
-    async def _carry_out(self, command: Command) -> Iterator[Row]:
+    async def _run_command(self, command: Command) -> Iterator[Row]:
         verb, argument = command.verb, command.argument
         self._access.check(self.info.user, self.info.peer, verb in ACTIONS or command.value is not None)
         if command.table is not None:

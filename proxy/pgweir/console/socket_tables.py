@@ -23,38 +23,55 @@ SERVER_STATES: Final = {
 }
 # Positions in PgBouncer's buffers, which pgweir does not have.
 BUFFER_COLUMNS: Final = "recv_pos pkt_pos pkt_remain send_pos send_remain pkt_avail send_avail".split()
-STATE: Final = 4
+STATE_COLUMN: Final = 4
 
 
 def _clients(context: WorkerContext) -> Iterator[Row]:
     for client in context.proxy.login_handler.client_registry.all():
         info, session, server = client.info, client.session, client.server
         state = "waiting" if client.waiting else "idle" if server is None else "active"
+        connection_info = info.connection_info
         yield (
-            *("C", info.user, info.database, "none", state, *_place(info.connection_info)),
-            moment(max(session.client_stats.asked_at, client.since, info.connection_info.opened_at)),
-            *in_two(time.monotonic() - client.since if client.waiting else 0),
-            *(
-                0,
-                _pointer(info.connection_info),
-                _pointer(None if server is None else server.login.stream.connection_info),
-                0,
-            ),
-            *(
-                info.connection_info.encryption(),
-                session.application,
-                len(session.statements.by_name),
-                info.connection_info.number,
-            ),
+            "C",
+            info.user,
+            info.database,
+            "none",  # replication
+            state,
+            *_endpoints(connection_info),
+            timestamp(max(session.client_stats.asked_at, client.since, connection_info.opened_at)),  # request_time
+            *split_seconds(time.monotonic() - client.since if client.waiting else 0),  # wait, wait_us
+            0,  # close_needed
+            _pointer(connection_info),
+            _pointer(None if server is None else server.login.stream.connection_info),  # link
+            0,  # remote_pid
+            connection_info.encryption(),
+            session.application,
+            len(session.statements.by_name),
+            connection_info.number,
         )
-    yield from map(_visitor, context.console_clients)
+    yield from map(_console_client, context.console_clients)
 
 
-def _visitor(info: ClientInfo) -> Row:
+def _console_client(info: ClientInfo) -> Row:
     connection_info = info.connection_info
     return (
-        *("C", info.user, info.database, "none", "idle", *_place(connection_info), moment(connection_info.opened_at)),
-        *(0, 0, 0, _pointer(connection_info), "", 0, connection_info.encryption(), "", 0, connection_info.number),
+        "C",
+        info.user,
+        info.database,
+        "none",  # replication
+        "idle",
+        *_endpoints(connection_info),
+        timestamp(connection_info.opened_at),  # request_time
+        0,  # wait
+        0,  # wait_us
+        0,  # close_needed
+        _pointer(connection_info),
+        "",  # link
+        0,  # remote_pid
+        connection_info.encryption(),
+        "",  # application_name
+        0,  # prepared_statements
+        connection_info.number,
     )
 
 
@@ -64,40 +81,42 @@ def _servers(context: WorkerContext) -> Iterator[Row]:
             slot, client = server.slot, pool_clients.holder_of(server.slot)
             if slot.state in SERVER_STATES:
                 connection_info = server.login.stream.connection_info
+                asked_at = client.session.client_stats.asked_at if client else 0
                 yield (
-                    *("S", group.user, group.name, "none", SERVER_STATES[slot.state], *_place(connection_info)),
-                    moment(
-                        max(
-                            slot.since, connection_info.opened_at, client.session.client_stats.asked_at if client else 0
-                        )
-                    ),
-                    *(
-                        0,
-                        0,
-                        slot.retired,
-                        _pointer(connection_info),
-                        _pointer(client.info.connection_info if client else None),
-                    ),
-                    *(pool_clients.backend_pid(server), connection_info.encryption()),
-                    *(server.backend.reported.get(b"application_name", b""), server.backend.statements.size),
+                    "S",
+                    group.user,
+                    group.name,
+                    "none",  # replication
+                    SERVER_STATES[slot.state],
+                    *_endpoints(connection_info),
+                    timestamp(max(slot.since, connection_info.opened_at, asked_at)),  # request_time
+                    0,  # wait
+                    0,  # wait_us
+                    slot.retired,  # close_needed
+                    _pointer(connection_info),
+                    _pointer(client.info.connection_info if client else None),  # link
+                    pool_clients.backend_pid(server),
+                    connection_info.encryption(),
+                    server.backend.reported.get(b"application_name", b""),
+                    server.backend.statements.size,
                     connection_info.number,
                 )
 
 
-def _place(connection_info: ConnectionInfo) -> Row:
-    far, near = connection_info.ends()
-    return *far, *near, moment(connection_info.opened_at)
+def _endpoints(connection_info: ConnectionInfo) -> Row:
+    remote, local = connection_info.ends()
+    return *remote, *local, timestamp(connection_info.opened_at)
 
 
 def _pointer(connection_info: ConnectionInfo | None) -> str:
     return "" if connection_info is None else hex(connection_info.number)
 
 
-def moment(monotonic: float) -> str:
+def timestamp(monotonic: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(time.time() - time.monotonic() + monotonic))
 
 
-def in_two(seconds: float) -> tuple[int, int]:
+def split_seconds(seconds: float) -> tuple[int, int]:
     """Whole seconds, and microseconds."""
     return divmod(round(seconds * 1e6), 1_000_000)
 
@@ -107,7 +126,7 @@ def _sockets(context: WorkerContext) -> Iterable[Row]:
 
 
 def _active_sockets(context: WorkerContext) -> Iterable[Row]:
-    return (row for row in _sockets(context) if row[STATE] != "idle")
+    return (row for row in _sockets(context) if row[STATE_COLUMN] != "idle")
 
 
 _WITH_BUFFERS: Final = " ".join([SOCKET_COLUMNS, *(f"{name}:int4" for name in BUFFER_COLUMNS)])

@@ -60,7 +60,7 @@ class Table:
         """`columns` are like "*name +size:int4": a mark of `Aggregation` for merging, and a type unless it is text."""
         parts = [_COLUMN.findall(each)[0] for each in columns.split()]
         self.columns = [(name, kind or "text") for _, name, kind in parts]
-        self._aggregations = [Aggregation(mark) for mark, _, _ in parts]
+        self._aggregations = [Aggregation(prefix) for prefix, _, _ in parts]
         self._rows = rows
         self._of_each_worker = of_each_worker
         self._order = next((at for at, (name, _) in enumerate(self.columns) if name == largest_first), None)
@@ -69,7 +69,7 @@ class Table:
         if not self._of_each_worker or context.proxy.login_handler.worker_peers.count == 1:
             rows = self._rows(context)
             return await rows if inspect.isawaitable(rows) else rows
-        merged = await context.instance.call(_merged, self._aggregations, self._rows, context.name)
+        merged = await context.instance.call(_aggregate, self._aggregations, self._rows, context.name)
         return merged if self._order is None else sorted(merged, key=operator.itemgetter(self._order), reverse=True)
 
     def description(self, binary: Sequence[bool]) -> bytes:
@@ -91,13 +91,13 @@ async def _call_all(instance: Instance, job: Callable[..., Any], arguments: tupl
     return await instance.workers.call_all(job, *arguments)
 
 
-async def _merged(
+async def _aggregate(
     instance: Instance, aggregations: list[Aggregation], rows: Callable[..., Any], name: bytes
 ) -> list[Row]:
-    return await instance.workers.aggregate_rows(aggregations, _listed, rows, name)
+    return await instance.workers.aggregate_rows(aggregations, _worker_rows, rows, name)
 
 
-async def _listed(proxy: ProxyServer, rows: Callable[[WorkerContext], Iterable[Row]], name: bytes) -> list[Row]:
+async def _worker_rows(proxy: ProxyServer, rows: Callable[[WorkerContext], Iterable[Row]], name: bytes) -> list[Row]:
     time_slice, listed = TimeSlice(), []
     for row in rows(WorkerContext(proxy, name)):
         listed.append(row)

@@ -69,20 +69,21 @@ def _cache() -> Path:
 
 
 def _installed(version: str) -> Path | None:
-    places = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    candidates = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
     if on_path := shutil.which("initdb"):
-        places.append(Path(on_path).resolve().parent)
-    places += sorted(_cache().glob("postgresql-*/bin"), reverse=True)
-    return next((place for place in places if (found := _major_version(place)) and version in ("", found)), None)
+        candidates.append(Path(on_path).resolve().parent)
+    candidates += sorted(_cache().glob("postgresql-*/bin"), reverse=True)
+    return next((each for each in candidates if (found := _major_version(each)) and version in ("", found)), None)
 
 
-def _major_version(place: Path) -> str:
+def _major_version(directory: Path) -> str:
+    command: Command = [directory / "postgres", "-V"]
     try:
-        said = subprocess.run([place / "postgres", "-V"], capture_output=True, text=True, check=True, **_as_user())
+        done = subprocess.run(command, capture_output=True, text=True, check=True, **_as_user())
     except (OSError, subprocess.CalledProcessError):
         return ""
-    found = re.search("[0-9]+", said.stdout)
-    return found[0] if found and (place / "initdb").exists() else ""
+    found = re.search("[0-9]+", done.stdout)
+    return found[0] if found and (directory / "initdb").exists() else ""
 
 
 def _installers(version: str) -> list[list[str]]:

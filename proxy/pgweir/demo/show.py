@@ -75,7 +75,7 @@ async def _compare(postgres: Postgres, processes: int, seconds: float, console: 
         async with _application(url(port), processes, seconds) as workers:
             result = Result(peak=max(await watch(progress, f"{label}: busy", seconds)))
             for process in workers:
-                transactions, refused = map(int, (await _hear(process)).split())
+                transactions, refused = map(int, (await _read_line(process)).split())
                 result.transactions += transactions
                 result.refused += refused
             result.left_open = (await watch(progress, f"{label}: idle", IDLE_SECONDS))[-1]
@@ -98,7 +98,7 @@ async def _application(url: str, processes: int, seconds: float) -> AsyncIterato
         for _ in range(processes):
             workers.append(await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, process_group=0))
         for process in workers:
-            await _hear(process)
+            await _read_line(process)
         for process in workers:
             assert process.stdin is not None
             process.stdin.write(b"go\n")
@@ -110,6 +110,6 @@ async def _application(url: str, processes: int, seconds: float) -> AsyncIterato
             await process.wait()
 
 
-async def _hear(process: Process) -> bytes:
+async def _read_line(process: Process) -> bytes:
     assert process.stdout is not None
     return await process.stdout.readline()

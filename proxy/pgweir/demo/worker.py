@@ -16,39 +16,39 @@ SCHEMA: Final = f"""
     CREATE TABLE IF NOT EXISTS accounts (id int PRIMARY KEY, balance int DEFAULT 0);
     INSERT INTO accounts SELECT generate_series(1, {ACCOUNTS}) ON CONFLICT DO NOTHING
 """
-THINK: Final = 0.02  # seconds of other work between transactions
-RETRY: Final = 0.25
+THINK_TIME: Final = 0.02  # seconds of other work between transactions
+RETRY_DELAY: Final = 0.25
 
 
 async def main(url: str, seconds: float) -> None:
     """Speaks to the demo in lines: it starts on the first that it reads, and leaves on the second."""
-    tally: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     print("ready", flush=True)
     sys.stdin.readline()
     until = time.monotonic() + seconds
     async with contextlib.AsyncExitStack() as kept_open:
-        await asyncio.gather(*(handle_requests(url, until, tally, kept_open) for _ in range(CONNECTIONS)))
-        print(tally["transactions"], tally["refused"], flush=True)
+        await asyncio.gather(*(handle_requests(url, until, counts, kept_open) for _ in range(CONNECTIONS)))
+        print(counts["transactions"], counts["refused"], flush=True)
         sys.stdin.readline()
 
 
-async def handle_requests(url: str, until: float, tally: Counter[str], kept_open: contextlib.AsyncExitStack) -> None:
+async def handle_requests(url: str, until: float, counts: Counter[str], kept_open: contextlib.AsyncExitStack) -> None:
     connection = None
     while time.monotonic() < until:
         if connection is None:
             try:
                 connection = await asyncpg.connect(url)
             except asyncpg.TooManyConnectionsError:
-                tally["refused"] += 1
-                await asyncio.sleep(RETRY)
+                counts["refused"] += 1
+                await asyncio.sleep(RETRY_DELAY)
                 continue
             kept_open.push_async_callback(connection.close)
         async with connection.transaction():
             account = random.randint(1, ACCOUNTS)
             await connection.execute("UPDATE accounts SET balance = balance + 1 WHERE id = $1", account)
             await connection.fetchval("SELECT balance FROM accounts WHERE id = $1", account)
-        tally["transactions"] += 1
-        await asyncio.sleep(random.uniform(0, 2 * THINK))
+        counts["transactions"] += 1
+        await asyncio.sleep(random.uniform(0, 2 * THINK_TIME))
 
 
 if __name__ == "__main__":

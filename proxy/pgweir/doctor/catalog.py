@@ -18,7 +18,7 @@ from pgweir.sql.effects import RUNS_ARGUMENTS, UNTRACKED
 from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 
 T = TypeVar("T")
-MOST_LISTED: Final = 20
+MAX_LISTED: Final = 20
 _OUTCOMES: Final = {
     "pin": "Its client is pinned until it leaves or runs DISCARD ALL.",
     "check": "The session is read back after it.",
@@ -29,9 +29,9 @@ _OUTCOMES: Final = {
 
 async def examine_catalog(login: ServerLogin, settings: Database) -> list[Finding]:
     try:
-        prints = await _run(login, take_fingerprints(NONE_YET, lambda _: None))
+        fingerprints = await _run(login, take_fingerprints(NONE_YET, lambda _: None))
         suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
-        catalog = await _run(login, Closure(prints, NO_MEMO, suspects, safe).read())
+        catalog = await _run(login, Closure(fingerprints, NO_MEMO, suspects, safe).read())
     except (PgError, LockedError) as error:
         text = "so every transaction is checked, and only the custom settings in custom_settings are carried"
         return [Finding("problem", f"The catalog cannot be read, {text}: {error}.")]
@@ -67,7 +67,7 @@ def _findings(catalog: Catalog, has_custom_settings: bool) -> Iterator[Finding]:
     )
     if not listed:
         yield Finding("ok", "No function, view, default, policy or trigger leaves session state.")
-    for action, found in listed[:MOST_LISTED]:
+    for action, found in listed[:MAX_LISTED]:
         text = f"Session state in {subject_of(found)}: {state_of(found.effects)} ({text_of(found.reason)})."
         text += f" {_OUTCOMES[action]}"
         if action == "pin" and not found.effects.has(UNTRACKED):
@@ -75,5 +75,5 @@ def _findings(catalog: Catalog, has_custom_settings: bool) -> Iterator[Finding]:
         elif found.effects.has(RUNS_ARGUMENTS) and not has_custom_settings:
             text += " If the statement does not show that SQL, its client is pinned."
         yield Finding("warning" if action == "pin" and not found.extension else "note", text)
-    if len(listed) > MOST_LISTED:
-        yield Finding("note", f"SHOW CATALOG in the console lists {len(listed) - MOST_LISTED} more such objects.")
+    if len(listed) > MAX_LISTED:
+        yield Finding("note", f"SHOW CATALOG in the console lists {len(listed) - MAX_LISTED} more such objects.")

@@ -17,7 +17,7 @@ LONG_IN_TRANSACTION: Final = 5.0
 EXPIRY_NOTICE: Final = 14 * 86400
 
 
-def room(facts: Facts) -> int:
+def usable_connections(facts: Facts) -> int:
     return int(facts["max_connections"] - facts["reserved"])
 
 
@@ -34,10 +34,10 @@ def own_settings(config: Config) -> Iterator[Finding]:
 
 
 def database_limits(settings: Database, facts: Facts, instances: int) -> Iterator[Finding]:
-    most = _most(settings) * instances
+    max_size = _max_pool_size(settings) * instances
     for key, whose in (("role_limit", "role"), ("database_limit", "database")):
-        if facts[key] is not None and 0 <= facts[key] < most:
-            text = f"The {whose}'s CONNECTION LIMIT is {facts[key]}, and the pool may open {_count(most)}."
+        if facts[key] is not None and 0 <= facts[key] < max_size:
+            text = f"The {whose}'s CONNECTION LIMIT is {facts[key]}, and the pool may open {_count(max_size)}."
             yield Finding("warning", f"{text} Lower pool_size or max_overflow.")
     timeout, recycle = facts["idle_session_timeout"], settings.pool_recycle
     if not timeout:
@@ -55,21 +55,20 @@ def database_limits(settings: Database, facts: Facts, instances: int) -> Iterato
 
 def fit(config: Config, auths: list[DatabaseAuth], facts: Facts, instances: int) -> Iterator[Finding]:
     """`auths` are the entries on one server."""
-    each = sum(_most(auth.settings) for auth in auths) + any(auth.asked_servers for auth in auths)
-    each += any(auth.settings.url.is_multi_host for auth in auths)  # its probe
-    cap, free = config.server_cap, room(facts)
-    wanted = f"The pools may open {_count(each * instances)}" + (
-        f" over {instances} instances" if instances > 1 else ""
-    )
+    per_instance = sum(_max_pool_size(auth.settings) for auth in auths) + any(auth.asked_servers for auth in auths)
+    per_instance += any(auth.settings.url.is_multi_host for auth in auths)  # its probe
+    cap, free = config.server_cap, usable_connections(facts)
+    over = f" over {instances} instances" if instances > 1 else ""
+    wanted = f"The pools may open {_count(per_instance * instances)}{over}"
     offered = f"{free} (max_connections {facts['max_connections']}, less {facts['reserved']} reserved)"
     if config.fleet is not None:
         shared = config.fleet.max_server_connections
-        verdict = "fits" if shared <= free else "does not fit"
+        fits = "fits" if shared <= free else "does not fit"
         yield Finding(
-            "ok" if shared <= free else "problem", f"The fleet's cap of {shared} {verdict} the server's {offered}."
+            "ok" if shared <= free else "problem", f"The fleet's cap of {shared} {fits} the server's {offered}."
         )
         return
-    if each * instances <= free:
+    if per_instance * instances <= free:
         yield Finding("ok", f"{wanted}, which fits the server's {offered}.")
     elif cap is not None and cap * instances <= free:
         yield Finding("ok", f"{wanted}, but max_server_connections keeps to {cap * instances}, which fits {offered}.")
@@ -101,7 +100,7 @@ def idle_connections(facts: Facts) -> Iterator[Finding]:
         yield Finding("note", text)
 
 
-def _most(settings: Database) -> float:
+def _max_pool_size(settings: Database) -> float:
     own = settings.pool_size + settings.max_overflow if settings.pool_size and settings.max_overflow >= 0 else math.inf
     return min(own, settings.max_database_connections or math.inf)
 

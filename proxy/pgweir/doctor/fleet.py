@@ -29,10 +29,11 @@ async def examine_fleet(config: Config, loaded: LoadedConfig, instances: int, vi
     except FAILURES as error:
         return [Finding("problem", f"The fleet cannot meet on {url.address}: {explain(error)}.")]
     cap, count = config.fleet.max_server_connections, max(members, instances)
-    least = least_cap(count, url.address.server in views)
-    fits = Finding("ok", f"With {count} instances, {cap - least + count} of the {cap} connections are left for pools.")
+    min_cap = least_cap(count, url.address.server in views)
+    for_pools = cap - min_cap + count
+    fits = Finding("ok", f"With {count} instances, {for_pools} of the {cap} connections are left for pools.")
     return [
         Finding("ok", f"It can meet on {url.address}. Members now: {members}."),
         *([Finding("problem", f"The fleet is split: {SPLIT}.")] if split else []),
-        fits if cap >= least else Finding("problem", f"The fleet's {too_small(cap, count, least)}."),
+        fits if cap >= min_cap else Finding("problem", f"The fleet's {too_small(cap, count, min_cap)}."),
     ]

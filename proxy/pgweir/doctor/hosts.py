@@ -13,7 +13,7 @@ from pgweir.health.monitor import HostMonitor
 from pgweir.health.view import Health, HostView, Role, RoutingState, Views
 
 
-async def look_at_hosts(config: Config, loaded: LoadedConfig) -> Views:
+async def probe_hosts(config: Config, loaded: LoadedConfig) -> Views:
     monitor = HostMonitor(quiet=True)
     monitor.configure(config, loaded)
     await monitor.first_probe()
@@ -23,10 +23,10 @@ async def look_at_hosts(config: Config, loaded: LoadedConfig) -> Views:
     return monitor.views
 
 
-def judge_hosts(settings: Database, views: Views) -> Iterator[Finding]:
+def check_hosts(settings: Database, views: Views) -> Iterator[Finding]:
     own = {address: views[address.server] for address in settings.url.addresses}
     for address, view in own.items():
-        yield _judge(settings, settings.host_name(address), view)
+        yield _check_host(settings, settings.host_name(address), view)
     if not settings.standby_only and not any(view.routing is RoutingState.WRITES for view in own.values()):
         obstacle = next(iter(own.values())).obstacle or "the primary is not among these hosts"
         yield Finding("problem", f"Writes would wait, since {obstacle}.")
@@ -43,15 +43,15 @@ def judge_hosts(settings: Database, views: Views) -> Iterator[Finding]:
         yield Finding("note", "The standbys get no reads. To give them some, set read_routing.")
 
 
-def judge_running_host(host: Record) -> Finding:
+def check_running_host(host: Record) -> Finding:
     """`host` is a row of SHOW HOSTS."""
     text = f"{host['name']} ({host['role']}) has been {host['status']} since {host['since']}, "
     text += f"and serves {host['serves']} for {host['database']}"
-    well = host["status"] == "up" and not host["problem"]
-    return Finding("ok" if well else "warning", f"{text}: {host['problem']}." if host["problem"] else f"{text}.")
+    healthy = host["status"] == "up" and not host["problem"]
+    return Finding("ok" if healthy else "warning", f"{text}: {host['problem']}." if host["problem"] else f"{text}.")
 
 
-def _judge(settings: Database, name: str, view: HostView) -> Finding:
+def _check_host(settings: Database, name: str, view: HostView) -> Finding:
     if view.health is Health.DOWN:
         return Finding("problem", f"{name} cannot be probed: {view.trouble}.")
     if view.role is Role.PRIMARY:

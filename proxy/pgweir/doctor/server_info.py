@@ -60,27 +60,27 @@ class ServerInfo:
 
 
 async def inspect_server(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ServerInfo:
-    made = ServerInfo(auth, dialer)
+    info = ServerInfo(auth, dialer)
     try:
-        params = await _account(auth, dialer, loaded)
+        params = await _connect_params(auth, dialer, loaded)
         if params is None:
-            await _knock(made)
+            await _check_reachable(info)
         else:
-            await _look_around(made, params)
+            await _log_in_and_inspect(info, params)
         if auth.settings.auth_query is not None:
             await auth.secret_of(b"pgweir doctor", auth.target or b"postgres", lambda: None)
-            made.findings.append(Finding("ok", "auth_query runs."))
+            info.findings.append(Finding("ok", "auth_query runs."))
     except (PgError, OSError, ProtocolError) as error:
         cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {DEADLINE:g} s"
-        made.kept_waiting = "no answer" in cause or TOO_MANY_CONNECTIONS in cause
+        info.kept_waiting = "no answer" in cause or TOO_MANY_CONNECTIONS in cause
         if auth.auth_query is not None and auth.auth_query.complaint:
-            made.findings.append(Finding("problem", f"auth_query fails: {auth.auth_query.complaint}."))
+            info.findings.append(Finding("problem", f"auth_query fails: {auth.auth_query.complaint}."))
         else:
-            made.findings.append(Finding("problem", f"The server cannot be used: {cause}."))
-    return made
+            info.findings.append(Finding("problem", f"The server cannot be used: {cause}."))
+    return info
 
 
-async def _account(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ConnectParams | None:
+async def _connect_params(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ConnectParams | None:
     """Where pgweir has no password of its own, libpq's variables can stand in for a client."""
     listed = [user for user, _ in loaded.plain_passwords() if isinstance(await auth.server_secret(user), Password)]
     user = auth.url_user or os.environb.get(b"PGUSER") or next(iter(listed), b"")
@@ -93,31 +93,30 @@ async def _account(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> 
     return ConnectParams(dialer, user, auth.target or b"postgres", credentials)
 
 
-async def _knock(made: ServerInfo) -> None:
-    url = made.dialer.url
+async def _check_reachable(info: ServerInfo) -> None:
+    url = info.dialer.url
+    try_tls = url.tls.required or url.tls.mode == "prefer"
     async with asyncio.timeout(DEADLINE):
-        stream, _ = await made.dialer.connect(
-            url.address, url.tls.required or url.tls.mode == "prefer", url.tls.required
-        )
-    made.findings += [Finding("ok", f"{url.address} accepts connections."), _protection(url, stream)]
+        stream, _ = await info.dialer.connect(url.address, try_tls, url.tls.required)
+    info.findings += [Finding("ok", f"{url.address} accepts connections."), _check_tls(url, stream)]
     stream.link.abort()
     text = "No login was tried, since pgweir has no password for this server. To try one, set PGUSER and PGPASSWORD."
-    made.findings.append(Finding("note", text))
+    info.findings.append(Finding("note", text))
 
 
-async def _look_around(made: ServerInfo, params: ConnectParams) -> None:
+async def _log_in_and_inspect(info: ServerInfo, params: ConnectParams) -> None:
     login = await log_in(params, PARAMETERS, LoginAttempt())
     version = decoded(login.reported.get(b"server_version", b""))
     who = f"{decoded(params.user)} can log in to {decoded(params.database)} on {params.dialer.url.address}"
-    made.through_a_pooler = "pgweir console" in version
-    text = who if made.through_a_pooler else f"{who} (PostgreSQL {version.partition(' ')[0]})"
-    made.findings += [Finding("ok", f"{text}."), _protection(made.dialer.url, login.stream)]
+    info.through_a_pooler = "pgweir console" in version
+    text = who if info.through_a_pooler else f"{who} (PostgreSQL {version.partition(' ')[0]})"
+    info.findings += [Finding("ok", f"{text}."), _check_tls(info.dialer.url, login.stream)]
     try:
-        if not made.through_a_pooler:
-            made.facts = await _facts(login)
-            made.through_a_pooler = made.facts["pid"] != int.from_bytes(login.cancel_key[:4])
-        if not made.through_a_pooler and made.auth.target:
-            made.findings += await examine_catalog(login, made.auth.settings)
+        if not info.through_a_pooler:
+            info.facts = await _facts(login)
+            info.through_a_pooler = info.facts["pid"] != int.from_bytes(login.cancel_key[:4])
+        if not info.through_a_pooler and info.auth.target:
+            info.findings += await examine_catalog(login, info.auth.settings)
     finally:
         await login.hang_up()
 
@@ -131,7 +130,7 @@ async def _facts(login: ServerLogin) -> Facts:
     return dict(json.loads(decoded(row[0])))
 
 
-def _protection(url: ServerUrl, stream: Stream) -> Finding:
+def _check_tls(url: ServerUrl, stream: Stream) -> Finding:
     if stream.tls is not None and url.tls.mode == "verify-full":
         return Finding("ok", f"TLS works ({stream.tls.version()}), and the server's certificate and name are verified.")
     if stream.tls is None:

@@ -9,7 +9,7 @@ from pgweir.console.own_tables import SLOW_WAIT
 from pgweir.doctor.finding import Finding, span
 
 BUSY_SHARE: Final = 4  # one thread in so many is taken to be in a transaction, until that has been measured
-TOLERATED: Final = 0.01  # of transactions may have a slow wait
+SLOW_WAITS_TOLERATED: Final = 0.01  # of transactions may have a slow wait
 
 Record = Mapping[str, Any]
 
@@ -23,7 +23,7 @@ class Application:
     async_threads: int
 
 
-def from_shape(application: Application, most_clients: int | None, room: int | None) -> Iterator[Finding]:
+def from_application(application: Application, max_clients: int | None, capacity: int | None) -> Iterator[Finding]:
     """`room` is what the server leaves for this pgweir, if that is known."""
     processes, threads, extra = application.processes, application.threads, application.async_threads
     own_pool, working = threads + extra + 1, processes * (threads + extra)
@@ -32,15 +32,17 @@ def from_shape(application: Application, most_clients: int | None, room: int | N
         f"Give the application a pool of {own_pool} in each process: {threads} threads + {extra} async threads + 1. "
         f"That makes up to {processes * own_pool} connections, which end at pgweir and cost the server nothing.",
     )
-    if most_clients is not None and processes * own_pool > most_clients:
-        yield Finding("problem", f"That is more than max_client_connections ({most_clients}). Raise it.")
-    most = working if room is None else max(min(working, room), 1)
-    size = min(math.ceil(working / BUSY_SHARE), most)
-    limit = "no thread ever waits" if most == working else f"the server has room for only {most} of {working} threads"
+    if max_clients is not None and processes * own_pool > max_clients:
+        yield Finding("problem", f"That is more than max_client_connections ({max_clients}). Raise it.")
+    max_size = working if capacity is None else max(min(working, capacity), 1)
+    size = min(math.ceil(working / BUSY_SHARE), max_size)
+    limit = "no thread ever waits"
+    if max_size != working:
+        limit = f"the server has room for only {max_size} of {working} threads"
     yield Finding(
         "advice",
-        f"Start pgweir with pool_size {size} and max_overflow {most - size}: {limit}, and the connections that stay "
-        f"open cover 1 thread in {BUSY_SHARE}. Run the doctor again under real load to replace that guess.",
+        f"Start pgweir with pool_size {size} and max_overflow {max_size - size}: {limit}, and the connections that "
+        f"stay open cover 1 thread in {BUSY_SHARE}. Run the doctor again under real load to replace that guess.",
     )
 
 
@@ -56,14 +58,14 @@ def from_load(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]
         f"connections on average and {peak} at the peak. Up to {pool['peak_wanted']} clients wanted one at once; "
         f"{pool['slow_waits']} waits took over {span(SLOW_WAIT)}, and {pool['timeouts']} timed out.",
     )
-    most = min(
+    max_size = min(
         size + pool["max_overflow"] if size and pool["max_overflow"] >= 0 else math.inf, pool["max_server_connections"]
     )
-    if not pool["timeouts"] and pool["slow_waits"] <= TOLERATED * pool["loans"]:
+    if not pool["timeouts"] and pool["slow_waits"] <= SLOW_WAITS_TOLERATED * pool["loans"]:
         yield Finding("ok", "The pool is large enough.")
         if peak < size:
             yield Finding("advice", f"pool_size {peak} would have done as well as {size}.")
-    elif peak < most:
+    elif peak < max_size:
         text = (
             "Clients waited though the pool never filled: the server was away or paused, or other pools had the room."
         )
@@ -81,15 +83,12 @@ def _too_small(pool: Record, applications: Sequence[Record]) -> Iterator[Finding
             f"For {1 - pool['query_seconds'] / pool['held_seconds']:.0%} of the time that connections were held, no "
             f'query ran. "{first["application_name"]}" held them most. Shorten its transactions and pins first.',
         )
-    wanted, cap, peak = (
-        max(pool["peak_wanted"], pool["peak_active"] + 1),
-        pool["max_server_connections"],
-        pool["peak_active"],
-    )
+    cap, peak = pool["max_server_connections"], pool["peak_active"]
+    wanted = max(pool["peak_wanted"], peak + 1)
     if peak >= cap:
         yield Finding("advice", f"The peak wanted {wanted} connections, and max_server_connections allows {cap}.")
         return
-    most = min(wanted, cap)
-    size = min(max(pool["pool_size"], math.ceil(pool["held_seconds"] / pool["age"])), most)
-    covers = "covers the peak" if most == wanted else "is all that max_server_connections allows"
-    yield Finding("advice", f"Raise the pool to pool_size {size} and max_overflow {most - size}, which {covers}.")
+    max_size = min(wanted, cap)
+    size = min(max(pool["pool_size"], math.ceil(pool["held_seconds"] / pool["age"])), max_size)
+    covers = "covers the peak" if max_size == wanted else "is all that max_server_connections allows"
+    yield Finding("advice", f"Raise the pool to pool_size {size} and max_overflow {max_size - size}, which {covers}.")

@@ -19,7 +19,7 @@ MAX_REQUEST: Final = 1 << 14
 DEADLINE: Final = 30.0
 SCRAPE_PAUSE: Final = 4  # times the length of a scrape, so that scrapers get a fifth of the time at most
 PROBE_DEADLINE: Final = 0.8
-PIECE: Final = 1 << 16
+CHUNK_SIZE: Final = 1 << 16
 PLAIN: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -28,14 +28,14 @@ class HttpServer:
         self._instance = instance
         self._deadlines: dict[asyncio.Timeout, None] = {}  # the oldest first
         self._next_scrape: asyncio.Task[bytes] | None = None
-        self._turn = asyncio.Lock()
+        self._scrape_lock = asyncio.Lock()
         self._not_before = 0.0
 
     async def serve(self, sock: socket.socket, _: Peer) -> None:
         stream, deadline = Stream(sock), asyncio.timeout(DEADLINE)
         try:
             async with deadline:
-                self._make_room()
+                self._evict_oldest_if_full()
                 self._deadlines[deadline] = None
                 await self._answer(stream)
             stream.link.close()
@@ -44,7 +44,7 @@ class HttpServer:
         finally:
             self._deadlines.pop(deadline, None)
 
-    def _make_room(self) -> None:
+    def _evict_oldest_if_full(self) -> None:
         """The oldest makes way, or peers that only stall could fail every probe."""
         if len(self._deadlines) >= MAX_CONNECTIONS:
             oldest = next(iter(self._deadlines))
@@ -63,9 +63,9 @@ class HttpServer:
             status, body = HTTPStatus(error.error_status_hint), b"not a valid HTTP request\n"
         headers = {"Content-Type": PLAIN, "Content-Length": str(len(body)), "Connection": "close", "Allow": "GET, HEAD"}
         stream.link.write(http.send(h11.Response(status_code=status, reason=status.phrase, headers=[*headers.items()])))
-        for at in range(0, 0 if method == b"HEAD" else len(body), PIECE):
+        for at in range(0, 0 if method == b"HEAD" else len(body), CHUNK_SIZE):
             await stream.drain()
-            stream.link.write(body[at : at + PIECE])
+            stream.link.write(body[at : at + CHUNK_SIZE])
 
     async def _route(self, method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
         if method not in (b"GET", b"HEAD"):
@@ -76,9 +76,9 @@ class HttpServer:
         if path == b"/readyz" and self._instance.shutdown.begun:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
         if path in (b"/healthz", b"/readyz"):
-            if not await self._instance.workers.call_all(
-                ProxyServer.count_clients, timeout=PROBE_DEADLINE, skipping=self._instance.workers.unresponsive
-            ):
+            workers = self._instance.workers
+            answers = workers.call_all(ProxyServer.count_clients, timeout=PROBE_DEADLINE, skipping=workers.unresponsive)
+            if not await answers:
                 return HTTPStatus.SERVICE_UNAVAILABLE, b"no worker answers\n"
             return HTTPStatus.OK, b"ok\n"
         return HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n"
@@ -86,7 +86,7 @@ class HttpServer:
     async def _scrape(self) -> bytes:
         """One at a time, and shared by all who asked before it began."""
         now = asyncio.get_running_loop().time
-        async with self._turn:
+        async with self._scrape_lock:
             await asyncio.sleep(self._not_before - now())
             self._next_scrape, began = None, now()
             body = await scrape(self._instance)

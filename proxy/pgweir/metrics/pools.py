@@ -40,19 +40,17 @@ def _clients(group: PoolGroup) -> dict[str, int]:
 
 def _connections(group: PoolGroup) -> dict[str, int]:
     found = (slot.state for pool in group.client_pools for slot in pool.slots)
-    states = _each([state for state in SlotState if state is not SlotState.CLOSED], found)
+    states = _count_by([state for state in SlotState if state is not SlotState.CLOSED], found)
     return states | {"listener": len(group.listener.connector.pool.slots)}
 
 
 def _by_host(group: PoolGroup, read: Callable[[HostPool], int]) -> dict[str, int]:
-    return (
-        {host_pool.name: read(host_pool) for host_pool in group.hosts.host_pools}
-        if group.settings.url.is_multi_host
-        else {}
-    )
+    if not group.settings.url.is_multi_host:
+        return {}
+    return {host_pool.name: read(host_pool) for host_pool in group.hosts.host_pools}
 
 
-def _each(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[CloseReason, int]) -> dict[str, int]:
+def _count_by(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[CloseReason, int]) -> dict[str, int]:
     """Zeros too, since a series that appears only with its first event hides that event from rate()."""
     counts: Counter[object] = Counter(found)
     return {member.value: counts[member] for member in members}
@@ -67,7 +65,7 @@ def _longest_hold(group: PoolGroup) -> float:
     return max((time.monotonic() - slot.since for slot, _ in pool_clients.holders(group)), default=0.0)
 
 
-def _drivers(group: PoolGroup, read: Callable[[ServerConnector], int]) -> int:
+def _connectors(group: PoolGroup, read: Callable[[ServerConnector], int]) -> int:
     return sum(map(read, group.connectors))
 
 
@@ -93,37 +91,37 @@ POOL_METRICS: Final = [
     PoolMetric("gauge", "clients_waiting", "Clients and logins that wait.", pool_clients.waiting),
     PoolMetric("gauge", "server_connections", "Server connections.", _connections, "state"),
     PoolMetric(
-        "gauge", "host_connections", "The same, by host.", lambda s: _by_host(s, lambda at: len(at.pool.slots)), "host"
+        "gauge", "host_connections", "The same, by host.", lambda g: _by_host(g, lambda h: len(h.pool.slots)), "host"
     ),
-    PoolMetric("gauge", "pool_size", "The setting.", lambda s: s.settings.pool_size, aggregation=Aggregation.MAX),
-    PoolMetric("gauge", "max_overflow", "The setting.", lambda s: s.settings.max_overflow, aggregation=Aggregation.MAX),
+    PoolMetric("gauge", "pool_size", "The setting.", lambda g: g.settings.pool_size, aggregation=Aggregation.MAX),
+    PoolMetric("gauge", "max_overflow", "The setting.", lambda g: g.settings.max_overflow, aggregation=Aggregation.MAX),
     PoolMetric(
         "gauge",
         "pool_limit",
         "The most connections the pool may have on one host.",
-        lambda s: _limit(s.hosts.main.pool.limits.max_size),
+        lambda g: _limit(g.hosts.main.pool.limits.max_size),
         aggregation=Aggregation.MAX,
     ),
     PoolMetric(
         "gauge",
         "pool_timeout_seconds",
         "The setting.",
-        lambda s: s.hosts.main.pool.limits.timeout,
+        lambda g: g.hosts.main.pool.limits.timeout,
         aggregation=Aggregation.MAX,
     ),
     PoolMetric(
         "gauge",
         "pool_recycle_seconds",
         "The setting.",
-        lambda s: s.hosts.main.pool.limits.recycle,
+        lambda g: g.hosts.main.pool.limits.recycle,
         aggregation=Aggregation.MAX,
     ),
-    PoolMetric("gauge", "paused", "1 while the pool is paused.", lambda s: s.paused, aggregation=Aggregation.MAX),
+    PoolMetric("gauge", "paused", "1 while the pool is paused.", lambda g: g.paused, aggregation=Aggregation.MAX),
     PoolMetric(
         "gauge",
         "longest_wait_seconds",
         "Of the present waits.",
-        lambda s: pool_clients.longest_wait(s, time.monotonic()),
+        lambda g: pool_clients.longest_wait(g, time.monotonic()),
         aggregation=Aggregation.MAX,
     ),
     PoolMetric(
@@ -137,70 +135,72 @@ POOL_METRICS: Final = [
         "gauge",
         "pinned_connections",
         "Connections that clients keep between transactions.",
-        lambda s: _each(Pin, (client.session.pin for _, client in pool_clients.holders(s))),
+        lambda g: _count_by(Pin, (client.session.pin for _, client in pool_clients.holders(g))),
         "reason",
     ),
     PoolMetric(
         "counter",
         "pins",
         "Times a client became pinned.",
-        lambda s: {pin.value: s.pool_context.stats.pins[pin.value] for pin in Pin},
+        lambda g: {pin.value: g.pool_context.stats.pins[pin.value] for pin in Pin},
         "reason",
     ),
-    PoolMetric("histogram", "wait_seconds", "Waits for a server connection that have ended.", lambda s: s.hosts.waits),
+    PoolMetric("histogram", "wait_seconds", "Waits for a server connection that have ended.", lambda g: g.hosts.waits),
     PoolMetric(
-        "histogram", "transaction_seconds", "Clients' transactions.", lambda s: s.pool_context.stats.transactions
+        "histogram", "transaction_seconds", "Clients' transactions.", lambda g: g.pool_context.stats.transactions
     ),
     PoolMetric("counter", "held_seconds", "Time for which clients held connections.", _held, "application_name"),
-    PoolMetric("counter", "transactions", "Clients' transactions.", lambda s: s.pool_context.stats.transactions.count),
-    PoolMetric("counter", "queries", "Clients' queries and executions.", lambda s: s.pool_context.stats.queries),
+    PoolMetric("counter", "transactions", "Clients' transactions.", lambda g: g.pool_context.stats.transactions.count),
+    PoolMetric("counter", "queries", "Clients' queries and executions.", lambda g: g.pool_context.stats.queries),
     PoolMetric(
-        "counter", "received_bytes", "From clients, after their login.", lambda s: s.pool_context.stats.received
+        "counter", "received_bytes", "From clients, after their login.", lambda g: g.pool_context.stats.received
     ),
-    PoolMetric("counter", "sent_bytes", "To clients, after their login.", lambda s: s.pool_context.stats.sent),
+    PoolMetric("counter", "sent_bytes", "To clients, after their login.", lambda g: g.pool_context.stats.sent),
     PoolMetric("counter", "timeouts", "Waits that reached pool_timeout.", pool_clients.timeouts),
     PoolMetric("counter", "routed_reads", "Transactions that were fit for a standby.", _routed, "to"),
     PoolMetric(
-        "counter", "host_reads", "Those given to each standby.", lambda s: _by_host(s, lambda at: at.reads), "host"
+        "counter", "host_reads", "Those given to each standby.", lambda g: _by_host(g, lambda h: h.reads), "host"
     ),
-    PoolMetric("counter", "read_retries", "Those run again on the primary.", lambda s: s.pool_context.stats.reruns),
+    PoolMetric("counter", "read_retries", "Those run again on the primary.", lambda g: g.pool_context.stats.reruns),
     PoolMetric(
-        "counter", "switches", "Times a connection got other settings.", lambda s: s.pool_context.stats.switches
+        "counter", "switches", "Times a connection got other settings.", lambda g: g.pool_context.stats.switches
     ),
     PoolMetric(
-        "counter", "state_checks", "Times a session was read back.", lambda s: s.pool_context.stats.state_checks
+        "counter", "state_checks", "Times a session was read back.", lambda g: g.pool_context.stats.state_checks
     ),
     PoolMetric(
         "counter",
         "sequence_reads",
         "Times currval and lastval were read.",
-        lambda s: s.pool_context.stats.sequence_reads,
+        lambda g: g.pool_context.stats.sequence_reads,
     ),
     PoolMetric(
-        "counter", "catalog_checks", "Checks of the catalog for changes.", lambda s: _catalogs(s, lambda c: c.checks)
+        "counter", "catalog_checks", "Checks of the catalog for changes.", lambda g: _catalogs(g, lambda c: c.checks)
     ),
-    PoolMetric("counter", "catalog_reads", "Those that found one.", lambda s: _catalogs(s, lambda c: c.reads)),
+    PoolMetric("counter", "catalog_reads", "Those that found one.", lambda g: _catalogs(g, lambda c: c.reads)),
     PoolMetric(
         "gauge",
         "catalog_unreadable",
         "1 while the catalog cannot be read.",
-        lambda s: any(site.catalog.failure for site in s.hosts.host_pools),
+        lambda g: any(host_pool.catalog.failure for host_pool in g.hosts.host_pools),
         aggregation=Aggregation.MAX,
     ),
     PoolMetric(
-        "counter", "statement_cache_hits", "Binds that found their statement.", lambda s: s.pool_context.stats.hits
+        "counter", "statement_cache_hits", "Binds that found their statement.", lambda g: g.pool_context.stats.hits
     ),
     PoolMetric(
-        "counter", "statement_cache_misses", "Statements prepared again.", lambda s: s.pool_context.stats.misses
+        "counter", "statement_cache_misses", "Statements prepared again.", lambda g: g.pool_context.stats.misses
     ),
-    PoolMetric("counter", "server_connects", "Server connections opened.", lambda s: _drivers(s, lambda d: d.opened)),
-    PoolMetric("counter", "server_connect_failures", "Failed tries.", lambda s: _drivers(s, lambda d: d.failed)),
+    PoolMetric(
+        "counter", "server_connects", "Server connections opened.", lambda g: _connectors(g, lambda c: c.opened)
+    ),
+    PoolMetric("counter", "server_connect_failures", "Failed tries.", lambda g: _connectors(g, lambda c: c.failed)),
     PoolMetric("counter", "ping_failures", "Failed pre-pings.", _failed_pings),
     PoolMetric(
         "counter",
         "server_closes",
         "Server connections closed.",
-        lambda s: _each(CloseReason, sum((driver.closed for driver in s.connectors), Counter[CloseReason]())),
+        lambda g: _count_by(CloseReason, sum((connector.closed for connector in g.connectors), Counter[CloseReason]())),
         "reason",
     ),
 ]

@@ -34,7 +34,7 @@ Sample = tuple[str, Labels, float]  # the first is what follows the family's nam
 Family = tuple[str, str, str, list[Row]]  # a name, a kind, a description and samples
 
 # A kind, how the workers' values are put together, and a description.
-OF_RELAYS: Final = {
+OF_PROXIES: Final = {
     "max_client_connections": ("gauge", Aggregation.MAX, "The limit in force."),
     "pending_logins": ("gauge", Aggregation.SUM, "Connections that have yet to authenticate."),
     "max_server_connections": ("gauge", Aggregation.MAX, "The cap in force on a server."),
@@ -44,7 +44,7 @@ OF_RELAYS: Final = {
 }
 
 
-class _Given(Collector):
+class _OneMetric(Collector):
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
 
@@ -60,38 +60,36 @@ async def scrape(instance: Instance) -> bytes:
             metric = Metric(name, text, kind)
             for suffix, labels, value in samples[start : start + SAMPLES_AT_ONCE]:
                 metric.add_sample(name + ("_total" if kind == "counter" else suffix), dict(labels), value)
-            parts.append(generate_latest(_Given(metric)).removeprefix(heading))
+            parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
             await time_slice.maybe_yield()
     return b"".join(parts)
 
 
 @functools.cache
 def _heading(name: str, kind: str, text: str) -> bytes:
-    return generate_latest(_Given(Metric(name, text, kind)))
+    return generate_latest(_OneMetric(Metric(name, text, kind)))
 
 
 async def _families(instance: Instance) -> AsyncIterator[Family]:
     for name, kind, text, rows in [*_of_instance(instance), *of_hosts(instance.reloader.config, instance.monitor)]:
         yield f"pgweir_{name}", kind, text, rows
-    for name, (kind, aggregation, text) in OF_RELAYS.items():
-        yield f"pgweir_{name}", kind, text, await instance.workers.aggregate_rows(_hows(aggregation), _of_relay, name)
-    of_workers = (
-        await instance.workers.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _use_of_process)
-        if instance.workers.count > 1
-        else []
-    )
+    workers = instance.workers
+    for name, (kind, aggregation, text) in OF_PROXIES.items():
+        yield f"pgweir_{name}", kind, text, await workers.aggregate_rows(_aggregations(aggregation), _of_proxy, name)
+    of_workers: list[Row] = []
+    if workers.count > 1:
+        of_workers = await workers.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _process_usage)
     for metric in await _of_process():
         value = metric.samples[0].value
         value += sum(dict(zip(OF_EACH_PROCESS, row[1:], strict=True)).get(metric.name, 0) for row in of_workers)
         yield metric.name, metric.type, metric.documentation, [("", (), value)]
     for index, each in enumerate(POOL_METRICS):
-        rows = await instance.workers.aggregate_rows(
-            _hows(each.aggregation if each.kind == "gauge" else Aggregation.COUNTER), _of_pools, index
-        )
+        aggregation = each.aggregation if each.kind == "gauge" else Aggregation.COUNTER
+        rows = await workers.aggregate_rows(_aggregations(aggregation), _of_pools, index)
         yield f"pgweir_{each.name}", each.kind, each.text, rows
 
 
-def _hows(of_value: Aggregation) -> list[Aggregation]:
+def _aggregations(of_value: Aggregation) -> list[Aggregation]:
     return [Aggregation.KEY, Aggregation.KEY, of_value]
 
 
@@ -117,11 +115,9 @@ async def _of_pools(proxy: ProxyServer, index: int) -> list[Sample]:
     return samples
 
 
-def _of_relay(proxy: ProxyServer, name: str) -> list[Sample]:
-    login_handler, caps = (
-        proxy.login_handler,
-        {str(address): each for address, each in proxy.pool_registry.caps.items()},
-    )
+def _of_proxy(proxy: ProxyServer, name: str) -> list[Sample]:
+    login_handler = proxy.login_handler
+    caps = {str(address): cap for address, cap in proxy.pool_registry.caps.items()}
     share = 1 / login_handler.worker_peers.count  # of what the workers reserve together
     values: dict[str, tuple[str, Value | Mapping[str, Value]]] = {
         "max_client_connections": ("", login_handler.sockets.max_clients.limit),
@@ -142,7 +138,7 @@ async def _of_process() -> list[Metric]:
     return await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
 
 
-async def _use_of_process(proxy: ProxyServer) -> list[Row]:
+async def _process_usage(proxy: ProxyServer) -> list[Row]:
     values = {each.name: each.samples[0].value for each in await _of_process()}
     return [["", *(values.get(name, 0) for name in OF_EACH_PROCESS)]]
 
@@ -168,10 +164,10 @@ def _of_instance(instance: Instance) -> Iterator[Family]:
     yield "fleet_max_server_connections", "gauge", "The lowest cap of any member.", one(status.cap or member.cap)
     own = {"held": {name: usage.held for name, usage in member.stakes.items()}}
     own["wanted"] = {name: usage.wanted for name, usage in member.stakes.items()}
-    for kind, whole in {"held": status.held, "wanted": status.wanted}.items():
+    for kind, fleet_counts in {"held": status.held, "wanted": status.wanted}.items():
         rows: list[Row] = [
             ("", (("server", fleet.shown(server)), ("by", by)), counts.get(server, 0))
-            for server in sorted({"", *whole, *own[kind]})
-            for by, counts in (("instance", own[kind]), ("fleet", whole))
+            for server in sorted({"", *fleet_counts, *own[kind]})
+            for by, counts in (("instance", own[kind]), ("fleet", fleet_counts))
         ]
         yield f"fleet_slots_{kind}", "gauge", f"Slots for server connections that are {kind}.", rows

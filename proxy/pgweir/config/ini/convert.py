@@ -40,14 +40,14 @@ def as_yaml(document: Document, config: Config, path: Path) -> str:
 
 
 def _section(
-    document: Document, path: KeyPath, section: Section, usual: Section | None, variables: set[str] | None = None
+    document: Document, path: KeyPath, section: Section, defaults: Section | None, variables: set[str] | None = None
 ) -> Iterator[str]:
     written: Any = document.data
     for key in path:
         written = written[key]
     for key in [key for key in type(section).model_fields if key in written and not isinstance(written[key], dict)]:
-        value, comment = getattr(section, key), document.spellings.get((*path, key), "").rpartition(": ")[2]
-        if usual is not None and value == getattr(usual, key):
+        value, comment = getattr(section, key), document.source_keys.get((*path, key), "").rpartition(": ")[2]
+        if defaults is not None and value == getattr(defaults, key):
             continue
         in_file = document.origins[*path, key] != document.origins[()]
         comment = f"was {comment}" if in_file and comment not in (key, *path) else ""

@@ -87,11 +87,11 @@ def _database(main: MainSection, name: str, pairs: dict[str, str], shared: dict[
     options = [f"-c {key}={_escaped(pairs[key])}" for key in SERVER_SETTINGS if key in pairs]
     query = {**shared, "application_name": pairs.get("application_name", ""), "options": " ".join(options)}
     who = ":".join(quote(pairs[key], safe="") for key in ("user", "password") if key in pairs and "user" in pairs)
-    place = f"[{quote(host, safe=':')}]" if ":" in host and host[0] not in "/@" else quote(host, safe="")
+    netloc = f"[{quote(host, safe=':')}]" if ":" in host and host[0] not in "/@" else quote(host, safe="")
     database = quote(pairs.get("dbname", "" if name == ANY_DATABASE else name), safe="")
     parameters = urlencode({key: value for key, value in query.items() if value}, safe="/", quote_via=quote)
     settings: dict[str, object] = {
-        "url": f"postgresql://{who and who + '@'}{place}:{port}/{database}{parameters and '?' + parameters}",
+        "url": f"postgresql://{who and who + '@'}{netloc}:{port}/{database}{parameters and '?' + parameters}",
         "more_hosts": more,
         "server_user": "url" if who else "",
     }

@@ -22,15 +22,15 @@ _PROTOCOLS.update(dict.fromkeys(["all", "secure", "default", "legacy"], ["tlsv1.
 
 
 class MainSection:
-    def __init__(self, entries: dict[str, Entry], whole: Origin) -> None:
-        self.document = Document(origins={(): whole})
+    def __init__(self, entries: dict[str, Entry], file_origin: Origin) -> None:
+        self.document = Document(origins={(): file_origin})
         self._entries = {OLD_SPELLINGS.get(key, key): entry for key, entry in entries.items()}
-        self._whole = whole
+        self._file_origin = file_origin
         for key in self._entries:
             self._check(key)
 
     def origin(self, key: str) -> Origin:
-        return self._entries[key].origin if key in self._entries else self._whole
+        return self._entries[key].origin if key in self._entries else self._file_origin
 
     def text(self, key: str) -> str:
         return unquoted(self._entries[key].text) if key in self._entries else KEYS[key].default
@@ -66,9 +66,9 @@ class MainSection:
 
     def ciphers(self, key: str) -> str:
         text = self.text(key)
-        return (
-            "" if text.lower() in ("default", "secure", "fast", "normal") else "ALL" if text.lower() == "all" else text
-        )
+        if text.lower() in ("default", "secure", "fast", "normal"):
+            return ""
+        return "ALL" if text.lower() == "all" else text
 
     def refuse(self, key: str, problem: str) -> None:
         self.document.problems.append(ConfigProblem(self.origin(key), key, problem))
@@ -80,7 +80,7 @@ class MainSection:
             section = section.setdefault(name, {})
         section[path[-1]] = value
         self.document.origins[path] = origin or self.origin(key)
-        self.document.spellings[path] = key
+        self.document.source_keys[path] = key
 
     def _check(self, key: str) -> None:
         if key not in KEYS:

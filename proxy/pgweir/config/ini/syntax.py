@@ -84,13 +84,13 @@ class _Reader:
             if line and not line.startswith((";", "#")):
                 origin = Origin(str(path), number)
                 try:
-                    self._take(line, origin, (*including, path.resolve()))
+                    self._read_line(line, origin, (*including, path.resolve()))
                 except ValueError as error:
                     self.problems.append(ConfigProblem(origin, "", str(error)))
                 if len(self.problems) >= MAX_PROBLEMS:
                     raise ConfigError(self.problems)
 
-    def _take(self, line: str, origin: Origin, open_files: tuple[Path, ...]) -> None:
+    def _read_line(self, line: str, origin: Origin, open_files: tuple[Path, ...]) -> None:
         if "\0" in line:
             raise ValueError("holds a zero byte. Save the file as UTF-8")
         if include := re.fullmatch(r"(?i)%include\s++(.+)", line):
@@ -107,13 +107,12 @@ class _Reader:
         elif self._section in SECTIONS:
             self._entries += 1
             if self._entries > MAX_ENTRIES:
-                raise ConfigError(
-                    [ConfigProblem(origin, "", f"is past the limit of {MAX_ENTRIES} settings. Use * for some")]
-                )
+                problem = f"is past the limit of {MAX_ENTRIES} settings. Use * for some"
+                raise ConfigError([ConfigProblem(origin, "", problem)])
             key = unquoted(entry[1])
-            self.sections[self._section][key.lower() if self._section == "pgbouncer" else key] = Entry(
-                entry[2].strip(), origin
-            )
+            if self._section == "pgbouncer":
+                key = key.lower()
+            self.sections[self._section][key] = Entry(entry[2].strip(), origin)
 
     def _include(self, path: Path, origin: Origin, open_files: tuple[Path, ...]) -> None:
         if not path.is_file():
