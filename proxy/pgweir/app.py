@@ -1,4 +1,4 @@
-"""Wiring the parts together, and running them until they are told to stop."""
+"""The entry point of a running pgweir: it wires the parts together, listens, and handles signals."""
 
 import asyncio
 import contextlib
@@ -43,13 +43,16 @@ log: Final = logging.getLogger("pgweir")
 
 
 def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, sigint_waits: bool = False) -> None:
-    """Raises StartError or ConfigError. `patient_interrupt`: SIGINT waits for the servers, as PgBouncer's does."""
+    """Serve until shutdown. Raises StartError or ConfigError.
+
+    With `sigint_waits`, SIGINT waits until all server connections have been released, as in PgBouncer.
+    """
     config, inherited = source.config, inherited_sockets()
     workers = usable_cores() if config.workers == "auto" else config.workers
     started = daemon.go_to_background() if background else lambda: None
     supervisor = Supervisor(workers, background) if workers > 1 else None
     if config.fleet is not None:
-        importlib.import_module("pgweir.fleet.agent")  # asyncpg takes memory, so not always
+        importlib.import_module("pgweir.fleet.agent")  # only for a fleet, since asyncpg takes memory
     if config.run_as is not None:
         daemon.drop_privileges(config.run_as)
 
@@ -67,7 +70,7 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, si
 async def _assemble(
     instance: Instance, loaded: LoadedConfig, supervisor: Supervisor | None, stack: contextlib.AsyncExitStack
 ) -> Serve:
-    """Returns what takes a client's socket."""
+    """Start the host monitor, the fleet agent and the workers. Returns the handler for accepted client sockets."""
     config = instance.reloader.config
     allocator_service = AllocatorService()
     if loaded.server_tls is not None and config.client_tls_cert_file is None:
@@ -119,7 +122,7 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
         for address in [] if inherited else config.listen_addresses():
             listeners += await _listen(address, serve, config, stack if address.is_unix else ports, bound)
         instance.shutdown.close_ports = ports.close
-        if config.metrics is not None:  # last, so that no probe passes before clients can connect
+        if config.metrics is not None:  # last, so that no health check passes before clients can connect
             for http in await _listen(config.metrics, HttpServer(instance).serve, config, stack, set()):
                 log.info("metrics on http://%s/metrics", http.address)
         name = version() + f" with {instance.workers.count} workers" * (instance.workers.count > 1)
@@ -152,7 +155,7 @@ def _install_signal_handlers(instance: Instance, sigint_waits: bool) -> None:
 async def _listen(
     address: Address, serve: Serve, config: Config, stack: contextlib.ExitStack, bound: set[tuple[str, int]]
 ) -> list[Listener]:
-    """None where every address of both families is wanted, and the machine has no IPv6."""
+    """Returns no listener if both 0.0.0.0 and :: are configured, `address` is ::, and the machine has no IPv6."""
     listener = Listener(address, serve, config)
     stack.callback(listener.close)
     try:

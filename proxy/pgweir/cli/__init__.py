@@ -1,1 +1,1 @@
-"""The commands."""
+"""The command-line programs: pgweir and pgweir-bouncer."""

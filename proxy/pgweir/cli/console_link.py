@@ -1,4 +1,4 @@
-"""Reading the console of a running pgweir."""
+"""A client of a running pgweir's admin console, for `pgweir top` and `pgweir doctor`."""
 
 import os
 from dataclasses import dataclass, field
@@ -19,17 +19,18 @@ Records = list[dict[str, Any]]
 
 
 class ConsoleError(Exception):
-    pass
+    """The console cannot be read. The message is fit to show to the user."""
 
 
 @dataclass
 class ConsoleLink:
+    """A connection to the console, opened on first use and again after a failure."""
+
     address: str
     arguments: dict[str, Any] = field(repr=False)
     _connection: "asyncpg.Connection[asyncpg.Record] | None" = None
 
     async def show(self, table: str) -> Records:
-        """Connects if it has to."""
         try:
             if self._connection is None:
                 self._connection = await asyncpg.connect(**self.arguments, timeout=DEADLINE, command_timeout=DEADLINE)
@@ -45,7 +46,7 @@ class ConsoleLink:
 
 
 def link_to_url(text: str) -> ConsoleLink:
-    """An application's own URL will do: its database is replaced by the console."""
+    """Accepts an application's own URL too: its database name is replaced by the console's."""
     try:
         url = read_url(text)
     except ValueError as error:
@@ -55,7 +56,10 @@ def link_to_url(text: str) -> ConsoleLink:
 
 
 def link_from_settings(config: Config, loaded: LoadedConfig) -> ConsoleLink:
-    """As the first listed user whose password the settings hold, or else with libpq's variables and files."""
+    """Log in as the first console user who has a plain password in the settings.
+
+    If there is none, libpq's variables and files apply: PGUSER, PGPASSWORD and .pgpass.
+    """
     users = config.stats_users + config.admin_users
     if not users:
         raise ConsoleError(NO_CONSOLE_USERS)

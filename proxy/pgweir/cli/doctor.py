@@ -1,4 +1,4 @@
-"""`pgweir doctor`: the order of its checks, and its report."""
+"""The `pgweir doctor` command: it runs the checks of the doctor package and prints their findings."""
 
 import contextlib
 import shutil
@@ -32,6 +32,8 @@ ONLY_MEASUREMENTS: Final = "To check its settings and its server too, give the d
 
 
 class Report:
+    """Prints findings under headings, and counts the problems among them."""
+
     def __init__(self) -> None:
         self.problems = 0
 
@@ -54,7 +56,10 @@ async def examine(
     application: sizing.Application | None,
     instances: int,
 ) -> int:
-    """Returns the number of problems. `console` leads to a running pgweir, and `url` may turn out to."""
+    """Run every check, and return the number of problems.
+
+    `console` is the URL of a running pgweir. If `url` turns out to lead to a pooler, it is used in the same way.
+    """
     report, capacities, max_clients = Report(), [], None
     if settings is not None:
         config, loaded = settings
@@ -86,7 +91,7 @@ async def examine(
 
 
 async def _leads_to_a_pooler(info: ServerInfo, url: str) -> bool:
-    """A pgweir whose pool is full or paused lets the doctor into its console alone."""
+    """Tries the console too, since a pgweir whose pool is full or paused accepts no other login."""
     if info.kept_waiting:
         link = link_to_url(url)
         with contextlib.suppress(ConsoleError):
@@ -107,7 +112,7 @@ async def _inspect_all(config: Config, loaded: LoadedConfig, views: Views) -> li
 
 
 def _report_servers(report: Report, config: Config, infos: list[ServerInfo], instances: int) -> list[int]:
-    """Returns the room that each server has for one pgweir."""
+    """Returns, for each server, how many connections one pgweir instance may use there."""
     by_server: dict[Address, list[ServerInfo]] = {}
     for info in infos:
         if info.through_a_pooler:

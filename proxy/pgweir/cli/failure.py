@@ -1,4 +1,4 @@
-"""How a command ends when it cannot do its job."""
+"""Turns a command's errors into a message and an exit status."""
 
 import io
 import sys

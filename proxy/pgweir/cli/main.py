@@ -1,6 +1,6 @@
 """The pgweir command."""
 
-# ruff: noqa: PLC0415  # `serve` should not carry a driver or a renderer in memory
+# ruff: noqa: PLC0415  # late imports keep asyncpg and rich out of the memory of `serve`
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ COUNT = click.IntRange(1, LARGEST)
 
 
 def settings_options(command: Command) -> Command:
-    """Values stay text here: the model reads them, just as it reads a file's."""
+    """Add a flag for each setting. Values stay text, so that the model parses them as it does a file's."""
     for name in reversed(FLAGGED):
         field = field_of(name)
         default = "" if field.default is None or field.is_required() else f"default: {str(field.default).lower()}; "
@@ -110,7 +110,7 @@ def doctor(console: str | None, instances: int, **flags: Any) -> None:
     processes, threads, async_threads = counts = [flags.pop(key) for key in ("processes", "threads", "async_threads")]
     application = Application(processes or 1, threads or 1, async_threads or 0) if counts != [None] * 3 else None
     settings = None if (console or application) and not _has_settings(flags) else _load(flags)
-    logging.disable()  # the report says it all
+    logging.disable()  # log lines would only repeat the report
     sys.exit(min(uvloop.run(examine(settings, flags["url"], console, application, instances)), 1))
 
 

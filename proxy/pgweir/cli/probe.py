@@ -1,4 +1,4 @@
-"""`python -m pgweir.cli.probe`: a container's health check. It loads next to nothing, since it runs often."""
+"""`python -m pgweir.cli.probe`: a container's health check. It imports very little, since it runs often."""
 
 import http.client
 import os

@@ -1,4 +1,4 @@
-"""The settings in force, in words and without their secrets."""
+"""The summary of the settings that `pgweir check` prints, without secrets."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""`pgweir top`: reading the console again and again, and keeping the screen."""
+"""The `pgweir top` command: it polls the console and redraws the screen."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from pgweir.cli.top_screen import Snapshot, screen
 
 
 async def watch(link: ConsoleLink, interval: float, once: bool) -> None:
-    """Raises ConsoleError only if the first reading fails. Later, pgweir may just be restarting."""
+    """Raises ConsoleError only if the first poll fails. Later failures are shown, since pgweir may be restarting."""
     terminal = Console(highlight=False, markup=False, emoji=False)
     before, latest, error_text = None, await _read(link), ""
     if once or not terminal.is_terminal or terminal.is_dumb_terminal:

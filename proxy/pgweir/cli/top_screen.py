@@ -1,4 +1,4 @@
-"""What `pgweir top` shows, fitted to a terminal."""
+"""The screen layout of `pgweir top`."""
 
 import time
 from collections.abc import Callable
@@ -21,6 +21,8 @@ LONG_HOLD: Final = 5.0
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The console's tables from one poll."""
+
     pools: Records
     waiters: Records
     holders: Records
@@ -31,14 +33,18 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a panel."""
+
     title: str
-    drop_order: int  # on a narrow screen the highest go first, and 0 never does
+    drop_order: int  # on a narrow screen the highest is dropped first; 0 is never dropped
     read: Callable[[dict[str, Any]], object]
     is_name: bool = False
 
 
 @dataclass(frozen=True)
 class Panel:
+    """One titled table on the screen."""
+
     title: str
     columns: list[Column]
     records: Records
@@ -115,7 +121,7 @@ FLEET_COLUMNS: Final = [
 def screen(
     address: str, before: Snapshot | None, latest: Snapshot, error_text: str, width: int, height: int | None
 ) -> Group:
-    """With no height, nothing is left out."""
+    """Render `latest`, with rates since `before`. With no `height`, no row is left out."""
     pools = sorted(_with_rates(before, latest), key=lambda pool: (-pool["waiting"], -pool["active"], -pool["clients"]))
     panels = [
         Panel("Pools", POOL_COLUMNS, pools, lambda pool: pool["waiting"] or pool["state"] != "ok"),
@@ -138,7 +144,7 @@ def screen(
 
 
 def _with_rates(before: Snapshot | None, latest: Snapshot) -> Records:
-    """Since the reading before, or else since each pool was made."""
+    """The pools, with rates since the previous snapshot, or since a pool's creation if it is newer than that."""
     earlier = {(pool["database"], pool["user"]): pool for pool in before.pools} if before else {}
     rated = []
     for pool in latest.pools:
@@ -153,7 +159,7 @@ def _with_rates(before: Snapshot | None, latest: Snapshot) -> Records:
 
 
 def _share_rows(panels: list[Panel], height: int | None) -> list[int]:
-    """Row by row in turn, so that a long panel cannot push the others off the screen."""
+    """How many rows each panel shows. They get one at a time in turn, so a long panel cannot push others off."""
     if height is None:
         return [len(panel.records) for panel in panels]
     counts, left = [0] * len(panels), height - 1 - sum(3 if panel.records else 2 for panel in panels)
@@ -184,7 +190,7 @@ def _panel(panel: Panel, count: int, width: int) -> list[Text]:
 
 
 def _fit(widths: dict[Column, int], available: int) -> dict[Column, int]:
-    """Long names are cut to a third of the screen, then columns go, and only then are names cut further."""
+    """Fit columns into `available`: cut names to a third of it, then drop columns, then cut names further."""
     uncut = widths
     name_width = max(available // 3, NARROWEST_NAME)
     widths = {each: min(size, name_width) if each.is_name else size for each, size in uncut.items()}

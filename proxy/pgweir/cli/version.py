@@ -1,4 +1,4 @@
-"""--version. It names the transport, which takes a look at the kernel, so it is worked out only when asked for."""
+"""The --version option. Naming the transport means testing the kernel, so the text is built only on request."""
 
 import os
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""The settings model and the places that settings come from."""
+"""The settings model, and its sources: YAML or ini files, environment variables and flags."""

@@ -1,4 +1,4 @@
-"""Where a socket is."""
+"""Socket addresses and their syntax in the settings."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ _SOCKET_FILE: Final = re.compile(r"(?P<directory>.*)/\.s\.PGSQL\.(?P<port>[0-9]{
 
 @dataclass(frozen=True)
 class Address:
-    host: str  # a name, an IP address, or the directory of a Unix socket; @ begins an abstract one
+    """A TCP or Unix socket address."""
+
+    host: str  # a name, an IP address, or the directory of a Unix socket; @ begins an abstract socket
     port: int
 
     @property
@@ -36,23 +38,23 @@ class Address:
 
     @property
     def socket_name(self) -> str:
-        """As the system takes it."""
+        """The Unix socket's name for bind() and connect(), where an abstract name begins with a zero byte."""
         return re.sub("^@", "\0", self.socket_path)
 
     @property
     def server(self) -> Address:
-        """The same for every spelling of a server on this machine."""
+        """A normalized address that identifies the server: loopback and Unix sockets all become localhost."""
         if self.is_unix or self.host.lower() in ("localhost", LOOPBACK, "::1"):
             return Address("localhost", self.port)
         return Address(self.host.lower(), self.port)
 
     @property
     def for_connecting(self) -> Address:
-        """Where to connect to something that listens here."""
+        """The address at which this machine reaches a listener on this one: a wildcard becomes loopback."""
         return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
 
     def matches(self, text: str) -> bool:
-        """With or without its port."""
+        """Whether `text` names this address, with or without the port."""
         return text.lower() in (str(self).lower(), self.host.lower(), f"[{self.host.lower()}]")
 
     def __str__(self) -> str:
@@ -68,7 +70,7 @@ def read_host(text: str) -> str:
 
 
 def read_address(text: str) -> Address:
-    """A directory comes back with port 0, since its socket is named after another address's port."""
+    """Parse an address. A bare socket directory gets port 0, which `Config.listen_addresses` replaces."""
     if text.startswith(("/", "@")):
         named = _SOCKET_FILE.fullmatch(text)
         return Address(named["directory"] or "/", int(named["port"])) if named else Address(text, 0)

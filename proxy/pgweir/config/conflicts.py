@@ -1,4 +1,4 @@
-"""Settings that are each valid, but cannot work together."""
+"""Finds settings that are each valid, but cannot work together."""
 
 from collections.abc import Iterator
 

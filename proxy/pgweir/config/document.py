@@ -1,4 +1,4 @@
-"""Settings as they were written, each with the place that it came from."""
+"""Settings before validation, with the place where each was written, and the errors that point to those places."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,8 @@ KeyPath = tuple[str | int, ...]
 
 @dataclass(frozen=True, order=True)
 class Origin:
+    """Where a setting was written."""
+
     source: str  # a file, a flag or a variable
     line: int = 0
 
@@ -19,6 +21,8 @@ class Origin:
 
 @dataclass(frozen=True, order=True)
 class ConfigProblem:
+    """One error or remark about a setting."""
+
     origin: Origin
     key: str
     text: str  # what is wrong, then what to do
@@ -28,6 +32,8 @@ class ConfigProblem:
 
 
 class ConfigError(Exception):
+    """An invalid configuration, with all the problems that were found in it."""
+
     def __init__(self, problems: list[ConfigProblem]) -> None:
         self.problems = sorted(set(problems))
         super().__init__("\n".join(map(str, self.problems)))
@@ -38,14 +44,17 @@ class ConfigError(Exception):
 
 @dataclass
 class Document:
+    """The raw settings in the layout of the model, whatever format they were read from."""
+
     data: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, Origin] = field(default_factory=dict)
     problems: list[ConfigProblem] = field(default_factory=list)
-    unreadable: set[KeyPath] = field(default_factory=set)  # already reported, so not worth validating
-    source_keys: dict[KeyPath, str] = field(default_factory=dict)  # where the file has another name for a setting
-    remarks: list[ConfigProblem] = field(default_factory=list)  # on what it holds to no effect
+    unreadable: set[KeyPath] = field(default_factory=set)  # already reported, so validation errors are left out
+    source_keys: dict[KeyPath, str] = field(default_factory=dict)  # the ini file's own key for a setting
+    remarks: list[ConfigProblem] = field(default_factory=list)  # about keys that have no effect; not errors
 
     def report(self, path: KeyPath, problem: str, origin: Origin | None = None) -> None:
+        """Record a problem, by default at the origin of `path` or of its nearest parent that has one."""
         nearest = path
         while nearest and nearest not in self.origins:
             nearest = nearest[:-1]

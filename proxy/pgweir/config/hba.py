@@ -1,4 +1,4 @@
-"""The rules of pg_hba.conf and the maps of pg_ident.conf. Whatever could not be enforced is a mistake."""
+"""Parses pg_hba.conf rules and pg_ident.conf maps. Anything that pgweir could not enforce is an error."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ _DOLLAR: Final = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^\]\\])*+\])|\$", re.DOTALL)
 
 
 class Keyword(Enum):
+    """A keyword in the database, user or address field of a rule."""
+
     ALL = "all"
     SAME_USER = "sameuser"
     REPLICATION = "replication"
@@ -35,11 +37,13 @@ class Keyword(Enum):
 
 
 Name = bytes | Keyword | re.Pattern[str]
-Place = Network | Keyword | str  # a host name, or a suffix that begins with a dot
+Place = Network | Keyword | str  # a rule's address; a str is a host name, or a suffix that begins with a dot
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One line of pg_hba.conf."""
+
     method: str
     kind: str = "host"
     databases: tuple[Name, ...] = (Keyword.ALL,)
@@ -52,6 +56,8 @@ class Rule:
 
 @dataclass(frozen=True)
 class UserMapping:
+    """One line of pg_ident.conf."""
+
     user_map: str
     system_user: str | re.Pattern[str]
     user: Name
@@ -87,6 +93,7 @@ def _has_plain_address(rule: Rule, fields: Fields) -> bool:
 
 
 def _check_pgbouncer_matches(plain: bool, *names: object) -> None:
+    """Reject a line that PgBouncer would never match, since in pgweir it would take effect."""
     if not plain or any(isinstance(name, re.Pattern) for name in names):
         raise ValueError(
             "never matches in PgBouncer, which has no host names, samehost, samenet, bits beyond a mask, GSS, "

@@ -24,15 +24,17 @@ _INCLUDES: Final = ("include", "include_if_exists", "include_dir")
 
 @dataclass(frozen=True)
 class Token:
+    """One item of a field, without its quotes."""
+
     text: str
-    quoted: bool  # which takes away a keyword's meaning
+    quoted: bool  # a quoted word is never a keyword
 
 
 Fields = list[list[Token]]
 
 
 def read_rules(path: Path, parse: Callable[[Fields, Origin], T], read: Callable[[Path], str] = read_text) -> list[T]:
-    """`parse` raises ValueError. Raises ConfigError with every line's mistake."""
+    """Call `parse` on each record of the file. The ValueErrors that it raises are collected into one ConfigError."""
     reader = _Reader(read)
     rules = []
     for fields, origin in reader.records(path, 0):
@@ -70,6 +72,8 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 class _Reader:
+    """Reads the records of a file and of those that it includes, within limits on their depth and size."""
+
     def __init__(self, read: Callable[[Path], str]) -> None:
         self.problems: list[ConfigProblem] = []
         self._read = read

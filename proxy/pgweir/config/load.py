@@ -1,4 +1,4 @@
-"""Putting the file, the variables and the flags together, and finding every mistake in them."""
+"""Merges the file, the environment variables and the flags into one validated Config, and reports every error."""
 
 import copy
 import difflib
@@ -17,7 +17,7 @@ from pgweir.config.sections import ANY_DATABASE, Database, HostSettings, PoolSet
 from pgweir.config.url import EXAMPLE, read_url
 
 TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("fleet", "defaults", "databases", "users")]
-# Each of these has a flag and a variable. With it is where it stands in a file.
+# The settings that have a flag and an environment variable, each with its key path in a file.
 FLAGGED: Final[dict[str, tuple[str, ...]]] = {
     **{name: (name,) for name in TOP_LEVEL},
     **{f"fleet_{name}": ("fleet", name) for name in FleetSettings.model_fields},
@@ -31,7 +31,7 @@ _SECTIONS: Final[dict[object, type[Section]]] = {
 }
 NO_PRE_PING: Final = "PGWEIR_NO_POOL_PRE_PING"
 
-Given = dict[str, tuple[object, Origin]]
+Given = dict[str, tuple[object, Origin]]  # settings from outside the file, by name
 
 
 def field_of(name: str) -> FieldInfo:
@@ -54,7 +54,10 @@ def variable_of(name: str) -> str:
 
 
 def build_config(document: Document | None, given: Given, changed: Given) -> Config:
-    """What a file, the flags and variables, and changes since give together. Raises ConfigError."""
+    """Validate the file's settings under their overrides. Raises ConfigError.
+
+    `given` holds the flags and environment variables, and `changed` holds what the console's SET has changed.
+    """
     if document is not None:
         document = copy.deepcopy(document)
     elif "url" in given:
@@ -63,7 +66,7 @@ def build_config(document: Document | None, given: Given, changed: Given) -> Con
         problem = f"no database to serve. Give a URL such as {EXAMPLE}, or --config FILE"
         raise ConfigError([ConfigProblem(Origin("pgweir"), "", problem)])
     _override(document, given)
-    for name, (value, origin) in changed.items():  # unlike a flag, it leaves a database's own value alone
+    for name, (value, origin) in changed.items():  # unlike a flag, SET leaves a database's own value alone
         _put(document, FLAGGED[name], value, origin)
     _normalize_names(document)
     try:
@@ -81,7 +84,7 @@ def build_config(document: Document | None, given: Given, changed: Given) -> Con
 
 
 def given_in(flags: Mapping[str, object], environment: Mapping[str, str]) -> Given:
-    """`flags` may hold "url", "config" and anything in FLAGGED."""
+    """Collect the settings in flags and variables; a flag wins. `flags` may hold "url", "config" and FLAGGED names."""
     given: Given = {}
     if negated := environment.get(NO_PRE_PING):
         try:
@@ -117,6 +120,7 @@ def _override(document: Document, given: Given) -> None:
 
 
 def _normalize_names(document: Document) -> None:
+    """Report empty names and empty users, and expand the short form `user: password`."""
     for section in ("databases", "users"):
         if isinstance(named := document.data.get(section), dict) and "" in named:
             document.report((section, ""), "is not a name. Remove it")
@@ -125,7 +129,8 @@ def _normalize_names(document: Document) -> None:
         if ("users", name) in document.unreadable:
             continue
         if user is None or (isinstance(user, dict) and _has_empty_value(document, name, user)):
-            # YAML reads #abc, &abc and {abc} so, and the last would be shown as a key.
+            # YAML reads the unquoted passwords #abc, &abc and {abc} as empty values. Validation would print the last
+            # as an unknown key.
             document.report(("users", name), "has an empty value. Give it one, and put a password in quotes")
             users[name] = {}
         elif not isinstance(user, dict):

@@ -46,7 +46,7 @@ class Config(Section):
     """pgweir's configuration file."""
 
     listen: values.Addresses = Field(
-        default="127.0.0.1:6432",  # type: ignore[arg-type]  # defaults are read like any value
+        default="127.0.0.1:6432",  # type: ignore[arg-type]  # defaults are parsed like any value
         description="Addresses on which pgweir accepts clients: host:port, a Unix socket directory, or a list of "
         "these.",
     )
@@ -290,7 +290,7 @@ class Config(Section):
 
     @property
     def server_cap(self) -> int | None:
-        """None if the server is to be asked."""
+        """max_server_connections as a number. None for auto, where it depends on the server's max_connections."""
         return None if self.max_server_connections == "auto" else self.max_server_connections or values.LARGEST
 
     @cached_property
@@ -299,7 +299,7 @@ class Config(Section):
 
     @property
     def meeting_place(self) -> ServerUrl | None:
-        """Of its fleet."""
+        """The URL of the database through which the fleet coordinates, if there is a fleet and such a URL."""
         urls = [database.url for database in self.databases.values()]
         return None if self.fleet is None else self.fleet.url or (urls[0] if len(urls) == 1 else None)
 
@@ -325,7 +325,7 @@ class Config(Section):
         return not has_secrets and database.server_user == "client" and self.auth_type not in PASSWORDLESS
 
     def needs_auth_connection(self, database: Database) -> bool:
-        """Whether logins need a server connection of their own."""
+        """Whether client logins need a server connection of their own, for auth_query or pass-through."""
         return database.auth_query is not None or self.passes_through(database)
 
     def listen_addresses(self) -> list[Address]:

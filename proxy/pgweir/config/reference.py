@@ -1,4 +1,4 @@
-"""The JSON Schema and the settings tables, made from the model and the ini keys. `make reference` writes them."""
+"""Generates the JSON Schema and the settings tables in docs/ from the model and the ini keys: `make reference`."""
 
 import json
 import re
@@ -17,7 +17,7 @@ def json_schema() -> str:
 
 
 def with_tables(page: str) -> str:
-    """`page`, with the text between each pair of markers made anew."""
+    """Return `page` with the table between each pair of markers regenerated."""
     sections: dict[str, type[Section]] = {
         "top-level": Config,
         "fleet": FleetSettings,

@@ -14,16 +14,22 @@ _SCRAM: Final = re.compile(rb"SCRAM-SHA-256\$([0-9]{1,8}):([^$:]+)\$([^$:]+):([^
 
 @dataclass(frozen=True)
 class Password:
+    """A plain-text password."""
+
     text: bytes = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Md5Secret:
+    """An MD5 password hash, as in pg_authid."""
+
     digest: bytes = field(repr=False)  # of the password and the user's name, in hexadecimal
 
 
 @dataclass(frozen=True)
 class ScramSecret:
+    """A SCRAM-SHA-256 verifier, as in pg_authid."""
+
     salt: bytes = field(repr=False)
     iterations: int
     stored_key: bytes = field(repr=False)
@@ -40,7 +46,7 @@ def read_password(text: bytes) -> Password:
 
 
 def read_secret(text: bytes) -> Secret:
-    """A damaged hash is refused: taken for a password, it would let in whoever has seen the hash."""
+    """Parse a stored secret. A damaged hash is refused: as a plain password, it would admit anyone who has seen it."""
     if _MD5.fullmatch(text.lower()):
         return Md5Secret(text[3:].lower())
     if not text.upper().startswith(b"SCRAM-SHA-256$"):
@@ -56,7 +62,7 @@ def read_secret(text: bytes) -> Secret:
 
 
 def only_line(text: str) -> bytes:
-    """The password in a file, or in what a command printed."""
+    """Extract the password from the text of a password file or the output of a password command."""
     lines = [line for line in re.split(r"[\r\n]", text) if line.strip()]
     if len(lines) != 1:
         raise ValueError(f"there are {len(lines)} lines of text. There must be one, with the password alone")

@@ -1,4 +1,4 @@
-"""The settings that each database and each user has."""
+"""The parts of the settings model for a database, a host and a user."""
 
 from typing import Final, Literal
 
@@ -14,10 +14,12 @@ PoolMode = Literal["transaction", "session", "statement"]
 
 
 class Section(BaseModel):
+    """The base of all parts of the model. A subclass's docstring is published in the JSON Schema."""
+
     model_config = ConfigDict(extra="forbid", validate_default=True, hide_input_in_errors=True)
 
     def shown(self, key: str) -> str:
-        """A setting as it could be written, unless it may hold a secret."""
+        """A setting's value as text, or "(set)" if it may hold a secret."""
         value = getattr(self, key)
         return values.as_text(value) if type(self).model_fields[key].repr or value is None else "(set)"
 
@@ -288,7 +290,7 @@ class PoolSettings(Section):
 
     @property
     def waits_for_query_timeout(self) -> bool:
-        """Whether that, and not pool_timeout, is what ends a wait."""
+        """Whether query_timeout, and not pool_timeout, ends a wait for a server connection."""
         return (
             self.pool_timeout_ends_client
             and self.query_timeout > 0
@@ -338,7 +340,7 @@ class Database(PoolSettings):
 
     @property
     def routes_reads(self) -> bool:
-        """Whether each transaction's host has to be chosen by what it does."""
+        """Whether each transaction has to be classified, to choose between the primary and a standby."""
         return self.url.is_multi_host and self.read_routing != "none" and not self.standby_only
 
     def host(self, address: Address) -> HostSettings:
@@ -348,7 +350,7 @@ class Database(PoolSettings):
         return self.host(address).name or str(address)
 
     def target(self, name: str) -> bytes:
-        """The server's name for the entry `name`. Empty: whichever the client asks for."""
+        """The name in PostgreSQL of the database that entry `name` serves. Empty: whichever the client asks for."""
         if name == ANY_DATABASE:
             return b"" if self.url.database == ANY_DATABASE.encode() else self.url.database
         return self.url.database or self.url.user or values.as_name(name)
@@ -395,6 +397,7 @@ class User(Section):
     query_timeout: values.Duration | None = Field(default=None, description=USER_OVERRIDE)
 
     def applied_to(self, database: Database) -> Database:
+        """The settings of `database`, with this user's overrides."""
         own = {key: value for key, value in self if value is not None and key in PoolSettings.model_fields}
         own = {key: value for key, value in own.items() if not key.startswith("password")}
         return database.model_copy(update=own) if own else database

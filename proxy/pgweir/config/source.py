@@ -1,4 +1,4 @@
-"""Where the settings come from, whatever its format: reading it again, changing one key, and showing them all."""
+"""The source of the configuration, YAML or ini, behind start-up, RELOAD, SET and SHOW CONFIG."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ NEED_A_RESTART: Final = """listen metrics workers transport listen_backlog so_re
     unix_socket_group pid_file run_as""".split()
 CONSOLE: Final = Origin("SET", 1)
 _FIXED_KEYS: Final = ("listen_addr", "listen_port", "unix_socket_dir", "conffile", "fleet_name", "fleet_url")
-_NEVER_SET: Final = ("password_command", "password_file")  # they would hand the console a shell, or any file
-# PgBouncer's keys that can stand for a setting where the file is YAML.
+_NEVER_SET: Final = ("password_command", "password_file")  # a console user could run commands or read any file
+# PgBouncer's keys that SET and SHOW CONFIG also know when the file is YAML, with the setting of each.
 _SETTING_OF: Final = {key: known.setting for key, known in KEYS.items() if known.setting} | {
     "reserve_pool_size": "max_overflow",
     "reserve_pool_timeout": "overflow_delay",
@@ -37,7 +37,10 @@ _OPENS_LIKE_INI: Final = re.compile(r"(?:\s|[;#].*+)*+(?:\[|%include\s)", re.IGN
 
 @dataclass(frozen=True)
 class ConfigSource:
-    """Every method that makes one raises ConfigError."""
+    """A validated Config, with the file, flags and variables that it was built from.
+
+    It is immutable. Each method that returns a new one raises ConfigError if the result is invalid.
+    """
 
     config: Config
     _path: Path | None
@@ -58,11 +61,11 @@ class ConfigSource:
         return [] if self._document is None else self._document.remarks
 
     def read_again(self) -> ConfigSource:
-        """What SET has changed is forgotten."""
+        """Read the file again. Changes made by SET are dropped."""
         return _read(self._path, self._given, self._environment, self._ini is not None)
 
     def with_setting(self, key: str, value: str) -> ConfigSource:
-        """`key` is one of pgweir's, or of PgBouncer's."""
+        """Apply the console's SET. `key` is the name of a setting in pgweir or in PgBouncer."""
         key = OLD_SPELLINGS.get(key.lower(), key.lower())
         if key in _NEVER_SET or not _changeable(key):
             problem = "cannot be changed while pgweir runs. Change it in the file"
@@ -77,7 +80,7 @@ class ConfigSource:
         return replace(changed, config=build_config(changed._document, self._given, changed._set))
 
     def shown(self, config: Config) -> Iterator[tuple[str, str, str, bool]]:
-        """Each key, its value in `config`, its default, and whether it can change. No secret is among them."""
+        """The rows of SHOW CONFIG, without secrets: key, value in `config`, default, and whether SET can change it."""
         rows = {key: _row(config, key) for key in FLAGGED}
         if self._ini is not None and self._path is not None:
             main = MainSection(self._ini["pgbouncer"], CONSOLE)
@@ -99,7 +102,8 @@ class ConfigSource:
         quoted = "'" + value.replace("'", "''") + "'"
         ini = ini | {"pgbouncer": ini["pgbouncer"] | {key: Entry(quoted, CONSOLE)}}
         document, overriding = translate(ini, path), dict(self._set)
-        for setting in (self._given.keys() | self._set.keys()) & set(FLAGGED):  # or those would hide the new value
+        # A flag, a variable or an earlier SET would hide the new value, so override those too.
+        for setting in (self._given.keys() | self._set.keys()) & set(FLAGGED):
             key_path = FLAGGED[setting]
             if document.source_keys.get(key_path) == key:
                 section = document.data[key_path[0]] if key_path[1:] else document.data

@@ -1,4 +1,4 @@
-"""Reading the line-based files that settings name."""
+"""Reads configuration files with a limit on their size, and reports failures as ConfigError."""
 
 import re
 from pathlib import Path

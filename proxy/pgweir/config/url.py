@@ -32,7 +32,7 @@ _ENCODE_IT: Final = "In a password or a name, write @ as %40, / as %2F and % as 
 
 @dataclass(frozen=True)
 class TlsOptions:
-    """A file that is not named is looked for where libpq looks."""
+    """The TLS parameters of a URL. A file that is not named is looked for under libpq's default name."""
 
     mode: str
     channel_binding: str
@@ -54,7 +54,7 @@ class TlsOptions:
 
 @dataclass(frozen=True)
 class ServerUrl:
-    """The user, the password and the database are empty where the URL leaves them out."""
+    """A parsed connection URL. The user, the password and the database are empty if the URL leaves them out."""
 
     addresses: tuple[Address, ...]
     user: bytes
@@ -82,6 +82,7 @@ class ServerUrl:
         return ",".join(map(str, self.addresses))
 
     def at(self, address: Address) -> "ServerUrl":
+        """This URL with `address` as its only host."""
         tls = replace(self.tls, mode="disable") if address.is_unix else self.tls  # as libpq does
         return replace(self, addresses=(address,), tls=tls)
 
@@ -192,7 +193,7 @@ def _parts(text: str) -> dict[str, bytes]:
 
 
 def split_host_port(text: str) -> tuple[str, str]:
-    """A host, and its port or nothing."""
+    """The port is empty if `text` has none."""
     found = _HOST_PORT.fullmatch(text.strip())
     if not found:
         raise ValueError("the host is malformed. Put an IPv6 address in brackets, like [::1]:5432")

@@ -1,4 +1,4 @@
-"""PgBouncer's user list: a quoted name and a quoted secret on each line."""
+"""Parses PgBouncer's auth_file (userlist.txt): a quoted name and a quoted secret on each line."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, and how each may be written."""
+"""The types of the settings' values: a parser and a JSON Schema for each."""
 
 import re
 import ssl
@@ -108,7 +108,7 @@ def _weight(value: object) -> float:
 
 
 def _scope(value: object) -> str:
-    """It reads like a switch, and is often written as one."""
+    """Parse read_your_writes. Its name suggests a boolean, so on and off are accepted in all their spellings."""
     word = _word(value)
     return "client" if word in _ON else "off" if word in (*_OFF, "none") else word
 
@@ -156,7 +156,7 @@ def _secret(value: object) -> Secret | None:
     if value is None:
         return None
     _text(value)
-    return read_secret(str(value).encode(errors="surrogateescape"))  # spaces count
+    return read_secret(str(value).encode(errors="surrogateescape"))  # not stripped: spaces are part of a password
 
 
 def _addresses(value: object) -> list[Address]:
@@ -185,7 +185,7 @@ def _hosts(value: object) -> list[str]:
 
 
 def _mode(value: object) -> str:
-    """Kept as text, since nobody reads 511 as a mode."""
+    """Parse a file mode. It stays octal text, since nobody would recognize 511 as 0777 when it is shown."""
     found = re.fullmatch("(?:0o?)?([0-7]{3})", _word(value))
     if not found:
         raise ValueError("not a mode. Write three octal digits, such as 0770")
@@ -229,7 +229,7 @@ def _tcp_address(value: object) -> Address | None:
 
 
 def _or_text(*schemas: dict[str, Any]) -> WithJsonSchema:
-    """Any value may be quoted, or be a ${VARIABLE}."""
+    """A schema that also allows a string, since any value may be quoted or be a ${VARIABLE}."""
     return WithJsonSchema({"anyOf": [*schemas, {"type": "string"}]})
 
 

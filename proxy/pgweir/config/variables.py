@@ -1,4 +1,4 @@
-"""${NAME} and ${NAME:-default} in a file's values."""
+"""Expands ${NAME} and ${NAME:-default} in the values of a YAML file."""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def substitute(text: str, environment: Mapping[str, str]) -> str:
             unset.append(found["name"])
             return ""
         if any(start <= found.start() < end for start, end in credentials):
-            return quote(value, safe="", errors="surrogateescape")  # so that any password works as it is
+            return quote(value, safe="", errors="surrogateescape")  # so that a password needs no escaping
         return value
 
     result = _REFERENCE.sub(value_of, text)

@@ -1,4 +1,4 @@
-"""Reading a YAML file. Scalars stay text, so quoting never changes what a setting means."""
+"""Reads a YAML configuration file. Scalars stay text, so quoting never changes what a setting means."""
 
 import os
 import re
@@ -15,8 +15,9 @@ from pgweir.config.variables import substitute
 MAX_BYTES: Final = 1 << 20
 MAX_DEPTH: Final = 16
 MAX_VALUES: Final = 100_000  # counting each use of an alias
-_NAMED: Final = [("databases",), ("users",)]  # their keys are PostgreSQL's names
-_QUOTED_WORD: Final = re.compile(r"(?:(?<=alias)|(?<=anchor)|(?<=handle)) '.*'")  # a password may be read as one
+_NAMED: Final = [("databases",), ("users",)]  # sections whose keys are database or user names, not settings
+# Cut from PyYAML's messages, since an unquoted password may be read as an alias, an anchor or a tag handle.
+_QUOTED_WORD: Final = re.compile(r"(?:(?<=alias)|(?<=anchor)|(?<=handle)) '.*'")
 _MERGE: Final = "tag:yaml.org,2002:merge"
 _NULL: Final = "tag:yaml.org,2002:null"
 
@@ -26,6 +27,8 @@ def read_yaml(path: Path, environment: Mapping[str, str]) -> Document:
 
 
 class _Reader:
+    """Converts YAML nodes into a Document that has the line of each key, within limits on depth and size."""
+
     def __init__(self, source: str, environment: Mapping[str, str]) -> None:
         self._source = source
         self._environment = environment

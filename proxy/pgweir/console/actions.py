@@ -1,4 +1,4 @@
-"""The console's commands that change something."""
+"""The console commands that change something: PAUSE, KILL, RELOAD, SET and so on."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -27,14 +27,16 @@ KILLED: Final = own_error(
 
 
 class Operator(Protocol):
+    """The console session that runs a command, as the command sees it."""
+
     def warn(self, text: str) -> None: ...
 
     async def until(self, condition: Callable[[], Awaitable[bool]]) -> None:
-        """Raises if the operator cancels the wait, or leaves."""
+        """Poll until `condition` holds. Raises if the client cancels the wait or disconnects."""
 
 
 class Actions:
-    """Each method is named after its command, and acts on every worker."""
+    """The implementation of the commands. Each public method is named after its command, and acts on all workers."""
 
     def __init__(self, context: CommandContext, operator: Operator) -> None:
         self._instance = context.instance
@@ -146,11 +148,12 @@ class Actions:
         }
         method = methods[(mode or b"").upper()]
         asyncio.get_running_loop().call_soon(self._instance.cast, _shut_down, method)  # after the reply
-        if mode is None and Style.pgbouncer:  # its scripts take the end of the connection for the end of the process
+        # Never reply: scripts for PgBouncer take the end of the connection to mean that the process has exited.
+        if mode is None and Style.pgbouncer:
             await self._operator.until(lambda: asyncio.sleep(0, False))
 
     def _host(self, name: str) -> Address:
-        """By its name, its address or its node_id."""
+        """Find a host of a multi-host database by its name, its address or its node_id."""
         auths = self._pool_registry.auths.values()
         numbered = {str(number): address for number, address in enumerate(nodes(auths))}
         multi_host = [auth.settings for auth in auths if auth.settings.url.is_multi_host]
@@ -166,7 +169,7 @@ class Actions:
         return None if name is None else self._pool_name(name)
 
     def _pool_name(self, name: bytes) -> bytes:
-        """As the pools know it. One that a reload has removed can still be acted on."""
+        """The name under which the pools know database `name`. One that a reload has removed is still accepted."""
         pool_registry, name = self._pool_registry, name[:MAX_NAME]
         pause_control = pool_registry.pause_control
         if pool_registry.in_use(name) or name in pause_control.paused or name in pause_control.disabled:
@@ -229,7 +232,7 @@ def _has_retired(proxy: ProxyServer, database: bytes | None) -> bool:
 
 
 def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
-    """The connections that a pause waits for, and those that it does not."""
+    """Count the server connections that PAUSE waits for, and those that are exempt."""
     exempt = [
         _exempt_from_pause(each, slot) for each in proxy.pool_registry.with_connections(database) for slot in each.slots
     ]
@@ -237,7 +240,10 @@ def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
 
 
 def _exempt_from_pause(group: PoolGroup, slot: Slot) -> bool:
-    """A pause does not wait for a connection that may never be given back. A session's is, when it ends."""
+    """PAUSE does not wait for the shared listener or an idle pinned client, which may never release a connection.
+
+    It does wait for a session-mode client, which releases its connection when it disconnects.
+    """
     client = pool_clients.holder_of(slot)
     if client is None:
         return group.listener.uses(slot)

@@ -90,7 +90,7 @@ def _balancing(settings: Database) -> str | None:
 
 
 def _max_connections(context: WorkerContext, auth: DatabaseAuth) -> int:
-    """0 if nothing caps them."""
+    """The max_connections column of SHOW DATABASES: the lowest limit that applies, or 0 if there is none."""
     settings, pool_registry = auth.settings, context.proxy.pool_registry
     cap = pool_registry.caps.get(settings.url.address.server)
     if not pool_registry.config.max_server_connections or cap is None:
@@ -107,7 +107,7 @@ def _users(context: WorkerContext) -> Iterator[Row]:
         connections[group.params.user] += len(group.slots)
     for name in sorted(_user_names(context)):
         user = pool_registry.config.user_named(name)
-        sizes = ["" if size is None else f"{size:9}" for size in (user.pool_size, user.max_overflow)]  # as it pads them
+        sizes = ["" if size is None else f"{size:9}" for size in (user.pool_size, user.max_overflow)]  # as in PgBouncer
         max_connections = pool_registry.config.limit_of(name, "max_user_connections")
         max_clients = pool_registry.config.limit_of(name, "max_user_clients")
         yield name, *sizes, user.pool_mode, max_connections, connections[name], max_clients, clients[name]
@@ -127,7 +127,10 @@ def _client_slots(context: WorkerContext) -> list[ClientSlot]:
 
 
 def _worker_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
-    """What several workers may have is named, so that it counts once."""
+    """One worker's part of SHOW LISTS.
+
+    Items that several workers can have are sets of names, so that each counts once. None stands for the console.
+    """
     context, login_handler, groups = WorkerContext(proxy, b""), proxy.login_handler, proxy.pool_registry.in_use()
     return {
         "databases": {None, *proxy.pool_registry.auths, *(group.key[0] for group in groups)},
@@ -211,7 +214,7 @@ BOUNCER_TABLES: Final = {
     "CONFIG": Table("key value default changeable", lambda context: context.instance.call(_settings)),
     "STATE": Table("key value", _state),
     "VERSION": Table("version", _version),
-    # pgweir has none of these things, but scripts ask.
+    # pgweir has none of these things, but scripts for PgBouncer query them.
     "PEERS": Table("peer_id:int4 host port:int4 pool_size:int4", lambda _: []),
     "PEER_POOLS": Table(
         "peer_id:int4 cl_active_cancel_req:int4 cl_waiting_cancel_req:int4 sv_active_cancel:int4 sv_login:int4",

@@ -1,4 +1,4 @@
-"""From the console's text to commands."""
+"""The parser of console commands."""
 
 import re
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ HELP: Final = "\n".join(
         "SET key = value",
     ]
 )
-# Drivers send these by themselves.
+# Drivers send these statements and settings on their own, so the console accepts them.
 TRANSACTION_WORDS: Final = {"BEGIN": "BEGIN", "START": "BEGIN", "COMMIT": "COMMIT", "ROLLBACK": "ROLLBACK"}
 DRIVER_SETTINGS: Final = (b"application_name", b"extra_float_digits", b"datestyle", b"timezone")
 FOR_ONLINE_RESTART: Final = ("SUSPEND", "SHOW FDS")
@@ -47,14 +47,16 @@ _TOKEN: Final = re.compile(
 
 @dataclass(frozen=True)
 class Command:
-    verb: str  # which is also its tag
+    """One parsed console command."""
+
+    verb: str  # also the tag of its CommandComplete
     argument: bytes | None = None
     table: Table | None = None
-    value: bytes | None = None  # of a SET that changes one of pgweir's own
+    value: bytes | None = None  # only for a SET of one of pgweir's settings
 
 
 def read_commands(text: bytes) -> list[Command]:
-    """A database's name keeps its letter case, with or without quotes, as it does in PgBouncer."""
+    """Parse a query string. A database name keeps its letter case, with or without quotes, as in PgBouncer."""
     commands, words, at = [], [], 0
     while token := _TOKEN.match(text, at):
         at = token.end()
@@ -94,7 +96,7 @@ def _command(words: list[bytes]) -> Command:
     if (whole := f"{name} {subject}".strip()) in FOR_ONLINE_RESTART:
         text = f"{whole} is for online restart, which is not supported"
         raise own_error(FEATURE_NOT_SUPPORTED, text, "Use PAUSE, or a second process with so_reuseport.")
-    # Only its opening is quoted, since SQL that was meant for a database may hold a password.
+    # The error quotes only the command's first words, since SQL that was meant for a database may hold a password.
     opening = b" ".join(words[: 2 if name == "SHOW" else 1]).decode(errors="replace")[:50]
     text = f"invalid command '{opening}', use SHOW HELP;"
     raise own_error(SYNTAX_ERROR, text).or_for_pgbouncer(text)

@@ -53,6 +53,7 @@ def _probed(context: WorkerContext, auth: DatabaseAuth, address: Address) -> Row
 
 
 def _unprobed(groups: list[PoolGroup]) -> Row:
+    """The state columns for a single-host database, which has no probes. The role is from its latest login."""
     known = filter(None, (group.startup_cache.known(()) for group in groups))
     latest = max(known, key=lambda startup: startup.at, default=None)
     standby = None if latest is None else latest.reported.get(IN_HOT_STANDBY)
@@ -68,7 +69,7 @@ def _load(host_pools: list[HostPool]) -> Row:
 
 
 def nodes(auths: Iterable[DatabaseAuth]) -> list[Address]:
-    """In the order of their node_id."""
+    """The addresses of all hosts, in the order of their node_id in SHOW POOL_NODES."""
     return list(dict.fromkeys(address for auth in auths for address in auth.settings.url.addresses))
 
 

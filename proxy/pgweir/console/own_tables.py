@@ -1,4 +1,4 @@
-"""The SHOW commands for what only pgweir knows."""
+"""The SHOW commands that are pgweir's own, with no counterpart in PgBouncer."""
 
 import os
 import time
@@ -59,10 +59,10 @@ def _load(context: WorkerContext) -> Iterator[Row]:
 
 
 def _held(context: WorkerContext) -> Iterator[tuple[Slot, ClientConnection, Row]]:
-    """The longest held first."""
+    """Each held server connection, with its client and the CLIENT_COLUMNS cells. The longest held comes first."""
     found = [each for group in context.proxy.pool_registry.in_use() for each in pool_clients.holders(group)]
     for slot, client in sorted(found, key=lambda each: each[0].since):
-        if pool_clients.holder_of(slot) is client:  # the relay runs between rows
+        if pool_clients.holder_of(slot) is client:  # it may have been released since an earlier row was yielded
             connection_info = client.info.connection_info
             pid = pool_clients.backend_pid(server_of(slot))
             who = (client.group.name, client.info.user, client.session.application, connection_info.number)
@@ -98,7 +98,7 @@ def _applications(context: WorkerContext) -> Iterator[Row]:
 
 
 def _catalog(context: WorkerContext) -> Iterator[Row]:
-    """Of each database's primary, or else of the first host that has been read."""
+    """SHOW CATALOG uses the cache of each database's primary, or else of the first host that has been read."""
     groups = {group.name: group for group in context.proxy.pool_registry.in_use()}
     for name, group in groups.items():
         caches = [host_pool.catalog for host_pool in (group.hosts.main, *group.hosts.host_pools)]
@@ -118,7 +118,7 @@ def _worker(context: WorkerContext) -> Iterator[Row]:
 
 
 async def _fleet(instance: Instance) -> list[Row]:
-    """Without the leader's answer, only this instance."""
+    """SHOW FLEET lists only this instance if the coordinator does not answer."""
     if (fleet := instance.fleet) is None:
         return []
     member, member_list = fleet.member, await fleet.list_members()

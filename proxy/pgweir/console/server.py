@@ -1,4 +1,4 @@
-"""Who may use the console, and who is using it."""
+"""Access control for the admin console, and the registry of its sessions."""
 
 from typing import Final
 
@@ -16,7 +16,7 @@ from pgweir.wire import backend as be
 from pgweir.wire.errors import INVALID_AUTHORIZATION, NO_PRIVILEGE, TOO_MANY_CONNECTIONS, PgError, own_error
 from pgweir.wire.startup import StartupMessage
 
-MAX_PER_USER: Final = 20  # apart from max_client_connections, so that an administrator always gets in
+MAX_PER_USER: Final = 20  # in place of max_client_connections, so that an administrator always gets in
 REPORTED: Final = {
     b"server_version": b"14.0 (pgweir console)",  # drivers refuse a number that they take for an ancient server's
     b"server_encoding": b"UTF8",
@@ -35,6 +35,8 @@ NOT_ADMIN: Final = own_error(NO_PRIVILEGE, "admin access needed", "Add this user
 
 
 class ConsoleServer:
+    """Serves the authenticated console clients of one worker, and checks their rights."""
+
     def __init__(self, proxy: ProxyServer, instance: RpcProxy[Instance]) -> None:
         self.proxy = proxy
         self.instance = instance
@@ -64,7 +66,7 @@ class ConsoleServer:
             self._sessions[key].cancelled = True
 
     def check(self, user: bytes, peer: Peer, changes_something: bool) -> None:
-        """At each command, since a reload can take a right away."""
+        """Raise unless the user has the right. Called for every command, since a reload can revoke it."""
         config = self.proxy.pool_registry.config
         if self._is_admin(user, peer):
             return
@@ -80,7 +82,7 @@ class ConsoleServer:
         return [each.info for each in self._sessions.values()]
 
     def disconnect(self, error: PgError, number: int | None = None) -> bool:
-        """End the client of that number, or all. Returns whether there was any."""
+        """Disconnect the client whose id is `number`, or all clients. Returns whether there was any."""
         found = [each for each in self._sessions.values() if number in (None, each.info.connection_info.number)]
         for each in found:
             each.end(error)

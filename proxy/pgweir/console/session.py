@@ -1,4 +1,4 @@
-"""One client of the console, in the simple or the extended protocol."""
+"""The console's side of PostgreSQL's simple and extended query protocols."""
 
 import asyncio
 import contextlib
@@ -29,12 +29,14 @@ from pgweir.wire.framing import ProtocolError, message
 T = TypeVar("T")
 
 MAX_MESSAGE: Final = 10_000
-MAX_NAMED: Final = 200  # statements, and likewise portals
+MAX_NAMED: Final = 200  # prepared statements in a session; portals have the same limit
 POLL_INTERVAL: Final = 0.02
 CANCELED: Final = own_error(errors.QUERY_CANCELED, "canceling the wait due to user request", "A PAUSE stays in force.")
 
 
 class ConsoleAccess(Protocol):
+    """What a session needs from its ConsoleServer."""
+
     proxy: ProxyServer
     instance: RpcProxy[Instance]
 
@@ -43,9 +45,11 @@ class ConsoleAccess(Protocol):
 
 @dataclass
 class Portal:
+    """A bound command, with its result formats and the rows that are yet to be sent."""
+
     command: Command | None  # None for an empty query
     binary: list[bool]  # for each column
-    rows: Iterator[Row] | None = None  # until it has been carried out
+    rows: Iterator[Row] | None = None  # None until the command has run
 
     def description(self) -> bytes:
         table = self.command and self.command.table
@@ -53,6 +57,8 @@ class Portal:
 
 
 class ConsoleSession:
+    """One console client's connection: it reads messages, runs their commands and sends the replies."""
+
     def __init__(self, stream: Stream, info: ClientInfo, access: ConsoleAccess) -> None:
         self.info = info
         self.cancelled = False
@@ -63,8 +69,8 @@ class ConsoleSession:
         self._out: list[bytes] = []
         self._statements: dict[bytes, Command | None] = {}
         self._portals: dict[bytes, Portal] = {}
-        self._in_transaction = False  # which only keeps portals
-        self._skipping = False
+        self._in_transaction = False  # a transaction block only keeps portals open, and sets the ReadyForQuery status
+        self._skipping = False  # after an error, messages are ignored until Sync
 
     async def run(self) -> None:
         try:
@@ -83,7 +89,7 @@ class ConsoleSession:
         self._stream.link.write(error.fatal())
         self._stream.link.close()
 
-    # For actions
+    # The Operator interface, for Actions
 
     def warn(self, text: str) -> None:
         self._out.append(own_error("01000", text).notice(b"WARNING"))

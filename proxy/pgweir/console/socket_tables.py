@@ -117,7 +117,7 @@ def timestamp(monotonic: float) -> str:
 
 
 def split_seconds(seconds: float) -> tuple[int, int]:
-    """Whole seconds, and microseconds."""
+    """Split into whole seconds and microseconds, for PgBouncer's pairs of columns such as wait and wait_us."""
     return divmod(round(seconds * 1e6), 1_000_000)
 
 

@@ -1,4 +1,4 @@
-"""The console's results, on the wire."""
+"""The result tables of SHOW commands: their columns, the merging of workers' rows, and their wire format."""
 
 import inspect
 import operator
@@ -28,10 +28,10 @@ _PACKED: Final = {"int4": "!i", "int8": "!q", "float8": "!d"}
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What one worker's part of a table is made from."""
+    """The input from which one worker builds its rows of a table."""
 
     proxy: ProxyServer
-    name: bytes  # by which this client reached the console
+    name: bytes  # the database name by which the client connected to the console
 
     @property
     def console_clients(self) -> list[ClientInfo]:
@@ -40,7 +40,7 @@ class WorkerContext:
 
 @dataclass(frozen=True)
 class CommandContext(WorkerContext):
-    """What a command can reach from the worker that its client is connected to."""
+    """A WorkerContext that can also reach the whole instance, for the worker that runs a command."""
 
     instance: RpcProxy[Instance]
 
@@ -50,6 +50,8 @@ class CommandContext(WorkerContext):
 
 
 class Table:
+    """The definition of one SHOW command: its columns, and the function that produces its rows."""
+
     def __init__(
         self,
         columns: str,
@@ -57,7 +59,12 @@ class Table:
         of_each_worker: bool = False,
         largest_first: str = "",
     ) -> None:
-        """`columns` are like "*name +size:int4": a mark of `Aggregation` for merging, and a type unless it is text."""
+        """`columns` is like "*name +size:int4".
+
+        A prefix is the `Aggregation` that merges the workers' values, and a suffix is the type, which defaults to text.
+        With `of_each_worker`, `rows` runs in every worker, and the merged rows are sorted by the column
+        `largest_first`.
+        """
         parts = [_COLUMN.findall(each)[0] for each in columns.split()]
         self.columns = [(name, kind or "text") for _, name, kind in parts]
         self._aggregations = [Aggregation(prefix) for prefix, _, _ in parts]
@@ -117,7 +124,7 @@ def _encode(cell: str | bytes | float, kind: str, binary: bool) -> bytes:
 
 
 def _numeric(number: int) -> bytes:
-    """A count, in digits of base 10,000."""
+    """Encode a non-negative integer in PostgreSQL's binary numeric format, whose digits are in base 10,000."""
     digits: list[int] = []
     while number:
         number, digit = divmod(number, 10_000)

@@ -1,1 +1,1 @@
-"""The demo, and the throwaway servers that it shares with tests and benchmarks."""
+"""`pgweir demo`, and the throwaway servers that it shares with tests and benchmarks."""

@@ -1,4 +1,4 @@
-"""`python -m pgweir.demo.load PROCESSES`: the demo's application against DATABASE_URL, until it is stopped."""
+"""`python -m pgweir.demo.load PROCESSES`: runs the demo's workload against DATABASE_URL until it is stopped."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ def main(url: str, count: int) -> None:
     processes = [multiprocessing.Process(target=_run, args=(url, name), daemon=True) for name in names]
     for process in processes:
         process.start()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # which ends the others too
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # a normal exit also ends the daemon processes
     wait([process.sentinel for process in processes])
     sys.exit("a process has failed")
 

@@ -23,7 +23,7 @@ Command = list[str | Path]
 
 
 class PostgresError(Exception):
-    pass
+    """PostgreSQL cannot be found or started, or one of its programs has failed."""
 
 
 def free_port() -> int:
@@ -108,7 +108,10 @@ def _as_user() -> dict[str, Any]:
 
 
 class Postgres:
-    """Listens on loopback and in `directory`. The superuser is postgres, and logs in with SCRAM."""
+    """A temporary PostgreSQL server, which runs while it is entered as a context manager.
+
+    It listens on loopback and on a Unix socket in `directory`. The superuser is postgres, and logs in with SCRAM.
+    """
 
     def __init__(self, password: str, settings: Mapping[str, object] | None = None, hba: str = "") -> None:
         self.programs = find_programs()
@@ -120,7 +123,7 @@ class Postgres:
         self.log = self.directory / "log"
         self.process: subprocess.Popen[Any] | None = None
         self._data = self.directory / "data"
-        self.name = f"port_{self.port}"  # as its primary knows it
+        self.name = f"port_{self.port}"  # its application_name when it streams from a primary
         self._hba = hba
         self._source: Postgres | None = None
         self._settings = {"listen_addresses": "127.0.0.1,::1", "fsync": "off", "lc_messages": "C", **(settings or {})}
@@ -163,7 +166,7 @@ class Postgres:
         return self._run("psql", "-XAtqv", "ON_ERROR_STOP=1", "-c", text, self.url(port=port)).strip()
 
     def standby(self) -> "Postgres":
-        """A copy that streams from this one, once it is entered."""
+        """A streaming standby of this server. It is created and started when it is entered."""
         standby = Postgres(self.password, self._settings)
         standby._source = self
         return standby

@@ -1,4 +1,4 @@
-"""pgweir as a child process."""
+"""Runs pgweir as a child process, for the demo, tests and benchmarks."""
 
 import os
 import re
@@ -19,7 +19,7 @@ DEADLINE: Final = 30.0
 
 
 class Pgweir:
-    """`pgweir serve` with `arguments`, on ports of its own choosing unless they say otherwise."""
+    """A `pgweir serve` process. It listens on a free port unless `arguments` or `environment` name one."""
 
     def __init__(
         self, *arguments: str, environment: Mapping[str, str] | None = None, python: str = sys.executable

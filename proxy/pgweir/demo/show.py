@@ -1,4 +1,4 @@
-"""The same workload, directly and through pgweir, side by side."""
+"""The `pgweir demo` command: it runs one workload directly and through pgweir, and prints a comparison."""
 
 import asyncio
 import contextlib
@@ -27,6 +27,8 @@ COUNT: Final = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'app'"
 
 @dataclass
 class Result:
+    """The measurements of one run."""
+
     peak: int = 0
     refused: int = 0
     transactions: int = 0
@@ -91,7 +93,7 @@ async def _compare(postgres: Postgres, processes: int, seconds: float, console: 
 
 @contextlib.asynccontextmanager
 async def _application(url: str, processes: int, seconds: float) -> AsyncIterator[list[Process]]:
-    """Its processes start together, once all have loaded."""
+    """Start the application's processes. All begin work together, once the last has loaded."""
     command = [sys.executable, "-m", worker.__name__, url, str(seconds)]
     workers: list[Process] = []
     try:

@@ -1,4 +1,4 @@
-"""One process of the demo's application. Like most, it keeps every connection that it has opened."""
+"""One process of the demo's application. Like most applications, it keeps every connection that it has opened."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ RETRY_DELAY: Final = 0.25
 
 
 async def main(url: str, seconds: float) -> None:
-    """Speaks to the demo in lines: it starts on the first that it reads, and leaves on the second."""
+    """The demo controls this process over stdin: the first line starts the work, and the second makes it exit."""
     counts: Counter[str] = Counter()
     print("ready", flush=True)
     sys.stdin.readline()

@@ -1,1 +1,1 @@
-"""Checking a configuration against its servers, and advising on sizes."""
+"""The checks behind `pgweir doctor`: they test a configuration against its servers, and advise on pool sizes."""

@@ -1,4 +1,4 @@
-"""What a database's catalog shows of session state that clients' SQL does not."""
+"""Reports the functions, views, triggers and the like that leave session state which clients' SQL does not show."""
 
 import asyncio
 from collections.abc import Iterator
@@ -39,6 +39,7 @@ async def examine_catalog(login: ServerLogin, settings: Database) -> list[Findin
 
 
 async def _run(login: ServerLogin, work: Queries[T]) -> T:
+    """Drive a generator of catalog queries on `login`: run each query that it yields, and send it the rows."""
     rows: list[Row] = []
     try:
         sql = next(work)

@@ -1,4 +1,4 @@
-"""Judging the settings by what the servers say of themselves."""
+"""Checks of pgweir's settings, on their own and against the limits that PostgreSQL reports."""
 
 import datetime
 import math
@@ -54,9 +54,9 @@ def database_limits(settings: Database, facts: Facts, instances: int) -> Iterato
 
 
 def fit(config: Config, auths: list[DatabaseAuth], facts: Facts, instances: int) -> Iterator[Finding]:
-    """`auths` are the entries on one server."""
+    """Check that the pools of `auths`, the database entries on one server, fit its max_connections."""
     per_instance = sum(_max_pool_size(auth.settings) for auth in auths) + any(auth.asked_servers for auth in auths)
-    per_instance += any(auth.settings.url.is_multi_host for auth in auths)  # its probe
+    per_instance += any(auth.settings.url.is_multi_host for auth in auths)  # the health probe's connection
     cap, free = config.server_cap, usable_connections(facts)
     over = f" over {instances} instances" if instances > 1 else ""
     wanted = f"The pools may open {_count(per_instance * instances)}{over}"
@@ -110,5 +110,6 @@ def _count(connections: float) -> str:
 
 
 def _has_more_pools(config: Config, auth: DatabaseAuth) -> bool:
+    """Whether the entry can have several pools, since it serves several databases or several server users."""
     others = config.lists_passwords or auth.settings.auth_query or config.auth_hba_file or not auth.url_user
     return not auth.target or bool(others and auth.settings.server_user == "client")

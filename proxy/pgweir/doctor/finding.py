@@ -1,4 +1,4 @@
-"""What the doctor says."""
+"""The result of a check, and the format of durations in it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,12 +6,14 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the doctor's report. Only a "problem" makes the command fail."""
+
     level: Literal["ok", "note", "advice", "warning", "problem"]
     text: str
 
 
 def span(seconds: float) -> str:
-    """A duration in a unit that suits it, as a setting could be written."""
+    """Format a duration in a unit that suits it, in the syntax of the settings."""
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * size or seconds == size:
             return f"{seconds / size:.3g}{unit}" if seconds < 1000 * size else f"{seconds / size:.0f}{unit}"

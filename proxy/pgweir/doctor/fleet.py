@@ -1,4 +1,4 @@
-"""Whether a fleet can meet, and whether its cap fits its members."""
+"""Checks that the fleet's coordination database is usable, and that the fleet's cap is enough for its members."""
 
 from pgweir.config.model import Config
 from pgweir.credentials.loaded_config import LoadedConfig

@@ -1,4 +1,4 @@
-"""Whether the hosts of a database are one primary and its standbys."""
+"""Checks that the hosts of a database are one primary and its standbys."""
 
 import asyncio
 import math
@@ -17,7 +17,7 @@ async def probe_hosts(config: Config, loaded: LoadedConfig) -> Views:
     monitor = HostMonitor(quiet=True)
     monitor.configure(config, loaded)
     await monitor.first_probe()
-    while any(view.health is Health.UNKNOWN for view in monitor.views.values()):  # each probe has its deadline
+    while any(view.health is Health.UNKNOWN for view in monitor.views.values()):  # ends, since probes time out
         await asyncio.sleep(0.02)
     monitor.stop()
     return monitor.views

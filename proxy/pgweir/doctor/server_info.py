@@ -1,4 +1,4 @@
-"""Logging in to a server exactly as the pools would, and reading what the other checks need."""
+"""Logs in to a server exactly as the pools would, and reads what the other checks need."""
 
 import asyncio
 import json
@@ -51,12 +51,14 @@ Facts = dict[str, Any]
 
 @dataclass
 class ServerInfo:
+    """What the doctor has learnt from one host of one database entry."""
+
     auth: DatabaseAuth
     dialer: Dialer
     findings: list[Finding] = field(default_factory=list)
-    facts: Facts | None = None
+    facts: Facts | None = None  # the result of FACTS
     through_a_pooler: bool = False
-    kept_waiting: bool = False
+    kept_waiting: bool = False  # no answer, or too many connections: perhaps a full or paused pooler
 
 
 async def inspect_server(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ServerInfo:
@@ -81,7 +83,7 @@ async def inspect_server(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfi
 
 
 async def _connect_params(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfig) -> ConnectParams | None:
-    """Where pgweir has no password of its own, libpq's variables can stand in for a client."""
+    """Falls back on PGUSER and PGPASSWORD if pgweir has no password of its own. None if no login can be tried."""
     listed = [user for user, _ in loaded.plain_passwords() if isinstance(await auth.server_secret(user), Password)]
     user = auth.url_user or os.environb.get(b"PGUSER") or next(iter(listed), b"")
     credentials: CredentialProvider = PoolCredentials(auth, user)
@@ -114,6 +116,7 @@ async def _log_in_and_inspect(info: ServerInfo, params: ConnectParams) -> None:
     try:
         if not info.through_a_pooler:
             info.facts = await _facts(login)
+            # A pooler makes up its own cancel key, so the pid in it is not the backend's.
             info.through_a_pooler = info.facts["pid"] != int.from_bytes(login.cancel_key[:4])
         if not info.through_a_pooler and info.auth.target:
             info.findings += await examine_catalog(login, info.auth.settings)

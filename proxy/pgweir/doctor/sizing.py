@@ -1,4 +1,4 @@
-"""Advice on pool sizes, from an application's shape or from what a running pgweir has measured."""
+"""Advice on pool sizes, from an application's process and thread counts or from a running pgweir's measurements."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +8,15 @@ from typing import Any, Final
 from pgweir.console.own_tables import SLOW_WAIT
 from pgweir.doctor.finding import Finding, span
 
-BUSY_SHARE: Final = 4  # one thread in so many is taken to be in a transaction, until that has been measured
-SLOW_WAITS_TOLERATED: Final = 0.01  # of transactions may have a slow wait
+BUSY_SHARE: Final = 4  # without measurements, one thread in this many is assumed to be in a transaction
+SLOW_WAITS_TOLERATED: Final = 0.01  # as a fraction of a pool's acquisitions
 
 Record = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Application:
-    """The processes that share one pgweir."""
+    """The process and thread counts of the application that uses one pgweir."""
 
     processes: int
     threads: int
@@ -24,7 +24,7 @@ class Application:
 
 
 def from_application(application: Application, max_clients: int | None, capacity: int | None) -> Iterator[Finding]:
-    """`room` is what the server leaves for this pgweir, if that is known."""
+    """`capacity` is how many server connections this pgweir may use, if that is known."""
     processes, threads, extra = application.processes, application.threads, application.async_threads
     own_pool, working = threads + extra + 1, processes * (threads + extra)
     yield Finding(

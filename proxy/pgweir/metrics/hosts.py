@@ -15,7 +15,7 @@ def _is_standby(host: HostState) -> bool:
     return host.role is Role.STANDBY and host.failure is None
 
 
-# A kind, a description, and the value if there is one.
+# By metric name: its type, its help text, and a function that reads its value. None gives no sample.
 OF_DATABASES: Final[dict[str, tuple[str, str, Callable[[ReplicationGroup], float]]]] = {
     "writable": ("gauge", "1 while there is a primary to write to.", lambda group: group.primary is not None),
     "primaries": ("gauge", "Hosts that claim to be the primary.", lambda group: len(group.claimants)),

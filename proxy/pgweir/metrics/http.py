@@ -1,4 +1,4 @@
-"""/metrics, /healthz and /readyz. A probe passes only if a relay answers."""
+"""The HTTP endpoints /metrics, /healthz and /readyz. A health check passes only if a worker answers."""
 
 import asyncio
 import contextlib
@@ -17,16 +17,18 @@ from pgweir.runtime.server import ProxyServer
 MAX_CONNECTIONS: Final = 64
 MAX_REQUEST: Final = 1 << 14
 DEADLINE: Final = 30.0
-SCRAPE_PAUSE: Final = 4  # times the length of a scrape, so that scrapers get a fifth of the time at most
+SCRAPE_PAUSE: Final = 4  # times a scrape's length is waited before the next, so scrapes take at most 20% of the time
 PROBE_DEADLINE: Final = 0.8
 CHUNK_SIZE: Final = 1 << 16
 PLAIN: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class HttpServer:
+    """A minimal HTTP server, which answers one request on each connection."""
+
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
-        self._deadlines: dict[asyncio.Timeout, None] = {}  # the oldest first
+        self._deadlines: dict[asyncio.Timeout, None] = {}  # of the open connections, the oldest first
         self._next_scrape: asyncio.Task[bytes] | None = None
         self._scrape_lock = asyncio.Lock()
         self._not_before = 0.0
@@ -45,7 +47,7 @@ class HttpServer:
             self._deadlines.pop(deadline, None)
 
     def _evict_oldest_if_full(self) -> None:
-        """The oldest makes way, or peers that only stall could fail every probe."""
+        """Otherwise stalled peers could use up MAX_CONNECTIONS and make every health check fail."""
         if len(self._deadlines) >= MAX_CONNECTIONS:
             oldest = next(iter(self._deadlines))
             del self._deadlines[oldest]
@@ -84,7 +86,7 @@ class HttpServer:
         return HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n"
 
     async def _scrape(self) -> bytes:
-        """One at a time, and shared by all who asked before it began."""
+        """Scrapes run one at a time, and each is shared by all the requests that arrived before it began."""
         now = asyncio.get_running_loop().time
         async with self._scrape_lock:
             await asyncio.sleep(self._not_before - now())

@@ -1,4 +1,4 @@
-"""The metrics that each pool has."""
+"""The definitions of the metrics that are labelled by database and user."""
 
 import math
 import time
@@ -25,12 +25,14 @@ Value = float | Histogram
 
 @dataclass(frozen=True)
 class PoolMetric:
+    """One metric, and how to read it from a pool group."""
+
     kind: Literal["counter", "gauge", "histogram"]
     name: str
     text: str
     read: Callable[[PoolGroup], Value | Mapping[str, Value]]
-    label: str = ""  # what the keys are, if `read` returns a mapping
-    aggregation: Aggregation = Aggregation.SUM  # of a gauge, over the workers
+    label: str = ""  # the label that gets the keys, if `read` returns a mapping
+    aggregation: Aggregation = Aggregation.SUM  # how the workers' values of a gauge are merged
 
 
 def _clients(group: PoolGroup) -> dict[str, int]:
@@ -51,7 +53,7 @@ def _by_host(group: PoolGroup, read: Callable[[HostPool], int]) -> dict[str, int
 
 
 def _count_by(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[CloseReason, int]) -> dict[str, int]:
-    """Zeros too, since a series that appears only with its first event hides that event from rate()."""
+    """Count by enum value, zeros included: a series that appears with its first event hides that event from rate()."""
     counts: Counter[object] = Counter(found)
     return {member.value: counts[member] for member in members}
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics, read from plain counters when they are scraped."""
+"""Builds the Prometheus /metrics page from the workers' plain counters, which are read only at scrape time."""
 
 import asyncio
 import functools
@@ -30,10 +30,10 @@ OF_EACH_PROCESS: Final = {
 }
 
 Labels = tuple[tuple[str, str], ...]
-Sample = tuple[str, Labels, float]  # the first is what follows the family's name
-Family = tuple[str, str, str, list[Row]]  # a name, a kind, a description and samples
+Sample = tuple[str, Labels, float]  # a suffix to the family's name, labels and a value
+Family = tuple[str, str, str, list[Row]]  # a name, a type, help text and samples
 
-# A kind, how the workers' values are put together, and a description.
+# The metrics of each worker's ProxyServer: the type, how the workers' values are merged, and the help text.
 OF_PROXIES: Final = {
     "max_client_connections": ("gauge", Aggregation.MAX, "The limit in force."),
     "pending_logins": ("gauge", Aggregation.SUM, "Connections that have yet to authenticate."),
@@ -45,6 +45,8 @@ OF_PROXIES: Final = {
 
 
 class _OneMetric(Collector):
+    """A collector of one given metric, so that a large family can be rendered in batches between other work."""
+
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
 
@@ -90,6 +92,7 @@ async def _families(instance: Instance) -> AsyncIterator[Family]:
 
 
 def _aggregations(of_value: Aggregation) -> list[Aggregation]:
+    """How to merge the workers' samples: the suffix and the labels are the key."""
     return [Aggregation.KEY, Aggregation.KEY, of_value]
 
 
@@ -118,7 +121,7 @@ async def _of_pools(proxy: ProxyServer, index: int) -> list[Sample]:
 def _of_proxy(proxy: ProxyServer, name: str) -> list[Sample]:
     login_handler = proxy.login_handler
     caps = {str(address): cap for address, cap in proxy.pool_registry.caps.items()}
-    share = 1 / login_handler.worker_peers.count  # of what the workers reserve together
+    share = 1 / login_handler.worker_peers.count  # all workers report the same reserve, and their values are summed
     values: dict[str, tuple[str, Value | Mapping[str, Value]]] = {
         "max_client_connections": ("", login_handler.sockets.max_clients.limit),
         "pending_logins": ("", len(login_handler.sockets.pending)),

@@ -1,4 +1,4 @@
-"""The line of averages that log_stats asks for."""
+"""The periodic log line of averages that the log_stats setting turns on."""
 
 import asyncio
 import time

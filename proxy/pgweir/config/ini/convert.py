@@ -1,4 +1,4 @@
-"""Writing an ini file's settings as YAML."""
+"""Writes the settings of an ini file as YAML, for `pgweir convert`."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _PASSWORD: Final = re.compile(r"(://[^:@/]*:)[^@/]*@")
 
 
 def as_yaml(document: Document, config: Config, path: Path) -> str:
-    """`config` is what `document` gives. Settings that pgweir has by default are left out."""
+    """`config` must have been built from `document`. Settings that equal pgweir's defaults are left out."""
     lines = [_comment(f"Converted from {path.name}. What that file left out is set as PgBouncer has it.")]
     lines += [_comment(f"No longer needed: {remark.key} {remark.text}.") for remark in document.remarks]
     lines += ["", *_section(document, (), config, Config(databases={}))]
@@ -61,7 +61,7 @@ def _section(
 
 
 def _variable(name: str, taken: set[str]) -> str:
-    """Not beginning with PGWEIR_, which would make it a setting."""
+    """An unused variable name for a database's password. It avoids the prefix PGWEIR_, which is for settings."""
     variable = "_".join(["PASSWORD", *re.findall("[A-Z0-9]+", name.upper())])
     while variable in taken:
         variable += "_"

@@ -1,4 +1,4 @@
-"""Translating the lines of [databases] and [users]."""
+"""Translates the lines of [databases] and [users] into settings."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -111,7 +111,7 @@ def _escaped(value: str) -> str:
 
 
 def _parameters_of_every_url(main: MainSection) -> dict[str, str]:
-    """Empty where the URL's own default is the same."""
+    """The URL parameters that [pgbouncer] sets for all databases. A value is empty if it is the URL's default."""
     mode, versions = main.choice("server_tls_sslmode", SSL_MODES), main.protocols("server_tls_protocols")
     timeout = main.read("server_connect_timeout", DURATION)
     parameters = {

@@ -1,4 +1,4 @@
-"""Every key of PgBouncer 1.25's [pgbouncer] section, and what becomes of it. docs/pgbouncer.md is made from this."""
+"""Every key of PgBouncer 1.25's [pgbouncer] section, and how pgweir treats it. It feeds docs/pgbouncer.md."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -11,6 +11,8 @@ AUTH_QUERY: Final = (
 
 
 class Support(Enum):
+    """How far pgweir supports a key."""
+
     WORKS = "works"
     NO_EFFECT = "no effect"
     REFUSED = "refused"  # with any value but its default
@@ -18,6 +20,8 @@ class Support(Enum):
 
 @dataclass(frozen=True)
 class Key:
+    """One key of [pgbouncer]: its default in PgBouncer, and its treatment in pgweir."""
+
     default: str
     support: Support
     setting: str = ""  # the model's name for it, where the value carries over as it is
@@ -149,7 +153,7 @@ KEYS: Final = {
 }
 OLD_SPELLINGS: Final = {"reserve_pool": "reserve_pool_size"}
 
-# In [databases] and [users], these take the place of the key of the same meaning.
+# Parameters in [databases] and [users] that override a key of [pgbouncer], each with pgweir's setting.
 LIMITS_OF_A_DATABASE: Final = {
     "pool_size": "pool_size",
     "min_pool_size": "min_pool_size",
@@ -174,7 +178,7 @@ LIMITS_OF_A_USER: Final = {
     "transaction_timeout": "transaction_timeout",
     "client_idle_timeout": "client_idle_timeout",
 }
-# There -1 leaves any of them to the key in [pgbouncer], and for these so does 0.
+# For all those parameters, -1 means that the key in [pgbouncer] applies. For these, 0 means that too.
 ZERO_IS_UNSET: Final = """max_db_connections max_db_client_connections server_lifetime max_user_connections
     max_user_client_connections query_timeout idle_transaction_timeout transaction_timeout
     client_idle_timeout""".split()

@@ -1,4 +1,4 @@
-"""Reading the values of [pgbouncer], and writing settings that remember which line they came from."""
+"""Access to the values of the [pgbouncer] section."""
 
 import difflib
 import os
@@ -22,6 +22,8 @@ _PROTOCOLS.update(dict.fromkeys(["all", "secure", "default", "legacy"], ["tlsv1.
 
 
 class MainSection:
+    """The [pgbouncer] section, and the Document that the whole ini file is translated into."""
+
     def __init__(self, entries: dict[str, Entry], file_origin: Origin) -> None:
         self.document = Document(origins={(): file_origin})
         self._entries = {OLD_SPELLINGS.get(key, key): entry for key, entry in entries.items()}
@@ -36,11 +38,11 @@ class MainSection:
         return unquoted(self._entries[key].text) if key in self._entries else KEYS[key].default
 
     def path(self, key: str) -> str:
-        """From the working directory, as in PgBouncer."""
+        """The value as an absolute path. A relative one starts from the working directory, as in PgBouncer."""
         return self.text(key) and os.path.abspath(self.text(key))
 
     def read(self, key: str, reader: Callable[[str], T]) -> T:
-        """A bad value is reported, and the default stands in for it."""
+        """Parse a value with `reader`. A bad one is reported, and the default is returned instead."""
         try:
             return reader(self.text(key))
         except ValueError as error:
@@ -74,7 +76,7 @@ class MainSection:
         self.document.problems.append(ConfigProblem(self.origin(key), key, problem))
 
     def put(self, path: KeyPath, value: object, key: str, origin: Origin | None = None) -> None:
-        """`key` is what messages about the value will call it."""
+        """Store a setting in the document. Error messages about it will name the ini key `key`."""
         section: Any = self.document.data
         for name in path[:-1]:
             section = section.setdefault(name, {})
@@ -97,5 +99,5 @@ def problem_of(error: ValueError) -> str:
 
 
 def wait_limit(text: str) -> float:
-    """PgBouncer's 0 is no limit."""
+    """Convert query_wait_timeout to pool_timeout. No limit is 0 in PgBouncer and -1 in pgweir."""
     return DURATION(text) or -1

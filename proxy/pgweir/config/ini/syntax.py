@@ -1,4 +1,4 @@
-"""The lines of an ini file and of those that it includes."""
+"""The syntax of a pgbouncer.ini: sections, keys, %include and connection strings."""
 
 import re
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from pgweir.config.text_file import MAX_BYTES, lines_of, read_text
 from pgweir.config.values import MAX_PROBLEMS
 
 SECTIONS: Final = ("pgbouncer", "databases", "users", "peers")
-MAX_DEPTH: Final = 10  # PgBouncer's own
+MAX_DEPTH: Final = 10  # PgBouncer's limit on nested %include
 MAX_FILES: Final = 1000
 MAX_ENTRIES: Final = 20_000
 _QUOTED: Final = r""""(?:[^"]|"")*+"|'(?:[^']|'')*+'"""
@@ -21,6 +21,8 @@ _PAIR: Final = re.compile(r"""\s*+(\w++)\s*+=(\s*+)('(?:[^']|'')*+'(?!\S)|(?!')\
 
 @dataclass(frozen=True)
 class Entry:
+    """The unparsed value of one key, and its line."""
+
     text: str = field(repr=False)
     origin: Origin
 
@@ -29,10 +31,10 @@ Sections = dict[str, dict[str, Entry]]
 
 
 def read_sections(path: Path) -> Sections:
-    """As in PgBouncer, the last of a repeated key holds, and an included file goes on in the present section."""
+    """As in PgBouncer, the last of a repeated key wins, and an included file continues the current section."""
     reader = _Reader()
     reader.read(path, ())
-    if not reader.problems and not reader.has_main:  # as when a template has failed
+    if not reader.problems and not reader.has_main:  # for example, a template has produced an empty file
         reader.problems.append(
             ConfigProblem(Origin(str(path)), "", "has no [pgbouncer] section. Check that it is whole")
         )
@@ -46,7 +48,7 @@ def unquoted(text: str) -> str:
 
 
 def read_pairs(text: str, known: Collection[str]) -> dict[str, str]:
-    """Of a connection string. No message quotes any of it, since any part may be a piece of a password."""
+    """Parse a connection string. Errors quote no value, since any part may be a piece of a password."""
     pairs, at, before = {}, 0, "at its start"
     while at < len(text):
         pair = _PAIR.match(text, at)
@@ -69,6 +71,8 @@ def read_pairs(text: str, known: Collection[str]) -> dict[str, str]:
 
 
 class _Reader:
+    """Collects the sections of a file and of those that it includes, within limits on their depth and size."""
+
     def __init__(self) -> None:
         self.sections: Sections = {name: {} for name in SECTIONS}
         self.problems: list[ConfigProblem] = []

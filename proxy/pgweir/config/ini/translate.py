@@ -1,4 +1,4 @@
-"""From PgBouncer's keys, with PgBouncer's defaults, to the settings model."""
+"""Translates PgBouncer's keys, with PgBouncer's defaults, into the settings model."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ from pgweir.config.model import Config
 from pgweir.config.url import SSL_MODES
 from pgweir.config.values import LARGEST
 
-# How PgBouncer always behaves, where pgweir has a setting.
+# Settings that have no ini key, with the values that give PgBouncer's behaviour.
 ALWAYS: Final = {
     "error_style": "pgbouncer",
     "console_names": ["pgbouncer"],
@@ -89,7 +89,7 @@ def _logins(main: MainSection) -> None:
         main.refuse("auth_type", f"{method} is not supported. PostgreSQL can judge passwords that are passed through")
     else:
         method = main.choice("auth_type", AUTH_TYPES)
-    if method == "any" and not Path(main.path("auth_file")).is_file():  # images name one that they never write
+    if method == "any" and not Path(main.path("auth_file")).is_file():  # Docker images name one but never create it
         _set(main, "auth_file", "", "auth_file")
     if method == "hba":
         if not main.text("auth_hba_file"):
