@@ -7,9 +7,9 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-def remember(table: OrderedDict[Key, Value], key: Key, value: Value, most: int) -> None:
+def remember(table: OrderedDict[Key, Value], key: Key, value: Value, max_size: int) -> None:
     """Past `most` entries, the one that was stored longest ago goes."""
     table[key] = value
     table.move_to_end(key)
-    if len(table) > most:
+    if len(table) > max_size:
         table.popitem(last=False)

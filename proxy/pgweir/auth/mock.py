@@ -8,7 +8,7 @@ from typing import Final
 from pgweir.auth.scram import ITERATIONS, SALT_SIZE
 from pgweir.config.secrets import Md5Secret, Password, ScramSecret, Secret
 
-USUAL: Final = ScramSecret(bytes(SALT_SIZE), ITERATIONS, b"", b"")
+DEFAULT_MODEL: Final = ScramSecret(bytes(SALT_SIZE), ITERATIONS, b"", b"")
 KEY: Final = bytearray(secrets.token_bytes(32))  # a worker takes its parent's, so that all answer alike
 
 
@@ -18,14 +18,14 @@ def salt_for(user: bytes, size: int = SALT_SIZE) -> bytes:
 
 def mock_secret_for(user: bytes, models: Sequence[Secret]) -> Secret:
     """Of the same kind as one of `models`, and always the same for one name. No client can know what matches it."""
-    model = models[int.from_bytes(_secret_bytes(b"model", user)) % len(models)] if models else USUAL
+    model = models[int.from_bytes(_secret_bytes(b"model", user)) % len(models)] if models else DEFAULT_MODEL
     if isinstance(model, ScramSecret):
         return mock_scram_secret(user, model)
     unknown = _secret_bytes(b"secret", user)[:16].hex().encode()
     return Md5Secret(unknown) if isinstance(model, Md5Secret) else Password(unknown)
 
 
-def mock_scram_secret(user: bytes, model: ScramSecret = USUAL) -> ScramSecret:
+def mock_scram_secret(user: bytes, model: ScramSecret = DEFAULT_MODEL) -> ScramSecret:
     unknown = _secret_bytes(b"secret", user)
     return ScramSecret(salt_for(user, len(model.salt)), model.iterations, unknown, unknown)
 

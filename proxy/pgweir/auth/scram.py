@@ -72,12 +72,12 @@ class ServerExchange:
             raise ProtocolError("SCRAM channel binding negotiation error")
         self._bound = first["flag"] + b",," + (binding if mechanism == MECHANISM_PLUS else b"")
         self._nonce = first["nonce"]
-        self._said = first["bare"]
+        self._auth_message = first["bare"]
 
     def challenge(self, salt: bytes, iterations: int, nonce: bytes) -> bytes:
         self._nonce += nonce
         challenge = b"r=%b,s=%b,i=%d" % (self._nonce, base64.b64encode(salt), iterations)
-        self._said += b"," + challenge
+        self._auth_message += b"," + challenge
         return challenge
 
     def verify(self, client_final: bytes, secret: ScramSecret) -> tuple[bytes, Keys] | None:
@@ -87,12 +87,12 @@ class ServerExchange:
             raise ProtocolError(_MALFORMED)
         if _decode(final["bound"]) != self._bound:
             raise ProtocolError("SCRAM channel binding check failed")
-        said = self._said + b"," + final["unproven"]
-        client_key = _xor(_decode(final["proof"]), _mac(secret.stored_key, said))
+        auth_message = self._auth_message + b"," + final["unproven"]
+        client_key = _xor(_decode(final["proof"]), _mac(secret.stored_key, auth_message))
         if not hmac.compare_digest(hashlib.sha256(client_key).digest(), secret.stored_key):
             return None
         keys = Keys(secret.salt, secret.iterations, client_key, secret.server_key)
-        return b"v=" + base64.b64encode(_mac(secret.server_key, said)), keys
+        return b"v=" + base64.b64encode(_mac(secret.server_key, auth_message)), keys
 
 
 class ClientExchange:
@@ -100,10 +100,10 @@ class ClientExchange:
 
     def __init__(self, nonce: bytes, flag: bytes = b"n", binding: bytes = b"", user: bytes = b"") -> None:
         self._nonce = nonce
-        self._said = b"n=%b,r=%b" % (user, nonce)  # PostgreSQL takes the name from the start-up packet
+        self._auth_message = b"n=%b,r=%b" % (user, nonce)  # PostgreSQL takes the name from the start-up packet
         self._bound = flag + b",," + binding
         self._signature = b""
-        self.first = flag + b",," + self._said
+        self.first = flag + b",," + self._auth_message
 
     def read_challenge(self, challenge: bytes) -> tuple[bytes, int]:
         """The salt and the iterations."""
@@ -111,14 +111,14 @@ class ClientExchange:
         if not first["nonce"].startswith(self._nonce) or not 0 < int(first["iterations"]) <= MAX_ITERATIONS:
             raise ProtocolError(_MALFORMED)
         self._nonce = first["nonce"]
-        self._said += b"," + challenge
+        self._auth_message += b"," + challenge
         return _decode(first["salt"]), int(first["iterations"])
 
     def answer(self, keys: Keys) -> bytes:
         unproven = b"c=%b,r=%b" % (base64.b64encode(self._bound), self._nonce)
-        said = self._said + b"," + unproven
-        self._signature = _mac(keys.server_key, said)
-        return unproven + b",p=" + base64.b64encode(_xor(keys.client_key, _mac(keys.secret.stored_key, said)))
+        auth_message = self._auth_message + b"," + unproven
+        self._signature = _mac(keys.server_key, auth_message)
+        return unproven + b",p=" + base64.b64encode(_xor(keys.client_key, _mac(keys.secret.stored_key, auth_message)))
 
     def verify(self, server_final: bytes) -> None:
         signature = _decode(_match(_SERVER_FINAL, server_final)["signature"])

@@ -18,10 +18,10 @@ from pgweir.wire.startup import Pairs
 T = TypeVar("T")
 
 KEEP_OPEN_FOR: Final = 30.0  # seconds that auth_query's connection stays open
-OUTAGE: Final = 1.0  # seconds for which a failure to connect also answers those queued behind it
+FAILURE_TTL: Final = 1.0  # seconds for which a failure to connect also answers those queued behind it
 PERMIT_DEADLINE: Final = 10.0
 POLL_INTERVAL: Final = 0.1
-NOTICED_WITHIN: Final = 0.5  # a host's end, by its probe
+PROBE_NOTICE_DELAY: Final = 0.5  # a host's end, by its probe
 PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
 
 
@@ -52,55 +52,55 @@ class AuthConnection:
 
     def __init__(self, permit: AuthPermit) -> None:
         self._permit = permit
-        self._recalled = False
+        self._close_queued = False
         permit.on_revoked = self._close_soon
-        self._turn = asyncio.Lock()
-        self._strangers = asyncio.Lock()
+        self._job_lock = asyncio.Lock()
+        self._unknown_user_lock = asyncio.Lock()
         self._open: tuple[ConnectParams, ServerLogin] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._outages: dict[Dialer, tuple[float, PgError]] = {}
+        self._recent_failures: dict[Dialer, tuple[float, PgError]] = {}
         self._stalled: dict[tuple[Dialer, bytes], PgError] = {}  # by database
 
     @property
     def is_open(self) -> bool:
-        return self._open is not None or self._turn.locked()
+        return self._open is not None or self._job_lock.locked()
 
-    async def run(self, job: Callable[[], Coroutine[None, None, T]], familiar: bool) -> T:
+    async def run(self, job: Callable[[], Coroutine[None, None, T]], priority: bool) -> T:
         """A `familiar` job waits for one stranger's at most, so a flood of guesses does not hold it up."""
-        async with contextlib.nullcontext() if familiar else self._strangers:
-            await self._turn.acquire()
+        async with contextlib.nullcontext() if priority else self._unknown_user_lock:
+            await self._job_lock.acquire()
             self._permit.idle_since = math.inf
             task = asyncio.create_task(job())
-            task.add_done_callback(self._next)
+            task.add_done_callback(self._on_job_done)
             return await asyncio.shield(task)  # a job that was cut short could leave its backend behind
 
-    def kept(self, params: ConnectParams) -> ServerLogin | None:
+    def reusable(self, params: ConnectParams) -> ServerLogin | None:
         if self._open is None or self._open[0] != params or self._open[1].stream.ended:
             return None
         return self._open[1]
 
     async def connect(self, params: ConnectParams, attempt: LoginAttempt) -> ServerLogin:
-        until, failure = self._outages.get(params.dialer, (0.0, None))
+        until, failure = self._recent_failures.get(params.dialer, (0.0, None))
         if failure is not None and time.monotonic() < until:
             raise failure.anew()
         if (failure := self._stalled.get((params.dialer, params.database))) is not None:
             raise failure.anew()
         await self.close()
-        await self._await_room()
+        await self._acquire_permit()
         try:
             login = await log_in(params, PARAMETERS, attempt, self._permit.asks_start_time)
             if not await self._permit.announce(login):
                 await login.hang_up()
                 raise UNANNOUNCED.anew()
         except Exception as error:
-            await self._give_up(params, attempt, as_pg_error(error))
+            await self._on_connect_failed(params, attempt, as_pg_error(error))
             raise
         self._open = (params, login)
         self._timer = asyncio.get_running_loop().call_later(KEEP_OPEN_FOR, self._close_soon)
         return login
 
     async def close(self) -> None:
-        self._recalled = False
+        self._close_queued = False
         if self._timer is not None:
             self._timer.cancel()
         if self._open is not None:
@@ -109,34 +109,36 @@ class AuthConnection:
             self._permit.release()
 
     def _close_soon(self) -> None:
-        if not self._recalled:
-            self._recalled = True
+        if not self._close_queued:
+            self._close_queued = True
             spawn(self.run(self.close, True))
 
-    async def _await_room(self) -> None:
+    async def _acquire_permit(self) -> None:
         try:
             async with asyncio.timeout(PERMIT_DEADLINE):
                 await self._permit.acquire()
         except TimeoutError:
             raise own_error(CONNECTION_FAILURE, "max_server_connections leaves no room to check a login yet") from None
 
-    async def _give_up(self, params: ConnectParams, attempt: LoginAttempt, error: PgError) -> None:
+    async def _on_connect_failed(self, params: ConnectParams, attempt: LoginAttempt, error: PgError) -> None:
         if attempt.stalled:  # so that logins to other databases can go on
             self._stalled[params.dialer, params.database] = error.anew()
-            spawn(self._see_off(params, attempt, self._permit.detach()))
+            spawn(self._await_stalled_close(params, attempt, self._permit.detach()))
             return
         await attempt.await_close()
         self._permit.release()
         if error.code == CONNECTION_FAILURE:
-            self._outages[params.dialer] = (time.monotonic() + OUTAGE, error.anew())
+            self._recent_failures[params.dialer] = (time.monotonic() + FAILURE_TTL, error.anew())
 
-    async def _see_off(self, params: ConnectParams, attempt: LoginAttempt, ended: Callable[[], None]) -> None:
+    async def _await_stalled_close(
+        self, params: ConnectParams, attempt: LoginAttempt, release_permit: Callable[[], None]
+    ) -> None:
         await attempt.await_close()
         del self._stalled[params.dialer, params.database]
-        ended()
+        release_permit()
 
-    def _next(self, task: asyncio.Task[T]) -> None:
-        self._turn.release()
+    def _on_job_done(self, task: asyncio.Task[T]) -> None:
+        self._job_lock.release()
         self._permit.idle_since = time.monotonic()
         if not task.cancelled():
             task.exception()  # its client may have gone
@@ -154,22 +156,22 @@ class AuthConnections(dict[Address, AuthConnection]):
         self,
         dialers: Mapping[Address, Dialer],
         job: Callable[[Dialer, AuthConnection], Coroutine[None, None, T]],
-        familiar: bool,
+        priority: bool,
     ) -> T:
         """On the best of the hosts, and again if that turns out to have gone."""
         while True:
             server = min(dialers, key=self._rank)
-            running = self[server].run(functools.partial(job, dialers[server], self[server]), familiar)
+            running = self[server].run(functools.partial(job, dialers[server], self[server]), priority)
             if len(dialers) == 1:
                 return await running
             task = asyncio.create_task(running)
             try:
-                if await self._has_verdict(task, dialers, server):
+                if await self._await_outcome(task, dialers, server):
                     return task.result()
             finally:
                 task.cancel()
 
-    async def _has_verdict(self, task: asyncio.Task[T], dialers: Mapping[Address, Dialer], server: Address) -> bool:
+    async def _await_outcome(self, task: asyncio.Task[T], dialers: Mapping[Address, Dialer], server: Address) -> bool:
         def still_best() -> bool:
             return min(dialers, key=self._rank) == server
 
@@ -177,6 +179,6 @@ class AuthConnections(dict[Address, AuthConnection]):
             await asyncio.wait([task], timeout=POLL_INTERVAL)
         error = task.exception() if task.done() else None
         if isinstance(error, PgError) and error.code.startswith(HOST_AT_FAULT):
-            await asyncio.sleep(NOTICED_WITHIN)
+            await asyncio.sleep(PROBE_NOTICE_DELAY)
             return still_best()
         return task.done()

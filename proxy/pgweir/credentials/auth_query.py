@@ -23,13 +23,13 @@ from pgweir.wire.framing import ProtocolError
 
 log: Final = logging.getLogger("pgweir")
 
-REMEMBERED: Final = 10_000
+MAX_ENTRIES: Final = 10_000
 DEADLINE: Final = 10.0
 REFRESH_PAUSE: Final = 1.0  # seconds; a failed login has an older result looked up again
 NOT_TEXT: Final = "22021"  # the name is not valid in the server's encoding
 FAILED: Final = own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log").or_for_pgbouncer(MISCONFIGURED)
 # Anyone may read pg_roles, so VALID UNTIL holds whatever the query says.
-STANDING: Final = (
+ROLE_QUERY: Final = (
     b"SELECT oid, rolcanlogin, pg_catalog.date_part('epoch', rolvaliduntil)"
     b" OPERATOR(pg_catalog.-) pg_catalog.date_part('epoch', pg_catalog.now())"
     b" FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) $1"
@@ -37,7 +37,7 @@ STANDING: Final = (
 
 
 @dataclass(frozen=True)
-class Result:
+class LookupResult:
     secret: Secret | None
     asked_at: float
     good_until: float
@@ -63,43 +63,44 @@ class AuthQuery:
         self._params = params
         self._dialers = dialers
         self._auth_connections = auth_connections
-        self._results: OrderedDict[tuple[bytes, bytes], Result] = OrderedDict()
+        self._results: OrderedDict[tuple[bytes, bytes], LookupResult] = OrderedDict()
         self.complaint = ""
 
-    async def look_up(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> Result:
+    async def look_up(self, user: bytes, database: bytes, abort_if_unneeded: Callable[[], None]) -> LookupResult:
         began, key = time.monotonic(), (self._params.database or database, user)
 
-        def cached() -> Result | None:
+        def cached() -> LookupResult | None:
             result = self._results.get(key)
             return result if result is not None and began < result.good_until else None
 
-        async def job(dialer: Dialer, auth_connection: AuthConnection) -> Result:
-            check_wanted()
-            return cached() or await self._ask(
+        async def job(dialer: Dialer, auth_connection: AuthConnection) -> LookupResult:
+            abort_if_unneeded()
+            return cached() or await self._query_and_cache(
                 auth_connection, replace(self._params, dialer=dialer, database=key[0]), user
             )
 
         earlier = self._results.get(key)
-        return cached() or await self._auth_connections.run(
-            self._dialers, job, earlier is not None and earlier.secret is not None
-        )
+        known_user = earlier is not None and earlier.secret is not None
+        return cached() or await self._auth_connections.run(self._dialers, job, known_user)
 
     def invalidate(self, user: bytes, database: bytes) -> None:
         key = (self._params.database or database, user)
         if (result := self._results.get(key)) is not None:
             self._results[key] = replace(result, good_until=min(result.good_until, result.asked_at + REFRESH_PAUSE))
 
-    async def _ask(self, auth_connection: AuthConnection, params: ConnectParams, user: bytes) -> Result:
+    async def _query_and_cache(
+        self, auth_connection: AuthConnection, params: ConnectParams, user: bytes
+    ) -> LookupResult:
         asked_at = time.monotonic()
         try:
-            found, standing = await self._rows(auth_connection, params, user)
+            found, role_row = await self._fetch_rows(auth_connection, params, user)
             if found is not None and len(found) < 2:
                 raise ValueError("it must return two columns: the name and the secret")
         except (PgError, OSError, ProtocolError, ValueError) as error:
-            self._complain(str(error) or f"no answer within {DEADLINE:g} s")
+            self._log_problem(str(error) or f"no answer within {DEADLINE:g} s")
             raise FAILED.anew() from None
         self.complaint = ""
-        role, can_log_in, seconds = standing or (None, b"t", None)
+        role, can_log_in, seconds = role_row or (None, b"t", None)
         left = math.inf if seconds is None else float(seconds)
         barred = left <= 0 or can_log_in != b"t"
         exists = found is not None and found[0] is not None  # a function gives a row of nulls for a stranger
@@ -107,39 +108,39 @@ class AuthQuery:
         if isinstance(secret, ScramSecret):
             self.models = [secret]
         good_until = asked_at + min(self._settings.auth_cache_ttl, math.inf if barred else left)
-        result = Result(secret, asked_at, good_until, role, can_log_in == b"t", exists)
-        remember(self._results, (params.database, user), result, REMEMBERED)
+        result = LookupResult(secret, asked_at, good_until, role, can_log_in == b"t", exists)
+        remember(self._results, (params.database, user), result, MAX_ENTRIES)
         return result
 
     def _read(self, stored: bytes | None) -> Secret | None:
         try:
             return read_secret(stored) if stored else None
         except ValueError as error:
-            self._complain(str(error))
+            self._log_problem(str(error))
             return None
 
-    def _complain(self, problem: str) -> None:
+    def _log_problem(self, problem: str) -> None:
         if problem != self.complaint:
             log.warning("database %s: auth_query has failed: %s", self._name, problem.removeprefix("pgweir: "))
         self.complaint = problem
 
-    async def _rows(
+    async def _fetch_rows(
         self, auth_connection: AuthConnection, params: ConnectParams, user: bytes
     ) -> tuple[Row | None, Row | None]:
         while True:
-            kept = auth_connection.kept(params)
-            login = kept or await auth_connection.connect(params, LoginAttempt())
+            reusable = auth_connection.reusable(params)
+            login = reusable or await auth_connection.connect(params, LoginAttempt())
             try:
                 return await self._run(login, user)
             except (PgError, OSError, ProtocolError) as error:
                 await auth_connection.close()
                 if isinstance(error, PgError) and error.code == NOT_TEXT:
                     return None, None
-                if kept is None:  # an older connection may simply have died
+                if reusable is None:  # an older connection may simply have died
                     raise
 
     async def _run(self, login: ServerLogin, user: bytes) -> tuple[Row | None, Row | None]:
-        for sql in (self._sql, STANDING):
+        for sql in (self._sql, ROLE_QUERY):
             request = fe.parse(b"", sql + bytes(3)) + fe.bind(b"", b"", user) + fe.execute(b"") + fe.SYNC_MESSAGE
             login.stream.link.write(request)
         async with asyncio.timeout(DEADLINE):

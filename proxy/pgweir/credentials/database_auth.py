@@ -25,7 +25,7 @@ from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, own_error
 class StoredSecret:
     secret: Secret
     as_of: float
-    genuine: bool = True  # not a decoy
+    is_real: bool = True  # not a decoy
     role: bytes | None = None
     may_log_in: bool = True
     exists: bool = True  # with or without a password
@@ -51,13 +51,13 @@ class UserListAuth:
         self.auth_query: AuthQuery | None = None
         self._directory = loaded.directory
 
-    async def secret_of(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> StoredSecret:
+    async def secret_of(self, user: bytes, database: bytes, abort_if_unneeded: Callable[[], None]) -> StoredSecret:
         """What a client is checked against. `check_wanted` raises if it is no longer worth a query."""
         listed = await self.listed_secret(user)
         if listed is not None:
             return listed
-        decoy = mock_secret_for(user, self._directory.models or [Password(b"")])
-        return StoredSecret(decoy, time.monotonic(), genuine=False, exists=self._directory.lists(user))
+        mock = mock_secret_for(user, self._directory.models or [Password(b"")])
+        return StoredSecret(mock, time.monotonic(), is_real=False, exists=self._directory.lists(user))
 
     async def listed_secret(self, user: bytes) -> StoredSecret | None:
         secret = await self._directory.secret_of(user)
@@ -77,16 +77,23 @@ class DatabaseAuth(UserListAuth):
         self.target = settings.target(name)
         url = settings.url
         self.connection_traits = (
-            *(url.parameters, url.tls, url.is_multi_host, url.wanted_role, settings.more_hosts, settings.standby_only),
-            *(settings.max_prepared_statements, settings.connect_query, settings.max_message_size),
+            url.parameters,
+            url.tls,
+            url.is_multi_host,
+            url.wanted_role,
+            settings.more_hosts,
+            settings.standby_only,
+            settings.max_prepared_statements,
+            settings.connect_query,
+            settings.max_message_size,
         )
         self.url_user = settings.url.user[:MAX_NAME]
         self._url_password = loaded.passwords[name]
         if config.passes_through(settings):
             self.asked_servers = url.servers
             self.passthrough = Passthrough(settings, self.dialers, auth_connections)
-        elif settings.auth_query is not None and (place := self._place_of_query(loaded)) is not None:
-            dialers, database = place
+        elif settings.auth_query is not None and (location := self._auth_query_target(loaded)) is not None:
+            dialers, database = location
             user = as_name(settings.auth_user or "") or self.url_user
             params = ConnectParams(next(iter(dialers.values())), user, database, PoolCredentials(self, user))
             self.asked_servers = frozenset(dialers)
@@ -106,19 +113,19 @@ class DatabaseAuth(UserListAuth):
     def server_user(self, user: bytes) -> bytes:
         return self.url_user if self.settings.server_user == "url" else user
 
-    async def secret_of(self, user: bytes, database: bytes, check_wanted: Callable[[], None]) -> StoredSecret:
-        known = await super().secret_of(user, database, check_wanted)
-        if known.genuine:
-            return known
+    async def secret_of(self, user: bytes, database: bytes, abort_if_unneeded: Callable[[], None]) -> StoredSecret:
+        stored = await super().secret_of(user, database, abort_if_unneeded)
+        if stored.is_real:
+            return stored
         of_url = user == self.url_user and self.settings.url_admits_clients
         if of_url and self._url_password is not None and (secret := await self._url_password.get()) is not None:
-            return StoredSecret(secret, known.as_of)
-        if self.settings.auth_query is None or known.exists:
-            return replace(known, exists=known.exists or of_url)
+            return StoredSecret(secret, stored.as_of)
+        if self.settings.auth_query is None or stored.exists:
+            return replace(stored, exists=stored.exists or of_url)
         if self.auth_query is None:
             text = f'auth_entry names "{self.settings.auth_entry}", which is not among the databases'
             raise own_error(CONNECTION_FAILURE, text).or_for_pgbouncer(MISCONFIGURED)
-        result = await self.auth_query.look_up(user, database, check_wanted)
+        result = await self.auth_query.look_up(user, database, abort_if_unneeded)
         secret = result.secret or mock_secret_for(user, self.auth_query.models)
         return StoredSecret(
             secret, result.asked_at, result.secret is not None, result.role, result.may_log_in, result.found
@@ -135,12 +142,12 @@ class DatabaseAuth(UserListAuth):
         own = self._url_password.invalidate() if user == self.url_user and self._url_password is not None else math.inf
         return min(super().invalidate(user, database), own)
 
-    def probing_account(self, server: Address) -> ConnectParams:
+    def probe_params(self, server: Address) -> ConnectParams:
         user, password = as_name(self.settings.probe_user or "") or self.url_user, self.settings.probe_password
         credentials = CredentialProvider(password) if isinstance(password, Password) else PoolCredentials(self, user)
         return ConnectParams(self.dialers[server], user, self.target or b"postgres", credentials)
 
-    def _place_of_query(self, loaded: LoadedConfig) -> tuple[dict[Address, Dialer], bytes] | None:
+    def _auth_query_target(self, loaded: LoadedConfig) -> tuple[dict[Address, Dialer], bytes] | None:
         settings, databases = self.settings, self.config.databases
         if settings.auth_entry is not None:
             name = settings.auth_entry if settings.auth_entry in databases else ANY_DATABASE
@@ -174,7 +181,7 @@ class PoolCredentials(CredentialProvider):
         """Whether the name has passed from one role to another between this proof and the last."""
         return None not in (auth_result.role, self._role) and auth_result.role != self._role
 
-    def is_news(self, auth_result: AuthResult) -> bool:
+    def has_changes(self, auth_result: AuthResult) -> bool:
         return auth_result.credential not in (None, self._credential) or auth_result.role not in (None, self._role)
 
     def learn(self, auth_result: AuthResult) -> bool:

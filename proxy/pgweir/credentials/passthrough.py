@@ -29,10 +29,10 @@ from pgweir.wire.errors import (
 )
 from pgweir.wire.framing import ProtocolError
 
-REMEMBERED: Final = 10_000
+MAX_ENTRIES: Final = 10_000
 DEADLINE: Final = 10.0
 OWN_ROLE: Final = b"SELECT oid FROM pg_catalog.pg_roles WHERE rolname OPERATOR(pg_catalog.=) session_user"
-UNJUDGED: Final = own_error(
+SERVER_TRUSTS: Final = own_error(
     INVALID_AUTHORIZATION,
     "the server lets this user in without a password, so it cannot judge the one given",
     "Require a password in the server's pg_hba.conf, give pgweir a user list, or set allow_server_trust.",
@@ -60,27 +60,27 @@ class Passthrough:
         self._key = secrets.token_bytes(32)
         self._accepted: OrderedDict[bytes, Acceptance] = OrderedDict()
 
-    async def judge(
-        self, database: bytes, user: bytes, password: Password, check_wanted: Callable[[], None]
+    async def verify(
+        self, database: bytes, user: bytes, password: Password, abort_if_unneeded: Callable[[], None]
     ) -> Acceptance:
         """Raises the server's refusal."""
-        mark = hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
+        cache_key = hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
         oldest = time.monotonic() - self._settings.auth_cache_ttl
 
         def cached() -> Acceptance | None:
-            acceptance = self._accepted.get(mark)
+            acceptance = self._accepted.get(cache_key)
             return acceptance if acceptance is not None and acceptance.at > oldest else None
 
         async def job(dialer: Dialer, auth_connection: AuthConnection) -> Acceptance:
-            check_wanted()
-            return cached() or await self._try(
-                auth_connection, mark, ConnectParams(dialer, user, database, UnverifiedPassword(password))
+            abort_if_unneeded()
+            return cached() or await self._try_login(
+                auth_connection, cache_key, ConnectParams(dialer, user, database, UnverifiedPassword(password))
             )
 
-        return cached() or await self._auth_connections.run(self._dialers, job, mark in self._accepted)
+        return cached() or await self._auth_connections.run(self._dialers, job, cache_key in self._accepted)
 
-    async def _try(self, auth_connection: AuthConnection, mark: bytes, params: ConnectParams) -> Acceptance:
-        self._accepted.pop(mark, None)
+    async def _try_login(self, auth_connection: AuthConnection, cache_key: bytes, params: ConnectParams) -> Acceptance:
+        self._accepted.pop(cache_key, None)
         began, attempt, role = time.monotonic(), LoginAttempt(), None
         try:
             login = await auth_connection.connect(params, attempt)
@@ -91,12 +91,12 @@ class Passthrough:
         else:
             try:
                 if not login.challenged and not self._settings.allow_server_trust:
-                    raise UNJUDGED.anew()
+                    raise SERVER_TRUSTS.anew()
                 role = await _role_of(login)
             finally:
                 await auth_connection.close()
-        remember(self._accepted, mark, Acceptance(began, role), REMEMBERED)
-        return self._accepted[mark]
+        remember(self._accepted, cache_key, Acceptance(began, role), MAX_ENTRIES)
+        return self._accepted[cache_key]
 
 
 async def _role_of(login: ServerLogin) -> bytes | None:

@@ -16,7 +16,7 @@ from pgweir.config.model import Config
 from pgweir.config.url import ServerUrl
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.fleet import messages
-from pgweir.fleet.connect import open_control, way_to
+from pgweir.fleet.connect import open_control, url_for_server
 from pgweir.fleet.control import DEADLINE, FAILURES, SPLIT, ControlConnection, UnfitError
 from pgweir.fleet.coordinator import Coordinator
 from pgweir.fleet.lease import Lease
@@ -34,10 +34,10 @@ MEMBER_HEARTBEAT: Final = 0.4
 COORDINATOR_HEARTBEAT: Final = 0.2
 SHORTEST_ROUND: Final = 0.002  # and a multiple of the last one's work, so that a large fleet is dealt with in batches
 LONGEST_BACKOFF: Final = 1.0
-FIRST_TRY: Final = 5.0  # for which the start waits, so that an unfit fleet.url can stop it
-REMEMBERS_AFTER: Final = 2.0  # as a steward; before that it knows of no backends that members have left behind
-GUESSED_FOR: Final = 30.0
-VISIT_PAUSE: Final = 1.0
+FIRST_CONNECT_WAIT: Final = 5.0  # for which the start waits, so that an unfit fleet.url can stop it
+ORPHANS_KNOWN_AFTER: Final = 2.0  # as a steward; before that it knows of no backends that members have left behind
+PRESUMED_ORPHAN_TTL: Final = 30.0
+ORPHAN_POLL_INTERVAL: Final = 1.0
 
 
 class FleetAgent:
@@ -52,27 +52,27 @@ class FleetAgent:
         )
         self._views: Views = {}
         self._moved = asyncio.Event()
-        self._legacy, self._moved_at = FleetStatus(), -math.inf
-        self._url = self._place.at(self._place.address)  # of the host on which it meets
-        self.lease.meet_at(self._url.address)
-        self.lease.count_probes(config.probed_servers)
+        self._pre_failover_status, self._moved_at = FleetStatus(), -math.inf
+        self._url = self._fleet_url.at(self._fleet_url.address)  # of the host on which it meets
+        self.lease.set_home(self._url.address)
+        self.lease.set_probed(config.probed_servers)
         self._control: ControlConnection | None = None
         self._coordinator: Coordinator | None = None
         self._coordinator_since = math.inf  # over this connection
-        self._remembers = False
-        self._guessed: set[int] = set()
+        self._knows_orphans = False
+        self._presumed_orphans: set[int] = set()
         self._outbox: list[Envelope] = []
-        self._roll: asyncio.Future[MemberList] | None = None
-        self._first_try: asyncio.Future[UnfitError | None] = asyncio.get_running_loop().create_future()
+        self._member_list: asyncio.Future[MemberList] | None = None
+        self._first_connect: asyncio.Future[UnfitError | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Raises UnfitError. If the server is merely away, it goes on trying."""
-        self._tasks = [spawn(self._stay_connected()), spawn(self._visit_other_servers())]
-        await asyncio.wait([self._first_try], timeout=FIRST_TRY)
-        if not self._first_try.done():
-            self._note_trouble(f"{self._url.address}: no answer within {FIRST_TRY:g} s")
-        elif (error := self._first_try.result()) is not None:
+        self._tasks = [spawn(self._stay_connected()), spawn(self._poll_remote_orphans())]
+        await asyncio.wait([self._first_connect], timeout=FIRST_CONNECT_WAIT)
+        if not self._first_connect.done():
+            self._log_trouble(f"{self._url.address}: no answer within {FIRST_CONNECT_WAIT:g} s")
+        elif (error := self._first_connect.result()) is not None:
             raise error
 
     async def leave(self) -> None:
@@ -93,37 +93,36 @@ class FleetAgent:
 
     def on_hosts_changed(self, views: Views) -> None:
         """Of several hosts, it meets on the latest that has been written to."""
-        self._views, before, place = views, self._url, self._place
+        self._views, before, fleet_url = views, self._url, self._fleet_url
         primaries = [
-            each for each in place.addresses if views.get(each.server, UNPROBED_VIEW).routing is RoutingState.WRITES
+            each for each in fleet_url.addresses if views.get(each.server, UNPROBED_VIEW).routing is RoutingState.WRITES
         ]
-        self._url = place.at(
-            next(iter(primaries), before.address if before.address in place.addresses else place.address)
-        )
+        fallback = before.address if before.address in fleet_url.addresses else fleet_url.address
+        self._url = fleet_url.at(next(iter(primaries), fallback))
         if (before.address, before.database) != (self._url.address, self._url.database):
-            self.lease.meet_at(self._url.address)
-            if place.is_multi_host and before.address.server != self._url.address.server:
+            self.lease.set_home(self._url.address)
+            if fleet_url.is_multi_host and before.address.server != self._url.address.server:
                 self.member.on_disconnected()
                 self.member.rename({HOME: str(before.address.server), str(self._url.address.server): HOME})
-                self._legacy, self._moved_at = self.member.status, time.monotonic()
+                self._pre_failover_status, self._moved_at = self.member.status, time.monotonic()
             self._moved.set()
             self._woken.set()
-        self.lease.count_probes(self._config.probed_servers)
+        self.lease.set_probed(self._config.probed_servers)
 
     def shown(self, server: str) -> str:
         return server or str(self._url.address.server)
 
     async def list_members(self) -> MemberList | None:
         """None if the leader does not answer."""
-        if self._roll is None or self._roll.done():
-            self._roll = asyncio.get_running_loop().create_future()
-        roll, self._outbox = self._roll, [(COORDINATORS, messages.ListMembers(member=self.member.name))]
+        if self._member_list is None or self._member_list.done():
+            self._member_list = asyncio.get_running_loop().create_future()
+        member_list, self._outbox = self._member_list, [(COORDINATORS, messages.ListMembers(member=self.member.name))]
         self._woken.set()
-        await asyncio.wait([roll], timeout=0 if self._control is None else DEADLINE / 2)
-        return roll.result() if roll.done() else None
+        await asyncio.wait([member_list], timeout=0 if self._control is None else DEADLINE / 2)
+        return member_list.result() if member_list.done() else None
 
     @property
-    def _place(self) -> ServerUrl:
+    def _fleet_url(self) -> ServerUrl:
         assert self._config.meeting_place is not None
         return self._config.meeting_place
 
@@ -136,15 +135,15 @@ class FleetAgent:
                 await self._until_moved(self._join(backoff))
             except UnfitError as error:
                 unfit = error
-                self._note_trouble(f"fleet.url: {error}")
+                self._log_trouble(f"fleet.url: {error}")
             except FAILURES as error:
-                self._note_trouble(f"{self._url.address}: {explain(error)}")
+                self._log_trouble(f"{self._url.address}: {explain(error)}")
             except Exception:
                 log.exception("internal error")
             finally:
-                self._hang_up()
-            if not self._first_try.done():
-                self._first_try.set_result(unfit)
+                self._disconnect()
+            if not self._first_connect.done():
+                self._first_connect.set_result(unfit)
             if not self.member.leaving:
                 backoff.failed(time.monotonic(), random.random())
                 await self._until_moved(asyncio.sleep(min(backoff.delay, LONGEST_BACKOFF) * (1 - random.random() / 2)))
@@ -157,24 +156,24 @@ class FleetAgent:
         finally:
             moved.cancel()
             if working.cancel():
-                self._hang_up()  # or asyncpg would send the server a cancel
+                self._disconnect()  # or asyncpg would send the server a cancel
                 working.add_done_callback(lambda task: task.cancelled() or task.exception())
         if working.done():
             working.result()
 
     async def _join(self, backoff: Backoff) -> None:
         view = self._views.get(self._url.address.server, UNPROBED_VIEW)
-        if self._place.is_multi_host and view.routing is not RoutingState.WRITES:
+        if self._fleet_url.is_multi_host and view.routing is not RoutingState.WRITES:
             raise ConnectionError(view.obstacle)
         self._control = await open_control(self._config, self._loaded, self._url, True)
-        await self._take_part(self._control, backoff)
+        await self._run_session(self._control, backoff)
 
-    def _note_trouble(self, trouble: str) -> None:
+    def _log_trouble(self, trouble: str) -> None:
         if trouble != self.lease.trouble:
             log.warning("fleet: no control connection, so no server connection is opened: %s", trouble)
         self.lease.trouble = trouble
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._control is not None:
             self._control.abort()
         self._control, self._coordinator_since = None, math.inf
@@ -183,33 +182,32 @@ class FleetAgent:
         self.member.on_disconnected()
         self._allocator_service.rebalance()
 
-    async def _take_part(self, control: ControlConnection, backoff: Backoff) -> None:
+    async def _run_session(self, control: ControlConnection, backoff: Backoff) -> None:
         if control.start_time != self.lease.start_time:  # process ids mean nothing after a restart
-            self.lease.start_time, self._coordinator, self._remembers = control.start_time, None, False
+            self.lease.start_time, self._coordinator, self._knows_orphans = control.start_time, None, False
             if self._config.probed_servers:  # another of them may now be the one on which it meets
-                self.lease.meet_at(self._url.address)
-                self.lease.count_probes(self._config.probed_servers)
-            if (
-                self._place.is_multi_host and self._moved_at + GIVE_UP_AFTER < time.monotonic()
-            ):  # the standbys have not restarted
+                self.lease.set_home(self._url.address)
+                self.lease.set_probed(self._config.probed_servers)
+            # the standbys have not restarted
+            if self._fleet_url.is_multi_host and self._moved_at + GIVE_UP_AFTER < time.monotonic():
                 held = self.member.status.held | {HOME: 0}
-                self._legacy = self.member.status.model_copy(update={"held": held})
+                self._pre_failover_status = self.member.status.model_copy(update={"held": held})
                 self._moved_at = time.monotonic()
         if await control.meets_elsewhere():
             log.warning("fleet: %s", SPLIT)
         for addressee in (EVERYONE, self.member.name):
-            await control.listen(addressee, self._hear)
-        beat_at = -math.inf
+            await control.listen(addressee, self._on_message)
+        heartbeat_at = -math.inf
         while True:
-            if (began := time.monotonic()) >= beat_at:
-                await self._beat(control)
+            if (began := time.monotonic()) >= heartbeat_at:
+                await self._heartbeat(control)
                 if not self.member.may_open(time.monotonic()) or not self._allocator_service.allocator.shares:
                     self._woken.set()  # no survey would bring the ledger up to date
                 self.member.in_touch(began)
-                beat_at = began + (MEMBER_HEARTBEAT if self._coordinator is None else COORDINATOR_HEARTBEAT)
+                heartbeat_at = began + (MEMBER_HEARTBEAT if self._coordinator is None else COORDINATOR_HEARTBEAT)
             # Not before the first beat: once it is ready, the only other steward may be stopped.
-            if not self._first_try.done():
-                self._first_try.set_result(None)
+            if not self._first_connect.done():
+                self._first_connect.set_result(None)
             if self.lease.trouble:
                 log.info("fleet: joined on %s as %s", self._url.address, self.member.label)
                 self.lease.trouble = ""
@@ -220,7 +218,7 @@ class FleetAgent:
                 return
             await asyncio.sleep(max(SHORTEST_ROUND, 4 * worked))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(beat_at - time.monotonic()):
+                async with asyncio.timeout(heartbeat_at - time.monotonic()):
                     await self._woken.wait()
 
     async def _exchange(self, control: ControlConnection) -> float:
@@ -242,45 +240,44 @@ class FleetAgent:
             self._allocator_service.rebalance()
         return worked
 
-    async def _beat(self, control: ControlConnection) -> None:
-        if doubted := set(self.lease.doubted):
-            ended = doubted - (await control.look(doubted))[1]
-            self.lease.doubted -= ended
+    async def _heartbeat(self, control: ControlConnection) -> None:
+        if pids := set(self.lease.unconfirmed_pids):
+            ended = pids - (await control.look(pids))[1]
+            self.lease.unconfirmed_pids -= ended
         if self._coordinator_since == math.inf:
             if not await control.try_to_coordinate():
-                self._coordinator, self._remembers = None, False
+                self._coordinator, self._knows_orphans = None, False
                 return
-            self._coordinator, self._coordinator_since = (
-                self._coordinator or Coordinator(self.member.name),
-                time.monotonic(),
-            )
-            self._coordinator.inherit(self._legacy, self._moved_at)
-            await control.listen(COORDINATORS, self._hear_as_steward)
+            self._coordinator = self._coordinator or Coordinator(self.member.name)
+            self._coordinator_since = time.monotonic()
+            self._coordinator.inherit(self._pre_failover_status, self._moved_at)
+            await control.listen(COORDINATORS, self._on_coordinator_message)
             await control.send([(EVERYONE, messages.ReportRequest())])
         coordinator = self._coordinator
         assert coordinator is not None
-        self._remembers = self._remembers or time.monotonic() - self._coordinator_since > REMEMBERS_AFTER
+        self._knows_orphans = self._knows_orphans or time.monotonic() - self._coordinator_since > ORPHANS_KNOWN_AFTER
         if not coordinator.term and await control.try_to_lead():
-            if not self._remembers:
-                self._guessed = await control.older_queries()
-                coordinator.suspect(HOME, self._guessed, time.monotonic() + GUESSED_FOR)
+            if not self._knows_orphans:
+                self._presumed_orphans = await control.older_queries()
+                coordinator.add_orphans(HOME, self._presumed_orphans, time.monotonic() + PRESUMED_ORPHAN_TTL)
             coordinator.lead(secrets.token_hex(8))
         watched, expected = set(coordinator.watched(HOME)), coordinator.members()
         members, alive = await control.look(watched)
-        self._guessed &= watched
-        if self._guessed:
-            alive -= self._guessed - await control.older_queries()
+        self._presumed_orphans &= watched
+        if self._presumed_orphans:
+            alive -= self._presumed_orphans - await control.older_queries()
         coordinator.saw_ended(HOME, watched - alive, time.monotonic())
         coordinator.saw_members(members, expected, time.monotonic())
 
-    async def _visit_other_servers(self) -> None:
+    async def _poll_remote_orphans(self) -> None:
         """Through the slot that is kept spare there, while members have left backends behind."""
         while True:
-            await asyncio.sleep(VISIT_PAUSE)
+            await asyncio.sleep(ORPHAN_POLL_INTERVAL)
             coordinator = self._coordinator
             for server in coordinator.servers() - {HOME} if coordinator is not None and coordinator.term else ():
                 assert coordinator is not None
-                if (watched := set(coordinator.watched(server))) and (url := way_to(self._config, server)) is not None:
+                watched = set(coordinator.watched(server))
+                if watched and (url := url_for_server(self._config, server)) is not None:
                     with contextlib.suppress(*FAILURES):
                         coordinator.saw_ended(server, watched - await self._alive_on(url, watched), time.monotonic())
 
@@ -291,20 +288,20 @@ class FleetAgent:
         finally:
             control.abort()
 
-    def _hear(self, message: Message, sender: int) -> None:
+    def _on_message(self, message: Message, sender: int) -> None:
         if isinstance(message, FleetStatus):
-            self._remark_on(self.member.status, message)
-        if isinstance(message, MemberList) and self._roll is not None and not self._roll.done():
-            self._roll.set_result(message)
+            self._warn_about_cap(self.member.status, message)
+        if isinstance(message, MemberList) and self._member_list is not None and not self._member_list.done():
+            self._member_list.set_result(message)
         self.member.receive(message)
-        self._hear_as_steward(message, sender)
+        self._on_coordinator_message(message, sender)
 
-    def _hear_as_steward(self, message: Message, sender: int) -> None:
+    def _on_coordinator_message(self, message: Message, sender: int) -> None:
         if self._coordinator is not None:
             self._coordinator.receive(message, sender, time.monotonic())
         self._woken.set()
 
-    def _remark_on(self, before: FleetStatus, now: FleetStatus) -> None:
+    def _warn_about_cap(self, before: FleetStatus, now: FleetStatus) -> None:
         if now.cap != now.highest_cap and (now.cap, now.highest_cap) != (before.cap, before.highest_cap):
             text = "fleet: its members disagree on max_server_connections (from %d to %d), so all keep to the lower"
             log.warning(text, now.cap, now.highest_cap)

@@ -3,7 +3,7 @@
 import ssl
 
 from pgweir.config.model import Config
-from pgweir.config.secrets import Password
+from pgweir.config.secrets import Password, Secret
 from pgweir.config.url import ServerUrl
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.fleet.control import ControlConnection
@@ -19,11 +19,11 @@ async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_
         if url.address in database.url.addresses and database.url.user == url.user
     ]
     source = next(filter(None, (loaded.passwords[name] for name in entries)), None)
-    secret = (
-        Password(url.password)
-        if url.password
-        else await (source.get() if source else loaded.directory.secret_of(url.user))
-    )
+    secret: Secret | None
+    if url.password:
+        secret = Password(url.password)
+    else:
+        secret = await (source.get() if source else loaded.directory.secret_of(url.user))
     try:
         return await ControlConnection.open(
             url,
@@ -47,7 +47,7 @@ def _context(config: Config, url: ServerUrl) -> ssl.SSLContext | None:
     return context
 
 
-def way_to(config: Config, server: str) -> ServerUrl | None:
+def url_for_server(config: Config, server: str) -> ServerUrl | None:
     """A URL for a server other than the one on which the fleet meets."""
     urls = (each.url.at(address) for each in config.databases.values() for address in each.url.addresses)
     return next((url for url in urls if str(url.address.server) == server and url.user and url.database != b"*"), None)

@@ -22,18 +22,18 @@ from pgweir.wire.errors import PgError
 log: Final = logging.getLogger("pgweir")
 
 DEADLINE: Final = 2.0
-SILENCE: Final = 3  # seconds after which PostgreSQL ends the session of a member that is frozen or cut off
-LEADER: Final = 0  # the lock's number; the stewards' follow it
+IDLE_LIMIT: Final = 3  # seconds after which PostgreSQL ends the session of a member that is frozen or cut off
+LEADER_LOCK: Final = 0  # the lock's number; the stewards' follow it
 COORDINATOR_COUNT: Final = 3
-PIECE: Final = 1900  # characters, since a notification holds 8,000 bytes
-MAX_PIECES: Final = 2000
+CHUNK_SIZE: Final = 1900  # characters, since a notification holds 8,000 bytes
+MAX_CHUNKS: Final = 2000
 FAILURES: Final = (*asyncpg_client.FAILURES, ConfigError, PgError)
 
 _SETTINGS: Final = (
-    f"SET idle_session_timeout = '{SILENCE}s'; SET tcp_user_timeout = '{SILENCE}s'; SET statement_timeout = 0;"
+    f"SET idle_session_timeout = '{IDLE_LIMIT}s'; SET tcp_user_timeout = '{IDLE_LIMIT}s'; SET statement_timeout = 0;"
     "SET synchronous_commit = off; SET default_transaction_isolation = 'read committed'; SET search_path = pg_catalog"
 )
-_LOOK: Final = """
+_MEMBERS_AND_ALIVE: Final = """
 SELECT coalesce(array_agg(pid) FILTER (WHERE application_name = $1 AND datname = current_database()), '{}'),
   coalesce(array_agg(pid) FILTER (WHERE pid = ANY($2::int[])), '{}')
 FROM pg_catalog.pg_stat_activity"""
@@ -57,7 +57,7 @@ class ControlConnection:
         self._connection = connection
         self._lock_class = int.from_bytes(digest[:4], signed=True)
         self._numbers = itertools.count()
-        self._pieces: list[str] = []
+        self._chunks: list[str] = []
 
     @staticmethod
     async def open(
@@ -105,14 +105,14 @@ class ControlConnection:
     async def close(self) -> None:
         await self._connection.close(timeout=DEADLINE)
 
-    async def listen(self, addressee: str, hear: Callable[[Message, int], None]) -> None:
+    async def listen(self, addressee: str, on_message: Callable[[Message, int], None]) -> None:
         def notified(_connection: object, sender: int, _channel: str, payload: object) -> None:
             try:
-                _, more, piece = str(payload).split(" ", 2)
-                self._pieces = [*self._pieces[-MAX_PIECES:], piece]
+                _, more, chunk = str(payload).split(" ", 2)
+                self._chunks = [*self._chunks[-MAX_CHUNKS:], chunk]
                 if more == "-":
-                    text, self._pieces = "".join(self._pieces), []
-                    hear(MESSAGE.validate_json(text), sender)
+                    text, self._chunks = "".join(self._chunks), []
+                    on_message(MESSAGE.validate_json(text), sender)
             except (ValueError, ValidationError):
                 log.warning("fleet: backend %d has sent a notification that is not one of pgweir's", sender)
 
@@ -123,9 +123,10 @@ class ControlConnection:
         channels, payloads = [], []
         for addressee, message in envelopes:
             text = message.model_dump_json()
-            for at in range(0, len(text), PIECE):
+            for at in range(0, len(text), CHUNK_SIZE):
                 channels.append(self._channel(addressee))
-                payloads.append(f"{next(self._numbers)} {'+' if text[at + PIECE :] else '-'} {text[at : at + PIECE]}")
+                more = "+" if text[at + CHUNK_SIZE :] else "-"
+                payloads.append(f"{next(self._numbers)} {more} {text[at : at + CHUNK_SIZE]}")
         sql = "SELECT count(pg_notify(channel, payload)) FROM unnest($1::text[], $2::text[]) AS each (channel, payload)"
         await self._connection.fetchval(sql, channels, payloads)
 
@@ -134,11 +135,12 @@ class ControlConnection:
         return bool(await self._connection.fetchval(sql, self._lock_class, COORDINATOR_COUNT))
 
     async def try_to_lead(self) -> bool:
-        return bool(await self._connection.fetchval("SELECT pg_try_advisory_lock($1, $2)", self._lock_class, LEADER))
+        sql = "SELECT pg_try_advisory_lock($1, $2)"
+        return bool(await self._connection.fetchval(sql, self._lock_class, LEADER_LOCK))
 
     async def look(self, pids: Collection[int]) -> tuple[set[int], set[int]]:
         """The members' control connections, and those of `pids` that are still there."""
-        [(members, alive)] = await self._connection.fetch(_LOOK, self.title, list(pids))
+        [(members, alive)] = await self._connection.fetch(_MEMBERS_AND_ALIVE, self.title, list(pids))
         return set(members), set(alive)
 
     async def meets_elsewhere(self) -> bool:

@@ -20,11 +20,12 @@ from pgweir.fleet.fair_share import max_min_fair
 from pgweir.fleet.member import GIVE_UP_AFTER, VALID_FOR
 from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, Envelope, FleetStatus, Message, Report, ServerUsage
 
-HELD_FOR: Final = VALID_FOR + 0.2
+GONE_MEMBER_GRACE: Final = VALID_FOR + 0.2
 STUCK_AFTER: Final = 0.3  # a member that has not shrunk by then is left out, and the others share the rest
-UNSEEN_FOR: Final = 60.0  # for which a ward counts on a server that cannot be looked at
+UNCHECKED_ORPHAN_TTL: Final = 60.0  # for which a ward counts on a server that cannot be looked at
 STATUS_INTERVAL: Final = 1.0
-TURNS: Final = (0.5, 5.0, 5.0, 5.0)  # how long left-over slots stay with the same members, by what the others have
+# how long left-over slots stay with the same members, by what the others have
+ROTATION_INTERVALS: Final = (0.5, 5.0, 5.0, 5.0)
 NO_USAGE: Final = ServerUsage()
 
 
@@ -32,7 +33,7 @@ NO_USAGE: Final = ServerUsage()
 class MemberRecord:
     report: Report
     pid: int  # of its control connection
-    brought: dict[str, ServerUsage]  # in its first report
+    initial: dict[str, ServerUsage]  # in its first report
     gone_at: float = math.inf
     serial: int = 0
     offered: dict[str, int] | None = None
@@ -53,39 +54,41 @@ class Coordinator:
         self._name = name
         self._records: dict[str, MemberRecord] = {}  # in the order in which they get what is left over
         self._present: set[int] = set()
-        self._unheard: set[int] | None = None  # who has yet to answer the roll call
+        self._unreported: set[int] | None = None  # who has yet to answer the roll call
         self._answered: set[int] | None = None  # until its own roll call has come back
         self._envelopes: list[Envelope] = []
-        self._turn_at: dict[str, float] = {}
-        self._status, self._bulletin_at = FleetStatus(), -math.inf
-        self._legacy, self._moved_at = FleetStatus(), -math.inf
+        self._rotated_at: dict[str, float] = {}
+        self._status, self._published_at = FleetStatus(), -math.inf
+        self._pre_failover_status, self._moved_at = FleetStatus(), -math.inf
 
     def inherit(self, before: FleetStatus, moved_at: float) -> None:
         """After a failover, members that have yet to arrive still have connections to the standbys."""
-        self._legacy, self._moved_at = before, moved_at
+        self._pre_failover_status, self._moved_at = before, moved_at
 
     def lead(self, term: str) -> None:
-        self.term, self._unheard, self._answered, self._status = term, None, None, FleetStatus()
+        self.term, self._unreported, self._answered, self._status = term, None, None, FleetStatus()
         for record in self._records.values():
             record.serial, record.offered = 0, None
         self._envelopes = [(EVERYONE, messages.ReportRequest(term=term))]
 
     def receive(self, message: Message, sender: int, now: float) -> None:
         if isinstance(message, Report):
-            self._take(message, sender)
+            self._on_report(message, sender)
         elif isinstance(message, messages.OrphanBackends):
             for server, pids in message.pids.items():
-                self.suspect(server, pids, _expiry(server, now))
+                self.add_orphans(server, pids, _expiry(server, now))
         elif self.term and isinstance(message, messages.ListMembers):
             self._envelopes.append((message.member, messages.MemberList(rows=list(self._rows()))))
         elif self.term and isinstance(message, messages.ReportRequest) and message.term == self.term:
             self._answered = set()
         elif self.term and isinstance(message, messages.ReportRequest):
-            guessed = {pid for pid, until in self.orphans[HOME].items() if until < math.inf}
-            known = {name: [pid for pid in self.watched(name) if name or pid not in guessed] for name in self.servers()}
+            presumed = {pid for pid, until in self.orphans[HOME].items() if until < math.inf}
+            known = {
+                name: [pid for pid in self.watched(name) if name or pid not in presumed] for name in self.servers()
+            }
             self._envelopes.append((COORDINATORS, messages.OrphanBackends(pids=known)))
 
-    def suspect(self, server: str, pids: Iterable[int], until: float) -> None:
+    def add_orphans(self, server: str, pids: Iterable[int], until: float) -> None:
         claimed = {pid for each in self._records.values() for pid in each.usage(server).pids}
         self.orphans[server] = {pid: until for pid in pids if pid not in claimed} | self.orphans[server]
 
@@ -112,26 +115,26 @@ class Coordinator:
             if record.pid not in self._present:
                 record.gone_at = min(record.gone_at, now)
         if self.term:
-            self._unheard = set(pids) if self._unheard is None else self._unheard & pids
+            self._unreported = set(pids) if self._unreported is None else self._unreported & pids
 
     def members(self) -> set[int]:
         return set(self._present)
 
     def decide(self, now: float) -> list[Envelope]:
         self._reap(now)
-        if self._unheard and self._answered:
-            self._unheard -= self._answered
+        if self._unreported and self._answered:
+            self._unreported -= self._answered
         live = [each for each in self._records.values() if each.gone_at == math.inf and not each.report.leaving]
-        if self.term and None not in (self._unheard, self._answered) and not self._unheard and live:
+        if self.term and None not in (self._unreported, self._answered) and not self._unreported and live:
             cap = min(each.report.cap for each in live)
-            shares = {server: self._allot(server, cap, live, now) for server in self.servers()}
+            shares = {server: self._allocate(server, cap, live, now) for server in self.servers()}
             for each in live:
                 self._offer(each, {server: of[each] for server, of in shares.items() if of[each]})
             self._publish(cap, live, now)
         envelopes, self._envelopes = self._envelopes, []
         return envelopes
 
-    def _take(self, report: Report, sender: int) -> None:
+    def _on_report(self, report: Report, sender: int) -> None:
         record = self._records.get(report.member)
         if record is None or record.pid != sender:
             record = self._records[report.member] = MemberRecord(report, sender, report.stakes)
@@ -148,10 +151,10 @@ class Coordinator:
 
     def _reap(self, now: float) -> None:
         for name, record in list(self._records.items()):
-            if now >= record.gone_at + HELD_FOR:
+            if now >= record.gone_at + GONE_MEMBER_GRACE:
                 del self._records[name]
                 for server, usage in record.report.stakes.items():
-                    self.suspect(server, usage.pids, _expiry(server, now))
+                    self.add_orphans(server, usage.pids, _expiry(server, now))
         for server, orphans in self.orphans.items():
             self.orphans[server] = {pid: until for pid, until in orphans.items() if now < until}
 
@@ -159,24 +162,24 @@ class Coordinator:
         named = {name for each in self._records.values() for name in (*each.report.stakes, *each.promised)}
         return {HOME, *named, *(name for name, orphans in self.orphans.items() if orphans)}
 
-    def _allot(self, server: str, cap: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
+    def _allocate(self, server: str, cap: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
         # Where the meeting place is one of several hosts, the control connections may move to any of them.
-        may_meet = server == HOME or any(each.usage(server).probes and each.usage(HOME).probes for each in live)
-        controls = len(self._present) if may_meet else 0
+        may_be_home = server == HOME or any(each.usage(server).probes and each.usage(HOME).probes for each in live)
+        controls = len(self._present) if may_be_home else 0
         others = sum(each.charge(server) for each in self._records.values()) - sum(each.charge(server) for each in live)
         probes = [each.usage(server).probes for each in self._records.values()]
-        standing = controls + sum(probes)
+        overhead = controls + sum(probes)
         # For a newcomer, or for looking after wards.
-        spare = max(min(1 + max(probes) * may_meet, cap - standing - len(live)), 0)
-        room = self._less_absent(server, cap - standing - spare - others - len(self.orphans[server]), now)
-        goals = self._goals(server, room, live, now)
-        free, shares = room - sum(each.charge(server) for each in live), {}
+        spare = max(min(1 + max(probes) * may_be_home, cap - overhead - len(live)), 0)
+        available = self._reserve_for_absent(server, cap - overhead - spare - others - len(self.orphans[server]), now)
+        goals = self._goals(server, available, live, now)
+        free, shares = available - sum(each.charge(server) for each in live), {}
         for each in sorted(live, key=lambda each: each.charge(server)):
             charge = each.charge(server)
             # One that has been away may count connections that have died, whose slots others now have.
             returning = not each.report.seated and each.offered is None
-            most = charge + (free if free > 0 else min(free + spare, 0) if returning else 0)
-            shares[each] = max(min(goals[each], most), 0)
+            ceiling = charge + (free if free > 0 else min(free + spare, 0) if returning else 0)
+            shares[each] = max(min(goals[each], ceiling), 0)
             free -= max(shares[each] - charge, 0)
             if charge > shares[each]:
                 each.over_since.setdefault(server, now)
@@ -184,30 +187,33 @@ class Coordinator:
                 each.over_since.pop(server, None)
         return shares
 
-    def _less_absent(self, server: str, room: int, now: float) -> int:
-        absent = self._legacy.members - len(self._records)
+    def _reserve_for_absent(self, server: str, available: int, now: float) -> int:
+        absent = self._pre_failover_status.members - len(self._records)
         if absent <= 0 or now >= self._moved_at + GIVE_UP_AFTER:
             self._moved_at = -math.inf
-            return room
-        brought = [each.brought.get(server, NO_USAGE).held for each in self._records.values()]
-        room -= max(self._legacy.held.get(server, 0) - sum(brought), 0) + absent * 2  # a control connection and a probe
+            return available
+        initial = [each.initial.get(server, NO_USAGE).held for each in self._records.values()]
+        available -= max(self._pre_failover_status.held.get(server, 0) - sum(initial), 0)
+        available -= absent * 2  # a control connection and a probe
         # The bulletin may be a second old, and members that are well take less than that to arrive.
-        return min(room, sum(max(each, 1) for each in brought)) if now < self._moved_at + STATUS_INTERVAL else room
+        if now < self._moved_at + STATUS_INTERVAL:
+            return min(available, sum(max(each, 1) for each in initial))
+        return available
 
-    def _goals(self, server: str, room: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
-        goals, level = _fair(server, room, live)
+    def _goals(self, server: str, available: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
+        goals, level = _fair_shares(server, available, live)
         stuck = {each for each in live if now - each.over_since.get(server, now) >= STUCK_AFTER}
         if stuck:
-            left = room - sum(each.charge(server) for each in stuck)
-            rest, level = _fair(server, left, [each for each in live if each not in stuck])
+            left = available - sum(each.charge(server) for each in stuck)
+            rest, level = _fair_shares(server, left, [each for each in live if each not in stuck])
             if any(goal < each.usage(server).wanted for each, goal in rest.items()):
                 goals = {each: min(goals[each], (each.offered or {}).get(server, 0)) for each in stuck}
             goals |= rest
         short = any(goals[each] < each.usage(server).wanted for each in live)
-        if not short or level >= len(TURNS):
-            self._turn_at.pop(server, None)
-        elif now >= self._turn_at.setdefault(server, now) + TURNS[level]:
-            self._turn_at[server] = now
+        if not short or level >= len(ROTATION_INTERVALS):
+            self._rotated_at.pop(server, None)
+        elif now >= self._rotated_at.setdefault(server, now) + ROTATION_INTERVALS[level]:
+            self._rotated_at[server] = now
             for each in live:
                 if goals[each] - each.usage(server).listening > level:
                     self._records[each.report.member] = self._records.pop(each.report.member)
@@ -222,7 +228,7 @@ class Coordinator:
             self._envelopes.append((record.report.member, share))
 
     def _publish(self, cap: int, live: list[MemberRecord], now: float) -> None:
-        if now < self._bulletin_at + STATUS_INTERVAL / 5:
+        if now < self._published_at + STATUS_INTERVAL / 5:
             return
         servers, records = self.servers(), self._records.values()
         status = FleetStatus(
@@ -235,8 +241,8 @@ class Coordinator:
             wanted={name: sum(each.usage(name).wanted for each in live) for name in servers},
         )
         urgent = (status.members, cap) != (self._status.members, self._status.cap)
-        if status != self._status and (urgent or now >= self._bulletin_at + STATUS_INTERVAL):
-            self._status, self._bulletin_at = status, now
+        if status != self._status and (urgent or now >= self._published_at + STATUS_INTERVAL):
+            self._status, self._published_at = status, now
             self._envelopes.append((EVERYONE, status))
 
     def _rows(self) -> Iterator[tuple[str, str, str, int, int, int]]:
@@ -247,17 +253,19 @@ class Coordinator:
         yield from (("", "gone", server, len(orphans), 0, 0) for server, orphans in self.orphans.items() if orphans)
 
 
-def _fair(server: str, room: int, records: list[MemberRecord]) -> tuple[dict[MemberRecord, int], int]:
-    stakes = [each.usage(server) for each in records]
+def _fair_shares(server: str, available: int, records: list[MemberRecord]) -> tuple[dict[MemberRecord, int], int]:
+    usages = [each.usage(server) for each in records]
     # Listeners come off the top, but no new one may take a member's only slot.
-    room -= sum(usage.listening for usage in stakes)
-    joining, _ = max_min_fair(room - len(stakes), [max(usage.listeners - usage.listening, 0) for usage in stakes])
-    working, level = max_min_fair(room - sum(joining), [max(usage.wanted - usage.listeners, 0) for usage in stakes])
-    needed = [usage.listening + new + count for usage, new, count in zip(stakes, joining, working, strict=True)]
-    idle = [max(usage.kept - count, 0) for usage, count in zip(stakes, needed, strict=True)]
-    more, _ = max_min_fair(room - sum(joining) - sum(working), idle)
+    available -= sum(usage.listening for usage in usages)
+    joining, _ = max_min_fair(available - len(usages), [max(usage.listeners - usage.listening, 0) for usage in usages])
+    working, level = max_min_fair(
+        available - sum(joining), [max(usage.wanted - usage.listeners, 0) for usage in usages]
+    )
+    needed = [usage.listening + new + count for usage, new, count in zip(usages, joining, working, strict=True)]
+    idle = [max(usage.kept - count, 0) for usage, count in zip(usages, needed, strict=True)]
+    more, _ = max_min_fair(available - sum(joining) - sum(working), idle)
     return {each: first + second for each, first, second in zip(records, needed, more, strict=True)}, level
 
 
 def _expiry(server: str, now: float) -> float:
-    return math.inf if server == HOME else now + UNSEEN_FOR
+    return math.inf if server == HOME else now + UNCHECKED_ORPHAN_TTL

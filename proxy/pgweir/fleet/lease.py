@@ -14,7 +14,7 @@ from pgweir.limits.external import ExternalLimits
 from pgweir.limits.messages import CapKey, Demand
 
 ANNOUNCE_DEADLINE: Final = 2.0
-LOOK_DEADLINE: Final = 0.5
+PID_CHECK_DEADLINE: Final = 0.5
 
 
 class Lease(ExternalLimits):
@@ -27,13 +27,14 @@ class Lease(ExternalLimits):
         self._names: dict[Address, str] = {}
         self._probed: set[Address] = set()
         self._announcing: dict[tuple[str, int], asyncio.Future[None]] = {}
-        self.doubted: set[int] = set()  # backends to ask the server about, which leave this set once they have ended
+        # backends to ask the server about, which leave this set once they have ended
+        self.unconfirmed_pids: set[int] = set()
         self._declared: set[tuple[str, int]] = set()
 
-    def meet_at(self, home: Address) -> None:
+    def set_home(self, home: Address) -> None:
         self._names = {home.server: HOME}
 
-    def count_probes(self, servers: set[Address]) -> None:
+    def set_probed(self, servers: set[Address]) -> None:
         self._probed = servers
         if any(self._names.get(server) == HOME for server in servers):  # so the others are known not to be
             self._names = {server: str(server) for server in servers} | self._names
@@ -68,7 +69,7 @@ class Lease(ExternalLimits):
 
     def on_rebalanced(self, now: float) -> None:
         uses: defaultdict[str, Use] = defaultdict(Use)
-        with_desk, needing_desk = set(), set()
+        with_auth, needing_auth = set(), set()
         for server in self._probed:
             uses[self.name_of(server)].probes += 1
         for share, (wanted, kept) in self._allocator.wanted().items():
@@ -82,14 +83,14 @@ class Lease(ExternalLimits):
                 use.listening += share.held
                 use.listeners += wanted
             if demand.pool is None:
-                with_desk.add(name)
+                with_auth.add(name)
             elif demand.reserved:
-                needing_desk.add(name)
-        accounts = [(self.name_of(each.demand.server), each) for each in self._allocator.shares.values()]
-        short = {name for name, each in accounts if each.lacking > 0}
-        for name, each in accounts:  # one that is slow to close must not keep a waiter from getting a slot
+                needing_auth.add(name)
+        shares = [(self.name_of(each.demand.server), each) for each in self._allocator.shares.values()]
+        short = {name for name, each in shares if each.lacking > 0}
+        for name, each in shares:  # one that is slow to close must not keep a waiter from getting a slot
             uses[name].wanted += each.demand.closing if name in short else 0
-        for name in needing_desk - with_desk:
+        for name in needing_auth - with_auth:
             uses[name].wanted += uses[name].wanted > 0
             uses[name].kept += 1
         before = self._member.stakes
@@ -99,11 +100,11 @@ class Lease(ExternalLimits):
 
     async def still_running(self, demands: list[Demand]) -> set[int]:
         pids = {each.pid for demand in demands if self.name_of(demand.server) == HOME for each in demand.backends}
-        self.doubted |= pids
-        until = time.monotonic() + LOOK_DEADLINE
-        while pids & self.doubted and time.monotonic() < until:
-            await asyncio.sleep(LOOK_DEADLINE / 10)
-        return pids & self.doubted
+        self.unconfirmed_pids |= pids
+        until = time.monotonic() + PID_CHECK_DEADLINE
+        while pids & self.unconfirmed_pids and time.monotonic() < until:
+            await asyncio.sleep(PID_CHECK_DEADLINE / 10)
+        return pids & self.unconfirmed_pids
 
     async def announce(self, server: Address, start_time: int, pid: int) -> bool:
         """So that its slot is not lent again while the backend outlives this instance."""

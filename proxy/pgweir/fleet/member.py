@@ -54,21 +54,21 @@ class MemberState:
         self._declared: dict[str, int] = {}
         self._peaks: dict[str, tuple[Peak, Peak]] = {}
         self._term, self._serial = "", 0
-        self._in_touch_at = self._seated_at = -math.inf
-        self._last: Report | None = None
+        self._heartbeat_at = self._seated_at = -math.inf
+        self._last_report: Report | None = None
 
     def may_open(self, now: float) -> bool:
-        return self.seated and now < self._in_touch_at + VALID_FOR
+        return self.seated and now < self._heartbeat_at + VALID_FOR
 
     def lease(self, server: str) -> int:
         return min(self._offered.get(server, 0), self._declared.get(server, 0))
 
     def in_touch(self, asked_at: float) -> None:
-        self._in_touch_at = asked_at
+        self._heartbeat_at = asked_at
         self._seated_at = asked_at if self.seated else self._seated_at
 
     def on_disconnected(self) -> None:
-        self.seated, self._term, self._serial, self._last = False, "", 0, None
+        self.seated, self._term, self._serial, self._last_report = False, "", 0, None
 
     def rename(self, names: dict[str, str]) -> None:
         """The fleet is about to meet on another server."""
@@ -78,7 +78,7 @@ class MemberState:
 
     def receive(self, message: Message) -> None:
         if isinstance(message, ReportRequest):
-            self._last = None
+            self._last_report = None
             if message.term:
                 self._term, self._serial = message.term, 0
                 # The new leader knows nothing of an offer that has not been declared.
@@ -120,9 +120,9 @@ class MemberState:
             leaving=self.leaving,
             stakes=self.stakes,
         )
-        if report == self._last:
+        if report == self._last_report:
             return None
-        self._last = report
+        self._last_report = report
         self._declared = {name: min(usage.held, self._declared.get(name, 0)) for name, usage in report.stakes.items()}
         return report
 

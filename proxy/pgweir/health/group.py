@@ -12,14 +12,14 @@ from pgweir.health.lsn_history import LsnHistory
 from pgweir.health.probe import ProbeResult
 from pgweir.health.view import UNPROBED_VIEW, Health, HostView, Role, RoutingState
 
-FIRST_ANSWERS: Final = 0.5  # seconds for which a host that has never been heard from holds up the choice
+FIRST_ANSWER_WAIT: Final = 0.5  # seconds for which a host that has never been heard from holds up the choice
 
 
 class ReplicationGroup:
     def __init__(self) -> None:
         self.hosts: list[HostState] = []
         self.primary: HostState | None = None
-        self.incumbent: HostState | None = None  # the latest primary
+        self.last_primary: HostState | None = None  # the latest primary
         self.obstacle = ""
         self.failovers = 0
         self._timeline = 0  # that was last written to
@@ -30,15 +30,16 @@ class ReplicationGroup:
         return [host for host in self.hosts if not host.detached and (host.claims or _may_still_claim(host))]
 
     def on_probe(self, host: HostState, result: ProbeResult, now: float) -> None:
-        host.answered(result, now)
+        host.on_result(result, now)
         self.choose(now)
         if result.standby:
             # Positions on two branches of the log cannot be compared, and only its timeline shows which it is on.
-            others = [] if result.timeline else [each for each in self.hosts if self._may_feed(each)]
-            host.vouched = not others
+            others = [] if result.timeline else [each for each in self.hosts if self._may_be_stale_primary(each)]
+            host.upstream_verified = not others
             host.follows = False if any(each.claims for each in others) else host.follows
-            host.measure(self._lsn_history, self.incumbent is not None and self.incumbent.health is Health.UP, now)
-        elif host is self.incumbent:
+            primary_up = self.last_primary is not None and self.last_primary.health is Health.UP
+            host.measure(self._lsn_history, primary_up, now)
+        elif host is self.last_primary:
             self._lsn_history.add(result)
             for other in self.hosts:
                 other.compare_with(result)
@@ -55,9 +56,9 @@ class ReplicationGroup:
         for host in self.hosts if self.primary is not None else ():
             host.contested = False
         self._timeline = self._timeline if self.primary is None else self.primary.timeline
-        if self.primary not in (None, self.incumbent):
-            self.failovers += self.incumbent is not None
-            self.incumbent, self._lsn_history = self.primary, LsnHistory()
+        if self.primary not in (None, self.last_primary):
+            self.failovers += self.last_primary is not None
+            self.last_primary, self._lsn_history = self.primary, LsnHistory()
             for host in self.hosts:
                 host.forget_position()
 
@@ -80,32 +81,31 @@ class ReplicationGroup:
         )
 
     def _obstacle(self, claimants: list[HostState], now: float) -> str:
-        awaited = any(host.health is Health.UNKNOWN and now < host.changed_at + FIRST_ANSWERS for host in self.hosts)
+        awaited = any(
+            host.health is Health.UNKNOWN and now < host.changed_at + FIRST_ANSWER_WAIT for host in self.hosts
+        )
         if awaited and self.primary is None:
             return UNPROBED_VIEW.obstacle
         if len(claimants) > 1:
             return f"{' and '.join(host.name for host in claimants)} each claim to be the primary"
         if not claimants or not claimants[0].claims:
             return "no host is the primary: " + ", ".join(f"{host.name} is {_state(host)}" for host in self.hosts)
-        last, only = self.incumbent, claimants[0]
+        last, only = self.last_primary, claimants[0]
         if last in self.hosts and last is not only and not last.detached and self._timeline > only.timeline:
             return f"{only.name} is on an older timeline than {last.name}, the last primary, and may lack its writes"
         return ""
 
-    def _may_feed(self, host: HostState) -> bool:
+    def _may_be_stale_primary(self, host: HostState) -> bool:
         """Whether it may be running as a primary beside the one that is written to."""
         stopped = host.failure is not None and host.failure.stopped
-        return host is not self.incumbent and host.role is Role.PRIMARY and not stopped
+        return host is not self.last_primary and host.role is Role.PRIMARY and not stopped
 
     def _routing_state_of(self, host: HostState) -> RoutingState:
         if host is self.primary:
             return RoutingState.WRITES
         if host.health is Health.DOWN:  # until it is replaced, a primary may only have been slow
-            return (
-                RoutingState.IDLE
-                if host is self.incumbent and not (host.detached or host.contested)
-                else RoutingState.GONE
-            )
+            may_resume = host is self.last_primary and not (host.detached or host.contested)
+            return RoutingState.IDLE if may_resume else RoutingState.GONE
         if host.detached or host.contested:
             return RoutingState.DRAINING
         return RoutingState.READS if host.role is Role.STANDBY and host.health is Health.UP else RoutingState.IDLE
@@ -132,6 +132,6 @@ def _trouble(host: HostState) -> str:
         return "another host claims to be the primary too" if host.contested else ""
     if not host.result.streaming:
         return "it is not streaming"
-    if not host.vouched:
+    if not host.upstream_verified:
         return "it may follow a former primary. Stop that, or grant the probe's user pg_read_all_stats"
     return "it does not follow the primary" if host.follows is False else ""

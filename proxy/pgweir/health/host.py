@@ -9,7 +9,7 @@ from pgweir.health.view import Health, Role
 
 FIRST_PROBATION: Final = 1.0
 LONGEST_PROBATION: Final = 60.0
-FORGIVEN_AFTER: Final = 300.0
+FLAP_WINDOW: Final = 300.0
 
 
 class HostState:
@@ -19,15 +19,15 @@ class HostState:
         self.health = Health.UNKNOWN
         self.detached = False
         self.contested = False  # it has been a primary at the same time as another
-        self.vouched = True  # it cannot be streaming from a former primary
+        self.upstream_verified = True  # it cannot be streaming from a former primary
         self.result: ProbeResult | None = None  # the latest
         self.failure: ProbeFailure | None = None  # while it is down
         self.failures = 0
         self.epoch = 0
         self.changed_at = now
-        self.heard_at = self.claimed_at = -math.inf
+        self.answered_at = self.claimed_at = -math.inf
         self._probation = 0.0
-        self._fell_at = self._admitted_at = -math.inf
+        self._went_down_at = self._probation_until = -math.inf
         self.forget_position()
 
     @property
@@ -41,11 +41,11 @@ class HostState:
 
     def forget_position(self) -> None:
         self.follows: bool | None = None  # the primary that the trail is of
-        self.fresh_as_of = self._current_at = -math.inf
+        self.fresh_as_of = self._caught_up_at = -math.inf
         self.delay = math.inf
         self.lag_bytes = 0
 
-    def answered(self, result: ProbeResult, now: float) -> None:
+    def on_result(self, result: ProbeResult, now: float) -> None:
         role, was = Role.STANDBY if result.standby else Role.PRIMARY, (self.role, self.health is Health.DOWN)
         if role is Role.PRIMARY and not self.claims:
             self.claimed_at = now
@@ -53,23 +53,23 @@ class HostState:
             self.epoch += 1
             self.forget_position()
         if self.health is Health.DOWN:
-            self._admitted_at = now + self._probation
+            self._probation_until = now + self._probation
         if was != (role, False):
             self.changed_at = now
-        self.role, self.result, self.failure, self.heard_at = role, result, None, now
+        self.role, self.result, self.failure, self.answered_at = role, result, None, now
         self.contested = self.contested and role is Role.PRIMARY
         # Nothing can stand in for a primary, so it is never kept waiting.
-        self.health = Health.RETURNING if result.standby and now < self._admitted_at else Health.UP
+        self.health = Health.RETURNING if result.standby and now < self._probation_until else Health.UP
 
-    def is_overdue(self) -> None:
+    def mark_overdue(self) -> None:
         if self.health is Health.UP:
             self.health = Health.SLOW
 
     def failed(self, failure: ProbeFailure, now: float) -> None:
         if self.health is not Health.DOWN:
-            flapping = now - self._fell_at < FORGIVEN_AFTER
+            flapping = now - self._went_down_at < FLAP_WINDOW
             self._probation = min(self._probation * 2, LONGEST_PROBATION) if flapping else FIRST_PROBATION
-            self._fell_at = self.changed_at = now
+            self._went_down_at = self.changed_at = now
             self.epoch += 1
             self.forget_position()
         self.health, self.failure = Health.DOWN, failure
@@ -81,7 +81,7 @@ class HostState:
             self.result is not None
             and self.result.standby
             and self.failure is None
-            and self.heard_at <= primary.asked_at
+            and self.answered_at <= primary.asked_at
         ):
             self.follows = self.result.head_lsn <= primary.head_lsn and self.result.timeline in (0, primary.timeline)
 
@@ -89,21 +89,21 @@ class HostState:
         """Of a standby that has just answered."""
         result = self.result
         assert result is not None
-        by_its_own_word = math.inf if result.replay_age is None else max(result.replay_age, 0.0)
+        replay_age = math.inf if result.replay_age is None else max(result.replay_age, 0.0)
         if not lsn_history.samples:  # no primary has been seen, and none may be among the hosts
-            self.delay = 0.0 if result.streaming and result.head_lsn >= result.flushed_lsn else by_its_own_word
+            self.delay = 0.0 if result.streaming and result.head_lsn >= result.flushed_lsn else replay_age
             return
         latest = lsn_history.samples[-1]
         self.lag_bytes = max(latest.flushed_lsn - result.head_lsn, 0)
         if not self.follows:
             self.fresh_as_of, self.delay = -math.inf, math.inf
             return
-        if result.streaming and self.vouched:
+        if result.streaming and self.upstream_verified:
             self.fresh_as_of = max(self.fresh_as_of, lsn_history.has_commits_until(result))
         if result.streaming:
-            self._current_at = max(self._current_at, lsn_history.has_flushed_until(result))
-        if self._current_at == -math.inf:
-            self.delay = by_its_own_word if result.streaming else math.inf
+            self._caught_up_at = max(self._caught_up_at, lsn_history.has_flushed_until(result))
+        if self._caught_up_at == -math.inf:
+            self.delay = replay_age if result.streaming else math.inf
         else:
-            up_to_date = result.streaming and primary_answers and self._current_at >= latest.asked_at
-            self.delay = 0.0 if up_to_date else now - self._current_at
+            up_to_date = result.streaming and primary_answers and self._caught_up_at >= latest.asked_at
+            self.delay = 0.0 if up_to_date else now - self._caught_up_at

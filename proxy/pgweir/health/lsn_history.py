@@ -21,19 +21,15 @@ class LsnHistory:
         self.samples: deque[ProbeResult] = deque(maxlen=MAX_SAMPLES)
 
     def add(self, sample: ProbeResult) -> None:
-        if (
-            sample.flushed_lsn % PAGE == 0 and sample.head_lsn - sample.flushed_lsn in PAGE_HEADERS
-        ):  # no record is on the new page yet
+        # no record is on the new page yet
+        if sample.flushed_lsn % PAGE == 0 and sample.head_lsn - sample.flushed_lsn in PAGE_HEADERS:
             sample = sample._replace(head_lsn=sample.flushed_lsn)
-        if self.samples and (
-            self.samples[-1].head_lsn > sample.head_lsn or self.samples[-1].timeline != sample.timeline
-        ):
-            self.samples.clear()
-        if self.samples and (self.samples[-1].head_lsn, self.samples[-1].flushed_lsn) == (
-            sample.head_lsn,
-            sample.flushed_lsn,
-        ):
-            self.samples.pop()
+        if self.samples:
+            last = self.samples[-1]
+            if last.head_lsn > sample.head_lsn or last.timeline != sample.timeline:
+                self.samples.clear()
+            elif (last.head_lsn, last.flushed_lsn) == (sample.head_lsn, sample.flushed_lsn):
+                self.samples.pop()
         self.samples.append(sample)
 
     def has_commits_until(self, standby: ProbeResult) -> float:

@@ -14,7 +14,7 @@ from pgweir.config.sections import Database
 from pgweir.credentials.auth_connection import AuthConnections
 from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.credentials.loaded_config import LoadedConfig
-from pgweir.health.group import FIRST_ANSWERS, ReplicationGroup
+from pgweir.health.group import FIRST_ANSWER_WAIT, ReplicationGroup
 from pgweir.health.host import HostState
 from pgweir.health.probe import Probe, ProbeResult
 from pgweir.health.view import Health, Role, Views
@@ -23,7 +23,7 @@ from pgweir.net.tasks import spawn
 log: Final = logging.getLogger("pgweir.audit")
 
 OVERDUE: Final = 0.25  # of probe_timeout
-FIRST_LOOK: Final = FIRST_ANSWERS + 0.3
+FIRST_PROBE_WAIT: Final = FIRST_ANSWER_WAIT + 0.3
 POLL_INTERVAL: Final = 0.005
 
 
@@ -47,30 +47,30 @@ class HostMonitor:
         self.views: Views = {}
         self.callbacks: list[Callable[[Views], None]] = []
         self._obstacles: dict[ReplicationGroup, str] = {}
-        self._due = False
+        self._publish_due = False
 
     def configure(self, config: Config, loaded: LoadedConfig | None) -> None:
         """`loaded` are needed only if some URL has several hosts."""
         for server in self.probe_tasks.keys() - config.probed_servers:
-            self._end(self.probe_tasks.pop(server))
+            self._stop_probe(self.probe_tasks.pop(server))
         for probe_task in self.probe_tasks.values():
             probe_task.probe.candidates = []
         for name, settings in reversed(config.databases.items()):  # where entries share a host, the first has the say
             for address in settings.url.addresses if settings.url.is_multi_host else ():
                 assert loaded is not None
-                self._man(address, DatabaseAuth(name, config, loaded, AuthConnections(lambda _: 0)))
+                self._ensure_probe(address, DatabaseAuth(name, config, loaded, AuthConnections(lambda _: 0)))
         self._regroup(config)
         self._publish()
 
     async def first_probe(self) -> None:
         """So that the first clients find a primary, and the standbys measured."""
-        until = time.monotonic() + FIRST_LOOK
-        while any(map(_unsettled, self.probe_tasks.values())) and time.monotonic() < until:
+        until = time.monotonic() + FIRST_PROBE_WAIT
+        while any(map(_awaits_first_result, self.probe_tasks.values())) and time.monotonic() < until:
             await asyncio.sleep(POLL_INTERVAL)
 
     def stop(self) -> None:
         for probe_task in self.probe_tasks.values():
-            self._end(probe_task)
+            self._stop_probe(probe_task)
 
     def detach(self, server: Address, detached: bool) -> None:
         if (probe_task := self.probe_tasks.get(server)) is not None and probe_task.host.detached != detached:
@@ -78,17 +78,17 @@ class HostMonitor:
             probe_task.group.choose(time.monotonic())
             self._publish()
 
-    def _man(self, address: Address, auth: DatabaseAuth) -> None:
-        params, probe_task = auth.probing_account(address.server), self.probe_tasks.get(address.server)
+    def _ensure_probe(self, address: Address, auth: DatabaseAuth) -> None:
+        params, probe_task = auth.probe_params(address.server), self.probe_tasks.get(address.server)
         if probe_task is None:
             probe_task = self.probe_tasks[address.server] = ProbeTask(
                 HostState("", time.monotonic()), Probe(), auth.settings
             )
-            probe_task.task = spawn(self._keep_asking(probe_task))
+            probe_task.task = spawn(self._probe_loop(probe_task))
         probe_task.host.name, probe_task.settings = auth.settings.host_name(address), auth.settings
         probe_task.probe.candidates.insert(0, params)
 
-    def _end(self, probe_task: ProbeTask) -> None:
+    def _stop_probe(self, probe_task: ProbeTask) -> None:
         if probe_task.task is not None:
             probe_task.task.cancel()
         probe_task.probe.abort()
@@ -114,55 +114,55 @@ class HostMonitor:
             group.choose(time.monotonic())
         self._obstacles = {group: self._obstacles.get(group, group.obstacle) for group in taken}
 
-    async def _keep_asking(self, probe_task: ProbeTask) -> None:
+    async def _probe_loop(self, probe_task: ProbeTask) -> None:
         loop = asyncio.get_running_loop()
         while True:
             probe_task.woken.clear()
-            overdue = loop.call_later(probe_task.settings.probe_timeout * OVERDUE, self._note_overdue, probe_task)
+            overdue = loop.call_later(probe_task.settings.probe_timeout * OVERDUE, self._on_overdue, probe_task)
             outcome = await probe_task.probe.ask(probe_task.settings.probe_timeout)
             overdue.cancel()
             if isinstance(outcome, ProbeResult):
-                self._hear(probe_task, outcome)
+                self._on_result(probe_task, outcome)
             else:
                 probe_task.host.failed(outcome, time.monotonic())
                 probe_task.group.choose(time.monotonic())
             self._publish_soon()
             # A standby is woken by the primary's answer, so that the two positions are of nearly the same time.
-            led = probe_task.host.role is Role.STANDBY and probe_task.group.primary is not None
+            woken_by_primary = probe_task.host.role is Role.STANDBY and probe_task.group.primary is not None
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(probe_task.settings.probe_interval * (1.2 if led else 1)):
+                async with asyncio.timeout(probe_task.settings.probe_interval * (1.2 if woken_by_primary else 1)):
                     await probe_task.woken.wait()
 
-    def _hear(self, probe_task: ProbeTask, result: ProbeResult) -> None:
+    def _on_result(self, probe_task: ProbeTask, result: ProbeResult) -> None:
         host, group = probe_task.host, probe_task.group
         before = host.claims, group.primary
         group.on_probe(host, result, time.monotonic())
-        news = before != (host.claims, group.primary)
+        changed = before != (host.claims, group.primary)
         for other in self.probe_tasks.values():
             if other.group is not group or other is probe_task:
                 continue
             unmeasured = result.standby and host.follows is None and other.host is group.primary
-            if news or unmeasured or (host is group.primary and other.host.role is Role.STANDBY):
+            if changed or unmeasured or (host is group.primary and other.host.role is Role.STANDBY):
                 other.woken.set()
 
-    def _note_overdue(self, probe_task: ProbeTask) -> None:
-        probe_task.host.is_overdue()
+    def _on_overdue(self, probe_task: ProbeTask) -> None:
+        probe_task.host.mark_overdue()
         self._publish_soon()
 
     def _publish_soon(self) -> None:
-        if not self._due:
-            self._due = True
+        if not self._publish_due:
+            self._publish_due = True
             asyncio.get_running_loop().call_soon(self._publish)
 
     def _publish(self) -> None:
-        self._due = False
+        self._publish_due = False
         self.views = {
             server: probe_task.group.view_of(probe_task.host) for server, probe_task in self.probe_tasks.items()
         }
         if not self._quiet:
             self._log_changes()
-        for follow in self.callbacks:
-            follow(self.views)
+        for callback in self.callbacks:
+            callback(self.views)
 
     def _log_changes(self) -> None:
         for server, probe_task in self.probe_tasks.items():
@@ -176,10 +176,13 @@ class HostMonitor:
             state = group.obstacle if group.primary is None else f"writes go to {group.primary.name}"
             if state != before:
                 self._obstacles[group] = state
-                log.warning("writes wait, since %s", state) if group.primary is None else log.info("%s", state)
+                if group.primary is None:
+                    log.warning("writes wait, since %s", state)
+                else:
+                    log.info("%s", state)
 
 
-def _unsettled(probe_task: ProbeTask) -> bool:
+def _awaits_first_result(probe_task: ProbeTask) -> bool:
     host = probe_task.host
     unmeasured = host.role is Role.STANDBY and probe_task.group.primary is not None and host.fresh_as_of < 0
     return host.health is Health.UNKNOWN or unmeasured

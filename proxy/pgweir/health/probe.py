@@ -23,7 +23,7 @@ PARAMETERS: Final[Pairs] = (
     (b"statement_timeout", b"0"),
 )
 # Any user may run it. Without pg_read_all_stats, the receiver's row shows only that there is one.
-QUESTION: Final = fe.parse(
+PARSE_PROBE: Final = fe.parse(
     b"",
     b"""SELECT standby::int, %b,
   CASE WHEN standby THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END - '0/0',
@@ -35,7 +35,7 @@ QUESTION: Final = fe.parse(
 FROM pg_is_in_recovery() AS standby\0\0\0"""
     % START_TIME,
 )
-ASK: Final = fe.bind(b"", b"") + fe.execute(b"") + fe.SYNC_MESSAGE
+EXECUTE_PROBE: Final = fe.bind(b"", b"") + fe.execute(b"") + fe.SYNC_MESSAGE
 FAILURES: Final = (PgError, OSError, ProtocolError, ValueError)
 
 
@@ -69,12 +69,12 @@ class Probe:
                 if self._login is not None and self._login is not self._outdated:
                     self._look_up_if_due(self._login)
                     with contextlib.suppress(*FAILURES):  # the loss of one connection says little of its host
-                        return await _ask(self._login)
+                        return await _run_query(self._login)
                 if self._login is not None:
                     await self._login.hang_up(deadline=timeout / 4)
                 self._login = await self._log_in(attempt)
-                self._login.stream.link.write(QUESTION)
-                return await _ask(self._login)
+                self._login.stream.link.write(PARSE_PROBE)
+                return await _run_query(self._login)
         except BaseException as error:
             self._login = attempt.login or self._login
             self.abort()
@@ -102,7 +102,7 @@ class Probe:
     def _look_up_if_due(self, login: ServerLogin) -> None:
         async def compare() -> None:
             with contextlib.suppress(OSError):
-                if all(Address(*place[:2]) != login.endpoint.address for _, place in await look_up(address)):
+                if all(Address(*sockaddr[:2]) != login.endpoint.address for _, sockaddr in await look_up(address)):
                     self._outdated = login
 
         address = login.endpoint.dialer.url.address
@@ -111,17 +111,17 @@ class Probe:
             spawn(compare())
 
 
-async def _ask(login: ServerLogin) -> ProbeResult:
+async def _run_query(login: ServerLogin) -> ProbeResult:
     asked_at = time.monotonic()
-    login.stream.link.write(ASK)
+    login.stream.link.write(EXECUTE_PROBE)
     *numbers, age = await login.until_ready() or []
-    standby, start_time, applied, stored, timeline, receivers = (int(each or 0) for each in numbers)
+    standby, start_time, head_lsn, flushed_lsn, timeline, receivers = (int(each or 0) for each in numbers)
     replay_age = None if age is None else float(age)
-    return ProbeResult(asked_at, standby > 0, start_time, applied, stored, timeline, receivers > 0, replay_age)
+    return ProbeResult(asked_at, standby > 0, start_time, head_lsn, flushed_lsn, timeline, receivers > 0, replay_age)
 
 
 def _failure(error: Exception, timeout: float) -> ProbeFailure:
     shutting_down = isinstance(error, PgError) and error.code.startswith("57P")
-    turned_away = any(isinstance(each, ConnectionError | FileNotFoundError) for each in (error, error.__context__))
+    refused = any(isinstance(each, ConnectionError | FileNotFoundError) for each in (error, error.__context__))
     cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {timeout:g} s"
-    return ProbeFailure(cause, shutting_down or turned_away)
+    return ProbeFailure(cause, shutting_down or refused)

@@ -26,7 +26,7 @@ from pgweir.wire.framing import ProtocolError
 from pgweir.wire.startup import StartupMessage, read_sasl_opening
 
 MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
-DERIVED_AHEAD: Final = 5000  # at about 1 ms each
+MAX_PRECOMPUTED: Final = 5000  # at about 1 ms each
 ANYONE: Final = StoredSecret(Password(b""), 0.0)
 UNKNOWN_USER: Final = {
     "trust": '"trust" authentication failed',
@@ -35,24 +35,24 @@ UNKNOWN_USER: Final = {
 }
 WRONG_PASSWORD: Final = "password authentication failed"
 WRONG_PROOF: Final = "SASL authentication failed"
-BARRED: Final = own_error(
+THROTTLED: Final = own_error(
     TOO_MANY_CONNECTIONS, "too many failed logins from this address (max_failed_logins)", "Try again in a minute."
 )
-IN_THE_CLEAR: Final = own_error(
+PASSTHROUGH_NEEDS_TLS: Final = own_error(
     INVALID_AUTHORIZATION,
     "passwords are passed through only over TLS, a Unix socket or loopback",
     "Connect with sslmode=require.",
 )
 
 
-async def derive_ahead(passwords: Iterable[tuple[bytes, Password]]) -> None:
+async def precompute_scram_keys(passwords: Iterable[tuple[bytes, Password]]) -> None:
     """Or the time that a user's first login takes would show that the user exists."""
-    for user, password in itertools.islice(passwords, DERIVED_AHEAD):
+    for user, password in itertools.islice(passwords, MAX_PRECOMPUTED):
         await FOR_CLIENTS.get_cached(password, salt_for(user), scram.ITERATIONS)
 
 
-async def _as_scram(secret: Password | ScramSecret, recipe: tuple[bytes, int]) -> ScramSecret:
-    return secret if isinstance(secret, ScramSecret) else (await FOR_CLIENTS.get_cached(secret, *recipe)).secret
+async def _as_scram(secret: Password | ScramSecret, salting: tuple[bytes, int]) -> ScramSecret:
+    return secret if isinstance(secret, ScramSecret) else (await FOR_CLIENTS.get_cached(secret, *salting)).secret
 
 
 class ClientAuthenticator:
@@ -62,88 +62,88 @@ class ClientAuthenticator:
         self._user = request.user
         self._database = b"postgres" if console else request.database
         self._throttle = throttle
-        self._judged_by: StoredSecret | None = None
-        self._signature = b""  # SCRAM's last word, which gives the verdict away
+        self._checked_against: StoredSecret | None = None
+        self._sasl_final = b""  # SCRAM's last word, which gives the verdict away
 
-    def check_wanted(self) -> None:
+    def abort_if_unneeded(self) -> None:
         if self._pending.stream.ended:
             raise ConnectionResetError
-        self.check_standing()
+        self.check_throttle()
 
-    def check_standing(self) -> float:
+    def check_throttle(self) -> float:
         delay = self._throttle.delay(self._pending.peer.origin, self._user, time.monotonic())
         if delay == math.inf:
-            raise self._pending.refusal(LoginFailure.TOO_MANY_FAILURES, BARRED)
+            raise self._pending.refusal(LoginFailure.TOO_MANY_FAILURES, THROTTLED)
         return delay
 
     async def run(self, auth: UserListAuth, method: str) -> AuthResult:
         try:
-            auth_result = await self._judge(auth, method)
+            auth_result = await self._authenticate(auth, method)
         except PgError as error:
-            await self._await_turn()
+            await self._await_throttle()
             if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION):
-                self._throttle.note(self._pending.peer.origin, self._user, False, time.monotonic())
+                self._throttle.record(self._pending.peer.origin, self._user, False, time.monotonic())
             raise
-        await self._await_turn()
-        self._throttle.note(self._pending.peer.origin, self._user, True, time.monotonic())
-        self._pending.accepted = self._signature + be.authentication(be.AUTH_OK)
+        await self._await_throttle()
+        self._throttle.record(self._pending.peer.origin, self._user, True, time.monotonic())
+        self._pending.accepted = self._sasl_final + be.authentication(be.AUTH_OK)
         return auth_result
 
-    async def holds_in(self, auth: UserListAuth) -> bool:
+    async def still_valid_for(self, auth: UserListAuth) -> bool:
         """Whether a reload has left the secret that the client was judged by as it was."""
-        if self._judged_by is ANYONE:
+        if self._checked_against is ANYONE:
             return True
-        if self._judged_by is None:
+        if self._checked_against is None:
             return auth.passthrough is not None
-        known = await auth.secret_of(self._user, self._database, self.check_wanted)
-        return (known.genuine, known.exists) == (self._judged_by.genuine, self._judged_by.exists) and (
-            not known.genuine or known.secret == self._judged_by.secret
-        )
+        stored = await auth.secret_of(self._user, self._database, self.abort_if_unneeded)
+        before = self._checked_against
+        same_kind = (stored.is_real, stored.exists) == (before.is_real, before.exists)
+        return same_kind and (not stored.is_real or stored.secret == before.secret)
 
-    async def _await_turn(self) -> None:
+    async def _await_throttle(self) -> None:
         """Just before the verdict, right or wrong, so that guesses made at once are counted one by one."""
-        while delay := self.check_standing():
+        while delay := self.check_throttle():
             await asyncio.sleep(delay + 0.002)  # the loop counts in milliseconds
 
-    async def _judge(self, auth: UserListAuth, method: str) -> AuthResult:
+    async def _authenticate(self, auth: UserListAuth, method: str) -> AuthResult:
         if method == "any":
-            self._judged_by = ANYONE
+            self._checked_against = ANYONE
             return AuthResult(None, time.monotonic(), None)
         if auth.passthrough is not None:
             return await self._pass_through(auth, auth.passthrough, method)
-        known = await auth.secret_of(self._user, self._database, self.check_wanted)
-        return AuthResult(await self._verify(auth, known, method), known.as_of, known.role)
+        stored = await auth.secret_of(self._user, self._database, self.abort_if_unneeded)
+        return AuthResult(await self._verify(auth, stored, method), stored.as_of, stored.role)
 
-    async def _verify(self, auth: UserListAuth, known: StoredSecret, method: str) -> Credential | None:
-        secret, self._judged_by = known.secret, known
-        if method in PASSWORDLESS and not known.may_log_in:
+    async def _verify(self, auth: UserListAuth, stored: StoredSecret, method: str) -> Credential | None:
+        secret, self._checked_against = stored.secret, stored
+        if method in PASSWORDLESS and not stored.may_log_in:
             raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
-        if method in PASSWORDLESS and auth.config.known_users_only and not known.exists:
+        if method in PASSWORDLESS and auth.config.known_users_only and not stored.exists:
             error = PgError(
                 INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method.encode(), self._user)
             )
-            self._pending.remark = "the user is unknown (known_users_only)"
+            self._pending.log_detail = "the user is unknown (known_users_only)"
             raise error.or_for_pgbouncer("no such user" if auth.auth_query else UNKNOWN_USER[method])
         if method in PASSWORDLESS:
-            return secret if known.genuine and not isinstance(secret, ScramSecret) else None
-        remark = "the password is wrong" if known.genuine else "the user is unknown, or has no valid password"
-        if isinstance(secret, Password) and method != "md5" and not known.genuine:
+            return secret if stored.is_real and not isinstance(secret, ScramSecret) else None
+        log_detail = "the password is wrong" if stored.is_real else "the user is unknown, or has no valid password"
+        if isinstance(secret, Password) and method != "md5" and not stored.is_real:
             secret = mock_scram_secret(self._user)  # no slower than a real user, whose keys are derived ahead
         credential: Credential | None
-        words = WRONG_PASSWORD
+        in_pgbouncer = WRONG_PASSWORD
         if method == "password":
             credential = await self._by_password(secret)
         elif isinstance(secret, ScramSecret) or (isinstance(secret, Password) and method != "md5"):
-            credential, words = await self._by_scram(secret), WRONG_PROOF
+            credential, in_pgbouncer = await self._by_scram(secret), WRONG_PROOF
         elif method == "scram-sha-256":
-            remark = "the user has only an MD5 secret" if known.genuine else remark
-            credential, words = await self._by_scram(mock_scram_secret(self._user)), WRONG_PROOF
+            log_detail = "the user has only an MD5 secret" if stored.is_real else log_detail
+            credential, in_pgbouncer = await self._by_scram(mock_scram_secret(self._user)), WRONG_PROOF
         else:
             credential = await self._by_md5(secret)
-        if credential is None or not known.genuine:
-            self._pending.remark = remark
+        if credential is None or not stored.is_real:
+            self._pending.log_detail = log_detail
             auth.invalidate(self._user, self._database)
-            raise self._wrong_password("no such user" if auth.auth_query and not known.exists else words)
+            raise self._wrong_password("no such user" if auth.auth_query and not stored.exists else in_pgbouncer)
         return credential
 
     async def _by_scram(self, secret: Password | ScramSecret) -> Credential | None:
@@ -153,13 +153,13 @@ class ClientAuthenticator:
         if first is None:
             first = await self._ask(be.AUTH_SASL_CONTINUE, b"")
         exchange = scram.ServerExchange(mechanism, first, pending.binding)
-        recipe = self._recipe(secret)
-        final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*recipe, scram.new_nonce()))
-        verdict = exchange.verify(final, await _as_scram(secret, recipe))
-        if verdict is None:
+        salting = self._salt_and_iterations(secret)
+        final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*salting, scram.new_nonce()))
+        verified = exchange.verify(final, await _as_scram(secret, salting))
+        if verified is None:
             return None
-        self._signature = be.authentication(be.AUTH_SASL_FINAL, verdict[0])
-        return secret if isinstance(secret, Password) else verdict[1]
+        self._sasl_final = be.authentication(be.AUTH_SASL_FINAL, verified[0])
+        return secret if isinstance(secret, Password) else verified[1]
 
     async def _by_md5(self, secret: Password | Md5Secret) -> Credential | None:
         salt = secrets.token_bytes(4)
@@ -171,8 +171,8 @@ class ClientAuthenticator:
         if isinstance(secret, Md5Secret):
             return given if hmac.compare_digest(md5_secret(self._user, given).digest, secret.digest) else None
         # A plain secret goes this way too, for SASLprep, and so that the time taken is the same.
-        keys = await FOR_CLIENTS.derive(given, *(recipe := self._recipe(secret)))
-        if not hmac.compare_digest(keys.secret.stored_key, (await _as_scram(secret, recipe)).stored_key):
+        keys = await FOR_CLIENTS.derive(given, *(salting := self._salt_and_iterations(secret)))
+        if not hmac.compare_digest(keys.secret.stored_key, (await _as_scram(secret, salting)).stored_key):
             return None
         return secret if isinstance(secret, Password) else keys
 
@@ -181,16 +181,18 @@ class ClientAuthenticator:
             text = f"this database passes passwords through, but the rule for this login says {method}"
             raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
         if self._pending.stream.tls is None and not self._pending.peer.is_local:
-            raise IN_THE_CLEAR.anew()
+            raise PASSTHROUGH_NEEDS_TLS.anew()
         # The console is needed most when the server is away.
         if self._console and (listed := await auth.listed_secret(self._user)) is not None:
             return AuthResult(await self._verify(auth, listed, "password"), listed.as_of, None)
         password = await self._ask_for_password()
         if auth.url_user not in (b"", self._user):
-            self._pending.remark = "the URL names another user"
+            self._pending.log_detail = "the URL names another user"
             raise self._wrong_password()
         try:
-            acceptance = await passthrough.judge(auth.target or self._database, self._user, password, self.check_wanted)
+            acceptance = await passthrough.verify(
+                auth.target or self._database, self._user, password, self.abort_if_unneeded
+            )
         except PgError as error:
             raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None
         return AuthResult(password, acceptance.at, acceptance.role)
@@ -199,16 +201,16 @@ class ClientAuthenticator:
         answer = await self._ask(be.AUTH_CLEARTEXT, b"", MAX_PASSWORD + 1)
         if answer.find(b"\0") != len(answer) - 1 or not answer:
             raise ProtocolError("invalid password packet size")
-        self.check_standing()  # before the costly part
+        self.check_throttle()  # before the costly part
         if answer == b"\0":
             raise PgError(INVALID_PASSWORD, b"empty password returned by client")
         return Password(answer[:-1])
 
-    async def _ask(self, code: int, payload: bytes, most: int = MAX_SASL_MESSAGE) -> bytes:
+    async def _ask(self, code: int, payload: bytes, max_size: int = MAX_SASL_MESSAGE) -> bytes:
         self._pending.stream.link.write(be.authentication(code, payload))
-        return await self._pending.read_answer(most)
+        return await self._pending.read_password_message(max_size)
 
-    def _recipe(self, secret: Password | ScramSecret) -> tuple[bytes, int]:
+    def _salt_and_iterations(self, secret: Password | ScramSecret) -> tuple[bytes, int]:
         if isinstance(secret, Password):
             return salt_for(self._user), scram.ITERATIONS
         return secret.salt, secret.iterations

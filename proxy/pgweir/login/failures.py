@@ -48,7 +48,7 @@ _BY_CODE: Final = {
 }
 
 
-def usual_reason(error: PgError) -> LoginFailure:
+def failure_for(error: PgError) -> LoginFailure:
     return _BY_CODE.get(error.code, LoginFailure.SERVER)
 
 

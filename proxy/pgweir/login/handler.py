@@ -27,7 +27,7 @@ from pgweir.databases.registry import PoolRegistry
 from pgweir.databases.startup import APPLICATION_NAME, StartupResult
 from pgweir.login import failures
 from pgweir.login.authenticate import ClientAuthenticator
-from pgweir.login.failures import LoginFailure, usual_reason
+from pgweir.login.failures import LoginFailure, failure_for
 from pgweir.login.hba import HbaChecker, is_owner
 from pgweir.login.limits import ClientLimits
 from pgweir.login.sockets import ClientSockets
@@ -85,12 +85,12 @@ class LoginHandler:
         self._pool_registry = pool_registry
         self._evictor = IdleEvictor(pool_registry)
         self.throttle = Throttle(config.max_failed_logins, worker_peers.share_login_outcome)
-        self._take_rules(config, loaded)
+        self._apply_config(config, loaded)
 
     def configure(self, config: Config, loaded: LoadedConfig) -> None:
         self.sockets.configure(config)
-        self.throttle.allow(config.max_failed_logins)
-        self._take_rules(config, loaded)
+        self.throttle.set_limit(config.max_failed_logins)
+        self._apply_config(config, loaded)
 
     @property
     def clients(self) -> int:
@@ -128,7 +128,7 @@ class LoginHandler:
         self.console.cancel(key)
         await self.worker_peers.cancel(key)
 
-    def _take_rules(self, config: Config, loaded: LoadedConfig) -> None:
+    def _apply_config(self, config: Config, loaded: LoadedConfig) -> None:
         self._server_tls = loaded.server_tls
         self._login_timeout = config.login_timeout
         self._hba = HbaChecker(loaded, config.client_tls == "required")
@@ -139,7 +139,7 @@ class LoginHandler:
         async with pending.deadline:
             self.sockets.begin_login(pending, self.clients)
             try:
-                request = await pending.read_opening(self._server_tls)
+                request = await pending.read_startup_packet(self._server_tls)
                 if isinstance(request, StartupMessage) and request.database in self._console_names:
                     await self._authenticate_for_console(pending, request)
                 elif isinstance(request, StartupMessage):
@@ -173,42 +173,39 @@ class LoginHandler:
         self.sockets.max_clients.check(self.clients)  # before the work of authenticating it
         auth = self._pool_registry.auth_for(request.database)
         if auth is not None and auth.asked_servers:
-            asked = as_name(auth.settings.auth_entry or "")
-            if asked in self._pool_registry.pause_control.disabled and not self._pool_registry.directory.lists(
-                request.user
-            ):
+            entry = as_name(auth.settings.auth_entry or "")
+            pause_control = self._pool_registry.pause_control
+            if entry in pause_control.disabled and not self._pool_registry.directory.lists(request.user):
                 raise pending.refusal(LoginFailure.DISABLED, failures.AUTH_ENTRY_DISABLED)
-            await self._pool_registry.pause_control.until_resumed(asked or auth.pool_name(request.database))
+            await pause_control.until_resumed(entry or auth.pool_name(request.database))
         return await self._challenge(pending, request, False)
 
     async def _challenge(self, pending: PendingLogin, request: StartupMessage, console: bool) -> Authenticated:
         """The client has passed the rules and the secret that are in force when this returns."""
         authenticator = ClientAuthenticator(pending, request, self.throttle, console)
-        authenticator.check_standing()
+        authenticator.check_throttle()
         auth = self._auth_for(request, console)
         method = await self._method(pending, request, console)
         login = Authenticated(authenticator, console, method, auth, await authenticator.run(auth, method))
-        await self._authenticate_again(pending, request, login)
+        await self._recheck_after_reload(pending, request, login)
         return login
 
-    async def _authenticate_again(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> None:
+    async def _recheck_after_reload(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> None:
         """After any wait: if a reload has come between, the login must pass the new rules and secret too."""
         while (latest := self._auth_for(request, login.console)) is not login.auth:
             same_servers = latest.asked_servers == login.auth.asked_servers
             same_method = await self._method(pending, request, login.console) == login.method
             # A password that one server accepted proves nothing to another.
             unproved = latest.passthrough is not None and not same_servers
-            if unproved or not same_method or not await login.authenticator.holds_in(latest):
+            if unproved or not same_method or not await login.authenticator.still_valid_for(latest):
                 raise pending.refusal(LoginFailure.NOT_ALLOWED, failures.RELOADED)
-            login.auth, login.auth_result = (
-                latest,
-                login.auth_result if same_servers else replace(login.auth_result, role=None),
-            )
+            login.auth = latest
+            if not same_servers:
+                login.auth_result = replace(login.auth_result, role=None)
 
     def _auth_for(self, request: StartupMessage, console: bool) -> UserListAuth:
-        return (
-            None if console else self._pool_registry.auth_for(request.database)
-        ) or self._pool_registry.fallback_auth(request.user)
+        auth = None if console else self._pool_registry.auth_for(request.database)
+        return auth or self._pool_registry.fallback_auth(request.user)
 
     async def _method(self, pending: PendingLogin, request: StartupMessage, console: bool) -> str:
         names = self._console_names if console else [request.database]
@@ -226,7 +223,7 @@ class LoginHandler:
 
     async def _admit(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> bool:
         """False if a reload came while the login waited for a server, so that its pool must be chosen again."""
-        await self._authenticate_again(pending, request, login)
+        await self._recheck_after_reload(pending, request, login)
         auth, auth_result = self._check_database(pending, request), login.auth_result
         database = auth.pool_name(request.database)
         with contextlib.ExitStack() as undo:
@@ -234,7 +231,7 @@ class LoginHandler:
             undo.callback(self._pool_registry.release, group)
             as_client = auth.settings.server_user == "client"
             if as_client:
-                if group.credentials.is_news(auth_result):
+                if group.credentials.has_changes(auth_result):
                     self.worker_peers.share_auth_result(group.key, auth_result)
                 self.learn(group, auth_result)
             max_pools = self._pool_registry.max_pools
@@ -287,10 +284,8 @@ class LoginHandler:
         group: PoolGroup,
         startup: StartupResult,
     ) -> None:
-        stream, key = (
-            pending.stream,
-            cancel_key(self.client_registry.by_login_id, self.worker_peers.index, self.worker_peers.count),
-        )
+        stream = pending.stream
+        key = cancel_key(self.client_registry.by_login_id, self.worker_peers.index, self.worker_peers.count)
         info = ClientInfo(request.user, request.database, stream.connection_info, pending.peer, key, slot)
         if self._pool_registry.config.log_connections:
             info.log("has logged in")
@@ -313,13 +308,14 @@ class LoginHandler:
         self._pool_registry.release(client.group)
 
     def _refuse(self, pending: PendingLogin, error: PgError) -> None:
-        self.refusals[pending.reason or usual_reason(error)] += 1
-        log.warning("refused a login from %s: %s%s", pending.peer, error, pending.remark and f": {pending.remark}")
+        self.refusals[pending.reason or failure_for(error)] += 1
+        detail = pending.log_detail and f": {pending.log_detail}"
+        log.warning("refused a login from %s: %s%s", pending.peer, error, detail)
         pending.stream.link.write(pending.accepted + error.fatal())
         pending.stream.link.close()
 
 
 def _with_host(parameters: Pairs, connection_info: ConnectionInfo) -> Pairs:
-    place = str(Address(*connection_info.ends()[0]))
-    name = b"%b - %b" % (dict(parameters).get(APPLICATION_NAME, b"app"), place.encode())
+    address = str(Address(*connection_info.ends()[0]))
+    name = b"%b - %b" % (dict(parameters).get(APPLICATION_NAME, b"app"), address.encode())
     return tuple((dict(parameters) | {APPLICATION_NAME: name[:MAX_NAME] if name.isascii() else name}).items())

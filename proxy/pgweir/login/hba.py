@@ -35,13 +35,13 @@ class HbaChecker:
             raise TLS_REQUIRED.anew()
         rule = await self._first_match(peer, tls, names, user)
         if rule is None or rule.method == "reject":
-            verdict = b"no pg_hba.conf entry" if rule is None else b"pg_hba.conf rejects connection"
-            who = (verdict, str(peer).encode(), user, request.database, b"SSL" if tls else b"no")
-            text = b'pgweir: %b for host "%b", user "%b", database "%b", %b encryption' % who
-            words = "no authentication method is found" if rule is None else "login rejected"
-            raise PgError(INVALID_AUTHORIZATION, text).or_for_pgbouncer(words)
+            reason = b"no pg_hba.conf entry" if rule is None else b"pg_hba.conf rejects connection"
+            details = (reason, str(peer).encode(), user, request.database, b"SSL" if tls else b"no")
+            text = b'pgweir: %b for host "%b", user "%b", database "%b", %b encryption' % details
+            in_pgbouncer = "no authentication method is found" if rule is None else "login rejected"
+            raise PgError(INVALID_AUTHORIZATION, text).or_for_pgbouncer(in_pgbouncer)
         if rule.clientcert:
-            name = _certified_name(pending, rule)
+            name = _certificate_name(pending, rule)
             if rule.clientcert == "verify-full":
                 self._check_name(pending, rule, name, user, b"certificate")
         if rule.method == "peer":
@@ -53,18 +53,18 @@ class HbaChecker:
         for rule in candidates(self._rules, peer.address is None, tls, names, user):
             if isinstance(rule.place, str):
                 host_name = await peer.host_name() if host_name is None else host_name
-            if _is_at(peer, rule.place, host_name or ""):
+            if _address_matches(peer, rule.place, host_name or ""):
                 return rule
         return None
 
     def _check_name(self, pending: PendingLogin, rule: Rule, name: str, user: bytes, method: bytes) -> None:
         if not name or not may_be(self._mappings, rule.user_map, name, user):
-            pending.remark = f'its name is "{name}"'
+            pending.log_detail = f'its name is "{name}"'
             error = PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
             raise error.or_for_pgbouncer(UNKNOWN_USER["peer" if rule.method == "peer" else "cert"])
 
 
-def _is_at(peer: Peer, place: Place, host_name: str) -> bool:
+def _address_matches(peer: Peer, place: Place, host_name: str) -> bool:
     if isinstance(place, Keyword):
         return place is Keyword.ALL or peer.is_near(place is Keyword.SAME_NET)
     if isinstance(place, str):
@@ -74,7 +74,7 @@ def _is_at(peer: Peer, place: Place, host_name: str) -> bool:
     return peer.address is not None and peer.address in place
 
 
-def _certified_name(pending: PendingLogin, rule: Rule) -> str:
+def _certificate_name(pending: PendingLogin, rule: Rule) -> str:
     tls = pending.stream.tls
     certificate = None if tls is None else tls.getpeercert()
     if tls is None or not certificate:

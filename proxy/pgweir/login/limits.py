@@ -36,10 +36,10 @@ class ClientLimits:
             self._max_clients.check(self.of_worker.total())
             if slot.pool not in self._of_pool and len(self._of_pool) >= slot.max_pools:
                 raise too_many_pools(self._config)
-        if not slot.exempt and 0 < (most := self._config.limit_of(user, "max_user_clients")) <= self._of_user[user]:
-            raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, most), "user")
-        if not slot.exempt and 0 < (most := slot.max_for_database) <= self._of_database[database]:
-            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, most), "db")
+        if not slot.exempt and 0 < (limit := self._config.limit_of(user, "max_user_clients")) <= self._of_user[user]:
+            raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, limit), "user")
+        if not slot.exempt and 0 < (limit := slot.max_for_database) <= self._of_database[database]:
+            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, limit), "db")
         self._count(worker, slot, 1)
 
     def release(self, worker: int, slot: ClientSlot) -> None:

@@ -12,17 +12,17 @@ from pgweir.wire.errors import TOO_MANY_CONNECTIONS, own_error
 
 log: Final = logging.getLogger("pgweir")
 
-KEPT_FILES: Final = 4096  # for server connections and pgweir's own files, or a quarter of the limit if that is less
-KEPT_FOR_LOGINS: Final = 128  # so that cancels and refusals work while max_client_connections is reached
+RESERVED_FILES: Final = 4096  # for server connections and pgweir's own files, or a quarter of the limit if that is less
+RESERVED_FOR_LOGINS: Final = 128  # so that cancels and refusals work while max_client_connections is reached
 
 
 class MaxClients:
     """max_client_connections, or as much of it as the limit on open files allows."""
 
     def __init__(self, config: Config) -> None:
-        files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + KEPT_FILES)
-        self.sockets = files - min(files // 4, KEPT_FILES)
-        self.limit = min(config.max_client_connections, self.sockets - min(self.sockets // 4, KEPT_FOR_LOGINS))
+        files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + RESERVED_FILES)
+        self.sockets = files - min(files // 4, RESERVED_FILES)
+        self.limit = min(config.max_client_connections, self.sockets - min(self.sockets // 4, RESERVED_FOR_LOGINS))
         self.cause = f"max_client_connections is {self.limit}"
         if self.limit < config.max_client_connections:
             self.cause = f"the limit of {files} open files leaves room for {self.limit}"
@@ -49,8 +49,8 @@ class ClientSockets:
 
     def begin_login(self, pending: PendingLogin, clients: int) -> None:
         """At the limit the oldest login is ended. Refusing the newest would let peers that stall keep everyone out."""
-        most = min(self._max_pending, self.max_clients.sockets - clients)
-        while self.pending and len(self.pending) >= most:
+        limit = min(self._max_pending, self.max_clients.sockets - clients)
+        while self.pending and len(self.pending) >= limit:
             oldest, _ = self.pending.popitem(last=False)
             oldest.evicted = True
             if not oldest.deadline.expired():

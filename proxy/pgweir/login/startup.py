@@ -26,14 +26,14 @@ class PendingLogin:
         self.evicted = False
         self.binding = b""  # what SCRAM can bind this connection to
         self.accepted = b""  # the end of its authentication, which shares the next write
-        self.remark = ""  # for the log alone
+        self.log_detail = ""  # for the log alone
         self.reason: LoginFailure | None = None  # if it is refused, and the error's code would suggest another
 
     def refusal(self, reason: LoginFailure, error: PgError) -> PgError:
         self.reason = reason
         return error.anew()
 
-    async def read_opening(self, server_tls: WatchedFiles[ServerTls] | None) -> StartupMessage | bytes:
+    async def read_startup_packet(self, server_tls: WatchedFiles[ServerTls] | None) -> StartupMessage | bytes:
         """What it asks for: a session, or to cancel the one with this key."""
         stream = self.stream
         if self.peer.address is None:
@@ -59,10 +59,10 @@ class PendingLogin:
             if offer is not None:
                 await self._start_tls(offer)
 
-    async def read_answer(self, most: int) -> bytes:
+    async def read_password_message(self, max_size: int) -> bytes:
         if (await self.stream.read(1))[0] != PASSWORD:
             raise ProtocolError("expected an answer to the request for authentication")
-        return await self.stream.read_sized(0, most)
+        return await self.stream.read_sized(0, max_size)
 
     async def _start_tls(self, server_tls: ServerTls) -> None:
         await self.stream.start_tls(server_tls.context, True)

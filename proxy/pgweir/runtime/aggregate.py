@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import Enum
 from typing import Any, Final
 
-KEPT: Final = 3600.0  # seconds for which what only a dead worker counted is still shown
+DEAD_WORKER_TTL: Final = 3600.0  # seconds for which what only a dead worker counted is still shown
 
 Row = Sequence[Any]
 Reading = tuple[tuple[Hashable, ...], int]  # a row's key, and a column
@@ -67,7 +67,9 @@ class Aggregator:
     def _forget_old(self, answered: Collection[int]) -> None:
         now = time.monotonic()
         self._latest = {
-            worker: each for worker, each in self._latest.items() if worker in answered or now - each[0] < KEPT
+            worker: each
+            for worker, each in self._latest.items()
+            if worker in answered or now - each[0] < DEAD_WORKER_TTL
         }
         known = {reading for _, readings in self._latest.values() for reading in readings}
         self._totals = {reading: total for reading, total in self._totals.items() if reading in known}

@@ -14,7 +14,7 @@ from typing import Final
 from pgweir.sql.encodings import CODECS
 
 # The new user may be unable to read where Python is installed.
-LOADED_LATE: Final = ("cryptography.x509", "cryptography.hazmat.primitives.serialization")
+LAZY_IMPORTS: Final = ("cryptography.x509", "cryptography.hazmat.primitives.serialization")
 
 
 class StartError(Exception):
@@ -22,7 +22,7 @@ class StartError(Exception):
 
 
 def drop_privileges(name: str) -> None:
-    for module in LOADED_LATE:
+    for module in LAZY_IMPORTS:
         importlib.import_module(module)
     for codec in ("idna", "unicode_escape", "utf-8-sig", *CODECS.values()):
         codecs.lookup(codec)

@@ -104,8 +104,8 @@ class _Destinations(logging.Handler):
             syslog.syslog(SysLogHandler.priority_names.get(record.levelname.lower(), syslog.LOG_INFO), line)
 
 
-_outlets: Final = _Destinations()
-_handler: Final = RateLimitHandler(_outlets)
+_destinations: Final = _Destinations()
+_handler: Final = RateLimitHandler(_destinations)
 
 
 def open_log_file(config: Config) -> TextIO | None:
@@ -126,22 +126,22 @@ def _open_appending(path: str, flags: int) -> int:
 
 
 def keep_off_stderr() -> None:
-    _outlets.to_stderr = False
+    _destinations.to_stderr = False
 
 
 def logs_to_stderr() -> bool:
-    return _outlets.to_stderr
+    return _destinations.to_stderr
 
 
 def configure_logging(config: Config, file: TextIO | None) -> None:
-    _outlets.acquire()
-    former, _outlets.file = _outlets.file, file
-    _outlets.release()
+    _destinations.acquire()
+    former, _destinations.file = _destinations.file, file
+    _destinations.release()
     if former is not None:
         with contextlib.suppress(OSError):
             former.close()
-    _outlets.setFormatter(_Json() if config.log_format == "json" else _Text())
-    _outlets.to_syslog = config.syslog_facility is not None
+    _destinations.setFormatter(_Json() if config.log_format == "json" else _Text())
+    _destinations.to_syslog = config.syslog_facility is not None
     if config.syslog_facility is not None:
         syslog.openlog(
             config.syslog_ident or "", syslog.LOG_PID, SysLogHandler.facility_names[config.syslog_facility] << 3

@@ -73,10 +73,10 @@ class Reloader:
         async with self.lock:
             return await self._apply(lambda: self._source.with_setting(key, value), False)
 
-    async def _apply(self, read: Callable[[], ConfigSource], tell_of_restart: bool) -> list[str]:
+    async def _apply(self, read: Callable[[], ConfigSource], warn_of_restart: bool) -> list[str]:
         try:
             source = await asyncio.to_thread(read)
-            config, kept = _for_this_run(self.config, source.config)
+            config, kept = _without_restart_changes(self.config, source.config)
             loaded = await asyncio.to_thread(LoadedConfig, config) if self.callbacks or config.probed_servers else None
             await self._workers.call_all(ProxyServer.prepare, config)
             if self._workers.count > 1:
@@ -84,13 +84,13 @@ class Reloader:
         except ConfigError:
             await self._workers.call_all(ProxyServer.commit, False)
             raise
-        warnings = (kept if tell_of_restart else []) + _for_new_clients(self.config, config)
+        warnings = (kept if warn_of_restart else []) + _new_client_warnings(self.config, config)
         self._source, self.config = source, config
         self._client_limits.configure(config)
         self._monitor.configure(config, loaded)
-        for follow in self.callbacks:
+        for callback in self.callbacks:
             assert loaded is not None
-            follow(config, loaded)
+            callback(config, loaded)
         outcomes = (await self._workers.call_all(ProxyServer.commit, True)).values()
         for name, count in sum((moved for moved, _ in outcomes), Counter[str]()).items():
             warnings.append(f"database {name} leads elsewhere, and {count} clients cannot follow: they are ended")
@@ -101,11 +101,11 @@ class Reloader:
         return warnings
 
 
-def _for_this_run(old: Config, new: Config) -> tuple[Config, list[str]]:
+def _without_restart_changes(old: Config, new: Config) -> tuple[Config, list[str]]:
     """With a warning for each key that has to stay as it is."""
     kept = {key: getattr(old, key) for key in NEED_A_RESTART if getattr(old, key) != getattr(new, key)}
     warnings = [f"{key} has changed, which needs a restart. It stays {old.shown(key) or 'off'}" for key in kept]
-    if _identity(old.fleet) != _identity(new.fleet):
+    if _fleet_identity(old.fleet) != _fleet_identity(new.fleet):
         kept["fleet"] = old.fleet
         warnings.append("fleet has changed in more than its cap, which needs a restart. It stays as it was")
     config = new.model_copy(update=kept)
@@ -117,11 +117,11 @@ def _for_this_run(old: Config, new: Config) -> tuple[Config, list[str]]:
     return config, warnings
 
 
-def _identity(fleet: FleetSettings | None) -> object:
+def _fleet_identity(fleet: FleetSettings | None) -> object:
     return fleet and (fleet.name, fleet.url and (fleet.url.address, fleet.url.database))
 
 
-def _for_new_clients(old: Config, new: Config) -> list[str]:
+def _new_client_warnings(old: Config, new: Config) -> list[str]:
     warnings, names = [], sorted(old.databases.keys() & new.databases.keys())
     for key in FOR_NEW_CLIENTS:
         changed = [name for name in names if getattr(old.databases[name], key) != getattr(new.databases[name], key)]

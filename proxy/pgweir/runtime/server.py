@@ -15,7 +15,7 @@ from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.databases.pause import PauseState
 from pgweir.databases.registry import PoolRegistry
 from pgweir.health.view import Views
-from pgweir.login.authenticate import derive_ahead
+from pgweir.login.authenticate import precompute_scram_keys
 from pgweir.login.handler import LoginHandler
 from pgweir.login.limits import ClientLimits
 from pgweir.net.keepalive import KEEPALIVE
@@ -71,9 +71,9 @@ class ProxyServer:
         self._prepared: tuple[Config, LoadedConfig, TextIO | None] | None = None
         self._poller = poller_of(asyncio.get_running_loop())
         for work in (
-            derive_ahead(loaded.plain_passwords()),
+            precompute_scram_keys(loaded.plain_passwords()),
             measure_lag(self.lags),
-            self.statistics.keep(),
+            self.statistics.roll_periods(),
             run_janitor(pool_registry),
         ):
             spawn(work)
@@ -103,12 +103,12 @@ class ProxyServer:
             return Counter(), Counter()
         config, loaded, log_file = prepared
         configure_process(config, log_file)
-        spawn(derive_ahead(loaded.plain_passwords()))
+        spawn(precompute_scram_keys(loaded.plain_passwords()))
         self.pool_registry.configure(config, loaded)
         self.login_handler.configure(config, loaded)
-        return self._see_to_clients()
+        return self._reconfigure_clients()
 
-    def _see_to_clients(self) -> tuple[Counter[str], Counter[str]]:
+    def _reconfigure_clients(self) -> tuple[Counter[str], Counter[str]]:
         """Writes under one name must not go to two places, so a client whose pool cannot move is ended."""
         moved: Counter[str] = Counter()
         kept: Counter[str] = Counter()
@@ -117,8 +117,8 @@ class ProxyServer:
             database, group = client.info.database, client.group
             auth = self.pool_registry.auth_for(database)
             url = group.settings.url
-            unwatched = url.is_multi_host and not url.servers <= self.pool_registry.config.probed_servers
-            if unwatched or (auth is not None and not group.has_same_target(auth, database)):
+            unprobed = url.is_multi_host and not url.servers <= self.pool_registry.config.probed_servers
+            if unprobed or (auth is not None and not group.has_same_target(auth, database)):
                 moved[decoded(database)] += 1
                 client.close_when_idle(MOVED)
             elif group.former:

@@ -65,17 +65,17 @@ class Shutdown:
     async def _drain(self) -> None:
         workers, config, began = self._workers, self._reloader.config, time.monotonic()
         delay, timeout = config.shutdown_delay, math.inf if config.shutdown_timeout < 0 else config.shutdown_timeout
-        told = False
-        while not self._at_once and (passed := time.monotonic() - began) < timeout:
-            accepting = passed < delay and not self._for_servers
-            close_idle = passed >= delay + (timeout - delay) * CLOSE_IDLE_AFTER
+        logged = False
+        while not self._at_once and (elapsed := time.monotonic() - began) < timeout:
+            accepting = elapsed < delay and not self._for_servers
+            close_idle = elapsed >= delay + (timeout - delay) * CLOSE_IDLE_AFTER
             busy = await workers.call_all(
                 ProxyServer.drain, accepting, close_idle, self._for_servers, timeout=ANSWER_DEADLINE
             )
             if not accepting and config.shutdown_closes_ports:
                 self.close_ports()
-            if not told:
-                told, limit = True, f" for up to {timeout:g} s" if timeout < math.inf else ""
+            if not logged:
+                logged, limit = True, f" for up to {timeout:g} s" if timeout < math.inf else ""
                 audit.info("draining %d clients%s", await self._count_clients(), limit)
             if not accepting and not any(busy.get(number, True) for number in workers.proxies):
                 return

@@ -44,7 +44,7 @@ def whole(periods: Iterable[Period]) -> Period:
 
 
 @dataclass
-class _Record:
+class _DatabaseTotals:
     groups: set[PoolGroup] = field(default_factory=set)
     closed: Totals = field(default_factory=Totals)  # so that no total falls when one user's pool goes
     earlier: Totals = field(default_factory=Totals)
@@ -59,7 +59,7 @@ class Statistics:
 
     def __init__(self, pool_registry: PoolRegistry) -> None:
         self._pool_registry = pool_registry
-        self._records: dict[str, _Record] = {}
+        self._records: dict[str, _DatabaseTotals] = {}
         self._earlier_at = self._later_at = time.monotonic()
 
     async def by_database(self) -> dict[str, Period]:
@@ -70,7 +70,7 @@ class Statistics:
             await time_slice.maybe_yield()
         return periods
 
-    async def keep(self) -> None:
+    async def roll_periods(self) -> None:
         while True:
             while (left := self._later_at + self._pool_registry.config.stats_period - time.monotonic()) > 0:
                 await asyncio.sleep(min(left, POLL_INTERVAL) + 0.001)
@@ -82,11 +82,11 @@ class Statistics:
                     group.pool_context.stats.forget_unused(time.monotonic())
                     await time_slice.maybe_yield()
 
-    def _refreshed(self) -> list[tuple[str, _Record]]:
+    def _refreshed(self) -> list[tuple[str, _DatabaseTotals]]:
         live: dict[str, set[PoolGroup]] = {}
         for group in self._pool_registry.with_connections():
             live.setdefault(group.name, set()).add(group)
-        self._records = {name: self._records.get(name) or _Record() for name in sorted(live)}
+        self._records = {name: self._records.get(name) or _DatabaseTotals() for name in sorted(live)}
         for name, record in self._records.items():
             for gone in record.groups - live[name]:
                 record.closed += _totals_of(gone)
@@ -96,22 +96,17 @@ class Statistics:
 
 def _totals_of(group: PoolGroup) -> Totals:
     pool_stats, waits = group.pool_context.stats, group.hosts.waits
-    times = [
-        round(seconds * 1e6) for seconds in (pool_stats.transactions.seconds, pool_stats.query_seconds, waits.seconds)
-    ]
-    work = [
-        pool_stats.acquisitions,
-        pool_stats.transactions.count,
-        pool_stats.queries,
-        pool_stats.received,
-        pool_stats.sent,
-    ]
-    return Totals(
-        dict(
-            zip(
-                COUNTS,
-                [*work, *times, pool_stats.client_parses, pool_stats.server_parses, pool_stats.binds],
-                strict=True,
-            )
-        )
-    )
+    counts = {
+        "server_assignment_count": pool_stats.acquisitions,
+        "xact_count": pool_stats.transactions.count,
+        "query_count": pool_stats.queries,
+        "received": pool_stats.received,
+        "sent": pool_stats.sent,
+        "xact_time": round(pool_stats.transactions.seconds * 1e6),
+        "query_time": round(pool_stats.query_seconds * 1e6),
+        "wait_time": round(waits.seconds * 1e6),
+        "client_parse_count": pool_stats.client_parses,
+        "server_parse_count": pool_stats.server_parses,
+        "bind_count": pool_stats.binds,
+    }
+    return Totals(counts)

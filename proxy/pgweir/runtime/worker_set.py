@@ -10,7 +10,7 @@ from pgweir.net.rpc import GoneError, RpcProxy
 from pgweir.runtime.aggregate import Aggregation, Aggregator, Row
 from pgweir.runtime.server import ProxyServer
 
-SHOWN_WITHOUT_AFTER: Final = 3.0  # seconds that a table waits for a worker
+TABLE_DEADLINE: Final = 3.0  # seconds that a table waits for a worker
 
 
 class WorkerSet:
@@ -22,21 +22,21 @@ class WorkerSet:
         self.proxies: dict[int, RpcProxy[ProxyServer]] = {}  # each start of a worker has a number of its own
         self.unresponsive: set[int] = set()
         self._aggregators: dict[Hashable, Aggregator] = {}
-        self._turns: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._table_locks: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def call_all(
         self, job: Callable[..., Any], *arguments: object, timeout: float | None = None, skipping: Collection[int] = ()
     ) -> dict[int, Any]:
         """Each relay's result, but for those that die or take too long. An error is raised once all have answered."""
 
-        async def ask(number: int, proxy: RpcProxy[ProxyServer]) -> None:
+        async def call_one(number: int, proxy: RpcProxy[ProxyServer]) -> None:
             with contextlib.suppress(GoneError, TimeoutError):
                 async with asyncio.timeout(timeout):
                     results[number] = await proxy.call(job, *arguments)
 
         results: dict[int, Any] = {}
         outcomes = await asyncio.gather(
-            *(ask(*each) for each in self.proxies.items() if each[0] not in skipping), return_exceptions=True
+            *(call_one(*each) for each in self.proxies.items() if each[0] not in skipping), return_exceptions=True
         )
         for error in filter(None, outcomes):
             raise error
@@ -48,6 +48,6 @@ class WorkerSet:
         """The rows that `job` gives on every relay."""
         if self.count == 1:
             return cast(list[Row], await self.proxies[0].call(job, *arguments))
-        async with self._turns[job, arguments]:
-            tables = await self.call_all(job, *arguments, timeout=SHOWN_WITHOUT_AFTER, skipping=self.unresponsive)
+        async with self._table_locks[job, arguments]:
+            tables = await self.call_all(job, *arguments, timeout=TABLE_DEADLINE, skipping=self.unresponsive)
             return self._aggregators.setdefault((job, arguments), Aggregator(aggregations)).merge(tables)

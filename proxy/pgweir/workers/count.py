@@ -17,10 +17,10 @@ def _quotas(root: Path) -> list[float]:
     """Of this process's control group and those above it, in either version of cgroups."""
     quotas, groups = [], root / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else []:
-        _, controllers, place = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            for group in (Path(place.lstrip("/")), *Path(place.lstrip("/")).parents):
+            for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
                 with contextlib.suppress(OSError, ValueError):  # "max" is no number
                     directory = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
                     quota, period = map(int, " ".join((directory / name).read_text() for name in names).split())

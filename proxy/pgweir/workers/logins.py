@@ -37,7 +37,7 @@ class LoginCoordinator:
     async def signal(self, login_id: int, terminate: bool) -> None:
         await self._instance.workers.call_all(_signal, login_id, terminate, timeout=CANCEL_DEADLINE)
 
-    def tell_others(self, worker: int, job: Callable[..., None], arguments: tuple[object, ...]) -> None:
+    def cast_to_others(self, worker: int, job: Callable[..., None], arguments: tuple[object, ...]) -> None:
         for number, proxy in self._instance.workers.proxies.items():
             if number != worker:
                 proxy.cast(job, *arguments)
@@ -68,10 +68,14 @@ class RemotePeers(WorkerPeers):
             await self._login_coordinator.call(LoginCoordinator.signal, login_id, terminate)
 
     def share_login_outcome(self, address: str, user: bytes, passed: bool) -> None:
-        self._login_coordinator.cast(LoginCoordinator.tell_others, self.number, _take_verdict, (address, user, passed))
+        self._login_coordinator.cast(
+            LoginCoordinator.cast_to_others, self.number, _learn_login_outcome, (address, user, passed)
+        )
 
     def share_auth_result(self, pool: Key, auth_result: AuthResult) -> None:
-        self._login_coordinator.cast(LoginCoordinator.tell_others, self.number, _take_proof, (pool, auth_result))
+        self._login_coordinator.cast(
+            LoginCoordinator.cast_to_others, self.number, _learn_auth_result, (pool, auth_result)
+        )
 
     async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
         return await self._login_coordinator.call(LoginCoordinator.startup_results, pool, parameters)
@@ -89,11 +93,11 @@ async def _signal(proxy: ProxyServer, login_id: int, terminate: bool) -> None:
     await signal_client(proxy.login_handler.client_registry, login_id, terminate)
 
 
-def _take_verdict(proxy: ProxyServer, address: str, user: bytes, passed: bool) -> None:
+def _learn_login_outcome(proxy: ProxyServer, address: str, user: bytes, passed: bool) -> None:
     proxy.login_handler.throttle.learn(address, user, passed, time.monotonic())
 
 
-def _take_proof(proxy: ProxyServer, pool: Key, auth_result: AuthResult) -> None:
+def _learn_auth_result(proxy: ProxyServer, pool: Key, auth_result: AuthResult) -> None:
     if (group := proxy.pool_registry.groups.get(pool)) is not None:
         with contextlib.suppress(PgError):  # it is older than one of this worker's
             proxy.login_handler.learn(group, auth_result)

@@ -33,11 +33,11 @@ from pgweir.workers.worker import Worker, WorkerConfig
 
 log: Final = logging.getLogger("pgweir")
 
-FIRST_DELAY: Final = 0.1
-LONGEST_DELAY: Final = 10.0
-SETTLED_AFTER: Final = 10.0  # a worker that has lived this long is replaced with the first delay again
+FIRST_RESTART_DELAY: Final = 0.1
+MAX_RESTART_DELAY: Final = 10.0
+STABLE_AFTER: Final = 10.0  # a worker that has lived this long is replaced with the first delay again
 KILLED_AFTER: Final = 15  # seconds with no answer
-BACKENDS_END_IN: Final = 0.25  # once their queries have been cancelled
+BACKEND_EXIT_WAIT: Final = 0.25  # once their queries have been cancelled
 HAND_OVER_DEADLINE: Final = 60.0
 EXIT_DEADLINE: Final = 1.0
 
@@ -46,14 +46,15 @@ class WorkerProcess:
     """A worker's process."""
 
     def __init__(self, shared_file: int, in_background: bool) -> None:
-        (self.rpc_socket, line), (self.handoff_socket, handoff_socket) = socket.socketpair(), socket.socketpair()
+        self.rpc_socket, child_rpc = socket.socketpair()
+        self.handoff_socket, child_handoff = socket.socketpair()
         self.handoff_socket.setblocking(False)
         self.channel: RpcChannel | None = None
-        descriptors = [line.fileno(), handoff_socket.fileno(), shared_file]
+        descriptors = [child_rpc.fileno(), child_handoff.fileno(), shared_file]
         # Blocked until it has handlers, or a Ctrl-C while it starts would end it with a traceback.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
         try:
-            with line, handoff_socket:
+            with child_rpc, child_handoff:
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "pgweir.workers", *map(str, descriptors)],
                     pass_fds=descriptors,
@@ -79,45 +80,42 @@ class Supervisor:
     def __init__(self, count: int, in_background: bool) -> None:
         """The first workers are started here, before the parent changes its user, so that they read what it could."""
         self._in_background = in_background
-        self._shared_file = _nameless_file()
-        self._processes = {place: WorkerProcess(self._shared_file, in_background) for place in range(count)}
-        self._turns = itertools.count()
+        self._shared_file = _anonymous_file()
+        self._processes = {number: WorkerProcess(self._shared_file, in_background) for number in range(count)}
+        self._round_robin = itertools.count()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, instance: Instance, allocator_service: AllocatorService, loaded: LoadedConfig) -> None:
         """Raises StartError or ConfigError."""
-        self._instance, self._allocator_service, self._loaded, self._login_coordinator = (
-            instance,
-            allocator_service,
-            loaded,
-            LoginCoordinator(instance),
-        )
+        self._instance = instance
+        self._allocator_service = allocator_service
+        self._loaded = loaded
+        self._login_coordinator = LoginCoordinator(instance)
         instance.reloader.callbacks.append(self._reconfigure)
         try:
             running = await asyncio.gather(*map(self._configure_worker, list(self._processes)))
         except GoneError:
             raise StartError("a worker has ended as it started") from None
-        self._tasks = [spawn(self._keep_running(place, each)) for place, each in enumerate(running)]
+        self._tasks = [spawn(self._keep_running(number, each)) for number, each in enumerate(running)]
 
     async def stop(self) -> None:
-        for place in self._tasks:
-            place.cancel()
+        for task in self._tasks:
+            task.cancel()
         await asyncio.gather(*(worker.end(EXIT_DEADLINE) for worker in self._processes.values()))
 
     async def serve(self, sock: socket.socket, _: Peer) -> None:
         """Give it to the worker that has the fewest."""
         with sock:
-            until, turn = time.monotonic() + HAND_OVER_DEADLINE, next(self._turns)
+            until, turn = time.monotonic() + HAND_OVER_DEADLINE, next(self._round_robin)
             while not self._hand_over(sock, turn) and time.monotonic() < until:
                 await asyncio.sleep(0.01)
 
     def _hand_over(self, sock: socket.socket, turn: int) -> bool:
         logins, clients = self._login_coordinator.logins, self._instance.client_limits.of_worker
-        count = self._instance.workers.count
-        awake = [
-            number for number in self._instance.workers.proxies if number not in self._instance.workers.unresponsive
-        ]
-        for number in sorted(awake, key=lambda number: (logins[number] + clients[number], (number - turn) % count)):
+        workers = self._instance.workers
+        responsive = [number for number in workers.proxies if number not in workers.unresponsive]
+        responsive.sort(key=lambda number: (logins[number] + clients[number], (number - turn) % workers.count))
+        for number in responsive:
             with contextlib.suppress(OSError):  # it is behind, or has just died
                 socket.send_fds(self._processes[number].handoff_socket, [b"+"], [sock.fileno()])
                 logins[number] += 1
@@ -166,18 +164,18 @@ class Supervisor:
                 await asyncio.sleep(1)
 
     async def _keep_running(self, number: int, running: asyncio.Task[None] | None) -> None:
-        delay = FIRST_DELAY
+        delay = FIRST_RESTART_DELAY
         while True:
             began = time.monotonic()
             if running is not None:
                 await asyncio.shield(running)
             if number in self._processes:
                 await self._reap(number)
-            delay = FIRST_DELAY if time.monotonic() - began > SETTLED_AFTER else delay
+            delay = FIRST_RESTART_DELAY if time.monotonic() - began > STABLE_AFTER else delay
             await asyncio.sleep(delay)
             if self._instance.shutdown.begun:
                 return
-            delay, number, running = min(delay * 2, LONGEST_DELAY), number + self._instance.workers.count, None
+            delay, number, running = min(delay * 2, MAX_RESTART_DELAY), number + self._instance.workers.count, None
             try:
                 self._processes[number] = WorkerProcess(self._shared_file, self._in_background)
                 running = await self._configure_worker(number)
@@ -199,9 +197,8 @@ class Supervisor:
     async def _cancel_orphans(self, number: int) -> None:
         """One that is running a query does not notice that its connection has gone."""
         dialers = {server: dialer for entry in self._loaded.dialers.values() for server, dialer in entry.items()}
-        demands = [
-            each.demand for each in self._allocator_service.allocator.of_worker(number) if each.demand.server in dialers
-        ]
+        allocator = self._allocator_service.allocator
+        demands = [each.demand for each in allocator.of_worker(number) if each.demand.server in dialers]
         await asyncio.gather(
             *(
                 send_cancel(Endpoint(dialers[demand.server], backend.address, backend.tls), backend.cancel_key)
@@ -209,15 +206,14 @@ class Supervisor:
                 for backend in demand.backends
             )
         )
-        await asyncio.sleep(BACKENDS_END_IN)
-        allocator = self._allocator_service.allocator
+        await asyncio.sleep(BACKEND_EXIT_WAIT)
         while demands := [each.demand for each in allocator.of_worker(number) if each.held]:
             running = set() if allocator.external is None else await allocator.external.still_running(demands)
             allocator.forget(number, running)
             self._allocator_service.rebalance_soon()
 
 
-def _nameless_file() -> int:
+def _anonymous_file() -> int:
     if hasattr(os, "memfd_create"):  # which needs no writable directory
         return os.memfd_create("pgweir")
     with tempfile.TemporaryFile() as file:

@@ -38,7 +38,7 @@ from pgweir.workers.logins import LoginCoordinator, RemotePeers
 
 PR_SET_PDEATHSIG: Final = 1
 GROUP_SIGNAL_GRACE: Final = 0.5
-NUMBERS_EACH: Final = 10**9  # of connections, for each round of replacements
+NUMBERS_PER_GENERATION: Final = 10**9  # of connections, for each round of replacements
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Worker:
         """Raises ConfigError or StartError."""
         config, channel, self._number = worker_config.config, self._channel, worker_config.number
         mock.KEY[:], tls.OWN_CERTIFICATE[:] = worker_config.mock_key, worker_config.certificate
-        replacements, place = divmod(worker_config.number, worker_config.count)
-        ConnectionInfo.numbers = itertools.count(replacements * NUMBERS_EACH + place + 1, worker_config.count)
+        generation, index = divmod(worker_config.number, worker_config.count)
+        ConnectionInfo.numbers = itertools.count(generation * NUMBERS_PER_GENERATION + index + 1, worker_config.count)
         if not worker_config.to_stderr:
             keep_off_stderr()
         loaded = LoadedConfig(config, worker_config.rules)
@@ -85,13 +85,13 @@ class Worker:
         channel.register(self._proxy, allocator_client)
         daemon.freeze_gc()
         loop = asyncio.get_running_loop()
-        watch_listener(loop, self._handoff_socket.fileno(), self._take_clients)
-        loop.add_signal_handler(signal.SIGTERM, lambda: spawn(self._leave_unless_all_do()))
+        watch_listener(loop, self._handoff_socket.fileno(), self._receive_clients)
+        loop.add_signal_handler(signal.SIGTERM, lambda: spawn(self._on_sigterm()))
 
     def ping(self) -> None:
         """That it does is the answer."""
 
-    def _take_clients(self) -> None:
+    def _receive_clients(self) -> None:
         for _ in range(ACCEPT_BATCH):
             try:
                 data, descriptors, _, _ = socket.recv_fds(self._handoff_socket, 1, 1)
@@ -118,32 +118,32 @@ class Worker:
                 await self._proxy.login_handler.serve(sock, peer)
         self._login_coordinator.cast(LoginCoordinator.login_ended, self._number)
 
-    async def _leave_unless_all_do(self) -> None:
+    async def _on_sigterm(self) -> None:
         """A service manager sends SIGTERM to every process, and then it is for the parent to drain."""
         await asyncio.sleep(GROUP_SIGNAL_GRACE)
         if not self._proxy.draining:
-            self._channel.proxy_for(Instance).cast(_withdraw, self._number)
+            self._channel.proxy_for(Instance).cast(_unregister_worker, self._number)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._proxy.close_everything(), STOP_DEADLINE)
             self._channel.close()
 
 
-def _withdraw(instance: Instance, number: int) -> None:
+def _unregister_worker(instance: Instance, number: int) -> None:
     instance.workers.proxies.pop(number, None)
 
 
-async def _run(line: socket.socket, handoff_socket: socket.socket, shared_file: int) -> None:
-    channel = await RpcChannel.over(line)
+async def _run(rpc_socket: socket.socket, handoff_socket: socket.socket, shared_file: int) -> None:
+    channel = await RpcChannel.over(rpc_socket)
     handoff_socket.setblocking(False)
     channel.register(Worker(channel, handoff_socket, shared_file))
     await channel.run()
 
 
 def main() -> None:
-    line, handoff_socket, shared_file = descriptors = [int(each) for each in sys.argv[1:]]
+    rpc_socket, handoff_socket, shared_file = descriptors = [int(each) for each in sys.argv[1:]]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)  # they are for the parent; ignoring them would pass to password_command
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    uvloop.run(_run(socket.socket(fileno=line), socket.socket(fileno=handoff_socket), shared_file))
+    uvloop.run(_run(socket.socket(fileno=rpc_socket), socket.socket(fileno=handoff_socket), shared_file))
