@@ -1,4 +1,4 @@
-"""Tables whose keys come from strangers, and so must be bounded."""
+"""Bounded tables, for keys that unauthenticated clients can choose."""
 
 from collections import OrderedDict
 from typing import TypeVar
@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 
 def remember(table: OrderedDict[Key, Value], key: Key, value: Value, max_size: int) -> None:
-    """Past `most` entries, the one that was stored longest ago goes."""
+    """Store `value`. Past `max_size` entries, the one that was stored longest ago is evicted."""
     table[key] = value
     table.move_to_end(key)
     if len(table) > max_size:

@@ -1,4 +1,4 @@
-"""Secrets for users who do not exist, so that their logins fail exactly as a wrong password does."""
+"""Mock authentication: secrets for unknown users, so that their logins fail exactly as a wrong password does."""
 
 import hashlib
 import secrets
@@ -9,7 +9,7 @@ from pgweir.auth.scram import ITERATIONS, SALT_SIZE
 from pgweir.config.secrets import Md5Secret, Password, ScramSecret, Secret
 
 DEFAULT_MODEL: Final = ScramSecret(bytes(SALT_SIZE), ITERATIONS, b"", b"")
-KEY: Final = bytearray(secrets.token_bytes(32))  # a worker takes its parent's, so that all answer alike
+KEY: Final = bytearray(secrets.token_bytes(32))  # workers copy the parent's, so that all give the same salts
 
 
 def salt_for(user: bytes, size: int = SALT_SIZE) -> bytes:
@@ -17,7 +17,7 @@ def salt_for(user: bytes, size: int = SALT_SIZE) -> bytes:
 
 
 def mock_secret_for(user: bytes, models: Sequence[Secret]) -> Secret:
-    """Of the same kind as one of `models`, and always the same for one name. No client can know what matches it."""
+    """A secret of the same kind as one of `models`, always the same for one name, that no client can match."""
     model = models[int.from_bytes(_secret_bytes(b"model", user)) % len(models)] if models else DEFAULT_MODEL
     if isinstance(model, ScramSecret):
         return mock_scram_secret(user, model)

@@ -7,7 +7,10 @@ from pgweir.config.hba import Keyword, Name, Rule, UserMapping
 
 
 def candidates(rules: Iterable[Rule], unix: bool, tls: bool, names: Sequence[bytes], user: bytes) -> Iterator[Rule]:
-    """In order, the rules that match one of a database's `names`. The address may take a look-up, and is left out."""
+    """Yields, in order, the rules that match the connection type, the user and one of the database's `names`.
+
+    The caller checks the address, since that may need a DNS look-up.
+    """
     kinds = ("local",) if unix else ("host", "hostnogssenc", "hostssl" if tls else "hostnossl")
     for rule in rules:
         if rule.kind in kinds and _any_matches(rule.users, user):

@@ -33,7 +33,7 @@ _SERVER_FINAL: Final = re.compile(rb"v=(?P<signature>[^,]*)" + _EXTENSIONS)
 
 @dataclass(frozen=True)
 class Keys:
-    """All that a login needs in place of the password, for one salt."""
+    """The SCRAM keys for one salt, which are enough to log in without the password."""
 
     salt: bytes = field(repr=False)
     iterations: int
@@ -46,7 +46,7 @@ class Keys:
 
 
 def derive_keys(password: bytes, salt: bytes, iterations: int) -> Keys:
-    """Slow by design."""
+    """PBKDF2, which is slow by design."""
     try:
         prepared = password if password.isascii() else saslprep(password.decode()).encode() or password
     except (UnicodeDecodeError, ScramException):
@@ -60,13 +60,16 @@ def new_nonce() -> bytes:
 
 
 class ServerExchange:
-    """`binding` is the hash of the server's certificate if the -PLUS mechanism was offered, and else empty."""
+    """The server's side of one SCRAM exchange.
+
+    `binding` is the hash of the server's certificate if the -PLUS mechanism was offered, and else empty.
+    """
 
     def __init__(self, mechanism: bytes, client_first: bytes, binding: bytes) -> None:
         if mechanism != MECHANISM and not (binding and mechanism == MECHANISM_PLUS):
             raise ProtocolError("client selected an invalid SASL authentication mechanism")
         first = _match(_CLIENT_FIRST, client_first)
-        # "y" says that the client saw no -PLUS, so somebody has taken it out of the offer.
+        # "y" says that the client saw no -PLUS. If that was offered, somebody has removed it: a downgrade attack.
         allowed = (BOUND,) if mechanism == MECHANISM_PLUS else (b"n",) if binding else (b"n", b"y")
         if first["flag"] not in allowed:
             raise ProtocolError("SCRAM channel binding negotiation error")
@@ -96,7 +99,10 @@ class ServerExchange:
 
 
 class ClientExchange:
-    """`flag` is BOUND, with the hash of the server's certificate as `binding`, or else "y" or "n"."""
+    """The client's side of one SCRAM exchange.
+
+    `flag` is BOUND, with the hash of the server's certificate as `binding`, or else "y" or "n".
+    """
 
     def __init__(self, nonce: bytes, flag: bytes = b"n", binding: bytes = b"", user: bytes = b"") -> None:
         self._nonce = nonce
@@ -106,7 +112,7 @@ class ClientExchange:
         self.first = flag + b",," + self._auth_message
 
     def read_challenge(self, challenge: bytes) -> tuple[bytes, int]:
-        """The salt and the iterations."""
+        """Returns the salt and the iteration count."""
         first = _match(_SERVER_FIRST, challenge)
         if not first["nonce"].startswith(self._nonce) or not 0 < int(first["iterations"]) <= MAX_ITERATIONS:
             raise ProtocolError(_MALFORMED)

@@ -1,1 +1,1 @@
-"""Who may log in: where secrets come from, and asking PostgreSQL about them."""
+"""Where users' secrets come from: the settings, files, commands, auth_query and password pass-through."""

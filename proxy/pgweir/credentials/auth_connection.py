@@ -1,4 +1,4 @@
-"""The one connection to a server that is kept for logins, so that a full pool cannot block them."""
+"""The server connection that is reserved for auth_query and pass-through, so that a full pool cannot block logins."""
 
 import asyncio
 import contextlib
@@ -18,19 +18,19 @@ from pgweir.wire.startup import Pairs
 T = TypeVar("T")
 
 KEEP_OPEN_FOR: Final = 30.0  # seconds that auth_query's connection stays open
-FAILURE_TTL: Final = 1.0  # seconds for which a failure to connect also answers those queued behind it
+FAILURE_TTL: Final = 1.0  # seconds for which a failed connect also fails the jobs queued behind it
 PERMIT_DEADLINE: Final = 10.0
 POLL_INTERVAL: Final = 0.1
-PROBE_NOTICE_DELAY: Final = 0.5  # a host's end, by its probe
+PROBE_NOTICE_DELAY: Final = 0.5  # seconds that a probe may take to notice that a host is down
 PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
 
 
 class AuthPermit:
-    """For the desk's connection, under the server's cap."""
+    """The auth connection's permit under the server's cap. `limits/auth_permit.py` implements it."""
 
     asks_start_time = False
-    idle_since = math.inf  # the desk keeps this up to date
-    on_revoked: Callable[[], None]  # the desk's, for when the room is wanted elsewhere
+    idle_since = math.inf  # set by AuthConnection
+    on_revoked: Callable[[], None]  # set by AuthConnection; called when the allocator wants the permit back
 
     async def acquire(self) -> None:
         raise NotImplementedError
@@ -39,16 +39,19 @@ class AuthPermit:
         raise NotImplementedError
 
     def detach(self) -> Callable[[], None]:
-        """In place of `release`, for a login that has stalled, so that the desk can go on. Returns what ends that."""
+        """Leave the permit with a stalled login, so that another can be acquired. Returns what releases it."""
         raise NotImplementedError
 
     async def announce(self, login: ServerLogin) -> bool:
-        """Whether the connection may be used."""
+        """Report the new backend to the allocator and any fleet. Returns whether it may be used."""
         raise NotImplementedError
 
 
 class AuthConnection:
-    """Jobs take turns. Only a job may call `connect`, `kept` and `close`."""
+    """The auth connection to one server. It runs one job at a time.
+
+    Only a job may call `connect`, `reusable` and `close`.
+    """
 
     def __init__(self, permit: AuthPermit) -> None:
         self._permit = permit
@@ -59,22 +62,23 @@ class AuthConnection:
         self._open: tuple[ConnectParams, ServerLogin] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._recent_failures: dict[Dialer, tuple[float, PgError]] = {}
-        self._stalled: dict[tuple[Dialer, bytes], PgError] = {}  # by database
+        self._stalled: dict[tuple[Dialer, bytes], PgError] = {}  # logins that timed out, by host and database
 
     @property
     def is_open(self) -> bool:
         return self._open is not None or self._job_lock.locked()
 
     async def run(self, job: Callable[[], Coroutine[None, None, T]], priority: bool) -> T:
-        """A `familiar` job waits for one stranger's at most, so a flood of guesses does not hold it up."""
+        """A `priority` job (a known user's) waits for at most one ordinary job, so guesses cannot starve it."""
         async with contextlib.nullcontext() if priority else self._unknown_user_lock:
             await self._job_lock.acquire()
             self._permit.idle_since = math.inf
             task = asyncio.create_task(job())
             task.add_done_callback(self._on_job_done)
-            return await asyncio.shield(task)  # a job that was cut short could leave its backend behind
+            return await asyncio.shield(task)  # a cancelled job could leave its backend running
 
     def reusable(self, params: ConnectParams) -> ServerLogin | None:
+        """The open connection, if it is alive and was opened with `params`."""
         if self._open is None or self._open[0] != params or self._open[1].stream.ended:
             return None
         return self._open[1]
@@ -141,11 +145,11 @@ class AuthConnection:
         self._job_lock.release()
         self._permit.idle_since = time.monotonic()
         if not task.cancelled():
-            task.exception()  # its client may have gone
+            task.exception()  # mark it as retrieved, since the job's client may have gone
 
 
 class AuthConnections(dict[Address, AuthConnection]):
-    """By server."""
+    """The auth connection of each server."""
 
     def __init__(self, rank: Callable[[Address], int]) -> None:
         """`rank` is lowest for the host that should check a login now."""
@@ -158,7 +162,7 @@ class AuthConnections(dict[Address, AuthConnection]):
         job: Callable[[Dialer, AuthConnection], Coroutine[None, None, T]],
         priority: bool,
     ) -> T:
-        """On the best of the hosts, and again if that turns out to have gone."""
+        """Run `job` on the best-ranked host, and again on the next if that host turns out to be down."""
         while True:
             server = min(dialers, key=self._rank)
             running = self[server].run(functools.partial(job, dialers[server], self[server]), priority)
@@ -172,6 +176,8 @@ class AuthConnections(dict[Address, AuthConnection]):
                 task.cancel()
 
     async def _await_outcome(self, task: asyncio.Task[T], dialers: Mapping[Address, Dialer], server: Address) -> bool:
+        """Wait for `task`. Returns False if another host has become the best, and the job should run there instead."""
+
         def still_best() -> bool:
             return min(dialers, key=self._rank) == server
 

@@ -1,4 +1,4 @@
-"""Looking users up in PostgreSQL."""
+"""Looking users' secrets up in PostgreSQL with auth_query."""
 
 import asyncio
 import logging
@@ -25,10 +25,10 @@ log: Final = logging.getLogger("pgweir")
 
 MAX_ENTRIES: Final = 10_000
 DEADLINE: Final = 10.0
-REFRESH_PAUSE: Final = 1.0  # seconds; a failed login has an older result looked up again
+REFRESH_PAUSE: Final = 1.0  # a failed login expires the cached result once it is this many seconds old
 NOT_TEXT: Final = "22021"  # the name is not valid in the server's encoding
 FAILED: Final = own_error(CONNECTION_FAILURE, "auth_query has failed; see pgweir's log").or_for_pgbouncer(MISCONFIGURED)
-# Anyone may read pg_roles, so VALID UNTIL holds whatever the query says.
+# Anyone may read pg_roles, so VALID UNTIL and NOLOGIN are enforced whatever auth_query returns.
 ROLE_QUERY: Final = (
     b"SELECT oid, rolcanlogin, pg_catalog.date_part('epoch', rolvaliduntil)"
     b" OPERATOR(pg_catalog.-) pg_catalog.date_part('epoch', pg_catalog.now())"
@@ -38,6 +38,8 @@ ROLE_QUERY: Final = (
 
 @dataclass(frozen=True)
 class LookupResult:
+    """What auth_query and pg_roles said of one user."""
+
     secret: Secret | None
     asked_at: float
     good_until: float
@@ -47,6 +49,8 @@ class LookupResult:
 
 
 class AuthQuery:
+    """Runs one database entry's auth_query, and caches the results for auth_cache_ttl."""
+
     def __init__(
         self,
         name: str,
@@ -56,7 +60,7 @@ class AuthQuery:
         auth_connections: AuthConnections,
     ) -> None:
         """If `params` names no database, the query runs in the one that each client asks for."""
-        self.models: list[Secret] = []  # for decoys to imitate
+        self.models: list[Secret] = []  # real secrets, for mock secrets to imitate
         self._name = name
         self._settings = settings
         self._sql = as_sql(settings.auth_query)
@@ -64,7 +68,7 @@ class AuthQuery:
         self._dialers = dialers
         self._auth_connections = auth_connections
         self._results: OrderedDict[tuple[bytes, bytes], LookupResult] = OrderedDict()
-        self.complaint = ""
+        self.complaint = ""  # the latest failure, so that it is logged only once
 
     async def look_up(self, user: bytes, database: bytes, abort_if_unneeded: Callable[[], None]) -> LookupResult:
         began, key = time.monotonic(), (self._params.database or database, user)
@@ -103,7 +107,7 @@ class AuthQuery:
         role, can_log_in, seconds = role_row or (None, b"t", None)
         left = math.inf if seconds is None else float(seconds)
         barred = left <= 0 or can_log_in != b"t"
-        exists = found is not None and found[0] is not None  # a function gives a row of nulls for a stranger
+        exists = found is not None and found[0] is not None  # a function returns a row of nulls for an unknown user
         secret = None if barred or not found or not exists else self._read(found[1])
         if isinstance(secret, ScramSecret):
             self.models = [secret]
@@ -136,7 +140,7 @@ class AuthQuery:
                 await auth_connection.close()
                 if isinstance(error, PgError) and error.code == NOT_TEXT:
                     return None, None
-                if reusable is None:  # an older connection may simply have died
+                if reusable is None:  # a reused connection may simply have died, so that case is retried
                     raise
 
     async def _run(self, login: ServerLogin, user: bytes) -> tuple[Row | None, Row | None]:

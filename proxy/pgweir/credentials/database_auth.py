@@ -1,4 +1,4 @@
-"""Who may log in to one entry of `databases`, and with what pgweir then logs in to its server."""
+"""The secrets of one entry of `databases`: those that clients are checked against, and those used on the server."""
 
 import math
 import time
@@ -23,9 +23,11 @@ from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, own_error
 
 @dataclass(frozen=True)
 class StoredSecret:
+    """The secret that a client's password is checked against, and what is known of the user."""
+
     secret: Secret
     as_of: float
-    is_real: bool = True  # not a decoy
+    is_real: bool = True  # False for a mock secret
     role: bytes | None = None
     may_log_in: bool = True
     exists: bool = True  # with or without a password
@@ -33,7 +35,7 @@ class StoredSecret:
 
 @dataclass(frozen=True)
 class AuthResult:
-    """What a client's login has shown."""
+    """What a successful login has proved: a credential that may be usable on the server, and the user's role."""
 
     credential: Credential | None
     as_of: float
@@ -41,18 +43,18 @@ class AuthResult:
 
 
 class UserListAuth:
-    """The listed users alone."""
+    """Finds secrets among the listed users only: those in the settings and in auth_file."""
 
     def __init__(self, config: Config, loaded: LoadedConfig) -> None:
         self.config = config
         self.target = self.url_user = b""
-        self.asked_servers: frozenset[Address] = frozenset()  # for logins
+        self.asked_servers: frozenset[Address] = frozenset()  # the servers that check logins, if any do
         self.passthrough: Passthrough | None = None
         self.auth_query: AuthQuery | None = None
         self._directory = loaded.directory
 
     async def secret_of(self, user: bytes, database: bytes, abort_if_unneeded: Callable[[], None]) -> StoredSecret:
-        """What a client is checked against. `check_wanted` raises if it is no longer worth a query."""
+        """The user's secret, or a mock one. `abort_if_unneeded` raises if the login is no longer worth a query."""
         listed = await self.listed_secret(user)
         if listed is not None:
             return listed
@@ -64,11 +66,16 @@ class UserListAuth:
         return None if secret is None else StoredSecret(secret, time.monotonic())
 
     def invalidate(self, user: bytes, database: bytes) -> float:
-        """A login as `user` has failed, perhaps because the password has changed. Seconds until a newer may be had."""
+        """Expire the cached secret after a failed login, since the password may have changed.
+
+        Returns the seconds until a newer one may be available.
+        """
         return self._directory.invalidate(user)
 
 
 class DatabaseAuth(UserListAuth):
+    """Finds the secrets of one database entry: in the user list, in its URL, by auth_query or by pass-through."""
+
     def __init__(self, name: str, config: Config, loaded: LoadedConfig, auth_connections: AuthConnections) -> None:
         super().__init__(config, loaded)
         self.name = name
@@ -76,6 +83,7 @@ class DatabaseAuth(UserListAuth):
         self.dialers = loaded.dialers[name]
         self.target = settings.target(name)
         url = settings.url
+        # A reload that changes any of these retires the pool's server connections.
         self.connection_traits = (
             url.parameters,
             url.tls,
@@ -107,7 +115,7 @@ class DatabaseAuth(UserListAuth):
         return self.settings.client_idle_timeout if own is None else own
 
     def pool_name(self, database: bytes) -> bytes:
-        """Every name that leads to one database of the server's is one name to the pools and the limits."""
+        """The name that pools and limits use: the entry's if it leads to one fixed database, and else the client's."""
         return as_name(self.name) if self.target else database
 
     def server_user(self, user: bytes) -> bytes:
@@ -148,6 +156,7 @@ class DatabaseAuth(UserListAuth):
         return ConnectParams(self.dialers[server], user, self.target or b"postgres", credentials)
 
     def _auth_query_target(self, loaded: LoadedConfig) -> tuple[dict[Address, Dialer], bytes] | None:
+        """The hosts and the database on which auth_query runs. None if auth_entry names no entry."""
         settings, databases = self.settings, self.config.databases
         if settings.auth_entry is not None:
             name = settings.auth_entry if settings.auth_entry in databases else ANY_DATABASE
@@ -160,7 +169,7 @@ class DatabaseAuth(UserListAuth):
 
 
 class PoolCredentials(CredentialProvider):
-    """A configured password if there is one, and else the newest credential that a client has proved."""
+    """What a pool logs in to the server with: a configured password, or else the newest that a client has proved."""
 
     def __init__(self, auth: DatabaseAuth, user: bytes) -> None:
         super().__init__(None)
@@ -170,7 +179,7 @@ class PoolCredentials(CredentialProvider):
         self._role: bytes | None = None
 
     def moved_to(self, auth: DatabaseAuth, user: bytes) -> "PoolCredentials":
-        """Connected clients do not log in again after a reload, so what they proved is kept."""
+        """A copy for use after a reload. It keeps the proved credential, since clients do not log in again."""
         moved = PoolCredentials(auth, user)
         if user == self._user:
             moved._credential, moved._as_of = self._credential, self._as_of
@@ -178,14 +187,14 @@ class PoolCredentials(CredentialProvider):
         return moved
 
     def is_other_role(self, auth_result: AuthResult) -> bool:
-        """Whether the name has passed from one role to another between this proof and the last."""
+        """Whether `auth_result` shows another role OID for this user name than the last login did."""
         return None not in (auth_result.role, self._role) and auth_result.role != self._role
 
     def has_changes(self, auth_result: AuthResult) -> bool:
         return auth_result.credential not in (None, self._credential) or auth_result.role not in (None, self._role)
 
     def learn(self, auth_result: AuthResult) -> bool:
-        """False if a newer proof is known."""
+        """Store a login's credential and role. Returns False, and stores nothing, if a newer result is known."""
         if auth_result.as_of < self._as_of:
             return False
         self._as_of = auth_result.as_of

@@ -20,7 +20,10 @@ Rules = tuple[list[Rule], list[UserMapping]]
 
 
 class LoadedConfig:
-    """Raises ConfigError. It connects to nothing, and runs no command."""
+    """What the settings refer to, opened: users, passwords, HBA rules, TLS contexts and dialers.
+
+    Building it raises ConfigError. It connects to nothing, and runs no command.
+    """
 
     def __init__(self, config: Config, rules: Rules | None = None) -> None:
         self._problems: list[ConfigProblem] = []

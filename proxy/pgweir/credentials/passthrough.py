@@ -1,4 +1,4 @@
-"""Letting PostgreSQL judge a client's password, by logging in with it."""
+"""Password pass-through: checking a client's password by logging in to PostgreSQL with it."""
 
 import asyncio
 import hmac
@@ -41,16 +41,22 @@ SERVER_TRUSTS: Final = own_error(
 
 @dataclass(frozen=True)
 class Acceptance:
+    """The record that the server accepted a password."""
+
     at: float
-    role: bytes | None  # its OID, if that could be asked for
+    role: bytes | None  # its OID; None if that could not be read
 
 
 class UnverifiedPassword(CredentialProvider):
+    """A client's unchecked password. Its keys are derived in the clients' thread, so guesses cannot delay pools."""
+
     async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
         return await FOR_CLIENTS.derive(password, salt, iterations)
 
 
 class Passthrough:
+    """Checks passwords on the server, and caches the accepted ones, as HMACs, for auth_cache_ttl."""
+
     def __init__(
         self, settings: Database, dialers: Mapping[Address, Dialer], auth_connections: AuthConnections
     ) -> None:
@@ -63,7 +69,7 @@ class Passthrough:
     async def verify(
         self, database: bytes, user: bytes, password: Password, abort_if_unneeded: Callable[[], None]
     ) -> Acceptance:
-        """Raises the server's refusal."""
+        """Raises the server's own error if it refuses the login."""
         cache_key = hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
         oldest = time.monotonic() - self._settings.auth_cache_ttl
 
@@ -85,7 +91,8 @@ class Passthrough:
         try:
             login = await auth_connection.connect(params, attempt)
         except PgError as error:
-            # The server checks its limits after the password, and the user's pool may be what has reached them.
+            # PostgreSQL checks connection limits after the password, so this error means that the password was right.
+            # The user's own pool may be what has reached the limit.
             if error.code != TOO_MANY_CONNECTIONS or attempt.login is None or not attempt.login.challenged:
                 raise
         else:

@@ -21,14 +21,14 @@ from pgweir.wire.errors import CONNECTION_FAILURE, own_error
 log: Final = logging.getLogger("pgweir")
 
 COMMAND_DEADLINE: Final = 30.0
-COMMAND_PAUSE: Final = 1.0  # seconds between runs, whatever asks for them
+COMMAND_PAUSE: Final = 1.0  # the least seconds between runs that failures cause
 MAX_OUTPUT: Final = MAX_PASSWORD + 16
 
 Reader = Callable[[bytes], Secret]
 
 
 class SecretSource:
-    """This one never changes."""
+    """A source of one secret. This base class holds a fixed one."""
 
     def __init__(self, secret: Secret | None) -> None:
         self.latest = secret
@@ -37,11 +37,13 @@ class SecretSource:
         return self.latest
 
     def invalidate(self) -> float:
-        """A login has failed with it. Returns the seconds after which `get` will look for a newer one."""
+        """Called when a login has failed with the secret. Returns the seconds until `get` looks for a newer one."""
         return math.inf
 
 
 class FileSource(SecretSource):
+    """A secret from password_file, which is read again when it changes."""
+
     def __init__(self, path: Path, read: Reader) -> None:
         def make() -> Secret:
             try:
@@ -57,6 +59,8 @@ class FileSource(SecretSource):
 
 
 class CommandSource(SecretSource):
+    """A secret from password_command, cached for password_command_ttl."""
+
     def __init__(self, command: str, lifetime: float, read: Reader, owner: str) -> None:
         super().__init__(None)
         self._command = command
@@ -86,7 +90,8 @@ class CommandSource(SecretSource):
             problem = "its output is not UTF-8 text" if isinstance(error, UnicodeError) else error
             log.warning("%s: password_command has failed: %s", self._owner, problem)
             self._good_until = time.monotonic() + COMMAND_PAUSE
-            if time.monotonic() >= self._expires_at:  # anyone's wrong password can bring a run forward
+            # Keep the old secret until it expires, since anyone's wrong password can trigger an early run.
+            if time.monotonic() >= self._expires_at:
                 self.latest = None
         self._ran_at = time.monotonic()
         self._running = None
@@ -117,7 +122,7 @@ async def _output_of(command: str) -> str:
 
 
 def source_of(name: str, settings: Database | User) -> SecretSource | None:
-    """A URL's user needs the password itself, where a listed user may have a hash of it."""
+    """The source that the settings name. A URL's user needs the password itself; a listed user may have a hash."""
     listed = isinstance(settings, User)
     read: Reader = read_secret if listed else read_password
     if settings.password_file is not None:

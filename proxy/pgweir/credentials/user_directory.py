@@ -12,6 +12,8 @@ Listing = tuple[UserList, list[Secret]]
 
 
 class UserDirectory:
+    """The listed users and their secrets. A user in the settings overrides the same name in auth_file."""
+
     def __init__(self, sources: dict[bytes, SecretSource], auth_file: Path | None) -> None:
         self._sources = sources
         configured = [source.latest for source in sources.values() if source.latest is not None]
@@ -24,7 +26,7 @@ class UserDirectory:
 
     @property
     def models(self) -> list[Secret]:
-        """For decoys to imitate."""
+        """Real secrets, for mock secrets to imitate."""
         return self._listing.value[1]
 
     def secrets(self) -> UserList:
@@ -36,7 +38,7 @@ class UserDirectory:
         return listed.get(user) if source is None else await source.get()
 
     def lists(self, user: bytes) -> bool:
-        """With or without a password."""
+        """Whether the user is listed, with or without a password."""
         return user in self._listing.value[0] or user in self._sources
 
     def invalidate(self, user: bytes) -> float:

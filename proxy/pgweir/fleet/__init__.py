@@ -1,1 +1,4 @@
-"""One cap on the server connections of many instances, which meet in PostgreSQL."""
+"""One cap on the server connections of many instances, which coordinate through PostgreSQL.
+
+A slot is the right to one server connection. The home server is the one that the control connections go to.
+"""

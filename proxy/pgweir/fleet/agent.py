@@ -1,4 +1,4 @@
-"""Taking part in a fleet: staying connected, reporting, and serving as a steward."""
+"""An instance's part in a fleet: staying connected, reporting its usage, and serving as a coordinator."""
 
 import asyncio
 import contextlib
@@ -32,15 +32,18 @@ log: Final = logging.getLogger("pgweir")
 
 MEMBER_HEARTBEAT: Final = 0.4
 COORDINATOR_HEARTBEAT: Final = 0.2
-SHORTEST_ROUND: Final = 0.002  # and a multiple of the last one's work, so that a large fleet is dealt with in batches
+# The least pause between rounds. It also grows with the last round's work, so that a large fleet is batched.
+SHORTEST_ROUND: Final = 0.002
 LONGEST_BACKOFF: Final = 1.0
-FIRST_CONNECT_WAIT: Final = 5.0  # for which the start waits, so that an unfit fleet.url can stop it
-ORPHANS_KNOWN_AFTER: Final = 2.0  # as a steward; before that it knows of no backends that members have left behind
-PRESUMED_ORPHAN_TTL: Final = 30.0
+FIRST_CONNECT_WAIT: Final = 5.0  # start-up waits this long, so that an unusable fleet.url can stop it
+ORPHANS_KNOWN_AFTER: Final = 2.0  # seconds as a coordinator, before which it may not have heard of orphaned backends
+PRESUMED_ORPHAN_TTL: Final = 30.0  # how long a leader that knows no orphans counts older queries as such
 ORPHAN_POLL_INTERVAL: Final = 1.0
 
 
 class FleetAgent:
+    """Does the fleet's I/O: drives `MemberState`, and `Coordinator` if it is one, over the control connection."""
+
     def __init__(self, config: Config, loaded: LoadedConfig, allocator_service: AllocatorService) -> None:
         assert config.fleet is not None
         label = f"{socket.gethostname()}:{os.getpid()}".encode("ascii", "replace").decode()
@@ -53,12 +56,12 @@ class FleetAgent:
         self._views: Views = {}
         self._moved = asyncio.Event()
         self._pre_failover_status, self._moved_at = FleetStatus(), -math.inf
-        self._url = self._fleet_url.at(self._fleet_url.address)  # of the host on which it meets
+        self._url = self._fleet_url.at(self._fleet_url.address)  # of the home server
         self.lease.set_home(self._url.address)
         self.lease.set_probed(config.probed_servers)
         self._control: ControlConnection | None = None
         self._coordinator: Coordinator | None = None
-        self._coordinator_since = math.inf  # over this connection
+        self._coordinator_since = math.inf  # on the current control connection
         self._knows_orphans = False
         self._presumed_orphans: set[int] = set()
         self._outbox: list[Envelope] = []
@@ -67,7 +70,7 @@ class FleetAgent:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        """Raises UnfitError. If the server is merely away, it goes on trying."""
+        """Raises UnfitError. If the server is only unreachable, it returns and retries in the background."""
         self._tasks = [spawn(self._stay_connected()), spawn(self._poll_remote_orphans())]
         await asyncio.wait([self._first_connect], timeout=FIRST_CONNECT_WAIT)
         if not self._first_connect.done():
@@ -92,7 +95,7 @@ class FleetAgent:
         self.on_hosts_changed(self._views)
 
     def on_hosts_changed(self, views: Views) -> None:
-        """Of several hosts, it meets on the latest that has been written to."""
+        """If fleet.url has several hosts, move the control connection to the current primary."""
         self._views, before, fleet_url = views, self._url, self._fleet_url
         primaries = [
             each for each in fleet_url.addresses if views.get(each.server, UNPROBED_VIEW).routing is RoutingState.WRITES
@@ -110,6 +113,7 @@ class FleetAgent:
         self.lease.set_probed(self._config.probed_servers)
 
     def shown(self, server: str) -> str:
+        """A server's name for display, with HOME replaced by its address."""
         return server or str(self._url.address.server)
 
     async def list_members(self) -> MemberList | None:
@@ -149,7 +153,7 @@ class FleetAgent:
                 await self._until_moved(asyncio.sleep(min(backoff.delay, LONGEST_BACKOFF) * (1 - random.random() / 2)))
 
     async def _until_moved(self, work: Coroutine[None, None, None]) -> None:
-        """A connect to the former meeting place could take long."""
+        """Run `work`, but abandon it if the home server changes, since a connect to the old one could take long."""
         working, moved = asyncio.create_task(work), asyncio.create_task(self._moved.wait())
         try:
             await asyncio.wait([working, moved], return_when=asyncio.FIRST_COMPLETED)
@@ -185,10 +189,10 @@ class FleetAgent:
     async def _run_session(self, control: ControlConnection, backoff: Backoff) -> None:
         if control.start_time != self.lease.start_time:  # process ids mean nothing after a restart
             self.lease.start_time, self._coordinator, self._knows_orphans = control.start_time, None, False
-            if self._config.probed_servers:  # another of them may now be the one on which it meets
+            if self._config.probed_servers:  # the home server may now be another of the probed hosts
                 self.lease.set_home(self._url.address)
                 self.lease.set_probed(self._config.probed_servers)
-            # the standbys have not restarted
+            # The standbys have not restarted, so keep reserving the connections that members hold there.
             if self._fleet_url.is_multi_host and self._moved_at + GIVE_UP_AFTER < time.monotonic():
                 held = self.member.status.held | {HOME: 0}
                 self._pre_failover_status = self.member.status.model_copy(update={"held": held})
@@ -202,10 +206,11 @@ class FleetAgent:
             if (began := time.monotonic()) >= heartbeat_at:
                 await self._heartbeat(control)
                 if not self.member.may_open(time.monotonic()) or not self._allocator_service.allocator.shares:
-                    self._woken.set()  # no survey would bring the ledger up to date
+                    self._woken.set()  # force a rebalance, since no survey of the workers would cause one
                 self.member.in_touch(began)
                 heartbeat_at = began + (MEMBER_HEARTBEAT if self._coordinator is None else COORDINATOR_HEARTBEAT)
-            # Not before the first beat: once it is ready, the only other steward may be stopped.
+            # Let start-up finish only after the first heartbeat, which takes a coordinator lock if one is free:
+            # once this instance is ready, the only other coordinator may be stopped.
             if not self._first_connect.done():
                 self._first_connect.set_result(None)
             if self.lease.trouble:
@@ -222,7 +227,7 @@ class FleetAgent:
                     await self._woken.wait()
 
     async def _exchange(self, control: ControlConnection) -> float:
-        """Returns the seconds that deciding took."""
+        """Send this member's report and any coordinator's messages. Returns the seconds that computing them took."""
         began = time.monotonic()
         if self._woken.is_set():
             self._allocator_service.rebalance()
@@ -241,6 +246,7 @@ class FleetAgent:
         return worked
 
     async def _heartbeat(self, control: ControlConnection) -> None:
+        """Try for the coordinator and leader locks. As a coordinator, check which members and orphans are alive."""
         if pids := set(self.lease.unconfirmed_pids):
             ended = pids - (await control.look(pids))[1]
             self.lease.unconfirmed_pids -= ended
@@ -270,7 +276,7 @@ class FleetAgent:
         coordinator.saw_members(members, expected, time.monotonic())
 
     async def _poll_remote_orphans(self) -> None:
-        """Through the slot that is kept spare there, while members have left backends behind."""
+        """As leader, check on orphaned backends on servers other than home, through the spare slot kept there."""
         while True:
             await asyncio.sleep(ORPHAN_POLL_INTERVAL)
             coordinator = self._coordinator

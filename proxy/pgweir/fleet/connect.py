@@ -1,4 +1,4 @@
-"""The servers that a fleet's member can connect to by itself."""
+"""Opening the fleet's own connections to PostgreSQL, which belong to no pool."""
 
 import ssl
 
@@ -11,7 +11,7 @@ from pgweir.net.tls import context_for_server
 
 
 async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_member: bool) -> ControlConnection:
-    """A URL with no password has that of its database's entry, or of the listed user."""
+    """If `url` has no password, that of a matching database entry is used, or else that of the listed user."""
     assert config.fleet is not None
     entries = [
         name
@@ -39,7 +39,7 @@ async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_
 
 
 def _context(config: Config, url: ServerUrl) -> ssl.SSLContext | None:
-    """Given one, asyncpg insists on TLS, so for the other modes it makes its own."""
+    """None unless TLS is required: given a context asyncpg insists on TLS, so in other modes it makes its own."""
     if not url.tls.required:
         return None
     context = context_for_server(url.tls, config.server_tls_directory).value
@@ -48,6 +48,6 @@ def _context(config: Config, url: ServerUrl) -> ssl.SSLContext | None:
 
 
 def url_for_server(config: Config, server: str) -> ServerUrl | None:
-    """A URL for a server other than the one on which the fleet meets."""
+    """A configured URL with which to log in to `server`, which is not the home server."""
     urls = (each.url.at(address) for each in config.databases.values() for address in each.url.addresses)
     return next((url for url in urls if str(url.address.server) == server and url.user and url.database != b"*"), None)

@@ -23,7 +23,7 @@ log: Final = logging.getLogger("pgweir")
 
 DEADLINE: Final = 2.0
 IDLE_LIMIT: Final = 3  # seconds after which PostgreSQL ends the session of a member that is frozen or cut off
-LEADER_LOCK: Final = 0  # the lock's number; the stewards' follow it
+LEADER_LOCK: Final = 0  # the advisory lock's second key; the coordinators' locks are 1 to COORDINATOR_COUNT
 COORDINATOR_COUNT: Final = 3
 CHUNK_SIZE: Final = 1900  # characters, since a notification holds 8,000 bytes
 MAX_CHUNKS: Final = 2000
@@ -46,10 +46,12 @@ SPLIT: Final = "others of this name meet in another database, and have a cap of 
 
 
 class UnfitError(Exception):
-    """fleet.url leads to something on which no fleet can meet."""
+    """fleet.url leads to something that cannot coordinate a fleet: a standby, a pooler or too old a server."""
 
 
 class ControlConnection:
+    """An asyncpg connection that carries a fleet's notifications, advisory locks and pg_stat_activity queries."""
+
     def __init__(self, connection: asyncpg.Connection[asyncpg.Record], fleet: str) -> None:
         digest = hashlib.sha256(fleet.encode(errors="surrogateescape")).digest()
         self.start_time = 0
@@ -63,7 +65,7 @@ class ControlConnection:
     async def open(
         url: ServerUrl, password: bytes, context: ssl.SSLContext | None, fleet: str, as_member: bool
     ) -> ControlConnection:
-        """Raises one of FAILURES, or UnfitError. Members know each other by their application_name."""
+        """Raises one of FAILURES, or UnfitError. Members recognise each other's connections by application_name."""
         arguments = asyncpg_client.arguments_for(url)
         arguments["password"] = password.decode() or None
         connection = await asyncpg.connect(
@@ -87,7 +89,7 @@ class ControlConnection:
     async def check_fit(self, url: ServerUrl) -> None:
         if self._connection.get_server_version().major < 14:
             raise UnfitError(f"{url.address} is older than PostgreSQL 14, which cannot end a frozen member's session")
-        # With no statement left behind, in case it is a pooler.
+        # A simple query, which leaves no prepared statement behind if this is a pooler.
         tag = await self._connection.execute(
             f"SELECT WHERE pg_catalog.pg_backend_pid() = {self._connection.get_server_pid()}"
         )
@@ -119,7 +121,7 @@ class ControlConnection:
         await self._connection.add_listener(self._channel(addressee), notified)
 
     async def send(self, envelopes: list[Envelope]) -> None:
-        """In one transaction, so that no other notification comes between the pieces of a message."""
+        """Sends all in one transaction, so that no other notification comes between the chunks of a message."""
         channels, payloads = [], []
         for addressee, message in envelopes:
             text = message.model_dump_json()
@@ -139,19 +141,19 @@ class ControlConnection:
         return bool(await self._connection.fetchval(sql, self._lock_class, LEADER_LOCK))
 
     async def look(self, pids: Collection[int]) -> tuple[set[int], set[int]]:
-        """The members' control connections, and those of `pids` that are still there."""
+        """Returns the pids of the members' control connections, and those of `pids` that are still running."""
         [(members, alive)] = await self._connection.fetch(_MEMBERS_AND_ALIVE, self.title, list(pids))
         return set(members), set(alive)
 
     async def meets_elsewhere(self) -> bool:
-        """Whether a fleet of this name meets in another database of the server."""
+        """Whether a fleet of this name coordinates in another database of the server."""
         sql = (
             "SELECT true FROM pg_catalog.pg_stat_activity WHERE application_name = $1 AND datname <> current_database()"
         )
         return bool(await self._connection.fetchval(sql, self.title))
 
     async def older_queries(self) -> set[int]:
-        """This user's backends that are still running what they were when this connection was made."""
+        """The pids of this user's backends whose current query began before this connection was opened."""
         return {pid for (pid,) in await self._connection.fetch(_RUNNING_SINCE_BEFORE)}
 
     def _channel(self, addressee: str) -> str:

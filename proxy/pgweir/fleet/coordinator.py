@@ -1,12 +1,12 @@
-"""The fleet's books. They do no I/O, and are told the time.
+"""Tracking a fleet's usage, and allocating its slots. No I/O: the caller passes the time.
 
-A few members are stewards: they hear every report, and watch who is connected. One of them leads,
-and offers shares. Were every member to hear every other, traffic would grow with the square of
-the fleet. NOTIFY gives all of them the same messages in the same order, so a new leader has only
-to call the roll.
+A few members are coordinators: they receive every report, and watch who is connected. One of them is the leader,
+and sends allocations. If every member received every report, traffic would grow with the square of the fleet.
+NOTIFY gives all coordinators the same messages in the same order, so a new leader has only to ask every member to
+report again.
 
-A member that vanishes keeps its whole charge for a moment, since it may not know yet. From then on
-each of its backends counts, as a ward, until PostgreSQL no longer shows it.
+A member that vanishes is charged for all its slots for a moment, since it may not know yet that it is cut off.
+After that each of its backends counts as an orphan until PostgreSQL no longer shows it.
 """
 
 import math
@@ -21,48 +21,54 @@ from pgweir.fleet.member import GIVE_UP_AFTER, VALID_FOR
 from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, Envelope, FleetStatus, Message, Report, ServerUsage
 
 GONE_MEMBER_GRACE: Final = VALID_FOR + 0.2
-STUCK_AFTER: Final = 0.3  # a member that has not shrunk by then is left out, and the others share the rest
-UNCHECKED_ORPHAN_TTL: Final = 60.0  # for which a ward counts on a server that cannot be looked at
+STUCK_AFTER: Final = 0.3  # seconds; a member still over its allocation is then left out, and the others share the rest
+UNCHECKED_ORPHAN_TTL: Final = 60.0  # seconds for which an orphan counts on a server that cannot be queried
 STATUS_INTERVAL: Final = 1.0
-# how long left-over slots stay with the same members, by what the others have
+# Seconds before the remainder of an equal division goes to other members, indexed by the equal share.
 ROTATION_INTERVALS: Final = (0.5, 5.0, 5.0, 5.0)
 NO_USAGE: Final = ServerUsage()
 
 
 @dataclass(eq=False)
 class MemberRecord:
+    """What a coordinator knows of one member."""
+
     report: Report
     pid: int  # of its control connection
-    initial: dict[str, ServerUsage]  # in its first report
+    initial: dict[str, ServerUsage]  # the usage in its first report
     gone_at: float = math.inf
     serial: int = 0
     offered: dict[str, int] | None = None
-    promised: dict[str, int] = field(default_factory=dict)  # the most in any offer that it has yet to answer
+    promised: dict[str, int] = field(default_factory=dict)  # the most in any unacknowledged allocation
     over_since: dict[str, float] = field(default_factory=dict)
 
     def usage(self, server: str) -> ServerUsage:
         return self.report.stakes.get(server, NO_USAGE)
 
     def charge(self, server: str) -> int:
+        """The slots that count against the cap: those it holds, or those it was offered and may already be using."""
         return max(self.usage(server).held, self.promised.get(server, 0))
 
 
 class Coordinator:
+    """One coordinator's record of all members and orphaned backends. As leader, it also allocates the slots."""
+
     def __init__(self, name: str) -> None:
-        self.term = ""  # while it leads
-        self.orphans: defaultdict[str, dict[int, float]] = defaultdict(dict)  # each with when it stops counting
+        self.term = ""  # empty unless it is the leader
+        # By server and pid: when the orphan stops counting.
+        self.orphans: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self._name = name
-        self._records: dict[str, MemberRecord] = {}  # in the order in which they get what is left over
+        self._records: dict[str, MemberRecord] = {}  # in the order in which they get a division's remainder
         self._present: set[int] = set()
-        self._unreported: set[int] | None = None  # who has yet to answer the roll call
-        self._answered: set[int] | None = None  # until its own roll call has come back
+        self._unreported: set[int] | None = None  # pids of members that have yet to report to this leader
+        self._answered: set[int] | None = None  # pids that have; None until its own ReportRequest has come back
         self._envelopes: list[Envelope] = []
         self._rotated_at: dict[str, float] = {}
         self._status, self._published_at = FleetStatus(), -math.inf
         self._pre_failover_status, self._moved_at = FleetStatus(), -math.inf
 
     def inherit(self, before: FleetStatus, moved_at: float) -> None:
-        """After a failover, members that have yet to arrive still have connections to the standbys."""
+        """Take the status from before a failover: members that have yet to reconnect still use the standbys."""
         self._pre_failover_status, self._moved_at = before, moved_at
 
     def lead(self, term: str) -> None:
@@ -93,12 +99,12 @@ class Coordinator:
         self.orphans[server] = {pid: until for pid in pids if pid not in claimed} | self.orphans[server]
 
     def watched(self, server: str) -> list[int]:
-        """The backends to ask the server about."""
+        """The pids to check on `server`: orphans, and the backends of members that have just gone."""
         gone = [each for each in self._records.values() if each.gone_at < math.inf]
         return [*self.orphans[server], *(pid for each in gone for pid in each.usage(server).pids)]
 
     def saw_ended(self, server: str, pids: Collection[int], now: float) -> None:
-        """The others that were watched live on."""
+        """Forget the backends in `pids`, which have exited. The other watched ones are known to be alive."""
         self.orphans[server] = {
             pid: until if server == HOME else _expiry(server, now)
             for pid, until in self.orphans[server].items()
@@ -109,7 +115,10 @@ class Coordinator:
                 each.usage(server).pids = [pid for pid in each.usage(server).pids if pid not in pids]
 
     def saw_members(self, pids: set[int], expected: Collection[int], now: float) -> None:
-        """`expected` is what `members` gave before the look, since a report can overtake its result."""
+        """Note the control connections that pg_stat_activity shows, and mark the other members as gone.
+
+        `expected` is `members()` from before that query, since a new member's report can overtake its result.
+        """
         self._present = pids | (self._present - set(expected))
         for record in self._records.values():
             if record.pid not in self._present:
@@ -121,6 +130,7 @@ class Coordinator:
         return set(self._present)
 
     def decide(self, now: float) -> list[Envelope]:
+        """Returns the messages to send. A leader allocates only once every connected member has reported to it."""
         self._reap(now)
         if self._unreported and self._answered:
             self._unreported -= self._answered
@@ -138,7 +148,7 @@ class Coordinator:
         record = self._records.get(report.member)
         if record is None or record.pid != sender:
             record = self._records[report.member] = MemberRecord(report, sender, report.stakes)
-            self._status = FleetStatus()  # a newcomer has not heard it
+            self._status = FleetStatus()  # so that it is published again, for the new member
         record.report, record.gone_at = report, math.inf
         self._present.add(sender)
         if self._answered is not None and (report.term == self.term or not report.seated):
@@ -163,20 +173,21 @@ class Coordinator:
         return {HOME, *named, *(name for name, orphans in self.orphans.items() if orphans)}
 
     def _allocate(self, server: str, cap: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
-        # Where the meeting place is one of several hosts, the control connections may move to any of them.
+        """Each member's slots on `server`: its goal, but growing only into slots that the others have released."""
+        # If the home server is one of several hosts, the control connections may move to any of them.
         may_be_home = server == HOME or any(each.usage(server).probes and each.usage(HOME).probes for each in live)
         controls = len(self._present) if may_be_home else 0
         others = sum(each.charge(server) for each in self._records.values()) - sum(each.charge(server) for each in live)
         probes = [each.usage(server).probes for each in self._records.values()]
         overhead = controls + sum(probes)
-        # For a newcomer, or for looking after wards.
+        # Kept free for a new member, or for the connection that checks on orphans.
         spare = max(min(1 + max(probes) * may_be_home, cap - overhead - len(live)), 0)
         available = self._reserve_for_absent(server, cap - overhead - spare - others - len(self.orphans[server]), now)
         goals = self._goals(server, available, live, now)
         free, shares = available - sum(each.charge(server) for each in live), {}
         for each in sorted(live, key=lambda each: each.charge(server)):
             charge = each.charge(server)
-            # One that has been away may count connections that have died, whose slots others now have.
+            # A member that has reconnected may count connections that have died, whose slots others now have.
             returning = not each.report.seated and each.offered is None
             ceiling = charge + (free if free > 0 else min(free + spare, 0) if returning else 0)
             shares[each] = max(min(goals[each], ceiling), 0)
@@ -188,19 +199,21 @@ class Coordinator:
         return shares
 
     def _reserve_for_absent(self, server: str, available: int, now: float) -> int:
+        """After a failover, returns `available` less what members that have yet to reconnect may hold."""
         absent = self._pre_failover_status.members - len(self._records)
         if absent <= 0 or now >= self._moved_at + GIVE_UP_AFTER:
             self._moved_at = -math.inf
             return available
         initial = [each.initial.get(server, NO_USAGE).held for each in self._records.values()]
         available -= max(self._pre_failover_status.held.get(server, 0) - sum(initial), 0)
-        available -= absent * 2  # a control connection and a probe
-        # The bulletin may be a second old, and members that are well take less than that to arrive.
+        available -= absent * 2  # a control connection and a probe each
+        # The inherited status may be a second old, and healthy members reconnect sooner. Until then nobody grows.
         if now < self._moved_at + STATUS_INTERVAL:
             return min(available, sum(max(each, 1) for each in initial))
         return available
 
     def _goals(self, server: str, available: int, live: list[MemberRecord], now: float) -> dict[MemberRecord, int]:
+        """The slots that each member should end up with: fair shares, with the remainder rotating among members."""
         goals, level = _fair_shares(server, available, live)
         stuck = {each for each in live if now - each.over_since.get(server, now) >= STUCK_AFTER}
         if stuck:
@@ -254,8 +267,9 @@ class Coordinator:
 
 
 def _fair_shares(server: str, available: int, records: list[MemberRecord]) -> tuple[dict[MemberRecord, int], int]:
+    """Divides slots among listeners, then wanted connections, then idle ones. Also returns the fair-share level."""
     usages = [each.usage(server) for each in records]
-    # Listeners come off the top, but no new one may take a member's only slot.
+    # Open listeners are subtracted first. A new listener may not take any member's only slot.
     available -= sum(usage.listening for usage in usages)
     joining, _ = max_min_fair(available - len(usages), [max(usage.listeners - usage.listening, 0) for usage in usages])
     working, level = max_min_fair(

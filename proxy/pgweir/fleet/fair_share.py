@@ -1,12 +1,12 @@
-"""Dividing slots fairly."""
+"""Max-min fair division of slots."""
 
 import bisect
 
 
 def max_min_fair(available: int, demands: list[int]) -> tuple[list[int], int]:
-    """Nobody gets more than they ask, and the rest get the same, but that the first get what is left over.
+    """Give each its demand, up to a common level, and the remainder one each to the first that want more.
 
-    Also returns that level.
+    Returns the shares and that level.
     """
     available = max(available, 0)
     levels = range(max(demands, default=0) + 1)

@@ -1,4 +1,4 @@
-"""What the fleet lends this instance, as a limit on its ledger."""
+"""The link between a fleet and this instance's allocator."""
 
 import asyncio
 import time
@@ -18,16 +18,18 @@ PID_CHECK_DEADLINE: Final = 0.5
 
 
 class Lease(ExternalLimits):
+    """Presents this member's slots to the allocator as caps, and the allocator's demands to the fleet as usage."""
+
     def __init__(self, member: MemberState, allocator: Allocator, changed: Callable[[], None]) -> None:
-        self.trouble = "it has yet to connect"  # with the control connection
-        self.start_time = 0  # of the server on which the fleet meets
+        self.trouble = "it has yet to connect"  # why there is no control connection; empty if there is one
+        self.start_time = 0  # the home server's postmaster start time, which identifies it
         self._member = member
         self._allocator = allocator
         self._changed = changed
         self._names: dict[Address, str] = {}
         self._probed: set[Address] = set()
         self._announcing: dict[tuple[str, int], asyncio.Future[None]] = {}
-        # backends to ask the server about, which leave this set once they have ended
+        # Dead workers' backends. The agent checks on them, and removes those that have exited.
         self.unconfirmed_pids: set[int] = set()
         self._declared: set[tuple[str, int]] = set()
 
@@ -36,11 +38,11 @@ class Lease(ExternalLimits):
 
     def set_probed(self, servers: set[Address]) -> None:
         self._probed = servers
-        if any(self._names.get(server) == HOME for server in servers):  # so the others are known not to be
+        if any(self._names.get(server) == HOME for server in servers):  # then the other probed hosts are not home
             self._names = {server: str(server) for server in servers} | self._names
 
     def name_of(self, server: Address) -> str:
-        """Until one connection has shown otherwise, another address may lead to the same server."""
+        """The server's name in messages. An unknown address counts as HOME until a connection shows otherwise."""
         return self._names.get(server, HOME)
 
     def limits(self, demand: Demand) -> dict[CapKey, int]:
@@ -88,8 +90,9 @@ class Lease(ExternalLimits):
                 needing_auth.add(name)
         shares = [(self.name_of(each.demand.server), each) for each in self._allocator.shares.values()]
         short = {name for name, each in shares if each.lacking > 0}
-        for name, each in shares:  # one that is slow to close must not keep a waiter from getting a slot
+        for name, each in shares:  # a connection that is slow to close must not keep a waiter from a slot
             uses[name].wanted += each.demand.closing if name in short else 0
+        # Ask for the auth connection's reserved slot even while it is closed.
         for name in needing_auth - with_auth:
             uses[name].wanted += uses[name].wanted > 0
             uses[name].kept += 1
@@ -107,7 +110,10 @@ class Lease(ExternalLimits):
         return pids & self.unconfirmed_pids
 
     async def announce(self, server: Address, start_time: int, pid: int) -> bool:
-        """So that its slot is not lent again while the backend outlives this instance."""
+        """Wait until the coordinators have been sent this backend's pid. Returns False on a timeout.
+
+        They then keep counting its slot if the backend outlives this instance.
+        """
         self._names.setdefault(server, HOME if start_time == self.start_time else str(server))
         key = (self._names[server], pid)
         if key in self._declared:

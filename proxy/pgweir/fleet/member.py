@@ -1,8 +1,8 @@
-"""One instance's side of the lending. It does no I/O, and is told the time.
+"""One member's side of the fleet's protocol. No I/O: the caller passes the time.
 
-A member may open a connection only within its lease, which is what the leader has offered and the
-stewards have been told of. It must have heard from PostgreSQL lately, too: the stewards count the
-lease of a member that has vanished for only a little longer than that.
+A member may open a connection only within its lease: the slots that the leader has offered and that the member has
+reported to the coordinators. It also needs a recent heartbeat, because the coordinators count a vanished member's
+lease for only a little longer than a heartbeat is valid.
 """
 
 import math
@@ -12,14 +12,16 @@ from typing import Final
 
 from pgweir.fleet.messages import Allocation, FleetStatus, Message, Report, ReportRequest, ServerUsage
 
-VALID_FOR: Final = 1.0  # seconds from the sending of a query that PostgreSQL has answered
-GIVE_UP_AFTER: Final = 10.0
+VALID_FOR: Final = 1.0  # seconds for which an answered heartbeat is valid, counted from its sending
+GIVE_UP_AFTER: Final = 10.0  # seconds cut off from the fleet, after which a member gives up all its slots
 PEAK_FOR: Final = 1.0  # demand flickers, and each move of a slot costs a connect
 
 
 @dataclass
 class Use:
-    open: int = 0  # closing or opening too
+    """This instance's connections and demand on one server, from which `MemberState` makes a `ServerUsage`."""
+
+    open: int = 0  # including those that are opening or closing
     wanted: int = 0
     kept: int = 0
     pids: list[int] = field(default_factory=list)
@@ -29,6 +31,8 @@ class Use:
 
 
 class Peak:
+    """The maximum of a value over the last PEAK_FOR seconds."""
+
     def __init__(self) -> None:
         self._highs: deque[tuple[float, int]] = deque()
 
@@ -42,16 +46,18 @@ class Peak:
 
 
 class MemberState:
+    """One member's lease, and the reports that it owes the coordinators."""
+
     def __init__(self, name: str, label: str, cap: int) -> None:
         self.name = name
         self.label = label
         self.cap = cap
         self.status = FleetStatus()
         self.stakes: dict[str, ServerUsage] = {}
-        self.seated = False
+        self.seated = False  # it has received an allocation since it last connected
         self.leaving = False
         self._offered: dict[str, int] = {}
-        self._declared: dict[str, int] = {}
+        self._declared: dict[str, int] = {}  # the slots that the coordinators know it to hold
         self._peaks: dict[str, tuple[Peak, Peak]] = {}
         self._term, self._serial = "", 0
         self._heartbeat_at = self._seated_at = -math.inf
@@ -64,6 +70,7 @@ class MemberState:
         return min(self._offered.get(server, 0), self._declared.get(server, 0))
 
     def in_touch(self, asked_at: float) -> None:
+        """Note a heartbeat that PostgreSQL has answered."""
         self._heartbeat_at = asked_at
         self._seated_at = asked_at if self.seated else self._seated_at
 
@@ -71,7 +78,7 @@ class MemberState:
         self.seated, self._term, self._serial, self._last_report = False, "", 0, None
 
     def rename(self, names: dict[str, str]) -> None:
-        """The fleet is about to meet on another server."""
+        """Rename the servers, because another is about to become HOME."""
         self._offered, self._declared = _renamed(self._offered, names), _renamed(self._declared, names)
         self.status = self.status.model_copy(update={"held": _renamed(self.status.held, names), "wanted": {}})
         self._peaks.clear()
@@ -81,7 +88,7 @@ class MemberState:
             self._last_report = None
             if message.term:
                 self._term, self._serial = message.term, 0
-                # The new leader knows nothing of an offer that has not been declared.
+                # The new leader knows nothing of an offer that this member has not yet reported.
                 self._offered = {name: self.lease(name) for name in self._offered}
         elif isinstance(message, Allocation):
             self._term, self._serial, self._offered, self.seated = message.term, message.serial, message.slots, True
@@ -89,7 +96,7 @@ class MemberState:
             self.status = message
 
     def observe(self, uses: dict[str, Use], now: float) -> None:
-        if not self.seated:  # a slot whose backend ends now goes to others
+        if not self.seated:  # while cut off, a slot is lost as soon as its connection closes
             given_up = now > self._seated_at + GIVE_UP_AFTER
             self._offered = {name: 0 if given_up else min(self.lease(name), use.open) for name, use in uses.items()}
         stakes = {}
@@ -109,7 +116,7 @@ class MemberState:
         }
 
     def report(self) -> Report | None:
-        """If there is news. `observe` must come just before, and `delivered` once it has been committed."""
+        """The next report, or None if nothing has changed. Call `observe` just before, and `delivered` on commit."""
         report = Report(
             member=self.name,
             label=self.label,

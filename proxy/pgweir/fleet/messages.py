@@ -1,62 +1,67 @@
-"""What the members of a fleet say to each other. Members of other versions must be able to read it."""
+"""The messages between a fleet's members, sent as JSON by NOTIFY.
+
+Members of other versions must be able to read them, so field names and `kind` values must not change.
+"""
 
 from typing import Annotated, Final, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-HOME: Final = ""  # the name of the server on which they meet; any other goes by its address
+HOME: Final = ""  # the home server's name in messages; any other server goes by its address
 
 Count = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
 class ServerUsage(BaseModel):
-    """A member's, in one server."""
+    """One member's use of one server, in connections."""
 
     held: Count = 0  # it has no more connections than this, and will open no more
     wanted: Count = 0
-    kept: Count = 0  # with those that it would keep idle if nobody wanted them
-    listening: Count = 0  # of those held, the ones that it cannot give back
-    listeners: Count = 0  # of those wanted, likewise
-    probes: Count = 0  # beside those held
+    kept: Count = 0  # `wanted`, plus the idle connections that it would keep if no other member wanted them
+    listening: Count = 0  # of `held`: shared listeners, which cannot be released
+    listeners: Count = 0  # of `wanted`: shared listeners
+    probes: Count = 0  # probe connections, which are not part of `held`
     pids: list[Count] = []
 
 
 class Report(BaseModel):
-    """From a member to the stewards."""
+    """From a member to the coordinators: its usage, and the latest allocation that it has received."""
 
     kind: Literal["report"] = "report"
     member: str
     label: str
     cap: Count
-    term: str  # of the latest roll call that it has heard
-    serial: Count  # of the latest share in that term; 0 if there has been none
-    seated: bool  # it has had a share since it last connected
+    term: str  # identifies the latest leadership that it has heard of
+    serial: Count  # of the latest allocation in that term; 0 if there has been none
+    seated: bool  # it has received an allocation since it last connected
     leaving: bool = False
-    stakes: dict[str, ServerUsage]
+    stakes: dict[str, ServerUsage]  # by server
 
 
 class OrphanBackends(BaseModel):
-    """From the leader to the stewards: backends whose member has gone."""
+    """From the leader to the coordinators: backends whose member has gone, by server."""
 
     kind: Literal["wards"] = "wards"
     pids: dict[str, list[Count]]
 
 
 class ListMembers(BaseModel):
-    """To the leader, who answers with the roll."""
+    """To the leader, for SHOW FLEET. It answers with a `MemberList`."""
 
     kind: Literal["question"] = "question"
     member: str
 
 
 class ReportRequest(BaseModel):
-    """To all, from a new leader, or with no term from a new steward."""
+    """To all members: report again. A new leader sends it with its term, and a new coordinator with none."""
 
     kind: Literal["roll call"] = "roll call"
     term: str = ""
 
 
 class Allocation(BaseModel):
+    """From the leader to one member: the slots that it may use, by server."""
+
     kind: Literal["share"] = "share"
     term: str
     serial: Count
@@ -64,13 +69,13 @@ class Allocation(BaseModel):
 
 
 class FleetStatus(BaseModel):
-    """From the leader to all."""
+    """From the leader to all members: the fleet's totals, for metrics, warnings and failovers."""
 
     kind: Literal["bulletin"] = "bulletin"
     members: Count = 0
     cap: Count = 0  # the lowest that any member has
     highest_cap: Count = 0
-    listeners: Count = 0  # on the server where they meet
+    listeners: Count = 0  # on the home server
     probes: Count = 0  # likewise
     held: dict[str, int] = {}
     wanted: dict[str, int] = {}
@@ -81,6 +86,8 @@ class FleetStatus(BaseModel):
 
 
 class MemberList(BaseModel):
+    """From the leader to one member: the rows of SHOW FLEET."""
+
     kind: Literal["roll"] = "roll"
     rows: list[tuple[str, str, str, Count, Count, Count]]  # a label, a role, a server, held, wanted and its cap
 
@@ -88,14 +95,17 @@ class MemberList(BaseModel):
 Message = Report | OrphanBackends | ListMembers | ReportRequest | Allocation | FleetStatus | MemberList
 MESSAGE: Final[TypeAdapter[Message]] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
-# Who a message is for, if not for the member of that name.
+# Addressees, other than a member's name. They are part of the NOTIFY channels' names.
 EVERYONE: Final = "all"
 COORDINATORS: Final = "stewards"
 Envelope = tuple[str, Message]
 
 
 def least_cap(members: int, probed: bool) -> int:
-    """A control connection, any probe and a slot for each, and the first two for a newcomer."""
+    """The lowest cap that works: a control connection, any probe and a slot for each member.
+
+    It includes a spare control connection and probe for a new member.
+    """
     return members + (members + 1) * (1 + probed)
 
 

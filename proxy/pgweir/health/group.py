@@ -1,8 +1,8 @@
-"""Which of some hosts that replicate each other is written to. It does no I/O, and is told the time.
+"""Choosing the primary among hosts that replicate each other. No I/O: the caller passes the time.
 
-One that claims to be the primary is, once no other does. Two that are seen to claim it at the same
-time are *contested*, and stay so until all but one have stepped down, stopped or been detached.
-Silence is not enough: a host that is cut off from pgweir may go on taking others' writes.
+A host that claims to be the primary is chosen once no other does. Two that are seen to claim it at the same time
+are *contested* (split brain), and stay so until all but one have become standbys, stopped or been detached. A
+timeout is not enough: a host that is cut off from pgweir may still be taking others' writes.
 """
 
 from typing import Final
@@ -12,17 +12,19 @@ from pgweir.health.lsn_history import LsnHistory
 from pgweir.health.probe import ProbeResult
 from pgweir.health.view import UNPROBED_VIEW, Health, HostView, Role, RoutingState
 
-FIRST_ANSWER_WAIT: Final = 0.5  # seconds for which a host that has never been heard from holds up the choice
+FIRST_ANSWER_WAIT: Final = 0.5  # seconds for which a host that has never answered delays the choice of a primary
 
 
 class ReplicationGroup:
+    """A primary and its standbys: decides from the probes which host takes writes, and how far the others lag."""
+
     def __init__(self) -> None:
         self.hosts: list[HostState] = []
         self.primary: HostState | None = None
-        self.last_primary: HostState | None = None  # the latest primary
+        self.last_primary: HostState | None = None  # stays set while there is no primary
         self.obstacle = ""
         self.failovers = 0
-        self._timeline = 0  # that was last written to
+        self._timeline = 0  # of the last primary
         self._lsn_history = LsnHistory()
 
     @property
@@ -33,7 +35,8 @@ class ReplicationGroup:
         host.on_result(result, now)
         self.choose(now)
         if result.standby:
-            # Positions on two branches of the log cannot be compared, and only its timeline shows which it is on.
+            # LSNs on different timelines cannot be compared. If the standby's timeline is hidden from the probe,
+            # it could be following any other host that may be a primary.
             others = [] if result.timeline else [each for each in self.hosts if self._may_be_stale_primary(each)]
             host.upstream_verified = not others
             host.follows = False if any(each.claims for each in others) else host.follows
@@ -47,7 +50,7 @@ class ReplicationGroup:
     def choose(self, now: float) -> None:
         claimants = self.claimants
         latest = max((host.claimed_at for host in claimants), default=now)
-        # An answer from before the latest claim shows nothing: that host may have stopped since.
+        # A probe from before the latest claim does not prove a conflict: that host may have stopped since.
         rivals = [host for host in claimants if host.claimed_at == latest or _asked_at(host) > latest]
         for host in rivals if len(rivals) > 1 else ():
             host.contested = True
@@ -81,6 +84,7 @@ class ReplicationGroup:
         )
 
     def _obstacle(self, claimants: list[HostState], now: float) -> str:
+        """Why no host may be written to, or "" if the only claimant may."""
         awaited = any(
             host.health is Health.UNKNOWN and now < host.changed_at + FIRST_ANSWER_WAIT for host in self.hosts
         )
@@ -96,14 +100,14 @@ class ReplicationGroup:
         return ""
 
     def _may_be_stale_primary(self, host: HostState) -> bool:
-        """Whether it may be running as a primary beside the one that is written to."""
+        """Whether `host` may be running as a second primary, from which a standby could be streaming."""
         stopped = host.failure is not None and host.failure.stopped
         return host is not self.last_primary and host.role is Role.PRIMARY and not stopped
 
     def _routing_state_of(self, host: HostState) -> RoutingState:
         if host is self.primary:
             return RoutingState.WRITES
-        if host.health is Health.DOWN:  # until it is replaced, a primary may only have been slow
+        if host.health is Health.DOWN:  # until another host takes over, a primary may only have been slow
             may_resume = host is self.last_primary and not (host.detached or host.contested)
             return RoutingState.IDLE if may_resume else RoutingState.GONE
         if host.detached or host.contested:

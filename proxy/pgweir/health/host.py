@@ -1,4 +1,4 @@
-"""What the probes have shown of one host. It does no I/O, and is told the time."""
+"""What the probes have shown of one host. No I/O: the caller passes the time."""
 
 import math
 from typing import Final
@@ -13,6 +13,11 @@ FLAP_WINDOW: Final = 300.0
 
 
 class HostState:
+    """One host's role, health and replication delay.
+
+    A standby that was down gets no reads during a probation, which doubles if it goes down again soon.
+    """
+
     def __init__(self, name: str, now: float) -> None:
         self.name = name
         self.role = Role.UNKNOWN
@@ -32,7 +37,7 @@ class HostState:
 
     @property
     def claims(self) -> bool:
-        """To be the primary."""
+        """Whether it claims to be the primary."""
         return self.role is Role.PRIMARY and self.health is not Health.DOWN
 
     @property
@@ -40,7 +45,7 @@ class HostState:
         return 0 if self.result is None else self.result.timeline
 
     def forget_position(self) -> None:
-        self.follows: bool | None = None  # the primary that the trail is of
+        self.follows: bool | None = None  # whether it replicates the last primary; None until compared
         self.fresh_as_of = self._caught_up_at = -math.inf
         self.delay = math.inf
         self.lag_bytes = 0
@@ -58,7 +63,7 @@ class HostState:
             self.changed_at = now
         self.role, self.result, self.failure, self.answered_at = role, result, None, now
         self.contested = self.contested and role is Role.PRIMARY
-        # Nothing can stand in for a primary, so it is never kept waiting.
+        # A primary has no probation, since no other host can take its writes.
         self.health = Health.RETURNING if result.standby and now < self._probation_until else Health.UP
 
     def mark_overdue(self) -> None:
@@ -76,7 +81,7 @@ class HostState:
         self.failures += 1
 
     def compare_with(self, primary: ProbeResult) -> None:
-        """A standby that was past where the primary is now has its log from some other server."""
+        """Decide whether this standby follows `primary`. If it was already past that LSN, its WAL is another's."""
         if (
             self.result is not None
             and self.result.standby
@@ -86,7 +91,7 @@ class HostState:
             self.follows = self.result.head_lsn <= primary.head_lsn and self.result.timeline in (0, primary.timeline)
 
     def measure(self, lsn_history: LsnHistory, primary_answers: bool, now: float) -> None:
-        """Of a standby that has just answered."""
+        """Update the delay and freshness of a standby that has just answered a probe."""
         result = self.result
         assert result is not None
         replay_age = math.inf if result.replay_age is None else max(result.replay_age, 0.0)

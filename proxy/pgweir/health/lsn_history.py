@@ -1,6 +1,6 @@
-"""Where the primary's log ended at each probe, which turns a standby's position into a time.
+"""Turning a standby's replay LSN into a time, by where the primary's WAL ended at each probe.
 
-Only pgweir's own clock is used, and an idle primary leaves a standby that has it all up to date.
+Only pgweir's own clock is used, and a standby that has all the WAL of an idle primary shows no delay.
 """
 
 import bisect
@@ -13,15 +13,17 @@ from pgweir.health.probe import ProbeResult
 MAX_SAMPLES: Final = 4096
 PAGE: Final = 8192
 PAGE_HEADERS: Final = (24, 40)
-LONGEST_RECORD: Final = 4 * PAGE  # of those that are common
+LONGEST_RECORD: Final = 4 * PAGE  # the longest WAL record that is common
 
 
 class LsnHistory:
+    """The primary's recent probe results, in LSN order."""
+
     def __init__(self) -> None:
         self.samples: deque[ProbeResult] = deque(maxlen=MAX_SAMPLES)
 
     def add(self, sample: ProbeResult) -> None:
-        # no record is on the new page yet
+        # The new WAL page has only its header, which a standby's replay LSN does not include.
         if sample.flushed_lsn % PAGE == 0 and sample.head_lsn - sample.flushed_lsn in PAGE_HEADERS:
             sample = sample._replace(head_lsn=sample.flushed_lsn)
         if self.samples:
@@ -33,13 +35,16 @@ class LsnHistory:
         self.samples.append(sample)
 
     def has_commits_until(self, standby: ProbeResult) -> float:
-        """Asynchronous ones too, which the primary may not have flushed."""
+        """The time up to which `standby` has replayed every commit, even asynchronous ones not yet flushed."""
         return self._time_before(
             bisect.bisect_right(self.samples, standby.head_lsn, key=lambda sample: sample.head_lsn)
         )
 
     def has_flushed_until(self, standby: ProbeResult) -> float:
-        """What a primary has not flushed can lie there for many seconds, and no standby is to blame for that."""
+        """The time up to which `standby` has replayed what the primary had flushed.
+
+        Delay is measured by this, since WAL can stay unflushed for many seconds, through no fault of a standby.
+        """
         last = self.samples[-1]
         ends_in_a_record = last.flushed_lsn % PAGE == 0 and last.head_lsn > last.flushed_lsn
         if (

@@ -1,4 +1,4 @@
-"""Probing every host of each database that has several, and telling whoever follows them."""
+"""Probing the hosts of every multi-host database entry, and publishing the results."""
 
 import asyncio
 import contextlib
@@ -22,13 +22,13 @@ from pgweir.net.tasks import spawn
 
 log: Final = logging.getLogger("pgweir.audit")
 
-OVERDUE: Final = 0.25  # of probe_timeout
+OVERDUE: Final = 0.25  # the fraction of probe_timeout after which a host is slow
 FIRST_PROBE_WAIT: Final = FIRST_ANSWER_WAIT + 0.3
 POLL_INTERVAL: Final = 0.005
 
 
 class ProbeTask:
-    """One host's probe. It waits for no other."""
+    """One host's probe, state and task. Each host has its own task, so that a slow one delays no other."""
 
     def __init__(self, host: HostState, probe: Probe, settings: Database) -> None:
         self.host = host
@@ -41,6 +41,8 @@ class ProbeTask:
 
 
 class HostMonitor:
+    """Runs the probes of all hosts, and passes each change of their views to `callbacks`."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
         self.probe_tasks: dict[Address, ProbeTask] = {}
@@ -50,12 +52,13 @@ class HostMonitor:
         self._publish_due = False
 
     def configure(self, config: Config, loaded: LoadedConfig | None) -> None:
-        """`loaded` are needed only if some URL has several hosts."""
+        """`loaded` is needed only if some URL has several hosts."""
         for server in self.probe_tasks.keys() - config.probed_servers:
             self._stop_probe(self.probe_tasks.pop(server))
         for probe_task in self.probe_tasks.values():
             probe_task.probe.candidates = []
-        for name, settings in reversed(config.databases.items()):  # where entries share a host, the first has the say
+        # Reversed, so that the first entry's settings win where entries share a host.
+        for name, settings in reversed(config.databases.items()):
             for address in settings.url.addresses if settings.url.is_multi_host else ():
                 assert loaded is not None
                 self._ensure_probe(address, DatabaseAuth(name, config, loaded, AuthConnections(lambda _: 0)))
@@ -63,7 +66,7 @@ class HostMonitor:
         self._publish()
 
     async def first_probe(self) -> None:
-        """So that the first clients find a primary, and the standbys measured."""
+        """Wait briefly for the first results, so that the first clients find a primary and measured standbys."""
         until = time.monotonic() + FIRST_PROBE_WAIT
         while any(map(_awaits_first_result, self.probe_tasks.values())) and time.monotonic() < until:
             await asyncio.sleep(POLL_INTERVAL)
@@ -94,7 +97,7 @@ class HostMonitor:
         probe_task.probe.abort()
 
     def _regroup(self, config: Config) -> None:
-        """URLs that share a host name parts of one group."""
+        """Rebuild the replication groups. URLs that share a host belong to one group."""
         sets: list[frozenset[Address]] = []
         for servers in (each.url.servers for each in config.databases.values() if each.url.is_multi_host):
             sets = [each for each in sets if not each & servers] + [servers.union(*(s for s in sets if s & servers))]
@@ -127,7 +130,7 @@ class HostMonitor:
                 probe_task.host.failed(outcome, time.monotonic())
                 probe_task.group.choose(time.monotonic())
             self._publish_soon()
-            # A standby is woken by the primary's answer, so that the two positions are of nearly the same time.
+            # The primary's result wakes a standby's probe, so that their LSNs are from nearly the same time.
             woken_by_primary = probe_task.host.role is Role.STANDBY and probe_task.group.primary is not None
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(probe_task.settings.probe_interval * (1.2 if woken_by_primary else 1)):

@@ -1,4 +1,4 @@
-"""Asking one host for its role and its position, over a connection of its own."""
+"""Querying one host's role and WAL position, over a dedicated connection."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,8 @@ from pgweir.wire.errors import UNABLE_TO_CONNECT, PgError
 from pgweir.wire.framing import ProtocolError
 from pgweir.wire.startup import Pairs
 
-LOOK_UP_EVERY: Final = 5.0  # seconds, since the host's name may come to lead elsewhere
+LOOK_UP_EVERY: Final = 5.0  # seconds between DNS look-ups, since the host's address may change
+# SQLSTATEs that fault one entry's user, database or TLS settings, so that the next candidate is tried.
 NOT_THE_HOSTS_FAULT: Final = ("28", "3D", "42", "55", UNABLE_TO_CONNECT)
 PARAMETERS: Final[Pairs] = (
     (b"application_name", b"pgweir probe"),
@@ -22,7 +23,7 @@ PARAMETERS: Final[Pairs] = (
     (b"default_transaction_isolation", b"read committed"),
     (b"statement_timeout", b"0"),
 )
-# Any user may run it. Without pg_read_all_stats, the receiver's row shows only that there is one.
+# Any user may run this. Without pg_read_all_stats, pg_stat_wal_receiver shows only that there is a receiver.
 PARSE_PROBE: Final = fe.parse(
     b"",
     b"""SELECT standby::int, %b,
@@ -40,24 +41,30 @@ FAILURES: Final = (PgError, OSError, ProtocolError, ValueError)
 
 
 class ProbeResult(NamedTuple):
+    """One host's answer to the probe query."""
+
     asked_at: float
     standby: bool
     start_time: int = 0
-    head_lsn: int = 0  # the end of what a primary has put in its log, or of what a standby has replayed
-    flushed_lsn: int = 0  # the end of what it has flushed, or received
+    head_lsn: int = 0  # a primary's insert LSN, or a standby's replay LSN
+    flushed_lsn: int = 0  # a primary's flush LSN, or a standby's receive LSN
     timeline: int = 0  # 0 if this user may not see it
     streaming: bool = False
-    replay_age: float | None = None  # of the latest commit that it has replayed
+    replay_age: float | None = None  # seconds since the latest commit that it has replayed
 
 
 class ProbeFailure(NamedTuple):
+    """Why a host did not answer a probe."""
+
     cause: str
-    stopped: bool  # it is known not to be running, where one that is silent may only be cut off
+    stopped: bool  # known not to be running; a host that times out may only be cut off
 
 
 class Probe:
+    """The probe connection to one host. It reconnects as needed."""
+
     def __init__(self) -> None:
-        self.candidates: list[ConnectParams] = []  # of each entry that has this host, since any may be unusable
+        self.candidates: list[ConnectParams] = []  # one for each entry with this host, since any may be unusable
         self._login: ServerLogin | None = None
         self._looked_up_at = time.monotonic()
         self._outdated: ServerLogin | None = None

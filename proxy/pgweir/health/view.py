@@ -1,4 +1,4 @@
-"""What the pools are told of each host. Times are of the clock that all processes share."""
+"""What the pools are told of each host. Times are of the monotonic clock, which all processes share."""
 
 import math
 from enum import Enum
@@ -8,30 +8,36 @@ from pgweir.config.address import Address
 
 
 class Role(Enum):
+    """A host's replication role."""
+
     UNKNOWN = "unknown"
     PRIMARY = "primary"
     STANDBY = "standby"
 
 
 class Health(Enum):
+    """Whether a host answers its probes."""
+
     UNKNOWN = "unknown"
     UP = "up"
     SLOW = "slow"  # a probe's answer is overdue
-    RETURNING = "returning"  # it answers again, and has yet to do so for long enough
+    RETURNING = "returning"  # it answers again, but is still on probation
     DOWN = "down"
 
 
 class RoutingState(Enum):
-    """What its pools do."""
+    """What a host's pools may do."""
 
     WRITES = "writes"
     READS = "reads"
-    IDLE = "rests"  # they start no transaction
-    DRAINING = "drains"  # nor keep a connection past its transaction
-    GONE = "gone"  # and do not wait for that
+    IDLE = "rests"  # start no new transaction
+    DRAINING = "drains"  # also close each connection when its transaction ends
+    GONE = "gone"  # close all connections at once
 
 
 class HostView(NamedTuple):
+    """A snapshot of one host's state, which is sent to every worker."""
+
     routing: RoutingState = RoutingState.IDLE
     role: Role = Role.UNKNOWN  # as last seen
     health: Health = Health.UNKNOWN
@@ -56,5 +62,5 @@ UNPROBED_VIEW = HostView()
 
 
 def rank_for_logins(view: HostView) -> int:
-    """The primary comes first, since it is the first to know of a changed password."""
+    """Lowest for the host that should check logins: the primary, which is the first to know of a changed password."""
     return list(RoutingState).index(view.routing) + (view.health is Health.DOWN) * len(RoutingState)

@@ -1,4 +1,4 @@
-"""Asking one client for its password, and judging the answer."""
+"""The password exchange with one client: SCRAM, MD5, cleartext or pass-through."""
 
 import asyncio
 import hmac
@@ -46,7 +46,7 @@ PASSTHROUGH_NEEDS_TLS: Final = own_error(
 
 
 async def precompute_scram_keys(passwords: Iterable[tuple[bytes, Password]]) -> None:
-    """Or the time that a user's first login takes would show that the user exists."""
+    """Fill the key cache at start-up and reload, so that login timing does not reveal which users exist."""
     for user, password in itertools.islice(passwords, MAX_PRECOMPUTED):
         await FOR_CLIENTS.get_cached(password, salt_for(user), scram.ITERATIONS)
 
@@ -56,6 +56,8 @@ async def _as_scram(secret: Password | ScramSecret, salting: tuple[bytes, int]) 
 
 
 class ClientAuthenticator:
+    """Authenticates one client by the method of its HBA rule, subject to max_failed_logins."""
+
     def __init__(self, pending: PendingLogin, request: StartupMessage, throttle: Throttle, console: bool) -> None:
         self._console = console
         self._pending = pending
@@ -63,14 +65,16 @@ class ClientAuthenticator:
         self._database = b"postgres" if console else request.database
         self._throttle = throttle
         self._checked_against: StoredSecret | None = None
-        self._sasl_final = b""  # SCRAM's last word, which gives the verdict away
+        self._sasl_final = b""  # held back until the throttle has passed, since it reveals success
 
     def abort_if_unneeded(self) -> None:
+        """Raises if the client has gone or is now refused, so that its queued look-up on the server is skipped."""
         if self._pending.stream.ended:
             raise ConnectionResetError
         self.check_throttle()
 
     def check_throttle(self) -> float:
+        """Returns the seconds for which max_failed_logins delays this login. Raises if it refuses the login."""
         delay = self._throttle.delay(self._pending.peer.origin, self._user, time.monotonic())
         if delay == math.inf:
             raise self._pending.refusal(LoginFailure.TOO_MANY_FAILURES, THROTTLED)
@@ -90,7 +94,7 @@ class ClientAuthenticator:
         return auth_result
 
     async def still_valid_for(self, auth: UserListAuth) -> bool:
-        """Whether a reload has left the secret that the client was judged by as it was."""
+        """After a reload: whether `auth` has the same secret that the client was checked against."""
         if self._checked_against is ANYONE:
             return True
         if self._checked_against is None:
@@ -101,9 +105,9 @@ class ClientAuthenticator:
         return same_kind and (not stored.is_real or stored.secret == before.secret)
 
     async def _await_throttle(self) -> None:
-        """Just before the verdict, right or wrong, so that guesses made at once are counted one by one."""
+        """Runs just before success or failure is revealed, so that concurrent guesses are counted one by one."""
         while delay := self.check_throttle():
-            await asyncio.sleep(delay + 0.002)  # the loop counts in milliseconds
+            await asyncio.sleep(delay + 0.002)  # the event loop's timers have a resolution of 1 ms
 
     async def _authenticate(self, auth: UserListAuth, method: str) -> AuthResult:
         if method == "any":
@@ -128,7 +132,7 @@ class ClientAuthenticator:
             return secret if stored.is_real and not isinstance(secret, ScramSecret) else None
         log_detail = "the password is wrong" if stored.is_real else "the user is unknown, or has no valid password"
         if isinstance(secret, Password) and method != "md5" and not stored.is_real:
-            secret = mock_scram_secret(self._user)  # no slower than a real user, whose keys are derived ahead
+            secret = mock_scram_secret(self._user)  # as fast as for a real user, whose keys are precomputed
         credential: Credential | None
         in_pgbouncer = WRONG_PASSWORD
         if method == "password":
@@ -170,7 +174,7 @@ class ClientAuthenticator:
         given = await self._ask_for_password()
         if isinstance(secret, Md5Secret):
             return given if hmac.compare_digest(md5_secret(self._user, given).digest, secret.digest) else None
-        # A plain secret goes this way too, for SASLprep, and so that the time taken is the same.
+        # A plaintext secret is also compared as SCRAM keys, for SASLprep and so that the timing is the same.
         keys = await FOR_CLIENTS.derive(given, *(salting := self._salt_and_iterations(secret)))
         if not hmac.compare_digest(keys.secret.stored_key, (await _as_scram(secret, salting)).stored_key):
             return None
@@ -182,7 +186,7 @@ class ClientAuthenticator:
             raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
         if self._pending.stream.tls is None and not self._pending.peer.is_local:
             raise PASSTHROUGH_NEEDS_TLS.anew()
-        # The console is needed most when the server is away.
+        # A listed user's console login is checked locally, since the console is needed most when the server is down.
         if self._console and (listed := await auth.listed_secret(self._user)) is not None:
             return AuthResult(await self._verify(auth, listed, "password"), listed.as_of, None)
         password = await self._ask_for_password()
@@ -201,7 +205,7 @@ class ClientAuthenticator:
         answer = await self._ask(be.AUTH_CLEARTEXT, b"", MAX_PASSWORD + 1)
         if answer.find(b"\0") != len(answer) - 1 or not answer:
             raise ProtocolError("invalid password packet size")
-        self.check_throttle()  # before the costly part
+        self.check_throttle()  # before the costly key derivation or server login
         if answer == b"\0":
             raise PgError(INVALID_PASSWORD, b"empty password returned by client")
         return Password(answer[:-1])

@@ -1,4 +1,4 @@
-"""Why logins are refused."""
+"""The errors with which logins are refused, and their categories for metrics."""
 
 from enum import Enum
 from typing import Final
@@ -24,6 +24,8 @@ AUTH_ENTRY_DISABLED: Final = own_error(
 
 
 class LoginFailure(Enum):
+    """Why a login was refused, as a metric's label."""
+
     PASSWORD = "password"
     NOT_ALLOWED = "not_allowed"
     UNKNOWN_DATABASE = "unknown_database"

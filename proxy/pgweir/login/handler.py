@@ -1,4 +1,4 @@
-"""From an accepted socket to a client of the relay."""
+"""Running a login, from the accepted socket to a `ClientConnection` or a console session."""
 
 import asyncio
 import contextlib
@@ -47,6 +47,8 @@ log: Final = logging.getLogger("pgweir")
 
 
 class Console(Protocol):
+    """The admin console, as a login sees it."""
+
     async def serve(self, pending: PendingLogin, request: StartupMessage) -> None:
         """Serve a client that has authenticated, until it leaves. Raises PgError to refuse it."""
 
@@ -55,7 +57,7 @@ class Console(Protocol):
 
 @dataclass
 class Authenticated:
-    """A login that has passed authentication, and what it was judged by."""
+    """A login that has passed authentication, with what is needed to check it again after a reload."""
 
     authenticator: ClientAuthenticator
     console: bool
@@ -65,6 +67,11 @@ class Authenticated:
 
 
 class LoginHandler:
+    """Runs one process's logins: start-up packet, HBA rule, password, client limits and start-up parameters.
+
+    Cancel requests arrive on the same port, so it dispatches those too.
+    """
+
     console: Console
 
     def __init__(
@@ -94,7 +101,7 @@ class LoginHandler:
 
     @property
     def clients(self) -> int:
-        """This process's, with those that have authenticated and are not yet in the registry."""
+        """This process's clients, including those that have authenticated and are not yet in the registry."""
         return len(self.client_registry.by_key) + self._admitting
 
     async def acquire_slot(self, slot: ClientSlot) -> None:
@@ -113,7 +120,7 @@ class LoginHandler:
         except TlsError as error:
             pending.reason = LoginFailure.TLS
             self._refuse(pending, own_error(errors.PROTOCOL_VIOLATION, f"TLS failed: {error}"))
-        except OSError:  # it hung up, as a port check does
+        except OSError:  # the peer disconnected, as a port check does
             pending.stream.link.close()
         except ValueError as error:
             self._refuse(pending, own_error(errors.PROTOCOL_VIOLATION, str(error)))
@@ -181,7 +188,7 @@ class LoginHandler:
         return await self._challenge(pending, request, False)
 
     async def _challenge(self, pending: PendingLogin, request: StartupMessage, console: bool) -> Authenticated:
-        """The client has passed the rules and the secret that are in force when this returns."""
+        """Authenticate the client. On return it has passed the rules and secret now in force, even after a reload."""
         authenticator = ClientAuthenticator(pending, request, self.throttle, console)
         authenticator.check_throttle()
         auth = self._auth_for(request, console)
@@ -191,7 +198,7 @@ class LoginHandler:
         return login
 
     async def _recheck_after_reload(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> None:
-        """After any wait: if a reload has come between, the login must pass the new rules and secret too."""
+        """Called after any wait: if a reload came meanwhile, the login must pass the new rules and secret too."""
         while (latest := self._auth_for(request, login.console)) is not login.auth:
             same_servers = latest.asked_servers == login.auth.asked_servers
             same_method = await self._method(pending, request, login.console) == login.method
@@ -212,7 +219,7 @@ class LoginHandler:
         return (await self._hba.rule_for(pending, request, names)).method
 
     def _check_database(self, pending: PendingLogin, request: StartupMessage) -> DatabaseAuth:
-        """The entry that the client asks for. Raises if it takes no client."""
+        """Returns the database entry that the client asks for. Raises if that is missing or accepts no clients."""
         if (auth := self._pool_registry.auth_for(request.database)) is None:
             raise failures.no_such_database(request.database)
         if self._pool_registry.config.auth_type == "any" and auth.settings.server_user != "url":
@@ -222,7 +229,10 @@ class LoginHandler:
         return auth
 
     async def _admit(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> bool:
-        """False if a reload came while the login waited for a server, so that its pool must be chosen again."""
+        """Take a client slot, check the start-up parameters, and start the session.
+
+        Returns False if a reload came while the login waited for a server, so that its pool must be chosen again.
+        """
         await self._recheck_after_reload(pending, request, login)
         auth, auth_result = self._check_database(pending, request), login.auth_result
         database = auth.pool_name(request.database)
@@ -241,7 +251,7 @@ class LoginHandler:
             pending.reason = LoginFailure.SERVER
             startup = await self._check_parameters(pending, request, group)
             pending.reason = None
-            # A reload and a replaced role end only the clients that have logged in, so the login checks for itself.
+            # A reload or a replaced role disconnects only registered clients, so a login must check for both itself.
             if as_client and group.credentials.is_other_role(auth_result):
                 raise failures.ROLE_REPLACED.anew()
             if self._check_database(pending, request) is not auth:
@@ -263,7 +273,11 @@ class LoginHandler:
             return await group.check_startup(parameters, ask_peers)
 
     def learn(self, group: PoolGroup, auth_result: AuthResult) -> None:
-        """A pool goes by a name, so it must not carry clients or connections over from one role to the next."""
+        """Give the pool the credential and role OID that a login has proved.
+
+        Pools are keyed by user name, so if the name now belongs to another role, the old role's clients and server
+        connections are closed. Raises if it is this login that has the old role.
+        """
         other_role = group.credentials.is_other_role(auth_result)
         newest = group.credentials.learn(auth_result)
         if other_role and not newest:

@@ -1,4 +1,4 @@
-"""Which rule a login falls under, and the checks that need no password."""
+"""Finding a login's HBA rule, and the checks that need no password."""
 
 import os
 from collections.abc import Sequence
@@ -23,13 +23,15 @@ TLS_REQUIRED: Final = own_error(
 
 
 class HbaChecker:
+    """Applies client_tls, pg_hba.conf and pg_ident.conf to logins."""
+
     def __init__(self, loaded: LoadedConfig, tls_required: bool) -> None:
         self._rules = loaded.rules
         self._mappings = loaded.mappings
         self._tls_required = tls_required
 
     async def rule_for(self, pending: PendingLogin, request: StartupMessage, names: Sequence[bytes]) -> Rule:
-        """Raises unless the client may go on to the rule's method. Certificates and peers are checked here."""
+        """Returns the first matching rule, after any certificate or peer check. Raises if the login is rejected."""
         peer, tls, user = pending.peer, pending.stream.tls is not None, request.user
         if self._tls_required and not tls and peer.address is not None:
             raise TLS_REQUIRED.anew()
@@ -86,5 +88,5 @@ def _certificate_name(pending: PendingLogin, rule: Rule) -> str:
 
 
 def is_owner(user: bytes, peer: Peer) -> bool:
-    """Whoever could signal the process needs no password for its console."""
+    """Whether this is pgweir's own OS user, who could signal the process and so needs no console password."""
     return user in CONSOLE_NAMES and peer.uid == os.geteuid()

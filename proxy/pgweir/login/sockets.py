@@ -1,4 +1,4 @@
-"""How many sockets one process gives to clients and to unfinished logins."""
+"""Sharing one process's file descriptors between clients and unfinished logins."""
 
 import contextlib
 import logging
@@ -34,7 +34,7 @@ class MaxClients:
 
 
 class ClientSockets:
-    """One process's unfinished logins, which may use only the file descriptors that its clients leave."""
+    """Tracks and limits one process's unfinished logins, which may use only the descriptors that clients leave."""
 
     def __init__(self, config: Config, workers: int) -> None:
         self._workers = workers
@@ -48,7 +48,7 @@ class ClientSockets:
             log.warning("%s clients, not for max_client_connections. Raise it (ulimit -Hn)", self.max_clients.cause)
 
     def begin_login(self, pending: PendingLogin, clients: int) -> None:
-        """At the limit the oldest login is ended. Refusing the newest would let peers that stall keep everyone out."""
+        """At the limit, evicts the oldest login. Refusing the newest would let stalled peers keep everyone out."""
         limit = min(self._max_pending, self.max_clients.sockets - clients)
         while self.pending and len(self.pending) >= limit:
             oldest, _ = self.pending.popitem(last=False)

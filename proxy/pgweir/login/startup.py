@@ -1,4 +1,4 @@
-"""A connection that has yet to log in, and what it says first."""
+"""Reading a new connection's first packets: SSLRequest, StartupMessage or CancelRequest."""
 
 import asyncio
 import socket
@@ -19,22 +19,25 @@ MAX_CANCEL_KEY: Final = 4 + 256  # a process id, and the longest key that protoc
 
 
 class PendingLogin:
+    """A client connection that has not finished logging in."""
+
     def __init__(self, sock: socket.socket, peer: Peer, timeout: float) -> None:
         self.stream = Stream(sock)
         self.peer = peer
         self.deadline = asyncio.timeout(timeout or None)
-        self.evicted = False
-        self.binding = b""  # what SCRAM can bind this connection to
-        self.accepted = b""  # the end of its authentication, which shares the next write
-        self.log_detail = ""  # for the log alone
-        self.reason: LoginFailure | None = None  # if it is refused, and the error's code would suggest another
+        self.evicted = False  # by a newer login, at max_pending_logins
+        self.binding = b""  # SCRAM channel binding data; empty without TLS
+        self.accepted = b""  # the final authentication messages, held back to share the next write
+        self.log_detail = ""  # why it was refused; logged, but never sent to the client
+        self.reason: LoginFailure | None = None  # overrides the category that the error's SQLSTATE implies
 
     def refusal(self, reason: LoginFailure, error: PgError) -> PgError:
+        """Note `reason` for the metrics, and return a copy of `error` to raise."""
         self.reason = reason
         return error.anew()
 
     async def read_startup_packet(self, server_tls: WatchedFiles[ServerTls] | None) -> StartupMessage | bytes:
-        """What it asks for: a session, or to cancel the one with this key."""
+        """Negotiate TLS if asked to. Returns the StartupMessage, or the key of a CancelRequest."""
         stream = self.stream
         if self.peer.address is None:
             server_tls = None  # as in PostgreSQL, a Unix socket has no TLS

@@ -1,4 +1,4 @@
-"""Making one table of each worker's."""
+"""Merging the workers' rows into one table, for metrics and the console."""
 
 import operator
 import time
@@ -6,19 +6,21 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import Enum
 from typing import Any, Final
 
-DEAD_WORKER_TTL: Final = 3600.0  # seconds for which what only a dead worker counted is still shown
+DEAD_WORKER_TTL: Final = 3600.0  # seconds for which counters that only a dead worker had are still shown
 
 Row = Sequence[Any]
 Reading = tuple[tuple[Hashable, ...], int]  # a row's key, and a column
 
 
 class Aggregation(Enum):
+    """How the workers' values in one column are combined."""
+
     SAME = ""
     KEY = "*"
     SUM = "+"
     MAX = "^"
     MIN = "<"
-    COUNTER = "#"  # a sum that does not fall when a worker, or one of its pools, starts again
+    COUNTER = "#"  # a sum that does not fall when a worker, or one of its pools, restarts
 
 
 _COMBINED: Final[dict[Aggregation, Callable[[list[Any]], Any]]] = {
@@ -29,7 +31,10 @@ _COMBINED: Final[dict[Aggregation, Callable[[list[Any]], Any]]] = {
 
 
 class Aggregator:
-    """For one table, whose keys come first. With none, rows are only put together."""
+    """Merges the workers' rows of one table by their KEY columns, which must come first.
+
+    Without KEY columns the rows are only concatenated.
+    """
 
     def __init__(self, aggregations: Sequence[Aggregation]) -> None:
         self._aggregations = aggregations
@@ -41,7 +46,7 @@ class Aggregator:
         self._latest: dict[int, tuple[float, dict[Reading, float]]] = {}
 
     def merge(self, tables: dict[int, list[Row]]) -> list[Row]:
-        """The tables must be newer than those of the last call."""
+        """`tables` is by worker. They must be newer than those of the last call, or counters would seem to reset."""
         if not self._keys:
             return [row for rows in tables.values() for row in rows]
         groups: dict[tuple[Hashable, ...], list[Row]] = {}

@@ -1,4 +1,4 @@
-"""The process itself: its user, its pid file, and leaving the terminal."""
+"""Running as a daemon: dropping privileges, the pid file, and detaching from the terminal."""
 
 import codecs
 import contextlib
@@ -13,12 +13,12 @@ from typing import Final
 
 from pgweir.sql.encodings import CODECS
 
-# The new user may be unable to read where Python is installed.
+# Imported before privileges are dropped, since the new user may be unable to read Python's installation.
 LAZY_IMPORTS: Final = ("cryptography.x509", "cryptography.hazmat.primitives.serialization")
 
 
 class StartError(Exception):
-    pass
+    """pgweir cannot start. The text is shown to the operator."""
 
 
 def drop_privileges(name: str) -> None:
@@ -47,7 +47,7 @@ def pid_file(path: Path | None) -> Iterator[None]:
     try:
         _refuse_if_running(path)
         path.unlink(missing_ok=True)
-        with path.open("x") as file:  # which follows no link
+        with path.open("x") as file:  # exclusive creation does not follow a symlink
             file.write(own)
     except OSError as error:
         raise StartError(f"cannot write the pid file {path}: {error.strerror}") from None
@@ -76,7 +76,7 @@ def _refuse_if_running(path: Path) -> None:
 
 
 def go_to_background() -> Callable[[], None]:
-    """Returns in a child. The parent exits once the child has called the result, or has failed."""
+    """Fork, and return in the child. The parent exits when the child calls the returned function, or fails."""
     reading, writing = os.pipe()
     if os.fork():
         os.close(writing)
@@ -96,6 +96,6 @@ def go_to_background() -> Callable[[], None]:
 
 
 def freeze_gc() -> None:
-    """Or each full garbage collection would stall the relay to look through all that was imported."""
+    """Exempt start-up's objects from garbage collection, or each full collection would stall the relay to scan them."""
     gc.collect()
     gc.freeze()

@@ -1,4 +1,4 @@
-"""Keeping users' text from acting on a terminal or forging a log line."""
+"""Escaping users' text, so that it cannot control a terminal or forge a log line."""
 
 from typing import Final
 

@@ -1,4 +1,4 @@
-"""A running pgweir as operators see it: one whole, however many workers it has."""
+"""A running pgweir as operators see it: one instance, however many workers it has."""
 
 from __future__ import annotations
 
@@ -21,20 +21,25 @@ from pgweir.runtime.shutdown import Shutdown
 from pgweir.runtime.statistics import COUNTS, Period, Totals
 from pgweir.runtime.worker_set import WorkerSet
 
-if TYPE_CHECKING:  # the fleet needs asyncpg, which is loaded only for an instance that is in one
+if TYPE_CHECKING:  # the fleet needs asyncpg, which is imported only if a fleet is configured
     from pgweir.fleet.agent import FleetAgent
 
 COMPILED: Final = not connection.__file__.endswith(".py")
-AS_PGBOUNCER: Final = "PgBouncer 1.25.0 console of "  # exporters choose their columns by the first number
+AS_PGBOUNCER: Final = "PgBouncer 1.25.0 console of "  # exporters choose their columns by the first version number
 
 
 def version(transport: str | None = None) -> str:
-    """`transport` is the setting. Without it, the one in use is named."""
+    """`transport` is the setting's value. Without it, the transport in use is named."""
     name = poller_of(asyncio.get_running_loop()).name if transport is None else transport_name(transport)
     return f"pgweir {__version__} ({'compiled' if COMPILED else 'not compiled'}, {name})"
 
 
 class Instance:
+    """The state that all workers share: client limits, pauses, host probes, reload and shutdown.
+
+    It lives in the first process. Workers call it over their RPC channel.
+    """
+
     def __init__(self, source: ConfigSource, workers: int) -> None:
         self.workers = WorkerSet(workers)
         self.client_limits = ClientLimits(source.config)
@@ -46,7 +51,7 @@ class Instance:
         self.shutdown = Shutdown(self.workers, self.reloader)
 
     async def periods(self) -> dict[str, Period]:
-        """By database."""
+        """The figures of SHOW STATS by database, merged over all workers."""
         size = len(COUNTS)
         rows = await self.workers.aggregate_rows(
             [Aggregation.KEY, Aggregation.MAX, *[Aggregation.COUNTER] * size, *[Aggregation.SUM] * size], _period_rows
@@ -68,7 +73,8 @@ class Instance:
 
     async def detach(self, server: Address, detached: bool) -> None:
         self.monitor.detach(server, detached)
-        await self.workers.call_all(ProxyServer.count_clients)  # by then each has been told
+        # Calls run in order, so each worker now has the new views.
+        await self.workers.call_all(ProxyServer.count_clients)
 
     def _send_views(self, views: Views) -> None:
         for proxy in self.workers.proxies.values():

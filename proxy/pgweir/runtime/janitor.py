@@ -1,4 +1,4 @@
-"""What is done for the pools a few times a second, so that no transaction needs a timer for it."""
+"""Periodic pool maintenance, run a few times a second so that no transaction needs a timer for it."""
 
 import asyncio
 import time
@@ -13,7 +13,8 @@ from pgweir.runtime.timeslice import TimeSlice
 from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 
 PERIOD: Final = 0.25
-STALLED_AFTER: Final = 0.05  # seconds in which a pool with waiters has lent nothing
+# Seconds without a grant, after which a queued pg_cancel_backend() is carried out without waiting for a connection.
+STALLED_AFTER: Final = 0.05
 QUEUED: Final = own_error("00000", "no server connection is available yet, so this request is queued").or_for_pgbouncer(
     "No server connection available in postgres backend, client being queued", code="00000"
 )

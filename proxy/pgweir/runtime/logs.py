@@ -1,4 +1,4 @@
-"""The log: one line for each event, as text or JSON, with repeats held back."""
+"""Logging: one line for each event, as text or JSON, with a rate limit on repeats."""
 
 import contextlib
 import datetime
@@ -21,7 +21,7 @@ PERIOD: Final = 10.0
 SAME_LINE: Final = 10  # in each period
 SAME_KIND: Final = 100
 
-# What operators do is never held back, nor are the lines that log_connections and its like ask for.
+# Exempt from the rate limit: operators' actions, and the lines that log_connections and its like ask for.
 audit: Final = logging.getLogger("pgweir.audit")
 audit.setLevel(logging.INFO)
 
@@ -47,7 +47,7 @@ class _Json(logging.Formatter):
 
 
 class RateLimitHandler(logging.Handler):
-    """Passes lines on until a kind has had its share of a period, and then says how many it left out."""
+    """Limits the lines in each period, for each call site ("kind") and each text, and logs how many it dropped."""
 
     def __init__(self, target: logging.Handler, period: float = PERIOD) -> None:
         super().__init__()
@@ -88,6 +88,8 @@ class RateLimitHandler(logging.Handler):
 
 
 class _Destinations(logging.Handler):
+    """Writes each line to stderr, the log file and syslog, as configured."""
+
     def __init__(self) -> None:
         super().__init__()
         self.to_stderr = True
@@ -113,7 +115,7 @@ def open_log_file(config: Config) -> TextIO | None:
     if config.log_file is None:
         return None
     try:
-        # Not blocking, or a pipe with no reader would hang the reload.
+        # Opened with O_NONBLOCK, or a FIFO with no reader would hang the reload.
         return open(config.log_file, "a", encoding="utf-8", opener=_open_appending)
     except OSError as error:
         raise refusal(config.log_file, f"cannot be written: {error.strerror}. Check its directory") from None
@@ -152,6 +154,6 @@ def configure_logging(config: Config, file: TextIO | None) -> None:
 
 
 def reopen_log(config: Config) -> None:
-    """After a reload that has failed, since its signal may have come from logrotate."""
+    """Reopen the log file even though a reload has failed, since the SIGHUP may have come from logrotate."""
     with contextlib.suppress(ConfigError):
         configure_logging(config, open_log_file(config))

@@ -29,14 +29,16 @@ FOR_NEW_CLIENTS: Final = (
 
 
 class Reloader:
+    """Applies a reload, or the console's SET, in two phases: every worker prepares, and then all commit or none."""
+
     def __init__(
         self, source: ConfigSource, workers: WorkerSet, monitor: HostMonitor, client_limits: ClientLimits
     ) -> None:
-        self.config = source.config  # in force: the keys that need a restart are as they were
+        self.config = source.config  # as in force: keys that need a restart keep their old values
         self.successes = 0
         self.failures = 0
         self.last_succeeded = True
-        self.callbacks: list[Callable[[Config, LoadedConfig], None]] = []  # the parts that belong to no relay
+        self.callbacks: list[Callable[[Config, LoadedConfig], None]] = []  # for the supervisor and the fleet agent
         self.lock = asyncio.Lock()
         self._source = self._first_source = source
         self._workers = workers
@@ -69,7 +71,7 @@ class Reloader:
         return warnings
 
     async def change(self, key: str, value: str) -> list[str]:
-        """Likewise, for one key and until the next reload."""
+        """Like `reload`, but sets one key until the next reload."""
         async with self.lock:
             return await self._apply(lambda: self._source.with_setting(key, value), False)
 
@@ -102,7 +104,7 @@ class Reloader:
 
 
 def _without_restart_changes(old: Config, new: Config) -> tuple[Config, list[str]]:
-    """With a warning for each key that has to stay as it is."""
+    """Returns `new` with the old value of each key that needs a restart, and a warning for each such key."""
     kept = {key: getattr(old, key) for key in NEED_A_RESTART if getattr(old, key) != getattr(new, key)}
     warnings = [f"{key} has changed, which needs a restart. It stays {old.shown(key) or 'off'}" for key in kept]
     if _fleet_identity(old.fleet) != _fleet_identity(new.fleet):

@@ -1,4 +1,4 @@
-"""One process's clients and pools, and what the instance may ask of it."""
+"""The proxy server of one process, and the calls that the instance makes on it."""
 
 from __future__ import annotations
 
@@ -54,6 +54,8 @@ def configure_process(config: Config, log_file: TextIO | None) -> None:
 
 
 class ProxyServer:
+    """One process's clients and pools. Each worker has one, and so does an instance of a single process."""
+
     console: ConsoleSessions
 
     def __init__(
@@ -90,11 +92,14 @@ class ProxyServer:
     # Reloading
 
     async def prepare(self, config: Config) -> None:
-        """Raises ConfigError."""
+        """First phase of a reload: open every file, and change nothing. Raises ConfigError."""
         self._prepared = await asyncio.to_thread(lambda: (config, LoadedConfig(config), open_log_file(config)))
 
     def commit(self, succeeded: bool) -> tuple[Counter[str], Counter[str]]:
-        """Returns the clients, by database, that are ended and that keep a former pool."""
+        """Second phase of a reload: apply what `prepare` opened, or discard it.
+
+        Returns two counts of clients by database: those that are disconnected, and those that keep a former pool.
+        """
         prepared, self._prepared = self._prepared, None
         if prepared is None or not succeeded:
             if prepared is not None and prepared[2] is not None:
@@ -109,7 +114,7 @@ class ProxyServer:
         return self._reconfigure_clients()
 
     def _reconfigure_clients(self) -> tuple[Counter[str], Counter[str]]:
-        """Writes under one name must not go to two places, so a client whose pool cannot move is ended."""
+        """Disconnects clients whose pool cannot move with its entry: one name's writes must not go to two servers."""
         moved: Counter[str] = Counter()
         kept: Counter[str] = Counter()
         for client in self.login_handler.client_registry.all():
@@ -128,7 +133,7 @@ class ProxyServer:
     # Stopping
 
     def drain(self, accepting: bool, close_idle: bool, for_servers: bool) -> bool:
-        """One step. Returns whether there is anyone left to wait for."""
+        """One step of a graceful shutdown. Returns whether any client or closing socket is left to wait for."""
         self.draining, self.login_handler.accepting = True, accepting
         for client in self.login_handler.client_registry.all() if close_idle else ():
             client.close_when_idle(SHUTTING_DOWN)
@@ -153,7 +158,7 @@ class ProxyServer:
         self.console.disconnect(SHUTTING_DOWN)
 
     def _stop_granting(self) -> int:
-        """Returns how many clients still hold a connection."""
+        """Pause all pools, and disconnect their waiters. Returns how many clients still hold a server connection."""
         self.pool_registry.set_pause_state(PauseState(all_paused=True))
         groups = self.pool_registry.in_use()
         disconnect_all([client for group in groups for client in pool_clients.waiters(group)], SHUTTING_DOWN)

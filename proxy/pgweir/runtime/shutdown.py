@@ -1,4 +1,4 @@
-"""Draining and stopping."""
+"""Graceful and immediate shutdown."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from pgweir.runtime.server import POLL_INTERVAL, ProxyServer
 from pgweir.runtime.systemd import notify
 from pgweir.runtime.worker_set import WorkerSet
 
-CLOSE_IDLE_AFTER: Final = 0.8  # of the time after the delay; the rest is for open transactions
+CLOSE_IDLE_AFTER: Final = 0.8  # fraction of the time after shutdown_delay; the rest is for open transactions
 STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
 ANSWER_DEADLINE: Final = 0.5
 
 
 class Shutdown:
+    """Waits for a request to stop, drains the clients if it asks for that, and then closes all connections."""
+
     def __init__(self, workers: WorkerSet, reloader: Reloader) -> None:
         self._workers = workers
         self._reloader = reloader
@@ -41,11 +43,12 @@ class Shutdown:
         self._begun.set()
 
     def wait_for_servers(self) -> None:
-        """Serve only those who hold a server connection, and only until they give it back."""
+        """Serve only the clients that hold a server connection, and only until they release it."""
         self._for_servers = True
         self._begun.set()
 
     def signalled(self, first_time: Callable[[], None]) -> None:
+        """The first signal calls `first_time`. A second one also cuts the drain short."""
         self._at_once = self._at_once or self._signalled
         self._signalled = True
         first_time()

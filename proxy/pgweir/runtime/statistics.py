@@ -22,8 +22,10 @@ Totals = Counter[str]
 
 @dataclass
 class Period:
+    """One database's totals, and the recent part of them from which averages are taken."""
+
     totals: Totals = field(default_factory=Totals)
-    recent: Totals = field(default_factory=Totals)  # the part of the totals that the averages are taken over
+    recent: Totals = field(default_factory=Totals)  # the increase over the last `seconds`
     seconds: float = 0.0
 
     def total_row(self) -> list[int]:
@@ -35,6 +37,7 @@ class Period:
 
 
 def whole(periods: Iterable[Period]) -> Period:
+    """The sum over all databases."""
     total = Period()
     for period in periods:
         total.totals.update(period.totals)
@@ -46,16 +49,19 @@ def whole(periods: Iterable[Period]) -> Period:
 @dataclass
 class _DatabaseTotals:
     groups: set[PoolGroup] = field(default_factory=set)
-    closed: Totals = field(default_factory=Totals)  # so that no total falls when one user's pool goes
-    earlier: Totals = field(default_factory=Totals)
-    later: Totals = field(default_factory=Totals)
+    closed: Totals = field(default_factory=Totals)  # of removed pools, so that no total falls
+    earlier: Totals = field(default_factory=Totals)  # the totals at the start of the previous period
+    later: Totals = field(default_factory=Totals)  # and at the start of the current one
 
     def totals(self) -> Totals:
         return sum(map(_totals_of, self.groups), self.closed.copy())
 
 
 class Statistics:
-    """Averages are over the last whole period and the present one, so they are never stale and never empty."""
+    """One process's totals and averages by database.
+
+    Averages span the last full stats_period and the current one, so they are never stale and never empty.
+    """
 
     def __init__(self, pool_registry: PoolRegistry) -> None:
         self._pool_registry = pool_registry

@@ -1,4 +1,4 @@
-"""Working with a service manager."""
+"""systemd's readiness notification and socket activation."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ FIRST_INHERITED: Final = 3
 
 
 def notify(*states: str) -> None:
-    """By the protocol of sd_notify(3)."""
+    """Send states to the service manager, as sd_notify(3) does."""
     if not (path := os.environ.get("NOTIFY_SOCKET")):
         return
     try:
@@ -23,7 +23,7 @@ def notify(*states: str) -> None:
 
 
 def inherited_sockets() -> list[socket.socket]:
-    """Those of a socket unit, by the protocol of sd_listen_fds(3)."""
+    """The listening sockets of a socket unit, found as sd_listen_fds(3) does."""
     count = int(os.environ.get("LISTEN_FDS", "0")) if os.environ.get("LISTEN_PID") == str(os.getpid()) else 0
     sockets = [socket.socket(fileno=FIRST_INHERITED + index) for index in range(count)]
     for sock in sockets:

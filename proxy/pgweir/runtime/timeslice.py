@@ -1,4 +1,4 @@
-"""Sharing the event loop with the relay."""
+"""Keeping long jobs from blocking the event loop, and measuring the loop's lag."""
 
 import asyncio
 import time
@@ -11,7 +11,10 @@ LAG_SAMPLE_PAUSE: Final = 0.25
 
 
 class TimeSlice:
-    """For long jobs. In a thread they would be worse: the relay would wait for the GIL after every system call."""
+    """Lets a long job yield to the event loop every SLICE seconds.
+
+    A thread would be worse: the relay would wait for the GIL after every system call.
+    """
 
     def __init__(self) -> None:
         self._until = time.monotonic() + SLICE

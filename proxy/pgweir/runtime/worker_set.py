@@ -10,16 +10,16 @@ from pgweir.net.rpc import GoneError, RpcProxy
 from pgweir.runtime.aggregate import Aggregation, Aggregator, Row
 from pgweir.runtime.server import ProxyServer
 
-TABLE_DEADLINE: Final = 3.0  # seconds that a table waits for a worker
+TABLE_DEADLINE: Final = 3.0  # seconds after which a table is shown without a slow worker's rows
 
 
 class WorkerSet:
-    """The `ProxyServer` of each running worker."""
+    """RPC proxies for the `ProxyServer` of each running worker."""
 
     def __init__(self, count: int) -> None:
         self.count = count  # as configured
         self.replacements = 0
-        self.proxies: dict[int, RpcProxy[ProxyServer]] = {}  # each start of a worker has a number of its own
+        self.proxies: dict[int, RpcProxy[ProxyServer]] = {}  # by worker number; a replacement gets a new one
         self.unresponsive: set[int] = set()
         self._aggregators: dict[Hashable, Aggregator] = {}
         self._table_locks: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -27,7 +27,10 @@ class WorkerSet:
     async def call_all(
         self, job: Callable[..., Any], *arguments: object, timeout: float | None = None, skipping: Collection[int] = ()
     ) -> dict[int, Any]:
-        """Each relay's result, but for those that die or take too long. An error is raised once all have answered."""
+        """Run `job` on every worker, and return the results by worker number.
+
+        Workers that die or time out are left out. An error is raised only once all have answered.
+        """
 
         async def call_one(number: int, proxy: RpcProxy[ProxyServer]) -> None:
             with contextlib.suppress(GoneError, TimeoutError):
@@ -45,7 +48,7 @@ class WorkerSet:
     async def aggregate_rows(
         self, aggregations: Sequence[Aggregation], job: Callable[..., Any], *arguments: Hashable
     ) -> list[Row]:
-        """The rows that `job` gives on every relay."""
+        """Run `job` on every responsive worker, and merge the rows that it returns."""
         if self.count == 1:
             return cast(list[Row], await self.proxies[0].call(job, *arguments))
         async with self._table_locks[job, arguments]:

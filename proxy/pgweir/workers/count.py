@@ -1,4 +1,4 @@
-"""How many workers `auto` means."""
+"""Counting the usable CPU cores, for `workers: auto`."""
 
 import contextlib
 import math
@@ -14,14 +14,14 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> list[float]:
-    """Of this process's control group and those above it, in either version of cgroups."""
+    """The CPU quotas, in cores, of this process's cgroup (v1 or v2) and its ancestors."""
     quotas, groups = [], root / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else []:
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
             for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
-                with contextlib.suppress(OSError, ValueError):  # "max" is no number
+                with contextlib.suppress(OSError, ValueError):  # "max", which means no quota, fails to parse
                     directory = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
                     quota, period = map(int, " ".join((directory / name).read_text() for name in names).split())
                     quotas += [quota / period] if quota > 0 else []

@@ -1,4 +1,4 @@
-"""Logins over all workers: an usher in the parent, and the way to it from each worker."""
+"""What logins and cancels need from other workers. All of it goes through the parent."""
 
 import contextlib
 import time
@@ -20,6 +20,8 @@ from pgweir.wire.startup import Pairs
 
 
 class LoginCoordinator:
+    """In the parent: forwards cancels, signals and login results between workers."""
+
     def __init__(self, instance: Instance) -> None:
         self.logins: Counter[int] = Counter()  # by worker: sockets handed over whose login has not ended
         self._instance = instance
@@ -48,6 +50,8 @@ class LoginCoordinator:
 
 
 class RemotePeers(WorkerPeers):
+    """In a worker: reaches the other workers through the parent's `LoginCoordinator`."""
+
     def __init__(self, worker: int, count: int, login_coordinator: RpcProxy[LoginCoordinator]) -> None:
         self.count = count
         self.index = worker % count
@@ -99,7 +103,7 @@ def _learn_login_outcome(proxy: ProxyServer, address: str, user: bytes, passed: 
 
 def _learn_auth_result(proxy: ProxyServer, pool: Key, auth_result: AuthResult) -> None:
     if (group := proxy.pool_registry.groups.get(pool)) is not None:
-        with contextlib.suppress(PgError):  # it is older than one of this worker's
+        with contextlib.suppress(PgError):  # this worker has a newer result, for another role
             proxy.login_handler.learn(group, auth_result)
 
 

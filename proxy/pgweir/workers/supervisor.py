@@ -35,15 +35,15 @@ log: Final = logging.getLogger("pgweir")
 
 FIRST_RESTART_DELAY: Final = 0.1
 MAX_RESTART_DELAY: Final = 10.0
-STABLE_AFTER: Final = 10.0  # a worker that has lived this long is replaced with the first delay again
+STABLE_AFTER: Final = 10.0  # seconds of uptime after which the restart delay is reset
 KILLED_AFTER: Final = 15  # seconds with no answer
-BACKEND_EXIT_WAIT: Final = 0.25  # once their queries have been cancelled
+BACKEND_EXIT_WAIT: Final = 0.25  # seconds for a dead worker's backends to exit after their cancel
 HAND_OVER_DEADLINE: Final = 60.0
 EXIT_DEADLINE: Final = 1.0
 
 
 class WorkerProcess:
-    """A worker's process."""
+    """The parent's handle on one worker: its process, its RPC socket, and the socket that passes it clients."""
 
     def __init__(self, shared_file: int, in_background: bool) -> None:
         self.rpc_socket, child_rpc = socket.socketpair()
@@ -51,7 +51,7 @@ class WorkerProcess:
         self.handoff_socket.setblocking(False)
         self.channel: RpcChannel | None = None
         descriptors = [child_rpc.fileno(), child_handoff.fileno(), shared_file]
-        # Blocked until it has handlers, or a Ctrl-C while it starts would end it with a traceback.
+        # The worker inherits this mask until it has handlers, or a Ctrl-C during its start would print a traceback.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
         try:
             with child_rpc, child_handoff:
@@ -71,14 +71,17 @@ class WorkerProcess:
         self.handoff_socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             return await asyncio.to_thread(self.process.wait, grace)
-        with contextlib.suppress(PermissionError):  # it has yet to change its user, and ends with its channel
+        # PermissionError: the worker has not dropped privileges yet. It exits when it sees its channel closed.
+        with contextlib.suppress(PermissionError):
             self.process.kill()
         return await asyncio.to_thread(self.process.wait)
 
 
 class Supervisor:
+    """Starts and watches the workers, replaces those that die, and hands each new client to one of them."""
+
     def __init__(self, count: int, in_background: bool) -> None:
-        """The first workers are started here, before the parent changes its user, so that they read what it could."""
+        """Starts the first workers now, before the parent drops privileges, so that they can read the same files."""
         self._in_background = in_background
         self._shared_file = _anonymous_file()
         self._processes = {number: WorkerProcess(self._shared_file, in_background) for number in range(count)}
@@ -104,7 +107,7 @@ class Supervisor:
         await asyncio.gather(*(worker.end(EXIT_DEADLINE) for worker in self._processes.values()))
 
     async def serve(self, sock: socket.socket, _: Peer) -> None:
-        """Give it to the worker that has the fewest."""
+        """Pass a client's socket to the worker with the fewest clients and logins."""
         with sock:
             until, turn = time.monotonic() + HAND_OVER_DEADLINE, next(self._round_robin)
             while not self._hand_over(sock, turn) and time.monotonic() < until:
@@ -116,7 +119,7 @@ class Supervisor:
         responsive = [number for number in workers.proxies if number not in workers.unresponsive]
         responsive.sort(key=lambda number: (logins[number] + clients[number], (number - turn) % workers.count))
         for number in responsive:
-            with contextlib.suppress(OSError):  # it is behind, or has just died
+            with contextlib.suppress(OSError):  # its socket's buffer is full, or it has just died
                 socket.send_fds(self._processes[number].handoff_socket, [b"+"], [sock.fileno()])
                 logins[number] += 1
                 return True
@@ -126,7 +129,7 @@ class Supervisor:
         self._loaded = loaded
 
     async def _configure_worker(self, number: int) -> asyncio.Task[None]:
-        """Returns the task that lasts as long as the worker."""
+        """Send a started worker its configuration. Returns a task that ends when the worker does."""
         worker, instance = self._processes[number], self._instance
         channel = worker.channel = await RpcChannel.over(worker.rpc_socket)
         channel.register(instance, instance.client_limits, self._allocator_service, self._login_coordinator)
@@ -148,7 +151,10 @@ class Supervisor:
         return running
 
     async def _watch(self, number: int, worker: WorkerProcess, channel: RpcChannel) -> None:
-        """Seconds are counted one by one, so that a pause of the whole machine is not held against it."""
+        """Ping the worker, and kill it if it hangs.
+
+        Missed seconds are counted one by one, so that a pause of the whole machine is not taken for a hang.
+        """
         with contextlib.suppress(GoneError):
             while True:
                 answer = asyncio.ensure_future(channel.proxy_for(Worker).call(Worker.ping))
@@ -195,7 +201,10 @@ class Supervisor:
         log.warning("worker %d has ended with status %d", worker.process.pid, await worker.end(EXIT_DEADLINE))
 
     async def _cancel_orphans(self, number: int) -> None:
-        """One that is running a query does not notice that its connection has gone."""
+        """Cancel a dead worker's queries, and then free its permits.
+
+        A backend that is running a query does not notice that its connection has closed.
+        """
         dialers = {server: dialer for entry in self._loaded.dialers.values() for server, dialer in entry.items()}
         allocator = self._allocator_service.allocator
         demands = [each.demand for each in allocator.of_worker(number) if each.demand.server in dialers]

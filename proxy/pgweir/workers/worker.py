@@ -1,4 +1,4 @@
-"""A worker process. Its parent hands it clients' sockets, and lends it room for server connections."""
+"""A worker process. Its parent passes it clients' sockets, and grants it permits for server connections."""
 
 import asyncio
 import contextlib
@@ -38,21 +38,25 @@ from pgweir.workers.logins import LoginCoordinator, RemotePeers
 
 PR_SET_PDEATHSIG: Final = 1
 GROUP_SIGNAL_GRACE: Final = 0.5
-NUMBERS_PER_GENERATION: Final = 10**9  # of connections, for each round of replacements
+NUMBERS_PER_GENERATION: Final = 10**9  # connection numbers set aside for each generation of replacement workers
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """What the parent sends a new worker, so that all workers behave alike."""
+
     number: int
     count: int
     config: Config
     to_stderr: bool
-    rules: Rules  # their files may have changed since the last reload
+    rules: Rules  # the HBA and ident rules in force; their files may have changed since the last reload
     mock_key: bytes = field(repr=False)
     certificate: list[bytes] = field(repr=False)
 
 
 class Worker:
+    """The parent's RPC target in a worker: builds the `ProxyServer`, and gives it each client's socket."""
+
     def __init__(self, channel: RpcChannel, handoff_socket: socket.socket, shared_file: int) -> None:
         self._channel = channel
         self._handoff_socket = handoff_socket
@@ -70,7 +74,8 @@ class Worker:
         loaded = LoadedConfig(config, worker_config.rules)
         if config.run_as is not None:
             daemon.drop_privileges(config.run_as)
-        if sys.platform == "linux":  # which reaches even a worker that is stuck; a change of user would clear it
+        # Die with the parent, even if stuck. Set after dropping privileges, since a change of user clears it.
+        if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         configure_process(config, open_log_file(config))
         allocator_client = AllocatorClient(
@@ -89,7 +94,7 @@ class Worker:
         loop.add_signal_handler(signal.SIGTERM, lambda: spawn(self._on_sigterm()))
 
     def ping(self) -> None:
-        """That it does is the answer."""
+        """Liveness ping: any reply means that the worker is responsive."""
 
     def _receive_clients(self) -> None:
         for _ in range(ACCEPT_BATCH):
@@ -103,14 +108,14 @@ class Worker:
             spawn(self._serve(descriptors))
 
     async def _serve(self, descriptors: list[int]) -> None:
-        """There is none if this process has too many files open."""
+        """`descriptors` has one client's socket, or is empty if this process is at its limit on open files."""
         for descriptor in descriptors:
             sock = socket.socket(fileno=descriptor)
             try:
                 sock.set_inheritable(False)
                 sock.setblocking(False)
                 peer = peer_of(sock, sock.getpeername())
-            except OSError:  # it has hung up
+            except OSError:  # the client has already disconnected
                 sock.close()
             else:
                 if peer.address is not None:
@@ -119,7 +124,7 @@ class Worker:
         self._login_coordinator.cast(LoginCoordinator.login_ended, self._number)
 
     async def _on_sigterm(self) -> None:
-        """A service manager sends SIGTERM to every process, and then it is for the parent to drain."""
+        """Exit, unless the parent starts a drain soon: a service manager sends SIGTERM to every process at once."""
         await asyncio.sleep(GROUP_SIGNAL_GRACE)
         if not self._proxy.draining:
             self._channel.proxy_for(Instance).cast(_unregister_worker, self._number)
@@ -144,6 +149,7 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)  # they are for the parent; ignoring them would pass to password_command
+        # The parent handles these. Not SIG_IGN, which password_command would inherit.
+        signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     uvloop.run(_run(socket.socket(fileno=rpc_socket), socket.socket(fileno=handoff_socket), shared_file))
