@@ -31,10 +31,10 @@ class CatalogCheck:
         if not self.waiting or backend.history.end != self._position:
             self._position, self._ended_at = backend.history.end, now
         called = may_have_called(backend)
-        doubtful = called and not catalog.covers(self._ended_at)
+        unverified = called and not catalog.covers(self._ended_at)
         if called or catalog.checks == 0:
             catalog.begin_if_due(now)
-        self.waiting = doubtful and catalog.busy and not catalog.failure
+        self.waiting = unverified and catalog.busy and not catalog.failure
         self.holds_requests = self.waiting and self._must_hold(server)
         if self.waiting and catalog.query and (self.holds_requests or not has_request):
             query = CatalogQuery(catalog, lambda _: self._resume())
@@ -42,7 +42,7 @@ class CatalogCheck:
         elif self.waiting:
             catalog.waiters[self._resume] = None
         else:
-            self._conclude(server, doubtful, now)
+            self._conclude(server, unverified, now)
         return not self.waiting
 
     def end(self, backend: ServerState | None) -> bool:
@@ -51,11 +51,11 @@ class CatalogCheck:
             return False
         catalog, now = backend.catalog, CLOCK.now()
         catalog.waiters.pop(self._resume, None)
-        doubtful = not catalog.covers(now) and may_have_called(backend)
+        unverified = not catalog.covers(now) and may_have_called(backend)
         if backend.edition != catalog.edition:
             recheck(self._session, backend)
         backend.history.mark_judged(now)
-        return doubtful
+        return unverified
 
     def _must_hold(self, server: ServerConnection) -> bool:
         """A large catalog takes long, so the next transaction may run here, unless it should go elsewhere or wait."""
@@ -65,11 +65,11 @@ class CatalogCheck:
         wanted = elsewhere or server.pool.waiters.first is not None
         return not self._session.session_mode and (wanted or not server.backend.catalog.is_large)
 
-    def _conclude(self, server: ServerConnection, doubtful: bool, now: float) -> None:
+    def _conclude(self, server: ServerConnection, unverified: bool, now: float) -> None:
         backend = server.backend
         if backend.edition != backend.catalog.edition:
             recheck(self._session, backend)
-        if doubtful:
+        if unverified:
             suspect_everything(self._session, backend)
         # After an INSERT the connection stays at hand, so that on a quiet pool lastval finds it.
         inserted = backend.sequences.inserted > backend.history.judged

@@ -35,7 +35,7 @@ from pgweir.wire.frontend import TERMINATE_MESSAGE
 log: Final = logging.getLogger("pgweir")
 
 MAX_BACKLOG: Final = 1 << 18  # read ahead from a client that has to wait
-MAX_UNREAD: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
+MAX_DROPPED: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
@@ -76,7 +76,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._cancel_due = False  # a cancel came while pgweir's own query held the client's request up
         self._close_when_idle: PgError | None = None
         self._drain_error: PgError | None = None  # it is closed with this, rather than keep its present connection
-        self._unread: i64 = -1  # once its socket has closed behind requests and a Terminate: bytes of replies dropped
+        # Bytes of replies dropped since the client left with requests queued ahead of its Terminate; -1 until then.
+        self._dropped_bytes: i64 = -1
         self.apply_limits()
 
     def advance(self, data: bytes = b"") -> None:
@@ -121,7 +122,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
                 server.link.write(output)
             if self._router is not None and not self._pass_routed(self._router, server, b""):
                 return
-        if requests.terminated or (self._unread >= 0 and not requests.stalled):
+        if requests.terminated or (self._dropped_bytes >= 0 and not requests.stalled):
             self._close(b"", False)
         elif server is not None:
             if server.pending.kind == NOTHING:
@@ -153,7 +154,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def disconnected(self) -> None:
         # On a direct connection, what is sent ahead of Terminate runs even if nobody waits for it.
         if self.requests.stalled and self.requests.held().endswith(TERMINATE_MESSAGE):
-            self._unread = max(self._unread, 0)
+            self._dropped_bytes = max(self._dropped_bytes, 0)
             self.writable_changed()
         else:
             self._close(b"", False)
@@ -164,9 +165,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         server = self.server
         if server is None:
             return
-        if self._unread >= 0:
-            self._unread += len(data)
-            if self._unread > MAX_UNREAD:
+        if self._dropped_bytes >= 0:
+            self._dropped_bytes += len(data)
+            if self._dropped_bytes > MAX_DROPPED:
                 self._close(b"", False)
                 return
         if self._router is not None:
@@ -194,9 +195,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if retry_buffer is not None and retry_buffer.open:
             self._rerun(server)
             return
-        unharmed = check is not None and check.loses_nothing(server)
+        survives = check is not None and check.survives_loss(server)
         self.detach_server()
-        if unharmed:
+        if survives:
             soon(self.advance)
         elif self._preparer is None:
             self._close(fatal_message, False)
@@ -238,7 +239,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if router is not None:
             pool = None if router.wish == PRIMARY else self._hosts.for_read(router.needs_writes_until())
             router.on_standby = pool is not None
-        self._pool = pool or self._hosts.pool_for(self._takes_it_for_primary())
+        self._pool = pool or self._hosts.pool_for(self._expects_primary())
         return self._pool
 
     # Called by the frontend scanner
@@ -312,7 +313,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         listen_state = session.listen_state
         if listen_state is None or not listen_state.waiting or not self._link.writable:
             return
-        if session.dirty is not None and session.dirty.listens and not self._release_checker().stuck:
+        if session.dirty is not None and session.dirty.listens and not self._release_checker().failed:
             return
         if server is None or (server.at_rest and server.pending.status == IDLE):
             self._write(listen_state.take(session.reported))
@@ -399,7 +400,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         """To PREPARING or ACTIVE. Returns False if the connection was unfit, and has been closed instead."""
         server, session = server_of(slot), self.session
         backend = server.backend
-        if backend.unexpected_standby and self._takes_it_for_primary() and self.group.demotion_guard.misleads():
+        if backend.unexpected_standby and self._expects_primary() and self.group.demotion_guard.should_hold():
             server.discard(CloseReason.FAILOVER)
             self._pool = self._hosts.holding.pool
             return False
@@ -429,7 +430,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         assert self.server is not None
         return self.server
 
-    def _takes_it_for_primary(self) -> bool:
+    def _expects_primary(self) -> bool:
         return self.session.reported.get(IN_HOT_STANDBY) == b"off"
 
     def _begin(self, server: ServerConnection) -> None:
@@ -483,17 +484,17 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if session.reported is not session.accounted:
             session.account_for_reported()
         backend, now = server.backend, CLOCK.now()
-        judged = backend.catalog.needs_nothing(now) and backend.edition == backend.catalog.edition
+        current = backend.catalog.needs_nothing(now) and backend.edition == backend.catalog.edition
         if session.unnamed_too_large:
             self.send_ready()
         elif session.session_mode:  # what its functions leave matters to the connection's next client
-            if judged:
+            if current:
                 backend.history.mark_judged(now)
             else:
                 self._release_checker().catalog.passes(server, self.requests.stalled)
             self._enter_between_transactions(server)
             session.mark_clean()
-        elif judged and self.release_check is None and session.dirty is None and not self._needs_release_check():
+        elif current and self.release_check is None and session.dirty is None and not self._needs_release_check():
             backend.history.mark_judged(now)
             self.detach_server()
             server.release()
@@ -541,10 +542,10 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._write(b"".join(self._answers))
         self._answers.clear()
 
-    def _observe(self, timer: ClientTimer, spoke: bool) -> None:
+    def _observe(self, timer: ClientTimer, got_message: bool) -> None:
         state = self.state
         held = (state is ClientState.PREPARING or state is ClientState.CHECKING) and self.requests.stalled
-        timer.observe(self.server, self.waiting or held, self.session.owed_ready, spoke)
+        timer.observe(self.server, self.waiting or held, self.session.owed_ready, got_message)
 
     def _expire(self, error: PgError, running: bool) -> None:
         log.info("database %s: ended a client's connection: %s", self.group.name, error)

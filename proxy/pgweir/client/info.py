@@ -11,7 +11,7 @@ from pgweir.protocol.pending import NOTHING, PendingRequests
 from pgweir.session.state import Session
 from pgweir.wire.backend import IDLE, IN_FAILED_TRANSACTION
 
-_every_one: Final = logging.getLogger("pgweir.audit")
+_audit_log: Final = logging.getLogger("pgweir.audit")
 
 
 class ClientSlot(NamedTuple):
@@ -42,7 +42,7 @@ class ClientInfo:
     def log(self, event: str) -> None:
         user, database = (name.decode(errors="backslashreplace") for name in (self.user, self.database))
         text = 'client %d from %s %s: user "%s", database "%s"'
-        _every_one.info(text, self.connection_info.number, self.peer, event, user, database)
+        _audit_log.info(text, self.connection_info.number, self.peer, event, user, database)
 
 
 def describe_activity(session: Session, pending: PendingRequests) -> str:

@@ -52,7 +52,7 @@ class ServerPreparer:
             session.pool_stats.switches += 1
             backend = server.backend
             output, backend.output_context = backend.output_context, session.settings.output_context
-            differs = output != backend.output_context or _reads_dates_otherwise(backend.reported, session.reported)
+            differs = output != backend.output_context or _date_settings_differ(backend.reported, session.reported)
             if differs and backend.analyser.stored.caches_dates:
                 backend.plans_of = backend.plans_of or session.identity
             server.switch(session.settings, lambda internal_query: self._switched(server, internal_query.failure))
@@ -105,6 +105,6 @@ def catch_up_with_catalog(server: ServerConnection, session: Session, database: 
     return True
 
 
-def _reads_dates_otherwise(one: Reported, other: Reported) -> bool:
+def _date_settings_differ(one: Reported, other: Reported) -> bool:
     """A function's cached plans hold its dates as they were first read."""
     return any(one.get(name) != other.get(name) for name in DATE_SETTINGS)

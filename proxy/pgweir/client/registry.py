@@ -26,9 +26,9 @@ class ClientRegistry:
     async def cancel(self, key: bytes) -> None:
         """The sender takes the close of its socket to mean that the cancel has landed."""
         client = self.by_key.get(key)
-        carrying = client.cancel() if client is not None else None
-        if carrying is not None:
-            await asyncio.shield(carrying)
+        task = client.cancel() if client is not None else None
+        if task is not None:
+            await asyncio.shield(task)
 
 
 def disconnect_all(clients: Iterable[ClientConnection], error: PgError) -> None:
@@ -37,9 +37,9 @@ def disconnect_all(clients: Iterable[ClientConnection], error: PgError) -> None:
         client.disconnect(error)
 
 
-def cancel_key(taken: Container[int], place: int = 0, workers: int = 1) -> bytes:
+def cancel_key(taken: Container[int], worker_index: int = 0, workers: int = 1) -> bytes:
     """Clients read the first half as a process id. Each worker draws from a series of its own."""
     while True:
-        login_id = FIRST_LOGIN_ID + (secrets.randbelow(LOGIN_IDS // workers) * workers + place) * LOGIN_ID_STEP
+        login_id = FIRST_LOGIN_ID + (secrets.randbelow(LOGIN_IDS // workers) * workers + worker_index) * LOGIN_ID_STEP
         if login_id not in taken:
             return login_id.to_bytes(4) + secrets.token_bytes(4)

@@ -72,21 +72,21 @@ class ReleaseCheck(Subscriber):
         self.has_joined = False  # the shared listener may call it
         self._listening = False  # the connection listens to something
         self._misapplied = False
-        self._counted: Pin | None = None
+        self._counted_pin: Pin | None = None
         self.pinned_at = 0.0
-        self.stuck = False  # an errand failed, so none is tried until after the next transaction
+        self.failed = False  # an errand failed, so none is tried until after the next transaction
         self._retry: asyncio.TimerHandle | None = None
 
     def may_release(self, server: ServerConnection, has_request: bool) -> bool:
         """Whether the connection, which is at rest and idle, can go back now. If not, an errand may have begun."""
         session = self._session
         if session.take_worked():
-            self.stuck = False
+            self.failed = False
             if session.strict:
                 session.mark_dirty().suspect_everything()
             elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNTRACKED_STATE):
                 session.mark_dirty().holds = True
-        if self.stuck or (session.dirty is not None and self._check_state(server)):
+        if self.failed or (session.dirty is not None and self._check_state(server)):
             return False
         if self._listening and self._stop_listening(server):
             return False
@@ -100,8 +100,8 @@ class ReleaseCheck(Subscriber):
         if session.pin is None and session.listen_state is not None and session.listen_state.marked:
             self._unmark_sender(server, session.listen_state)
             return False
-        if session.pin is not self._counted:
-            self._counted = session.pin
+        if session.pin is not self._counted_pin:
+            self._counted_pin = session.pin
             self.pinned_at = CLOCK.now()
             if session.pin is not None:
                 session.pool_stats.pins[session.pin.value] += 1
@@ -112,12 +112,12 @@ class ReleaseCheck(Subscriber):
         session.pool_context.pins.add(session)
         if self._misapplied:
             self._misapplied = False
-            server.switch(session.settings, self._ran)
+            server.switch(session.settings, self._on_query_done)
         return False
 
     def end(self, backend: ServerState | None) -> bytes:
         """The client has gone. Returns the query that resets its connection, if it may have left more than settings."""
-        session, unjudged = self._session, self.catalog.end(backend)
+        session, unverified = self._session, self.catalog.end(backend)
         if self._retry is not None:
             self._retry.cancel()
         if session.listen_state is not None:
@@ -125,32 +125,37 @@ class ReleaseCheck(Subscriber):
         if session.session_mode:
             return session.pool_context.options.reset_query
         dirty = session.dirty
-        doubtful = dirty is not None and (dirty.holds or dirty.listens or b"search_path" in dirty.names)
-        watched = session.strict or session.settings.makes_temporary
+        unchecked = dirty is not None and (dirty.holds or dirty.listens or b"search_path" in dirty.names)
+        always_dirty = session.strict or session.settings.makes_temporary
         left_state = (
-            doubtful or unjudged or watched or self._listening or session.pin is not None or session.untracked_state
+            unchecked
+            or unverified
+            or always_dirty
+            or self._listening
+            or session.pin is not None
+            or session.untracked_state
         )
         return DISCARD_ALL if left_state else b""
 
-    def loses_nothing(self, server: ServerConnection) -> bool:
+    def survives_loss(self, server: ServerConnection) -> bool:
         """Whether a lost connection was kept only to confirm a catalog by which the client had left nothing on it."""
         session, check = self._session, self.catalog
-        only_waiting = check.holds_requests and server.backend.catalog.checks > 0
+        held = check.holds_requests and server.backend.catalog.checks > 0
         check.waiting = check.holds_requests = False
         unread = needs_reading(session, server.backend)
-        return only_waiting and not (unread or session.dirty or session.pin or session.session_mode or self.stuck)
+        return held and not (unread or session.dirty or session.pin or session.session_mode or self.failed)
 
     @property
     def awaits_listener(self) -> bool:
         listen_state = self._session.listen_state
         return (
-            listen_state is not None and len(listen_state.own) > 0 and len(listen_state.shared) > 0 and not self.stuck
+            listen_state is not None and len(listen_state.own) > 0 and len(listen_state.shared) > 0 and not self.failed
         )
 
     def listener_ready(self) -> None:
         self._client.resume()
 
-    def _try_again(self) -> None:
+    def _retry_hand_over(self) -> None:
         self._retry = None
         self._client.send_ready()
         self._client.resume()
@@ -182,12 +187,12 @@ class ReleaseCheck(Subscriber):
             self._misapplied = state_check.misapplied
             if dirty.listens:
                 self._listening = state_check.left_listening
-                self._leave_unheard()
+                self._leave_unused_channels()
 
         def answered(internal_query: InternalQuery) -> None:
             if internal_query.failure is None:
                 conclude(internal_query.rows)
-            self._ran(internal_query)
+            self._on_query_done(internal_query)
 
         if not state_check.sql and not described:
             conclude([])
@@ -221,25 +226,25 @@ class ReleaseCheck(Subscriber):
     def _describe_new_statements(self, server: ServerConnection) -> bool:
         new = self._session.take_undescribed()
         for statement in new:
-            server.ask_ahead(fe.describe_statement(statement.name), QuietlyDescribed(statement, None, True))
-            server.ask_ahead(fe.SYNC_MESSAGE, HIDDEN)
+            server.send_hidden(fe.describe_statement(statement.name), QuietlyDescribed(statement, None, True))
+            server.send_hidden(fe.SYNC_MESSAGE, HIDDEN)
         return len(new) > 0
 
-    def _ran(self, internal_query: InternalQuery) -> None:
+    def _on_query_done(self, internal_query: InternalQuery) -> None:
         if internal_query.failure is not None:
             log.warning("a client stays pinned, since its session could not be read: %s", internal_query.failure)
-            self.stuck = True
+            self.failed = True
             if self._session.pin in (None, Pin.LISTEN):
                 self._session.set_pin(Pin.UNTRACKED_STATE)
             self._session.mark_dirty().holds = True
         self._client.resume()
 
-    def _leave_unheard(self) -> None:
+    def _leave_unused_channels(self) -> None:
         listen_state = self._session.listen_state
         if listen_state is not None:
-            unheard = self._joined - listen_state.shared - listen_state.own
-            self._joined -= unheard
-            self._listener.leave(self, unheard)
+            unused = self._joined - listen_state.shared - listen_state.own
+            self._joined -= unused
+            self._listener.leave(self, unused)
 
     def _stop_listening(self, server: ServerConnection) -> bool:
         """Whether an errand has begun towards that."""
@@ -254,7 +259,7 @@ class ReleaseCheck(Subscriber):
                     listen_state.past_fence = False
                 if self._session.pin is Pin.LISTEN:
                     self._session.set_pin(None)
-            self._ran(internal_query)
+            self._on_query_done(internal_query)
 
         server.run(b"UNLISTEN *", stopped)
         return True
@@ -264,17 +269,17 @@ class ReleaseCheck(Subscriber):
         self._joined |= moving
         self.has_joined = True
         if not self._listener.join(self, moving):
-            if self._session.pin is Pin.LISTEN and self._may_give_away(server, moving):
+            if self._session.pin is Pin.LISTEN and self._give_to_listener(server, moving):
                 listen_state.shared |= moving
                 listen_state.own = set()
                 self._listening = False
                 self._session.set_pin(None)
-                self._counted = None
+                self._counted_pin = None
                 self._session.pool_context.pins.remove(self._session)
                 self._client.detach_server()
                 return True
             if self._retry is None:
-                self._retry = asyncio.get_running_loop().call_later(HANDOVER_RETRY, self._try_again)
+                self._retry = asyncio.get_running_loop().call_later(HANDOVER_RETRY, self._retry_hand_over)
             return False
         listen_state.fence = fresh_name()
         self._listener.fence(self, moving, listen_state.fence)
@@ -283,10 +288,10 @@ class ReleaseCheck(Subscriber):
             if internal_query.failure is None:
                 listen_state.shared |= moving
                 listen_state.own = set()
-            self._ran(internal_query)
+            self._on_query_done(internal_query)
 
         server.run(b"LISTEN %b; NOTIFY %b, '%b'" % (FENCE, FENCE, listen_state.fence), fenced)
         return True
 
-    def _may_give_away(self, server: ServerConnection, moving: set[bytes]) -> bool:
+    def _give_to_listener(self, server: ServerConnection, moving: set[bytes]) -> bool:
         return len(server.pool.slots) > 1 and self._listener.adopt(server, self, moving)

@@ -25,7 +25,7 @@ class ClientSignals(SignalPort):
             found = await self._find(login_ids)
             # Those of other servers are left out, as PostgreSQL would know nothing of them.
             then({each: target.user for each, target in found.items() if not target.servers.isdisjoint(servers)})
-            self._go_on(caller)
+            self._wake(caller)
 
         servers = self._client_registry.by_login_id[caller].group.auth.dialers
         spawn(find())
@@ -39,7 +39,7 @@ class ClientSignals(SignalPort):
                     await self._worker_peers.signal(login_id, terminate)
             finally:
                 then()
-                self._go_on(caller)
+                self._wake(caller)
 
         spawn(send())
 
@@ -59,7 +59,7 @@ class ClientSignals(SignalPort):
         found = signal_targets(self._client_registry, login_ids)
         return found if len(found) == len(login_ids) else found | await self._worker_peers.signal_targets(login_ids)
 
-    def _go_on(self, caller: int) -> None:
+    def _wake(self, caller: int) -> None:
         if (client := self._client_registry.by_login_id.get(caller)) is not None:
             client.wake()
 
@@ -84,6 +84,6 @@ async def signal_client(client_registry: ClientRegistry, login_id: int, terminat
 def cancel_early(client: ClientConnection) -> None:
     """If a waiting client's request only cancels another client, send that cancel now."""
     session, requests = client.session, client.requests
-    victim = cancelled_by(session, requests.held()) if requests.backlog <= MAX_REQUEST else 0
-    if victim and session.pool_context.signal_port is not None:
-        session.pool_context.signal_port.cancel_early(session.login_id, victim)
+    target_id = cancelled_by(session, requests.held()) if requests.backlog <= MAX_REQUEST else 0
+    if target_id and session.pool_context.signal_port is not None:
+        session.pool_context.signal_port.cancel_early(session.login_id, target_id)

@@ -29,17 +29,17 @@ class ClientTimer:
         self._loop = asyncio.get_running_loop()
         self._time = self._loop.time
         self._timer: asyncio.TimerHandle | None = None
-        self._rings_at = math.inf
+        self._fires_at = math.inf
         self._activity = Activity.NOTHING
         self._since = self._transaction_since = self._time()
         self._server: ServerConnection | None = None
         self._answered = 0
         self._idles = 0
-        self._set()
+        self._arm()
 
-    def observe(self, server: ServerConnection | None, waiting: bool, owed: bool, spoke: bool) -> None:
+    def observe(self, server: ServerConnection | None, waiting: bool, ready_withheld: bool, got_message: bool) -> None:
         """`owed`: its last reply is held back. `spoke`: a whole message has just come from the client."""
-        activity = Activity.WAITING if waiting else Activity.RUNNING if owed else _activity_of(server)
+        activity = Activity.WAITING if waiting else Activity.RUNNING if ready_withheld else _activity_of(server)
         now = self._time()
         answered = idles = 0
         if server is not None:
@@ -48,19 +48,19 @@ class ClientTimer:
         if began or idles != self._idles:
             self._transaction_since = now
         if activity is not self._activity or (
-            (began or answered != self._answered) if activity is Activity.RUNNING else spoke
+            (began or answered != self._answered) if activity is Activity.RUNNING else got_message
         ):
             self._since = now
         self._activity, self._server, self._answered, self._idles = activity, server, answered, idles
-        self._set()
+        self._arm()
 
     def stop(self) -> None:
-        self._rings_at = -math.inf
+        self._fires_at = -math.inf
         self._server = None
         if self._timer is not None:
             self._timer.cancel()
 
-    def _next(self) -> tuple[float, TimeLimit]:
+    def _next_deadline(self) -> tuple[float, TimeLimit]:
         limits = self.limits
         if self._activity is Activity.WAITING:
             return math.inf, limits.idle
@@ -70,19 +70,19 @@ class ClientTimer:
         own, whole = self._since + limit.seconds, self._transaction_since + limits.transaction.seconds
         return (own, limit) if own <= whole else (whole, limits.transaction)
 
-    def _set(self) -> None:
-        due = self._next()[0]
-        if due < self._rings_at:
+    def _arm(self) -> None:
+        due = self._next_deadline()[0]
+        if due < self._fires_at:
             if self._timer is not None:
                 self._timer.cancel()
-            self._rings_at = due
-            self._timer = self._loop.call_at(due + 0.001, self._ring)  # the loop counts in milliseconds
+            self._fires_at = due
+            self._timer = self._loop.call_at(due + 0.001, self._fire)  # the loop counts in milliseconds
 
-    def _ring(self) -> None:
-        self._rings_at = math.inf
-        due, limit = self._next()
+    def _fire(self) -> None:
+        self._fires_at = math.inf
+        due, limit = self._next_deadline()
         if self._time() < due:
-            self._set()
+            self._arm()
         else:
             running = self._activity is Activity.RUNNING
             self._expire(limit.error(running), running)

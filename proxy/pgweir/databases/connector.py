@@ -30,7 +30,7 @@ log: Final = logging.getLogger("pgweir")
 
 # Classes of SQLSTATE that waiting may cure: the server is starting, stopping, full or unreachable.
 TRANSIENT_ERRORS: Final = ("08", "53", "57", "XX")
-FIRST_READING: Final = 1.0  # seconds that a new connection may spend on the catalog
+FIRST_CATALOG_READ: Final = 1.0  # seconds that a new connection may spend on the catalog
 
 
 class ConnectorEvents:
@@ -148,7 +148,7 @@ class ServerConnector(Connector):
             )
             return
         if cap.automatic and login.unreserved_slots:
-            cap.fit_to(login.unreserved_slots)
+            cap.set_automatic_limit(login.unreserved_slots)
         error = self._events.check_login(login)
         if permits.client.has_peers:
             login.reset_on_close()
@@ -170,7 +170,7 @@ class ServerConnector(Connector):
             self._events.logged_in(server)
         login.stream.hand_over(server)
         # A small catalog is read ahead of the first client, whose transaction then has nothing to wait for.
-        catalog, until = self._events.catalog, self.now() + FIRST_READING
+        catalog, until = self._events.catalog, self.now() + FIRST_CATALOG_READ
         first = catalog is not NO_CATALOG and catalog.checks == 0 and not catalog.failure and server.alive
         if first:
             catalog.begin_if_due(self.now())
@@ -178,11 +178,11 @@ class ServerConnector(Connector):
             lambda: first and not catalog.is_large and self.now() < until, lambda: self.pool.opened(slot)
         )
 
-    def _open_failed(self, slot: Slot, error: PgError, hopeless: bool) -> None:
+    def _open_failed(self, slot: Slot, error: PgError, permanent: bool) -> None:
         self.failed += 1
         self._note_failure(error)
         falls_back = self._events.has_fallback()
-        self.pool.open_failed(slot, error, hopeless and not falls_back)
+        self.pool.open_failed(slot, error, permanent and not falls_back)
         if falls_back:
             self.pool.redirect_waiters()
 

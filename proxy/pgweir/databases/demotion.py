@@ -24,7 +24,7 @@ from pgweir.wire.errors import PgError
 POLL_INTERVAL: Final = 0.25
 LONGEST_HOLD: Final = 30.0
 CHECK_PAUSE: Final = 0.05
-BELIEVED_FOR: Final = 1.0  # seconds, where no open connection vouches for the role
+ROLE_MAX_AGE: Final = 1.0  # seconds, where no open connection vouches for the role
 LOGIN_CHECK_TIMEOUT: Final = 0.5
 
 
@@ -34,7 +34,7 @@ class DemotionGuard:
         self._hosts = hosts
         self._startup_cache = startup_cache
         self._standby_since = math.inf  # while clients are held, or have been
-        self._looking: asyncio.Task[None] | None = None
+        self._polling: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
         self._known_at = self._retired_at = -math.inf
 
@@ -43,7 +43,7 @@ class DemotionGuard:
         if not server.backend.unexpected_standby:
             self._found_primary()
 
-    def misleads(self) -> bool:
+    def should_hold(self) -> bool:
         """A client that takes the server for a primary has been given a standby. Returns whether it should wait."""
         now, timeout = time.monotonic(), self.settings.pool_timeout
         self._standby_since = min(self._standby_since, now)
@@ -51,16 +51,16 @@ class DemotionGuard:
         until = self._standby_since + 0.9 * (LONGEST_HOLD if timeout < 0 else min(timeout, LONGEST_HOLD))
         if now >= until or self.settings.url.wanted_role == "any":
             return False
-        if self._looking is None:
-            self._looking = spawn(self._look_for_primary(until))
-            self._looking.add_done_callback(self._stop_holding)
+        if self._polling is None:
+            self._polling = spawn(self._poll_for_primary(until))
+            self._polling.add_done_callback(self._stop_holding)
             self._hosts.hold_writers(f"{self._hosts.main.name} now leads to a standby")
         return True
 
     def write_refused(self) -> None:
-        if time.monotonic() - self._retired_at >= BELIEVED_FOR:
+        if time.monotonic() - self._retired_at >= ROLE_MAX_AGE:
             self._retired_at = time.monotonic()
-            asyncio.get_running_loop().call_soon(self._retire_strays)
+            asyncio.get_running_loop().call_soon(self._retire_standby_slots)
 
     async def check_role(self) -> None:
         """Before a login is told it. A standby can be promoted unseen, and with no connection anything can happen."""
@@ -69,11 +69,11 @@ class DemotionGuard:
             return
         age = time.monotonic() - self._known_at
         if not pool.size:
-            doubtful = age > BELIEVED_FOR or self._hosts.main.lost_one
+            stale = age > ROLE_MAX_AGE or self._hosts.main.lost_connection
         else:  # one that is at work soon hears of a promotion
-            unchanged = pool.exhausted and len(self._strays()) == len(pool.slots)
-            doubtful = plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
-        if self._checking is None and doubtful:
+            unchanged = pool.exhausted and len(self._standby_slots()) == len(pool.slots)
+            stale = plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
+        if self._checking is None and stale:
             self._checking = spawn(self._check())
         if self._checking is not None:
             await asyncio.shield(self._checking)
@@ -84,43 +84,45 @@ class DemotionGuard:
                 async with asyncio.timeout(LOGIN_CHECK_TIMEOUT):
                     await self._try_a_connection()
         finally:
-            self._checking, self._known_at, self._hosts.main.lost_one = None, time.monotonic(), False
+            self._checking = None
+            self._known_at = time.monotonic()
+            self._hosts.main.lost_connection = False
 
     async def _try_a_connection(self) -> None:
         plain = self._startup_cache.known(())
         defaults = NO_SETTINGS if plain is None else plain.settings
-        trial = SettingsCheck(b"", defaults, False, lambda: self._hosts.main.pool)
+        check = SettingsCheck(b"", defaults, False, lambda: self._hosts.main.pool)
         try:
-            reported = await trial.run()
+            reported = await check.run()
         finally:
-            trial.withdraw()
+            check.withdraw()
         self._startup_cache.server_reports(reported, defaults)
         if reported.get(IN_HOT_STANDBY) != b"on":
             self._found_primary()
 
-    async def _look_for_primary(self, until: float) -> None:
+    async def _poll_for_primary(self, until: float) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(until - time.monotonic()):
                 while True:
                     if self._hosts.holding.pool.waiters.first is not None:
-                        self._retire_strays()
+                        self._retire_standby_slots()
                         with contextlib.suppress(PgError):
                             await self._try_a_connection()
                     await asyncio.sleep(POLL_INTERVAL)
 
     def _stop_holding(self, _: asyncio.Task[None]) -> None:
-        self._looking = None
+        self._polling = None
         self._hosts.hold_writers("")
 
     def _found_primary(self) -> None:
-        self._retire_strays()
+        self._retire_standby_slots()
         self._standby_since = math.inf
-        if self._looking is not None:
-            self._looking.cancel()
+        if self._polling is not None:
+            self._polling.cancel()
 
-    def _retire_strays(self) -> None:
-        self._hosts.main.pool.retire(self._strays(), CloseReason.FAILOVER)
+    def _retire_standby_slots(self) -> None:
+        self._hosts.main.pool.retire(self._standby_slots(), CloseReason.FAILOVER)
 
-    def _strays(self) -> list[Slot]:
+    def _standby_slots(self) -> list[Slot]:
         slots = self._hosts.main.pool.slots
         return [slot for slot in slots if slot.connection is not None and server_of(slot).backend.unexpected_standby]

@@ -27,15 +27,15 @@ class IdleEvictor:
         self._pool_registry = pool_registry
         self._requests: dict[tuple[PoolGroup, bytes], EvictRequest] = {}
 
-    def evict(self, asker: PoolGroup, database: bytes, pending: PendingRequests) -> None:
+    def evict(self, requester: PoolGroup, database: bytes, pending: PendingRequests) -> None:
         """For as long as `pending` are owed, since a client that has just left may not have been seen to."""
-        if not self._pools_on(asker, database):
+        if not self._groups_on(requester, database):
             return
         if not self._requests:
-            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._look)
-        self._requests[asker, database] = EvictRequest(pending, time.monotonic() + EVICT_FOR)
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
+        self._requests[requester, database] = EvictRequest(pending, time.monotonic() + EVICT_FOR)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         now = time.monotonic()
         self._requests = {
             key: request
@@ -43,14 +43,14 @@ class IdleEvictor:
             if request.pending.kind != NOTHING and now < request.until
         }
         if self._requests:
-            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._look)
-        for asker, database in list(self._requests):
-            for group in self._pools_on(asker, database):
-                if group.references == (1 if group is asker else 0):
+            asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
+        for requester, database in list(self._requests):
+            for group in self._groups_on(requester, database):
+                if group.references == (1 if group is requester else 0):
                     _close_idle(group)
 
-    def _pools_on(self, asker: PoolGroup, database: bytes) -> list[PoolGroup]:
-        servers = asker.auth.dialers.keys()
+    def _groups_on(self, requester: PoolGroup, database: bytes) -> list[PoolGroup]:
+        servers = requester.auth.dialers.keys()
         return [
             each
             for each in self._pool_registry.in_use()
@@ -60,6 +60,5 @@ class IdleEvictor:
 
 def _close_idle(group: PoolGroup) -> None:
     for connector in group.connectors:
-        connector.pool.retire(
-            [slot for slot in connector.pool.slots if slot.state is SlotState.IDLE], CloseReason.POOL_UNUSED
-        )
+        idle = [slot for slot in connector.pool.slots if slot.state is SlotState.IDLE]
+        connector.pool.retire(idle, CloseReason.POOL_UNUSED)

@@ -61,8 +61,8 @@ class PoolGroup(HostPoolEvents):
         self.references = 0  # its clients, and logins that are about to be
         self.permanent = False
         self.waiters_examined_at = 0.0  # by the janitor, for requests that only cancel another client
-        self._listens_at = self._place_to_listen()
-        self._follow_account()
+        self._listener_host = self._host_for_listener()
+        self._on_params_changed()
 
     @property
     def name(self) -> str:
@@ -121,14 +121,14 @@ class PoolGroup(HostPoolEvents):
             self.startup_cache.forget(auth.settings.connect_query != was.settings.connect_query)
         self.pool_context.configure(self.settings)
         self.hosts.configure(self.settings, targets, retire)
-        self._follow_account()
-        if self._place_to_listen() is not self._listens_at:
+        self._on_params_changed()
+        if self._host_for_listener() is not self._listener_host:
             self.listener.hang_up(CloseReason.RECONFIGURED)
         self._move_listener(retire or moved)
 
     def on_hosts_changed(self, views: Views) -> None:
         self.hosts.on_hosts_changed(views)
-        if self._place_to_listen() is not self._listens_at:
+        if self._host_for_listener() is not self._listener_host:
             self.listener.hang_up(CloseReason.FAILOVER)
             self._move_listener(True)
         self.pause(self.paused)
@@ -164,7 +164,7 @@ class PoolGroup(HostPoolEvents):
         if not server.slot.startup_key and (host_pool is self.hosts.main or self.startup_cache.known(()) is None):
             self.startup_cache.server_reports(server.backend.reported, server.login.settings)
 
-    def met_standby(self) -> None:
+    def write_refused(self) -> None:
         self.demotion_guard.write_refused()
 
     def retire_all(self, reason: CloseReason) -> None:
@@ -175,22 +175,22 @@ class PoolGroup(HostPoolEvents):
     def pause(self, paused: bool) -> None:
         self.paused = paused
         wanted = {host_pool.pool: paused for host_pool in self.hosts.host_pools}
-        wanted[self.listener.connector.pool] = paused or self._listens_at is None
+        wanted[self.listener.connector.pool] = paused or self._listener_host is None
         for pool, stops in wanted.items():
             if pool.paused != stops:
                 pool.pause(stops)
 
-    def _follow_account(self) -> None:
+    def _on_params_changed(self) -> None:
         names = (self.params.user, self.params.database, EVERY)
         self._defaults_times = [defaults_time(self.pool_context.times, name) for name in names]
         self._catalog_uses = {server: use for server, use in self._catalog_uses.items() if server in self.auth.dialers}
 
-    def _place_to_listen(self) -> HostPool | None:
+    def _host_for_listener(self) -> HostPool | None:
         main = self.hosts.main
         return None if main.view.detached or main.view.routing is RoutingState.GONE else main
 
     def _move_listener(self, retire: bool) -> None:
-        self._listens_at, main = self._place_to_listen(), self.hosts.main
+        self._listener_host, main = self._host_for_listener(), self.hosts.main
         self.listener.configure(self.settings, main.connector.params, main.connector.permits, retire)
 
     def _host_targets(self, permits_for: PermitsFactory) -> HostTargets:

@@ -27,7 +27,7 @@ class HostPoolEvents:
     def catalog_on(self, params: ConnectParams) -> CatalogCache:
         raise NotImplementedError
 
-    def met_standby(self) -> None:
+    def write_refused(self) -> None:
         """A server whose role no probe follows has refused a write."""
         raise NotImplementedError
 
@@ -40,7 +40,7 @@ class HostPool(ConnectorEvents):
         self.catalog = events.catalog_on(params)
         self.view = UNPROBED_VIEW
         self.reads = 0
-        self.lost_one = False  # since a connection was last opened
+        self.lost_connection = False  # since a connection was last opened
         self.turn = 0.0  # of the standbys, the one with the lowest gets the next read
         self.connector = ServerConnector(name, settings, params, permits, self)
         self.pool = self.connector.pool
@@ -104,7 +104,7 @@ class HostPool(ConnectorEvents):
         return None
 
     def logged_in(self, server: ServerConnection) -> None:
-        backend, self.lost_one = server.backend, False
+        backend, self.lost_connection = server.backend, False
         backend.unexpected_standby = (
             not self._settings.url.is_multi_host and backend.reported.get(IN_HOT_STANDBY) == b"on"
         )
@@ -114,10 +114,10 @@ class HostPool(ConnectorEvents):
         return self.view.routing is RoutingState.READS and not self._settings.standby_only
 
     def closing(self, reason: CloseReason) -> None:
-        self.lost_one = self.lost_one or reason is CloseReason.LOST
+        self.lost_connection = self.lost_connection or reason is CloseReason.LOST
         if reason is CloseReason.WRITE_REFUSED:
-            self._events.met_standby()
+            self._events.write_refused()
 
     def _in_use(self) -> list[ServerConnection]:
-        lent = [slot for slot in self.pool.slots if slot.state is SlotState.ACTIVE or slot.state is SlotState.PINGING]
-        return servers_in(lent)
+        slots = [slot for slot in self.pool.slots if slot.state is SlotState.ACTIVE or slot.state is SlotState.PINGING]
+        return servers_in(slots)

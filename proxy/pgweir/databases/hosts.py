@@ -87,16 +87,16 @@ class HostSelector:
         self.main = self.main if self.main in self.host_pools else self.host_pools[0]
         if self._holding is not None:
             self._holding.configure(settings, self.main.connector.params, self._holding.permits, False)
-        self._arrange()
+        self._select_hosts()
         for host_pool in dropped:
             host_pool.drain(CloseReason.RECONFIGURED, "it is no longer among the database's hosts")
 
     def on_hosts_changed(self, views: Views) -> None:
-        several = self._settings.url.is_multi_host
+        multi_host = self._settings.url.is_multi_host
         earlier = [(host_pool, host_pool.view) for host_pool in self.host_pools]
         for host_pool in self.host_pools:
-            host_pool.view = views.get(host_pool.address.server, UNPROBED_VIEW) if several else UNPROBED_VIEW
-        self._arrange()  # first, or waiters would be given the connections of a host that is being left
+            host_pool.view = views.get(host_pool.address.server, UNPROBED_VIEW) if multi_host else UNPROBED_VIEW
+        self._select_hosts()  # first, or waiters would be given the connections of a host that is being left
         for host_pool, before in earlier:
             host_pool.on_view_changed(before)
 
@@ -123,10 +123,10 @@ class HostSelector:
         self.holding.obstacle = obstacle
         self._redirect()
 
-    def pool_for(self, takes_it_for_primary: bool) -> Pool:
+    def pool_for(self, expects_primary: bool) -> Pool:
         if self._standby_only:
             return self.for_read(-math.inf) or self.holding.pool
-        return self.holding.pool if self._unexpected_standby and takes_it_for_primary else self.default_pool
+        return self.holding.pool if self._unexpected_standby and expects_primary else self.default_pool
 
     def for_logins(self) -> Pool:
         """Where start-up parameters are tried."""
@@ -159,15 +159,15 @@ class HostSelector:
         host_pool.pool.waits = self.waits
         return host_pool
 
-    def _arrange(self) -> None:
+    def _select_hosts(self) -> None:
         before = self.default_pool, self._readable
         if self._settings.url.is_multi_host:
             self._unexpected_standby, self.plain = False, not self._standby_only
             self._readable = [host_pool for host_pool in self.host_pools if self._is_readable(host_pool)]
             writable = [host_pool for host_pool in self.host_pools if host_pool.view.routing is RoutingState.WRITES]
-            homes = self._readable if self._standby_only else writable
-            self.main = homes[0] if homes else self.main
-            self.default_pool = self.main.pool if homes else self.holding.pool
+            candidates = self._readable if self._standby_only else writable
+            self.main = candidates[0] if candidates else self.main
+            self.default_pool = self.main.pool if candidates else self.holding.pool
             self.holding.obstacle = NO_STANDBY if self._standby_only else self.main.view.obstacle or ELSEWHERE
         else:
             self._readable, self.default_pool, self.plain = [], self.main.pool, not self._unexpected_standby

@@ -89,7 +89,7 @@ class SharedListener(Waiter, Holder):
         self._listening: set[bytes] = set()  # as the server has confirmed
         self._unwanted: set[bytes] = set()
         self._missing: set[bytes] = set()
-        self._expecting: set[Subscriber] = set()
+        self._awaiting_ready: set[Subscriber] = set()
 
     def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
         """Its connection stays unless `hang_up` is called, which must come first if the budgets are others."""
@@ -116,10 +116,10 @@ class SharedListener(Waiter, Holder):
         self._missing |= channels - self._listening
         if channels <= self._listening:
             return True
-        self._expecting.add(subscriber)
+        self._awaiting_ready.add(subscriber)
         if self._server is None and not self.waiting:
             self.connector.pool.enqueue(self)
-        self._catch_up()
+        self._sync_channels()
         return False
 
     def adopt(self, server: ServerConnection, subscriber: Subscriber, channels: set[bytes]) -> bool:
@@ -133,7 +133,7 @@ class SharedListener(Waiter, Holder):
         ):
             return False
         pool.withdraw(self)
-        self._expecting.discard(subscriber)
+        self._awaiting_ready.discard(subscriber)
         for channel in channels:
             self._subscriptions.members[channel][subscriber] = b""
         self.granted(server.slot)
@@ -151,10 +151,10 @@ class SharedListener(Waiter, Holder):
                 del self._subscriptions.members[channel]
                 self._missing.discard(channel)
                 self._unwanted.add(channel)
-        self._catch_up()
+        self._sync_channels()
 
     def forget(self, subscriber: Subscriber, channels: set[bytes], token: bytes) -> None:
-        self._expecting.discard(subscriber)
+        self._awaiting_ready.discard(subscriber)
         self._subscriptions.fences.pop(token, None)
         self.leave(subscriber, channels)
 
@@ -167,11 +167,11 @@ class SharedListener(Waiter, Holder):
         values = {b"application_name": NAME, b"client_encoding": b"SQL_ASCII", b"statement_timeout": b"0"}
         if b"in_hot_standby" in server.backend.reported:  # both came with version 14
             values[b"idle_session_timeout"] = b"0"
-        server.switch(settings_of(values), self._ran)
+        server.switch(settings_of(values), self._on_query_done)
 
     def refused(self, error: Exception) -> None:
         log.warning("database %s: listening clients stay pinned for now: %s", self.connector.name, error)
-        self._start_over()
+        self._reset()
 
     def replied(self, data: bytes) -> None:
         """Notifications have gone to the switchboard already."""
@@ -185,28 +185,28 @@ class SharedListener(Waiter, Holder):
     def server_lost(self, fatal_message: bytes) -> None:
         members = self._subscriptions.members.values()
         relying = {subscriber for each in members for subscriber, fence in each.items() if fence is not None}
-        self._start_over()
+        self._reset()
         for subscriber in relying:
             subscriber.listener_lost(LISTENER_LOST)
 
     def describe(self) -> tuple[bytes, str]:
         return NAME, "listening"
 
-    def _start_over(self) -> None:
+    def _reset(self) -> None:
         """Those who have not been handed over still hear through their own connections."""
         self._server = None
         self.connector.permits.forget_listener(self)
         self._subscriptions = Subscriptions()
         for names in (self._listening, self._unwanted, self._missing):
             names.clear()
-        self._expecting.clear()
+        self._awaiting_ready.clear()
 
-    def _catch_up(self) -> None:
+    def _sync_channels(self) -> None:
         server = self._server
         if server is None or server.internal_query is not None:
             return
         if not self._subscriptions.members:
-            self._start_over()
+            self._reset()
             server.reclaim(False, b"UNLISTEN *")
         elif self._missing or self._unwanted:
             joining, leaving = self._missing, self._unwanted
@@ -215,12 +215,12 @@ class SharedListener(Waiter, Holder):
 
             def joined(internal_query: InternalQuery) -> None:
                 self._listening |= joining
-                self._ran(internal_query)
+                self._on_query_done(internal_query)
 
             commands = [b"UNLISTEN " + identifier(name) for name in leaving]
             server.run(b";".join(commands + [b"LISTEN " + identifier(name) for name in joining]), joined)
 
-    def _ran(self, internal_query: InternalQuery) -> None:
+    def _on_query_done(self, internal_query: InternalQuery) -> None:
         server = cast(ServerConnection, self._server)
         if internal_query.failure is not None:
             log.warning("database %s: cannot listen: %s", self.connector.name, internal_query.failure)
@@ -228,9 +228,9 @@ class SharedListener(Waiter, Holder):
             self.server_lost(b"")
             return
         self._missing -= self._listening
-        expecting, self._expecting = self._expecting, set()
-        self._catch_up()
-        for subscriber in expecting:
+        awaiting, self._awaiting_ready = self._awaiting_ready, set()
+        self._sync_channels()
+        for subscriber in awaiting:
             subscriber.listener_ready()
 
 

@@ -75,7 +75,7 @@ class PoolRegistry:
             self._add(wanted[key], key)
         for group in self.in_use():
             group.permanent = group.key in wanted and not group.former
-            self._keep(group)
+            self._cancel_close_timer(group)
             self._close_if_unused(group)
         self.max_pools = config.max_pools + len(wanted)
         named = {server for auth in self.auths.values() for server in auth.dialers}
@@ -120,10 +120,10 @@ class PoolRegistry:
         key = _key(auth, database, user)
         group = self.groups.get(key)
         if group is None:
-            self._make_room()
+            self._enforce_max_pools()
             group = self._add(auth, key)
         group.references += 1
-        self._keep(group)
+        self._cancel_close_timer(group)
         return group
 
     def release(self, group: PoolGroup) -> None:
@@ -162,11 +162,10 @@ class PoolRegistry:
 
     def _size_cap(self, server: Address) -> bool:
         """Returns whether room is kept for a desk that is no longer needed."""
-        needed, probed = any(server in each.asked_servers for each in self.auths.values()), self.config.probed_servers
-        self.caps[server].configure(
-            self.config.server_cap, needed or self.auth_connections[server].is_open, server in probed
-        )
-        return self.auth_connections[server].is_open and not needed
+        needed = any(server in each.asked_servers for each in self.auths.values())
+        is_open = self.auth_connections[server].is_open
+        self.caps[server].configure(self.config.server_cap, needed or is_open, server in self.config.probed_servers)
+        return is_open and not needed
 
     async def _remove_auth_connection(self, server: Address) -> None:
         while server in self.auth_connections and self._size_cap(server):
@@ -183,7 +182,7 @@ class PoolRegistry:
             self.groups[group.key] = group
             self._reconfigure(group, auth)
 
-    def _keep(self, group: PoolGroup) -> None:
+    def _cancel_close_timer(self, group: PoolGroup) -> None:
         if (timer := self._unused.pop(group, None)) is not None:
             timer.cancel()
 
@@ -211,7 +210,7 @@ class PoolRegistry:
         self.groups[key] = group
         return group
 
-    def _make_room(self) -> None:
+    def _enforce_max_pools(self) -> None:
         if len(self.groups) < self.max_pools:
             return
         if not self._unused:
@@ -219,7 +218,7 @@ class PoolRegistry:
         self._close(next(iter(self._unused)))
 
     def _close(self, group: PoolGroup) -> None:
-        self._keep(group)
+        self._cancel_close_timer(group)
         if group.former:
             self._former.remove(group)
         else:
@@ -234,8 +233,8 @@ class PoolRegistry:
         del self._closing[group]
         for connector in group.connectors:
             connector.stop()
-        self._database_caps.tidy()
-        self._user_caps.tidy()
+        self._database_caps.remove_unused()
+        self._user_caps.remove_unused()
 
 
 def too_many_pools(config: Config) -> PgError:

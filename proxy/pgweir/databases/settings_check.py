@@ -22,18 +22,18 @@ class SettingsCheck(MovableWaiter):
     """Tries settings on a connection and gives it back. Nobody need be awaiting it for that to happen."""
 
     def __init__(
-        self, startup_key: bytes, settings: Settings, doubt_privilege: bool, place: Callable[[], Pool]
+        self, startup_key: bytes, settings: Settings, check_privilege: bool, choose_pool: Callable[[], Pool]
     ) -> None:
         super().__init__(startup_key, settings)
-        self._place = place
-        self._pool = place()
+        self._choose_pool = choose_pool
+        self._pool = choose_pool()
         self._settings = settings
-        self._doubt_privilege = doubt_privilege
+        self._check_privilege = check_privilege
         self._outcome: asyncio.Future[Reported | Exception] = asyncio.get_running_loop().create_future()
         self.reached_server = False
 
     def redirect(self) -> Pool:
-        self._pool = self._place()
+        self._pool = self._choose_pool()
         return self._pool
 
     def withdraw(self) -> None:
@@ -50,18 +50,18 @@ class SettingsCheck(MovableWaiter):
         server = server_of(slot)
         self.reached_server = True
 
-        def judged(internal_query: InternalQuery) -> None:
+        def finish(internal_query: InternalQuery) -> None:
             self._outcome.set_result(
                 internal_query.failure or (NOT_FOR_EVERY_ROLE if internal_query.rows else server.backend.reported)
             )
             server.release()
 
         def tried(internal_query: InternalQuery) -> None:
-            if internal_query.failure is None and self._doubt_privilege:
-                server.run(PRIVILEGED, judged)
+            if internal_query.failure is None and self._check_privilege:
+                server.run(PRIVILEGED, finish)
             else:
                 internal_query.rows.clear()
-                judged(internal_query)
+                finish(internal_query)
 
         server.switch(self._settings, tried)
 

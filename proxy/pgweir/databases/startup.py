@@ -22,7 +22,7 @@ from pgweir.wire.backend import parameter_statuses
 from pgweir.wire.errors import PgError
 from pgweir.wire.startup import Pairs, read_options, write_pairs
 
-REMEMBERED: Final = 4096
+MAX_CACHED: Final = 4096
 ATTEMPTS: Final = 3
 APPLICATION_NAME: Final = b"application_name"
 # RESET could take a replayed role away, and libraries are loaded only at start-up.
@@ -57,7 +57,7 @@ def _named(startup: StartupResult, name: bytes) -> StartupResult:
     return StartupResult(startup.startup_key, settings, reported_of({**startup.reported, APPLICATION_NAME: name}))
 
 
-Place = Callable[[], Pool]  # which a failover changes
+ChoosePool = Callable[[], Pool]  # which a failover changes
 AskPeers = Callable[[Pairs], Awaitable[list[StartupResult]]]  # the other workers
 
 
@@ -83,35 +83,35 @@ class StartupCache:
     def known(self, parameters: Pairs) -> StartupResult | None:
         return self._valid.get(parameters)
 
-    async def check(self, pool: Place, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
-        if () not in self._valid and (plain := await self._learn(ask_peers, ())) is not None:
+    async def check(self, choose_pool: ChoosePool, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
+        if () not in self._valid and (plain := await self._from_peers(ask_peers, ())) is not None:
             self._valid.setdefault((), plain)
         # Applications often put a process id in their name, which must not make each login a new case.
         name = dict(parameters).get(APPLICATION_NAME)
         if name is None or not _ALWAYS_VALID_NAME.fullmatch(name):
-            return await self._checked(pool, parameters, ask_peers)
+            return await self._checked(choose_pool, parameters, ask_peers)
         unnamed = tuple(pair for pair in parameters if pair[0] != APPLICATION_NAME)
-        return _named(await self._checked(pool, unnamed, ask_peers), name)
+        return _named(await self._checked(choose_pool, unnamed, ask_peers), name)
 
-    async def _learn(self, ask_peers: AskPeers, parameters: Pairs) -> StartupResult | None:
+    async def _from_peers(self, ask_peers: AskPeers, parameters: Pairs) -> StartupResult | None:
         return next((each for each in await ask_peers(parameters) if each.at > self._forgot_at), None)
 
-    async def _checked(self, pool: Place, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
-        learnt = await self._learn(ask_peers, parameters) if parameters and parameters not in self._valid else None
+    async def _checked(self, choose_pool: ChoosePool, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
+        remote = await self._from_peers(ask_peers, parameters) if parameters and parameters not in self._valid else None
         while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
-            await self._shared(pool, ())
-        startup = self._valid.pop(parameters, None) or learnt
+            await self._check_once(choose_pool, ())
+        startup = self._valid.pop(parameters, None) or remote
         if startup is None:
             epoch = self._defaults_epoch
-            startup = await self._shared(pool, parameters)
+            startup = await self._check_once(choose_pool, parameters)
             if epoch != self._defaults_epoch:  # it may have been tried under the old defaults
-                return await self._checked(pool, parameters, ask_peers)
+                return await self._checked(choose_pool, parameters, ask_peers)
         self._valid[parameters] = startup
-        if len(self._valid) > REMEMBERED:
+        if len(self._valid) > MAX_CACHED:
             del self._valid[next(key for key in self._valid if key)]
         return startup
 
-    async def _shared(self, pool: Place, parameters: Pairs) -> StartupResult:
+    async def _check_once(self, choose_pool: ChoosePool, parameters: Pairs) -> StartupResult:
         """One check serves all the logins that wait for it, and outlives any that gives up."""
 
         def ended(check: asyncio.Task[StartupResult]) -> None:
@@ -121,47 +121,49 @@ class StartupCache:
 
         if parameters not in self._checking:
             defaults = self._valid[()].settings if parameters else NO_SETTINGS
-            self._checking[parameters] = asyncio.create_task(_check(pool, parameters, defaults))
+            self._checking[parameters] = asyncio.create_task(_check(choose_pool, parameters, defaults))
             self._checking[parameters].add_done_callback(ended)
         return await asyncio.shield(self._checking[parameters])
 
 
-async def _check(pool: Place, parameters: Pairs, defaults: Settings) -> StartupResult:
+async def _check(choose_pool: ChoosePool, parameters: Pairs, defaults: Settings) -> StartupResult:
     values = _as_settings(parameters)
     startup_key = write_pairs(parameters)
     if values is not None and values.keys().isdisjoint(NEVER_REPLAYED):
         if b"," not in values.get(b"datestyle", b","):
             # Half a DateStyle is completed from other sources at start-up than by SET, so see what a login gets.
-            values[b"datestyle"] = (await _open_with(pool, startup_key, NO_SETTINGS))[b"DateStyle"]
+            values[b"datestyle"] = (await _open_with(choose_pool, startup_key, NO_SETTINGS))[b"DateStyle"]
         settings = settings_of(dict(defaults.pairs) | values)
-        outcome = await _try(pool, b"", settings, not EVERYDAY.issuperset(values))
+        outcome = await _try(choose_pool, b"", settings, not EVERYDAY.issuperset(values))
         if not isinstance(outcome, PgError):
             return StartupResult(b"", settings, outcome)
         if outcome.code in BAD_PARAMETER:
             raise outcome
     rest = settings_of({name: value for name, value in defaults.pairs if name not in (values or {})})
-    return StartupResult(startup_key, rest, await _open_with(pool, startup_key, rest))
+    return StartupResult(startup_key, rest, await _open_with(choose_pool, startup_key, rest))
 
 
-async def _open_with(pool: Place, startup_key: bytes, settings: Settings) -> Reported:
-    outcome = await _try(pool, startup_key, settings, False)
+async def _open_with(choose_pool: ChoosePool, startup_key: bytes, settings: Settings) -> Reported:
+    outcome = await _try(choose_pool, startup_key, settings, False)
     if isinstance(outcome, PgError):
         raise outcome
     return outcome
 
 
-async def _try(pool: Place, startup_key: bytes, settings: Settings, doubt_privilege: bool) -> Reported | PgError:
+async def _try(
+    choose_pool: ChoosePool, startup_key: bytes, settings: Settings, check_privilege: bool
+) -> Reported | PgError:
     """Returns the server's objection to the settings, and raises any other failure."""
     attempts = 0
     while True:
-        trial = SettingsCheck(startup_key, settings, doubt_privilege, pool)
+        settings_check = SettingsCheck(startup_key, settings, check_privilege, choose_pool)
         attempts += 1
         try:
-            return await trial.run()
+            return await settings_check.run()
         except PgError as error:
-            if trial.reached_server and not error.code.startswith(INTERRUPTED):
+            if settings_check.reached_server and not error.code.startswith(INTERRUPTED):
                 return error
-            if not trial.reached_server or attempts == ATTEMPTS:
+            if not settings_check.reached_server or attempts == ATTEMPTS:
                 raise
 
 

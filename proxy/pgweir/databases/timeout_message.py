@@ -56,8 +56,8 @@ def describe_holders(pool: Pool, now: float) -> str:
         if holder is not None:
             groups.setdefault(holder.describe(), []).append(now - slot.since)
     shown = []
-    for (application, doing), held in list(groups.items())[:HOLDERS_SHOWN]:
+    for (application, activity), held in list(groups.items())[:HOLDERS_SHOWN]:
         who = f'"{application.decode(errors="replace")}"' if application else "(no application_name)"
         several = f"{len(held)} connections, up to " if len(held) > 1 else ""
-        shown.append(f"{who} {doing} ({several}{held[0]:.1f} s)")
+        shown.append(f"{who} {activity} ({several}{held[0]:.1f} s)")
     return ", ".join(shown)

@@ -59,15 +59,15 @@ class Allocator:
     def rebalance(self, now: float) -> dict[Key, Grant]:
         """Returns the grants that have changed."""
         shares, external = self._recount(now), self.external
-        plan = Rebalance(shares, now)
+        rebalance = Rebalance(shares, now)
         may_grant = external is None or external.may_grant(now)
-        denied = plan.grant() if may_grant else [each for each in shares if each.lacking > 0]
+        denied = rebalance.grant() if may_grant else [each for each in shares if each.lacking > 0]
         if may_grant and not denied:
-            plan.top_up()
+            rebalance.top_up()
         for cap in self._caps.values():
-            plan.shrink(cap)
+            rebalance.shrink(cap)
         for share in denied if may_grant else []:
-            plan.revoke_for(share)
+            rebalance.revoke_for(share)
         if external is not None:
             external.on_rebalanced(now)
         changed: dict[Key, Grant] = {}
@@ -120,11 +120,11 @@ class Allocator:
         """Workers learn of a new limit one after another, so only a demand in which it has changed sets it."""
         for key, limit in demand.limits.items():
             cap = self._cap(key, limit, False)
-            if not (demand.provisional and cap.learnt):
+            if not (demand.provisional and cap.limit_known):
                 cap.limit = cap.limit if before is not None and before.limits.get(key) == limit else limit
             elif before is not None and not before.provisional:
                 cap.limit += 1  # the cap has become auto, and a new connection must read max_connections
-            cap.learnt = cap.learnt or (not demand.provisional and isinstance(key.subject, Address))
+            cap.limit_known = cap.limit_known or (not demand.provisional and isinstance(key.subject, Address))
 
     def _recount(self, now: float) -> list[PoolShare]:
         """Count the permits under each cap anew, and drop the records that are no longer needed."""
@@ -141,7 +141,7 @@ class Allocator:
                     caps.append(self._cap(cap_key, limit, True))
                     caps[-1].limit = limit
             share.begin_rebalance(caps, now)
-        for unused in [cap.key for cap in self._caps.values() if not (cap.shares or cap.learnt)]:
+        for unused in [cap.key for cap in self._caps.values() if not (cap.shares or cap.limit_known)]:
             del self._caps[unused]
         return list(self.shares.values())
 
@@ -192,7 +192,7 @@ def _is_opening(share: PoolShare) -> bool:
 def _is_final(share: PoolShare, full: list[CapCount]) -> bool:
     """Whether waiters that may not wait can be refused: every pool has reported since they came, with none idle."""
     since = share.demand.no_wait_since
-    if share.may_wait or share.expects or not full or all(cap.external for cap in full):
+    if share.may_wait or share.expects_permit or not full or all(cap.external for cap in full):
         return False
     return all(each.updated_at >= since for cap in full if not cap.external for each in cap.shares)
 

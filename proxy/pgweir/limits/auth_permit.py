@@ -17,10 +17,10 @@ from pgweir.server.login import ServerLogin
 class AllocatedAuthPermit(AuthPermit):
     """The allocator keeps one permit for all workers' auth connections, and grants more while no pool wants them."""
 
-    def __init__(self, allocator_client: AllocatorClient, place: Address, cap: Cap) -> None:
+    def __init__(self, allocator_client: AllocatorClient, server: Address, cap: Cap) -> None:
         self.asks_start_time = allocator_client.in_fleet
         self._allocator_client = allocator_client
-        self._place = place
+        self._server = server
         self._cap = cap
         self._used = self._returned = 0
         self._waiting: asyncio.Future[None] | None = None
@@ -42,24 +42,24 @@ class AllocatedAuthPermit(AuthPermit):
 
     def release(self) -> None:
         self._backend = None
-        self._give_back()
+        self._return_permit()
 
     def detach(self) -> Callable[[], None]:
-        return self._give_back
+        return self._return_permit
 
     async def announce(self, login: ServerLogin) -> bool:
         self._backend = backend_of(login)
         if self._allocator_client.has_peers:
             login.reset_on_close()
-        return await self._allocator_client.announce(self, self._place, login.start_time, self._backend.pid)
+        return await self._allocator_client.announce(self, self._server, login.start_time, self._backend.pid)
 
     def apply_grant(self, grant: Grant, now: float) -> None:
-        entering = 0
+        accepted = 0
         if grant.granted and self._waiting is not None and not self._waiting.done():
             self._waiting.set_result(None)
-            entering = 1
-        self._used += entering
-        self._returned += grant.granted - entering
+            accepted = 1
+        self._used += accepted
+        self._returned += grant.granted - accepted
         if grant.granted:
             self._allocator_client.note(self)
         if self._used > grant.keep:
@@ -69,7 +69,7 @@ class AllocatedAuthPermit(AuthPermit):
         waiting, cap = self._waiting is not None and not self._waiting.done(), self._cap
         returned, self._returned = self._returned, 0
         return Demand(
-            server=self._place,
+            server=self._server,
             pool=None,
             sizes=Sizes(),
             limits={CapKey(cap.setting, cap.subject): cap.limit} if cap.limit < LARGEST else {},
@@ -81,7 +81,7 @@ class AllocatedAuthPermit(AuthPermit):
             backends=(self._backend,) if self._backend is not None else (),
         )
 
-    def _give_back(self) -> None:
+    def _return_permit(self) -> None:
         self._used -= 1
         self._returned += 1
         self._allocator_client.note(self)

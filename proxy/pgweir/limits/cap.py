@@ -33,7 +33,7 @@ class Cap:
         else:
             self.limit = max(self.limit, self.reserved + 1 + (self.used if self.provisional else 0))
 
-    def fit_to(self, unreserved: int) -> None:
+    def set_automatic_limit(self, unreserved: int) -> None:
         """Set an automatic limit from the connections that the server allows to ordinary roles."""
         self.provisional = False
         self.limit = max(unreserved - AUTO_MARGIN - self.probes, 1 + self.reserved)
@@ -45,6 +45,6 @@ class Cap:
     def full(self) -> bool:
         return self.used + self.reserved >= self.limit
 
-    def has_room_for_listener(self) -> bool:
+    def has_permit_for_listener(self) -> bool:
         """Shared listeners never release their connections, so they must leave one for transactions."""
         return len(self.listeners) + self.reserved + 1 < self.limit

@@ -25,5 +25,5 @@ class CapTable:
         for (name, _), cap in list(self._caps.items()):
             cap.configure(self._limit_of(name) or LARGEST, False)
 
-    def tidy(self) -> None:
+    def remove_unused(self) -> None:
         self._caps = {name: cap for name, cap in self._caps.items() if cap.in_use}

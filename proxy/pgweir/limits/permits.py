@@ -46,10 +46,10 @@ class PoolPermits(Permits):
         self._backends: dict[Slot, BackendId] = {}
         self._asking = False  # the allocator knows that the pool wants more
         self._asked_for = -math.inf  # the `no_wait_since` of the latest demand
-        self._has_news = False
+        self._must_report = False
         self._tops_up = False
         self._quiet_until = 0.0
-        self._shortage_told_at = 0.0
+        self._shortage_reported_at = 0.0
 
     def for_listener(self) -> PoolPermits:
         """Each worker has a shared listener of its own, under the same caps."""
@@ -69,7 +69,7 @@ class PoolPermits(Permits):
         for cap in self.caps:
             cap.pools -= 1
         self._detached = True
-        self._tell()
+        self._report()
 
     async def announce(self, slot: Slot, backend: BackendId, start_time: int) -> bool:
         """Report a connection that has just logged in. Returns whether it may be used."""
@@ -84,7 +84,7 @@ class PoolPermits(Permits):
         pool = self._attached_pool()
         if not pool.paused and pool.size + self._grant.elsewhere < pool.limits.min_size:
             self._tops_up = True
-            self._tell()
+            self._report()
 
     def obstacles(self) -> list[str]:
         """For a pool timeout's message: why the pool has no more connections."""
@@ -98,7 +98,7 @@ class PoolPermits(Permits):
         return parts + ([f"holders in other workers: {grant.holders}"] if grant.holders else [])
 
     def reserve_for_listener(self, listener: object) -> bool:
-        if not all(cap.has_room_for_listener() for cap in self.caps):
+        if not all(cap.has_permit_for_listener() for cap in self.caps):
             return False
         for cap in self.caps:
             cap.listeners.add(listener)
@@ -124,7 +124,7 @@ class PoolPermits(Permits):
         self._permits -= 1
         self._returned += 1
         self._released_at = now
-        self._tell()
+        self._report()
 
     def full(self) -> bool:
         return self._grant.full or any(cap.full() for cap in self.caps)
@@ -134,17 +134,17 @@ class PoolPermits(Permits):
 
     def note_shortage(self, now: float) -> None:
         # The next survey could be long in coming.
-        if now >= self._shortage_told_at + STARVED_AFTER and self._attached_pool().starving(now):
-            self._shortage_told_at = now
-            self._tell()
+        if now >= self._shortage_reported_at + STARVED_AFTER and self._attached_pool().starving(now):
+            self._shortage_reported_at = now
+            self._report()
 
     def answer_due(self, since: float) -> float:
         since = max(since, self._released_at)  # an earlier denial did not count the permit that was released
         if self._grant.denied_until >= since:
-            self._tell()  # that the waiter has gone
+            self._report()  # that the waiter has gone
             return -math.inf
         if self._asked_for < since:
-            self._tell()
+            self._report()
         return math.inf if self._grant.learning_limit else since + ANSWER_TIMEOUT
 
     def reclaim(self, slot: Slot, now: float) -> bool:
@@ -155,7 +155,7 @@ class PoolPermits(Permits):
         is_new = now - slot.opened_at < STARVED_AFTER
         if not self.revoked or (first is not None and since > -math.inf and (first.since < since or is_new)):
             return False
-        self._give_up(pool, slot)
+        self._close_for_allocator(pool, slot)
         return True
 
     # Called by the allocator's client
@@ -166,7 +166,7 @@ class PoolPermits(Permits):
         self.denied = grant.denied
         if grant.granted:
             self._asking = False
-            self._tell()  # to return the permits that are not used
+            self._report()  # to return the permits that are not used
         if self._detached:
             return
         pool.limits.local_pool_size, pool.limits.local_min_size = grant.pool_size, grant.min_size
@@ -185,10 +185,10 @@ class PoolPermits(Permits):
             self._close_revoked(pool)
         more = 0 if self._detached or now < self._quiet_until else pool.shortfall(now)
         self._asking = more > 0
-        if not (surveyed or more or self._has_news):
+        if not (surveyed or more or self._must_report):
             return None
         demand = self._demand(pool, more, now)
-        self._permits, self._returned, self._tops_up, self._has_news = self._used, 0, False, False
+        self._permits, self._returned, self._tops_up, self._must_report = self._used, 0, False, False
         self._asked_for = demand.no_wait_since if demand.no_wait_since < math.inf else self._asked_for
         if demand.is_empty:
             self._grant, self.revoked, self.denied = NO_GRANT, False, False
@@ -234,12 +234,12 @@ class PoolPermits(Permits):
 
     def _close_revoked(self, pool: Pool) -> None:
         while pool.idle and pool.staying > self._grant.keep:
-            self._give_up(pool, pool.idle[0])
+            self._close_for_allocator(pool, pool.idle[0])
         self.revoked = pool.staying > self._grant.keep
 
-    def _give_up(self, pool: Pool, slot: Slot) -> None:
+    def _close_for_allocator(self, pool: Pool, slot: Slot) -> None:
         pool.close(slot, CloseReason.RESIZED if self._grant.cap_lowered else CloseReason.GIVEN_UP)
-        self._tell()
+        self._report()
 
     def _attached_pool(self) -> Pool:
         assert self._pool is not None
@@ -250,6 +250,6 @@ class PoolPermits(Permits):
         for cap in self.caps:
             cap.used += change
 
-    def _tell(self) -> None:
-        self._has_news = True
+    def _report(self) -> None:
+        self._must_report = True
         self.client.note(self)

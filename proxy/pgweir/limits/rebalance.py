@@ -9,7 +9,7 @@ import heapq
 import math
 from typing import Final
 
-from pgweir.limits.shares import UNWANTED_AFTER, CapCount, PoolShare
+from pgweir.limits.shares import LONG_IDLE, CapCount, PoolShare
 from pgweir.pool.connector import UNLIMITED
 from pgweir.pool.pool import STARVED_AFTER
 
@@ -23,7 +23,8 @@ class Rebalance:
     def __init__(self, shares: list[PoolShare], now: float) -> None:
         self._shares = shares
         self._now = now
-        self._hopeless: set[tuple[object, ...]] = set()  # so that pools in the same position do not repeat a search
+        # Searches for a donor that found none, so that pools in the same position do not repeat them.
+        self._failed_searches: set[tuple[object, ...]] = set()
 
     def grant(self) -> list[PoolShare]:
         """Returns the shares that still want more, in the order in which they would be served."""
@@ -50,12 +51,12 @@ class Rebalance:
     def shrink(self, cap: CapCount) -> None:
         """Revoke the permits that a lowered limit no longer allows."""
         if cap.planned <= cap.limit:
-            cap.overdrawn_since = math.inf
+            cap.exceeded_since = math.inf
             return
-        cap.overdrawn_since = min(cap.overdrawn_since, self._now)
+        cap.exceeded_since = min(cap.exceeded_since, self._now)
         while (excess := cap.planned - cap.limit) > 0:
-            donor = _readiest(cap.shares)
-            if not donor.idle and self._now - cap.overdrawn_since >= ASK_ALL_AFTER:
+            donor = _best_donor(cap.shares)
+            if not donor.idle and self._now - cap.exceeded_since >= ASK_ALL_AFTER:
                 for each in cap.shares:
                     each.keep, each.cap_lowered = min(each.keep, max(each.size - excess, 0)), not cap.external
                 return
@@ -69,12 +70,12 @@ class Rebalance:
         for _ in range(share.lacking):
             full = share.full_caps(self._now, True)
             case = (*full, share.size, starving, share.may_wait, unserved >= ASK_ALL_AFTER)
-            if case in self._hopeless:
+            if case in self._failed_searches:
                 return
             if not full or self._revoke_idle(share, full, starving):
-                share.expects = True
+                share.expects_permit = True
             elif not (share.may_wait and _revoke_busy(share, full, starving)):
-                self._hopeless.add(case)
+                self._failed_searches.add(case)
                 return
             share.plan(1)
             starving = False
@@ -83,9 +84,9 @@ class Rebalance:
         """Returns whether that frees a permit under every full cap."""
         donors = _donors(share, full)
         if donors:
-            donor = _readiest(donors)
+            donor = _best_donor(donors)
             entitled = not share.size or starving or donor.size > share.size + 1
-            if not donor.idle or not (entitled or donor.idle[-1] >= UNWANTED_AFTER):
+            if not donor.idle or not (entitled or donor.idle[-1] >= LONG_IDLE):
                 return False
             donor.revoke_one()
             return True
@@ -96,8 +97,8 @@ class Rebalance:
         for cap in full:
             candidates = [each for each in cap.shares if each.idle and each.size and each is not share]
             if candidates and cap.planned >= cap.limit:
-                donor = _readiest(candidates)
-                if not share.size or starving or donor.idle[-1] >= UNWANTED_AFTER:
+                donor = _best_donor(candidates)
+                if not share.size or starving or donor.idle[-1] >= LONG_IDLE:
                     donor.revoke_one()
         return not share.full_caps(self._now, True)
 
@@ -137,7 +138,7 @@ def _donors_under_one_cap(share: PoolShare, full: list[CapCount]) -> list[PoolSh
     return _donors(share, busy) if len(busy) == 1 else []
 
 
-def _readiest(shares: list[PoolShare]) -> PoolShare:
+def _best_donor(shares: list[PoolShare]) -> PoolShare:
     """The one with the longest idle connection, or else the largest."""
     best, best_idle = shares[0], -math.inf
     for each in shares:

@@ -8,8 +8,8 @@ from typing import Final
 from pgweir.limits.messages import CapKey, Demand, Grant
 from pgweir.pool.connector import UNLIMITED
 
-UNWANTED_AFTER: Final = 1.0  # seconds idle after which a connection is closed for any pool that needs its permit
-FRESH: Final = 0.2  # seconds for which a demand's list of idle connections is believed
+LONG_IDLE: Final = 1.0  # seconds idle after which a connection is closed for any pool that needs its permit
+IDLE_LIST_MAX_AGE: Final = 0.2  # seconds for which a demand's list of idle connections is believed
 
 
 class CapCount:
@@ -19,8 +19,8 @@ class CapCount:
         self.key = key
         self.limit = limit
         self.external = external  # the limit is the fleet's lease, which grows on request
-        self.learnt = False  # a server's final limit, which a worker's provisional one must not replace
-        self.overdrawn_since = math.inf
+        self.limit_known = False  # a server's final limit, which a worker's provisional one must not replace
+        self.exceeded_since = math.inf
         # Counted anew in each rebalance:
         self.shares: list[PoolShare] = []
         self.held = 0
@@ -46,7 +46,7 @@ class PoolShare:
         self.keep = UNLIMITED
         self.for_waiter_since = -math.inf
         self.cap_lowered = False
-        self.expects = False  # an idle or closing connection will free a permit for it
+        self.expects_permit = False  # an idle or closing connection will free a permit for it
 
     @property
     def staying(self) -> int:
@@ -59,7 +59,7 @@ class PoolShare:
     @property
     def busy(self) -> int:
         """Its connections, without those that have long been idle."""
-        return self.staying - sum([self.updated_at - since >= UNWANTED_AFTER for since in self.demand.idle_since])
+        return self.staying - sum([self.updated_at - since >= LONG_IDLE for since in self.demand.idle_since])
 
     @property
     def may_wait(self) -> bool:
@@ -71,9 +71,9 @@ class PoolShare:
 
     def begin_rebalance(self, caps: list[CapCount], now: float) -> None:
         self.caps, self.granted, self.size = caps, 0, self.staying
-        self.keep, self.for_waiter_since, self.cap_lowered, self.expects = UNLIMITED, -math.inf, False, False
+        self.keep, self.for_waiter_since, self.cap_lowered, self.expects_permit = UNLIMITED, -math.inf, False, False
         self.idle.clear()
-        if now - self.updated_at <= FRESH:
+        if now - self.updated_at <= IDLE_LIST_MAX_AGE:
             for since in reversed(self.demand.idle_since):
                 self.idle.append(now - since)
         for cap in caps:

@@ -9,18 +9,18 @@ _monotonic: Final[Callable[[], float]] = time.monotonic
 
 class Clock:
     def __init__(self) -> None:
-        self._held = False
+        self._frozen = False
         self._reading = 0.0
 
-    def hold(self) -> None:
-        self._held = True
+    def freeze(self) -> None:
+        self._frozen = True
 
-    def let_run(self) -> None:
-        self._held = False
+    def unfreeze(self) -> None:
+        self._frozen = False
         self._reading = 0.0
 
     def now(self) -> float:
-        if not self._held:
+        if not self._frozen:
             return _monotonic()
         if self._reading == 0:
             self._reading = _monotonic()

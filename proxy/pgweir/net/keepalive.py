@@ -51,7 +51,7 @@ class Keepalive:
                 self._checking.cancel()
             self._checking = spawn(self._check_forever(max(timeout / CHECKS_PER_TIMEOUT, SHORTEST_PAUSE)))
 
-    def guard(self, sock: socket.socket) -> None:
+    def apply(self, sock: socket.socket) -> None:
         for option in self._options:
             sock.setsockopt(*option)
         self.track(sock)

@@ -21,7 +21,7 @@ log: Final = logging.getLogger("pgweir")
 
 ACCEPT_BATCH: Final = 32  # so that a rush of logins does not hold up the relay
 ACCEPT_PAUSE: Final = 0.5
-EVERYWHERE: Final[dict[int, str]] = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
+WILDCARD: Final[dict[int, str]] = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
 UNUSABLE: Final = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 Serve = Callable[[socket.socket, Peer], Coroutine[None, None, None]]
@@ -39,11 +39,12 @@ class Listener:
     @staticmethod
     def around(sock: socket.socket, serve: Serve, config: Config) -> "Listener":
         """One that already listens, and whose file is somebody else's to remove."""
-        place = sock.getsockname()
-        if isinstance(place, tuple):
-            address = Address(*place[:2])
+        sockaddr = sock.getsockname()
+        if isinstance(sockaddr, tuple):
+            address = Address(*sockaddr[:2])
         else:
-            address = read_address(os.path.abspath(place) if isinstance(place, str) else "@" + os.fsdecode(place[1:]))
+            name = os.path.abspath(sockaddr) if isinstance(sockaddr, str) else "@" + os.fsdecode(sockaddr[1:])
+            address = read_address(name)
         listener = Listener(address, serve, config)
         listener._adopt(sock)
         return listener
@@ -53,20 +54,20 @@ class Listener:
         if self.address.is_unix:
             self._open_unix()
             return
-        places, covered = await look_up(self.address), False
-        for index, (family, place) in enumerate(places):
-            if {(place[0], self.address.port), (EVERYWHERE[family], self.address.port)} & taken:
+        sockaddrs, covered = await look_up(self.address), False
+        for index, (family, sockaddr) in enumerate(sockaddrs):
+            if {(sockaddr[0], self.address.port), (WILDCARD[family], self.address.port)} & taken:
                 covered = True
                 continue
             try:
-                self._listen(family, (place[0], self.address.port, *place[2:]))
+                self._listen(family, (sockaddr[0], self.address.port, *sockaddr[2:]))
             except OSError as error:
                 # "localhost" often has an IPv6 address on a machine that has no IPv6.
-                if error.errno not in UNUSABLE or (index == len(places) - 1 and not self._sockets and not covered):
+                if error.errno not in UNUSABLE or (index == len(sockaddrs) - 1 and not self._sockets and not covered):
                     raise
             else:
                 self.address = Address(self.address.host, self._sockets[0].getsockname()[1])
-                taken.add((place[0], self.address.port))
+                taken.add((sockaddr[0], self.address.port))
 
     def close(self) -> None:
         for sock in self._sockets:
@@ -96,9 +97,10 @@ class Listener:
         sock.listen(self._config.listen_backlog)
         self._adopt(self._sockets.pop())
 
-    def _listen(self, family: int, place: Any) -> None:
+    def _listen(self, family: int, sockaddr: Any) -> None:
         shared = self._config.so_reuseport and family != socket.AF_UNIX
-        self._adopt(socket.create_server(place, family=family, backlog=self._config.listen_backlog, reuse_port=shared))
+        sock = socket.create_server(sockaddr, family=family, backlog=self._config.listen_backlog, reuse_port=shared)
+        self._adopt(sock)
 
     def _adopt(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -112,8 +114,8 @@ class Listener:
     def _accept(self, listening: socket.socket) -> None:
         for _ in range(ACCEPT_BATCH):
             try:
-                sock, place = listening.accept()
-                tune(sock, isinstance(place, tuple))
+                sock, sockaddr = listening.accept()
+                tune(sock, isinstance(sockaddr, tuple))
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:  # out of file descriptors, most likely
@@ -121,7 +123,7 @@ class Listener:
                 watch_listener(self._loop, listening.fileno(), None)
                 self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
                 return
-            spawn(self._serve(sock, peer_of(sock, place)))
+            spawn(self._serve(sock, peer_of(sock, sockaddr)))
 
 
 def _remove_stale(path: str) -> None:

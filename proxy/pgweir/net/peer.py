@@ -56,9 +56,9 @@ class Peer:
         return False
 
 
-def peer_of(sock: socket.socket, place: Any) -> Peer:
-    if isinstance(place, tuple):
-        return _remote(place[0])
+def peer_of(sock: socket.socket, sockaddr: Any) -> Peer:
+    if isinstance(sockaddr, tuple):
+        return _remote(sockaddr[0])
     if sys.platform != "linux":
         return Peer(None, "[local]")
     _, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))

@@ -65,7 +65,7 @@ class Poller:
     def yield_to_loop(self) -> None:
         """The event loop has been given work, which should not wait."""
 
-    def watch_wake_up(self, fd: int, heeding: bool) -> None:
+    def watch_wake_up(self, fd: int, watching: bool) -> None:
         """Make way whenever this socket, which the event loop reads, is ready."""
 
 
@@ -84,7 +84,7 @@ class NativePoller(Poller):
 
         super().__init__(loop)
         self._epoll_loop = EpollLoop(_on_data, _on_ready, _on_unsent)
-        self._heeded: set[int] = set()
+        self._wake_up_fds: set[int] = set()
         self._send: Callable[[int, bytes], object] = self._epoll_loop.send
         self.name = "native transport" + (" with io_submit" if combining and self._epoll_loop.combine_sends() else "")
         loop.add_reader(self._epoll_loop.fileno(), self._epoll_loop.run)
@@ -107,13 +107,13 @@ class NativePoller(Poller):
     def yield_to_loop(self) -> None:
         self._epoll_loop.leave()
 
-    def watch_wake_up(self, fd: int, heeding: bool) -> None:
-        if heeding:
+    def watch_wake_up(self, fd: int, watching: bool) -> None:
+        if watching:
             self._epoll_loop.add(fd, WakeUp(self), False)
             self._epoll_loop.watch(fd, READ)
-            self._heeded.add(fd)
-        elif fd in self._heeded:
-            self._heeded.remove(fd)
+            self._wake_up_fds.add(fd)
+        elif fd in self._wake_up_fds:
+            self._wake_up_fds.remove(fd)
             self._epoll_loop.remove(fd)
 
 
@@ -142,41 +142,41 @@ def yield_to_loop(loop: asyncio.AbstractEventLoop) -> None:
         _pollers[loop].yield_to_loop()
 
 
-def watch_listener(loop: asyncio.AbstractEventLoop, fd: int, arrived: Callable[[], None] | None) -> None:
+def watch_listener(loop: asyncio.AbstractEventLoop, fd: int, callback: Callable[[], None] | None) -> None:
     """A socket by which clients arrive, who should not wait for the relay to pause. None stops watching it."""
-    if arrived is None:
+    if callback is None:
         loop.remove_reader(fd)
     else:
-        loop.add_reader(fd, arrived)
+        loop.add_reader(fd, callback)
     if loop in _pollers:
-        _pollers[loop].watch_wake_up(fd, arrived is not None)
+        _pollers[loop].watch_wake_up(fd, callback is not None)
 
 
 def _on_data(watcher: Watcher, data: bytes) -> None:
-    CLOCK.hold()
+    CLOCK.freeze()
     try:
         watcher.take(data)
     except Exception:
-        _give_up(watcher)
-    CLOCK.let_run()
+        _abort_after_error(watcher)
+    CLOCK.unfreeze()
 
 
 def _on_ready(watcher: Watcher, events: int) -> None:
-    CLOCK.hold()
+    CLOCK.freeze()
     try:
         watcher.ready(events)
     except Exception:
-        _give_up(watcher)
-    CLOCK.let_run()
+        _abort_after_error(watcher)
+    CLOCK.unfreeze()
 
 
 def _on_unsent(watcher: Watcher, data: bytes) -> None:
     try:
         watcher.transmit(data)
     except Exception:
-        _give_up(watcher)
+        _abort_after_error(watcher)
 
 
-def _give_up(watcher: Watcher) -> None:
+def _abort_after_error(watcher: Watcher) -> None:
     log.exception("closing a connection after an internal error")
     watcher.abort()

@@ -19,7 +19,7 @@ Job = Callable[..., Any]
 
 log: Final = logging.getLogger("pgweir")
 
-UNANSWERED: Final = 0
+NO_REPLY: Final = 0
 
 
 class GoneError(ConnectionError):
@@ -53,7 +53,7 @@ class _RemoteProxy(RpcProxy[T]):
         self._kind = kind
 
     def cast(self, job: Callable[[T, *Ts], object], *arguments: *Ts) -> None:
-        self._channel.send((UNANSWERED, self._kind, job, arguments))
+        self._channel.send((NO_REPLY, self._kind, job, arguments))
 
     async def _call(self, job: Job, arguments: tuple[Any, ...]) -> Any:
         return await self._channel.call(self._kind, job, arguments)
@@ -64,7 +64,7 @@ class RpcChannel:
         self._reader = reader
         self._writer = writer
         self._targets: dict[type, object] = {}
-        self._numbers = itertools.count(UNANSWERED + 1)
+        self._numbers = itertools.count(NO_REPLY + 1)
         self._answers: dict[int, asyncio.Future[Any]] = {}
 
     @staticmethod
@@ -103,14 +103,14 @@ class RpcChannel:
             with contextlib.suppress(OSError, EOFError):
                 while True:
                     size = int.from_bytes(await self._reader.readexactly(4))
-                    self._take(*pickle.loads(await self._reader.readexactly(size)))
+                    self._dispatch(*pickle.loads(await self._reader.readexactly(size)))
         finally:
             self.close()
             for answer in self._answers.values():
                 if not answer.done():
                     answer.set_exception(GoneError())
 
-    def _take(self, number: int, kind: type | None, *rest: Any) -> None:
+    def _dispatch(self, number: int, kind: type | None, *rest: Any) -> None:
         if kind is None:
             result, error = rest
             if (answer := self._answers.get(number)) is not None and not answer.done():
@@ -133,7 +133,7 @@ class RpcChannel:
             self._reply(number, result, None)
 
     def _reply(self, number: int, result: object, error: Exception | None) -> None:
-        if number != UNANSWERED:
+        if number != NO_REPLY:
             self.send((number, None, result, error))
         elif error is not None:
             log.error("internal error", exc_info=error)

@@ -29,9 +29,9 @@ class SharedTime:
 class SharedTimes:
     """One `SharedTime` for each key. Without `cells`, they are this process's alone."""
 
-    def __init__(self, cells: "memoryview[float] | None" = None, place: int = 0, workers: int = 1) -> None:
+    def __init__(self, cells: "memoryview[float] | None" = None, worker_index: int = 0, workers: int = 1) -> None:
         self._cells = cells
-        self._place = place
+        self._worker_index = worker_index
         self._workers = workers
         self._made: dict[int, SharedTime] = {}
 
@@ -40,7 +40,7 @@ class SharedTimes:
         if index not in self._made:
             start = index * self._workers
             cells = None if self._cells is None else self._cells[start : start + self._workers]
-            self._made[index] = SharedTime(cells, self._place)
+            self._made[index] = SharedTime(cells, self._worker_index)
         return self._made[index]
 
 

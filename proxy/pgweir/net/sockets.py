@@ -18,10 +18,10 @@ async def dial(address: Address) -> tuple[Stream, Address]:
     if address.is_unix:
         return await _connect(socket.AF_UNIX, address.socket_name), address
     *others, last = await look_up(address)
-    for family, place in others:
+    for family, sockaddr in others:
         try:
             async with asyncio.timeout(NEXT_ADDRESS_AFTER):
-                return await _connect(family, place), Address(*place[:2])
+                return await _connect(family, sockaddr), Address(*sockaddr[:2])
         except OSError:
             continue
     return await _connect(*last), Address(*last[1][:2])
@@ -38,14 +38,14 @@ def describe_failure(error: Exception) -> str:
 
 async def look_up(address: Address) -> list[tuple[int, Any]]:
     found = await asyncio.get_running_loop().getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys((family, place) for family, _, _, _, place in found))
+    return list(dict.fromkeys((family, sockaddr) for family, _, _, _, sockaddr in found))
 
 
-async def _connect(family: int, place: Any) -> Stream:
+async def _connect(family: int, sockaddr: Any) -> Stream:
     sock = socket.socket(family)
     try:
         tune(sock, family != socket.AF_UNIX)
-        await asyncio.get_running_loop().sock_connect(sock, place)
+        await asyncio.get_running_loop().sock_connect(sock, sockaddr)
     except BaseException:
         sock.close()
         raise
@@ -56,4 +56,4 @@ def tune(sock: socket.socket, tcp: bool) -> None:
     sock.setblocking(False)
     if tcp:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        KEEPALIVE.guard(sock)
+        KEEPALIVE.apply(sock)

@@ -76,14 +76,14 @@ class Stream(Receiver):
         if self.ended:
             raise ConnectionResetError("the connection was closed")
 
-    async def read_sized(self, least: int, most: int) -> bytes:
+    async def read_sized(self, min_size: int, max_size: int) -> bytes:
         """A length that counts its own four bytes, and then the body that it announces."""
-        return await self.read(await self.read_size(least, most))
+        return await self.read(await self.read_size(min_size, max_size))
 
-    async def read_size(self, least: int, most: int) -> int:
+    async def read_size(self, min_size: int, max_size: int) -> int:
         size = int.from_bytes(await self.read(4), "big") - 4
-        if not least <= size <= most:
-            raise ValueError(f"invalid message length (the limit here is {most} bytes)")
+        if not min_size <= size <= max_size:
+            raise ValueError(f"invalid message length (the limit here is {max_size} bytes)")
         return size
 
     @property
@@ -108,7 +108,7 @@ class Stream(Receiver):
         self.link.detach()
         tls = context.wrap_socket(self.socket, server_side, do_handshake_on_connect=False, server_hostname=host)
         try:
-            while (writing := _shake_hands(tls)) is not None:
+            while (writing := _handshake_step(tls)) is not None:
                 await _until_ready(tls.fileno(), writing)
         except BaseException:
             tls.close()
@@ -128,7 +128,7 @@ class Stream(Receiver):
             receiver.disconnected()
 
 
-def _shake_hands(tls: ssl.SSLSocket) -> bool | None:
+def _handshake_step(tls: ssl.SSLSocket) -> bool | None:
     """Whether the handshake waits to write or to read, or None once it is done."""
     try:
         tls.do_handshake()

@@ -45,13 +45,13 @@ def tls_for_clients(config: Config) -> WatchedFiles[ServerTls]:
         context.options |= ssl.OP_NO_TICKET  # PostgreSQL's clients never resume a session
         context.num_tickets = 0
         if authorities is not None:
-            _trust(context, authorities)
+            _load_trusted(context, authorities)
             context.verify_mode = ssl.CERT_REQUIRED if config.client_tls_needs_certificate else ssl.CERT_OPTIONAL
         if certificate is None:
             with _as_file(made[0]) as chain, _as_file(made[1]) as private:
                 context.load_cert_chain(chain, private)
             return ServerTls(context, certificates.end_point_hash(certificates.first_certificate(made[0])))
-        pem = _present(context, certificate, key or certificate, b"")
+        pem = _load_certificate(context, certificate, key or certificate, b"")
         with _loading(certificate, "a certificate in PEM"):
             return ServerTls(context, certificates.end_point_hash(certificates.first_certificate(pem)))
 
@@ -62,10 +62,8 @@ def context_for_server(options: TlsOptions, directory: Path | None) -> WatchedFi
     """As in libpq, the server's certificate is verified in any mode once there is a root certificate."""
     home = Path(os.path.expanduser(directory or os.devnull))
     root, revoked = Path(options.root or home / "root.crt"), Path(options.revoked or home / "root.crl")
-    certificate, key = (
-        Path(options.certificate or home / "postgresql.crt"),
-        Path(options.key or home / "postgresql.key"),
-    )
+    certificate = Path(options.certificate or home / "postgresql.crt")
+    key = Path(options.key or home / "postgresql.key")
 
     def make() -> ssl.SSLContext:
         context = _context(ssl.PROTOCOL_TLS_CLIENT, options.oldest, options.newest, options.ciphers)
@@ -73,16 +71,16 @@ def context_for_server(options: TlsOptions, directory: Path | None) -> WatchedFi
         if options.root == SYSTEM_ROOTS:
             context.load_default_certs()
         elif options.root or os.path.exists(root):
-            _trust(context, root)
+            _load_trusted(context, root)
         elif options.mode.startswith("verify") or options.revoked:
             raise refusal(root, "does not exist. In the URL give sslrootcert=FILE, or sslrootcert=system")
         else:
             context.verify_mode = ssl.CERT_NONE
         if context.verify_mode != ssl.CERT_NONE and (options.revoked or os.path.exists(revoked)):
-            _trust(context, revoked)
+            _load_trusted(context, revoked)
             context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
         if options.certificate or options.key or os.path.exists(certificate):
-            _present(context, certificate, key, options.key_password)
+            _load_certificate(context, certificate, key, options.key_password)
         return context
 
     return WatchedFiles([root, revoked, certificate, key], make)
@@ -104,13 +102,13 @@ def _context(protocol: int, oldest: str, newest: str, ciphers: str | None) -> ss
     return context
 
 
-def _trust(context: ssl.SSLContext, path: Path) -> None:
+def _load_trusted(context: ssl.SSLContext, path: Path) -> None:
     read_bytes(path, MAX_BYTES)  # for the clearer message
     with _loading(path, "certificates or revocation lists in PEM"):
         context.load_verify_locations(path)
 
 
-def _present(context: ssl.SSLContext, certificate: Path, key: Path, password: bytes) -> bytes:
+def _load_certificate(context: ssl.SSLContext, certificate: Path, key: Path, password: bytes) -> bytes:
     pem = read_bytes(certificate, MAX_BYTES)
     if b"ENCRYPTED" in read_bytes(key, MAX_BYTES) and not password:
         raise refusal(key, "is encrypted. Decrypt it, or in a URL give sslpassword")

@@ -24,7 +24,7 @@ class WatchedFiles(Generic[T]):
         self._paths = [path for path in paths if path is not None]
         self._make = make
         self._lock = asyncio.Lock()
-        self._seen = self._marks()
+        self._seen = self._signatures()
         self._retry_at = math.inf
         self.value = make()
 
@@ -36,24 +36,24 @@ class WatchedFiles(Generic[T]):
         return self.value
 
     def _stale(self) -> bool:
-        return self._marks() != self._seen or time.monotonic() >= self._retry_at
+        return self._signatures() != self._seen or time.monotonic() >= self._retry_at
 
     async def _remake(self) -> None:
-        marks = self._marks()
+        signatures = self._signatures()
         try:
             self.value = await asyncio.to_thread(self._make)
             self._retry_at = math.inf
         except ConfigError as error:
-            if marks != self._seen:
+            if signatures != self._seen:
                 log.warning("a file has changed, but its old content stays in use: %s", error.problems[0])
             self._retry_at = time.monotonic() + RETRY
-        self._seen = marks
+        self._seen = signatures
 
-    def _marks(self) -> list[tuple[int, ...]]:
-        return [_mark(path) for path in self._paths]
+    def _signatures(self) -> list[tuple[int, ...]]:
+        return [_signature(path) for path in self._paths]
 
 
-def _mark(path: Path) -> tuple[int, ...]:
+def _signature(path: Path) -> tuple[int, ...]:
     try:
         status = path.stat()
     except OSError:

@@ -29,10 +29,8 @@ class Limits:
     ) -> None:
         self.pool_size = size or UNLIMITED
         self.min_size = min(min_size, self.pool_size)
-        self.local_pool_size, self.local_min_size = (
-            self.pool_size,
-            self.min_size,
-        )  # less, where other workers have a part of the pool
+        # This worker's parts of the two sizes. The allocator lowers them when other workers share the pool.
+        self.local_pool_size, self.local_min_size = self.pool_size, self.min_size
         self.max_size = UNLIMITED if size == 0 or overflow < 0 else size + overflow
         self.overflow_delay = overflow_delay
         self.recycle = math.inf if recycle < 0 else recycle

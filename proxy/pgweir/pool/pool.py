@@ -52,7 +52,7 @@ class Pool:
         self._backoff = Backoff()
         self._arriving: list[Slot] = []  # opening, or being pinged
         self._closing: set[Slot] = set()
-        self._former: dict[Slot, Permits] = {}  # opened under a quota that the pool has left
+        self._former_permits: dict[Slot, Permits] = {}  # opened under a quota that the pool has left
         self._served_at = 0.0
         self._wake_at = math.inf
         self._serving = False
@@ -158,19 +158,19 @@ class Pool:
         self._backoff.succeeded()
         self.last_failure = None
         slot.opened_at = now
-        slot.life = 1 - RECYCLE_JITTER * self._connector.random()
-        slot.due_at = now + self.limits.recycle * slot.life
+        slot.lifetime_factor = 1 - RECYCLE_JITTER * self._connector.random()
+        slot.due_at = now + self.limits.recycle * slot.lifetime_factor
         self._offer(slot, now)
         self.serve()
 
-    def open_failed(self, slot: Slot, error: Exception, hopeless: bool) -> None:
+    def open_failed(self, slot: Slot, error: Exception, permanent: bool) -> None:
         """`hopeless`: waiting will not help, so tell the waiters who have no other connection to wait for."""
         now = self._connector.now()
-        hopeless = hopeless and not slot.retired
-        if not ((hopeless and slot.startup_key) or slot.retired):  # one client's bad flavor says nothing of the server
+        permanent = permanent and not slot.retired
+        if not ((permanent and slot.startup_key) or slot.retired):  # one client's bad flavor says nothing of the server
             self.last_failure = error
             self._backoff.failed(now, self._connector.random())
-        if hopeless and not any(
+        if permanent and not any(
             other.startup_key == slot.startup_key and other.state is SlotState.ACTIVE for other in self.slots
         ):
             for waiter in self.waiters.to_list():
@@ -188,7 +188,7 @@ class Pool:
         if ping_failed:
             self.retire([other for other in self.slots if other.state is not SlotState.OPENING], CloseReason.RETIRED)
         self._closing.discard(slot)
-        self._former.pop(slot, self.permits).release(self._connector.now())
+        self._former_permits.pop(slot, self.permits).release(self._connector.now())
         self.serve()
 
     def wake(self) -> None:
@@ -202,7 +202,7 @@ class Pool:
                 self.close(slot, CloseReason.OVERFLOW_UNUSED)
             elif self.size > self.limits.local_min_size and now >= slot.since + self.limits.idle_timeout:
                 self.close(slot, CloseReason.IDLE)
-        self._watch_idle()
+        self._wake_for_idle()
         while self.limits.timeout and (waiter := self.waiters.first) is not None:
             if now < waiter.since + self.limits.timeout:
                 self._wake_by(waiter.since + self.limits.timeout)
@@ -251,7 +251,7 @@ class Pool:
         self.limits = limits
         for slot in self.slots:
             if not slot.retired:
-                slot.due_at = slot.opened_at + limits.recycle * slot.life
+                slot.due_at = slot.opened_at + limits.recycle * slot.lifetime_factor
         while self.idle and self._too_large():
             self.close(self.idle[0], CloseReason.RESIZED)
         self.wake()
@@ -259,7 +259,7 @@ class Pool:
     def move_to(self, permits: Permits) -> None:
         """Its connections go on counting where they were opened, so they must all be retired next."""
         for slot in self.slots:
-            self._former.setdefault(slot, self.permits)
+            self._former_permits.setdefault(slot, self.permits)
         self.permits = permits
 
     # For the permits
@@ -267,7 +267,7 @@ class Pool:
     @property
     def staying(self) -> int:
         """Its connections under the present quota that are not closing."""
-        return len([slot for slot in self.slots if slot not in self._closing and slot not in self._former])
+        return len([slot for slot in self.slots if slot not in self._closing and slot not in self._former_permits])
 
     @property
     def size(self) -> int:
@@ -313,7 +313,7 @@ class Pool:
 
     def _step(self, now: float) -> bool:
         """Do one thing for the oldest waiter who has nothing on its way. False if there is nothing to do."""
-        coming = [slot.startup_key for slot in self._arriving]
+        arriving_keys = [slot.startup_key for slot in self._arriving]
         freeing = len(self._closing)
         waiter = self.waiters.first
         while waiter is not None:
@@ -322,8 +322,8 @@ class Pool:
                 self._leave_idle(slot)
                 self._grant(waiter, slot, now)
                 return True
-            if waiter.startup_key in coming:
-                coming.remove(waiter.startup_key)
+            if waiter.startup_key in arriving_keys:
+                arriving_keys.remove(waiter.startup_key)
             elif slot is not None:
                 self._leave_idle(slot)
                 slot.state = SlotState.PINGING
@@ -335,11 +335,11 @@ class Pool:
                     break
                 self._time_out(waiter, now)
                 return True
-            elif len(self.slots) < self._most_for(waiter, now) and self._try_to_open(waiter.startup_key, now):
+            elif len(self.slots) < self._max_size_for(waiter, now) and self._try_to_open(waiter.startup_key, now):
                 return True
             elif freeing:
                 freeing -= 1
-            elif self._make_room(self._most_for(waiter, now), now):
+            elif self._try_to_free_slot(self._max_size_for(waiter, now), now):
                 return True
             elif not self.limits.timeout and not self._awaits_answer(waiter, now):
                 self._time_out(waiter, now)
@@ -349,11 +349,11 @@ class Pool:
             waiter = waiter.behind
         return False
 
-    def _most_for(self, waiter: Waiter, now: float) -> int:
-        most = self.limits.max_size_after(now - waiter.since)
-        if len(self.slots) >= most and most < self.limits.max_size:
+    def _max_size_for(self, waiter: Waiter, now: float) -> int:
+        max_size = self.limits.max_size_after(now - waiter.since)
+        if len(self.slots) >= max_size and max_size < self.limits.max_size:
             self._wake_by(waiter.since + self.limits.overflow_delay)
-        return most
+        return max_size
 
     def _awaits_answer(self, waiter: Waiter, now: float) -> bool:
         """With pool_timeout 0: whether the allocator has yet to say that there is no permit for this waiter."""
@@ -374,18 +374,18 @@ class Pool:
         self.slots.append(slot)
         self._arriving.append(slot)
         self._connector.open(slot)
-        self._watch_surplus()
+        self._wake_for_surplus()
         return True
 
-    def _make_room(self, most: int, now: float) -> bool:
+    def _try_to_free_slot(self, max_size: int, now: float) -> bool:
         if self.backing_off(now):
             if now < self._backoff.until:
                 self._wake_by(self._backoff.until)
             return False
-        if self.idle and (len(self.slots) >= most or self.permits.denied):
+        if self.idle and (len(self.slots) >= max_size or self.permits.denied):
             self.close(self.idle[0], CloseReason.REPLACED)
             return True
-        if len(self.slots) < most:
+        if len(self.slots) < max_size:
             self.permits.note_shortage(now)
             self._wake_by(now + STARVED_AFTER / 2)  # by then it may be starving, which the allocator must hear
         return False
@@ -416,16 +416,16 @@ class Pool:
         slot.since = now
         self.idle.append(slot)
         self._wake_by(slot.due_at)
-        self._watch_surplus()
+        self._wake_for_surplus()
         if first is not None:
             self.serve()
 
-    def _watch_idle(self) -> None:
+    def _wake_for_idle(self) -> None:
         for slot in self.idle:
             self._wake_by(slot.due_at)
-        self._watch_surplus()
+        self._wake_for_surplus()
 
-    def _watch_surplus(self) -> None:
+    def _wake_for_surplus(self) -> None:
         if self.idle and self.size > self.limits.local_min_size:
             grace = OVERFLOW_GRACE if self.size > self.limits.local_pool_size else math.inf
             self._wake_by(self.idle[0].since + min(grace, self.limits.idle_timeout))

@@ -52,7 +52,7 @@ class Slot:
         self.state = SlotState.OPENING
         self.opened_at = 0.0
         self.due_at = 0.0
-        self.life = 1.0  # its share of the greatest age
+        self.lifetime_factor = 1.0  # its share of the greatest age
         self.due_reason = CloseReason.RECYCLED
         self.since = 0.0  # when it was last lent or returned
 

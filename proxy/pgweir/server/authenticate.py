@@ -14,12 +14,12 @@ from pgweir.wire.errors import INVALID_PASSWORD, UNABLE_TO_CONNECT, PgError, own
 from pgweir.wire.framing import ProtocolError, int32, message
 
 MAX_LOGIN_MESSAGE: Final = 1 << 16
-UNBOUND: Final = own_error(
+NO_CHANNEL_BINDING: Final = own_error(
     UNABLE_TO_CONNECT,
     "the URL has channel_binding=require, but the server does not offer SCRAM-SHA-256-PLUS",
     "It needs TLS, and the method scram-sha-256 in the server's pg_hba.conf.",
 )
-OTHER_SALT: Final = own_error(
+SALT_MISMATCH: Final = own_error(
     INVALID_PASSWORD,
     "the server's SCRAM secret for this user is not the one that clients have logged in against",
     "If the password has changed, log in with the new one. A user list needs an exact copy of the server's secret.",
@@ -44,7 +44,7 @@ async def authenticate(
     """`binding` is the URL's channel_binding. Returns whether the server asked for a password."""
     code, payload = await _read_request(stream)
     if binding == "require" and code != be.AUTH_SASL:
-        raise UNBOUND.anew()
+        raise NO_CHANNEL_BINDING.anew()
     if code == be.AUTH_OK:
         return False
     if code == be.AUTH_CLEARTEXT and isinstance(credential, Password):
@@ -86,7 +86,7 @@ async def _read_request(stream: Stream, expected: int | None = None) -> tuple[in
     return code, body[4:]
 
 
-def _choose(stream: Stream, offered: list[bytes], binding: str) -> tuple[bytes, scram.ClientExchange]:
+def _choose_mechanism(stream: Stream, offered: list[bytes], binding: str) -> tuple[bytes, scram.ClientExchange]:
     nonce, tls = scram.new_nonce(), stream.tls
     if scram.MECHANISM_PLUS in offered and tls is None:
         raise ProtocolError("the server offers channel binding without TLS, so something in between has removed TLS")
@@ -97,7 +97,7 @@ def _choose(stream: Stream, offered: list[bytes], binding: str) -> tuple[bytes, 
             UNABLE_TO_CONNECT, "the server's certificate cannot be bound to", "Add channel_binding=disable."
         )
     if binding == "require":
-        raise UNBOUND.anew()
+        raise NO_CHANNEL_BINDING.anew()
     if scram.MECHANISM not in offered:
         raise own_error(
             UNABLE_TO_CONNECT, "the server offers no SASL mechanism that is supported", "Use scram-sha-256."
@@ -112,11 +112,11 @@ async def _scram(
     credential: Password | scram.Keys,
     binding: str,
 ) -> None:
-    mechanism, exchange = _choose(stream, offered, binding)
+    mechanism, exchange = _choose_mechanism(stream, offered, binding)
     stream.link.write(message(fe.PASSWORD, mechanism + b"\0" + int32(len(exchange.first)) + exchange.first))
     salt, iterations = exchange.read_challenge((await _read_request(stream, be.AUTH_SASL_CONTINUE))[1])
     keys = await credentials.keys(credential, salt, iterations) if isinstance(credential, Password) else credential
     if (keys.salt, keys.iterations) != (salt, iterations):
-        raise OTHER_SALT.anew()
+        raise SALT_MISMATCH.anew()
     stream.link.write(message(fe.PASSWORD, exchange.answer(keys)))
     exchange.verify((await _read_request(stream, be.AUTH_SASL_FINAL))[1])

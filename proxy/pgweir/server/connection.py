@@ -88,8 +88,8 @@ class ServerConnection(Receiver, PooledConnection):
         self.pool = pool
         self.cancels = 0
         self._partial_write = False  # a message was left half-written
-        self._miscounted = False
-        self._given_up = False  # it was aborted from this side
+        self._desynced = False
+        self._aborted = False  # it was aborted from this side
         self._reset = b""
         self.serves_catalog = False  # when it is next released
         self.overdue = False  # it has passed a time limit, so all that it runs is to be cancelled
@@ -108,19 +108,19 @@ class ServerConnection(Receiver, PooledConnection):
     def advance(self, data: bytes = b"") -> None:
         """Scan the replies that are held and then `data`, and pass them to whoever has the connection in this state."""
         if self.state is ServerConnectionState.CLOSING:
-            self._drain(data)
+            self._scan_while_closing(data)
             return
         try:
             output = self.scanner.scan(data)
         except Exception as error:
-            self._miscounted = True
-            self._lose(as_pg_error(error))
+            self._desynced = True
+            self._on_lost(as_pg_error(error))
             return
         internal_query = self.internal_query
         if len(self.scanner.fatal) > 0:
             if self.holder is not None and internal_query is None:
                 self.holder.replied(output)
-            self._lose(PgError.read(self.scanner.fatal[HEADER:]))
+            self._on_lost(PgError.read(self.scanner.fatal[HEADER:]))
         elif internal_query is not None:
             if output and self.holder is not None:
                 self.holder.notified_meanwhile(output)
@@ -139,8 +139,8 @@ class ServerConnection(Receiver, PooledConnection):
     def disconnected(self) -> None:
         # A server that obeys Terminate drops the replies of an open batch.
         cut_off = self._busy() and (self.alive or self.pending.flushed)
-        self._lose(LOST)
-        if cut_off and not (self._given_up or self._miscounted or self.pending.more_batches_follow()):
+        self._on_lost(LOST)
+        if cut_off and not (self._aborted or self._desynced or self.pending.more_batches_follow()):
             spawn(self._stop_orphan())
         else:
             self.pool.closed(self.slot)
@@ -156,7 +156,7 @@ class ServerConnection(Receiver, PooledConnection):
         self.link.set_reading(True)
         self.link.write(fe.query(sql))
 
-    def ask_ahead(self, request: bytes, handler: ReplyHandler) -> None:
+    def send_hidden(self, request: bytes, handler: ReplyHandler) -> None:
         """Send a request whose replies `handler` hides. An errand must follow."""
         self.pending.push(request[0], handler)
         self.link.write(request)
@@ -197,28 +197,28 @@ class ServerConnection(Receiver, PooledConnection):
             self.link.set_reading(True)
             self.slot.affinity = self.backend.settings
             if self.serves_catalog:
-                self._release_by_way_of_catalog()
+                self._release_after_catalog_queries()
             else:
                 self.pool.release(self.slot)
 
-    def read_catalog(self, goes_on: Callable[[], bool], then: Callable[[], None]) -> None:
+    def read_catalog(self, keep_going: Callable[[], bool], then: Callable[[], None]) -> None:
         """With no borrower: run the catalog's queries while it has any and `goes_on`. If lost, `then` is not called."""
         catalog = self.backend.catalog
         if not self.alive:
             return
-        if not catalog.busy or self.slot.retired or not goes_on():
+        if not catalog.busy or self.slot.retired or not keep_going():
             then()
         elif catalog.query:
             deadline = asyncio.get_running_loop().call_later(QUERY_DEADLINE, self.discard, CloseReason.UNUSABLE)
 
             def answered(_: InternalQuery) -> None:
                 deadline.cancel()
-                self.read_catalog(goes_on, then)
+                self.read_catalog(keep_going, then)
 
             query = CatalogQuery(catalog, answered)
             self.start(query.sql, query)
         else:
-            catalog.waiters[lambda: self.read_catalog(goes_on, then)] = None
+            catalog.waiters[lambda: self.read_catalog(keep_going, then)] = None
 
     def reclaim(self, partial_write: bool, reset: bytes) -> None:
         """Take the connection from a client that has gone. `reset` clears what it left behind, if anything."""
@@ -239,8 +239,8 @@ class ServerConnection(Receiver, PooledConnection):
 
     def abandon(self, error: PgError) -> None:
         """Its host is gone, so no goodbye would be answered."""
-        self._lose(error)
-        self._give_up()
+        self._on_lost(error)
+        self._abort()
 
     def close(self) -> None:
         """The slot stays taken until the server hangs up, since only then is its backend gone."""
@@ -264,7 +264,7 @@ class ServerConnection(Receiver, PooledConnection):
         if self.state is not ServerConnectionState.CLOSING:
             self.state, self.holder = state, holder
 
-    def _release_by_way_of_catalog(self) -> None:
+    def _release_after_catalog_queries(self) -> None:
         """It runs the query that is waiting, and the next ones for as long as no client wants a connection."""
         self.serves_catalog = False
         catalog, pool, answered = self.backend.catalog, self.pool, self.pending.answered
@@ -280,13 +280,13 @@ class ServerConnection(Receiver, PooledConnection):
         self.cancels -= 1
         self.advance()
 
-    def _drain(self, data: bytes) -> None:
+    def _scan_while_closing(self, data: bytes) -> None:
         """While closing, keep count of what is still running."""
-        if not self._miscounted:
+        if not self._desynced:
             try:
                 self.scanner.scan(data)
             except ProtocolError:
-                self._miscounted = True
+                self._desynced = True
 
     async def _await_close(self) -> None:
         timeout = CLOSE_DEADLINE if self.pending.kind == NOTHING else FIRST_CANCEL
@@ -296,11 +296,11 @@ class ServerConnection(Receiver, PooledConnection):
             await asyncio.sleep(timeout)
             timeout = min(max(timeout * 2, FIRST_CANCEL), CLOSE_DEADLINE)
             # Cancelling one batch of several would lose its writes, and still commit those behind it.
-            spared = not (self.overdue or self._miscounted or self.scanner.fatal) and self.pending.more_batches_follow()
+            spared = not (self.overdue or self._desynced or self.scanner.fatal) and self.pending.more_batches_follow()
             if self._gone() or spared:
                 continue
             if not (self._busy() and await send_cancel(self.login.endpoint, self.login.cancel_key)):
-                self._give_up()
+                self._abort()
 
     async def _stop_orphan(self) -> None:
         """A backend does not notice a cut connection while it runs a query, and still counts against the limit."""
@@ -310,8 +310,8 @@ class ServerConnection(Receiver, PooledConnection):
         finally:
             self.pool.closed(self.slot)
 
-    def _give_up(self) -> None:
-        self._given_up = True
+    def _abort(self) -> None:
+        self._aborted = True
         self.link.abort()
 
     def _busy(self) -> bool:
@@ -341,23 +341,23 @@ class ServerConnection(Receiver, PooledConnection):
         else:
             self.discard(CloseReason.UNUSABLE)
 
-    def _lose(self, error: PgError) -> None:
+    def _on_lost(self, error: PgError) -> None:
         if not self.alive:
             return
         log.warning("lost a connection to %s: %s", self.login.endpoint.address, error)
         holder, internal_query = self.holder, self.internal_query
-        told = (self.scanner.fatal != b"" and internal_query is None) or self.scanner.half_sent
+        omit_error = (self.scanner.fatal != b"" and internal_query is None) or self.scanner.half_sent
         self._enter(ServerConnectionState.CLOSING, None)
         self.internal_query = None
         self._partial_write = True
         if self.slot.state is SlotState.PINGING:
-            self._give_up()
+            self._abort()
         else:
             self.discard(CloseReason.LOST)
         if internal_query is not None:
             internal_query.abandon(error)
         if holder is not None:
-            holder.server_lost(b"" if told else error.fatal())
+            holder.server_lost(b"" if omit_error else error.fatal())
         elif internal_query is not None:
             internal_query.failure = error
             internal_query.then(internal_query)

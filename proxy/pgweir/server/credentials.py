@@ -12,7 +12,7 @@ from pgweir.config.secrets import Md5Secret, Password
 
 Credential = Password | Md5Secret | scram.Keys
 
-REMEMBERED: Final = 10_000
+MAX_CACHED: Final = 10_000
 
 
 class ScramKeyCache:
@@ -30,7 +30,7 @@ class ScramKeyCache:
         """Not for a client's guess: the time taken would show what has been tried before."""
         key = (password, salt, iterations)
         keys = self._known.get(key) or await self.derive(*key)
-        remember(self._known, key, keys, REMEMBERED)
+        remember(self._known, key, keys, MAX_CACHED)
         return keys
 
 
@@ -54,7 +54,7 @@ class CredentialProvider:
         return math.inf
 
     async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
-        recipe = (password, salt, iterations)
-        keys = self._derived.get(recipe) or await FOR_SERVERS.derive(*recipe)
-        self._derived = {recipe: keys}
+        inputs = (password, salt, iterations)
+        keys = self._derived.get(inputs) or await FOR_SERVERS.derive(*inputs)
+        self._derived = {inputs: keys}
         return keys

@@ -26,53 +26,52 @@ class Dialer:
     """Raises ConfigError if a certificate file cannot be used."""
 
     def __init__(
-        self, url: ServerUrl, tls_directory: Path | None, more_hosts: Sequence[str] = (), takes_turns: bool = True
+        self, url: ServerUrl, tls_directory: Path | None, more_hosts: Sequence[str] = (), round_robin: bool = True
     ) -> None:
         self.url = url
         self._context = None if url.tls.mode == "disable" else context_for_server(url.tls, tls_directory)
-        self._said = ""
+        self._logged = ""
         others = [url.at(Address(host, url.address.port)) for host in more_hosts]
         self._hosts = deque([self, *(Dialer(other, tls_directory) for other in others)])
-        self._takes_turns = takes_turns
+        self._round_robin = round_robin
 
-    def in_turn(self) -> list[Dialer]:
+    def in_order(self) -> list[Dialer]:
         """A route to each host, in the order in which a new connection should try them."""
         dialers = list(self._hosts)
-        if self._takes_turns:
+        if self._round_robin:
             self._hosts.rotate(-1)
         return dialers
 
-    def pass_over(self, failed: Dialer) -> None:
+    def move_to_back(self, failed: Dialer) -> None:
         if self._hosts[0] is failed:
             self._hosts.rotate(-1)
 
-    async def connect(self, address: Address, tls: bool, insist: bool) -> tuple[Stream, Address]:
+    async def connect(self, address: Address, tls: bool, require_tls: bool) -> tuple[Stream, Address]:
         """`insist`: fail if the server declines TLS. Also returns the address that answered."""
         context = await self._context.current() if tls and self._context is not None else None
         stream, answered = await dial(address)
         try:
             if context is not None and (self.url.tls.direct or await _agrees_to_tls(stream)):
-                await self._secure(stream, context)
-            elif insist:
+                await self._start_tls(stream, context)
+            elif require_tls:
                 raise TlsError("the server does not offer it, and the URL requires it")
         except BaseException:
             stream.link.abort()
             raise
         return stream, answered
 
-    def note(self, stream: Stream, fallback: str) -> None:
+    def log_tls_use(self, stream: Stream, fallback: str) -> None:
         """Log how connections are protected, whenever that changes."""
         mode = self.url.tls.mode
-        how = f"with {stream.tls.version()}" if stream.tls else "without TLS"
-        if mode != "disable" and how != self._said:
-            lost = stream.tls is None and (fallback != "" or self._said != "" or not self.url.address.is_local)
-            level = logging.WARNING if lost else logging.INFO
-            log.log(
-                level, "connected to %s %s (sslmode=%s)%s", self.url.address, how, mode, fallback and f": {fallback}"
-            )
-            self._said = how
+        protection = f"with {stream.tls.version()}" if stream.tls else "without TLS"
+        if mode != "disable" and protection != self._logged:
+            downgraded = stream.tls is None and (fallback != "" or self._logged != "" or not self.url.address.is_local)
+            level = logging.WARNING if downgraded else logging.INFO
+            cause = fallback and f": {fallback}"
+            log.log(level, "connected to %s %s (sslmode=%s)%s", self.url.address, protection, mode, cause)
+            self._logged = protection
 
-    async def _secure(self, stream: Stream, context: ssl.SSLContext) -> None:
+    async def _start_tls(self, stream: Stream, context: ssl.SSLContext) -> None:
         options, host = self.url.tls, self.url.address.host
         tls = await stream.start_tls(context, False, host if options.sni else None)
         if options.mode == "verify-full" and not is_for_host(tls.getpeercert() or {}, host):

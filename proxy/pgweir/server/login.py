@@ -38,7 +38,7 @@ SERVER_FACTS: Final = (
     b" - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0), " + START_TIME
 )
 UNANNOUNCED: Final = own_error(CONNECTION_FAILURE, "the fleet could not be told of a new connection")
-SAME_EITHER_WAY: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
+UNRELATED_TO_TLS: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
 HOST_AT_FAULT: Final = ("08", "53", "57")
 REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens use either
 HANG_UP_DEADLINE: Final = 2.0
@@ -88,10 +88,10 @@ class ServerLogin:
         with contextlib.suppress(OSError):
             self.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
-    async def hang_up(self, fatal_message: bytes = fe.TERMINATE_MESSAGE, deadline: float = HANG_UP_DEADLINE) -> None:
+    async def hang_up(self, last_message: bytes = fe.TERMINATE_MESSAGE, deadline: float = HANG_UP_DEADLINE) -> None:
         """Waits for the server to close, since only then is its backend gone."""
         link = self.stream.link
-        link.write(fatal_message)
+        link.write(last_message)
         link.write_eof()
         try:
             async with asyncio.timeout(deadline):
@@ -131,13 +131,13 @@ async def log_in(
 async def _log_in_to_any(
     params: ConnectParams, parameters: Pairs, attempt: LoginAttempt, ask_facts: bool
 ) -> ServerLogin:
-    dialers = params.dialer.in_turn()
+    dialers = params.dialer.in_order()
     while True:
         dialer = dialers.pop(0)
         try:
             return await _log_in(replace(params, dialer=dialer), parameters, attempt, ask_facts)
         except PgError as error:
-            params.dialer.pass_over(dialer)
+            params.dialer.move_to_back(dialer)
             if not dialers or attempt.stalled or not error.code.startswith(HOST_AT_FAULT):
                 raise
 
@@ -147,20 +147,19 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
     credential = await params.credentials.credential()
     try:
         async with asyncio.timeout(url.connect_timeout or None):
-            opening = packet(PROTOCOL_3_0, _startup_pairs(params, parameters))
-            login = await _authenticate(params, credential, opening, attempt)
+            startup_packet = packet(PROTOCOL_3_0, _startup_pairs(params, parameters))
+            login = await _authenticate(params, credential, startup_packet, attempt)
             try:
                 await login.until_ready()
                 login.standby = login.reported.get(b"in_hot_standby") == b"on"
                 if ask_facts:
                     login.stream.link.write(fe.query(SERVER_FACTS))
-                    login.unreserved_slots, login.start_time = (
-                        int(each or 0) for each in await login.until_ready() or []
-                    )
+                    row = await login.until_ready() or []
+                    login.unreserved_slots, login.start_time = (int(each or 0) for each in row)
                 if params.pool_settings is not None:
                     login.settings = await run_connect_query(login.stream, login.reported, params.pool_settings)
             except BaseException as error:
-                await _give_up(login, error)
+                await _close_failed(login, error)
                 raise
     except (OSError, ProtocolError, ValueError, IndexError) as failure:
         attempt.stalled = isinstance(failure, TimeoutError) and attempt.login is not None
@@ -171,52 +170,50 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
 
 
 async def _authenticate(
-    params: ConnectParams, credential: Credential | None, opening: bytes, attempt: LoginAttempt
+    params: ConnectParams, credential: Credential | None, startup_packet: bytes, attempt: LoginAttempt
 ) -> ServerLogin:
     """As in libpq, `prefer` and `allow` try the other way if the first is refused."""
     dialer, options = params.dialer, params.dialer.url.tls
-    insist = options.required or options.channel_binding == "require"
-    tls = insist or options.mode == "prefer"
+    require_tls = options.required or options.channel_binding == "require"
+    tls = require_tls or options.mode == "prefer"
     first_failure: Exception | None = None
     while True:
         login = attempt.login = None
         try:
-            stream, address = await dialer.connect(dialer.url.address, tls, insist)
+            stream, address = await dialer.connect(dialer.url.address, tls, require_tls)
             login = attempt.login = ServerLogin(stream, Endpoint(dialer, address, stream.tls is not None))
-            stream.link.write(opening)
+            stream.link.write(startup_packet)
             login.challenged = await authenticate(
                 stream, params.user, params.credentials, credential, options.channel_binding
             )
         except BaseException as error:
             if login is not None:
-                await _give_up(login, error)
+                await _close_failed(login, error)
             if not isinstance(error, PgError | TlsError) or (
-                isinstance(error, PgError) and error.code.startswith(SAME_EITHER_WAY)
+                isinstance(error, PgError) and error.code.startswith(UNRELATED_TO_TLS)
             ):
                 raise
             if first_failure is not None:
-                raise _both(first_failure, error) from None
-            if insist or options.mode == "disable" or (tls and login is not None and not login.endpoint.tls):
+                raise _combine_failures(first_failure, error) from None
+            if require_tls or options.mode == "disable" or (tls and login is not None and not login.endpoint.tls):
                 raise
             first_failure, tls = error, not tls
         else:
-            dialer.note(stream, "" if first_failure is None else describe_failure(first_failure))
+            dialer.log_tls_use(stream, "" if first_failure is None else describe_failure(first_failure))
             return login
 
 
-def _both(first: Exception, second: Exception) -> PgError:
+def _combine_failures(first: Exception, second: Exception) -> PgError:
     earlier, later = (
         each if isinstance(each, PgError) else own_error(UNABLE_TO_CONNECT, describe_failure(each))
         for each in (first, second)
     )
-    return (
-        later
-        if earlier.text == later.text
-        else PgError(later.code, earlier.text + b"; then " + later.text, later.extra)
-    )
+    if earlier.text == later.text:
+        return later
+    return PgError(later.code, earlier.text + b"; then " + later.text, later.extra)
 
 
-async def _give_up(login: ServerLogin, cause: BaseException) -> None:
+async def _close_failed(login: ServerLogin, cause: BaseException) -> None:
     if isinstance(cause, PgError):
         await login.hang_up(b"")
     elif not isinstance(cause, asyncio.CancelledError):  # the timeout
