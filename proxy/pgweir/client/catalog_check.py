@@ -1,4 +1,8 @@
-"""Between transactions: making sure that a recent catalog has judged what a client ran."""
+"""The check between transactions that a client's requests were analysed with an up-to-date catalog.
+
+The cached catalog says which functions and other stored objects can leave session state. If it was stale, a request may
+have left state unnoticed, so the catalog is refreshed and the requests are analysed again.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,21 @@ from pgweir.session.state import Session
 
 
 class CatalogCheck:
-    """A client keeps its connection until then, since its state may be there. The catalog's queries run on it."""
+    """Delays the release of a client's connection until the cached catalog is recent enough.
+
+    The client keeps the connection meanwhile, since it may have state there. The catalog's queries run on it.
+    """
 
     def __init__(self, session: Session, resume: Callable[[], None]) -> None:
-        self.waiting = False
-        self.holds_requests = False
+        self.waiting = False  # for the catalog to be refreshed
+        self.holds_requests = False  # the client's next requests wait for that too
         self._session = session
         self._resume = resume
-        self._position: i64 = -1  # in the connection's history, of the transaction's end
+        self._position: i64 = -1  # where the transaction ended, in the connection's request history
         self._ended_at = 0.0
 
     def passes(self, server: ServerConnection, has_request: bool) -> bool:
-        """Whether the client's requests have been judged. If not, `resume` will be called."""
+        """Whether the check of the client's requests is complete. If not, `resume` will be called."""
         backend, catalog, now = server.backend, server.backend.catalog, CLOCK.now()
         if not self.waiting or backend.history.end != self._position:
             self._position, self._ended_at = backend.history.end, now
@@ -58,7 +65,11 @@ class CatalogCheck:
         return unverified
 
     def _must_hold(self, server: ServerConnection) -> bool:
-        """A large catalog takes long, so the next transaction may run here, unless it should go elsewhere or wait."""
+        """Whether the client's next requests must wait for the catalog.
+
+        A large catalog takes long to read, so the next transaction may run on this connection meanwhile, unless it
+        might belong on another one or other clients are waiting.
+        """
         elsewhere = (
             server.slot.retired or self._session.pool_context.options.routes_reads or server.backend.unexpected_standby
         )
@@ -71,7 +82,7 @@ class CatalogCheck:
             recheck(self._session, backend)
         if unverified:
             suspect_everything(self._session, backend)
-        # After an INSERT the connection stays at hand, so that on a quiet pool lastval finds it.
+        # After an INSERT on a quiet pool, keep the connection free of catalog queries, so that lastval finds it.
         inserted = backend.sequences.inserted > backend.history.judged
         server.serves_catalog = backend.catalog.busy and not (inserted and server.pool.idle)
         backend.history.mark_judged(now)

@@ -1,4 +1,4 @@
-"""A client that has logged in: the relay between its socket and whichever server it has borrowed."""
+"""A client that has logged in: the relay between its socket and whichever server connection it holds."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ from pgweir.wire.frontend import TERMINATE_MESSAGE
 
 log: Final = logging.getLogger("pgweir")
 
-MAX_BACKLOG: Final = 1 << 18  # read ahead from a client that has to wait
-MAX_DROPPED: Final = 1 << 18  # replies thrown away for a client that said goodbye before they came
+MAX_BACKLOG: Final = 1 << 18  # bytes read ahead from a client whose requests have to wait
+MAX_DROPPED: Final = 1 << 18  # bytes of replies dropped for a client that sent Terminate before they came
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
 class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
-    """Moves one client through the states of `client/state.py`, as its socket, its pool and its server call it."""
+    """One logged-in client. Callbacks from its socket, pool and server move it through the states of `ClientState`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self.info = info
         self.group = group
         self._hosts = group.hosts
-        self._pool = group.hosts.default_pool  # that it waits in, or last borrowed from
+        self._pool = group.hosts.default_pool  # the pool that it waits in, or last acquired from
         self._router: Router | None = None
         self._on_end = on_end
         self.session = Session(
@@ -68,22 +68,23 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         options = group.pool_context.options
         self._always_checked = options.strict or options.always_reset or startup.settings.makes_temporary
         self._answers: list[bytes] = []  # replies of pgweir's own, which go out once the scan has ended
-        self._preparer: ServerPreparer | None = None  # it counts failed attempts, until a connection is ready
+        self._preparer: ServerPreparer | None = None  # kept until a connection is ready, to count failed attempts
         self._timer: ClientTimer | None = None
         self._advancing = False
         self._advance_again = False
         # Events that take effect in a later state:
         self._cancel_due = False  # a cancel came while pgweir's own query held the client's request up
         self._close_when_idle: PgError | None = None
-        self._drain_error: PgError | None = None  # it is closed with this, rather than keep its present connection
+        self._drain_error: PgError | None = None  # the error that closes it if it cannot release its connection
         # Bytes of replies dropped since the client left with requests queued ahead of its Terminate; -1 until then.
         self._dropped_bytes: i64 = -1
         self.apply_limits()
 
     def advance(self, data: bytes = b"") -> None:
-        """Scan the requests that are held and then `data`, send what can be sent, and move to the next state.
+        """Scan the buffered requests and then `data`, send what can be sent, and move to the next state.
 
-        A step may lead back here, as when the pool grants a connection at once. That makes another step afterwards.
+        A step may call this again, as when the pool grants a connection at once. Such a call only schedules another
+        step.
         """
         if self._advancing:
             self._advance_again = True
@@ -225,7 +226,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if self.state is ClientState.WAITING:
             self.state = ClientState.IDLE
         router = self._router
-        if error.ends_client or (router is not None and router.opening):  # it has been told that it is in a transaction
+        # With `router.opening` the client believes that it is in a transaction, so it cannot go on.
+        if error.ends_client or (router is not None and router.opening):
             self._expire(error, False)
             return
         if router is not None:
@@ -337,7 +339,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     # Called by other clients, the console and the janitor
 
     def cancel(self) -> asyncio.Task[None] | None:
-        """Returns the task that carries the cancel to a server, if it has to go to one."""
+        """Cancel the client's request. Returns the task that sends the cancel to a server, if one is needed."""
         server = self.server
         if self.waiting:
             self._pool.withdraw(self)
@@ -353,13 +355,13 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._close(error.fatal(), False)
 
     def terminate(self, error: PgError) -> None:
-        """As pg_terminate_backend would: whatever it is running ends too."""
+        """Disconnect the client and cancel whatever it is running, as pg_terminate_backend would."""
         if self.server is not None:
             self.server.overdue = True
         self.disconnect(error)
 
     def wake(self) -> None:
-        """Something outside its two sockets that it was waiting for has happened."""
+        """Resume scanning after a wait for something other than the two sockets, such as another worker's answer."""
         if self.server is not None and self.server.scanner.stalled:
             self.server.advance()
         elif self.requests.stalled:
@@ -377,11 +379,11 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         return server is None or (server.pending.status == IDLE and server.at_rest and not self.requests.half_sent)
 
     def notify(self, notice: bytes) -> None:
-        """Only while it waits, or the notice could land inside a reply."""
+        """Send a notice. Call this only while the client waits in a pool, or it could land inside a reply."""
         self._write(notice)
 
     def apply_limits(self) -> None:
-        """If the time limits have changed, whatever it is doing counts from now."""
+        """Apply the current settings. If the time limits have changed, the client's timer starts again from now."""
         self.requests.limit_size(self.group.settings.max_message_size)
         if self._router is None and self.session.pool_context.options.routes_reads:
             self._router = self.requests.start_routing(self.session.client_stats.asked_at > 0)
@@ -397,7 +399,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     # Changes of state
 
     def _attach(self, slot: Slot) -> bool:
-        """To PREPARING or ACTIVE. Returns False if the connection was unfit, and has been closed instead."""
+        """Take a connection, and enter PREPARING or ACTIVE. Returns False if it was unfit and has been closed."""
         server, session = server_of(slot), self.session
         backend = server.backend
         if backend.unexpected_standby and self._expects_primary() and self.group.demotion_guard.should_hold():
@@ -421,7 +423,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         return True
 
     def _enter_between_transactions(self, server: ServerConnection) -> None:
-        """To CHECKING while pgweir's own work must hold the client's requests up, and else to ACTIVE."""
+        """Enter CHECKING if pgweir's own work must hold the client's requests up, and otherwise ACTIVE."""
         check = self.release_check
         busy = server.internal_query is not None or (check is not None and check.catalog.holds_requests)
         self.state = ClientState.CHECKING if busy else ClientState.ACTIVE
@@ -441,7 +443,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._route_replies(server)
 
     def _pass_routed(self, router: Router, server: ServerConnection, replies: bytes) -> bool:
-        """Show the client what it may see. False if its requests go to the primary instead."""
+        """Pass replies on through the retry buffer. False if the requests are to be rerun on the primary instead."""
         retry_buffer = router.retry_buffer
         if retry_buffer is not None and retry_buffer.open and server.scanner.fatal:
             return False  # `server_lost` comes next
@@ -457,6 +459,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         return True
 
     def _rerun(self, server: ServerConnection) -> None:
+        """Give up the standby's connection, and send the buffered requests to the primary."""
         self.requests.put_back(cast(Router, self._router).rewind())
         self.detach_server()
         if server.alive:
@@ -472,6 +475,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             server.link.set_reading(False)
 
     def _maybe_release(self, server: ServerConnection) -> None:
+        """Between transactions: release the connection, at once if nothing is dirty, or else after a release check."""
         if server.pending.status != IDLE or not server.at_rest or self.requests.half_sent or self.session.set_up:
             return
         if self._close_when_idle is not None:
@@ -487,7 +491,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         current = backend.catalog.needs_nothing(now) and backend.edition == backend.catalog.edition
         if session.unnamed_too_large:
             self.send_ready()
-        elif session.session_mode:  # what its functions leave matters to the connection's next client
+        elif session.session_mode:  # state that its functions leave matters to the connection's next client
             if current:
                 backend.history.mark_judged(now)
             else:
@@ -509,8 +513,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         session, release_check = self.session, self._release_checker()
         if release_check.may_release(server, self.requests.stalled):
             session.pass_on_reconnect(server.backend)
-            self.affinity = server.backend.settings  # so that on a quiet pool it comes back to its lastval
-            if not release_check.has_joined:  # its next transactions may need none
+            # So that on a quiet pool it gets the connection that has its lastval.
+            self.affinity = server.backend.settings
+            if not release_check.has_joined:  # so that later transactions can take the fast path
                 self.release_check = None
             self.detach_server()
             options = session.pool_context.options
@@ -555,7 +560,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if self.state is ClientState.CLOSED:
             return
         self.state = ClientState.CLOSED
-        self.send_ready()  # what it did is committed, whatever comes now
+        self.send_ready()  # its transaction has committed, so send any withheld ReadyForQuery first
         if self._timer is not None:
             self._timer.stop()
         server = self.server

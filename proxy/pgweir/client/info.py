@@ -1,4 +1,4 @@
-"""Who a client that has logged in is, and what it is doing."""
+"""The identity of a logged-in client, and the description of what it is doing."""
 
 import logging
 from dataclasses import dataclass, field
@@ -15,20 +15,22 @@ _audit_log: Final = logging.getLogger("pgweir.audit")
 
 
 class ClientSlot(NamedTuple):
-    """What one client counts against in the limits on clients."""
+    """The user, database and pool that one client counts against in the limits on clients."""
 
     user: bytes
     database: bytes
     max_for_database: int
     pool: Key | None = None  # None in the console
     max_pools: int = 0
-    exempt: bool = False  # from the limits, as an administrator is
+    exempt: bool = False  # no limit applies, as for an administrator
 
 
 @dataclass(slots=True)
 class ClientInfo:
+    """A logged-in client's user, database, address and cancel key."""
+
     user: bytes
-    database: bytes  # as it asked for it
+    database: bytes  # the name in its start-up packet
     connection_info: ConnectionInfo
     peer: Peer
     cancel_key: bytes = field(repr=False)
@@ -36,7 +38,7 @@ class ClientInfo:
 
     @property
     def login_id(self) -> int:
-        """What the client takes for its backend's process id."""
+        """The process id that the client was given in BackendKeyData. No real backend has it."""
         return int.from_bytes(self.cancel_key[:4])
 
     def log(self, event: str) -> None:
@@ -46,7 +48,7 @@ class ClientInfo:
 
 
 def describe_activity(session: Session, pending: PendingRequests) -> str:
-    """With the server connection that it holds."""
+    """What a client is doing with the server connection that it holds."""
     if pending.kind != NOTHING:
         return "active"
     if pending.status == IN_FAILED_TRANSACTION:

@@ -1,4 +1,4 @@
-"""What a login needs of the instance's other workers. This one has none."""
+"""The interface through which logins and cancels reach the instance's other workers."""
 
 from typing import NamedTuple
 
@@ -12,32 +12,34 @@ from pgweir.wire.startup import Pairs
 class SignalTarget(NamedTuple):
     """A client that another wants to cancel or terminate."""
 
-    user: bytes  # on the server
+    user: bytes  # the user that its server connections log in as
     servers: frozenset[Address]
-    open_to: Key | None  # its own pool, whose clients are sure to be allowed unless the function has been revoked
+    open_to: Key | None  # its own pool, whose clients may surely cancel it; None if pg_cancel_backend has been revoked
 
 
 class WorkerPeers:
+    """The other workers. This base class is for an instance of one process, so it does nothing."""
+
     number = 0  # of this worker; its replacement gets another
-    count = 1  # with this worker
-    index = 0  # of this one among them
+    count = 1  # of workers, including this one
+    index = 0  # of this worker, from 0 to `count` - 1
 
     async def cancel(self, key: bytes) -> None:
-        """Of a client that is not this worker's."""
+        """Pass on a CancelRequest for another worker's client."""
 
     async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
-        """Of those that are other workers' clients."""
+        """Look up those of `login_ids` that belong to other workers' clients."""
         return {}
 
     async def signal(self, login_id: int, terminate: bool) -> None:
         """Cancel or terminate a client that is not this worker's."""
 
     def share_login_outcome(self, address: str, user: bytes, passed: bool) -> None:
-        """Of a login."""
+        """Tell the other workers' login throttles that a login has passed or failed."""
 
     def share_auth_result(self, pool: Key, auth_result: AuthResult) -> None:
-        """Of a credential or a role that is new to the pool."""
+        """Tell the other workers of a credential or a role that is new to the pool."""
 
     async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
-        """What they have found out about these start-up parameters, so that this login needs no server."""
+        """Other workers' cached results for these start-up parameters, so that this login needs no server."""
         return []

@@ -1,4 +1,4 @@
-"""Who has a pool's connections at this moment, and who waits for one."""
+"""Inspection of a pool group: the clients that hold its connections, and those that wait for one."""
 
 from pgweir.client.connection import ClientConnection
 from pgweir.databases.group import PoolGroup
@@ -17,13 +17,13 @@ def holders(group: PoolGroup) -> list[tuple[Slot, ClientConnection]]:
 
 
 def waiters(group: PoolGroup) -> list[ClientConnection]:
-    """A login that waits is not yet a client."""
+    """The waiting clients, without the logins that wait in the same queues."""
     waiters = [waiter for pool in group.client_pools for waiter in pool.waiters.to_list()]
     return [waiter for waiter in waiters if isinstance(waiter, ClientConnection)]
 
 
 def waiting(group: PoolGroup) -> int:
-    """Logins too."""
+    """The number of waiters, including logins."""
     return sum(pool.waiters.length for pool in group.client_pools)
 
 
@@ -37,7 +37,7 @@ def longest_wait(group: PoolGroup, now: float) -> float:
 
 
 def book_holds(group: PoolGroup) -> None:
-    """Or a client that never lets go would never show in the time held."""
+    """Add the holds in progress to the statistics, or a client that never releases would never show in them."""
     for _, client in holders(group):
         client.session.client_stats.record_hold(client.session.reported)
 

@@ -1,4 +1,7 @@
-"""Making a borrowed connection ready for its client. Nothing of the client's has been sent, so it can start again."""
+"""Preparing a server connection for the client that has just acquired it.
+
+None of the client's requests has been sent yet, so after a failure it can try another connection.
+"""
 
 import logging
 from typing import Final, cast
@@ -26,13 +29,13 @@ MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary table
 
 @trait
 class PrepareCallbacks(ReleaseCallbacks):
-    """What a fitting needs of the client, beside what custody does."""
+    """What `ServerPreparer` needs of the client, in addition to what the release check needs."""
 
     def server_prepared(self, server: ServerConnection) -> None:
         raise NotImplementedError
 
     def try_again(self, fatal_message: bytes | None) -> None:
-        """With another connection, unless it is to end with `fatal_message`."""
+        """Acquire another connection or, if `fatal_message` is given, close the client with it."""
         raise NotImplementedError
 
     def reject(self, error: PgError) -> None:
@@ -40,6 +43,11 @@ class PrepareCallbacks(ReleaseCallbacks):
 
 
 class ServerPreparer:
+    """Applies a client's settings to a server connection, as PgBouncer's varcache does.
+
+    For a read that is retried on the primary, it also repeats the statements that opened the transaction.
+    """
+
     def __init__(self, requests: FrontendScanner, startup_cache: StartupCache, client: PrepareCallbacks) -> None:
         self._requests = requests
         self._startup_cache = startup_cache
@@ -72,7 +80,7 @@ class ServerPreparer:
             return
         on_standby = router is not None and router.on_standby
         self._client.detach_server()
-        if router is not None and on_standby:  # which may lack a role that the settings name
+        if router is not None and on_standby:  # a standby may lack a role that the settings name
             router.rerunning = True
             server.release()
             self.failed(failure.fatal())
@@ -95,7 +103,7 @@ class ServerPreparer:
 
 
 def catch_up_with_catalog(server: ServerConnection, session: Session, database: str) -> bool:
-    """For a connection whose catalog has changed since its last use. Returns False if it had to be closed."""
+    """Bring a connection up to date with a changed catalog. False if it may have missed state and was closed."""
     backend = server.backend
     if has_missed_state(backend, session.reported):
         log.warning("database %s: %s", database, MISSED_STATE)
@@ -106,5 +114,5 @@ def catch_up_with_catalog(server: ServerConnection, session: Session, database: 
 
 
 def _date_settings_differ(one: Reported, other: Reported) -> bool:
-    """A function's cached plans hold its dates as they were first read."""
+    """This matters because a function's cached plans keep date literals as they were first parsed."""
     return any(one.get(name) != other.get(name) for name in DATE_SETTINGS)

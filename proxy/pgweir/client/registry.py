@@ -1,4 +1,4 @@
-"""The clients that have logged in."""
+"""The registry of logged-in clients, and their cancel keys."""
 
 import asyncio
 import secrets
@@ -10,6 +10,8 @@ from pgweir.wire.errors import PgError
 
 
 class ClientRegistry:
+    """This worker's clients, by cancel key and by login id."""
+
     def __init__(self) -> None:
         self.by_key: dict[bytes, ClientConnection] = {}
         self.by_login_id: dict[int, ClientConnection] = {}
@@ -24,7 +26,7 @@ class ClientRegistry:
         return list(self.by_key.values())
 
     async def cancel(self, key: bytes) -> None:
-        """The sender takes the close of its socket to mean that the cancel has landed."""
+        """Returns only once the server has the cancel, since the sender takes the close of its socket to mean that."""
         client = self.by_key.get(key)
         task = client.cancel() if client is not None else None
         if task is not None:
@@ -38,7 +40,7 @@ def disconnect_all(clients: Iterable[ClientConnection], error: PgError) -> None:
 
 
 def cancel_key(taken: Container[int], worker_index: int = 0, workers: int = 1) -> bytes:
-    """Clients read the first half as a process id. Each worker draws from a series of its own."""
+    """A new cancel key. Clients read its first half as a process id, which each worker draws from its own series."""
     while True:
         login_id = FIRST_LOGIN_ID + (secrets.randbelow(LOGIN_IDS // workers) * workers + worker_index) * LOGIN_ID_STEP
         if login_id not in taken:

@@ -1,4 +1,4 @@
-"""Between transactions: finding out what a client has left on its connection, and whether it can go back."""
+"""The release check: between transactions, find out what state a client has left on its server connection."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ TOO_SLOW: Final = own_error(
 
 @trait
 class ReleaseCallbacks:
-    """What custody needs of the client."""
+    """What `ReleaseCheck` needs of the client."""
 
     def resume(self) -> None:
-        """Settle again if the connection is at rest, and go on with any request that is waiting."""
+        """Try the release again if the connection is at rest, and go on with any request that is waiting."""
         raise NotImplementedError
 
     def deliver_notifications(self) -> None:
@@ -52,7 +52,7 @@ class ReleaseCallbacks:
         raise NotImplementedError
 
     def detach_server(self) -> None:
-        """Let go of the connection, which the caller sees to."""
+        """Drop the client's hold on the connection. The caller releases, closes or keeps it."""
         raise NotImplementedError
 
     def disconnect(self, error: PgError) -> None:
@@ -63,22 +63,27 @@ class ReleaseCallbacks:
 
 
 class ReleaseCheck(Subscriber):
+    """Decides whether a client's connection is released or stays pinned, by running internal queries on it.
+
+    It also hands the client's LISTEN channels over to the shared listener: see `session/listen.py`.
+    """
+
     def __init__(self, session: Session, listener: SharedListener, client: ReleaseCallbacks) -> None:
         self._session = session
         self._listener = listener
         self._client = client
         self.catalog = CatalogCheck(session, client.resume)
-        self._joined: set[bytes] = set()  # the channels that the shared listener knows this client by
-        self.has_joined = False  # the shared listener may call it
-        self._listening = False  # the connection listens to something
+        self._joined: set[bytes] = set()  # the channels that this client has joined at the shared listener
+        self.has_joined = False  # the shared listener may call this object, so the client must keep it
+        self._listening = False  # the server connection is listening on some channel
         self._misapplied = False
-        self._counted_pin: Pin | None = None
+        self._counted_pin: Pin | None = None  # the pin that the statistics last counted
         self.pinned_at = 0.0
-        self.failed = False  # an errand failed, so none is tried until after the next transaction
+        self.failed = False  # an internal query failed, so none is tried until after the next transaction
         self._retry: asyncio.TimerHandle | None = None
 
     def may_release(self, server: ServerConnection, has_request: bool) -> bool:
-        """Whether the connection, which is at rest and idle, can go back now. If not, an errand may have begun."""
+        """Whether the idle connection can be released now. If not, an internal query may have been started."""
         session = self._session
         if session.take_worked():
             self.failed = False
@@ -92,7 +97,7 @@ class ReleaseCheck(Subscriber):
             return False
         if not self.catalog.passes(server, has_request):
             return False
-        if session.dirty is not None and self._check_state(server):  # a newer catalog has raised them
+        if session.dirty is not None and self._check_state(server):  # a newer catalog has made the session dirty
             return False
         if needs_reading(session, server.backend):
             self._read_sequences(server)
@@ -138,7 +143,7 @@ class ReleaseCheck(Subscriber):
         return DISCARD_ALL if left_state else b""
 
     def survives_loss(self, server: ServerConnection) -> bool:
-        """Whether a lost connection was kept only to confirm a catalog by which the client had left nothing on it."""
+        """Whether the client outlives a lost connection: it had no known state there, and only awaited the catalog."""
         session, check = self._session, self.catalog
         held = check.holds_requests and server.backend.catalog.checks > 0
         check.waiting = check.holds_requests = False
@@ -147,6 +152,7 @@ class ReleaseCheck(Subscriber):
 
     @property
     def awaits_listener(self) -> bool:
+        """Whether ReadyForQuery must wait for the hand-over, lest notifications from two connections be reordered."""
         listen_state = self._session.listen_state
         return (
             listen_state is not None and len(listen_state.own) > 0 and len(listen_state.shared) > 0 and not self.failed
@@ -170,10 +176,10 @@ class ReleaseCheck(Subscriber):
             self._client.disconnect(TOO_SLOW)
 
     def listener_lost(self, error: PgError) -> None:
-        self._client.close_when_idle(error)  # or a write in flight would go unacknowledged
+        self._client.close_when_idle(error)  # not at once, or a write in flight would go unacknowledged
 
     def _check_state(self, server: ServerConnection) -> bool:
-        """Whether the server had to be asked."""
+        """Read the dirty state back from the server. Returns whether that started a query."""
         session = self._session
         dirty = session.mark_dirty()
         state_check = StateCheck(session, dirty)
@@ -247,7 +253,7 @@ class ReleaseCheck(Subscriber):
             self._listener.leave(self, unused)
 
     def _stop_listening(self, server: ServerConnection) -> bool:
-        """Whether an errand has begun towards that."""
+        """Take the next step towards ending the connection's own LISTENs. Returns whether one was taken."""
         listen_state = self._session.listen_state
         if listen_state is not None and listen_state.own:
             return self._hand_over(server, listen_state)

@@ -16,6 +16,8 @@ TERMINATED: Final = PgError(ADMIN_SHUTDOWN, b"terminating connection due to admi
 
 
 class ClientSignals(SignalPort):
+    """Carries out pg_cancel_backend and pg_terminate_backend calls whose argument is a client's login id."""
+
     def __init__(self, client_registry: ClientRegistry, worker_peers: WorkerPeers) -> None:
         self._client_registry = client_registry
         self._worker_peers = worker_peers
@@ -23,7 +25,7 @@ class ClientSignals(SignalPort):
     def look_up(self, caller: int, login_ids: list[int], then: Callable[[dict[int, bytes]], None]) -> None:
         async def find() -> None:
             found = await self._find(login_ids)
-            # Those of other servers are left out, as PostgreSQL would know nothing of them.
+            # Clients of other servers are left out, as PostgreSQL would know nothing of them.
             then({each: target.user for each, target in found.items() if not target.servers.isdisjoint(servers)})
             self._wake(caller)
 

@@ -8,6 +8,8 @@ from enum import Enum
 
 
 class ClientState(Enum):
+    """Where a client is in the cycle of acquiring, using and releasing a server connection."""
+
     IDLE = "idle"  # no server connection, and no request that needs one
     WAITING = "waiting"  # in a pool's queue
     PREPARING = "preparing"  # it has a server connection, on which pgweir is applying its settings

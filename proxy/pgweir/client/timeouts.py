@@ -1,4 +1,4 @@
-"""One client's time limits. Its timer is moved only to an earlier deadline, so few transactions touch it."""
+"""A client's idle, query and transaction timeouts."""
 
 from __future__ import annotations
 
@@ -15,13 +15,17 @@ from pgweir.wire.errors import PgError
 
 
 class Activity(Enum):
+    """What a client is doing, which decides the timeout that applies."""
+
     NOTHING = 0
-    WAITING = 1  # pool_timeout covers that
+    WAITING = 1  # for a connection, which pool_timeout covers
     IDLING_IN_TRANSACTION = 2
     RUNNING = 3
 
 
 class ClientTimer:
+    """Enforces one client's timeouts. Its timer is moved only to an earlier deadline, so few transactions touch it."""
+
     def __init__(self, limits: TimeLimits, expire: Callable[[PgError, bool], None]) -> None:
         """`expire` is told whether a request was running."""
         self.limits = limits
@@ -38,7 +42,10 @@ class ClientTimer:
         self._arm()
 
     def observe(self, server: ServerConnection | None, waiting: bool, ready_withheld: bool, got_message: bool) -> None:
-        """`owed`: its last reply is held back. `spoke`: a whole message has just come from the client."""
+        """Update the deadline from what the client is doing.
+
+        `ready_withheld`: its ReadyForQuery is held back. `got_message`: a whole message has just come from it.
+        """
         activity = Activity.WAITING if waiting else Activity.RUNNING if ready_withheld else _activity_of(server)
         now = self._time()
         answered = idles = 0

@@ -10,13 +10,15 @@ from pgweir.sql.analyser import last_names
 
 
 class CatalogUse:
-    """A cache is kept for as long as some pool holds this."""
+    """A reference to a catalog cache, which is kept for as long as some pool group holds this."""
 
     def __init__(self, cache: CatalogCache) -> None:
         self.cache = cache
 
 
 class Catalogs:
+    """The catalog caches in use, by server, database, suspect_functions and safe_functions."""
+
     def __init__(self, times: SharedTimes) -> None:
         self.times = times
         self._in_use: weakref.WeakValueDictionary[tuple[object, ...], CatalogUse] = weakref.WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""Carrying out a pool's decisions on a real server."""
+"""A pool's I/O: opening, pinging and closing connections to a real server."""
 
 from __future__ import annotations
 
@@ -34,12 +34,13 @@ FIRST_CATALOG_READ: Final = 1.0  # seconds that a new connection may spend on th
 
 
 class ConnectorEvents:
-    """Is told what becomes of a driver's connections. This one does not care."""
+    """Callbacks for what happens to a connector's connections. The defaults do nothing."""
 
     def __init__(self) -> None:
         self.catalog = NO_CATALOG
 
     def check_login(self, login: ServerLogin) -> PgError | None:
+        """An error if a connection that has just logged in must not be used."""
         return None
 
     def logged_in(self, server: ServerConnection) -> None:
@@ -54,6 +55,8 @@ class ConnectorEvents:
 
 
 class ServerConnector(Connector):
+    """Owns one `Pool`, and opens, pings and closes its PostgreSQL connections."""
+
     def __init__(
         self, name: str, settings: Database, params: ConnectParams, permits: PoolPermits, events: ConnectorEvents
     ) -> None:
@@ -85,13 +88,13 @@ class ServerConnector(Connector):
         self.pool.resize(self.pool.limits)
 
     def stop(self) -> None:
-        """Once its pool is empty for good."""
+        """Call once the pool is empty and will not be used again."""
         if self._timer is not None:
             self._timer.cancel()
         self.permits.detach()
 
     def now(self) -> float:
-        return CLOCK.now()  # the loop's own counts whole milliseconds
+        return CLOCK.now()  # the event loop's clock counts only whole milliseconds
 
     def random(self) -> float:
         return random.random()

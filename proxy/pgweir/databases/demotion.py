@@ -1,7 +1,8 @@
-"""A database with one host, whose name may come to lead to a standby. No probe watches it; its connections tell.
+"""Handling of a single-host database whose host name may come to point to a standby.
 
-A client that was told that the server is a standby goes on using it. One that was told otherwise
-waits while the name is looked up again, since after a switchover it soon leads to the new primary.
+No health probe watches such a host, so its role is learnt from the pool's connections. A client that was told at login
+that the server is a standby goes on using it. One that was told otherwise waits while the name is looked up again,
+since after a switchover it soon points to the new primary.
 """
 
 import asyncio
@@ -24,11 +25,13 @@ from pgweir.wire.errors import PgError
 POLL_INTERVAL: Final = 0.25
 LONGEST_HOLD: Final = 30.0
 CHECK_PAUSE: Final = 0.05
-ROLE_MAX_AGE: Final = 1.0  # seconds, where no open connection vouches for the role
+ROLE_MAX_AGE: Final = 1.0  # seconds for which the role is trusted when no connection is open
 LOGIN_CHECK_TIMEOUT: Final = 0.5
 
 
 class DemotionGuard:
+    """Holds back the clients that expect a primary while the host is a standby, and polls for the new primary."""
+
     def __init__(self, hosts: HostSelector, startup_cache: StartupCache, settings: Database) -> None:
         self.settings = settings
         self._hosts = hosts
@@ -44,10 +47,10 @@ class DemotionGuard:
             self._found_primary()
 
     def should_hold(self) -> bool:
-        """A client that takes the server for a primary has been given a standby. Returns whether it should wait."""
+        """Called when a client that expects a primary has been given a standby. Returns whether it should wait."""
         now, timeout = time.monotonic(), self.settings.pool_timeout
         self._standby_since = min(self._standby_since, now)
-        # It ends ahead of pool_timeout, so that where the name has moved to a standby for good, no read fails.
+        # The hold ends before pool_timeout, so that no read fails if the name points to a standby for good.
         until = self._standby_since + 0.9 * (LONGEST_HOLD if timeout < 0 else min(timeout, LONGEST_HOLD))
         if now >= until or self.settings.url.wanted_role == "any":
             return False
@@ -63,14 +66,17 @@ class DemotionGuard:
             asyncio.get_running_loop().call_soon(self._retire_standby_slots)
 
     async def check_role(self) -> None:
-        """Before a login is told it. A standby can be promoted unseen, and with no connection anything can happen."""
+        """Refresh the server's role, if it may be stale, before a login reports it as in_hot_standby.
+
+        A standby can be promoted unnoticed, and with no connection open the role can change either way.
+        """
         plain, pool = self._startup_cache.known(()), self._hosts.main.pool
         if plain is None or IN_HOT_STANDBY not in plain.reported or pool.paused:
             return
         age = time.monotonic() - self._known_at
         if not pool.size:
             stale = age > ROLE_MAX_AGE or self._hosts.main.lost_connection
-        else:  # one that is at work soon hears of a promotion
+        else:  # a busy connection soon reports a promotion by itself
             unchanged = pool.exhausted and len(self._standby_slots()) == len(pool.slots)
             stale = plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
         if self._checking is None and stale:

@@ -18,17 +18,21 @@ POLL_INTERVAL: Final = 0.05  # by the first look, a statement that lacks the pri
 
 
 class EvictRequest(NamedTuple):
+    """A statement that needs a database free of sessions, and the time at which to stop evicting for it."""
+
     pending: PendingRequests
     until: float
 
 
 class IdleEvictor:
+    """Closes idle server connections to a database while a statement such as DROP DATABASE waits for them."""
+
     def __init__(self, pool_registry: PoolRegistry) -> None:
         self._pool_registry = pool_registry
         self._requests: dict[tuple[PoolGroup, bytes], EvictRequest] = {}
 
     def evict(self, requester: PoolGroup, database: bytes, pending: PendingRequests) -> None:
-        """For as long as `pending` are owed, since a client that has just left may not have been seen to."""
+        """Keep evicting until `pending` is answered, since a client that has just left may not be cleaned up yet."""
         if not self._groups_on(requester, database):
             return
         if not self._requests:

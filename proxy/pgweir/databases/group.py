@@ -1,4 +1,4 @@
-"""One database and user: its pools, and all that their clients share."""
+"""The pool group: everything that belongs to one database and user."""
 
 import time
 from collections.abc import Callable
@@ -33,6 +33,8 @@ PermitsFactory = Callable[[Address], PoolPermits]
 
 
 class PoolGroup(HostPoolEvents):
+    """One database and user: a pool for each host, the shared listener, and the caches that its clients share."""
+
     def __init__(
         self,
         key: Key,
@@ -45,7 +47,7 @@ class PoolGroup(HostPoolEvents):
         self._catalogs = catalogs
         self._catalog_uses: dict[Address, CatalogUse] = {}
         self._defaults_as_of = time.monotonic()
-        self.former = False  # no new client is given it
+        self.former = False  # a reload has removed or replaced its entry, so it takes no new client
         self.paused = False
         self.auth = auth
         self.made_at = time.monotonic()
@@ -59,7 +61,7 @@ class PoolGroup(HostPoolEvents):
         self.listener = SharedListener(self.name, self.settings, self.params, self.hosts.main.connector.permits)
         self.clients = 0
         self.references = 0  # its clients, and logins that are about to be
-        self.permanent = False
+        self.permanent = False  # it is kept even while it has no references
         self.waiters_examined_at = 0.0  # by the janitor, for requests that only cancel another client
         self._listener_host = self._host_for_listener()
         self._on_params_changed()
@@ -94,13 +96,13 @@ class PoolGroup(HostPoolEvents):
             connector.permits.former = former
 
     def can_reconfigure(self, auth: DatabaseAuth) -> bool:
-        """Whether its clients would have been given this pool, had they logged in to `auth`."""
+        """Whether its clients would have been given this group, had they logged in to the database entry `auth`."""
         name, was = self.key[0], self.auth
         naming = auth.pool_name(name) == name and (name != b"*" or bool(auth.target) == bool(was.target))
         return naming and auth.settings.server_user == was.settings.server_user
 
     def has_same_target(self, auth: DatabaseAuth, database: bytes) -> bool:
-        """Whether it leads where a new client of `auth` that asks for `database` would go."""
+        """Whether it connects to the servers and database that a new client of `auth` asking for `database` would."""
         return self.auth.dialers.keys() == auth.dialers.keys() and self.params.database == (auth.target or database)
 
     def reconfigure(self, auth: DatabaseAuth, permits_for: PermitsFactory) -> None:
@@ -134,7 +136,10 @@ class PoolGroup(HostPoolEvents):
         self.pause(self.paused)
 
     async def check_startup(self, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
-        """Drivers with target_session_attrs go by what a login reports, so that says whether writes are possible."""
+        """Check a login's start-up parameters, and return what to report to it.
+
+        Drivers with target_session_attrs go by in_hot_standby, so that is reported as on while there is no primary.
+        """
         settings, hosts = self.settings, self.hosts
         self.check_altered_defaults()
         if not settings.url.is_multi_host:

@@ -21,6 +21,8 @@ from pgweir.wire.errors import ADMIN_SHUTDOWN, CONNECTION_FAILURE, UNDECIDED, Pg
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class HostPoolEvents:
+    """What a `HostPool` needs of its pool group."""
+
     def logged_in(self, host_pool: HostPool, server: ServerConnection) -> None:
         raise NotImplementedError
 
@@ -28,11 +30,13 @@ class HostPoolEvents:
         raise NotImplementedError
 
     def write_refused(self) -> None:
-        """A server whose role no probe follows has refused a write."""
+        """A standby that no health probe watches has refused a write."""
         raise NotImplementedError
 
 
 class HostPool(ConnectorEvents):
+    """The pool of connections to one host. It drains or reconnects as the host's health and role change."""
+
     def __init__(
         self, events: HostPoolEvents, name: str, settings: Database, params: ConnectParams, permits: PoolPermits
     ) -> None:
@@ -40,7 +44,7 @@ class HostPool(ConnectorEvents):
         self.catalog = events.catalog_on(params)
         self.view = UNPROBED_VIEW
         self.reads = 0
-        self.lost_connection = False  # since a connection was last opened
+        self.lost_connection = False  # one has been lost since the last was opened
         self.turn = 0.0  # of the standbys, the one with the lowest gets the next read
         self.connector = ServerConnector(name, settings, params, permits, self)
         self.pool = self.connector.pool
@@ -65,7 +69,7 @@ class HostPool(ConnectorEvents):
         self.weight = settings.host(self.address).weight
 
     def on_view_changed(self, before: HostView) -> None:
-        """Its view has been replaced."""
+        """Act on a change of the host's health or role. `self.view` is already the new one."""
         view = self.view
         if view is not UNPROBED_VIEW:
             self.catalog.replayed_until = view.fresh_as_of if view.role is Role.STANDBY else math.inf
@@ -86,7 +90,7 @@ class HostPool(ConnectorEvents):
                 server.abandon(error)
 
     def drain(self, reason: CloseReason, why: str) -> None:
-        """Transactions may end, but no client keeps its connection past that."""
+        """Let running transactions finish, but let no client keep its connection after that."""
         self.pool.reconnect_all(reason)
         error = own_error(ADMIN_SHUTDOWN, f"terminating connection, whose session is on host {self.name}: {why}")
         for server in self._in_use():

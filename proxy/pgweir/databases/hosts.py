@@ -24,15 +24,17 @@ HostTargets = dict[Address, tuple[ConnectParams, PoolPermits]]  # by server
 
 
 class HostSelector:
+    """Chooses the pool in which a client waits: the primary's, a standby's, or the holding pool."""
+
     def __init__(self, events: HostPoolEvents, name: str, settings: Database, targets: HostTargets) -> None:
         self.waits = Histogram()
-        self.plain = True  # whatever is not a routed read borrows from `default_pool`
+        self.plain = True  # everything but a routed read acquires from `default_pool`
         self.leaving: list[HostPool] = []  # their hosts are no longer in the URL
         self._events = events
         self._name = name
         self._settings = settings
         self.host_pools = [self._make_host_pool(settings, params, permits) for params, permits in targets.values()]
-        self.main = self.host_pools[0]  # the primary's, or else the latest that was
+        self.main = self.host_pools[0]  # the primary's pool, or else that of the last primary
         self.default_pool = self.main.pool
         self._holding: ServerConnector | None = None
         self._readable: list[HostPool] = []
@@ -48,7 +50,7 @@ class HostSelector:
 
     @property
     def holding(self) -> ServerConnector:
-        """In its pool, which never has a connection, clients wait while no host may serve them."""
+        """The connector of the holding pool, which never has a connection. Clients wait in it while no host will do."""
         if self._holding is None:
             params = self.main.connector.params
             self._holding = ServerConnector(
@@ -101,7 +103,7 @@ class HostSelector:
             host_pool.on_view_changed(before)
 
     def active(self) -> list[HostPool]:
-        """Those that get transactions."""
+        """The host pools that get transactions."""
         reads = self._standby_only or self._settings.routes_reads
         return [
             host_pool
@@ -115,8 +117,8 @@ class HostSelector:
             host_pool.connector.stop()
 
     def hold_writers(self, obstacle: str) -> None:
-        """With one host: those who take it for a primary wait, while there is an `obstacle`."""
-        if self._settings.url.is_multi_host:  # since a reload
+        """With one host: make clients that expect a primary wait, for the reason `obstacle`. An empty one ends that."""
+        if self._settings.url.is_multi_host:  # a reload has added hosts
             return
         self._unexpected_standby = obstacle != ""
         self.plain = not self._unexpected_standby
@@ -129,12 +131,15 @@ class HostSelector:
         return self.holding.pool if self._unexpected_standby and expects_primary else self.default_pool
 
     def for_logins(self) -> Pool:
-        """Where start-up parameters are tried."""
+        """The pool in which start-up parameters are checked."""
         routes = self._settings.routes_reads and len(self._readable) > 0
         return self._readable[0].pool if routes and not self.has_default_pool else self.default_pool
 
     def for_read(self, writes_until: float) -> Pool | None:
-        """Standbys take turns in proportion to their weights, and each loses turns for the work that it has."""
+        """A standby's pool that has replayed the commits up to `writes_until`, if there is one.
+
+        Standbys take turns in proportion to their weights, and a busy one gets fewer turns.
+        """
         best: HostPool | None = None
         for host_pool in self._readable:
             pool = host_pool.pool
@@ -151,7 +156,7 @@ class HostSelector:
         return best.pool
 
     def _avoids(self, pool: Pool) -> bool:
-        """While its connects fail, a standby gets only the reads that try again."""
+        """Whether to skip a standby whose connects fail. It gets a read only when the backoff allows a retry."""
         return not self._standby_only and not pool.idle and pool.backing_off(time.monotonic())
 
     def _make_host_pool(self, settings: Database, params: ConnectParams, permits: PoolPermits) -> HostPool:

@@ -1,4 +1,7 @@
-"""The one connection through which a pool's clients receive notifications."""
+"""The shared listener: the one connection through which a pool group's clients receive notifications.
+
+`session/listen.py` explains the hand-over from a client's own connection, with its fences and sender marks.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +37,8 @@ MAX_SENDERS: Final = 10_000
 
 @trait
 class Subscriber:
+    """A client, as the shared listener sees it."""
+
     def listener_ready(self) -> None:
         raise NotImplementedError
 
@@ -46,10 +51,12 @@ class Subscriber:
 
 
 class Subscriptions(NotificationFilter):
+    """Fans the shared listener's notifications out to the subscribers of each channel."""
+
     def __init__(self) -> None:
         super().__init__()
         self.senders: dict[bytes, int] = {}  # by backend: the login id in its latest sender mark
-        # Per channel and subscriber, the fence that has to pass before anything is delivered; None until one is sent.
+        # By channel and subscriber, the fence to await: None until it is sent, and empty once it has passed.
         self.members: dict[bytes, dict[Subscriber, bytes | None]] = {}
         self.fences: dict[bytes, tuple[Subscriber, set[bytes]]] = {}
 
@@ -77,7 +84,10 @@ class Subscriptions(NotificationFilter):
 
 
 class SharedListener(Waiter, Holder):
-    """It has a pool of one to itself, and so gets room under the budget as any pool does."""
+    """Listens on one server connection for all the clients of a pool group.
+
+    It has a pool of size one to itself, so that it gets a permit under the caps as any pool does.
+    """
 
     def __init__(self, name: str, settings: Database, params: ConnectParams, permits: PoolPermits) -> None:
         super().__init__(b"", None)
@@ -87,19 +97,19 @@ class SharedListener(Waiter, Holder):
         self._subscriptions = Subscriptions()
         self._server: ServerConnection | None = None
         self._listening: set[bytes] = set()  # as the server has confirmed
-        self._unwanted: set[bytes] = set()
-        self._missing: set[bytes] = set()
+        self._unwanted: set[bytes] = set()  # channels to UNLISTEN
+        self._missing: set[bytes] = set()  # channels to LISTEN on
         self._awaiting_ready: set[Subscriber] = set()
 
     def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
-        """Its connection stays unless `hang_up` is called, which must come first if the budgets are others."""
+        """The connection stays unless `hang_up` is called, which must come first if the caps have changed."""
         self.connector.configure(_pool_of_one(settings), params, permits.for_listener(), retire)
 
     def uses(self, slot: Slot) -> bool:
         return self._server is not None and self._server.slot is slot
 
     def hang_up(self, reason: CloseReason) -> None:
-        """The next connection may lead elsewhere, or come late, so its clients cannot be kept."""
+        """Close the connection, and its subscribers too: the next one may reach another server, or come late."""
         self.connector.pool.withdraw(self)
         if self._server is not None:
             self._server.internal_query = None
@@ -107,7 +117,7 @@ class SharedListener(Waiter, Holder):
         self.server_lost(b"")
 
     def join(self, subscriber: Subscriber, channels: set[bytes]) -> bool:
-        """Whether it listens to them all. If not, `listener_ready` is called when that may have changed."""
+        """Subscribe. True if all `channels` are listened on already; else `listener_ready` says when to try again."""
         if self._server is None and not self.waiting and not self.connector.permits.reserve_for_listener(self):
             return False
         for channel in channels:
@@ -123,7 +133,7 @@ class SharedListener(Waiter, Holder):
         return False
 
     def adopt(self, server: ServerConnection, subscriber: Subscriber, channels: set[bytes]) -> bool:
-        """Take over a subscriber's own connection if there is no room for another, as listeners may pin them all."""
+        """Take over a subscriber's connection if no permit is left for another, as listening clients may pin all."""
         pool, reported = self.connector.pool, server.backend.reported
         if (
             not self.waiting
@@ -174,13 +184,13 @@ class SharedListener(Waiter, Holder):
         self._reset()
 
     def replied(self, data: bytes) -> None:
-        """Notifications have gone to the switchboard already."""
+        """Nothing to do: `Subscriptions` has already delivered any notifications."""
 
     def notified_meanwhile(self, data: bytes) -> None:
-        """Likewise."""
+        """Nothing to do, as in `replied`."""
 
     def server_writable_changed(self) -> None:
-        """It has one query in flight at most."""
+        """No backpressure is needed, with at most one query in flight."""
 
     def server_lost(self, fatal_message: bytes) -> None:
         members = self._subscriptions.members.values()
@@ -193,7 +203,7 @@ class SharedListener(Waiter, Holder):
         return NAME, "listening"
 
     def _reset(self) -> None:
-        """Those who have not been handed over still hear through their own connections."""
+        """Forget all subscriptions. Clients not yet handed over still get notifications on their own connections."""
         self._server = None
         self.connector.permits.forget_listener(self)
         self._subscriptions = Subscriptions()

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class PauseState(NamedTuple):
+    """The databases that are paused or disabled, as a value that can be sent to workers."""
+
     all_paused: bool = False
     paused: frozenset[bytes] = frozenset()
     disabled: frozenset[bytes] = frozenset()
@@ -20,6 +22,8 @@ class PauseState(NamedTuple):
 
 
 class PauseControl:
+    """This process's current `PauseState`, with a way to wait for RESUME."""
+
     def __init__(self) -> None:
         self._changed = asyncio.Event()
         self.set(PauseState())

@@ -1,4 +1,4 @@
-"""Every pool that pgweir has. Most are made when a client needs them, and closed when none does."""
+"""The registry of pool groups. Most are made when a client needs them, and closed when none does."""
 
 import asyncio
 from typing import Final
@@ -29,6 +29,8 @@ CLOSING_PAUSE: Final = 0.05
 
 
 class PoolRegistry:
+    """One process's pool groups, with the database entries, caps and auth connections that they use."""
+
     def __init__(
         self,
         config: Config,
@@ -49,7 +51,7 @@ class PoolRegistry:
         self._user_caps = CapTable(
             "max_user_connections", lambda user: self.config.limit_of(user, "max_user_connections")
         )
-        self._former: list[PoolGroup] = []  # their entry has gone, and they last as long as their clients
+        self._former: list[PoolGroup] = []  # their database entry has gone; they last as long as their clients
         self._auth_of_user: dict[bytes, DatabaseAuth] = {}
         self._unused: dict[PoolGroup, asyncio.TimerHandle | None] = {}  # the longest unused first
         self._closing: dict[PoolGroup, asyncio.Task[None]] = {}
@@ -88,7 +90,7 @@ class PoolRegistry:
         return [each for each in (*self._former, *self.groups.values()) if database in (None, each.key[0])]
 
     def with_connections(self, database: bytes | None = None) -> list[PoolGroup]:
-        """Those that are closing too."""
+        """The groups in use, and those that are still closing."""
         return self.in_use(database) + [each for each in self._closing if database in (None, each.key[0])]
 
     def on_hosts_changed(self, views: Views) -> None:
@@ -110,13 +112,13 @@ class PoolRegistry:
         return self.auths.get(database) or self.auths.get(ANY_DATABASE.encode())
 
     def fallback_auth(self, user: bytes) -> UserListAuth:
-        """Who judges a login to the console, or to a database that does not exist."""
+        """What authenticates a login to the console, or to a database that does not exist."""
         if (named := self.config.console_logins or "auto") == "auto":
             return self._auth_of_user.get(user) or next(iter(self.auths.values()), self._listed)
         return self._listed if named == "listed" else self.auth_for(as_name(named)) or self._listed
 
     def acquire(self, auth: DatabaseAuth, database: bytes, user: bytes) -> PoolGroup:
-        """The pool for a client that has authenticated. It stays until `release`."""
+        """The pool group for a client that has authenticated. It is kept at least until `release`."""
         key = _key(auth, database, user)
         group = self.groups.get(key)
         if group is None:
@@ -146,7 +148,7 @@ class PoolRegistry:
         def at(server: Address) -> PoolPermits:
             host, user = server if auth.settings.url.is_multi_host else None, auth.server_user(key[1])
             caps = [self.caps[server], self._database_caps.of(key[0], host), self._user_caps.of(user, host)]
-            if host is None and server in self.config.probed_servers:  # another entry has it among several
+            if host is None and server in self.config.probed_servers:  # a multi-host entry has this server too
                 caps.append(self._user_caps.of(user, server))
             return PoolPermits(self._allocator_client, server, (key, host), caps)
 
@@ -161,7 +163,7 @@ class PoolRegistry:
         return 0 if auth is None else auth.settings.max_database_connections
 
     def _size_cap(self, server: Address) -> bool:
-        """Returns whether room is kept for a desk that is no longer needed."""
+        """Configure a server's cap. Returns whether it reserves a permit for an auth connection no longer needed."""
         needed = any(server in each.asked_servers for each in self.auths.values())
         is_open = self.auth_connections[server].is_open
         self.caps[server].configure(self.config.server_cap, needed or is_open, server in self.config.probed_servers)
@@ -197,7 +199,7 @@ class PoolRegistry:
         self._unused[group] = asyncio.get_running_loop().call_later(after, self._close, group) if after else None
 
     def _add(self, auth: DatabaseAuth, key: Key) -> PoolGroup:
-        # A new pool beside one that is closing could pass their limit.
+        # Revive a group that is closing, since a new one beside it could exceed the pool's limit.
         group = next((each for each in self._closing if each.key == key and each.can_reconfigure(auth)), None)
         if group is None:
             group = PoolGroup(key, auth, self._permits_factory(auth, key), self._shared_state, self._catalogs)

@@ -1,4 +1,4 @@
-"""Trying settings on a real server."""
+"""Validating settings by applying them on a real server."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from pgweir.server.internal_query import InternalQuery
 from pgweir.session.settings import PLAIN_TRANSACTION, Reported, Settings
 from pgweir.wire.errors import NO_PRIVILEGE, own_error
 
-# After a RESET under a lesser role, such a setting could not be given its start-up value again.
+# Finds settings that need a privilege. After a RESET under a lesser role, their start-up values could not be set again.
 PRIVILEGED: Final = (
     PLAIN_TRANSACTION + b"SELECT FROM pg_catalog.pg_settings WHERE source = 'session' AND context <> 'user'"
 )
@@ -19,7 +19,7 @@ NOT_FOR_EVERY_ROLE: Final = own_error(NO_PRIVILEGE, "a setting needs a privilege
 
 
 class SettingsCheck(MovableWaiter):
-    """Tries settings on a connection and gives it back. Nobody need be awaiting it for that to happen."""
+    """A waiter that applies settings on a pooled connection and releases it, even if nobody awaits the result."""
 
     def __init__(
         self, startup_key: bytes, settings: Settings, check_privilege: bool, choose_pool: Callable[[], Pool]

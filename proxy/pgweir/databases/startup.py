@@ -1,8 +1,8 @@
-"""Checking a client's start-up parameters, and deciding how they will follow it.
+"""Checking a client's start-up parameters, and deciding how they reach its server connections.
 
-Most are replayed as settings on whichever connection the client borrows. Those that cannot be (a
-role, a setting that only a start-up packet may give, a switch other than `-c`) make a *flavor*:
-the client is served by connections that were opened with them.
+Most are replayed as settings on whichever connection the client acquires. Those that cannot be (a role, a setting that
+only a start-up packet may give, a switch other than `-c`) make a *startup key*: the client is served only by
+connections that were opened with them.
 """
 
 import asyncio
@@ -34,6 +34,8 @@ _ALWAYS_VALID_NAME: Final = re.compile(rb"[ -~]{0,63}")
 
 @dataclass(frozen=True, eq=False)
 class StartupResult:
+    """Checked start-up parameters: the startup key, the settings to replay, and the ParameterStatus values."""
+
     startup_key: bytes
     settings: Settings
     reported: Reported
@@ -57,19 +59,21 @@ def _named(startup: StartupResult, name: bytes) -> StartupResult:
     return StartupResult(startup.startup_key, settings, reported_of({**startup.reported, APPLICATION_NAME: name}))
 
 
-ChoosePool = Callable[[], Pool]  # which a failover changes
-AskPeers = Callable[[Pairs], Awaitable[list[StartupResult]]]  # the other workers
+ChoosePool = Callable[[], Pool]  # asked each time, since a failover changes the pool
+AskPeers = Callable[[Pairs], Awaitable[list[StartupResult]]]  # gets the other workers' cached results
 
 
 class StartupCache:
+    """One pool group's checked start-up parameters, cached so that most logins need no server connection."""
+
     def __init__(self) -> None:
         self._forgot_at = 0.0
         self._defaults_epoch = 0
-        self._valid: dict[Pairs, StartupResult] = {}
+        self._valid: dict[Pairs, StartupResult] = {}  # in LRU order; `()` has the server's defaults
         self._checking: dict[Pairs, asyncio.Task[StartupResult]] = {}
 
     def server_reports(self, reported: Reported, defaults: Settings) -> None:
-        """A connection with no flavor has just logged in. `defaults` are what connect_query has set."""
+        """A connection with no startup key has just logged in. `defaults` are what connect_query has set."""
         plain = self._valid.get(())
         if plain is not None and (plain.reported != reported or plain.settings.pairs != defaults.pairs):
             self.forget()  # the server was upgraded or reconfigured
@@ -98,7 +102,8 @@ class StartupCache:
 
     async def _checked(self, choose_pool: ChoosePool, parameters: Pairs, ask_peers: AskPeers) -> StartupResult:
         remote = await self._from_peers(ask_peers, parameters) if parameters and parameters not in self._valid else None
-        while () not in self._valid:  # first, so that a plain login never has to wait for a flavor to make way
+        # Get the defaults first, so that a plain login never waits for a connection with a startup key to close.
+        while () not in self._valid:
             await self._check_once(choose_pool, ())
         startup = self._valid.pop(parameters, None) or remote
         if startup is None:
@@ -131,7 +136,7 @@ async def _check(choose_pool: ChoosePool, parameters: Pairs, defaults: Settings)
     startup_key = write_pairs(parameters)
     if values is not None and values.keys().isdisjoint(NEVER_REPLAYED):
         if b"," not in values.get(b"datestyle", b","):
-            # Half a DateStyle is completed from other sources at start-up than by SET, so see what a login gets.
+            # A partial DateStyle is completed differently at start-up than by SET, so see what a real login gets.
             values[b"datestyle"] = (await _open_with(choose_pool, startup_key, NO_SETTINGS))[b"DateStyle"]
         settings = settings_of(dict(defaults.pairs) | values)
         outcome = await _try(choose_pool, b"", settings, not EVERYDAY.issuperset(values))
@@ -153,7 +158,7 @@ async def _open_with(choose_pool: ChoosePool, startup_key: bytes, settings: Sett
 async def _try(
     choose_pool: ChoosePool, startup_key: bytes, settings: Settings, check_privilege: bool
 ) -> Reported | PgError:
-    """Returns the server's objection to the settings, and raises any other failure."""
+    """Returns the reported values or the server's error for these settings. Raises any other failure."""
     attempts = 0
     while True:
         settings_check = SettingsCheck(startup_key, settings, check_privilege, choose_pool)
@@ -168,7 +173,10 @@ async def _try(
 
 
 def _as_settings(parameters: Pairs) -> dict[bytes, bytes] | None:
-    """In PostgreSQL's order: a parameter of its own beats the same setting in `options`."""
+    """The parameters as settings, or None if `options` cannot be read as such.
+
+    As in PostgreSQL, a parameter of its own overrides the same setting in `options`.
+    """
     options = read_options(dict(parameters).get(b"options", b""))
     if options is None:
         return None

@@ -1,4 +1,4 @@
-"""Telling a developer why no connection came."""
+"""The error message of a pool timeout, which says why no connection came."""
 
 from collections import Counter
 from typing import Final
@@ -49,7 +49,7 @@ def _timeout(settings: Database, text: str, hint: str) -> PgError:
 
 
 def describe_holders(pool: Pool, now: float) -> str:
-    """Grouped, so that one application that holds many connections stands out."""
+    """The longest holders, grouped so that one application that holds many connections stands out."""
     groups: dict[tuple[bytes, str], list[float]] = {}
     for slot in sorted(pool.slots, key=lambda slot: slot.since):
         holder = server_of(slot).holder if slot.state is SlotState.ACTIVE else None

@@ -1,12 +1,12 @@
 """The one place that enforces every cap on an instance's server connections. It does no I/O, and is told the time.
 
-A connection needs a permit from before it opens until it has closed. Each worker's pools send a
-`Demand` when they want more or have returned some. `rebalance` grants the permits that are free,
-revokes others for the pools that are still short, and returns each pool's `Grant`.
+A connection needs a permit from before it opens until it has closed. Each worker's pools send a `Demand` when they want
+more or have returned some. `rebalance` grants the permits that are free, revokes others for the pools that are still
+short, and returns each pool's `Grant`.
 
-A pool that has the connections it needs sends nothing, so transactions cost the allocator nothing.
-It then knows nothing of which connections are idle, and asks for fresh demands while that matters:
-`survey_interval` says how often.
+A pool that has the connections it needs sends nothing, so transactions cost the allocator nothing. The allocator then
+does not know which connections are idle. While that matters, it *surveys* the pools, which means asking each for a
+fresh demand: `survey_interval` says how often.
 """
 
 import math
@@ -20,7 +20,7 @@ from pgweir.limits.rebalance import Rebalance
 from pgweir.limits.shares import CapCount, PoolShare
 from pgweir.pool.connector import UNLIMITED
 
-POOL: Final = "pool_size"
+POOL: Final = "pool_size"  # the `CapKey.setting` of the cap that stands for a pool's own size limit
 # Seconds between surveys:
 URGENT: Final = 0.005  # a pool has just been denied its first connection, or its waiters may not wait
 FREQUENT: Final = 0.05  # a pool is starving, or permits are being revoked
@@ -92,7 +92,7 @@ class Allocator:
             share.tops_up = False
 
     def forget(self, worker: int, running: set[int]) -> None:
-        """Free a dead worker's permits, but for those of the backends that are still `running`."""
+        """Free a dead worker's permits, except those of the backends whose process ids are in `running`."""
         for share in self.of_worker(worker):
             left = tuple([backend for backend in share.demand.backends if backend.pid in running])
             share.held, share.demand = len(left), share.demand._replace(closing=len(left), backends=left)
@@ -190,7 +190,7 @@ def _is_opening(share: PoolShare) -> bool:
 
 
 def _is_final(share: PoolShare, full: list[CapCount]) -> bool:
-    """Whether waiters that may not wait can be refused: every pool has reported since they came, with none idle."""
+    """Whether to refuse waiters with pool_timeout 0: all pools have reported since they came, with none idle."""
     since = share.demand.no_wait_since
     if share.may_wait or share.expects_permit or not full or all(cap.external for cap in full):
         return False

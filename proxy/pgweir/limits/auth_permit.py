@@ -15,7 +15,10 @@ from pgweir.server.login import ServerLogin
 
 
 class AllocatedAuthPermit(AuthPermit):
-    """The allocator keeps one permit for all workers' auth connections, and grants more while no pool wants them."""
+    """The auth connection's permit, obtained from the allocator.
+
+    The allocator reserves one permit for all workers' auth connections, and grants more while no pool wants them.
+    """
 
     def __init__(self, allocator_client: AllocatorClient, server: Address, cap: Cap) -> None:
         self.asks_start_time = allocator_client.in_fleet

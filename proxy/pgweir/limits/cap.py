@@ -16,10 +16,10 @@ class Cap:
         self.provisional = False  # the limit is automatic, and no connection has read max_connections yet
         self.limit = 0
         self.used = 0
-        self.reserved = 0  # of the limit, for the auth connection
+        self.reserved = 0  # permits within the limit that are kept for the auth connection
         self.probes = 0  # health probes' connections, by which the limit has been lowered
-        self.pools = 0  # that are under this cap
-        self.listeners: set[object] = set()
+        self.pools = 0  # the number of pools under this cap
+        self.listeners: set[object] = set()  # the shared listeners that have or await a connection under it
         self.configure(limit, False)
 
     def configure(self, limit: int | None, checks_logins: bool, probed: bool = False) -> None:

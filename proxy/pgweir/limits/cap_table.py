@@ -8,7 +8,10 @@ from pgweir.limits.cap import Cap
 
 
 class CapTable:
-    """A name with no cap has a budget too, so that the count is right if it is given one."""
+    """The caps of one setting, by database or user name.
+
+    A name with no limit has a `Cap` too, so that the count is right if a reload gives it one.
+    """
 
     def __init__(self, setting: str, limit_of: Callable[[bytes], int]) -> None:
         self._setting = setting
@@ -16,12 +19,13 @@ class CapTable:
         self._caps: dict[tuple[bytes, Address | None], Cap] = {}
 
     def of(self, name: bytes, host: Address | None) -> Cap:
-        """Each of several hosts has a cap of its own."""
+        """The cap for `name`. A multi-host database passes `host`, since each host has a cap of its own."""
         if (name, host) not in self._caps:
             self._caps[name, host] = Cap(self._limit_of(name) or LARGEST, self._setting, (name, host))
         return self._caps[name, host]
 
     def apply(self) -> None:
+        """Read every limit again, after a reload."""
         for (name, _), cap in list(self._caps.items()):
             cap.configure(self._limit_of(name) or LARGEST, False)
 

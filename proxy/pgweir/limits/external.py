@@ -1,4 +1,4 @@
-"""How a fleet limits an instance's allocator."""
+"""The interface through which a fleet limits an instance's allocator."""
 
 from typing import Protocol
 
@@ -14,7 +14,7 @@ class ExternalLimits(Protocol):
     def may_grant(self, now: float) -> bool: ...
 
     def remark(self, demand: Demand) -> str:
-        """Text for the pool timeouts of a pool that is denied."""
+        """Text to add to the timeout message of a pool that is denied permits."""
 
     def on_rebalanced(self, now: float) -> None: ...
 

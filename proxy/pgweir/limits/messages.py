@@ -45,9 +45,9 @@ class Demand(NamedTuple):
     sizes: Sizes
     limits: dict[CapKey, int]
     provisional: bool = False  # the server's own limit is not known yet
-    reserved: int = 0  # of the server's limit, for the auth connection
-    returned: int = 0  # permits, since the last demand
-    closing: int = 0
+    reserved: int = 0  # permits within the server's limit that are kept for the auth connection
+    returned: int = 0  # permits given back since the last demand
+    closing: int = 0  # connections that are closing, and still need their permits
     target: int = 0  # connections wanted, with those open but without those closing
     tops_up: bool = False  # this once, it also wants whatever the pool lacks of min_pool_size
     idle_since: tuple[float, ...] = ()  # of each idle connection, the longest idle first
@@ -68,27 +68,27 @@ class Demand(NamedTuple):
 class Grant(NamedTuple):
     """From the allocator to one worker's pool. It is sent only when it changes."""
 
-    granted: int = 0  # permits, since the last grant
+    granted: int = 0  # permits added since the last grant
     keep: int = UNLIMITED  # the pool is to close any connections beyond this
     for_waiter_since: float = -math.inf  # but not while its own waiters are older than this
-    cap_lowered: bool = False  # which is why `keep` is set
+    cap_lowered: bool = False  # `keep` is set because a limit was lowered, and not for another pool
     pool_size: int = UNLIMITED  # this worker's part of pool_size
-    min_size: int = 0  # and of min_pool_size
+    min_size: int = 0  # this worker's part of min_pool_size
     elsewhere: int = 0  # the pool's connections in other workers
-    full: bool = False
-    denied: bool = False
+    full: bool = False  # some cap leaves the pool no further permit
+    denied: bool = False  # the pool wants more permits than it has been granted
     denied_until: float = -math.inf  # for pool_timeout 0: no permit will come for waiters that arrived by then
     learning_limit: bool = False  # the cap will rise once a connection that is opening has read max_connections
     reached: tuple[tuple[str, int, int], ...] = ()  # each full cap: its setting, its limit, other pools' connections
-    holders: str = ""  # in other workers
-    remark: str = ""  # from the fleet
+    holders: str = ""  # the pool's long-time holders in other workers, for timeout messages
+    remark: str = ""  # the fleet's text for timeout messages
 
 
 class PermitHolder(Protocol):
     """A pool or an auth connection, as the allocator's client sees it."""
 
     def take_demand(self, now: float, surveyed: bool) -> Demand | None:
-        """None if there is nothing to tell. A holder that is `surveyed` always answers."""
+        """The holder's demand, or None if it has nothing to report. A holder that is `surveyed` always answers."""
 
     def apply_grant(self, grant: Grant, now: float) -> None: ...
 

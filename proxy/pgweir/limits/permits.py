@@ -26,12 +26,12 @@ class PoolPermits(Permits):
     def __init__(
         self, client: AllocatorClient, address: Address, name: Hashable, caps: list[Cap], listens: bool = False
     ) -> None:
-        """`name` is the pool's in every worker. The first of `caps` is the server's."""
+        """`name` identifies the pool in every worker. The first of `caps` is the server's."""
         super().__init__()
         self.client = client
         self.caps = caps
         self.server = caps[0]
-        self.former = False  # its entry has gone, so a new pool of the same name has sizes of its own
+        self.former = False  # its database entry has gone, so a new pool of the same name has its own sizes
         self._address = address
         self._name = name
         self._listens = listens
@@ -48,7 +48,7 @@ class PoolPermits(Permits):
         self._asked_for = -math.inf  # the `no_wait_since` of the latest demand
         self._must_report = False
         self._tops_up = False
-        self._quiet_until = 0.0
+        self._quiet_until = 0.0  # no more permits are requested until then
         self._shortage_reported_at = 0.0
 
     def for_listener(self) -> PoolPermits:
@@ -133,7 +133,7 @@ class PoolPermits(Permits):
         return self._grant is NO_GRANT and (self.client.has_peers or self.client.in_fleet)
 
     def note_shortage(self, now: float) -> None:
-        # The next survey could be long in coming.
+        # Report starvation now, since the next survey could be long in coming.
         if now >= self._shortage_reported_at + STARVED_AFTER and self._attached_pool().starving(now):
             self._shortage_reported_at = now
             self._report()
@@ -141,7 +141,7 @@ class PoolPermits(Permits):
     def answer_due(self, since: float) -> float:
         since = max(since, self._released_at)  # an earlier denial did not count the permit that was released
         if self._grant.denied_until >= since:
-            self._report()  # that the waiter has gone
+            self._report()  # so that the allocator learns that the waiter has gone
             return -math.inf
         if self._asked_for < since:
             self._report()
@@ -176,7 +176,8 @@ class PoolPermits(Permits):
         pool.serve()
         if self._used < self._permits:
             pool.top_up()
-        if self._used < self._permits and pool.shortfall(now):  # it would return them and ask again, without pause
+        # Back off, or the pool would return the permits and ask again in a tight loop.
+        if self._used < self._permits and pool.shortfall(now):
             self._quiet_until = now + STARVED_AFTER / 2
 
     def take_demand(self, now: float, surveyed: bool) -> Demand | None:

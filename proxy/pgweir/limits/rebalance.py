@@ -1,4 +1,4 @@
-"""The fairness rule: which pool gets a free permit, and which gives one up.
+"""The fairness rule: which pool gets a free permit, and which (the *donor*) gives one up.
 
 Free permits go to starving pools first, then to the smallest. Moving a permit costs a reconnect, so
 one is revoked only to use a connection that has long been idle, to even out pools whose sizes differ
@@ -64,7 +64,7 @@ class Rebalance:
             donor.cap_lowered = not cap.external
 
     def revoke_for(self, share: PoolShare) -> None:
-        """Plan a permit for each connection that a denied share lacks, as far as it has a right to other pools'."""
+        """Plan a permit for each connection that a denied share lacks, as far as the fairness rule allows."""
         unserved = share.unserved_for()
         starving = _is_starving(share)
         for _ in range(share.lacking):
@@ -81,7 +81,7 @@ class Rebalance:
             starving = False
 
     def _revoke_idle(self, share: PoolShare, full: list[CapCount], starving: bool) -> bool:
-        """Returns whether that frees a permit under every full cap."""
+        """Revoke an idle connection's permit for `share`. Returns whether that frees one under every full cap."""
         donors = _donors(share, full)
         if donors:
             donor = _best_donor(donors)
@@ -139,7 +139,7 @@ def _donors_under_one_cap(share: PoolShare, full: list[CapCount]) -> list[PoolSh
 
 
 def _best_donor(shares: list[PoolShare]) -> PoolShare:
-    """The one with the longest idle connection, or else the largest."""
+    """The share with the longest idle connection, or else the largest."""
     best, best_idle = shares[0], -math.inf
     for each in shares:
         idle = each.idle[-1] if each.idle and each.size else -1.0

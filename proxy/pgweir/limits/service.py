@@ -103,7 +103,7 @@ class AllocatorClient:
         self._counter = itertools.count()
         self._numbers: dict[PermitHolder, int] = {}
         self._holders: dict[int, PermitHolder] = {}
-        self._noted: dict[PermitHolder, bool] = {}  # with whether it must send a demand even if it has no news
+        self._noted: dict[PermitHolder, bool] = {}  # holders to ask for a demand; True if they must send one
 
     def note(self, holder: PermitHolder, surveyed: bool = False) -> None:
         """Ask `holder` for its demand in the next turn of the event loop."""

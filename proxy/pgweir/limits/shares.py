@@ -9,7 +9,7 @@ from pgweir.limits.messages import CapKey, Demand, Grant
 from pgweir.pool.connector import UNLIMITED
 
 LONG_IDLE: Final = 1.0  # seconds idle after which a connection is closed for any pool that needs its permit
-IDLE_LIST_MAX_AGE: Final = 0.2  # seconds for which a demand's list of idle connections is believed
+IDLE_LIST_MAX_AGE: Final = 0.2  # seconds for which a demand's list of idle connections is trusted
 
 
 class CapCount:
@@ -19,7 +19,7 @@ class CapCount:
         self.key = key
         self.limit = limit
         self.external = external  # the limit is the fleet's lease, which grows on request
-        self.limit_known = False  # a server's final limit, which a worker's provisional one must not replace
+        self.limit_known = False  # a server's real limit is known, so no provisional one may replace it
         self.exceeded_since = math.inf
         # Counted anew in each rebalance:
         self.shares: list[PoolShare] = []
@@ -33,15 +33,15 @@ class PoolShare:
     def __init__(self, demand: Demand, pool: CapCount) -> None:
         self.demand = demand
         self.pool = pool  # pool_size + max_overflow, as a cap
-        self.own_caps: list[CapCount] = []  # that, and the instance's caps that the pool is under
+        self.own_caps: list[CapCount] = []  # `pool`, and the instance's caps that the pool is under
         self.updated_at = 0.0
         self.held = 0
         self.tops_up = False
         self.sent = Grant()
         # Worked out anew in each rebalance:
-        self.caps: list[CapCount] = []  # with the fleet's
+        self.caps: list[CapCount] = []  # `own_caps` and the fleet's
         self.granted = 0
-        self.size = 0  # once what has been planned is done
+        self.size = 0  # its permits after the planned grants and revocations
         self.idle: list[float] = []  # seconds that each connection has been idle, the longest last
         self.keep = UNLIMITED
         self.for_waiter_since = -math.inf
@@ -58,7 +58,7 @@ class PoolShare:
 
     @property
     def busy(self) -> int:
-        """Its connections, without those that have long been idle."""
+        """The number of its connections, without those that have been idle for LONG_IDLE."""
         return self.staying - sum([self.updated_at - since >= LONG_IDLE for since in self.demand.idle_since])
 
     @property
@@ -66,7 +66,7 @@ class PoolShare:
         return self.demand.no_wait_since == math.inf
 
     def unserved_for(self) -> float:
-        """Measured when the demand was made, since the wait may have ended by now."""
+        """Seconds that its waiters had gone unserved when the demand was made. The wait may have ended since."""
         return -math.inf if self.granted else self.updated_at - max(self.demand.waiting_since, self.demand.served_at)
 
     def begin_rebalance(self, caps: list[CapCount], now: float) -> None:
@@ -100,7 +100,7 @@ class PoolShare:
             self.idle.pop()
 
     def full_caps(self, now: float, planned: bool) -> list[CapCount]:
-        """The caps that leave it no permit now, or that will leave none even once what is `planned` is done."""
+        """The caps that leave it no permit now or, with `planned`, after the planned grants and revocations."""
         full = []
         for cap in self.caps:
             count = cap.planned if planned else cap.held

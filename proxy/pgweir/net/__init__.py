@@ -1,1 +1,1 @@
-"""Sockets, behind a small interface."""
+"""Sockets and TLS behind a small interface, and calls and shared memory between processes."""

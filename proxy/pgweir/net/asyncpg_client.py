@@ -13,7 +13,7 @@ FAILURES: Final = (OSError, ValueError, asyncpg.PostgresError, asyncpg.Interface
 
 
 def arguments_for(url: ServerUrl) -> dict[str, Any]:
-    """All but the database. In pieces, since asyncpg reads a URL's password by other rules than libpq."""
+    """asyncpg's connect arguments but the database. The URL is split up, as asyncpg parses passwords unlike libpq."""
     tls = url.tls
     options = {
         "sslmode": tls.mode,

@@ -31,7 +31,7 @@ def first_certificate(pem: bytes) -> bytes:
 
 
 def distinguished_name(der: bytes) -> str:
-    """As RFC 2253 and OpenSSL write it."""
+    """The certificate's subject, as RFC 2253 and OpenSSL write it."""
     from cryptography import x509
 
     short = {x509.NameOID.EMAIL_ADDRESS: "emailAddress", x509.NameOID.SERIAL_NUMBER: "serialNumber"}
@@ -50,7 +50,7 @@ def common_name(certificate: dict[str, Any]) -> str:
 
 
 def is_for_host(certificate: dict[str, Any], host: str) -> bool:
-    """By libpq's rules. OpenSSL's differ: they never look for an address among the names."""
+    """Whether the certificate matches `host` by libpq's rules. OpenSSL's never look for an address among the names."""
     alternatives = certificate.get("subjectAltName", ())
     names = [value for kind, value in alternatives if kind == "DNS"]
     addresses = [_address(value) for kind, value in alternatives if kind == "IP Address"]

@@ -1,4 +1,4 @@
-"""The time, read once for all that one socket's bytes set off."""
+"""A monotonic clock that is read at most once for each socket event."""
 
 import time
 from collections.abc import Callable
@@ -8,6 +8,8 @@ _monotonic: Final[Callable[[], float]] = time.monotonic
 
 
 class Clock:
+    """Caches the time between `freeze` and `unfreeze`, which the poller calls around each socket's callback."""
+
     def __init__(self) -> None:
         self._frozen = False
         self._reading = 0.0

@@ -13,6 +13,8 @@ End = tuple[str, int]
 
 
 class ConnectionInfo:
+    """A socket's serial number, opening time, addresses and cipher, for the console and the log."""
+
     __slots__ = ("number", "opened_at", "socket")
     numbers: ClassVar[Iterator[int]] = itertools.count(1)  # each worker has a series of its own
 
@@ -22,7 +24,7 @@ class ConnectionInfo:
         self.socket = sock
 
     def ends(self) -> tuple[End, End]:
-        """The far one, then pgweir's."""
+        """The remote address and port, then the local ones."""
         try:
             far, near = self.socket.getpeername(), self.socket.getsockname()
         except OSError:

@@ -21,7 +21,8 @@
 #define KEPT_UP_TO (4 << 10)    /* a larger write is sent at once */
 
 /* Going back to the event loop costs a second epoll_wait, so while batches come close together `run`
- * waits for the next itself. The loop's timers and sockets are late by STAY, or by both when traffic ends. */
+ * waits for the next itself. That delays the event loop's timers and sockets by up to STAY_US, plus
+ * WAIT_MS when the traffic ends. */
 #define CLOSE_TOGETHER_US 500
 #define STAY_US 2000
 #define WAIT_MS 4 /* a scheduler tick; a shorter wait would have the CPU's timer set again each time */
@@ -31,7 +32,7 @@ typedef struct {
     PyObject *unsent; /* bytes */
     unsigned events;
     bool plain;  /* not TLS, so it can be read and written here */
-    bool listed; /* among the writers, where it must not stand twice */
+    bool listed; /* in `writers`, which must not hold it twice */
 } Entry;
 
 typedef struct {
@@ -64,7 +65,7 @@ static bool has_arguments(Py_ssize_t given, Py_ssize_t wanted) {
     return given == wanted;
 }
 
-/* Takes the reference to `argument`, which is NULL if it could not be made. */
+/* Steals the reference to `argument`, which is NULL if it could not be allocated. */
 static void call(PyObject *function, PyObject *link, PyObject *argument) {
     PyObject *arguments[] = {Py_NewRef(link), argument};
     PyObject *result = argument ? PyObject_Vectorcall(function, arguments, 2, NULL) : NULL;
@@ -77,7 +78,7 @@ static void call(PyObject *function, PyObject *link, PyObject *argument) {
 
 /* Sending */
 
-/* Bytes that are lost for want of memory must not be followed by others. */
+/* Out of memory: shut the socket down, since bytes that were lost must not be followed by others. */
 static void lose(int fd) {
     shutdown(fd, SHUT_RDWR);
     PyErr_WriteUnraisable(NULL);
@@ -170,6 +171,7 @@ static PyObject *loop_flush(EpollLoop *self, PyObject *descriptor) {
 
 /* Reading */
 
+/* Returns the read buffer itself as a bytes object of `size`, to save a copy. */
 static PyObject *lend_buffer(EpollLoop *self, Py_ssize_t size) {
     Py_SET_SIZE(self->buffer, size);
     PyBytes_AS_STRING(self->buffer)[size] = 0;
@@ -182,9 +184,9 @@ static PyObject *lend_buffer(EpollLoop *self, Py_ssize_t size) {
 
 static void serve(EpollLoop *self, int fd, unsigned events) {
     Entry *entry = &self->entries[fd];
-    if (!entry->link) /* an earlier socket of this batch has had it closed */
+    if (!entry->link) /* the callback of an earlier socket in this batch has closed it */
         return;
-    if (!self->buffer || Py_REFCNT(self->buffer) > 1) /* bytes that someone has kept must not change */
+    if (!self->buffer || Py_REFCNT(self->buffer) > 1) /* Python has kept the buffer, so it must not change */
         Py_XSETREF(self->buffer, PyBytes_FromStringAndSize(NULL, BUFFER_SIZE));
     if (events != EPOLLIN || !entry->plain || !(entry->events & EPOLLIN) || !self->buffer) {
         PyErr_Clear();

@@ -1,7 +1,7 @@
-"""Giving up on TCP peers that have gone silent, but not on those that are only slow to read.
+"""TCP keepalive: dropping peers that have gone silent, but not those that are only slow to read.
 
-Linux's user timeout ends both kinds, where a direct connection lets `psql | less` wait for hours.
-So the timeout is lifted from a socket for as long as its peer answers that its window is closed.
+Linux's TCP_USER_TIMEOUT drops both kinds, whereas a direct connection lets `psql | less` wait for hours. So the timeout
+is lifted from a socket for as long as its peer answers that its window is closed.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ _TCP_INFO: Final = struct.Struct("3xBB19xI")  # probes, backoff and unacked, fro
 
 
 class Keepalive:
+    """Sets the TCP options of new sockets, and periodically lifts or restores each one's user timeout."""
+
     def __init__(self) -> None:
         self._milliseconds = 0
         self._lifted: weakref.WeakKeyDictionary[socket.socket, bool] = weakref.WeakKeyDictionary()
@@ -31,7 +33,7 @@ class Keepalive:
         self._checking: asyncio.Task[None] | None = None
 
     def configure(self, config: Config) -> None:
-        """For the sockets that are opened from now on."""
+        """The settings apply to the sockets that are opened from now on."""
         timeout = config.tcp_user_timeout if sys.platform == "linux" else 0
         self._milliseconds = min(math.ceil(timeout * 1000), (1 << 31) - 1)
         wanted = [

@@ -1,10 +1,12 @@
-"""All that the relay knows of a socket."""
+"""The relay's interface to a socket."""
 
 from mypy_extensions import trait
 
 
 @trait
 class Receiver:
+    """The callbacks of a `Link`, like an asyncio protocol."""
+
     def received(self, data: bytes) -> None:
         raise NotImplementedError
 
@@ -18,6 +20,8 @@ class Receiver:
 
 
 class Link:
+    """A connected socket with buffered writes and flow control, like an asyncio transport."""
+
     def __init__(self, receiver: Receiver) -> None:
         self.receiver = receiver
         self.writable = True  # False while the peer is behind with reading
@@ -37,7 +41,7 @@ class Link:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Send what was written, then end."""
+        """Send what has been written, then close."""
         raise NotImplementedError
 
     def abort(self) -> None:

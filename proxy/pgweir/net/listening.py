@@ -28,6 +28,8 @@ Serve = Callable[[socket.socket, Peer], Coroutine[None, None, None]]
 
 
 class Listener:
+    """Listens on one configured address, which may take several sockets, and runs `serve` for each connection."""
+
     def __init__(self, address: Address, serve: Serve, config: Config) -> None:
         self.address = address
         self._config = config
@@ -38,7 +40,7 @@ class Listener:
 
     @staticmethod
     def around(sock: socket.socket, serve: Serve, config: Config) -> "Listener":
-        """One that already listens, and whose file is somebody else's to remove."""
+        """Wrap a socket that already listens. Its socket file, if any, is not removed at close."""
         sockaddr = sock.getsockname()
         if isinstance(sockaddr, tuple):
             address = Address(*sockaddr[:2])
@@ -87,7 +89,7 @@ class Listener:
         self._sockets.append(sock)
         sock.bind(name)
         self._file = Path(name)
-        # Before it listens, so that nobody gets in ahead of its permissions.
+        # Set the permissions before listening, so that nobody can connect ahead of them.
         self._file.chmod(int(self._config.unix_socket_mode, 8))
         if (group := self._config.unix_socket_group) is not None:
             try:

@@ -17,8 +17,10 @@ _CREDENTIALS: Final = struct.Struct("iII")  # struct ucred
 
 @dataclass(frozen=True)
 class Peer:
+    """A client's IP address or, on a Unix socket, its user id."""
+
     address: ipaddress.IPv4Address | ipaddress.IPv6Address | None  # None on a Unix socket
-    origin: str  # what failed logins are counted by
+    origin: str  # the key under which failed logins are throttled
     uid: int | None = None
 
     @property
@@ -29,14 +31,14 @@ class Peer:
         return str(self.address or "[local]")
 
     async def system_user(self) -> str:
-        """Empty if there is none."""
+        """The peer's operating system user name, or empty if there is none."""
         try:
             return "" if self.uid is None else (await asyncio.to_thread(pwd.getpwuid, self.uid)).pw_name
         except KeyError:
             return ""
 
     async def host_name(self) -> str:
-        """Empty unless the name leads back to the address, since an address's owner can claim any name."""
+        """The reverse DNS name. Empty unless it resolves back to the address, whose owner can claim any name."""
         loop = asyncio.get_running_loop()
         try:
             name, _ = await loop.getnameinfo((str(self.address), 0), socket.NI_NAMEREQD)
@@ -72,7 +74,7 @@ def unmapped(host: str) -> str:
 
 @lru_cache(maxsize=1024)
 def _remote(host: str) -> Peer:
-    """Whoever has one IPv6 address usually has all of its /64."""
+    """An IPv6 peer's origin is its /64, since whoever has one address usually has all of that."""
     address = ipaddress.ip_address(unmapped(host).partition("%")[0])
     whole = address.version == 6 and not address.is_loopback
     return Peer(address, str(ipaddress.ip_network((address, 64), strict=False) if whole else address))

@@ -26,24 +26,24 @@ class Watcher(Link):
         raise NotImplementedError
 
     def take(self, data: bytes) -> None:
-        """What has been read. Nothing means that the socket has ended."""
+        """Handle bytes that the poller has read. Empty bytes mean that the socket has ended."""
         raise NotImplementedError
 
     def transmit(self, data: bytes) -> None:
-        """What the poller has not sent."""
+        """Send or buffer bytes that the poller has not sent."""
         raise NotImplementedError
 
 
 class Poller:
-    """This one leaves all reading and writing to the watchers."""
+    """Watches sockets with the event loop's own readers and writers, and leaves all I/O to the watchers."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.name = "uvloop transport"
-        self.lingering = 0  # links that are closing, and whose last words have not arrived
+        self.lingering = 0  # links that are closing, and whose last bytes have not been delivered
 
     def add(self, fd: int, watcher: Watcher, plain: bool) -> None:
-        """`plain`: it has no TLS."""
+        """`plain`: the socket has no TLS."""
 
     def watch(self, fd: int, watcher: Watcher, events: int) -> None:
         self.remove(fd)
@@ -63,13 +63,15 @@ class Poller:
         pass
 
     def yield_to_loop(self) -> None:
-        """The event loop has been given work, which should not wait."""
+        """Return to the event loop after this batch, since it has been given work that should not wait."""
 
     def watch_wake_up(self, fd: int, watching: bool) -> None:
-        """Make way whenever this socket, which the event loop reads, is ready."""
+        """Start or stop yielding to the event loop whenever `fd`, which the event loop reads, is ready."""
 
 
 class WakeUp(Watcher, Receiver):
+    """A watcher that only makes the poller yield to the event loop when its socket is ready."""
+
     def __init__(self, poller: Poller) -> None:
         super().__init__(self)
         self._poller = poller
@@ -79,6 +81,8 @@ class WakeUp(Watcher, Receiver):
 
 
 class NativePoller(Poller):
+    """The poller for Linux, which reads and writes plain sockets in C: see epoll_loop.c."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop, combining: bool) -> None:
         from pgweir.net.epoll_loop import EpollLoop  # noqa: PLC0415
 
@@ -118,7 +122,7 @@ class NativePoller(Poller):
 
 
 def transport_name(transport: str) -> str:
-    """What this setting gives on this machine."""
+    """The name of the poller that this value of the `transport` setting gives on this machine."""
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         return _make(loop, transport).name
 
@@ -131,7 +135,7 @@ _pollers: Final[dict[asyncio.AbstractEventLoop, Poller]] = {}
 
 
 def poller_of(loop: asyncio.AbstractEventLoop, transport: str = "epoll") -> Poller:
-    """The first call for a loop decides. `transport` is as the setting."""
+    """The loop's poller. The first call makes it, by `transport`, which has the values of that setting."""
     if loop not in _pollers:
         _pollers[loop] = _make(loop, transport)
     return _pollers[loop]
@@ -143,7 +147,7 @@ def yield_to_loop(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def watch_listener(loop: asyncio.AbstractEventLoop, fd: int, callback: Callable[[], None] | None) -> None:
-    """A socket by which clients arrive, who should not wait for the relay to pause. None stops watching it."""
+    """Watch a socket by which clients arrive, so that they need not wait for the relay to pause. None stops that."""
     if callback is None:
         loop.remove_reader(fd)
     else:

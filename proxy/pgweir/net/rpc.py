@@ -19,7 +19,7 @@ Job = Callable[..., Any]
 
 log: Final = logging.getLogger("pgweir")
 
-NO_REPLY: Final = 0
+NO_REPLY: Final = 0  # the call number of a `cast`
 
 
 class GoneError(ConnectionError):
@@ -27,7 +27,10 @@ class GoneError(ConnectionError):
 
 
 class RpcProxy(Generic[T]):
-    """Has functions run on an object, in the order of the calls. This one's object is in the same process."""
+    """Runs functions on a target object, in order. In this base class the target is in the same process.
+
+    `call` awaits the result, and `cast` does not.
+    """
 
     def __init__(self, target: T) -> None:
         self._target = target
@@ -48,6 +51,8 @@ class RpcProxy(Generic[T]):
 
 
 class _RemoteProxy(RpcProxy[T]):
+    """A proxy whose target is at the other end of a channel."""
+
     def __init__(self, channel: "RpcChannel", kind: type[T]) -> None:
         self._channel = channel
         self._kind = kind
@@ -60,6 +65,8 @@ class _RemoteProxy(RpcProxy[T]):
 
 
 class RpcChannel:
+    """One end of a socket between two processes, which carries calls and their results both ways."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -72,7 +79,7 @@ class RpcChannel:
         return RpcChannel(*await asyncio.open_unix_connection(sock=sock))
 
     def register(self, *targets: object) -> None:
-        """The other end reaches each by its class."""
+        """Let the other end call these objects, each of which it names by its class."""
         self._targets |= {type(target): target for target in targets}
 
     def proxy_for(self, kind: type[T]) -> RpcProxy[T]:
@@ -98,7 +105,7 @@ class RpcChannel:
             del self._answers[number]
 
     async def run(self) -> None:
-        """Until either end closes."""
+        """Serve calls and results until either end closes."""
         try:
             with contextlib.suppress(OSError, EOFError):
                 while True:

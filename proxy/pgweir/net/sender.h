@@ -46,7 +46,7 @@ static void send_together(Sender *sender, Send *sends, long count) {
     for (long owed = syscall(SYS_io_submit, *sender, count, listed); owed > 0;) {
         long collected = syscall(SYS_io_getevents, *sender, owed, owed, results, NULL);
         if (collected < 0 && errno != EINTR) {
-            /* With no result, their bytes would be sent twice. */
+            /* It is unknown what was sent, and a retry could send bytes twice. */
             for (long index = 0; index < count; index++)
                 shutdown(sends[index].fd, SHUT_RDWR);
             close_sender(sender);
@@ -57,7 +57,7 @@ static void send_together(Sender *sender, Send *sends, long count) {
     }
 }
 
-/* It is tried first, since a sandbox may forbid one of the calls, or allow them only for files. */
+/* Makes a test send, since a sandbox may forbid one of the calls, or allow them only for files. */
 static Sender open_sender(void) {
     Sender sender = 0;
     int pair[2];

@@ -9,7 +9,7 @@ from pgweir.net.shared_times import SIZE, SharedTimes, number_of
 
 
 class SharedState:
-    """The file's content holds times, and locks on its bytes count pins."""
+    """The file that all workers share. Its content holds `SharedTimes`, and locks on its bytes count pins."""
 
     def __init__(self, descriptor: int, worker: int, workers: int) -> None:
         self._descriptor = descriptor
@@ -22,7 +22,9 @@ class SharedState:
 
 
 class PinLocks:
-    """max_pins over all workers. Each pin locks one of max_pins bytes, and the kernel frees a dead worker's locks.
+    """Enforces max_pins over all workers.
+
+    Each pin locks one of max_pins bytes, and the kernel frees a dead worker's locks.
 
     A reload that lowers max_pins can leave a worker with more pins than locks. That worker then locks a flag byte of
     its own, and no worker allows a new pin while any flag is locked.

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Final
 
-SIZE: Final = 4096  # keys that come to share a time only cause work that was not needed
+SIZE: Final = 4096  # buckets; keys that collide only cause work that was not needed
 
 
 class SharedTime:
@@ -23,6 +23,7 @@ class SharedTime:
         return self._only if self._cells is None else max(self._cells)
 
     def holds(self, value: float) -> bool:
+        """Whether any worker's cell has exactly `value`."""
         return self._only == value if self._cells is None else value in self._cells
 
 
@@ -45,5 +46,5 @@ class SharedTimes:
 
 
 def number_of(*key: bytes) -> int:
-    """The same in every process."""
+    """A hash of `key` that is the same in every process."""
     return int.from_bytes(hashlib.sha256(b"\0".join(key)).digest()[:5])

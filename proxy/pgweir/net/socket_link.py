@@ -13,11 +13,13 @@ from pgweir.net.poller import READ, WRITE, Poller, Watcher
 
 CHUNK: Final = 1 << 16
 HIGH_WATER: Final = 1 << 16
-LINGER: Final = 10.0  # seconds that a peer gets to read our last words
+LINGER: Final = 10.0  # seconds that a peer gets to read the last bytes sent before a close
 LINGER_STEP: Final = 0.05
 
 
 class SocketLink(Watcher):
+    """A link without TLS. It buffers what the socket does not take, and is not `writable` above HIGH_WATER."""
+
     def __init__(self, sock: socket.socket, poller: Poller, receiver: Receiver, plain: bool = True) -> None:
         super().__init__(receiver)
         self._socket = sock
@@ -48,7 +50,7 @@ class SocketLink(Watcher):
     def take(self, data: bytes) -> None:
         if len(data) == 0:
             self._shut()
-            self._ended()  # at once, or a dead connection could be lent in the meantime
+            self._ended()  # at once, or a dead connection could be acquired in the meantime
         elif not self._closing:
             self.receiver.received(data)
 
@@ -68,7 +70,7 @@ class SocketLink(Watcher):
             except BlockingIOError:
                 pass
             except OSError:
-                self._writing = False  # the peer's last words may still be there to read
+                self._writing = False  # keep reading: the peer's last message may still be there
                 return
             if sent == len(data):
                 return
@@ -101,7 +103,7 @@ class SocketLink(Watcher):
                 socket.socket.shutdown(self._socket, socket.SHUT_WR)  # beneath TLS, which goes on reading
 
     def close(self) -> None:
-        """A request that reaches a closed socket draws a reset, which throws away what the kernel has yet to send."""
+        """Close once the output is delivered: a request to a closed socket draws a reset, which drops unsent bytes."""
         if not self._closing:
             self._poller.flush(self._fd)
             self.set_reading(True)

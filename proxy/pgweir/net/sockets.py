@@ -28,7 +28,7 @@ async def dial(address: Address) -> tuple[Stream, Address]:
 
 
 def describe_failure(error: Exception) -> str:
-    """In the system's own words, which asyncio replaces with its own."""
+    """The operating system's text for an error, which asyncio replaces with its own."""
     if isinstance(error, TlsError):
         return f"TLS failed: {error}"
     if isinstance(error, OSError) and error.errno:

@@ -17,6 +17,8 @@ READ_AHEAD: Final = 1 << 12
 
 
 class Stream(Receiver):
+    """A socket with awaitable reads, for logins and the console. `hand_over` passes its link on to the relay."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self.connection_info = ConnectionInfo(sock)
@@ -77,7 +79,7 @@ class Stream(Receiver):
             raise ConnectionResetError("the connection was closed")
 
     async def read_sized(self, min_size: int, max_size: int) -> bytes:
-        """A length that counts its own four bytes, and then the body that it announces."""
+        """Read a length that counts its own four bytes, and return the body that follows."""
         return await self.read(await self.read_size(min_size, max_size))
 
     async def read_size(self, min_size: int, max_size: int) -> int:
@@ -103,7 +105,7 @@ class Stream(Receiver):
             await _until_ready(self.socket.fileno(), False)
 
     async def start_tls(self, context: ssl.SSLContext, server_side: bool, host: str | None = None) -> ssl.SSLSocket:
-        if self._buffer or self.ended:  # those bytes would pass for encrypted ones
+        if self._buffer or self.ended:  # plain bytes in the buffer would be taken for decrypted ones
             raise ConnectionResetError("the connection was closed, or had plain bytes ahead of its TLS handshake")
         self.link.detach()
         tls = context.wrap_socket(self.socket, server_side, do_handshake_on_connect=False, server_hostname=host)
@@ -129,7 +131,7 @@ class Stream(Receiver):
 
 
 def _handshake_step(tls: ssl.SSLSocket) -> bool | None:
-    """Whether the handshake waits to write or to read, or None once it is done."""
+    """Returns True if the handshake waits to write, False if it waits to read, and None once it is done."""
     try:
         tls.do_handshake()
     except ssl.SSLError as error:

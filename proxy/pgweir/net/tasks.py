@@ -1,4 +1,4 @@
-"""Work for the event loop that nobody awaits. The native transport is told, or it would go on waiting for sockets."""
+"""Scheduling work that nobody awaits. The native poller is made to yield, or it would go on waiting for sockets."""
 
 import asyncio
 from collections.abc import Callable, Coroutine

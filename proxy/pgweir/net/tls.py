@@ -16,20 +16,21 @@ from pgweir.net.watched_files import WatchedFiles
 
 ALPN: Final = "postgresql"
 VERSIONS: Final = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
-OWN_CERTIFICATE: Final[list[bytes]] = []  # and its key, once made: the same after a reload, and in every worker
+# The self-signed certificate and its key, once made: the same after a reload, and in every worker.
+OWN_CERTIFICATE: Final[list[bytes]] = []
 HANDSHAKE: Final = b"\x16"  # a TLS connection's first byte, which no valid start-up packet has
 
 
 @dataclass(frozen=True)
 class ServerTls:
-    """What pgweir shows its clients."""
+    """The TLS context with which pgweir accepts clients, and its certificate's hash for channel binding."""
 
     context: ssl.SSLContext
     binding: bytes
 
 
 def tls_for_clients(config: Config) -> WatchedFiles[ServerTls]:
-    """With no certificate, it makes one."""
+    """If no certificate is configured, a self-signed one is used."""
     certificate, key, authorities = config.client_tls_cert_file, config.client_tls_key_file, config.client_tls_ca_file
     made = _own_certificate() if certificate is None else []
 

@@ -1,4 +1,4 @@
-"""Why TLS failed."""
+"""TLS errors, and their descriptions."""
 
 import ssl
 

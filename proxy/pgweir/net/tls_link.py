@@ -10,7 +10,10 @@ from pgweir.net.tls_errors import describe_tls_failure
 
 
 class TlsLink(SocketLink):
-    """A read takes one whole record and OpenSSL reads no further, so the poller sees all that is left."""
+    """A link with TLS.
+
+    A read takes one whole record and OpenSSL reads no further, so the poller sees all that is left.
+    """
 
     def __init__(self, sock: ssl.SSLSocket, poller: Poller, receiver: Receiver) -> None:
         super().__init__(sock, poller, receiver, False)
@@ -29,7 +32,7 @@ class TlsLink(SocketLink):
             raise
 
     def _send(self, data: bytes | memoryview) -> int:
-        """OpenSSL writes one record a call, and after a refusal must be offered the same bytes again."""
+        """OpenSSL writes one record a call, and after SSLWantWriteError must be offered the same bytes again."""
         sent = 0
         try:
             sent = self._encrypt(data)

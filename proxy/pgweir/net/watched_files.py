@@ -18,7 +18,10 @@ RETRY: Final = 1.0  # seconds; the fault may not have been the file's
 
 
 class WatchedFiles(Generic[T]):
-    """`make` raises ConfigError. After the first time, that leaves the last good value in use."""
+    """Caches the result of `make`, and calls it again when one of the files has changed.
+
+    `make` may raise ConfigError. After the first time, that leaves the last good value in use.
+    """
 
     def __init__(self, paths: Iterable[Path | None], make: Callable[[], T]) -> None:
         self._paths = [path for path in paths if path is not None]

@@ -1,1 +1,1 @@
-"""Pool policy. It knows nothing of PostgreSQL, and is handed its clock and randomness."""
+"""One pool's policy, without I/O. It knows nothing of PostgreSQL, and is given its clock and randomness."""

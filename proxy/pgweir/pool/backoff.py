@@ -1,4 +1,4 @@
-"""When to try again after failed connects."""
+"""Exponential backoff after failed connects."""
 
 from typing import Final
 
@@ -7,7 +7,10 @@ LONGEST_DELAY: Final = 2.0
 
 
 class Backoff:
-    """Delays double, and each is cut by a random 0-50% so that many pools do not retry in step."""
+    """The delay before a pool's next connect.
+
+    Delays double, and each is cut by a random 0-50% so that many pools do not retry in step.
+    """
 
     def __init__(self) -> None:
         self.delay = 0.0  # zero while connects succeed

@@ -1,4 +1,4 @@
-"""What a pool is given: its limits, and the means to act on the world."""
+"""What a pool is given: its limits, and the interface through which it does I/O."""
 
 import math
 from typing import Final
@@ -11,7 +11,7 @@ UNLIMITED: Final = 1 << 30
 
 
 class Limits:
-    """Takes the settings as users write them, where 0 and -1 have special meanings."""
+    """A pool's sizes and timeouts, from the settings as users write them, where 0 and -1 have special meanings."""
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class Limits:
         self.round_robin = round_robin
 
     def max_size_after(self, waited: float) -> int:
+        """The size limit for a waiter that has waited this long. Overflow is allowed only after overflow_delay."""
         return self.max_size if waited >= self.overflow_delay else self.pool_size
 
 
@@ -54,7 +55,7 @@ class Connector:
         raise NotImplementedError
 
     def wake_at(self, when: float) -> None:
-        """Call `Pool.wake` then, in place of any earlier request."""
+        """Call `Pool.wake` at `when`, in place of any earlier request."""
         raise NotImplementedError
 
     def open(self, slot: Slot) -> None:
@@ -66,7 +67,7 @@ class Connector:
         raise NotImplementedError
 
     def close(self, slot: Slot, reason: CloseReason) -> None:
-        """Answer with `Pool.closed` once the other end has let go."""
+        """Answer with `Pool.closed` once the server has closed its end."""
         raise NotImplementedError
 
     def timeout_error(self, waited: float) -> Exception:

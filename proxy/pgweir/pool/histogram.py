@@ -1,4 +1,4 @@
-"""How durations are spread."""
+"""A histogram of durations."""
 
 from typing import Final
 
@@ -9,7 +9,7 @@ BOUNDS: Final = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5
 
 
 class Histogram:
-    """In a `vec`, compiled code reads and writes numbers without making objects of them."""
+    """Counts durations in the buckets of `BOUNDS`. It uses `vec`, whose numbers compiled code need not box."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -17,7 +17,7 @@ class Histogram:
         self._counts = vec[i64]([0] * (len(BOUNDS) + 1))
 
     def counts(self) -> list[int]:
-        """Each up to its bound and above the one before. The last has no bound."""
+        """The count in each bucket, not cumulative. The last bucket has no upper bound."""
         return [int(count) for count in self._counts]
 
     @property

@@ -1,4 +1,4 @@
-"""What a pool asks of the caps that it shares with other pools and workers."""
+"""A pool's interface to the caps that it shares with other pools and workers. `limits/permits.py` implements it."""
 
 from mypy_extensions import mypyc_attr
 
@@ -14,7 +14,7 @@ class Permits:
         self.denied = False  # the pool has asked for more permits, and there are none
 
     def acquire(self) -> bool:
-        """Use a permit if one is at hand. If not, one is asked for, and `Pool.serve` is called when it comes."""
+        """Use a permit if the pool has a spare one. If not, request one: `Pool.serve` is called when it comes."""
         raise NotImplementedError
 
     def release(self, now: float) -> None:
@@ -29,7 +29,7 @@ class Permits:
         raise NotImplementedError
 
     def note_shortage(self, now: float) -> None:
-        """A waiter could have a new connection, but for the lack of a permit."""
+        """Called when a waiter would get a new connection if the pool had a permit for one."""
         raise NotImplementedError
 
     def answer_due(self, since: float) -> float:
@@ -37,5 +37,5 @@ class Permits:
         raise NotImplementedError
 
     def reclaim(self, slot: Slot, now: float) -> bool:
-        """While `revoked`: close a connection that has just been released, if it is to go. Returns whether it is."""
+        """While `revoked`: close a just-released connection if its permit must go back. Returns whether it did."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Who gets which connection, and when connections open and close.
+"""The pool: which waiter gets which connection, and when connections open and close.
 
 `acquire` and `release` are all that a transaction costs while connections are free or change hands
 directly. Everything else ends in `serve`, which walks the waiters from the oldest and gives each a
@@ -19,9 +19,9 @@ from pgweir.pool.permits import Permits
 from pgweir.pool.queue import Waiter, WaitQueue
 from pgweir.pool.slot import CloseReason, Slot, SlotState
 
-OVERFLOW_GRACE: Final = 5.0
-RECYCLE_JITTER: Final = 0.2
-STARVED_AFTER: Final = 0.1  # how long a pool goes unserved before it may take room from a busy one
+OVERFLOW_GRACE: Final = 5.0  # seconds that a connection beyond pool_size may stay idle
+RECYCLE_JITTER: Final = 0.2  # lifetimes are cut by up to this fraction, so that they do not all end together
+STARVED_AFTER: Final = 0.1  # seconds that a pool goes unserved before it may take a permit from a busy one
 AFFINITY_SEARCH: Final = 64  # idle connections looked at for a match
 
 
@@ -30,37 +30,39 @@ class MovableWaiter(Waiter):
     """A waiter that another host's pool could serve too."""
 
     def redirect(self) -> Pool:
-        """The pool in which it should wait now. It must do nothing but choose."""
+        """The pool in which this waiter should wait now. It must only choose, and not touch any pool."""
         raise NotImplementedError
 
 
 class Pool:
+    """A set of connections to one server, and the queue of waiters for them. Its `Connector` does all I/O."""
+
     def __init__(self, limits: Limits, connector: Connector, permits: Permits) -> None:
         self.limits = limits
         self.slots: list[Slot] = []
-        self.idle: list[Slot] = []  # most recently used last, so that the surplus goes unused
+        self.idle: list[Slot] = []  # most recently used last, so that surplus connections stay idle and time out
         self.waiters = WaitQueue()
         self.last_failure: Exception | None = None
         self.paused = False
         self.waits = Histogram()
         self.timeouts = 0
         self.peak_active = 0
-        self.peak_demand = 0  # lent and waited for, at one time
+        self.peak_demand = 0  # the most active connections plus waiters at one time
         self._active = 0
         self._connector = connector
         self.permits = permits
         self._backoff = Backoff()
         self._arriving: list[Slot] = []  # opening, or being pinged
         self._closing: set[Slot] = set()
-        self._former_permits: dict[Slot, Permits] = {}  # opened under a quota that the pool has left
-        self._served_at = 0.0
+        self._former_permits: dict[Slot, Permits] = {}  # slots opened before `move_to`, with their permits
+        self._served_at = 0.0  # when a connection was last acquired
         self._wake_at = math.inf
         self._serving = False
 
-    # Borrowing
+    # Acquiring and releasing
 
     def acquire(self, waiter: Waiter) -> Slot | None:
-        """A connection, if one can be lent at once. Calls nobody back."""
+        """An idle connection, if one can be had without queueing or a ping. It never calls `waiter` back."""
         if self.waiters.first is not None or not self.idle:
             return None
         now = self._connector.now()
@@ -73,17 +75,18 @@ class Pool:
 
     @property
     def exhausted(self) -> bool:
-        """Every connection that it may have is in use."""
+        """Whether no connection is idle and no more may be opened."""
         return not self.idle and (
             len(self.slots) >= self.limits.max_size_after(0.0) or self.permits.full() or self.paused
         )
 
     @property
     def may_be_exhausted(self) -> bool:
-        """Likewise, or other workers may have the connections."""
+        """Like `exhausted`, but also true when other workers may hold all the permits."""
         return self.exhausted or (not self.idle and self.permits.unknown())
 
     def wants_back(self, slot: Slot) -> bool:
+        """Whether a client that pipelines without pause should release this connection at the end of a batch."""
         now = self._connector.now()
         wanted = self.waiters.first is not None or self.permits.revoked or now >= slot.due_at
         return slot.retired or ((wanted or self._too_large()) and now - slot.since > STARVED_AFTER)
@@ -98,7 +101,7 @@ class Pool:
             self.serve()
 
     def redirect_waiters(self) -> None:
-        """Ask each where it should wait. The time that it has waited goes with it."""
+        """Move each `MovableWaiter` to the pool that it now chooses. It keeps the time that it has waited."""
         moving: dict[Pool, list[Waiter]] = {}
         for waiter in self.waiters.to_list():
             other = waiter.redirect() if isinstance(waiter, MovableWaiter) else self
@@ -119,7 +122,7 @@ class Pool:
             self._end_wait(waiter, self._connector.now())
 
     def release(self, slot: Slot) -> None:
-        """Take back a connection that is fit to be lent again."""
+        """Take back a connection that is clean enough for another client."""
         now = self._connector.now()
         if (
             slot.state is SlotState.ACTIVE
@@ -137,7 +140,7 @@ class Pool:
             self._offer(slot, now)
 
     def set_aside(self, slot: Slot) -> None:
-        """A lent connection is wanted for a brief query before its release. Waiters count on it, as during a ping."""
+        """Keep an active connection for a brief query before its release. Waiters count on it, as during a ping."""
         self._leave_lists(slot)
         slot.state = SlotState.PINGING
         self._arriving.append(slot)
@@ -147,7 +150,7 @@ class Pool:
             self.close(slot, reason)
             self.serve()
 
-    # The driver's reports
+    # Called by the connector
 
     def opened(self, slot: Slot) -> None:
         now = self._connector.now()
@@ -164,10 +167,11 @@ class Pool:
         self.serve()
 
     def open_failed(self, slot: Slot, error: Exception, permanent: bool) -> None:
-        """`hopeless`: waiting will not help, so tell the waiters who have no other connection to wait for."""
+        """`permanent`: a retry will not help, so refuse the waiters that have no active connection to wait for."""
         now = self._connector.now()
         permanent = permanent and not slot.retired
-        if not ((permanent and slot.startup_key) or slot.retired):  # one client's bad flavor says nothing of the server
+        # One client's bad startup key says nothing about the server, so it causes no backoff.
+        if not ((permanent and slot.startup_key) or slot.retired):
             self.last_failure = error
             self._backoff.failed(now, self._connector.random())
         if permanent and not any(
@@ -192,6 +196,7 @@ class Pool:
         self.serve()
 
     def wake(self) -> None:
+        """The timer's callback: close expired and surplus idle connections, and time waiters out."""
         now = self._connector.now()
         self._wake_at = math.inf
         for slot in self.idle.copy():
@@ -211,15 +216,15 @@ class Pool:
         self.serve()
 
     def top_up(self) -> None:
-        """Open connections ahead of demand, from room that nobody else wants."""
+        """Open connections up to min_pool_size, with permits that no other pool wants."""
         while self.size < self.limits.local_min_size and not self.paused and not self.permits.revoked:
             if not self._try_to_open(b"", self._connector.now()):
                 break
 
-    # For the operator
+    # Called for console commands, reloads and failovers
 
     def retire_all(self, reason: CloseReason) -> None:
-        """Close idle connections now, and the others when they come back."""
+        """Close idle connections now, and the others when they are released."""
         self.retire(self.slots, reason)
 
     def retire(self, slots: list[Slot], reason: CloseReason) -> None:
@@ -231,7 +236,7 @@ class Pool:
                 self.close(slot, reason)
 
     def reconnect_all(self, reason: CloseReason) -> None:
-        """Retire them all, and forget what they were up against: the next may lead elsewhere."""
+        """Retire every connection and reset the backoff, since the next connect may reach another server."""
         self.retire_all(reason)
         self._arriving.clear()  # a connect to a dead host can take long, and no waiter should count on it
         self.forget_failures()
@@ -257,25 +262,25 @@ class Pool:
         self.wake()
 
     def move_to(self, permits: Permits) -> None:
-        """Its connections go on counting where they were opened, so they must all be retired next."""
+        """Change to other permits. Existing connections still count under the old ones, so retire them all next."""
         for slot in self.slots:
             self._former_permits.setdefault(slot, self.permits)
         self.permits = permits
 
-    # For the permits
+    # Called by the permits
 
     @property
     def staying(self) -> int:
-        """Its connections under the present quota that are not closing."""
+        """The number of connections under the present permits that are not closing."""
         return len([slot for slot in self.slots if slot not in self._closing and slot not in self._former_permits])
 
     @property
     def size(self) -> int:
-        """The connections that it will have once those now closing are gone."""
+        """The number of connections that are not closing."""
         return len(self.slots) - len(self._closing)
 
     def shortfall(self, now: float) -> int:
-        """How many more connections it would open for its waiters."""
+        """How many more connections the pool would open for its waiters, if it had the permits."""
         first = self.waiters.first
         if first is None or self.paused or self.backing_off(now):
             return 0
@@ -287,9 +292,11 @@ class Pool:
         return self._backoff.delay > 0 and (now < self._backoff.until or len(self._arriving) > 0)
 
     def served_at(self, now: float) -> float:
+        """When the pool last served a waiter. A connection that is opening or being pinged counts as now."""
         return now if self._arriving else self._served_at
 
     def starving(self, now: float) -> bool:
+        """Whether the pool has had waiters and served none for STARVED_AFTER, or half of pool_timeout if less."""
         first = self.waiters.first
         if first is None or self._arriving:
             return False
@@ -302,7 +309,7 @@ class Pool:
         self._connector.close(slot, reason)
 
     def serve(self) -> None:
-        # Tickets call back in. The loop that is already running will see what they did.
+        # Waiters' callbacks re-enter the pool. The loop that is already running will see what they did.
         if not self._serving:
             self._serving = True
             try:
@@ -312,7 +319,7 @@ class Pool:
                 self._serving = False
 
     def _step(self, now: float) -> bool:
-        """Do one thing for the oldest waiter who has nothing on its way. False if there is nothing to do."""
+        """Take one action for the oldest waiter that has no connection on its way. False if there is none to take."""
         arriving_keys = [slot.startup_key for slot in self._arriving]
         freeing = len(self._closing)
         waiter = self.waiters.first
@@ -378,6 +385,7 @@ class Pool:
         return True
 
     def _try_to_free_slot(self, max_size: int, now: float) -> bool:
+        """Close an idle connection of another startup key, or else report the shortage. True if one was closed."""
         if self.backing_off(now):
             if now < self._backoff.until:
                 self._wake_by(self._backoff.until)
@@ -387,11 +395,14 @@ class Pool:
             return True
         if len(self.slots) < max_size:
             self.permits.note_shortage(now)
-            self._wake_by(now + STARVED_AFTER / 2)  # by then it may be starving, which the allocator must hear
+            self._wake_by(now + STARVED_AFTER / 2)  # by then the pool may be starving, which the allocator must be told
         return False
 
     def _best_idle(self, waiter: Waiter, now: float) -> Slot | None:
-        """The latest idle connection of the right flavor, or an earlier one that matches and needs no ping."""
+        """The latest idle connection with the waiter's startup key, or an earlier one with its affinity too.
+
+        An earlier one is chosen only if it needs no ping.
+        """
         if self.limits.round_robin:
             return next((slot for slot in self.idle if slot.startup_key == waiter.startup_key), None)
         best: Slot | None = None

@@ -1,4 +1,4 @@
-"""The line of waiters."""
+"""A pool's waiters, and their queue."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pgweir.pool.slot import Slot
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Waiter:
-    """Someone who borrows connections. Each wait ends in one of the two calls, unless it is withdrawn."""
+    """Anything that acquires connections. Each wait ends in `granted` or `refused`, unless it is withdrawn."""
 
     def __init__(self, startup_key: bytes, affinity: object) -> None:
         self.startup_key = startup_key
@@ -27,7 +27,7 @@ class Waiter:
 
 
 class WaitQueue:
-    """Linked through the tickets, so that joining and leaving allocate nothing and take constant time."""
+    """A FIFO queue, linked through the waiters so that adding and removing allocate nothing and take constant time."""
 
     def __init__(self) -> None:
         self.first: Waiter | None = None
@@ -45,7 +45,7 @@ class WaitQueue:
         self.length += 1
 
     def merge(self, waiters: list[Waiter]) -> None:
-        """Each joins where the length of its wait puts it."""
+        """Insert waiters from another queue, keeping the order by how long each has waited."""
         waiting = self.to_list()
         for waiter in waiting:
             self.remove(waiter)

@@ -6,6 +6,8 @@ from mypy_extensions import trait
 
 
 class SlotState(Enum):
+    """Where a slot is in its connection's life. PINGING also covers `Pool.set_aside`."""
+
     OPENING = "opening"
     IDLE = "idle"
     PINGING = "pinging"
@@ -22,8 +24,8 @@ class CloseReason(Enum):
     IDLE = "idle"  # for server_idle_timeout
     PING_FAILED = "ping_failed"
     RETIRED = "retired"  # it was open when another failed its ping
-    REPLACED = "replaced"  # a waiter needs another flavor
-    GIVEN_UP = "given_up"  # another pool needs the room
+    REPLACED = "replaced"  # a waiter needs another startup key
+    GIVEN_UP = "given_up"  # another pool needs the permit
     UNUSABLE = "unusable"  # left in a state that cannot be cleaned
     POOL_UNUSED = "pool_unused"
     ROLE_REPLACED = "role_replaced"  # its user's name has passed to another role
@@ -34,7 +36,7 @@ class CloseReason(Enum):
     COMMANDED = "commanded"  # RECONNECT or KILL
     FAILOVER = "failover"  # its host has gone down, or has changed its role
     DETACHED = "detached"
-    WRITE_REFUSED = "write_refused"  # it is on a standby
+    WRITE_REFUSED = "write_refused"  # it turned out to be on a standby, which refused a write
     LOST = "lost"
     SHUTDOWN = "shutdown"
 
@@ -45,16 +47,18 @@ class PooledConnection:
 
 
 class Slot:
+    """One connection's place in a pool, from before the connection opens until it has closed."""
+
     def __init__(self, startup_key: bytes) -> None:
-        self.startup_key = startup_key  # fixed at opening; only a ticket of the same flavor can use the slot
-        self.affinity: object = None  # a ticket with the same affinity is cheaper to serve
+        self.startup_key = startup_key  # fixed at opening; only a waiter with the same key can use the slot
+        self.affinity: object = None  # its settings; a waiter with the same ones is cheaper to serve
         self.connection: PooledConnection | None = None
         self.state = SlotState.OPENING
         self.opened_at = 0.0
-        self.due_at = 0.0
-        self.lifetime_factor = 1.0  # its share of the greatest age
+        self.due_at = 0.0  # from then on it is closed rather than reused, for `due_reason`
+        self.lifetime_factor = 1.0  # the fraction of pool_recycle that it may live
         self.due_reason = CloseReason.RECYCLED
-        self.since = 0.0  # when it was last lent or returned
+        self.since = 0.0  # when it was last acquired or released
 
     @property
     def retired(self) -> bool:

@@ -1,4 +1,4 @@
-"""Answering whichever challenge a server makes."""
+"""Authenticating to PostgreSQL with a clear-text password, MD5 or SCRAM."""
 
 from typing import Final
 
@@ -27,7 +27,7 @@ SALT_MISMATCH: Final = own_error(
 
 
 async def read_message(stream: Stream) -> tuple[int, bytes]:
-    """Raises the server's error, if that is what comes."""
+    """Read one message's type and body. An ErrorResponse is raised as a PgError."""
     kind = (await stream.read(1))[0]
     try:
         body = await stream.read_sized(0, MAX_LOGIN_MESSAGE)

@@ -10,7 +10,7 @@ DEADLINE: Final = 10.0
 
 
 async def send_cancel(endpoint: Endpoint, key: bytes, deadline: float = DEADLINE) -> bool:
-    """True once the backend has been signalled: the server closes the socket only after that."""
+    """Returns True once the backend has been signalled, which the server shows by closing the socket."""
     try:
         async with asyncio.timeout(deadline):
             stream, _ = await endpoint.dialer.connect(endpoint.address, endpoint.tls, endpoint.tls)

@@ -10,7 +10,7 @@ from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 
 
 class CatalogQuery(InternalQuery):
-    """Takes the query that is waiting. Its outcome reaches the cache whoever has the connection by then."""
+    """Runs a catalog cache's pending query. The result reaches the cache whoever holds the connection by then."""
 
     def __init__(self, catalog: CatalogCache, then: Callable[[InternalQuery], None]) -> None:
         super().__init__(then)

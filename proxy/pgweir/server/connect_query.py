@@ -37,7 +37,7 @@ MAX_DEPTH: Final = 3
 
 
 async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSettings) -> Settings:
-    """Keeps `reported` up to date. Raises if the connection cannot be used."""
+    """Returns the settings that were made, and updates `reported`. Raises if the connection cannot be used."""
     sql = as_sql(settings.connect_query)
     if sql and (failure := (await run_query(stream, reported, sql))[1]) is not None:
         log.warning("connect_query has failed, with SQLSTATE %s", failure.code)  # its message may quote a secret
@@ -60,7 +60,7 @@ async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSe
 
 
 async def _names_in(stream: Stream, reported: Reported, sql: bytes) -> list[bytes]:
-    """In the query, and in the functions that it calls."""
+    """The possible names of settings in `sql`, and in the functions that it calls."""
     texts = latest = sql.lower().replace(b'"', b"")
     for _ in range(MAX_DEPTH):
         if called := set(_CALL.findall(latest)):

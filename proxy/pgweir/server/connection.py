@@ -40,22 +40,24 @@ LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", UN
 
 
 class ServerConnectionState(Enum):
-    """In any state but CLOSING, a query of pgweir's own may be running too: see `internal_query`."""
+    """Who has a server connection. In any state but CLOSING, an internal query may be running too."""
 
     IDLE = "idle"  # the pool has it
     ACTIVE = "active"  # a client or the shared listener holds it, and gets its replies
-    RESETTING = "resetting"  # its holder has let go, and pgweir rolls back and resets what that left
+    RESETTING = "resetting"  # its holder has released it, and pgweir rolls back and resets what was left
     CLOSING = "closing"  # it counts against the limits until the server hangs up
 
 
 @trait
 class Holder:
+    """Whatever holds a server connection and gets its replies: a client or the shared listener."""
+
     def replied(self, data: bytes) -> None:
-        """Here are replies, or none, but the connection's state may have changed."""
+        """Take replies. `data` may be empty, when only the connection's state may have changed."""
         raise NotImplementedError
 
     def notified_meanwhile(self, data: bytes) -> None:
-        """Notifications that came during an errand."""
+        """Take notifications that came during an internal query."""
         raise NotImplementedError
 
     def server_writable_changed(self) -> None:
@@ -65,14 +67,16 @@ class Holder:
         raise NotImplementedError
 
     def drain(self, error: PgError) -> None:
-        """It may finish its transaction. If it would then keep the connection, it ends with `error`."""
+        """Let the holder finish its transaction. If it would then keep the connection, close it with `error`."""
 
     def describe(self) -> tuple[bytes, str]:
-        """Its application_name, and what it is doing with the connection."""
+        """The holder's application_name, and what it is doing with the connection."""
         raise NotImplementedError
 
 
 class ServerConnection(Receiver, PooledConnection):
+    """A pooled connection to PostgreSQL: it passes replies to its holder, runs internal queries, resets and closes."""
+
     def __init__(self, login: ServerLogin, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
         self.link: Link = login.stream.link
         self.backend = ServerState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
@@ -86,12 +90,12 @@ class ServerConnection(Receiver, PooledConnection):
         self.state = ServerConnectionState.IDLE
         self.login = login
         self.pool = pool
-        self.cancels = 0
+        self.cancels = 0  # cancel requests in flight
         self._partial_write = False  # a message was left half-written
-        self._desynced = False
+        self._desynced = False  # a scan failed, so `pending` no longer shows what is running
         self._aborted = False  # it was aborted from this side
         self._reset = b""
-        self.serves_catalog = False  # when it is next released
+        self.serves_catalog = False  # run the catalog's pending query at the next release
         self.overdue = False  # it has passed a time limit, so all that it runs is to be cancelled
 
     @property
@@ -106,7 +110,7 @@ class ServerConnection(Receiver, PooledConnection):
         self.advance(data)
 
     def advance(self, data: bytes = b"") -> None:
-        """Scan the replies that are held and then `data`, and pass them to whoever has the connection in this state."""
+        """Scan the buffered replies and then `data`, and pass them to whoever has the connection in this state."""
         if self.state is ServerConnectionState.CLOSING:
             self._scan_while_closing(data)
             return
@@ -146,7 +150,7 @@ class ServerConnection(Receiver, PooledConnection):
             self.pool.closed(self.slot)
 
     def run(self, sql: bytes, then: Callable[[InternalQuery], None]) -> None:
-        """Only while at rest. If the connection is lost, a borrower hears of that instead of `then`."""
+        """Run an internal query, only while at rest. If the connection is lost, a holder is told instead of `then`."""
         self.start(sql, InternalQuery(then))
 
     def start(self, sql: bytes, internal_query: InternalQuery) -> None:
@@ -157,7 +161,7 @@ class ServerConnection(Receiver, PooledConnection):
         self.link.write(fe.query(sql))
 
     def send_hidden(self, request: bytes, handler: ReplyHandler) -> None:
-        """Send a request whose replies `handler` hides. An errand must follow."""
+        """Send a request whose replies `handler` hides. An internal query must follow."""
         self.pending.push(request[0], handler)
         self.link.write(request)
 
@@ -202,7 +206,10 @@ class ServerConnection(Receiver, PooledConnection):
                 self.pool.release(self.slot)
 
     def read_catalog(self, keep_going: Callable[[], bool], then: Callable[[], None]) -> None:
-        """With no borrower: run the catalog's queries while it has any and `goes_on`. If lost, `then` is not called."""
+        """Run the catalog's queries on a connection with no holder, while there are any and `keep_going` says so.
+
+        `then` is called at the end, unless the connection has been lost.
+        """
         catalog = self.backend.catalog
         if not self.alive:
             return
@@ -221,7 +228,7 @@ class ServerConnection(Receiver, PooledConnection):
             catalog.waiters[lambda: self.read_catalog(keep_going, then)] = None
 
     def reclaim(self, partial_write: bool, reset: bytes) -> None:
-        """Take the connection from a client that has gone. `reset` clears what it left behind, if anything."""
+        """Take the connection from its holder, roll back, run `reset` if there is one, and release it."""
         self._enter(ServerConnectionState.RESETTING, None)
         self.scanner.session = None
         self.backend.notification_filter = None
@@ -238,7 +245,7 @@ class ServerConnection(Receiver, PooledConnection):
         self.pool.discard(self.slot, reason)
 
     def abandon(self, error: PgError) -> None:
-        """Its host is gone, so no goodbye would be answered."""
+        """Abort the connection without Terminate, since its host is down and would not answer."""
         self._on_lost(error)
         self._abort()
 
@@ -247,14 +254,14 @@ class ServerConnection(Receiver, PooledConnection):
         if self.alive and self.internal_query is not None and not self.internal_query.finished:
             self.internal_query.abandon(LOST)
         self._enter(ServerConnectionState.CLOSING, None)
-        if not self._partial_write:  # more bytes could complete the torn message
+        if not self._partial_write:  # more bytes could complete the half-written message
             self.link.write(fe.TERMINATE_MESSAGE)
         self.link.write_eof()
         self.link.set_reading(True)
         spawn(self._await_close())
 
     def cancel(self) -> asyncio.Task[None] | None:
-        """Until the task ends the connection stays with its borrower, so the cancel can hit nobody else."""
+        """Send a cancel. The connection is not released until the task ends, so the cancel can hit no other client."""
         if self.cancels >= MAX_CANCELS:
             return None
         self.cancels += 1
@@ -265,7 +272,7 @@ class ServerConnection(Receiver, PooledConnection):
             self.state, self.holder = state, holder
 
     def _release_after_catalog_queries(self) -> None:
-        """It runs the query that is waiting, and the next ones for as long as no client wants a connection."""
+        """Run the catalog's pending query, and further ones for as long as no client waits, then release."""
         self.serves_catalog = False
         catalog, pool, answered = self.backend.catalog, self.pool, self.pending.answered
         if not catalog.query or self.slot.retired:
@@ -289,6 +296,7 @@ class ServerConnection(Receiver, PooledConnection):
                 self._desynced = True
 
     async def _await_close(self) -> None:
+        """Wait for the server to hang up. Cancel what it still runs, and abort the socket if nothing else is left."""
         timeout = CLOSE_DEADLINE if self.pending.kind == NOTHING else FIRST_CANCEL
         if self.overdue and self.pending.kind != NOTHING:
             timeout = 0.0
@@ -303,7 +311,7 @@ class ServerConnection(Receiver, PooledConnection):
                 self._abort()
 
     async def _stop_orphan(self) -> None:
-        """A backend does not notice a cut connection while it runs a query, and still counts against the limit."""
+        """Cancel the query of a backend whose socket was cut. It would not notice, and still counts under the caps."""
         try:
             if await send_cancel(self.login.endpoint, self.login.cancel_key, CLOSE_DEADLINE):
                 await asyncio.sleep(ORPHAN_EXIT)

@@ -1,4 +1,4 @@
-"""What pgweir logs in to a server with."""
+"""The credentials with which pgweir logs in to a server, and the derivation of SCRAM keys."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ MAX_CACHED: Final = 10_000
 
 
 class ScramKeyCache:
-    """Derives SCRAM keys in one thread, so that it can neither stall the relay nor take every core."""
+    """Derives and caches SCRAM keys. It uses one thread, so that it can neither stall the relay nor take every core."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "derive")
@@ -27,30 +27,31 @@ class ScramKeyCache:
         return await loop.run_in_executor(self._thread, scram.derive_keys, password.text, salt, iterations)
 
     async def get_cached(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:
-        """Not for a client's guess: the time taken would show what has been tried before."""
+        """Not for a client's unverified password: the timing would reveal which passwords have been tried before."""
         key = (password, salt, iterations)
         keys = self._known.get(key) or await self.derive(*key)
         remember(self._known, key, keys, MAX_CACHED)
         return keys
 
 
-# Apart, so that a flood of logins cannot hold up the pools' connections.
+# Separate threads, so that a flood of client logins cannot delay the pools' connects.
 FOR_CLIENTS: Final = ScramKeyCache()
 FOR_SERVERS: Final = ScramKeyCache()
 
 
 class CredentialProvider:
-    """This one holds a credential that never changes."""
+    """Supplies the credential for a server login. This base class holds one that never changes."""
 
     def __init__(self, credential: Credential | None) -> None:
         self._credential = credential
-        self._derived: dict[tuple[Password, bytes, int], scram.Keys] = {}  # the latest, which goes with the keyring
+        # Only the latest; it is freed with this provider.
+        self._derived: dict[tuple[Password, bytes, int], scram.Keys] = {}
 
     async def credential(self) -> Credential | None:
         return self._credential
 
     def invalidate(self) -> float:
-        """The server has refused it. Returns the seconds after which a newer one may be had."""
+        """The server has refused the credential. Returns the seconds after which a newer one may be available."""
         return math.inf
 
     async def keys(self, password: Password, salt: bytes, iterations: int) -> scram.Keys:

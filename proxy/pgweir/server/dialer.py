@@ -23,7 +23,10 @@ log: Final = logging.getLogger("pgweir")
 
 
 class Dialer:
-    """Raises ConfigError if a certificate file cannot be used."""
+    """Opens TCP and TLS connections to one host, and rotates among it and `more_hosts`.
+
+    The constructor raises ConfigError if a certificate file cannot be used.
+    """
 
     def __init__(
         self, url: ServerUrl, tls_directory: Path | None, more_hosts: Sequence[str] = (), round_robin: bool = True
@@ -36,7 +39,7 @@ class Dialer:
         self._round_robin = round_robin
 
     def in_order(self) -> list[Dialer]:
-        """A route to each host, in the order in which a new connection should try them."""
+        """A dialer for each host, in the order in which a new connection should try them."""
         dialers = list(self._hosts)
         if self._round_robin:
             self._hosts.rotate(-1)
@@ -47,7 +50,7 @@ class Dialer:
             self._hosts.rotate(-1)
 
     async def connect(self, address: Address, tls: bool, require_tls: bool) -> tuple[Stream, Address]:
-        """`insist`: fail if the server declines TLS. Also returns the address that answered."""
+        """Returns the stream and the address that answered. With `require_tls`, fails if the server declines TLS."""
         context = await self._context.current() if tls and self._context is not None else None
         stream, answered = await dial(address)
         try:

@@ -11,6 +11,8 @@ from pgweir.wire.framing import HEADER
 
 
 class InternalQuery(ReplyHandler):
+    """Collects the rows or the error of one such query, and hides its replies from the client."""
+
     def __init__(self, then: Callable[[InternalQuery], None]) -> None:
         super().__init__(hidden=True)
         self.then = then
@@ -26,7 +28,7 @@ class InternalQuery(ReplyHandler):
         return b""
 
     def abandon(self, error: PgError) -> None:
-        """Its connection is lost."""
+        """Called if the connection is lost or closed before the query has finished."""
 
     def done(self) -> None:
         self.finished = True

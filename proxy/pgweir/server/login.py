@@ -30,7 +30,7 @@ from pgweir.wire.errors import (
 from pgweir.wire.framing import ProtocolError, message
 from pgweir.wire.startup import PROTOCOL_3_0, Pairs, packet, write_pairs
 
-# Which tells one server from another, however it is reached.
+# The postmaster's start time identifies a server, whatever address it is reached by.
 START_TIME: Final = b"(pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time()) * 1e6)::bigint"
 SERVER_FACTS: Final = (
     b"SELECT pg_catalog.current_setting('max_connections')::int"
@@ -40,7 +40,7 @@ SERVER_FACTS: Final = (
 UNANNOUNCED: Final = own_error(CONNECTION_FAILURE, "the fleet could not be told of a new connection")
 UNRELATED_TO_TLS: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
 HOST_AT_FAULT: Final = ("08", "53", "57")
-REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens use either
+REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens as passwords refuse with either
 HANG_UP_DEADLINE: Final = 2.0
 STALL_DEADLINE: Final = 120.0  # after which a server that neither answers nor closes is taken for dead
 
@@ -49,6 +49,8 @@ Row = list[bytes | None]
 
 @dataclass(frozen=True)
 class ConnectParams:
+    """Where to log in, and as whom."""
+
     dialer: Dialer
     user: bytes
     database: bytes
@@ -58,18 +60,20 @@ class ConnectParams:
 
 @dataclass
 class ServerLogin:
+    """A connection to PostgreSQL before it joins a pool, and what the server has reported on it."""
+
     stream: Stream
     endpoint: Endpoint
     challenged: bool = False  # the server asked for a password
     cancel_key: bytes = field(default=b"", repr=False)
     reported: dict[bytes, bytes] = field(default_factory=dict)
-    unreserved_slots: int = 0
+    unreserved_slots: int = 0  # max_connections less the reserved ones; read only with `ask_facts`, like `start_time`
     start_time: int = 0
-    standby: bool = False  # whatever its clients are told
+    standby: bool = False  # the real in_hot_standby, whatever `reported` tells clients
     settings: Settings = NO_SETTINGS  # as connect_query and login triggers have left them
 
     async def until_ready(self) -> Row | None:
-        """Returns the first row, if any came."""
+        """Read up to ReadyForQuery. Returns the first row, if any came."""
         row = None
         while True:
             kind, body = await read_message(self.stream)
@@ -84,7 +88,10 @@ class ServerLogin:
                 row = be.read_row(message(kind, body))
 
     def reset_on_close(self) -> None:
-        """For workers: if one dies, its query is cancelled, and requests pipelined behind that must not then commit."""
+        """Make a close send a TCP reset.
+
+        If a worker dies, its query is cancelled, and the requests pipelined behind that must not then commit.
+        """
         with contextlib.suppress(OSError):
             self.stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
@@ -110,7 +117,7 @@ class LoginAttempt:
     stalled: bool = False  # it timed out, and its backend may live on: one that waits for a lock notices no close
 
     async def await_close(self) -> None:
-        """The connection counts until this returns."""
+        """Wait for the server to close a stalled login, which counts against the caps until then."""
         if self.stalled and self.login is not None:
             await self.login.hang_up(b"", STALL_DEADLINE)
 
@@ -118,7 +125,7 @@ class LoginAttempt:
 async def log_in(
     params: ConnectParams, parameters: Pairs, attempt: LoginAttempt, ask_facts: bool = False
 ) -> ServerLogin:
-    """Raises only PgError, after which `attempt` must be seen off."""
+    """Raises only PgError, after which the caller must await `attempt.await_close`."""
     try:
         return await _log_in_to_any(params, parameters, attempt, ask_facts)
     except PgError as error:
@@ -172,7 +179,7 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
 async def _authenticate(
     params: ConnectParams, credential: Credential | None, startup_packet: bytes, attempt: LoginAttempt
 ) -> ServerLogin:
-    """As in libpq, `prefer` and `allow` try the other way if the first is refused."""
+    """Connect and authenticate. As in libpq, `prefer` retries without TLS, and `allow` with it, after a refusal."""
     dialer, options = params.dialer, params.dialer.url.tls
     require_tls = options.required or options.channel_binding == "require"
     tls = require_tls or options.mode == "prefer"
@@ -216,7 +223,7 @@ def _combine_failures(first: Exception, second: Exception) -> PgError:
 async def _close_failed(login: ServerLogin, cause: BaseException) -> None:
     if isinstance(cause, PgError):
         await login.hang_up(b"")
-    elif not isinstance(cause, asyncio.CancelledError):  # the timeout
+    elif not isinstance(cause, asyncio.CancelledError):  # after a timeout, `LoginAttempt.await_close` closes it
         login.stream.link.abort()
 
 
