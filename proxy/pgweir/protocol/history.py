@@ -17,7 +17,7 @@ from pgweir.wire import frontend as fe
 from pgweir.wire.framing import HEADER
 
 KEPT: Final = 32  # requests, between one client's hold on the connection and the next; a power of two
-MAX_UNJUDGED: Final = 2048  # within one hold
+MAX_RING_SIZE: Final = 2048  # within one hold
 SMALL: Final = 1 << 11  # bytes
 MAX_LARGE_BYTES: Final = 1 << 20  # of the larger requests, within one hold
 KEPT_LARGE_BYTES: Final = 1 << 15
@@ -57,7 +57,7 @@ class History:
         self.judged_at = -math.inf
         self.dropped_at = -math.inf  # the requests that are no longer kept all came before then
         self._cleared: i64 = 0  # nothing before here is kept
-        self._next_lap: i64 = KEPT
+        self._next_wrap: i64 = KEPT
         self._size: i64 = KEPT
         self._large_bytes: i64 = 0
         self._reads = [b""] * KEPT
@@ -71,7 +71,7 @@ class History:
 
     def add(self, data: bytes, start: i64, end: i64, statement: ClientStatement | None) -> None:
         """A Bind comes with its statement."""
-        if self.end - self.judged >= self._size and self._size < MAX_UNJUDGED:
+        if self.end - self.judged >= self._size and self._size < MAX_RING_SIZE:
             self._resize(self._size * 2, self.first)
         if len(data) > SMALL:
             data, start = data[start : min(end, start + MAX_BIND) if data[start] == fe.BIND else end], 0
@@ -84,15 +84,15 @@ class History:
             if self._large_bytes > MAX_LARGE_BYTES:
                 self._resize(KEPT, self.end)
 
-    def add_unkept(self) -> None:
+    def add_too_large(self) -> None:
         """A request that is too large to keep."""
         self.end += 1
         self._resize(KEPT, self.end)
 
     def mark_judged(self, now: float) -> None:
         self.judged, self.judged_at = self.end, now
-        if self.end >= self._next_lap or self._large_bytes > KEPT_LARGE_BYTES:
-            self._next_lap, self.dropped_at = self.end + KEPT, now
+        if self.end >= self._next_wrap or self._large_bytes > KEPT_LARGE_BYTES:
+            self._next_wrap, self.dropped_at = self.end + KEPT, now
             if self._size > KEPT:
                 self._resize(KEPT, max(self.first, self.end - KEPT))
             if self._large_bytes > KEPT_LARGE_BYTES:

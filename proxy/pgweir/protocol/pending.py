@@ -90,7 +90,7 @@ class PendingRequests:
         self.barrier = False  # hold the client's next request until `quiet`
         self.copy_in = False
         self.copy_ends: i64 = 0  # CopyDone and CopyFail that are sent, and whose COPY has not ended
-        self.doubtful = 0
+        self.syncs_in_copy = 0
         self.probing = False
         self.probe_due = False  # the probe is in the queue, and has yet to be written
         self.answered: i64 = 0  # requests so far
@@ -167,18 +167,18 @@ class PendingRequests:
             if self._kinds[index] != frontend.SYNC:
                 raise ProtocolError("unexpected message during COPY from stdin")
             self._handlers[index] = None
-            self.doubtful += 1
+            self.syncs_in_copy += 1
         self._first = self._end = 0
 
     def end_copy_in(self, failed: bool) -> None:
-        if failed and self.doubtful:
+        if failed and self.syncs_in_copy:
             self.skipping = False
             self.probing = self.probe_due = self.barrier = True
             self.push(PROBE)
             self.flushed = True
         self.copy_in = False
         self.copy_ends = max(self.copy_ends - 1, 0)
-        self.doubtful = 0
+        self.syncs_in_copy = 0
 
     def _advance(self) -> None:
         self.answered += 1

@@ -99,7 +99,7 @@ class StatementTable:
         """In bytes, with an allowance for each statement."""
         return self._bytes + 100 * len(self.by_name)
 
-    def has_room(self, size: int) -> bool:
+    def can_add(self, size: int) -> bool:
         return len(self.by_name) < MAX_STATEMENTS and self._bytes + size <= MAX_STATEMENT_BYTES
 
     def add(self, statement: ClientStatement) -> None:

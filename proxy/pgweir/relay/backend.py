@@ -21,7 +21,7 @@ from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanne
 LARGE_ERROR: Final = 1 << 16  # an error can quote a whole value, so past this it streams
 _NO_BLOCKS: Final = "transaction blocks not allowed in statement pooling mode"
 NO_TRANSACTIONS: Final = own_error(FEATURE_NOT_SUPPORTED, _NO_BLOCKS).or_for_pgbouncer(_NO_BLOCKS)
-GOING_DOWN: Final = b"\0C57P0"  # a crash, and an immediate shutdown, are announced by a warning
+SHUTDOWN_WARNING: Final = b"\0C57P0"  # a crash, and an immediate shutdown, are announced by a warning
 WRITE_REFUSED: Final = b"\0C25006\0"
 _PREPARED: Final = b"PREPARE\0"
 _OWN_NAME: Final = re.compile(PREFIX + rb"\d+")
@@ -75,15 +75,15 @@ class BackendScanner(Scanner):
             self._ready(request, data[end - 1])
         elif kind == be.COMMAND_COMPLETE:
             self._command_complete(data, start + HEADER, end)
-        verdict = PASS if handler is None or not handler.reads else self._consult(handler, kind, data[start:end], end)
+        decision = PASS if handler is None or not handler.reads else self._apply(handler, kind, data[start:end], end)
         if kind == be.READY_FOR_QUERY:
             if (handler is None or not handler.hidden) and self._withholds_ready():
-                verdict = DROP
+                decision = DROP
             self._only_prepared = True
         if last:
             pending.synced = kind == be.READY_FOR_QUERY
             pending.pop()
-        return verdict
+        return decision
 
     def _is_last(self, kind: i64, request: i64) -> bool:
         """Whether this reply ends the request. One that cannot belong to it means that the count is lost."""
@@ -112,7 +112,7 @@ class BackendScanner(Scanner):
             return True
         raise _unexpected(kind)
 
-    def _consult(self, handler: ReplyHandler, kind: i64, reply: bytes, end: i64) -> i64:
+    def _apply(self, handler: ReplyHandler, kind: i64, reply: bytes, end: i64) -> i64:
         if kind == be.DATA_ROW:
             handler.row(reply)
             return DROP
@@ -161,9 +161,9 @@ class BackendScanner(Scanner):
             session.dirty.listens and session.listen_state is not None and len(session.listen_state.shared) > 0
         )
         # A table could change before Describe. But Describe may wait for a lock, as only PREPARE itself might have.
-        lacks_shapes = self._only_prepared and len(session.undescribed) > 0
+        needs_describe = self._only_prepared and len(session.undescribed) > 0
         idle = self.pending.status == be.IDLE and self.pending.one_left
-        session.withhold_ready(idle and (listens_twice or lacks_shapes))
+        session.withhold_ready(idle and (listens_twice or needs_describe))
         return session.owed_ready
 
     def _command_complete(self, data: bytes, start: i64, end: i64) -> None:
@@ -223,8 +223,8 @@ class BackendScanner(Scanner):
                 return self.need(end - start)
             if send_signal(session, self.backend, data[start:end]):
                 return DROP
-        if self.backend.may_retry and GOING_DOWN not in data[start:end]:
-            self.backend.noticed = True
+        if self.backend.may_retry and SHUTDOWN_WARNING not in data[start:end]:
+            self.backend.saw_notice = True
         return PASS
 
     def _parameter_status(self, body: bytes) -> i64:
@@ -252,7 +252,7 @@ class BackendScanner(Scanner):
         if backend.may_retry and not backend.first_error:
             backend.first_error = error
         if start + wanted == end:
-            self._swap(error, self._reword(error if handler is None else handler.error(error)), end)
+            self._swap(error, self._rewrite_error(error if handler is None else handler.error(error)), end)
         self._worked = True
         self._only_prepared = False
         backend.sequences.succeeded_since = backend.history.end
@@ -266,7 +266,7 @@ class BackendScanner(Scanner):
             pending.end_copy_in(True)
         return PASS
 
-    def _reword(self, error: bytes) -> bytes:
+    def _rewrite_error(self, error: bytes) -> bytes:
         """Give statements the names that the client knows them by, and wrapped calls their own errors."""
         if PREFIX not in error:
             return error

@@ -38,7 +38,7 @@ class Dispatcher:
         self._executed_in: i64 = -1  # the latest batch with an Execute
         self._unclean = False  # something must be cleared from the connection before the first request
         self._portals: dict[bytes, tuple[ClientStatement, Arguments]] = {}  # those with effects
-        self._reader: EffectParser | None = None  # of the text that is streaming through
+        self._parser: EffectParser | None = None  # of the text that is streaming through
         self._streaming: ClientStatement | None = None
 
     def attach(self, backend: ServerState) -> None:
@@ -73,19 +73,19 @@ class Dispatcher:
                 self._function_call(backend, data[start : start + HEADER + 4])
             backend.pending.skipping = False
             if backend.pending.copy_in:
-                backend.pending.doubtful += 1
+                backend.pending.syncs_in_copy += 1
             else:
                 backend.pending.push(kind)
-            verdict: i64 = PASS
+            decision: i64 = PASS
         elif kind == fe.QUERY:
-            verdict = self._query(backend, data, start, end)
+            decision = self._query(backend, data, start, end)
         elif kind == fe.PARSE:
-            verdict = self._parse(backend, data, start, end)
+            decision = self._parse(backend, data, start, end)
         elif self._session.has_effects:
-            verdict = self._with_effects(backend, kind, data, start, end)
+            decision = self._with_effects(backend, kind, data, start, end)
         else:
-            verdict = self._plain(backend, kind, data, start, end)
-        if verdict != STALL:
+            decision = self._plain(backend, kind, data, start, end)
+        if decision != STALL:
             if kind == fe.EXECUTE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
                 self._session.pool_stats.queries += 1
             if self._session.defines:
@@ -93,10 +93,10 @@ class Dispatcher:
             self.between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
             if self.between_batches:
                 mapper.batch += 1
-        return verdict
+        return decision
 
-    def read_on(self, backend: ServerState, piece: bytes, last: bool) -> None:
-        reader = self._reader
+    def feed_streamed(self, backend: ServerState, piece: bytes, last: bool) -> None:
+        reader = self._parser
         assert reader is not None
         if not last:
             reader.feed(piece, False)
@@ -107,7 +107,7 @@ class Dispatcher:
         elif effects and self._streaming is not None:
             self._streaming.effects = effects
             self._session.note_effects()
-        self._reader = self._streaming = None
+        self._parser = self._streaming = None
 
     def _query(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
         session, rewriter = self._session, self.rewriter
@@ -117,21 +117,21 @@ class Dispatcher:
         backend.must_close = backend.must_close or self._executed_in == self._mapper.batch
         if end > len(data):
             self._stream(backend, None, data[start + HEADER :], False)
-            backend.history.add_unkept()
+            backend.history.add_too_large()
             backend.pending.push(fe.QUERY)
             return PASS
         effects = session.analyser.effects(data, start + HEADER, end, session.reported)
-        verdict: i64 = PASS
+        decision: i64 = PASS
         if effects is None:
             backend.pending.push(fe.QUERY)
         else:
             session.note_effects(len(effects.steps) > 0)  # it may prepare such a statement
-            verdict = rewriter.set_up(backend, effects, True, self.between_batches)
-            if verdict == PASS:
-                verdict = rewriter.query(backend, effects, data[start:end], end, self.between_batches)
-        if verdict == PASS:
+            decision = rewriter.set_up(backend, effects, True, self.between_batches)
+            if decision == PASS:
+                decision = rewriter.query(backend, effects, data[start:end], end, self.between_batches)
+        if decision == PASS:
             backend.history.add(data, start, end, None)
-        return verdict
+        return decision
 
     def _function_call(self, backend: ServerState, start_of_message: bytes) -> None:
         backend.history.add(start_of_message, 0, len(start_of_message), None)
@@ -150,29 +150,29 @@ class Dispatcher:
                 insertions = restorations_in_blocks(session, effects) + wrappers_for_parse(session, effects)
                 statement.definition = edited(statement.source, insertions)
                 statement.share(statement.context)
-        verdict = self._mapper.parse(backend, statement, end - start)
-        if verdict == PASS and statement.definition is not statement.source:
+        decision = self._mapper.parse(backend, statement, end - start)
+        if decision == PASS and statement.definition is not statement.source:
             self._mapper.out.replace_start(end, fe.parse(b"", statement.definition))
-        if verdict == PASS and self._session.unnamed_too_large:
+        if decision == PASS and self._session.unnamed_too_large:
             self._stream(backend, statement, data[start + HEADER + 1 : end], end <= len(data))
-        return verdict
+        return decision
 
     def _stream(self, backend: ServerState, statement: ClientStatement | None, text: bytes, whole: bool) -> None:
-        self._reader = self._session.analyser.reader(self._session.reported, False)
+        self._parser = self._session.analyser.reader(self._session.reported, False)
         self._streaming = statement
         self._mapper.out.tapping = not whole
-        self.read_on(backend, text, whole)
+        self.feed_streamed(backend, text, whole)
 
     def _plain(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if kind == fe.BIND:
-            verdict = self._mapper.bind(backend, data, start, end)
-            if verdict == PASS:
+            decision = self._mapper.bind(backend, data, start, end)
+            if decision == PASS:
                 bound = self._mapper.bound
                 if bound is not None and len(bound.source) > 0:
                     backend.history.add(data, start, end, bound)
                 else:
-                    backend.history.add_unkept()
-            return verdict
+                    backend.history.add_too_large()
+            return decision
         if kind == fe.EXECUTE:
             self._executed_in = self._mapper.batch
             backend.pending.push(kind)
@@ -197,20 +197,20 @@ class Dispatcher:
             return STALL
         if bound is not None:
             last = data[end : end + HEADER] == fe.SYNC_MESSAGE
-            verdict = self.rewriter.execute(backend, bound[0], bound[1], data[start:end], last)
-            if verdict != STALL:
+            decision = self.rewriter.execute(backend, bound[0], bound[1], data[start:end], last)
+            if decision != STALL:
                 del self._portals[portal]
                 self._executed_in = mapper.batch
-            return verdict
+            return decision
         if kind == fe.BIND and len(self._portals) >= MAX_PORTALS:
             self._portals.clear()  # the failure ends them all
             return mapper.refuse(backend, TOO_MANY_PORTALS)
-        verdict = self._plain(backend, kind, data, start, end)
-        if kind == fe.BIND and verdict == PASS:
-            self._remember(backend, portal, mapper.bound, data[start:limit])
-        return verdict
+        decision = self._plain(backend, kind, data, start, end)
+        if kind == fe.BIND and decision == PASS:
+            self._add_portal(backend, portal, mapper.bound, data[start:limit])
+        return decision
 
-    def _remember(self, backend: ServerState, portal: bytes, statement: ClientStatement | None, bind: bytes) -> None:
+    def _add_portal(self, backend: ServerState, portal: bytes, statement: ClientStatement | None, bind: bytes) -> None:
         effects = None if statement is None else statement.effects
         if statement is None or effects is None:
             self._portals.pop(portal, None)

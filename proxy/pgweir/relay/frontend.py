@@ -78,11 +78,11 @@ class FrontendScanner(Scanner):
         return self.router
 
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
-        verdict = self._decide(kind, data, start, end)
+        decision = self._decide(kind, data, start, end)
         router = self.router
-        if router is not None and self.backend is not None and (verdict == PASS or verdict == DROP):
+        if router is not None and self.backend is not None and (decision == PASS or decision == DROP):
             router.passed(kind, data, start, end)
-        return verdict
+        return decision
 
     def _decide(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         _check_length(kind, end - start)
@@ -102,11 +102,11 @@ class FrontendScanner(Scanner):
         if backend is not None and backend.pending.probe_due:
             self.insert(self.take_probe(backend))
         if kind == fe.COPY_DATA or kind == fe.COPY_DONE or kind == fe.COPY_FAIL or kind == fe.FLUSH:
-            return DROP if backend is None else self._unanswered(backend, kind)
+            return DROP if backend is None else self._pass_copy_or_flush(backend, kind)
         if backend is not None:
-            verdict = self._admit(backend, kind)
-            if verdict != PASS:
-                return self._flushing(backend, verdict)
+            decision = self._check_can_send(backend, kind)
+            if decision != PASS:
+                return self._flush_if_stalled(backend, decision)
         if kind == fe.TERMINATE:
             self.terminated = True
             return STALL
@@ -114,7 +114,7 @@ class FrontendScanner(Scanner):
             return self.need(end - start)
         router = self.router
         if backend is None:
-            if (router is None or not router.opening) and self._answers_alone(kind, data, start, end):
+            if (router is None or not router.opening) and self._answer_locally(kind, data, start, end):
                 return DROP
             if router is not None:
                 router.choose(data, start)
@@ -124,10 +124,10 @@ class FrontendScanner(Scanner):
         if (
             router is not None
             and router.on_standby
-            and (verdict := router.check(backend, kind, data, start, end)) != PASS
+            and (decision := router.check(backend, kind, data, start, end)) != PASS
         ):
-            return self._flushing(backend, verdict)
-        return self._flushing(backend, self._dispatcher.request(backend, kind, data, start, end))
+            return self._flush_if_stalled(backend, decision)
+        return self._flush_if_stalled(backend, self._dispatcher.request(backend, kind, data, start, end))
 
     def take_probe(self, backend: ServerState) -> bytes:
         backend.pending.probe_due = False
@@ -155,9 +155,9 @@ class FrontendScanner(Scanner):
 
     def tapped(self, piece: bytes, last: bool) -> None:
         if self.backend is not None:
-            self._dispatcher.read_on(self.backend, piece, last)
+            self._dispatcher.feed_streamed(self.backend, piece, last)
 
-    def _admit(self, backend: ServerState, kind: i64) -> i64:
+    def _check_can_send(self, backend: ServerState, kind: i64) -> i64:
         """PASS if the server can be sent a request now."""
         pending = backend.pending
         if pending.kind != NOTHING:
@@ -178,14 +178,14 @@ class FrontendScanner(Scanner):
         skipped = pending.skipping and kind != fe.SYNC and kind != fe.TERMINATE
         return DROP if skipped and not self._dispatcher.rewriter.setup_failed else PASS
 
-    def _flushing(self, backend: ServerState, verdict: i64) -> i64:
+    def _flush_if_stalled(self, backend: ServerState, decision: i64) -> i64:
         """The server sends nothing until it is asked to, so a wait for its replies begins with Flush."""
-        if verdict == STALL and not backend.pending.flushed:
+        if decision == STALL and not backend.pending.flushed:
             backend.pending.flushed = True
             self.insert(fe.FLUSH_MESSAGE)
-        return verdict
+        return decision
 
-    def _unanswered(self, backend: ServerState, kind: i64) -> i64:
+    def _pass_copy_or_flush(self, backend: ServerState, kind: i64) -> i64:
         pending = backend.pending
         if pending.kind == NOTHING:
             return DROP
@@ -202,7 +202,7 @@ class FrontendScanner(Scanner):
             return end - start <= LARGE_QUERY
         return kind == fe.PARSE and self._mapper.will_keep(data, start, end)
 
-    def _answers_alone(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
+    def _answer_locally(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
         if kind == fe.SYNC:
             self._source.answer(PARSED_AND_IDLE if self._answered_parse else be.READY_AND_IDLE)
             self._answered_parse = False
@@ -215,10 +215,8 @@ class FrontendScanner(Scanner):
         statement = self._mapper.read(data, start, end)
         if statement.name in self.session.statements.by_name or not self.session.pool_context.known.has(statement):
             return False
-        if statement.effects is not None and (
-            statement.effects.steps or statement.effects.sites
-        ):  # its text may need editing
-            return False
+        if statement.effects is not None and (statement.effects.steps or statement.effects.sites):
+            return False  # its text may need editing
         self.session.statements.add(statement)
         self.session.pool_stats.client_parses += 1
         self.session.note_effects(statement.effects is not None)

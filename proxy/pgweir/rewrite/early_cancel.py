@@ -34,10 +34,8 @@ def cancelled_by(session: Session, waiting: bytes) -> int:
             text, arguments = fields[0 if kind == fe.QUERY else 1] + b"\0", [] if kind == fe.QUERY else None
         elif kind == fe.BIND and len(fields) == 3:
             statement = session.statements.by_name.get(fields[1]) if fields[1] else session.unnamed
-            text, arguments = (
-                text or (b"" if statement is None else statement.source),
-                fe.read_arguments(waiting[at:end]),
-            )
+            text = text or (b"" if statement is None else statement.source)
+            arguments = fe.read_arguments(waiting[at:end])
         executes, at = kind == fe.QUERY or kind == fe.EXECUTE, end
     found = _CANCEL.match(text)
     if found is None or arguments is None or not executes:

@@ -25,7 +25,7 @@ from pgweir.protocol.statements import (
     ServerStatement,
     fresh_name,
 )
-from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed, learn
+from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed, fill_description
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import LEFTOVER, Session
 from pgweir.sql.prefilter import shape_may_vary
@@ -46,17 +46,17 @@ NO_PARAMETERS: Final = b"\0\0\0"  # a text's terminator, and a count of zero
 NO_DATA_MESSAGE: Final = message(be.NO_DATA, b"")
 CLOSE_NOTHING: Final = fe.close_statement(NEVER_PREPARED)
 MUST_FAIL: Final = fe.describe_statement(NEVER_PREPARED)
-SHAPE_CHANGED: Final = PgError(
+RESULT_TYPE_CHANGED: Final = PgError(
     errors.FEATURE_NOT_SUPPORTED,
     b"cached plan must not change result type",
     b"RRevalidateCachedQuery\0",  # drivers look for this routine, and then prepare again
 )
-MISREAD: Final = own_error(
+LEXICAL_SETTINGS_CHANGED: Final = own_error(
     errors.FEATURE_NOT_SUPPORTED,
     "client_encoding or standard_conforming_strings has changed since this statement was prepared",
     "Prepare it again.",
 )
-NOT_KEPT: Final = own_error(
+UNNAMED_NOT_KEPT: Final = own_error(
     errors.LIMIT_EXCEEDED,
     f"an unnamed statement of over {MAX_UNNAMED >> 20} MiB lasts only until the end of its first transaction",
     "Parse it again, or give it a name.",
@@ -108,17 +108,17 @@ class StatementMapper:
         """Whether this Parse is within the limits, and so is worth buffering."""
         if data[start + HEADER] == 0:
             return end - start <= MAX_UNNAMED
-        return self.session.statements.has_room(end - start)
+        return self.session.statements.can_add(end - start)
 
     def parse(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
         if len(statement.name) == 0:
             self._send_unnamed(backend, statement)
             self.session.set_unnamed_too_large(size > MAX_UNNAMED)
             return PASS
-        if self.unsure():
+        if self.awaits_earlier_batch():
             return self.wait(backend)
         table = self.session.statements
-        if not table.has_room(size):
+        if not table.can_add(size):
             return self.refuse(backend, TOO_MANY_STATEMENTS)
         if statement.name in table.by_name:
             # PostgreSQL parses first, so a mistake in the text is reported ahead of the name.
@@ -138,12 +138,12 @@ class StatementMapper:
         name_end = string_end(data, name_start, limit)
         self._unnamed_portal = name_end == start + HEADER + 1
         if name_start == name_end:
-            verdict = self._restore_unnamed(backend)
-            if verdict == PASS:
+            decision = self._restore_unnamed(backend)
+            if decision == PASS:
                 self.session.set_unnamed_too_large(False)
                 backend.pending.push(fe.BIND)
-            return verdict
-        if self.unsure():
+            return decision
+        if self.awaits_earlier_batch():
             return self.wait(backend)
         statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
         if statement is None:
@@ -159,9 +159,8 @@ class StatementMapper:
         self._missed = False
         self.bound = statement
         if statement.value_context != self.session.settings.value_context and len(statement.context) > 0:
-            backend.plans_of = (
-                self.session.identity
-            )  # the server may read its literals again, by this client's settings
+            # The server may read its literals again, by this client's settings.
+            backend.plans_of = self.session.identity
         length = end - start - 1 + len(entry.name) - (name_end - name_start)
         self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
         backend.pending.push(fe.BIND)
@@ -172,16 +171,16 @@ class StatementMapper:
         name_end = string_end(data, name_start, end)
         if data[start + HEADER] != fe.STATEMENT:
             bound = self.bound
-            learning = bound is not None and not bound.rows and self._unnamed_portal and name_start == name_end
-            backend.pending.push(fe.DESCRIBE, Described(bound, None, False) if learning else None)
+            needs_columns = bound is not None and not bound.rows and self._unnamed_portal and name_start == name_end
+            backend.pending.push(fe.DESCRIBE, Described(bound, None, False) if needs_columns else None)
             return PASS
         if name_start == name_end:
-            verdict = self._restore_unnamed(backend)
-            if verdict == PASS:
+            decision = self._restore_unnamed(backend)
+            if decision == PASS:
                 backend.pending.push(fe.DESCRIBE, Described(self.bound, None, False))
                 self.bound = None
-            return verdict
-        if self.unsure():
+            return decision
+        if self.awaits_earlier_batch():
             return self.wait(backend)
         statement = self.session.statements.by_name.get(_name(data, name_start, name_end))
         if statement is None:
@@ -204,7 +203,7 @@ class StatementMapper:
         if name_start == name_end:
             self._send_unnamed(backend, None)
             return PASS
-        if self.unsure():
+        if self.awaits_earlier_batch():
             return self.wait(backend)
         statement = self.session.statements.remove(_name(data, name_start, name_end))
         self.send(backend, CLOSE_NOTHING, None if statement is None else Closed(self, statement))
@@ -253,11 +252,11 @@ class StatementMapper:
 
     def load(self, backend: ServerState, name: bytes, statement: ClientStatement, handler: ReplyHandler) -> None:
         if not statement.reads_the_same(self.session.reported):
-            self.refuse(backend, MISREAD)
+            self.refuse(backend, LEXICAL_SETTINGS_CHANGED)
         if statement.from_sql:
             self.run(backend, b"PREPARE " + identifier(name) + b" " + statement.definition.partition(b"\0")[0], handler)
         else:
-            self.send(backend, fe.parse(name, _resolved(statement)), handler)
+            self.send(backend, fe.parse(name, _typed_definition(statement)), handler)
 
     def close_unnamed(self, backend: ServerState) -> None:
         self.send(backend, fe.close_statement(b""), Unnamed(self.session, backend, None, hidden=True))
@@ -284,11 +283,11 @@ class StatementMapper:
         self.bound = None
         self._unnamed = self.session.unnamed
 
-    def changing(self) -> None:
+    def begin_change(self) -> None:
         self.unacknowledged += 1
         self._changed_in = self.batch
 
-    def unsure(self) -> bool:
+    def awaits_earlier_batch(self) -> bool:
         return self.unacknowledged > 0 and self._changed_in != self.batch
 
     def _find(self, backend: ServerState, statement: ClientStatement) -> ServerStatement | None:
@@ -310,7 +309,7 @@ class StatementMapper:
         entry = backend.statements.use(statement.key)
         if entry is not None and entry.parsed_for is statement:
             entry.parsed_for = None  # the next try looks again: the table may have been changed back
-            return self.refuse(backend, SHAPE_CHANGED)
+            return self.refuse(backend, RESULT_TYPE_CHANGED)
         if statement.context and statement.context != self.session.context:
             statement.share(b"")
         self.session.pool_stats.misses += 1
@@ -352,10 +351,10 @@ class StatementMapper:
             self._unnamed = statement
             return PASS
         if not statement.definition:
-            return self.refuse(backend, NOT_KEPT)
+            return self.refuse(backend, UNNAMED_NOT_KEPT)
         if self._unnamed_replayed and backend.unnamed is LEFTOVER:
             self._unnamed_replayed = False
-            return self.refuse(backend, SHAPE_CHANGED)
+            return self.refuse(backend, RESULT_TYPE_CHANGED)
         self._unnamed_replayed = True
         self.load(backend, b"", statement, HIDDEN)
         self.send(backend, fe.describe_statement(b""), Restored(self, backend, statement))
@@ -371,69 +370,69 @@ class StatementMapper:
 class Parsed(ReplyHandler):
     def __init__(
         self,
-        owner: StatementMapper,
+        mapper: StatementMapper,
         backend: ServerState,
         statement: ClientStatement,
         entry: ServerStatement,
         replay: bool,
     ) -> None:
         super().__init__(hidden=replay)
-        self._owner = owner
+        self._mapper = mapper
         self._backend = backend
         self._statement = statement
         self._entry = entry
-        owner.changing()
+        mapper.begin_change()
 
     def done(self) -> None:
-        self._owner.unacknowledged -= 1
-        self._owner.session.pool_context.known.add(self._statement)
+        self._mapper.unacknowledged -= 1
+        self._mapper.session.pool_context.known.add(self._statement)
 
     def undo(self, skipped: bool) -> None:
-        self._owner.unacknowledged -= 1
+        self._mapper.unacknowledged -= 1
         self._backend.statements.forget(self._entry)
         if not self.hidden:
-            self._owner.session.statements.remove(self._statement.name)
+            self._mapper.session.statements.remove(self._statement.name)
 
 
 class Closed(ReplyHandler):
-    def __init__(self, owner: StatementMapper, statement: ClientStatement) -> None:
+    def __init__(self, mapper: StatementMapper, statement: ClientStatement) -> None:
         super().__init__(reads=False)
-        self._owner = owner
+        self._mapper = mapper
         self._statement = statement
-        owner.changing()
+        mapper.begin_change()
 
     def done(self) -> None:
-        self._owner.unacknowledged -= 1
+        self._mapper.unacknowledged -= 1
 
     def undo(self, skipped: bool) -> None:
-        self._owner.unacknowledged -= 1
-        self._owner.session.statements.add(self._statement)
+        self._mapper.unacknowledged -= 1
+        self._mapper.session.statements.add(self._statement)
 
 
 class Restored(ReplyHandler):
-    def __init__(self, owner: StatementMapper, backend: ServerState, statement: ClientStatement) -> None:
+    def __init__(self, mapper: StatementMapper, backend: ServerState, statement: ClientStatement) -> None:
         super().__init__(hidden=True)
-        self._owner = owner
+        self._mapper = mapper
         self._backend = backend
         self._statement = statement
-        self._shape = Description()
+        self._description = Description()
         backend.unnamed = LEFTOVER
 
     def reply(self, kind: i64, message: bytes) -> bytes:
-        learn(self._shape, kind, message)
+        fill_description(self._description, kind, message)
         return b""
 
     def done(self) -> None:
         statement = self._statement
-        if not statement.rows or statement.matches(self._shape) or shape_may_vary(statement.definition):
+        if not statement.rows or statement.matches(self._description) or shape_may_vary(statement.definition):
             self._backend.unnamed = statement
-            self._owner.unnamed_restored()
+            self._mapper.unnamed_restored()
 
     def undo(self, skipped: bool) -> None:
-        self._owner.unnamed_restored()
+        self._mapper.unnamed_restored()
 
 
-def _resolved(statement: ClientStatement) -> bytes:
+def _typed_definition(statement: ClientStatement) -> bytes:
     """Its definition with the parameter types that the client was told, since it encodes values for those."""
     if not statement.parameters:
         return statement.definition

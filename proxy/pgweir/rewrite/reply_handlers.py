@@ -52,8 +52,8 @@ class Described(ReplyHandler):
         self._entry = entry
 
     def reply(self, kind: i64, message: bytes) -> bytes:
-        learn(self._statement, kind, message)
-        learn(self._entry, kind, message)
+        fill_description(self._statement, kind, message)
+        fill_description(self._entry, kind, message)
         return b"" if self.hidden else message
 
 
@@ -80,9 +80,9 @@ class Unnamed(ReplyHandler):
             self._backend.unnamed = LEFTOVER
 
 
-def learn(shape: Description | None, kind: i64, description: bytes) -> None:
-    if shape is not None:
+def fill_description(description: Description | None, kind: i64, message: bytes) -> None:
+    if description is not None:
         if kind == be.PARAMETER_DESCRIPTION:
-            shape.parameters = shape.parameters or description
+            description.parameters = description.parameters or message
         else:
-            shape.rows = shape.rows or description
+            description.rows = description.rows or message

@@ -168,12 +168,12 @@ class SequenceReading:
         self._state.saved = self._end
 
     def _row(self, target: Target) -> bytes:
-        def spelt(name: bytes) -> bytes:
+        def name_literal(name: bytes) -> bytes:
             return literal(server_spelling(name, self._session.reported))
 
-        columns = b",".join(map(spelt, target.given_columns)) if self._foreign else b""
+        columns = b",".join(map(name_literal, target.given_columns)) if self._foreign else b""
         positions = b",".join([b"%d" % each for each in target.given_positions]) if self._foreign else b""
-        name = spelt(target.name) if target.name else b"NULL"
+        name = name_literal(target.name) if target.name else b"NULL"
         return b"(%b::pg_catalog.text, ARRAY[%b]::pg_catalog.name[], ARRAY[%b]::int[])" % (name, columns, positions)
 
 
@@ -210,7 +210,7 @@ class SequenceCalls:
         """As JSON, for a call that follows `text_before` in its query."""
         session = self._session
         values = session.sequence_values or {}
-        if values and self._may_be_overtaken(backend, text_before):
+        if values and self._may_be_stale(backend, text_before):
             values = {}
         if has_foreign_values(session, backend):
             values = values | {b"other": UNDEFINED}
@@ -218,7 +218,7 @@ class SequenceCalls:
             values = {oid: value for oid, value in values.items() if oid not in backend.sequences.defined}
         return json.dumps({key.decode(): value.decode() for key, value in values.items()}).encode() if values else b""
 
-    def _may_be_overtaken(self, backend: ServerState, text_before: bytes) -> bool:
+    def _may_be_stale(self, backend: ServerState, text_before: bytes) -> bool:
         """Whether a transaction that advanced a sequence may have ended unread. Its lock is gone with it."""
         session, state = self._session, backend.sequences
         requests = backend.history.since(state.saved)

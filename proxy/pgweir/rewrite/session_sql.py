@@ -20,7 +20,7 @@ from pgweir.rewrite.prepared import (
     NO_PARAMETERS,
     OPENS_BATCH,
     QUERY_IN_BATCH,
-    SHAPE_CHANGED,
+    RESULT_TYPE_CHANGED,
     StatementMapper,
 )
 from pgweir.rewrite.reply_handlers import Described
@@ -62,13 +62,13 @@ class SessionSqlRewriter:
         if names:
             backend.by_name_owner = session.identity
         misplaced = [name for name, executed in names.items() if not self._in_place(backend, name, executed)]
-        if (names and mapper.unsure()) or (misplaced and not backend.pending.quiet):
+        if (names and mapper.awaits_earlier_batch()) or (misplaced and not backend.pending.quiet):
             return mapper.wait(backend)
-        if self._reaches(effects, names, READS_SEQUENCES):
-            verdict = self.wrapped.sequences.prepare(backend, reads_sequences(session, effects), where)
-            if verdict != PASS:
-                return verdict
-        if session.listen_state is not None and self._reaches(effects, names, NOTIFIES):
+        if self._has_flag(effects, names, READS_SEQUENCES):
+            decision = self.wrapped.sequences.prepare(backend, reads_sequences(session, effects), where)
+            if decision != PASS:
+                return decision
+        if session.listen_state is not None and self._has_flag(effects, names, NOTIFIES):
             self._mark_sender(backend, where)
         if not misplaced:
             return PASS
@@ -84,24 +84,24 @@ class SessionSqlRewriter:
         """`end` is where the request ends in the scanner's input."""
         text = request[HEADER:-1]
         if effects.sites:
-            verdict = self.wrapped.prepare(backend, effects, text, [], _where(True, between_batches))
-            if verdict != PASS:
-                return verdict
+            decision = self.wrapped.prepare(backend, effects, text, [], _where(True, between_batches))
+            if decision != PASS:
+                return decision
         recorder = EffectRecorder(self.session, effects, None)
-        objection = self._objection(backend, recorder)
+        error = self._reason_to_refuse(backend, recorder)
         discards = effects.statements == 1 and len(effects.steps) == 1 and effects.steps[0].action is Action.DISCARD_ALL
         # A Sync may stand in for a query only once it is sure that the query would not be skipped.
-        if (objection is not None or discards) and not backend.pending.quiet:
+        if (error is not None or discards) and not backend.pending.quiet:
             return self.mapper.wait(backend)
-        if objection is not None:
-            self.mapper.refuse(backend, objection)
+        if error is not None:
+            self.mapper.refuse(backend, error)
             return self.end_query(backend)
         recorder.record(backend)
         # Alone and outside a transaction, SET LOCAL only draws a warning.
-        futile = effects.statements == 1 and backend.pending.at_rest and backend.pending.status == be.IDLE
+        lone_statement = effects.statements == 1 and backend.pending.at_rest and backend.pending.status == be.IDLE
         wrappers = self.wrapped.for_query(backend, effects, text) if effects.sites else []
         if not wrappers and all(
-            futile and step.action is Action.RESET_LOCAL and step.index == 0 for step in effects.steps
+            lone_statement and step.action is Action.RESET_LOCAL and step.index == 0 for step in effects.steps
         ):
             backend.pending.push(fe.QUERY)
             return PASS
@@ -133,27 +133,26 @@ class SessionSqlRewriter:
         """`last`: Sync comes next."""
         effects = statement.effects or Effects()  # a newer catalog may have taken them away since the Bind
         text = statement.source.partition(b"\0")[0]
-        if effects.sites and (verdict := self.wrapped.prepare(backend, effects, text, arguments, IN_BATCH)) != PASS:
-            return verdict
+        if effects.sites and (decision := self.wrapped.prepare(backend, effects, text, arguments, IN_BATCH)) != PASS:
+            return decision
         recorder = EffectRecorder(self.session, effects, arguments)
-        objection = self._objection(backend, recorder)
-        if objection is not None:
-            return self.mapper.refuse(backend, objection)
+        error = self._reason_to_refuse(backend, recorder)
+        if error is not None:
+            return self.mapper.refuse(backend, error)
         recorder.record(backend)
         if effects.sites:
             self.wrapped.before_execute(backend, effects, text, arguments)
         may_select = last and backend.pending.outside_transaction()
         self.mapper.send(backend, request, CompletionTracker(self.session, backend, text, effects.steps))
         for step in effects.steps:
-            if (
-                step.action is Action.DISCARD_ALL and not last
-            ):  # it commits at once, but what is added can be rolled back
-                recorder.unaided(step)
+            # DISCARD ALL commits at once, but what is added can be rolled back.
+            if step.action is Action.DISCARD_ALL and not last:
+                recorder.record_without_additions(step)
             if step.index >= 0:
                 for extra in recorder.additions(step, may_select):
                     self.mapper.run(backend, extra, HIDDEN)
             elif step.action is Action.UNLISTEN:  # inside a block it cannot be marked
-                recorder.unaided(step)
+                recorder.record_without_additions(step)
             else:  # a RESET there was edited at Parse
                 recorder.additions(step)
         return DROP
@@ -177,7 +176,7 @@ class SessionSqlRewriter:
                 self.mapper.send(backend, fe.close_statement(name), HIDDEN)
             backend.by_name.clear()
 
-    def _reaches(self, effects: Effects, names: dict[bytes, bool], flag: int) -> bool:
+    def _has_flag(self, effects: Effects, names: dict[bytes, bool], flag: int) -> bool:
         """Whether the text has it, or one of the prepared statements that it names."""
         statements = [self.session.statement_named(name) for name in names]
         reached = [effects, *(statement.effects for statement in statements if statement is not None)]
@@ -196,15 +195,15 @@ class SessionSqlRewriter:
             listen_state.marked = True
             self.mapper.run_ahead(backend, [sender_mark(self.session.login_id)], None, where)
 
-    def _objection(self, backend: ServerState, recorder: EffectRecorder) -> PgError | None:
+    def _reason_to_refuse(self, backend: ServerState, recorder: EffectRecorder) -> PgError | None:
         first = recorder.effects.steps[:1]
         entry = backend.by_name.get(first[0].name) if first and first[0].action is Action.EXECUTE else None
         statement = None if entry is None else entry.parsed_for
         if entry is not None and statement is not None and entry.rows and not statement.matches(entry):
             if backend.pending.quiet:
                 entry.parsed_for = None  # the next try looks again
-            return SHAPE_CHANGED
-        return recorder.objection()
+            return RESULT_TYPE_CHANGED
+        return recorder.limit_error()
 
     def _in_place(self, backend: ServerState, name: bytes, executed: bool) -> bool:
         wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)

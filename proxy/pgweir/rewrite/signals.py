@@ -52,9 +52,8 @@ def wrapper(site: CallSite, values: bytes) -> bytes:
     function = b"pg_catalog." + site.function
     offset = TERMINATE_OFFSET if site.function == _TERMINATE else 0
     level = b"'client_min_messages'"  # which could hide the warning
-    steps = b"pg_catalog.current_setting(%b), pg_catalog.set_config(%b, 'warning', true), %b(%b::int + %d)::text" % (
-        *(level, level, function, value, offset),
-    )
+    template = b"pg_catalog.current_setting(%b), pg_catalog.set_config(%b, 'warning', true), %b(%b::int + %d)::text"
+    steps = template % (level, level, function, value, offset)
     own = b"WHEN %b = '' THEN %b(pg_catalog.pg_backend_pid())" % (value, function)
     another = b"WHEN %b IS NOT NULL THEN pg_catalog.set_config(%b, (ARRAY[%b])[1], true) IS NOT NULL"
     return b" CASE %b %b ELSE " % (own, another % (value, level, steps))
@@ -82,7 +81,7 @@ class SignalCalls:
         if signals.users is None and others and port is not None:
             signals.asking = True
             session.keep_server(True)
-            port.look_up(session.login_id, others, lambda users: _looked_up(signals, users))
+            port.look_up(session.login_id, others, lambda users: _store_users(signals, users))
             return STALL
         if signals.users and signals.permitted is None:
             if not backend.pending.quiet:  # an earlier request may change the role
@@ -93,7 +92,7 @@ class SignalCalls:
                 sql = _PERMITTED % tuple(
                     b",".join(map(literal, each)) for each in ({*signals.users.values()}, functions)
                 )
-                if self._mapper.ask(backend, [sql], lambda rows: _judged(signals, rows), where):
+                if self._mapper.ask(backend, [sql], lambda rows: _store_permitted(signals, rows), where):
                     return self._mapper.wait_for_set_up(backend)
         return PASS
 
@@ -109,7 +108,7 @@ class SignalCalls:
             if permitted:
                 signals.allowed |= {login_id, login_id + TERMINATE_OFFSET} if terminates else {login_id}
         signals.wanted, signals.users, signals.permitted = [], None, None
-        signals.not_again, signals.sent_early = signals.sent_early, 0
+        signals.already_cancelled, signals.sent_early = signals.sent_early, 0
         return json.dumps(values).encode() if values else b""
 
 
@@ -119,24 +118,24 @@ def send_signal(session: Session, backend: ServerState, notice: bytes) -> bool:
     if found is None or signals is None or port is None or int(found[1]) not in signals.allowed:
         return False
     number = int(found[1])
-    if number == signals.not_again:
-        signals.not_again = 0
+    if number == signals.already_cancelled:
+        signals.already_cancelled = 0
         return True
 
-    def landed() -> None:
+    def delivered() -> None:
         backend.signals_in_flight -= 1
 
     backend.signals_in_flight += 1
     terminate = not is_login_id(number)
-    port.signal(session.login_id, number - TERMINATE_OFFSET if terminate else number, terminate, landed)
+    port.signal(session.login_id, number - TERMINATE_OFFSET if terminate else number, terminate, delivered)
     return True
 
 
-def _looked_up(signals: Signals, users: dict[int, bytes]) -> None:
+def _store_users(signals: Signals, users: dict[int, bytes]) -> None:
     signals.asking, signals.users = False, users
 
 
-def _judged(signals: Signals, rows: list[list[bytes | None]] | None) -> None:
+def _store_permitted(signals: Signals, rows: list[list[bytes | None]] | None) -> None:
     signals.permitted = {bytes.fromhex((row[0] or b"").decode()) for row in rows or []}
 
 

@@ -44,7 +44,7 @@ class WrappedCalls:
         self._signals = SignalCalls(session, mapper)
         self._session = session
         self._mapper = mapper
-        self._given: set[bytes] = set()  # the settings whose last value may still be in force
+        self._settings_sent: set[bytes] = set()  # the settings whose last value may still be in force
 
     def prepare(
         self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
@@ -62,9 +62,9 @@ class WrappedCalls:
         self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None]
     ) -> None:
         for name, value in self._values(backend, effects, text, arguments).items():
-            if value or name in self._given:
+            if value or name in self._settings_sent:
                 self._mapper.run(backend, set_exactly(name, value, True), HIDDEN)
-                self._given.add(name)
+                self._settings_sent.add(name)
 
     def _values(
         self, backend: ServerState, effects: Effects, text: bytes, bound: list[bytes | None]

@@ -20,7 +20,7 @@ PRIMARY: Final = 0
 STANDBY: Final = 1
 ANY_STANDBY: Final = 2  # whatever the client has written
 
-MAX_LOOKED_AT: Final = 64  # messages
+MAX_LOOKAHEAD: Final = 64  # messages
 _TRUE: Final = frozenset(b"on t tr tru true y ye yes 1".split())
 
 
@@ -34,20 +34,20 @@ class BatchClassifier:
         self._read_only_by_default = False
         self._serializable_by_default = False
 
-    def place_for(self, data: bytes, start: i64) -> i64:
+    def route_for(self, data: bytes, start: i64) -> i64:
         self.read_only = self.runs_nothing = False
         run: list[StatementClass] = []
         parsed: dict[bytes, StatementClass] = {}
         size: i64 = len(data)
         at, whole = start, False
-        for _ in range(MAX_LOOKED_AT):
+        for _ in range(MAX_LOOKAHEAD):
             end = at + 1 + i64(read_i32_be(data, at + 1)) if size - at >= HEADER else size + 1
             if end > size or end < at + HEADER:
                 break
             kind: i64 = data[at]
             if kind == fe.QUERY or kind == fe.PARSE:
                 text = at + HEADER if kind == fe.QUERY else string_end(data, at + HEADER, end) + 1
-                statement_class = self.purpose_in(data, text, end)
+                statement_class = self.class_of_text(data, text, end)
                 if self.needs_primary(statement_class, self.effects_in(data, text, end)):
                     return PRIMARY
                 if kind == fe.QUERY:
@@ -67,16 +67,16 @@ class BatchClassifier:
                 break
         if not run and not whole:
             self.runs_nothing = True
-            return self._judge(list(parsed.values()), True)
+            return self._route_statements(list(parsed.values()), True)
         # A standby gets one transaction at a time, so a pipeline is faster on the primary.
-        return self._judge(run, whole and (at == size or data[at] == fe.TERMINATE))
+        return self._route_statements(run, whole and (at == size or data[at] == fe.TERMINATE))
 
-    def purpose_in(self, data: bytes, text: i64, end: i64) -> StatementClass:
+    def class_of_text(self, data: bytes, text: i64, end: i64) -> StatementClass:
         return self._session.pool_context.statement_classifier.of(
             data[text:end] if end <= len(data) else b"", self._session.reported
         )
 
-    def purpose_of(self, statement: ClientStatement) -> StatementClass:
+    def class_of_statement(self, statement: ClientStatement) -> StatementClass:
         return self._session.pool_context.statement_classifier.of(statement.definition, statement.reported)
 
     def effects_in(self, data: bytes, text: i64, end: i64) -> Effects | None:
@@ -88,7 +88,7 @@ class BatchClassifier:
             return statement_class.needs_primary
         for step in effects.steps:
             executed = self._session.statement_named(step.name) if step.action is Action.EXECUTE else None
-            if executed is not None and self.purpose_of(executed).needs_primary:
+            if executed is not None and self.class_of_statement(executed).needs_primary:
                 return True
         return effects.has(PINS | LISTENS | UNTRACKED | SLOTS) or any(
             site.function in SIGNALLERS for site in effects.sites
@@ -99,11 +99,11 @@ class BatchClassifier:
         statement = self._mapper.named_at(data, name, end) if statement_class is None else None
         if statement is None:
             return statement_class
-        statement_class = self.purpose_of(statement)
+        statement_class = self.class_of_statement(statement)
         return None if self.needs_primary(statement_class, statement.effects) else statement_class
 
-    def _judge(self, statement_classes: list[StatementClass], alone: bool) -> i64:
-        self._learn_defaults()
+    def _route_statements(self, statement_classes: list[StatementClass], alone: bool) -> i64:
+        self._load_defaults()
         read_only, serializable = self._read_only_by_default, self._serializable_by_default
         forced: i64 = UNSAID
         statements = reads = 0
@@ -130,13 +130,11 @@ class BatchClassifier:
         if forced == YES:
             return ANY_STANDBY
         single = alone and reads == 1 and len(statement_classes) == 1 and len(statement_classes[0].clauses) == 1
-        return (
-            STANDBY
-            if (read_only and works) or (single and self._session.pool_context.options.routes_selects)
-            else PRIMARY
-        )
+        if (read_only and works) or (single and self._session.pool_context.options.routes_selects):
+            return STANDBY
+        return PRIMARY
 
-    def _learn_defaults(self) -> None:
+    def _load_defaults(self) -> None:
         """Not from what was last reported, since a standby may have defaults of its own."""
         session = self._session
         if session.settings is not self._settings:

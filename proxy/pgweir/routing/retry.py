@@ -18,8 +18,8 @@ from pgweir.wire.framing import HEADER
 MAX_REQUESTS: Final = 1 << 16  # bytes
 MAX_REPLIES: Final = 1 << 15
 # It is not for a standby at all; recovery has got in its way; or the standby lacks something that it names.
-NEVER_THERE: Final = ("25006", "0A000", "55000")
-NOT_NOW: Final = ("40001", "40P01", "3F000", "42P01", "42703", "42704", "42883")
+PRIMARY_ONLY_CODES: Final = ("25006", "0A000", "55000")
+TRANSIENT_CODES: Final = ("40001", "40P01", "3F000", "42P01", "42703", "42704", "42883")
 
 
 class RetryBuffer:
@@ -40,7 +40,7 @@ class RetryBuffer:
         self._reported = session.reported
         backend.may_retry = True
         backend.first_error = b""
-        backend.noticed = False
+        backend.saw_notice = False
 
     def keep(self, request: bytes) -> None:
         self._requests.append(request)
@@ -49,7 +49,7 @@ class RetryBuffer:
         if self._request_bytes > MAX_REQUESTS:
             self.close()
 
-    def runs(self, statement_class: StatementClass) -> None:
+    def add_statement(self, statement_class: StatementClass) -> None:
         self._statement_classes.append(statement_class)
 
     def will_change(self, name: bytes) -> None:
@@ -65,15 +65,15 @@ class RetryBuffer:
         backend = self._backend
         if self.open:
             if backend.first_error and not self.refused:
-                self.refused = self._is_refusal(backend.first_error)
+                self.refused = self._is_retryable(backend.first_error)
             self._reply_bytes += len(replies)
-            if self._reply_bytes > MAX_REPLIES or (backend.noticed and not self.refused):
+            if self._reply_bytes > MAX_REPLIES or (backend.saw_notice and not self.refused):
                 self.close()
             elif self.refused or self._more_is_coming(more_to_send):
                 self._replies.append(replies)
                 return b""
             elif self._reply_bytes or backend.pending.quiet:
-                self._shown()
+                self._on_replies_shown()
         if self._replies:
             replies = b"".join(self._replies) + replies
             self._replies.clear()
@@ -93,19 +93,19 @@ class RetryBuffer:
         self.close()
         return b"".join(self._requests)
 
-    def _is_refusal(self, error: bytes) -> bool:
+    def _is_retryable(self, error: bytes) -> bool:
         code = PgError.read(error[HEADER:]).code
-        for statement_class in self._statement_classes if code in NEVER_THERE else []:
+        for statement_class in self._statement_classes if code in PRIMARY_ONLY_CODES else []:
             statement_class.refused_by_standby()
-        return code in NEVER_THERE or code in NOT_NOW
+        return code in PRIMARY_ONLY_CODES or code in TRANSIENT_CODES
 
     def _more_is_coming(self, more_to_send: bool) -> bool:
         pending = self._backend.pending
         return (more_to_send and not pending.at_rest) if pending.quiet else pending.flushed
 
-    def _shown(self) -> None:
-        statement_classes, settled = self._statement_classes, self._backend.pending.quiet and not self._bound
-        if self._backend.first_error or not settled or not all(each.opening for each in statement_classes):
+    def _on_replies_shown(self) -> None:
+        statement_classes, complete = self._statement_classes, self._backend.pending.quiet and not self._bound
+        if self._backend.first_error or not complete or not all(each.opening for each in statement_classes):
             self.close()
             return
         self.opening += [each.opening for each in statement_classes]

@@ -46,13 +46,13 @@ class Router:
         self._undecided = False
         self._in_block = False
         self._ending = False  # the statement that was last bound ends the transaction
-        self._over = False  # what comes next is another transaction
+        self._transaction_over = False  # what comes next is another transaction
 
     def choose(self, data: bytes, start: i64) -> None:
         """Before a connection is borrowed for the request at `start`."""
         session = self._session
         routes = session.pool_context.options.routes_reads and not (session.session_mode or self.rerunning)
-        self.wish = self._classifier.place_for(data, start) if routes else PRIMARY
+        self.wish = self._classifier.route_for(data, start) if routes else PRIMARY
         self._read_only = routes and self._classifier.read_only
         self._undecided = routes and self._classifier.runs_nothing
 
@@ -60,11 +60,9 @@ class Router:
         pool_context = self._session.pool_context
         if self.wish == ANY_STANDBY or not pool_context.options.reads_own_writes:
             return -math.inf
-        return (
-            max(self._wrote_at, pool_context.last_write.latest())
-            if pool_context.options.reads_pools_writes
-            else self._wrote_at
-        )
+        if pool_context.options.reads_pools_writes:
+            return max(self._wrote_at, pool_context.last_write.latest())
+        return self._wrote_at
 
     def attach(self, backend: ServerState) -> None:
         self.rerunning = False
@@ -79,7 +77,7 @@ class Router:
             self.retry_buffer.close()
             self.retry_buffer = None
         self.on_standby = self.must_move = self.wrote = False
-        self._in_block = self._ending = self._over = False
+        self._in_block = self._ending = self._transaction_over = False
 
     def rewind(self) -> bytes:
         """Returns the requests to run again."""
@@ -102,17 +100,17 @@ class Router:
             return PASS
         if self._undecided and (kind == fe.BIND or kind == fe.QUERY or kind == fe.FUNCTION_CALL):
             self._undecided = False
-            self._over = self._classifier.place_for(data, start) != self.wish
-        if self._over and self._leave(backend) == STALL:
+            self._transaction_over = self._classifier.route_for(data, start) != self.wish
+        if self._transaction_over and self._release_standby(backend) == STALL:
             return STALL
         if kind == fe.PARSE or kind == fe.CLOSE:
             self._save_statement(kind, data, start, min(end, len(data)))
         if kind != fe.QUERY and kind != fe.BIND and kind != fe.PARSE:
             return PASS
-        statement_class, effects = self._read(kind, data, start, end)
+        statement_class, effects = self._classify(kind, data, start, end)
         retry_buffer = self.retry_buffer
         if statement_class is not None and self._classifier.needs_primary(statement_class, effects):
-            return self._object(backend, kind)
+            return self._handle_primary_only(backend, kind)
         if retry_buffer is not None and effects is not None and effects.steps:  # which cannot be taken back
             retry_buffer.close()
         return PASS
@@ -123,21 +121,21 @@ class Router:
         if retry_buffer is not None and retry_buffer.open:
             retry_buffer.keep(data[start:end]) if end <= len(data) else retry_buffer.close()
         if (kind == fe.QUERY or kind == fe.BIND) and not self.wrote:
-            statement_class = self._read(kind, data, start, end)[0]
+            statement_class = self._classify(kind, data, start, end)[0]
             if statement_class is not None:
-                self._follow(statement_class)
+                self._track_transaction(statement_class)
         elif kind == fe.FUNCTION_CALL:
             self._may_write()
             if retry_buffer is not None:
                 retry_buffer.close()
         ends_batch = kind == fe.SYNC or kind == fe.QUERY
         if (ends_batch and not self._in_block) or (kind == fe.EXECUTE and self._ending):
-            self._over = True
+            self._transaction_over = True
             self._read_only = self._ending = False
 
-    def _follow(self, statement_class: StatementClass) -> None:
+    def _track_transaction(self, statement_class: StatementClass) -> None:
         if self.retry_buffer is not None and self.retry_buffer.open:
-            self.retry_buffer.runs(statement_class)
+            self.retry_buffer.add_statement(statement_class)
         self._ending = False
         for clause in statement_class.clauses:
             if clause.kind == END or clause.read_only == NO:
@@ -151,32 +149,32 @@ class Router:
     def _may_write(self) -> None:
         self.wrote = self.wrote or not (self.on_standby or self._read_only)
 
-    def _read(self, kind: i64, data: bytes, start: i64, end: i64) -> tuple[StatementClass | None, Effects | None]:
+    def _classify(self, kind: i64, data: bytes, start: i64, end: i64) -> tuple[StatementClass | None, Effects | None]:
         classifier, limit = self._classifier, min(end, len(data))
         after_name = start + HEADER if kind == fe.QUERY else string_end(data, start + HEADER, limit) + 1
         if kind != fe.BIND:
             effects = classifier.effects_in(data, after_name, end) if self.on_standby else None
-            return classifier.purpose_in(data, after_name, end), effects
+            return classifier.class_of_text(data, after_name, end), effects
         statement = self._mapper.named_at(data, after_name, limit)
-        return (None, None) if statement is None else (classifier.purpose_of(statement), statement.effects)
+        return (None, None) if statement is None else (classifier.class_of_statement(statement), statement.effects)
 
     def _save_statement(self, kind: i64, data: bytes, start: i64, limit: i64) -> None:
         name = start + HEADER if kind == fe.PARSE else start + HEADER + 1
         if self.retry_buffer is not None and name < limit and data[name] != 0:
             self.retry_buffer.will_change(data[name : min(string_end(data, name, limit), name + MAX_NAME)])
 
-    def _leave(self, backend: ServerState) -> i64:
+    def _release_standby(self, backend: ServerState) -> i64:
         """The client gives the connection back as soon as it is at rest, and this request is routed anew."""
         pending, session = backend.pending, self._session
         if pending.quiet and not pending.synced:  # nothing is uncommitted, so the batch may end here
             self._mapper.send(backend, fe.SYNC_MESSAGE, HIDDEN)
         if not pending.quiet or (pending.status == be.IDLE and session.pin is None and not session.unnamed_too_large):
             return self._mapper.wait(backend)
-        self._over = False
+        self._transaction_over = False
         self._in_block = pending.status != be.IDLE
         return PASS
 
-    def _object(self, backend: ServerState, kind: i64) -> i64:
+    def _handle_primary_only(self, backend: ServerState, kind: i64) -> i64:
         if not backend.pending.quiet:
             return self._mapper.wait(backend)
         if self.retry_buffer is not None and self.retry_buffer.open:
@@ -184,5 +182,5 @@ class Router:
             return STALL
         if kind == fe.PARSE or backend.pending.status == be.IN_FAILED_TRANSACTION:  # neither runs anything
             return PASS
-        verdict = self._mapper.refuse(backend, ONLY_ON_PRIMARY)
-        return self._rewriter.end_query(backend) if kind == fe.QUERY else verdict
+        decision = self._mapper.refuse(backend, ONLY_ON_PRIMARY)
+        return self._rewriter.end_query(backend) if kind == fe.QUERY else decision

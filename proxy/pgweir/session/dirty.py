@@ -8,8 +8,8 @@ class DirtyState:
         self.listed = False  # any setting in pg_settings
         self.unnamed = False  # even a custom setting whose name is not known
         self.reset = False  # settings may have gone back to their start-up values
-        self.reset_unaided: set[bytes] = set()  # these, or EVERY one, to the connection's instead of the client's
-        self.respelt = False  # a list was put back in another spelling
+        self.reset_unrestored: set[bytes] = set()  # these, or EVERY one, to the connection's instead of the client's
+        self.list_respelled = False  # a list was put back in another spelling
         self.holds = False  # advisory locks, temporary objects, held cursors
         self.listens = False
         self.channels = 0  # LISTEN statements sent

@@ -5,7 +5,7 @@ from typing import Final
 from pgweir.protocol.statements import TOO_MANY_STATEMENTS, fresh_name
 from pgweir.session.listen import MAX_CHANNELS, channel_named
 from pgweir.session.server_state import ServerState
-from pgweir.session.settings import VALUE_SETTINGS, shapes_statements
+from pgweir.session.settings import VALUE_SETTINGS, affects_statements
 from pgweir.session.state import Session
 from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
@@ -43,26 +43,26 @@ class EffectRecorder:
                 if inner is not None:
                     self._add(inner, step.arguments)
 
-    def objection(self) -> PgError | None:
+    def limit_error(self) -> PgError | None:
         """The limit, if any, that running it would pass."""
         session, pool_context, steps = self._session, self._session.pool_context, self.effects.steps
         if len(steps) > MAX_STEPS:
-            return _past_limit(
+            return _limit_exceeded(
                 f"one query may hold {MAX_STEPS} RESET, UNLISTEN, PREPARE, EXECUTE and DEALLOCATE commands"
             )
         if any(
-            step.action is Action.PREPARE and not session.statements.has_room(step.end - step.start) for step in steps
+            step.action is Action.PREPARE and not session.statements.can_add(step.end - step.start) for step in steps
         ):
             return TOO_MANY_STATEMENTS
         if session.session_mode:
             return None
-        doubted = session.dirty.names if session.dirty is not None else set()
-        if self._names and len(self._names.union(doubted, dict(session.settings.pairs))) > MAX_SETTINGS:
-            return _past_limit(f"a client may change {MAX_SETTINGS} settings")
-        heard = 0 if session.listen_state is None else len(session.listen_state.shared) + len(session.listen_state.own)
-        heard += 0 if session.dirty is None else session.dirty.channels
-        if self.effects.channels and heard + self.effects.channels > MAX_CHANNELS:
-            return _past_limit(f"a client may listen on {MAX_CHANNELS} channels")
+        dirty_names = session.dirty.names if session.dirty is not None else set()
+        if self._names and len(self._names.union(dirty_names, dict(session.settings.pairs))) > MAX_SETTINGS:
+            return _limit_exceeded(f"a client may change {MAX_SETTINGS} settings")
+        count = 0 if session.listen_state is None else len(session.listen_state.shared) + len(session.listen_state.own)
+        count += 0 if session.dirty is None else session.dirty.channels
+        if self.effects.channels and count + self.effects.channels > MAX_CHANNELS:
+            return _limit_exceeded(f"a client may listen on {MAX_CHANNELS} channels")
         if self._may_pin() and not pool_context.pins.allows(session):
             return own_error(
                 CONFIGURATION_LIMIT,
@@ -77,9 +77,9 @@ class EffectRecorder:
         if self._may_pin():
             session.pool_context.pins.add(session)
         self._record(backend, self._direct | self._indirect)
-        if (vacate := session.pool_context.evict_idle) is not None:
+        if (evict_idle := session.pool_context.evict_idle) is not None:
             for database in self.effects.needs_no_sessions:
-                vacate(channel_named(database, session.reported), backend.pending)
+                evict_idle(channel_named(database, session.reported), backend.pending)
         # The next request must be read, or looked up, by what this one leaves.
         if any(step.action in _ON_STATEMENTS for step in self.effects.steps):
             backend.pending.barrier = True
@@ -107,17 +107,17 @@ class EffectRecorder:
         session.set_parse_settings_dirty(True)
         pairs = [(name, value) for name, value in session.startup.pairs if step.name in (name, EVERY)]
         if pairs and step.end < 0:
-            dirty.reset_unaided.add(step.name)
+            dirty.reset_unrestored.add(step.name)
             dirty.listed = True
             return []
         if not any(name in QUOTED_LISTS and not value.isalnum() for name, value in pairs):
-            return _restoring(session, step)
+            return _restore_statements(session, step)
         if may_select and step.index >= 0:
             return [set_exactly(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
-        dirty.respelt = True
-        return _restoring(session, step)
+        dirty.list_respelled = True
+        return _restore_statements(session, step)
 
-    def unaided(self, step: Step) -> None:
+    def record_without_additions(self, step: Step) -> None:
         """`step` runs with nothing added that can be relied on."""
         self.additions(Step(step.action, step.name, -1, -1))
 
@@ -146,10 +146,10 @@ class EffectRecorder:
             self._record_flags(effects, backend)
             changed |= effects.local_names
             for step in effects.steps if effects is not self.effects else []:
-                self.unaided(step)
+                self.record_without_additions(step)
                 if step.action in _ON_STATEMENTS:
                     session.mark_untracked()
-        if session.untracked_state or any(shapes_statements(name) for name in changed):  # as EVERY does
+        if session.untracked_state or any(affects_statements(name) for name in changed):  # as EVERY does
             session.set_parse_settings_dirty(True)
         if not changed.isdisjoint(VALUE_SETTINGS) and (backend.statements.size or session.analyser.stored.caches_dates):
             backend.plans_of = session.identity
@@ -177,7 +177,7 @@ class EffectRecorder:
         if flags & fx.LISTENS:
             session.mark_dirty().listens = True
             session.mark_dirty().channels += effects.channels
-            backend.notification_filter = session.open_channels()
+            backend.notification_filter = session.open_listen_state()
         if flags & fx.DEALLOCATES_UNSEEN:
             backend.statements.evict_all()
         if flags & fx.CACHES_FOLDED:
@@ -260,13 +260,13 @@ def edited(text: bytes, insertions: list[tuple[int, bytes]]) -> bytes:
 def restorations_in_blocks(session: Session, effects: Effects) -> list[tuple[int, bytes]]:
     """For a Parse: the start-up value is set again after each RESET inside a DO block."""
     steps = [step for step in effects.steps if step.action in _RESETS and step.index < 0 <= step.end]
-    return [(step.end, b";" + statement) for step in steps for statement in _restoring(session, step)]
+    return [(step.end, b";" + statement) for step in steps for statement in _restore_statements(session, step)]
 
 
-def _restoring(session: Session, step: Step) -> list[bytes]:
+def _restore_statements(session: Session, step: Step) -> list[bytes]:
     pairs = [pair for pair in session.startup.pairs if step.name in (pair[0], EVERY)]
     return [set_statement(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
 
 
-def _past_limit(limit: str) -> PgError:
+def _limit_exceeded(limit: str) -> PgError:
     return own_error(LIMIT_EXCEEDED, limit)

@@ -39,5 +39,5 @@ class ServerState:
         self.unexpected_standby = False  # it is on a standby, and no probe follows its host
         self.may_retry = False  # its replies may never be shown, and the next two are kept
         self.first_error = b""
-        self.noticed = False
+        self.saw_notice = False
         self.unnamed: ClientStatement | None = None

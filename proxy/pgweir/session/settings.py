@@ -48,18 +48,18 @@ class Settings:
     def __init__(self, pairs: Pairs) -> None:
         self.pairs = pairs
         # A statement is shared only among clients with the same `context`.
-        self.context = _digest(tuple(pair for pair in pairs if shapes_statements(pair[0])))
+        self.context = _digest(tuple(pair for pair in pairs if affects_statements(pair[0])))
         self.output_context = tuple(pair for pair in pairs if pair[0] in OUTPUT_SETTINGS)
         self.value_context = _digest(tuple(pair for pair in pairs if pair[0] in VALUE_SETTINGS))
         self.makes_temporary = may_create_in_temp(list_items(dict(pairs).get(b"search_path", b"")))
         # The login role may be allowed what the session's role is not, or the other way round.
         identity = tuple(pair for name in reversed(IDENTITY) for pair in pairs if pair[0] == name)
         others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
-        self.sql = _applying(others + identity)
-        self.sql_as_role = _applying(identity + others) if identity else b""
+        self.sql = _sql_to_apply(others + identity)
+        self.sql_as_role = _sql_to_apply(identity + others) if identity else b""
 
 
-def shapes_statements(name: bytes) -> bool:
+def affects_statements(name: bytes) -> bool:
     """Whether a setting can change how a text is parsed or planned.
 
     A custom one can only through a function that is falsely IMMUTABLE, and the catalog shows those.
@@ -71,7 +71,7 @@ def _digest(pairs: Pairs) -> bytes:
     return hashlib.blake2b(write_pairs(pairs), digest_size=16).digest()
 
 
-def _applying(pairs: Pairs) -> bytes:
+def _sql_to_apply(pairs: Pairs) -> bytes:
     calls = [_setting(name, value) for name, value in pairs]
     return PLAIN_TRANSACTION + RESET_SETTINGS + (b";SELECT " + b",".join(calls) if calls else b"")
 

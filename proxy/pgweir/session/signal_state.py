@@ -34,4 +34,4 @@ class Signals:
         self.asking = False
         self.allowed: set[int] = set()  # the numbers that this client's requests may bring up in a warning
         self.sent_early = 0  # the login id that was cancelled while the request waited for a connection
-        self.not_again = 0  # the same, once the request has been sent
+        self.already_cancelled = 0  # the same, once the request has been sent

@@ -245,7 +245,7 @@ class Session:
     def drop_signals(self) -> None:
         self.signals = None
 
-    def open_channels(self) -> ListenState:
+    def open_listen_state(self) -> ListenState:
         if self.listen_state is None:
             self.listen_state = ListenState(self.login_id)
         return self.listen_state
@@ -261,9 +261,9 @@ class Session:
         self.pin = None
         before, after = self.mark_dirty(), DirtyState()
         after.names = {name for name in before.names if b"." in name} | emptied.keys()
-        after.respelt = before.respelt
-        after.reset_unaided = before.reset_unaided
-        after.listed = len(after.reset_unaided) > 0
+        after.list_respelled = before.list_respelled
+        after.reset_unrestored = before.reset_unrestored
+        after.listed = len(after.reset_unrestored) > 0
         after.reset = True
         after.holds = self.has_slots
         if self.listen_state is not None:

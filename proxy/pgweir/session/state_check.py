@@ -134,7 +134,7 @@ class StateCheck:
         return [*parts, _LISTED] if self._listing else parts
 
     def _from(self, names: list[bytes]) -> bytes:
-        rows = b",".join(b"(%b)" % self._spelt(name) for name in names or [b"role"])
+        rows = b",".join(b"(%b)" % self._name_sql(name) for name in names or [b"role"])
         return b" FROM (VALUES %b) AS asked (name)" % rows
 
     def _needs_source(self, name: bytes) -> bool:
@@ -145,7 +145,7 @@ class StateCheck:
             return self._dirty.failed
         return name not in EVERYDAY or self._dirty.reset
 
-    def _spelt(self, name: bytes) -> bytes:
+    def _name_sql(self, name: bytes) -> bytes:
         if name.isascii() or name not in self._dirty.names or name in dict(self._session.settings.pairs):
             return literal(name)
         encoding = literal(self._session.reported.get(b"client_encoding", b""))
@@ -157,7 +157,7 @@ class StateCheck:
         asked |= {name for name in found if not name.isascii()}
         values = dict(session.settings.pairs)
         for name in asked:
-            value = self._settled_value(name, found.get(name))
+            value = self._value_to_carry(name, found.get(name))
             if value is None or (not value and name in self._guessed):  # an earlier client may have left it empty
                 values.pop(name, None)
             else:
@@ -171,9 +171,9 @@ class StateCheck:
         session.set_settings(settings_of(values))
         backend.output_context = session.settings.output_context
         # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
-        backend.settings = None if self.misapplied or dirty.unnamed or dirty.respelt else session.settings
+        backend.settings = None if self.misapplied or dirty.unnamed or dirty.list_respelled else session.settings
 
-    def _settled_value(self, name: bytes, found: bytes | None) -> bytes | None:
+    def _value_to_carry(self, name: bytes, found: bytes | None) -> bytes | None:
         """What to carry for `name`, if anything."""
         startup = self._startup.get(name)
         own_user = name == b"session_authorization" and found == self._session.startup_reported.get(name)
@@ -181,11 +181,11 @@ class StateCheck:
             return None
         if startup is None:
             return found
-        unaided = self._dirty.reset_unaided
-        if found is None or (not found and b"." in name and (name in unaided or EVERY in unaided)):
+        unrestored = self._dirty.reset_unrestored
+        if found is None or (not found and b"." in name and (name in unrestored or EVERY in unrestored)):
             self.misapplied = True
             return startup
-        if self._dirty.respelt and name in QUOTED_LISTS and list_items(found) == list_items(startup):
+        if self._dirty.list_respelled and name in QUOTED_LISTS and list_items(found) == list_items(startup):
             return startup
         return found
 

@@ -18,7 +18,7 @@ class Usage:
         self.last_at = 0.0
 
 
-_NOBODYS: Final = Usage()
+_NO_USAGE: Final = Usage()
 
 
 class PoolStats:
@@ -69,8 +69,8 @@ class ClientStats:
         self._pool_stats = pool_stats
         self._busy_since = 0.0
         self.held_since = 0.0  # as far as that has not been booked
-        self._usage = _NOBODYS
-        self._named_by: object = None
+        self._usage = _NO_USAGE
+        self._usage_reported: object = None
         self._edition = 0
 
     def sending(self) -> None:
@@ -79,12 +79,12 @@ class ClientStats:
             if self.transaction_since == 0:
                 self.transaction_since = self._busy_since
 
-    def ready(self, idle: bool, worked: bool, more_is_owed: bool) -> None:
+    def ready(self, idle: bool, worked: bool, more_pending: bool) -> None:
         """The server has sent ReadyForQuery."""
         at = CLOCK.now()
         if self._busy_since != 0:
             self._pool_stats.query_seconds += at - self._busy_since
-        self._busy_since = at if more_is_owed else 0.0
+        self._busy_since = at if more_pending else 0.0
         if idle:
             if worked:
                 self._pool_stats.transactions.add(0.0 if self.transaction_since == 0 else at - self.transaction_since)
@@ -92,8 +92,8 @@ class ClientStats:
 
     def record_hold(self, reported: dict[bytes, bytes]) -> None:
         pool_stats, until = self._pool_stats, CLOCK.now()
-        if reported is not self._named_by or self._edition != pool_stats.edition:
-            self._named_by, self._edition = reported, pool_stats.edition
+        if reported is not self._usage_reported or self._edition != pool_stats.edition:
+            self._usage_reported, self._edition = reported, pool_stats.edition
             self._usage = pool_stats.usage_of(reported.get(b"application_name", b""))
         seconds = until - self.held_since
         self._usage.seconds += seconds

@@ -8,15 +8,15 @@ from pgweir.wire.errors import PgError, own_error
 
 
 class TimeLimit:
-    def __init__(self, name: str, seconds: float, code: str, in_pgbouncer: str) -> None:
+    def __init__(self, name: str, seconds: float, code: str, pgbouncer_text: str) -> None:
         self.seconds = seconds or math.inf
         self._name = name
         self._code = code
-        self._in_pgbouncer = in_pgbouncer
+        self._pgbouncer_text = pgbouncer_text
 
     def error(self, running: bool) -> PgError:
         text = f"terminating connection due to {self._name} ({self.seconds:g} s)"
-        return own_error(self._code, text, errors.UNDECIDED if running else "").or_for_pgbouncer(self._in_pgbouncer)
+        return own_error(self._code, text, errors.UNDECIDED if running else "").or_for_pgbouncer(self._pgbouncer_text)
 
 
 class TimeLimits:

@@ -139,14 +139,14 @@ class Scanner:
                 continue
             self._at = at
             self.plain_kind = -1
-            verdict = self.handle(kind, data, at, end)
+            decision = self.handle(kind, data, at, end)
             plain_kind = self.plain_kind
-            if verdict == DROP:
+            if decision == DROP:
                 self._cut(at, end)
-            elif verdict != PASS:
-                self.stalled = verdict == STALL
+            elif decision != PASS:
+                self.stalled = decision == STALL
                 break
-            self._dropping = verdict == DROP
+            self._dropping = decision == DROP
             at = end
         self._data = b""
         self._rest = at - size if at > size else 0
