@@ -1,7 +1,7 @@
-"""The requests that a server connection has lately run.
+"""The recent requests of a server connection.
 
-They are kept because some questions come up only afterwards: what a transaction did by a newer reading of the catalog,
-and whose value currval would show. Positions count every request since the connection was opened.
+They are kept because two things are worked out only afterwards: a transaction's effects by a newer reading of the
+catalog, and whose value currval would show. Positions count every request since the connection was opened.
 """
 
 import math
@@ -16,10 +16,10 @@ from pgweir.protocol.statements import ClientStatement
 from pgweir.wire import frontend as fe
 from pgweir.wire.framing import HEADER
 
-KEPT: Final = 32  # requests, between one client's hold on the connection and the next; a power of two
-MAX_RING_SIZE: Final = 2048  # within one hold
+KEPT: Final = 32  # requests kept after a release; a power of two
+MAX_RING_SIZE: Final = 2048  # requests kept while one client holds the connection
 SMALL: Final = 1 << 11  # bytes
-MAX_LARGE_BYTES: Final = 1 << 20  # of the larger requests, within one hold
+MAX_LARGE_BYTES: Final = 1 << 20  # of the larger requests, while one client holds the connection
 KEPT_LARGE_BYTES: Final = 1 << 15
 MAX_BIND: Final = 1 << 14  # bytes kept of each
 # Statements that can call no function: pings, and those that control transactions and settings.
@@ -35,7 +35,7 @@ class Request:
 
     def __init__(self, text: bytes, message: bytes) -> None:
         self.text = text  # with its terminator, unless it has been shortened; empty for a FunctionCall
-        self.message = message  # the start of it
+        self.message = message  # possibly only its start
 
     @property
     def whole(self) -> bool:
@@ -49,11 +49,14 @@ class Request:
 
 
 class History:
-    """A ring, since every request passes through it. A small read is kept whole, which saves copying from it."""
+    """A ring buffer of a server connection's recent requests.
+
+    Every request is added, so that must be cheap: a small socket read is kept whole, instead of copying the request.
+    """
 
     def __init__(self) -> None:
         self.end: i64 = 0
-        self.judged: i64 = 0  # up to here, what the requests left has been seen to
+        self.judged: i64 = 0  # requests before this have been checked against the catalog, and their effects recorded
         self.judged_at = -math.inf
         self.dropped_at = -math.inf  # the requests that are no longer kept all came before then
         self._cleared: i64 = 0  # nothing before here is kept
@@ -61,16 +64,16 @@ class History:
         self._size: i64 = KEPT
         self._large_bytes: i64 = 0
         self._reads = [b""] * KEPT
-        self._starts = vec[i64]([0] * KEPT)  # of the request, in its read
+        self._starts = vec[i64]([0] * KEPT)  # the offset of each request in its socket read
         self._statements: list[ClientStatement | None] = [None] * KEPT
 
     @property
     def first(self) -> i64:
-        """The oldest that is still kept."""
+        """The position of the oldest request that is still kept."""
         return max(self._cleared, self.end - self._size)
 
     def add(self, data: bytes, start: i64, end: i64, statement: ClientStatement | None) -> None:
-        """A Bind comes with its statement."""
+        """Record a Query, Bind or FunctionCall. `statement` is the one that a Bind binds."""
         if self.end - self.judged >= self._size and self._size < MAX_RING_SIZE:
             self._resize(self._size * 2, self.first)
         if len(data) > SMALL:
@@ -85,7 +88,7 @@ class History:
                 self._resize(KEPT, self.end)
 
     def add_too_large(self) -> None:
-        """A request that is too large to keep."""
+        """Count a request that is too large to keep. The earlier requests are dropped too."""
         self.end += 1
         self._resize(KEPT, self.end)
 
@@ -99,7 +102,7 @@ class History:
                 self._shorten()
 
     def since(self, position: i64, end: i64 = -1) -> list[Request] | None:
-        """None if some of them are no longer kept."""
+        """The requests from `position` up to `end`, or None if some are no longer kept."""
         if position < self.first:
             return None
         requests = []
@@ -112,7 +115,7 @@ class History:
         return requests
 
     def _shorten(self) -> None:
-        """The start of a large INSERT still shows its table."""
+        """Truncate large requests to save memory. The start of an INSERT is enough to show its table."""
         self._large_bytes = 0
         for at, statement in enumerate(self._statements):
             self._reads[at] = self._reads[at][:SMALL]

@@ -1,4 +1,4 @@
-"""The replies that a server connection still owes.
+"""The queue of requests that a server connection has yet to answer (PgBouncer: outstanding requests).
 
 Every request that is written to a server is pushed here, and popped by its last reply. A request
 that pgweir added or changed carries a `ReplyHandler`, which edits its replies and keeps or undoes what the
@@ -8,7 +8,8 @@ After an error in the extended protocol the server skips everything up to Sync, 
 too. If that Sync has not been sent yet, the queue is `skipping`, and requests are not sent at all.
 
 During copy-in the server ignores Sync, but only until the COPY fails, and nothing says how far it
-had read by then. Such Syncs are `doubtful`. If the COPY fails, a probe counts how many were answered.
+had read by then. `syncs_in_copy` counts such Syncs. If the COPY fails, a probe (Sync, Close, Sync)
+finds out how many were answered.
 """
 
 from typing import Final
@@ -27,6 +28,8 @@ SPARE: Final = 64  # entries kept allocated between transactions
 
 
 class ReplyHandler:
+    """Edits or hides the replies to one request, and is told whether the request succeeded."""
+
     def __init__(self, hidden: bool = False, reads: bool = True) -> None:
         self.hidden = hidden  # pgweir sent the request, so the client sees no reply but an error
         self.reads = reads  # `reply` is called with each reply but rows
@@ -36,7 +39,7 @@ class ReplyHandler:
         return b"" if self.hidden else message
 
     def row(self, message: bytes) -> None:
-        """Called only on a hidden note."""
+        """Receive a DataRow. Called only on a hidden handler."""
 
     def error(self, message: bytes) -> bytes:
         return message
@@ -49,6 +52,8 @@ class ReplyHandler:
 
 
 class Silent(ReplyHandler):
+    """A handler that hides errors too."""
+
     def error(self, message: bytes) -> bytes:
         return b""
 
@@ -58,7 +63,7 @@ SILENT: Final = Silent(hidden=True)  # only for requests in a batch of pgweir's 
 
 
 class Substitute(ReplyHandler):
-    """Rides on a harmless request, so that an invented reply keeps its place and is skipped like any other."""
+    """Replaces the reply to a no-op request, so that a reply of pgweir's own keeps its order and can be skipped."""
 
     def __init__(self, replacement: bytes) -> None:
         super().__init__()
@@ -69,7 +74,10 @@ class Substitute(ReplyHandler):
 
 
 class InjectedError(ReplyHandler):
-    """Rides on a request that must fail. The server has to see a failure, or it would commit half a batch."""
+    """Replaces the error of a request that is sent in order to fail.
+
+    The server has to see a failure, or it would commit half a batch.
+    """
 
     def __init__(self, reason: PgError) -> None:
         super().__init__(hidden=True)
@@ -80,12 +88,14 @@ class InjectedError(ReplyHandler):
 
 
 class PendingRequests:
+    """A FIFO of one server connection's unanswered requests. The oldest is in `kind` and `handler`."""
+
     def __init__(self) -> None:
         self.kind: i64 = NOTHING  # of the oldest request
         self.handler: ReplyHandler | None = None
         self.status: i64 = IDLE
         self.synced = True  # the last reply was ReadyForQuery
-        self.flushed = True  # the server will send all that it owes without further prompting
+        self.flushed = True  # the server will send every pending reply without a further Flush or Sync
         self.skipping = False
         self.barrier = False  # hold the client's next request until `quiet`
         self.copy_in = False
@@ -102,7 +112,7 @@ class PendingRequests:
 
     @property
     def at_rest(self) -> bool:
-        """Nothing is owed and no batch is open, though a transaction may be."""
+        """No reply is pending and no batch is open, though a transaction may be."""
         return self.kind == NOTHING and self.synced and not self.skipping
 
     @property
@@ -115,7 +125,7 @@ class PendingRequests:
         return self._first == self._end
 
     def outside_transaction(self) -> bool:
-        """Whether it is sure that nothing sent so far has begun one."""
+        """Whether it is certain that nothing sent so far has begun a transaction."""
         queued = [self.kind, *self._kinds[self._first : self._end]] if self._end < SPARE else [frontend.QUERY]
         return self.synced and self.status == IDLE and frontend.EXECUTE not in queued and frontend.QUERY not in queued
 

@@ -49,21 +49,23 @@ class Description:
 
 
 class ClientStatement(Description):
+    """A prepared statement as its client knows it, whichever server connections have it."""
+
     def __init__(self, name: bytes, source: bytes, reported: dict[bytes, bytes]) -> None:
         super().__init__()
         self.name = name
         self.source = source  # as in the client's Parse; empty if it was too large to keep
         self.definition = source  # as the server is given it
         self.effects: Effects | None = None
-        self.analysed: i64 = -1  # the version of the analyser that gave them
-        self.reported = reported  # as it was when the text was written, which says how to read it
+        self.analysed: i64 = -1  # the version of the analyser that gave `effects`
+        self.reported = reported  # ParameterStatus values when it was parsed, which say how to lex it
         self.from_sql = False  # made by PREPARE, so its text is all that followed the name
-        self.context = b""  # the settings that it was parsed under; empty if it must not be shared
-        self.key = b""
-        self.value_context = b""  # those of them that decide what its literals mean
+        self.context = b""  # digest of the settings that it was parsed under; empty if it must not be shared
+        self.key = b""  # in a `StatementCache`; equal for statements that may be shared
+        self.value_context = b""  # digest of the settings that decide what its literals mean
 
     def analyse(self, analyser: Analyser) -> None:
-        """What a text does depends on the catalog, which can change while the statement lasts."""
+        """Bring `effects` up to date. They depend on the catalog, which can change while the statement exists."""
         if self.analysed != analyser.version and len(self.source) > 0:
             self.effects = analyser.effects(self.source, 0, len(self.source), self.reported)
             self.analysed = analyser.version
@@ -77,7 +79,11 @@ class ClientStatement(Description):
         return same_characters and (b"\\" not in text or reported.get(strings) == self.reported.get(strings))
 
     def share(self, context: bytes) -> None:
-        """Unless its plan may hold a value of this client's, or the time at which a literal such as 'now' was read."""
+        """Set `key`, so that clients with the same settings `context` share the statement on a server.
+
+        It stays private if its plan may hold a value of this client's, or the time at which a literal like 'now' was
+        read.
+        """
         text = self.definition.partition(b"\0")[0]
         private = not context or self._folds() or reads_the_clock(text, dialect_of(self.reported))
         self.context = b"" if private else context
@@ -118,13 +124,15 @@ class StatementTable:
 
 
 class ServerStatement(Description):
+    """A prepared statement as it exists on one server connection."""
+
     def __init__(self, statement: ClientStatement) -> None:
         super().__init__()
         self.name = fresh_name()
         self.key = statement.key
         self.size = len(statement.definition)
         self.parsed_for: ClientStatement | None = statement
-        self.alias = statement.name  # what its latest user calls it
+        self.alias = statement.name  # its latest client's name for it, which errors are rewritten to show
 
 
 class StatementCache:
@@ -185,7 +193,7 @@ class StatementCache:
 
 
 class KnownTexts:
-    """The statements that a pool's server has lately accepted."""
+    """The statements that a pool's server recently parsed without error, so that pgweir can answer a Parse itself."""
 
     def __init__(self) -> None:
         self._hashes: dict[int, None] = {}

@@ -1,4 +1,4 @@
-"""Matching a server's messages to the requests that they answer."""
+"""The server-to-client data path: matching a server's messages to the requests that they answer."""
 
 import re
 from typing import Final
@@ -28,12 +28,14 @@ _OWN_NAME: Final = re.compile(PREFIX + rb"\d+")
 
 
 class BackendScanner(Scanner):
+    """Scans one server connection's messages, pops its pending requests, and updates the session from the replies."""
+
     def __init__(self, backend: ServerState) -> None:
         super().__init__()
         self.backend = backend
         self.pending = backend.pending
         self.session: Session | None = None  # whose requests are being answered; None during pgweir's own
-        self.fatal = b""  # the server's last words
+        self.fatal = b""  # the error that ends the connection
         self._worked = False
         self._only_prepared = True  # nothing else has run in this batch
         self._probe_answers = 0
@@ -66,7 +68,7 @@ class BackendScanner(Scanner):
             return self._probe(kind, data[end - 1])
         last = self._is_last(kind, request)
         if kind == be.READY_FOR_QUERY:
-            if self.backend.signals_in_flight:  # on a direct connection, they have been sent by the time of the reply
+            if self.backend.signals_in_flight:  # PostgreSQL would have sent the signals before this reply
                 return STALL
             if data[end - 1] != be.IDLE and self.session is not None and self.session.statement_mode:
                 self.fatal = NO_TRANSACTIONS.fatal()
@@ -86,7 +88,7 @@ class BackendScanner(Scanner):
         return decision
 
     def _is_last(self, kind: i64, request: i64) -> bool:
-        """Whether this reply ends the request. One that cannot belong to it means that the count is lost."""
+        """Whether this reply ends the request. One that cannot belong to it raises, as the queue is out of step."""
         if kind == be.READY_FOR_QUERY:
             if request == fe.SYNC or request == fe.QUERY or request == fe.FUNCTION_CALL:
                 return True
@@ -152,15 +154,16 @@ class BackendScanner(Scanner):
             self._worked = False
 
     def _withholds_ready(self) -> bool:
-        """Whether the client must not go on until its doubts are settled."""
+        """Whether to withhold ReadyForQuery from the client until the release check has run."""
         session = self.session
         if session is None or session.dirty is None:
             return False
-        # Notifications that come by two connections can overtake each other, so a client is not left with two.
+        # Notifications on two connections can overtake each other, so new channels move to the shared listener first.
         listens_twice = (
             session.dirty.listens and session.listen_state is not None and len(session.listen_state.shared) > 0
         )
-        # A table could change before Describe. But Describe may wait for a lock, as only PREPARE itself might have.
+        # Describe new statements before the client can change their tables. Describe may wait for a lock, so only a
+        # batch of nothing but PREPARE, which could have waited likewise, is held up for it.
         needs_describe = self._only_prepared and len(session.undescribed) > 0
         idle = self.pending.status == be.IDLE and self.pending.one_left
         session.withhold_ready(idle and (listens_twice or needs_describe))
@@ -276,11 +279,14 @@ class BackendScanner(Scanner):
         cache = self.backend.statements
         body = _OWN_NAME.sub(lambda found: cache.alias_of(found[0]), error[HEADER:])
         if PgError.read(body).code == NO_SUCH_STATEMENT:
-            cache.evict_all()  # something deallocated them unseen
+            cache.evict_all()  # they were deallocated without pgweir seeing it
         return message(be.ERROR_RESPONSE, body)
 
     def _probe(self, kind: i64, status: i64) -> i64:
-        """The probe is Sync, Close, Sync. Each ReadyForQuery ahead of its own two is the client's."""
+        """Handle a reply to the probe (Sync, Close, Sync) that follows a failed COPY.
+
+        Each ReadyForQuery ahead of the probe's own two answers a Sync of the client's.
+        """
         pending = self.pending
         if kind == be.READY_FOR_QUERY:
             self._ready(fe.SYNC, status)

@@ -1,4 +1,4 @@
-"""Sending a request that the server is ready for, with whatever has to go before and after it."""
+"""Sending a client's request to its server connection, with any requests that pgweir adds before and after it."""
 
 from typing import Final
 
@@ -30,6 +30,8 @@ TOO_MANY_PORTALS: Final = own_error(
 
 
 class Dispatcher:
+    """Sends one client's requests: it queues the expected replies, and has requests with effects rewritten."""
+
     def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.between_batches = True
         self.rewriter = SessionSqlRewriter(session, mapper)

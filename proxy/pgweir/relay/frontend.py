@@ -1,4 +1,4 @@
-"""Whether each message that a client sends goes to a server, waits, or is answered or dropped here."""
+"""The client-to-server data path: each message is forwarded, stalled, answered by pgweir or dropped."""
 
 from enum import Enum
 from typing import Final
@@ -28,10 +28,10 @@ PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class ServerSource(MovableWaiter):
-    """What the scanner needs of the client's connection."""
+    """The interface through which `FrontendScanner` acquires a server connection and replies to the client."""
 
     def acquire(self) -> ServerState | None:
-        """A connection that is ready for this client. If there is none, scan again when there is."""
+        """A server connection that is ready for this client. After None, the source scans again once it has one."""
         raise NotImplementedError
 
     def must_queue(self) -> bool:
@@ -39,7 +39,7 @@ class ServerSource(MovableWaiter):
         raise NotImplementedError
 
     def should_yield(self) -> bool:
-        """Whether the client has had its connection for long, and the pool wants it back."""
+        """Whether the client should release its server connection between batches, as when the pool wants it back."""
         raise NotImplementedError
 
     def answer(self, replies: bytes) -> None:
@@ -47,7 +47,7 @@ class ServerSource(MovableWaiter):
 
 
 class Refused(Enum):
-    """How far the client is through a request that never reached a server."""
+    """Progress in dropping a request that failed before it reached a server, as on a pool timeout."""
 
     NO = 0
     STARTING = 1
@@ -57,12 +57,14 @@ class Refused(Enum):
 
 
 class FrontendScanner(Scanner):
+    """Scans one client's messages, and acquires a server connection when a request needs one."""
+
     def __init__(self, session: Session, source: ServerSource) -> None:
         super().__init__()
         self.session = session
         self.backend: ServerState | None = None
-        self.held_up = False  # the client may not go on for now, with or without a server
-        self.lockstep = False  # each batch waits for the one before, which may have been the last for this connection
+        self.held_up = False  # stall every message, with or without a server connection
+        self.lockstep = False  # one batch at a time, since the draining connection may be released after any
         self.refused = Refused.NO
         self.terminated = False
         self._source = source
@@ -73,7 +75,7 @@ class FrontendScanner(Scanner):
 
     def start_routing(self, has_worked: bool) -> Router:
         self.router = Router(self.session, self._mapper, self._dispatcher.rewriter)
-        if has_worked:  # a reload has turned routing on, and nobody has noted its writes
+        if has_worked:  # a reload has turned routing on, so its earlier writes were not recorded
             self.router.stamp(self.backend)
         return self.router
 
@@ -163,7 +165,7 @@ class FrontendScanner(Scanner):
         if pending.kind != NOTHING:
             if kind == fe.SYNC:
                 return STALL if pending.copy_ends or pending.probing else PASS
-            # A client that never stops pipelining would never give its connection back.
+            # A client that never stops pipelining would never release its server connection.
             if kind == fe.TERMINATE or (
                 self._dispatcher.between_batches
                 and (self.lockstep or (pending.status == be.IDLE and self._source.should_yield()))
@@ -179,7 +181,7 @@ class FrontendScanner(Scanner):
         return DROP if skipped and not self._dispatcher.rewriter.setup_failed else PASS
 
     def _flush_if_stalled(self, backend: ServerState, decision: i64) -> i64:
-        """The server sends nothing until it is asked to, so a wait for its replies begins with Flush."""
+        """The server buffers replies until Flush or Sync, so a wait for them must begin with Flush."""
         if decision == STALL and not backend.pending.flushed:
             backend.pending.flushed = True
             self.insert(fe.FLUSH_MESSAGE)
@@ -209,7 +211,8 @@ class FrontendScanner(Scanner):
             return True
         if kind != fe.PARSE or data[start + HEADER] == 0 or data[end : end + HEADER] != fe.SYNC_MESSAGE:
             return False
-        # One thread may drive many clients, and block on this Parse while its others hold every connection.
+        # Answer this Parse here, or a thread that drives many clients could block on it while its other clients hold
+        # every server connection.
         if not self._source.must_queue() or not self._mapper.will_keep(data, start, end):
             return False
         statement = self._mapper.read(data, start, end)

@@ -1,11 +1,11 @@
-"""Making a client's prepared statements exist on whichever connection it has.
+"""Making a client's prepared statements exist on whichever server connection it holds.
 
-A client's Parse always reaches a server, under a name of pgweir's, so its errors and its shape are
+A client's Parse always reaches a server, under a name of pgweir's, so its errors and description are
 the real ones. On another connection the statement is found by its text, or else parsed again and
-described; if its shape has changed, it is refused before it runs, as PostgreSQL would refuse it.
+described; if its result type has changed, it is refused before it runs, as PostgreSQL would refuse it.
 
-Tables change as soon as a request is sent, and are put right if it fails. Within one batch that is
-safe, since a failure skips the rest. A later batch waits until those changes are acknowledged.
+The statement tables change as soon as a request is sent, and are restored if it fails. Within one batch that
+is safe, since a failure skips the rest. A later batch waits until those changes are acknowledged.
 """
 
 from __future__ import annotations
@@ -64,19 +64,22 @@ UNNAMED_NOT_KEPT: Final = own_error(
 
 
 class StatementMapper:
-    """Each public method handles one message for a `Scanner`, and returns the verdict."""
+    """Maps one client's statement names to a server connection's, and prepares statements again where missing.
+
+    `parse`, `bind`, `describe` and `close` each handle one message for a `Scanner`, and return PASS, DROP or STALL.
+    """
 
     def __init__(self, session: Session, out: Scanner) -> None:
         self.session = session
         self.out = out
-        self.batch: i64 = 0
-        self.bound: ClientStatement | None = None  # by the latest Bind
-        self.unacknowledged: i64 = 0  # changes to the named statements
+        self.batch: i64 = 0  # a serial number, which grows at each Sync or simple query
+        self.bound: ClientStatement | None = None  # the statement of the latest Bind
+        self.unacknowledged: i64 = 0  # changes to the named statements that the server has yet to confirm
         self._changed_in: i64 = -1
         self._unnamed: ClientStatement | None = None  # as last sent
         self._unnamed_in: i64 = -1
         self._unnamed_replayed = False
-        self._missed = False  # the Bind in hand has had to wait for its statement
+        self._missed = False  # the current Bind has had to wait for its statement to be prepared
         self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
 
     def read(self, data: bytes, start: i64, end: i64) -> ClientStatement:
@@ -121,7 +124,7 @@ class StatementMapper:
         if not table.can_add(size):
             return self.refuse(backend, TOO_MANY_STATEMENTS)
         if statement.name in table.by_name:
-            # PostgreSQL parses first, so a mistake in the text is reported ahead of the name.
+            # PostgreSQL parses first, so an error in the text is reported ahead of the duplicate name.
             scratch = fresh_name()
             self.send(backend, fe.parse(scratch, statement.definition), HIDDEN)
             self.send(backend, fe.close_statement(scratch), HIDDEN)
@@ -159,7 +162,7 @@ class StatementMapper:
         self._missed = False
         self.bound = statement
         if statement.value_context != self.session.settings.value_context and len(statement.context) > 0:
-            # The server may read its literals again, by this client's settings.
+            # The server may parse the shared statement's literals again, under this client's settings.
             backend.plans_of = self.session.identity
         length = end - start - 1 + len(entry.name) - (name_end - name_start)
         self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
@@ -229,7 +232,7 @@ class StatementMapper:
     ) -> bool:
         """Execute these ahead of the client's next request, if that can be done. `handler` is for the last.
 
-        They get a batch of their own where they can, and the client then hears nothing of a failure.
+        They get a batch of their own where they can, and a failure is then hidden from the client.
         """
         if where == QUERY_IN_BATCH or (backend.pending.quiet and backend.pending.status == be.IN_FAILED_TRANSACTION):
             return False
@@ -247,7 +250,7 @@ class StatementMapper:
         then: Callable[[list[list[bytes | None]] | None], None],
         where: i64,
     ) -> bool:
-        """Likewise. `then` is given the rows of the last, or None if one fails."""
+        """Like `run_ahead`. `then` is given the rows of the last statement, or None if one fails."""
         return self.run_ahead(backend, statements, Collected(then, where == OPENS_BATCH), where)
 
     def load(self, backend: ServerState, name: bytes, statement: ClientStatement, handler: ReplyHandler) -> None:
@@ -270,12 +273,12 @@ class StatementMapper:
         return STALL
 
     def wait_for_set_up(self, backend: ServerState) -> i64:
-        """Were the connection given back meanwhile, two clients could undo each other's set-up for ever."""
+        """Stall and keep the server connection, or two clients could undo each other's set-up for ever."""
         self.session.keep_server(True)
         return self.wait(backend)
 
     def detach(self) -> None:
-        """A batch ends here too. A routed read can leave its connection in the middle of the client's."""
+        """At release. It also ends the batch, since read routing can release a connection in the middle of one."""
         self.batch += 1
         self.unacknowledged = 0
         self._unnamed_replayed = False
@@ -368,6 +371,8 @@ class StatementMapper:
 
 
 class Parsed(ReplyHandler):
+    """Handles the Parse of a named statement, and takes the statement out of the tables if that fails."""
+
     def __init__(
         self,
         mapper: StatementMapper,
@@ -395,6 +400,8 @@ class Parsed(ReplyHandler):
 
 
 class Closed(ReplyHandler):
+    """Handles the Close of a named statement, and gives the client its statement back if that is skipped."""
+
     def __init__(self, mapper: StatementMapper, statement: ClientStatement) -> None:
         super().__init__(reads=False)
         self._mapper = mapper
@@ -410,6 +417,8 @@ class Closed(ReplyHandler):
 
 
 class Restored(ReplyHandler):
+    """Handles the Describe of a re-parsed unnamed statement, and accepts it unless its result type has changed."""
+
     def __init__(self, mapper: StatementMapper, backend: ServerState, statement: ClientStatement) -> None:
         super().__init__(hidden=True)
         self._mapper = mapper
@@ -433,7 +442,7 @@ class Restored(ReplyHandler):
 
 
 def _typed_definition(statement: ClientStatement) -> bytes:
-    """Its definition with the parameter types that the client was told, since it encodes values for those."""
+    """The definition with the parameter types that the client was told, since it encodes its values for those."""
     if not statement.parameters:
         return statement.definition
     return statement.definition[: statement.definition.index(0) + 1] + statement.parameters[HEADER:]

@@ -1,4 +1,4 @@
-"""Notes that keep the picture of statements true as replies arrive."""
+"""Reply handlers that keep the records of prepared statements up to date, or collect an added statement's rows."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,8 @@ from pgweir.wire import backend as be
 
 
 class Evicted(ReplyHandler):
+    """Handles the Close of a server's statement, and queues that Close again if it is skipped."""
+
     def __init__(self, backend: ServerState, name: bytes) -> None:
         super().__init__(hidden=True)
         self._backend = backend
@@ -44,7 +46,7 @@ class Collected(ReplyHandler):
 
 
 class Described(ReplyHandler):
-    """Learns a shape. A statement keeps the first that it is given: that is what its client was told."""
+    """Stores a Describe's replies. A statement keeps its first description, since that is what its client was told."""
 
     def __init__(self, statement: Description | None, entry: Description | None, hidden: bool) -> None:
         super().__init__(hidden)
@@ -63,6 +65,8 @@ class QuietlyDescribed(Described):
 
 
 class Unnamed(ReplyHandler):
+    """Handles a Parse or Close of the unnamed statement, and records the outcome for both client and server."""
+
     def __init__(self, session: Session, backend: ServerState, statement: ClientStatement | None, hidden: bool) -> None:
         super().__init__(hidden, reads=hidden)
         self._session = session

@@ -4,8 +4,8 @@ A backend's values cannot be set, only read. So a client's are read after each t
 and its calls are wrapped in an expression that prefers those to the backend's. The backend's own value wins where the
 transaction holds the sequence's lock, which nextval takes.
 
-A pool pays nothing until its first call. By then the connection may hold earlier clients' values, and only those that
-this client's own statements certainly produced may be shown.
+A pool does none of this until the first call. By then the connection may hold earlier clients' values, and only
+those that this client's own statements certainly produced may be shown.
 """
 
 import json
@@ -32,8 +32,8 @@ SETTING: Final = b"pgweir.sequences"
 LASTVAL: Final = b"0"  # in place of a sequence's OID
 MAX_VALUES: Final = 200  # per client; the oldest go first
 MAX_TARGETS: Final = 64
-FEW_SEQUENCES: Final = 32  # all of a database's are read, where the text does not show which it advanced
-UNDEFINED: Final = PREFIX + b"undefined"  # no integer, so that the call fails where it is evaluated
+FEW_SEQUENCES: Final = 32  # with at most this many, all are read when the text does not show which it advanced
+UNDEFINED: Final = PREFIX + b"undefined"  # not an integer, so that the call fails where it is evaluated
 NOT_DEFINED: Final = PgError(WRONG_STATE, b"currval or lastval is not yet defined in this session")
 
 _NAME: Final = re.compile(rb'"([^"]{1,63})"|([\w$\x80-\xff]++)')
@@ -86,7 +86,7 @@ _ALL_IF_FEW: Final = (
 
 
 def wrapper(site: CallSite, values: bytes) -> bytes:
-    """What goes before the call, which becomes the last branch. `values` is a jsonb expression."""
+    """The start of the CASE in which the original call becomes the ELSE branch. `values` is a jsonb expression."""
     oid = b"(%b)::pg_catalog.regclass::pg_catalog.oid" % site.argument
     key, unlocked = oid + b"::pg_catalog.text", b"%b <> ALL (%b)" % (oid, _LOCKED)
     if site.function == b"lastval":
@@ -121,7 +121,7 @@ def needs_reading(session: Session, backend: ServerState) -> bool:
 
 
 class SequenceReading:
-    """The statements that read a client's values from its connection, and what becomes of their result."""
+    """One reading of a client's currval and lastval values from its server connection."""
 
     def __init__(self, session: Session, backend: ServerState, at_release: bool) -> None:
         self._session = session
@@ -147,7 +147,7 @@ class SequenceReading:
         self.statements = [_READ % (parts | {b"targets": b",".join(rows)}), _RESULT]
 
     def conclude(self, rows: list[list[bytes | None]] | None) -> None:
-        """With None, if the statements failed."""
+        """Store the result in the session. `rows` is None if the statements failed."""
         session = self._session
         values = {} if rows is None or self._foreign else session.sequence_values or {}
         items = (rows[0][0] or b"").split() if rows else []
@@ -178,10 +178,12 @@ class SequenceReading:
 
 
 class SequenceCalls:
+    """Prepares the server connection for one client's currval and lastval calls, and supplies the carried values."""
+
     def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self._session = session
         self._mapper = mapper
-        self._prepared_in: i64 = -1  # the batch
+        self._prepared_in: i64 = -1  # the latest batch that `prepare` has dealt with
 
     def prepare(self, backend: ServerState, wrapped: bool, where: i64) -> i64:
         """Ahead of a request that calls currval or lastval. PASS once it can be sent."""
@@ -207,7 +209,7 @@ class SequenceCalls:
                 self._session.pool_context.sequences.note_asked(name)
 
     def values(self, backend: ServerState, text_before: bytes) -> bytes:
-        """As JSON, for a call that follows `text_before` in its query."""
+        """The carried values as JSON, for a call that follows `text_before` in its query."""
         session = self._session
         values = session.sequence_values or {}
         if values and self._may_be_stale(backend, text_before):
@@ -219,7 +221,10 @@ class SequenceCalls:
         return json.dumps({key.decode(): value.decode() for key, value in values.items()}).encode() if values else b""
 
     def _may_be_stale(self, backend: ServerState, text_before: bytes) -> bool:
-        """Whether a transaction that advanced a sequence may have ended unread. Its lock is gone with it."""
+        """Whether a transaction that advanced a sequence may have ended since the values were read.
+
+        Its lock on the sequence has then gone, so the wrapper cannot tell that the backend's value is newer.
+        """
         session, state = self._session, backend.sequences
         requests = backend.history.since(state.saved)
         if requests is None:

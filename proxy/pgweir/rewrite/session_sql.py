@@ -42,6 +42,8 @@ _POSITION: Final = re.compile(rb"(?<=\0P)[0-9]+(?=\0)")
 
 
 class SessionSqlRewriter:
+    """Sends one client's requests that affect its session, with the set-up and added statements that they need."""
+
     def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.session = session
         self.mapper = mapper
@@ -56,7 +58,7 @@ class SessionSqlRewriter:
         return self._wrapped
 
     def set_up(self, backend: ServerState, effects: Effects, simple: bool, between_batches: bool) -> i64:
-        """PASS if the server has what the request needs."""
+        """Send the set-up that the request needs, such as the statements that it names. PASS once that is done."""
         session, mapper, where = self.session, self.mapper, _where(simple, between_batches)
         names = _names_used(effects)
         if names:
@@ -121,7 +123,7 @@ class SessionSqlRewriter:
         return PASS
 
     def end_query(self, backend: ServerState) -> i64:
-        """In place of a simple query, have the server send only its last reply."""
+        """Send Sync in place of a simple query, so that the client gets only the ReadyForQuery."""
         self.setup_failed = False
         backend.pending.skipping = False
         self.mapper.send(backend, fe.SYNC_MESSAGE, None)
@@ -130,7 +132,7 @@ class SessionSqlRewriter:
     def execute(
         self, backend: ServerState, statement: ClientStatement, arguments: Arguments, request: bytes, last: bool
     ) -> i64:
-        """`last`: Sync comes next."""
+        """Send the Execute of a portal that has effects. `last`: Sync comes next."""
         effects = statement.effects or Effects()  # a newer catalog may have taken them away since the Bind
         text = statement.source.partition(b"\0")[0]
         if effects.sites and (decision := self.wrapped.prepare(backend, effects, text, arguments, IN_BATCH)) != PASS:
@@ -151,21 +153,21 @@ class SessionSqlRewriter:
             if step.index >= 0:
                 for extra in recorder.additions(step, may_select):
                     self.mapper.run(backend, extra, HIDDEN)
-            elif step.action is Action.UNLISTEN:  # inside a block it cannot be marked
+            elif step.action is Action.UNLISTEN:  # inside a DO block, no marker can be added
                 recorder.record_without_additions(step)
-            else:  # a RESET there was edited at Parse
+            else:  # a RESET in a DO block had its SET added at Parse
                 recorder.additions(step)
         return DROP
 
     def streamed(self, backend: ServerState, effects: Effects) -> None:
-        """A query has gone to the server before its effects could be known."""
+        """Record the effects of a query so large that it was forwarded before they were known."""
         recorder = EffectRecorder(self.session, effects, None)
         recorder.record(backend)
         for step in effects.steps:
             recorder.additions(step)
 
     def clean(self, backend: ServerState) -> None:
-        """Ahead of the first request on a connection, remove what this client could see of the last one's."""
+        """Before a client's first request, remove the sequence values and named statements of the previous client."""
         session, sequences = self.session, backend.sequences
         discards = session.pool_context.sequences.discards or session.session_mode
         if discards and sequences.own_since == backend.history.end and has_foreign_values(session, backend):
@@ -177,13 +179,13 @@ class SessionSqlRewriter:
             backend.by_name.clear()
 
     def _has_flag(self, effects: Effects, names: dict[bytes, bool], flag: int) -> bool:
-        """Whether the text has it, or one of the prepared statements that it names."""
+        """Whether the text, or a prepared statement that it names, has this effect flag."""
         statements = [self.session.statement_named(name) for name in names]
         reached = [effects, *(statement.effects for statement in statements if statement is not None)]
         return any(each is not None and each.has(flag) for each in reached)
 
     def _mark_sender(self, backend: ServerState, where: i64) -> None:
-        """In each batch, since the last mark may have been rolled back."""
+        """Send a sender mark (`session/listen.py`) in each batch, since the last may have been rolled back."""
         listen_state = self.session.listen_state
         if (
             listen_state is not None
@@ -212,7 +214,10 @@ class SessionSqlRewriter:
         return entry.parsed_for is wanted and (entry.size > 0 or not executed)
 
     def _put_in_place(self, backend: ServerState, name: bytes, executed: bool) -> None:
-        """Unless it is `executed`, an empty statement will do to be deallocated or to be in the way."""
+        """Make `name` on the server match the client's statement of that name.
+
+        Unless it is `executed`, an empty statement is enough for DEALLOCATE to succeed or a duplicate PREPARE to fail.
+        """
         mapper = self.mapper
         wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
         if entry is not None:
@@ -228,7 +233,7 @@ class SessionSqlRewriter:
 
 
 class SetUp(ReplyHandler):
-    """Rides last, so it is undone if anything before it fails."""
+    """Handles a no-op sent after the set-up requests, so that its `undo` runs if any of them failed."""
 
     def __init__(self, rewriter: SessionSqlRewriter) -> None:
         super().__init__(hidden=True)
@@ -239,6 +244,8 @@ class SetUp(ReplyHandler):
 
 
 class Placed(ReplyHandler):
+    """Records that the server now has a statement under the client's own name for it."""
+
     def __init__(self, backend: ServerState, entry: ServerStatement) -> None:
         super().__init__(hidden=True)
         self._backend = backend
@@ -249,6 +256,8 @@ class Placed(ReplyHandler):
 
 
 class Removed(ReplyHandler):
+    """Records that the server no longer has a statement under a client's name."""
+
     def __init__(self, backend: ServerState, name: bytes) -> None:
         super().__init__(hidden=True)
         self._backend = backend
@@ -259,7 +268,7 @@ class Removed(ReplyHandler):
 
 
 class CompletionTracker(ReplyHandler):
-    """Counts a text's statements as they complete, to learn which of its steps have run."""
+    """Counts a text's CommandComplete replies, to record its PREPAREs and DEALLOCATEs and hide added statements."""
 
     def __init__(self, session: Session, backend: ServerState, text: bytes, steps: list[Step]) -> None:
         super().__init__()
@@ -337,7 +346,7 @@ def _entry(statement: ClientStatement) -> ServerStatement:
 
 
 def _names_used(effects: Effects) -> dict[bytes, bool]:
-    """Each with whether the statement that has that name beforehand is executed."""
+    """The statement names in a text, each with whether it executes the statement that had the name beforehand."""
     names: dict[bytes, bool] = {}
     replaced = set()
     for step in effects.steps:

@@ -2,7 +2,7 @@
 
 No backend has that id, and the client that it stands for may have no backend. So pgweir looks the client up, and asks
 the server whether the caller may signal its user. The call is wrapped in an expression that gives PostgreSQL's answer,
-and that passes the id to the real function. That signals nobody, but draws a warning, which tells pgweir that the call
+and that passes the id to the real function. That signals nobody, but raises a warning, which tells pgweir that the call
 was really evaluated. pgweir hides the warning, and signals the client.
 """
 
@@ -26,7 +26,7 @@ from pgweir.wire.framing import PASS, STALL
 
 SETTING: Final = b"pgweir.signals"
 MAX_TARGETS: Final = 1000
-DENIED: Final = PREFIX + b"denied"  # no integer, so that the call fails where it is evaluated
+DENIED: Final = PREFIX + b"denied"  # not an integer, so that the call fails where it is evaluated
 NOT_PERMITTED: Final = PgError(
     NO_PRIVILEGE,
     b"permission denied to signal this client",
@@ -47,7 +47,7 @@ _PERMITTED: Final = b"""SELECT
 
 
 def wrapper(site: CallSite, values: bytes) -> bytes:
-    """What goes before the call, which becomes the last branch. `values` is a jsonb expression."""
+    """The start of the CASE in which the original call becomes the ELSE branch. `values` is a jsonb expression."""
     value = b"(%b ->> (%b)::pg_catalog.int4::pg_catalog.text)" % (values, site.argument)
     function = b"pg_catalog." + site.function
     offset = TERMINATE_OFFSET if site.function == _TERMINATE else 0
@@ -60,6 +60,8 @@ def wrapper(site: CallSite, values: bytes) -> bytes:
 
 
 class SignalCalls:
+    """Looks up the targets of one client's cancel and terminate calls, and checks its permission to signal them."""
+
     def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self._session = session
         self._mapper = mapper
@@ -67,7 +69,7 @@ class SignalCalls:
     def prepare(
         self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
     ) -> i64:
-        """PASS once `take_values` can answer for this request. `where` is as for `Translator.ask`."""
+        """PASS once `take_values` can answer for this request. `where` is as for `StatementMapper.ask`."""
         session, port = self._session, self._session.pool_context.signal_port
         wanted = login_ids_in(text) + [number for each in arguments if each for number in ids_in_value(each)]
         wanted = sorted(set(wanted))[:MAX_TARGETS]
@@ -97,7 +99,7 @@ class SignalCalls:
         return PASS
 
     def take_values(self, effects: Effects) -> bytes:
-        """As JSON, for each login id: itself, nothing for the caller's own, or DENIED."""
+        """JSON that maps each login id to itself if permitted, to "" if it is the caller's own, or else to DENIED."""
         session, signals = self._session, self._session.signals
         assert signals is not None
         values = {session.login_id: ""} if session.login_id in signals.wanted else {}
@@ -140,7 +142,7 @@ def _store_permitted(signals: Signals, rows: list[list[bytes | None]] | None) ->
 
 
 def ids_in_value(value: bytes) -> list[int]:
-    """A bound number or array of numbers, in text or in binary."""
+    """The login ids in a bound number or array of numbers, in text or binary format."""
     words = [int.from_bytes(value[at : at + 4], "big") for at in range(0, len(value) - 3, 4)]
     binary = len(value) == 4 or b"\0" in value
     return [each for each in words if is_login_id(each)] if binary else login_ids_in(value)

@@ -1,4 +1,4 @@
-"""Wrapping the calls whose answer pgweir has to supply, and giving the wrappers their values.
+"""Wrapping calls of currval, lastval, pg_cancel_backend and pg_terminate_backend in a CASE that reads pgweir's values.
 
 A simple query has the values written into it. A prepared statement outlasts them, so it reads them from a custom
 setting, which is set for the transaction just ahead of each Execute.
@@ -39,6 +39,8 @@ def wrappers_for_parse(session: Session, effects: Effects) -> list[Insertion]:
 
 
 class WrappedCalls:
+    """Supplies the values that one client's wrapped calls read."""
+
     def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.sequences = SequenceCalls(session, mapper)
         self._signals = SignalCalls(session, mapper)

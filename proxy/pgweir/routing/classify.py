@@ -1,4 +1,4 @@
-"""Looking over a transaction's first batch, to see whether a standby may run it."""
+"""Deciding from a transaction's first batch whether a standby may run it."""
 
 from typing import Final
 
@@ -18,13 +18,15 @@ from pgweir.wire.framing import HEADER, string_end
 # Where a transaction should go.
 PRIMARY: Final = 0
 STANDBY: Final = 1
-ANY_STANDBY: Final = 2  # whatever the client has written
+ANY_STANDBY: Final = 2  # even one that has yet to replay the client's writes
 
 MAX_LOOKAHEAD: Final = 64  # messages
 _TRUE: Final = frozenset(b"on t tr tru true y ye yes 1".split())
 
 
 class BatchClassifier:
+    """Reads ahead in one client's messages, and chooses the primary or a standby for the next transaction."""
+
     def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.read_only = False  # PostgreSQL will refuse its writes, wherever it runs
         self.runs_nothing = False  # so far it only prepares a statement
@@ -83,7 +85,7 @@ class BatchClassifier:
         return self._session.analyser.effects(data, text, min(end, len(data)), self._session.reported)
 
     def needs_primary(self, statement_class: StatementClass, effects: Effects | None) -> bool:
-        """Whether it would tie the client to its server, or means nothing on another."""
+        """Whether the statement would pin the client, or makes sense only on the primary."""
         if statement_class.needs_primary or effects is None:
             return statement_class.needs_primary
         for step in effects.steps:
@@ -135,7 +137,7 @@ class BatchClassifier:
         return PRIMARY
 
     def _load_defaults(self) -> None:
-        """Not from what was last reported, since a standby may have defaults of its own."""
+        """Ignores the latest ParameterStatus, since a standby may have transaction defaults of its own."""
         session = self._session
         if session.settings is not self._settings:
             self._settings, values = session.settings, dict(session.settings.pairs)

@@ -1,4 +1,4 @@
-"""A read on a standby, for as long as it could still be run again on the primary.
+"""Buffering a read on a standby, so that it can be retried on the primary without the client noticing.
 
 Its requests are kept and its replies are held back. Once the client has been shown a reply it is
 too late, unless that reply was to BEGIN, which can be repeated unseen, or to a Parse or Describe,
@@ -17,15 +17,18 @@ from pgweir.wire.framing import HEADER
 
 MAX_REQUESTS: Final = 1 << 16  # bytes
 MAX_REPLIES: Final = 1 << 15
-# It is not for a standby at all; recovery has got in its way; or the standby lacks something that it names.
+# SQLSTATEs that cause a retry. These mean that the statement can never run on a standby.
 PRIMARY_ONLY_CODES: Final = ("25006", "0A000", "55000")
+# These mean a conflict with recovery, or that the standby lacks an object that the statement names.
 TRANSIENT_CODES: Final = ("40001", "40P01", "3F000", "42P01", "42703", "42704", "42883")
 
 
 class RetryBuffer:
+    """The requests and withheld replies of one transaction on a standby."""
+
     def __init__(self, session: Session, backend: ServerState) -> None:
-        self.open = True
-        self.refused = False
+        self.open = True  # a retry is still possible
+        self.refused = False  # the standby gave an error that calls for a retry
         self.opening: list[bytes] = []  # the statements that began the transaction, whose replies have been shown
         self._session = session
         self._backend = backend
@@ -35,7 +38,7 @@ class RetryBuffer:
         self._request_bytes = 0
         self._statement_classes: list[StatementClass] = []
         self._bound = False  # a portal has yet to be executed
-        self._names: dict[bytes, ClientStatement | None] | None = None  # what each stood for before the requests
+        self._names: dict[bytes, ClientStatement | None] | None = None  # statement names' meanings before the requests
         self._unnamed = session.unnamed
         self._reported = session.reported
         backend.may_retry = True
@@ -61,7 +64,7 @@ class RetryBuffer:
         self.open = self.refused = self._backend.may_retry = False
 
     def sift(self, replies: bytes, more_to_send: bool) -> bytes:
-        """Returns what the client is shown now."""
+        """Withhold replies while a retry is possible, and return those that the client gets now."""
         backend = self._backend
         if self.open:
             if backend.first_error and not self.refused:
@@ -80,7 +83,7 @@ class RetryBuffer:
         return replies
 
     def rewind(self) -> bytes:
-        """Take back what the requests did to the session, and return them."""
+        """Undo the requests' changes to the session, and return the requests for the retry."""
         session = self._session
         for name, statement in (self._names or {}).items():
             session.statements.remove(name)

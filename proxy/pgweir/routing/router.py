@@ -1,4 +1,4 @@
-"""One client's read routing: keeping from a standby what is not for it, and noting when the client writes."""
+"""Read routing: which transactions go to a standby, and when a client last wrote."""
 
 import math
 import time
@@ -29,13 +29,15 @@ ONLY_ON_PRIMARY: Final = own_error(
 
 
 class Router:
+    """One client's read routing. It chooses each transaction's host, and checks every request sent to a standby."""
+
     def __init__(self, session: Session, mapper: StatementMapper, rewriter: SessionSqlRewriter) -> None:
-        self.wish: i64 = PRIMARY  # for the transaction at hand
+        self.wish: i64 = PRIMARY  # where the current transaction should run
         self.on_standby = False
         self.retry_buffer: RetryBuffer | None = None
-        self.must_move = False  # the rehearsal is to be run again on the primary
+        self.must_move = False  # the buffered requests must be retried on the primary
         self.rerunning = False
-        self.opening = b""  # to be run there first
+        self.opening = b""  # the BEGIN and SET TRANSACTION to repeat on the primary before a retry
         self.wrote = False  # something that may write has been sent to the primary, and its end has not been seen
         self._wrote_at = -math.inf
         self._session = session
@@ -49,7 +51,7 @@ class Router:
         self._transaction_over = False  # what comes next is another transaction
 
     def choose(self, data: bytes, start: i64) -> None:
-        """Before a connection is borrowed for the request at `start`."""
+        """Set `wish` for the request at `start`, before a server connection is acquired for it."""
         session = self._session
         routes = session.pool_context.options.routes_reads and not (session.session_mode or self.rerunning)
         self.wish = self._classifier.route_for(data, start) if routes else PRIMARY
@@ -88,14 +90,14 @@ class Router:
         return self.retry_buffer.rewind()
 
     def stamp(self, backend: ServerState | None) -> None:
-        """Before the client sees a reply, any of which may follow a commit."""
+        """Record the time of a write. Called before the client sees each reply, since any may follow a commit."""
         self._wrote_at = time.monotonic()
         if self._session.pool_context.options.reads_pools_writes:
             self._session.pool_context.last_write.stamp(self._wrote_at)
         self.wrote = backend is not None and not (backend.pending.at_rest and backend.pending.status == be.IDLE)
 
     def check(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
-        """On a standby. PASS if the request may be sent there."""
+        """Check a request while on a standby. PASS if it may be sent there."""
         if kind == fe.SYNC:
             return PASS
         if self._undecided and (kind == fe.BIND or kind == fe.QUERY or kind == fe.FUNCTION_CALL):
@@ -111,12 +113,12 @@ class Router:
         retry_buffer = self.retry_buffer
         if statement_class is not None and self._classifier.needs_primary(statement_class, effects):
             return self._handle_primary_only(backend, kind)
-        if retry_buffer is not None and effects is not None and effects.steps:  # which cannot be taken back
+        if retry_buffer is not None and effects is not None and effects.steps:  # `rewind` cannot undo steps
             retry_buffer.close()
         return PASS
 
     def passed(self, kind: i64, data: bytes, start: i64, end: i64) -> None:
-        """The message has gone to a server, in some form."""
+        """Track a message that has been sent to the server, whether rewritten or not."""
         retry_buffer = self.retry_buffer
         if retry_buffer is not None and retry_buffer.open:
             retry_buffer.keep(data[start:end]) if end <= len(data) else retry_buffer.close()
@@ -164,7 +166,7 @@ class Router:
             self.retry_buffer.will_change(data[name : min(string_end(data, name, limit), name + MAX_NAME)])
 
     def _release_standby(self, backend: ServerState) -> i64:
-        """The client gives the connection back as soon as it is at rest, and this request is routed anew."""
+        """Stall a new transaction until the standby's connection is at rest and released, so that it is routed anew."""
         pending, session = backend.pending, self._session
         if pending.quiet and not pending.synced:  # nothing is uncommitted, so the batch may end here
             self._mapper.send(backend, fe.SYNC_MESSAGE, HIDDEN)

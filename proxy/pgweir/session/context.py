@@ -19,7 +19,7 @@ from pgweir.sql.classify import StatementClassifier
 
 
 class PoolContext:
-    """A session's way to its pool's options, pins, statistics and caches. It lasts through reloads."""
+    """The options, pins, statistics and caches that a pool's sessions share. It survives reloads."""
 
     def __init__(
         self,

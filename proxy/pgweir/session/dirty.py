@@ -1,20 +1,23 @@
-"""What may have changed in a session since the server was last asked."""
+"""Dirty state: what may have changed in a session since its last state check."""
 
 
 class DirtyState:
+    """The parts of a session that the next `StateCheck` must read back from the server."""
+
     def __init__(self) -> None:
-        self.names: set[bytes] = set()
-        self.possible_names: set[bytes] = set()  # in the server's encoding; most are no settings at all
-        self.listed = False  # any setting in pg_settings
-        self.unnamed = False  # even a custom setting whose name is not known
+        self.names: set[bytes] = set()  # settings that may have changed
+        self.possible_names: set[bytes] = set()  # words that may name custom settings, in the server's encoding
+        self.listed = False  # any setting in pg_settings may have changed
+        self.unnamed = False  # so may a custom setting whose name is not known
         self.reset = False  # settings may have gone back to their start-up values
-        self.reset_unrestored: set[bytes] = set()  # these, or EVERY one, to the connection's instead of the client's
-        self.list_respelled = False  # a list was put back in another spelling
-        self.holds = False  # advisory locks, temporary objects, held cursors
-        self.listens = False
+        # Settings (or EVERY) that a RESET may have left at the server connection's start-up value, not the client's.
+        self.reset_unrestored: set[bytes] = set()
+        self.list_respelled = False  # SET restored a list such as search_path, and may have changed its spelling
+        self.holds = False  # there may be advisory locks, temporary objects or held cursors
+        self.listens = False  # the LISTEN channels may have changed
         self.channels = 0  # LISTEN statements sent
-        self.unlistens: dict[bytes, bytes] = {}  # by the marker that shows whether each was committed
-        self.unmarked_unlistens: set[bytes] = set()
+        self.unlistens: dict[bytes, bytes] = {}  # UNLISTEN's channel, by the marker that shows if it committed
+        self.unmarked_unlistens: set[bytes] = set()  # channels of UNLISTENs with no marker; taken as committed
         self.failed = False  # a statement failed, so a name may be one that cannot be set
 
     def suspect_everything(self) -> None:

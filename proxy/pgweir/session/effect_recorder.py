@@ -1,4 +1,4 @@
-"""Turning the effects of what is about to run into the session's doubts, and into statements to add."""
+"""Turning a request's possible effects into the session's dirty state, and into statements to run after it."""
 
 from typing import Final
 
@@ -26,7 +26,10 @@ Arguments = list[bytes | None]
 
 
 class EffectRecorder:
-    """A text's effects, together with those of the statements that it executes and the values bound to it."""
+    """Records one request's effects on its session.
+
+    They include the effects of the prepared statements that it executes, and of the values bound to it.
+    """
 
     def __init__(self, session: Session, effects: Effects, arguments: Arguments | None) -> None:
         self.effects = effects
@@ -44,7 +47,7 @@ class EffectRecorder:
                     self._add(inner, step.arguments)
 
     def limit_error(self) -> PgError | None:
-        """The limit, if any, that running it would pass."""
+        """The error to refuse the request with, if running it would exceed a limit."""
         session, pool_context, steps = self._session, self._session.pool_context, self.effects.steps
         if len(steps) > MAX_STEPS:
             return _limit_exceeded(
@@ -72,7 +75,7 @@ class EffectRecorder:
         return None
 
     def record(self, backend: ServerState) -> None:
-        """Call as it is sent."""
+        """Mark the session dirty. Call as the request is sent."""
         session = self._session
         if self._may_pin():
             session.pool_context.pins.add(session)
@@ -80,12 +83,12 @@ class EffectRecorder:
         if (evict_idle := session.pool_context.evict_idle) is not None:
             for database in self.effects.needs_no_sessions:
                 evict_idle(channel_named(database, session.reported), backend.pending)
-        # The next request must be read, or looked up, by what this one leaves.
+        # This request changes the prepared statements that the next may look up, so the next must wait for it.
         if any(step.action in _ON_STATEMENTS for step in self.effects.steps):
             backend.pending.barrier = True
 
     def record_bind(self, backend: ServerState, named: bool) -> None:
-        """Planning can call a function, and FETCH can run a named portal, with no Execute at all."""
+        """Record effects at Bind: planning can call a function, and FETCH can run a named portal, with no Execute."""
         self._record(backend, self._direct | self._indirect if named else self._indirect)
 
     def record_indirect(self, backend: ServerState) -> None:
@@ -118,11 +121,11 @@ class EffectRecorder:
         return _restore_statements(session, step)
 
     def record_without_additions(self, step: Step) -> None:
-        """`step` runs with nothing added that can be relied on."""
+        """Record a step after which no statement can be added, or none that is sure to take effect."""
         self.additions(Step(step.action, step.name, -1, -1))
 
     def _mark_unlisten(self, step: Step) -> list[bytes]:
-        """The channel is on the shared listener. A LISTEN of a marker shares the UNLISTEN's fate, and shows it."""
+        """For a channel on the shared listener, add a LISTEN of a marker, which shows if the UNLISTEN committed."""
         session = self._session
         listen_state, name = session.listen_state, channel_named(step.name, session.reported)
         if listen_state is None or not (listen_state.own or listen_state.shares(name)):
@@ -149,7 +152,7 @@ class EffectRecorder:
                 self.record_without_additions(step)
                 if step.action in _ON_STATEMENTS:
                     session.mark_untracked()
-        if session.untracked_state or any(affects_statements(name) for name in changed):  # as EVERY does
+        if session.untracked_state or any(affects_statements(name) for name in changed):  # EVERY counts too
             session.set_parse_settings_dirty(True)
         if not changed.isdisjoint(VALUE_SETTINGS) and (backend.statements.size or session.analyser.stored.caches_dates):
             backend.plans_of = session.identity
@@ -197,7 +200,7 @@ class EffectRecorder:
             self._bind(self._indirect, indirect, arguments, fx.COMPUTED)
             if indirect.flags & fx.RUNS_ARGUMENTS and arguments is not None:
                 self._include(self._indirect, self._effects_as_sql(arguments))
-            elif indirect.flags & fx.UNREADABLE and arguments:  # which may splice a value into some SQL
+            elif indirect.flags & fx.UNREADABLE and arguments:  # unreadable code may splice a value into SQL
                 spliced = Effects()
                 values = b" ".join([each for each in arguments if each is not None and b"set" in each.lower()])
                 spliced.possible_names.update(filter(bytes.isascii, possible_names(values)))
@@ -219,7 +222,7 @@ class EffectRecorder:
                 self._names.add(setting_name(prefix + value))
 
     def _effects_as_sql(self, arguments: Arguments) -> Effects:
-        """Of values that are bound for a function that runs what it is given."""
+        """The effects of bound values read as SQL, for a function that executes its arguments."""
         texts = [each for each in arguments if each is not None and is_sql(each)]
         effects = Effects(0 if texts else fx.COMPUTED)
         for text in texts:
@@ -231,12 +234,12 @@ class EffectRecorder:
         return effects
 
     def _may_pin(self) -> bool:
-        """By the client's own text. A stored function may well drop what it creates, so it is never refused."""
+        """Whether the client's own SQL may pin. Stored functions often drop what they create, so do not count."""
         return any(each.flags & (fx.PINS | fx.UNTRACKED) for each in self._direct)
 
 
 def function_call_effects(analyser: Analyser, message: bytes) -> Effects | None:
-    """A FunctionCall names its function by OID. Those of built-in functions never change."""
+    """The effects of a FunctionCall message. It names its function by OID, and built-in OIDs never change."""
     oid = int.from_bytes(message[HEADER : HEADER + 4], "big")
     if oid in _LOCKER_OIDS or oid == _SET_CONFIG_OID:
         return Effects(fx.UNTRACKED if oid == _SET_CONFIG_OID else fx.PINS)
@@ -258,7 +261,7 @@ def edited(text: bytes, insertions: list[tuple[int, bytes]]) -> bytes:
 
 
 def restorations_in_blocks(session: Session, effects: Effects) -> list[tuple[int, bytes]]:
-    """For a Parse: the start-up value is set again after each RESET inside a DO block."""
+    """Insertions into a Parse's text that set the client's start-up value again after each RESET in a DO block."""
     steps = [step for step in effects.steps if step.action in _RESETS and step.index < 0 <= step.end]
     return [(step.end, b";" + statement) for step in steps for statement in _restore_statements(session, step)]
 

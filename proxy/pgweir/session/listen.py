@@ -1,8 +1,8 @@
-"""The channels that a client hears through the shared listener, and the notifications waiting for it.
+"""A client's LISTEN state: its channels on the shared listener, and the notifications queued for it.
 
 A client's LISTEN runs on its own server connection, which then passes notifications straight on. To
 free that connection, the shared listener joins the same channels, and a *fence* is sent: a
-notification that both receive, at the same place in the server's one order. The client is given what
+notification that both receive, at the same place in the server's commit order. The client is given what
 its own connection received before the fence, and what the shared listener received after it.
 
 A notification names the backend that sent it, and the shared listener may receive it after that backend has passed to
@@ -26,22 +26,24 @@ MAX_WAITING_BYTES: Final = 8 << 20  # per client
 
 
 class NotificationFilter:
+    """Decides which of a server connection's notifications are forwarded."""
+
     def __init__(self, login_id: int = 0) -> None:
         self.login_id = int32(login_id) if login_id else b""  # replaces the connection's own process id as the sender
 
     def passes(self, notification: bytes, reported: dict[bytes, bytes]) -> bool:
-        """Whether a notification that a server connection received goes on to its borrower."""
+        """Whether a notification that a server connection received is forwarded to the connection's holder."""
         raise NotImplementedError
 
 
 class ListenState(NotificationFilter):
-    """Names are in the server's encoding."""
+    """One client's LISTEN channels and undelivered notifications. Channel names are in the server's encoding."""
 
     def __init__(self, login_id: int) -> None:
         super().__init__(login_id)
-        self.marked = False  # the shared listener takes its connection's notifications for this client's
+        self.marked = False  # a sender mark attributes its server connection's notifications to this client
         self.shared: set[bytes] = set()
-        self.own: set[bytes] = set()  # heard only on the client's own connection, which they pin
+        self.own: set[bytes] = set()  # channels that only its own server connection listens on; they pin it
         self.fence = b""  # the token of the handover under way
         self.past_fence = False
         self.waiting: deque[tuple[bytes, bytes]] = deque()
@@ -58,7 +60,7 @@ class ListenState(NotificationFilter):
         return len(self.shared) > 0 if name == EVERY else name in self.shared
 
     def hold(self, channel: bytes, notification: bytes) -> bool:
-        """False if that is more than may wait."""
+        """Queue a notification for the client. Returns False if the queue is now over its limit."""
         self.waiting.append((channel, notification))
         self.waiting_bytes += len(notification)
         return self.waiting_bytes <= MAX_WAITING_BYTES
@@ -90,7 +92,7 @@ def with_sender(notification: bytes, pid: bytes) -> bytes:
 
 
 def sender_mark(login_id: int) -> bytes:
-    """The statement after which a backend's notifications are this client's, or with 0, nobody's."""
+    """The NOTIFY that attributes a backend's later notifications to this client, or with 0, to no client."""
     return b"NOTIFY %b, '%b%d'" % (FENCE, SENDER_MARK, login_id)
 
 

@@ -6,7 +6,7 @@ from pgweir.session.time_limits import TimeLimits
 
 
 class SessionOptions:
-    """It never changes: a reload makes a new one."""
+    """An immutable snapshot of a pool's settings. A reload makes a new one."""
 
     def __init__(self, settings: PoolSettings) -> None:
         self.custom_settings = {name.encode().lower() for name in settings.custom_settings}

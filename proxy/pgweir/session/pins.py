@@ -23,7 +23,7 @@ class Pins:
     def __init__(self, locks: PinLocks | None) -> None:
         self.max_pins = -1
         self.sessions: set[object] = set()
-        self._locks = locks  # with several workers
+        self._locks = locks  # None unless there are several workers
 
     def configure(self, max_pins: int) -> None:
         self.max_pins = max_pins
@@ -46,6 +46,6 @@ class Pins:
         self.publish()
 
     def publish(self) -> None:
-        """Show the other workers how many pins this one has."""
+        """Share this worker's pin count with the other workers, through file locks."""
         if self._locks is not None:
             self._locks.hold(len(self.sessions) if self.max_pins >= 0 else 0, self.max_pins)

@@ -1,4 +1,4 @@
-"""Judging again, by a newer reading of the catalog, requests that have already run."""
+"""Reanalysing requests that have already run, once a newer reading of the catalog is available."""
 
 from pgweir.protocol.history import Request
 from pgweir.session.effect_recorder import EffectRecorder, function_call_effects
@@ -10,13 +10,13 @@ from pgweir.wire import frontend as fe
 
 
 def may_have_called(backend: ServerState) -> bool:
-    """Whether the requests that are yet to be judged could have reached a stored object at all."""
+    """Whether any request not yet checked against the catalog could have reached a stored object."""
     requests = backend.history.since(backend.history.judged)
     return requests is None or not all(each.calls_nothing for each in requests)
 
 
 def recheck(session: Session, backend: ServerState) -> None:
-    """Between transactions: raise the doubts that the client's latest requests would have raised by today's catalog."""
+    """Between transactions: mark dirty what the client's latest requests may have changed, by the current catalog."""
     catalog = backend.catalog
     backend.must_close = backend.must_close or has_missed_state(backend, session.reported)
     session.use_analyser(catalog.analyser)
@@ -36,7 +36,7 @@ def recheck(session: Session, backend: ServerState) -> None:
 
 
 def suspect_everything(session: Session, backend: ServerState) -> None:
-    """For requests that the catalog cannot vouch for."""
+    """Mark all session state dirty, for requests whose effects the catalog cannot be relied on to show."""
     dirty = session.mark_dirty()
     dirty.suspect_everything()
     dirty.possible_names.update(backend.catalog.former_settings)  # DDL may have brought one back for a moment
@@ -45,7 +45,7 @@ def suspect_everything(session: Session, backend: ServerState) -> None:
 
 
 def has_missed_state(backend: ServerState, reported: dict[bytes, bytes]) -> bool:
-    """Whether an earlier transaction may have reached an object that had changed behind pgweir's back."""
+    """Whether an earlier transaction may have reached an object changed by DDL that bypassed pgweir."""
     catalog, history = backend.catalog, backend.history
     if backend.edition >= catalog.surprise_edition or history.judged_at <= catalog.surprise_since:
         return False
@@ -66,7 +66,7 @@ def _recheck_request(session: Session, backend: ServerState, request: Request) -
         return
     arguments = fe.read_arguments(request.message) if request.message[0] == fe.BIND else None
     EffectRecorder(session, effects, arguments).record_indirect(backend)
-    if effects.flags & DEFINES:  # it may build on an object that was not known when it was sent
+    if effects.flags & DEFINES:  # its DDL may use an object that was unknown when it was sent
         before = _effects(backend.analyser, request, session.reported)
         if before is None or not before.flags & DEFINES:
             session.note_ddl()

@@ -1,4 +1,4 @@
-"""Whose values currval and lastval would show on a server connection, and what a pool does about that."""
+"""Bookkeeping for currval and lastval, per pool and per server connection. See `rewrite/sequences.py`."""
 
 from typing import Final, Literal
 
@@ -10,7 +10,7 @@ MAX_ASKED: Final = 64
 
 
 class PoolSequences:
-    """A pool does nothing about sequences until one of its clients has called currval or lastval."""
+    """One pool's handling of currval and lastval, which by default is off until a client calls either."""
 
     def __init__(self, times: SharedTimes, key: tuple[bytes, ...]) -> None:
         self.discards = False  # a connection's values are discarded when it passes to another client
@@ -18,7 +18,7 @@ class PoolSequences:
         self.asked: dict[bytes, None] = {}  # sequences and tables that calls of currval have named, latest last
         self._automatic = True
         self._called = False
-        # The cell may be another pool's too, so it holds a number of this pool's, and not a time.
+        # Tells the other workers of the first call. Pools may share a cell, so it holds this pool's number, not a time.
         self._shared = times.of(b"sequences", *key)
         self._number = float(number_of(*key) + 1)
 
@@ -28,7 +28,7 @@ class PoolSequences:
         self.discards = self.discards or self.carries
 
     def note_call(self, rewritten: bool) -> None:
-        """Carried values are of use only to a call that is `rewritten` to look at them."""
+        """Record a call of currval or lastval. Carrying values starts only for a `rewritten` one, which reads them."""
         self.discards = True
         if rewritten and not self._called:
             self._shared.stamp(self._number)
@@ -46,19 +46,20 @@ class PoolSequences:
 
 
 class BackendSequences:
-    """Each number is a position in the connection's `History`."""
+    """Whose currval and lastval values a server connection holds. Each number is a position in its `History`."""
 
     def __init__(self) -> None:
-        self.identity = object()  # for a session to remember it by, without keeping it alive
-        self.user: object = None  # the client that has it, or had it last
-        self.discarded: i64 = 0  # its values all come from later requests
-        self.own_since: i64 = 0  # requests between these two were another client's, or have been overtaken elsewhere
-        self.succeeded_since: i64 = 0  # no later request has failed, or has inserted no row
+        self.identity = object()  # lets a session refer to the connection without keeping it alive
+        self.user: object = None  # identifies the client that holds the connection, or held it last
+        self.discarded: i64 = 0  # all of the backend's values come from requests after this
+        # Requests from `discarded` to here were another client's, or this client has used another connection since.
+        self.own_since: i64 = 0
+        self.succeeded_since: i64 = 0  # no later request has failed or been an INSERT of no rows
         self.saved: i64 = 0  # the client's carried values are as of here
-        self.last_idle: i64 = 0  # a transaction has ended, and none of the later requests was part of it
+        self.last_idle: i64 = 0  # the latest end of a transaction; no later request was part of it
         self.inserted: i64 = 0  # the latest INSERT came before here
         self.defined: set[bytes] = set()  # the client's carried values that the backend has too
-        self.examined: i64 = -1  # the server was last asked which of its values are the client's own
+        self.examined: i64 = -1  # when the server was last asked which of its values are this client's
 
     def pass_to(self, user: object, position: i64) -> None:
         self.user = user

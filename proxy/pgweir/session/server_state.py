@@ -15,6 +15,8 @@ from pgweir.wire.startup import Pairs
 
 
 class ServerState:
+    """The state of one server connection: its pending requests, settings and prepared statements."""
+
     def __init__(
         self, reported: Reported, max_statements: int, catalog: CatalogCache = NO_CATALOG, pid: bytes = b""
     ) -> None:
@@ -24,20 +26,20 @@ class ServerState:
         self.history = History()
         self.sequences = BackendSequences()
         self.catalog = catalog
-        self.analyser = catalog.analyser  # by which its history was judged
-        self.edition = catalog.edition  # likewise
-        self.signals_in_flight: i64 = 0  # cancels and terminations that its client's last request has set off
+        self.analyser = catalog.analyser  # the analyser that its history was checked with
+        self.edition = catalog.edition  # the catalog edition that its history was checked with
+        self.signals_in_flight: i64 = 0  # cancels and terminations by its client that are not yet delivered
         self.output_context: Pairs = ()  # of the settings that it was last given
         self.plans_of: object = None  # the client whose values may be folded into its cached plans
         self.settings: Settings | None = NO_SETTINGS  # None: unknown
         self.reported = reported
         self.statements = StatementCache(max_statements)
         self.by_name: dict[bytes, ServerStatement] = {}  # statements under the names that a client gave them
-        self.must_close = False  # it is closed, not lent again
+        self.must_close = False  # close it at release, instead of reusing it
         self.by_name_owner: object = None
         self.notification_filter: NotificationFilter | None = None  # with none, notifications are dropped
-        self.unexpected_standby = False  # it is on a standby, and no probe follows its host
-        self.may_retry = False  # its replies may never be shown, and the next two are kept
+        self.unexpected_standby = False  # it reached a standby through a single-host URL, which no probe monitors
+        self.may_retry = False  # a `RetryBuffer` is open, and reads the next two fields
         self.first_error = b""
         self.saw_notice = False
         self.unnamed: ClientStatement | None = None

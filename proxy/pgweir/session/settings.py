@@ -21,7 +21,7 @@ VALUE_SETTINGS: Final = (
     )
     | OUTPUT_SETTINGS
 )
-# Nothing of these goes into a plan, and clients often differ in them.
+# These never affect a plan, and clients often differ in them, so they do not prevent sharing a statement.
 _RUN_TIME_SETTINGS: Final = frozenset(
     b"application_name client_min_messages deadlock_timeout default_transaction_deferrable "
     b"default_transaction_isolation default_transaction_read_only idle_in_transaction_session_timeout "
@@ -31,9 +31,10 @@ _RUN_TIME_SETTINGS: Final = frozenset(
 
 # Under a client's own defaults, a serializable and deferrable transaction could wait for a long time.
 PLAIN_TRANSACTION: Final = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-# RESET ALL leaves the first two alone. The role comes second, since the first statement clears it.
+# RESET ALL leaves session_authorization and role alone. The role comes second, since the first statement clears it.
 RESET_SETTINGS: Final = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL"
-# An extension's setting reads as empty after a reset if its library is not loaded. Where it is, that is no valid value.
+# Empties a custom setting. An extension's setting reads as empty after a reset if its library is not loaded, but where
+# the library is loaded, '' is not a valid value unless the setting is a string.
 _EMPTYING: Final = (
     b"pg_catalog.set_config($1,CASE WHEN pg_catalog.current_setting($1,true)<>'' AND NOT EXISTS"
     b"(SELECT FROM pg_catalog.pg_show_all_settings() WHERE name=$1 AND vartype<>'string') THEN '' END,false)"
@@ -43,7 +44,10 @@ Reported = dict[bytes, bytes]  # what ParameterStatus has said; shared, so never
 
 
 class Settings:
-    """The values that differ from those that a server connection started with, by lower-case name."""
+    """A session's settings that differ from a server connection's start-up values, and the SQL that applies them.
+
+    Names are in lower case.
+    """
 
     def __init__(self, pairs: Pairs) -> None:
         self.pairs = pairs
@@ -52,7 +56,7 @@ class Settings:
         self.output_context = tuple(pair for pair in pairs if pair[0] in OUTPUT_SETTINGS)
         self.value_context = _digest(tuple(pair for pair in pairs if pair[0] in VALUE_SETTINGS))
         self.makes_temporary = may_create_in_temp(list_items(dict(pairs).get(b"search_path", b"")))
-        # The login role may be allowed what the session's role is not, or the other way round.
+        # Either the login role or the session's role may lack the right to a setting, so there is SQL for both orders.
         identity = tuple(pair for name in reversed(IDENTITY) for pair in pairs if pair[0] == name)
         others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
         self.sql = _sql_to_apply(others + identity)

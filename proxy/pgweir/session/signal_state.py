@@ -1,4 +1,4 @@
-"""What is known of the clients that a statement is about to cancel or terminate."""
+"""State for pg_cancel_backend and pg_terminate_backend calls aimed at other clients. See `rewrite/signals.py`."""
 
 from collections.abc import Callable
 from typing import Final
@@ -10,28 +10,28 @@ TERMINATE_OFFSET: Final = 1  # added to a login id, it stands for terminating th
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class SignalPort:
-    """Reaches the clients of all the instance's workers. Afterwards, it has the caller's connection go on."""
+    """The interface for finding and signalling clients in any worker. It resumes the caller's connection when done."""
 
     def look_up(self, caller: int, login_ids: list[int], then: Callable[[dict[int, bytes]], None]) -> None:
-        """`then` is given the server's user for each of them that is a client of the same server."""
+        """Call `then` with the server-side user of each login id that is a client of the caller's server."""
         raise NotImplementedError
 
     def signal(self, caller: int, login_id: int, terminate: bool, then: Callable[[], None]) -> None:
         raise NotImplementedError
 
     def cancel_early(self, caller: int, login_id: int) -> None:
-        """For a request that is queued, if the caller is sure to be allowed."""
+        """Cancel now for a caller that still waits for a server connection, if it is sure to have permission."""
         raise NotImplementedError
 
 
 class Signals:
-    """Of one client."""
+    """The progress of one client's calls of pg_cancel_backend and pg_terminate_backend."""
 
     def __init__(self) -> None:
         self.wanted: list[int] = []  # the login ids in the request that is waiting
-        self.users: dict[int, bytes] | None = None  # of those, once they have been looked up
+        self.users: dict[int, bytes] | None = None  # their server-side users, once looked up
         self.permitted: set[bytes] | None = None  # the users that this client may signal, once the server has said
-        self.asking = False
-        self.allowed: set[int] = set()  # the numbers that this client's requests may bring up in a warning
+        self.asking = False  # a look-up is in progress
+        self.allowed: set[int] = set()  # the process ids that pgweir acts on if the server's warning names them
         self.sent_early = 0  # the login id that was cancelled while the request waited for a connection
-        self.already_cancelled = 0  # the same, once the request has been sent
+        self.already_cancelled = 0  # `sent_early` once the request is sent, so that it cancels only once

@@ -1,4 +1,4 @@
-"""One client's session, as the client believes it to be."""
+"""One client's session state, kept apart from whichever server connection runs its requests."""
 
 from __future__ import annotations
 
@@ -24,17 +24,18 @@ from pgweir.wire.backend import IDLE, parameter_status
 
 IN_HOT_STANDBY: Final = b"in_hot_standby"
 DISCARD_ALL: Final = b"DISCARD ALL"
-LEFTOVER: Final = ClientStatement(b"", b"", {})  # stands for an unnamed statement that is nobody's
+LEFTOVER: Final = ClientStatement(b"", b"", {})  # a server's unnamed statement that matches no client's
 STOCK_ANALYSER: Final = Analyser(StoredEffects())
-DDL_IN_FLIGHT: Final = 1.0  # seconds for which a request that may commit DDL is taken to be about to
+DDL_IN_FLIGHT: Final = 1.0  # seconds for which DDL counts as committing, after a request that may commit it is sent
 MAX_UNDESCRIBED: Final = 1000
-MAX_ANALYSED_AT_ONCE: Final = 1 << 16  # bytes of a client's statements; more are each read again when they are used
+MAX_ANALYSED_AT_ONCE: Final = 1 << 16  # bytes of a client's statements; beyond that, each is reanalysed on use
 
 
 class Session:
-    """What must be true of any server connection before it runs this client's requests, and what may have changed.
+    """One client's settings, prepared statements and pin, and the dirty state that awaits a state check.
 
-    Other modules read the fields, and change them only through the methods here.
+    A server connection is made to match it before running the client's requests. Other modules read the fields, and
+    change them only through the methods here.
     """
 
     def __init__(
@@ -48,39 +49,39 @@ class Session:
         self.pool_context = pool_context
         self.pool_stats = pool_context.stats
         self.client_stats = ClientStats(pool_context.stats)
-        # What is known of a session rests on these, so a reload leaves them as they are.
+        # The state tracked so far depends on these options, so a reload does not change them for this session.
         self.session_mode = pool_context.options.session_mode
         self.statement_mode = pool_context.options.statement_mode
         self.strict = pool_context.options.strict
         self.analyser = analyser
         self.has_effects = False  # some statement of this client's has had effects, or may have by a newer catalog
-        self.login_id = login_id  # the process id that it was given at login
-        self.identity = object()  # for a connection to remember it by, without keeping it alive
+        self.login_id = login_id  # the process id that the client was given in BackendKeyData
+        self.identity = object()  # lets a server connection refer to the session without keeping it alive
         self.startup = settings
         self.startup_reported = reported
         self.settings = settings
         self.reported = reported
-        self.accounted = reported  # as far as `settings` explains it
+        self.accounted = reported  # `reported` as of the last time that its changes were marked dirty
         self.statements = StatementTable()
-        self.undescribed: list[ClientStatement] = []  # made by SQL PREPARE on the present connection
+        self.undescribed: list[ClientStatement] = []  # made by SQL PREPARE on the current server connection
         self.unnamed: ClientStatement | None = None  # as last acknowledged
         self.unnamed_too_large = False  # the unnamed statement was too large to keep, and has yet to be bound
         self.parse_settings_dirty = False  # a setting that affects parsing may differ from `settings`
         self.dirty: DirtyState | None = None
         self.pin: Pin | None = None
-        self.untracked_state = False  # it has state on its connection that cannot be asked for
-        self.needs_reconnect = False  # and that only closing the connection ends
-        self.worked = False  # a transaction has ended since the server was last asked
+        self.untracked_state = False  # its server connection holds state that no query can read back
+        self.needs_reconnect = False  # it holds state that even DISCARD ALL leaves, so it must be closed
+        self.worked = False  # a transaction has ended since the last release check
         self.listen_state: ListenState | None = (
             ListenState(login_id) if pool_context.options.strict or pool_context.options.session_mode else None
         )
-        self.owed_ready = False  # its ReadyForQuery is held back until its doubts are settled
-        self.set_up = False  # its connection has been made ready for the request that is stalled, and must stay
+        self.owed_ready = False  # ReadyForQuery is withheld from the client until the release check has run
+        self.set_up = False  # the server connection is set up for a stalled request, so must not be released
         self.has_slots = False  # it may have a temporary replication slot, which DISCARD ALL leaves
-        self.defines = False  # it has sent DDL that changes what the catalog shows, and that has not ended
-        self.altered_defaults: set[bytes] | None = None  # likewise, the roles and databases of ALTER ... SET
+        self.defines = False  # its open transaction has DDL that may change which stored objects have effects
+        self.altered_defaults: set[bytes] | None = None  # roles and databases of its uncommitted ALTER ... SET
         self.sequence_values: dict[bytes, bytes] | None = None  # currval by OID, and lastval under 0
-        self.sequences_on: object = None  # the connection that it last ran on, other than a standby's
+        self.sequences_on: object = None  # identifies the server connection that it last used, standbys aside
         self.signals: Signals | None = None
 
     @property
@@ -89,7 +90,7 @@ class Session:
 
     @property
     def context(self) -> bytes:
-        """What statements that are parsed now may be shared under."""
+        """The settings digest under which a statement parsed now may be shared. Empty forbids sharing."""
         return b"" if self.parse_settings_dirty else self.settings.context
 
     # Prepared statements
@@ -122,7 +123,7 @@ class Session:
         self.unnamed_too_large = too_large
 
     def describe_later(self, statement: ClientStatement) -> None:
-        """SQL PREPARE has made this statement, whose description is read when its transaction ends."""
+        """Queue a statement made by SQL PREPARE, to be described when its transaction ends."""
         self.undescribed = [each for each in self.undescribed[-MAX_UNDESCRIBED:] if each.name != statement.name]
         self.undescribed.append(statement)
         self.mark_dirty()
@@ -140,7 +141,7 @@ class Session:
         self.altered_defaults = (self.altered_defaults or set()) | names
 
     def announce_ddl(self, backend: ServerState, in_flight: bool) -> None:
-        """Tell every worker, as each request is sent and answered, since any of them may commit the DDL."""
+        """Tell all workers of the DDL. Called as each request is sent and answered, since any may commit it."""
         now = time.monotonic()
         if self.defines:
             backend.catalog.ddl.stamp(now + DDL_IN_FLIGHT if in_flight or not backend.pending.one_left else now)
@@ -167,13 +168,13 @@ class Session:
         self.untracked_state = True
 
     def note_flags(self, flags: i64) -> None:
-        """Of a request's effects: those that last until something disproves them."""
+        """Keep those of a request's effect flags that stay in force until something disproves them."""
         self.has_slots = self.has_slots or flags & SLOTS != 0
         self.untracked_state = self.untracked_state or flags & UNTRACKED != 0
         self.needs_reconnect = self.needs_reconnect or flags & NEEDS_RECONNECT != 0
 
     def pass_on_reconnect(self, backend: ServerState) -> None:
-        """The client is giving up a connection that only closing can clean."""
+        """At release: mark the server connection for closing if nothing else can clean it."""
         backend.must_close = backend.must_close or self.needs_reconnect
         self.needs_reconnect = False
 
@@ -199,7 +200,7 @@ class Session:
         self.reported = reported
 
     def catch_up(self, reported: Reported) -> bytes:
-        """The ParameterStatus messages that make `reported` the client's belief."""
+        """Adopt `reported`, and return the ParameterStatus messages that tell the client what changed."""
         changed = [
             parameter_status(name, value) for name, value in reported.items() if self.reported.get(name) != value
         ]
@@ -207,7 +208,7 @@ class Session:
         return b"".join(changed)
 
     def account_for_reported(self) -> None:
-        """ParameterStatus can give away a change that no text showed."""
+        """Mark settings dirty that ParameterStatus reported as changed, since the SQL may not have shown it."""
         dirty = self.mark_dirty()
         changed = {
             name.lower()
@@ -221,7 +222,7 @@ class Session:
             dirty.names |= changed
             dirty.listed = True
 
-    # Requests that wait
+    # Stalled requests
 
     def withhold_ready(self, withheld: bool) -> None:
         self.owed_ready = withheld
@@ -250,10 +251,10 @@ class Session:
             self.listen_state = ListenState(self.login_id)
         return self.listen_state
 
-    # Ends
+    # DISCARD ALL and disconnection
 
     def discarded_all(self) -> None:
-        """Nothing was sent behind DISCARD ALL but the start-up settings, so little is left in doubt."""
+        """Record a completed DISCARD ALL. Only the start-up settings were sent after it, so little stays dirty."""
         emptied = {name: b"" for name, _ in self.settings.pairs if b"." in name}
         self.settings = settings_of(emptied | dict(self.startup.pairs))
         self.statements.clear()
@@ -272,7 +273,7 @@ class Session:
         self.dirty = after
 
     def close(self) -> None:
-        """Statements can be large, and would wait for the garbage collector, since a client's objects form cycles."""
+        """Free statements now: they can be large, and reference cycles would leave them to the garbage collector."""
         self.pool_context.pins.remove(self)
         self.statements.clear()
         self.unnamed = None

@@ -1,4 +1,4 @@
-"""Asking the server what became of a session's doubts, and taking in the answer."""
+"""The state check: a query that reads a session's dirty state back from the server before a release."""
 
 from typing import Final
 
@@ -51,15 +51,17 @@ _SLOTS: Final = (
 
 
 class StateCheck:
+    """Builds the query (`sql`) for one session's dirty state. `conclude` updates its settings and pin from the rows."""
+
     def __init__(self, session: Session, dirty: DirtyState) -> None:
         self._session = session
         self._dirty = dirty
         self._startup = dict(session.startup.pairs)
         self._names: set[bytes] = set()
-        self._guessed: set[bytes] = set()  # those of them that nothing shows to be settings of this client's
+        self._guessed: set[bytes] = set()  # those of `_names` that the client is not known to have set
         self._listing = False
         self.misapplied = False  # the connection's settings are not the session's
-        self.left_listening = False  # the connection listens to something
+        self.left_listening = False  # the server connection still listens on a channel
         parts = [] if session.untracked_state else self._settings_parts()
         if dirty.holds and not session.untracked_state:
             parts.append(_HOLDS)
@@ -138,7 +140,7 @@ class StateCheck:
         return b" FROM (VALUES %b) AS asked (name)" % rows
 
     def _needs_source(self, name: bytes) -> bool:
-        """Whether its value alone cannot show that the client has set it."""
+        """Whether pg_settings.source is needed, since the value alone cannot show that the client has set it."""
         if name in IDENTITY:
             return False
         if b"." in name:
@@ -174,7 +176,7 @@ class StateCheck:
         backend.settings = None if self.misapplied or dirty.unnamed or dirty.list_respelled else session.settings
 
     def _value_to_carry(self, name: bytes, found: bytes | None) -> bytes | None:
-        """What to carry for `name`, if anything."""
+        """The value of `name` to apply on the client's later server connections, or None if there is none."""
         startup = self._startup.get(name)
         own_user = name == b"session_authorization" and found == self._session.startup_reported.get(name)
         if name in PER_TRANSACTION or own_user:

@@ -1,4 +1,4 @@
-"""Counting and timing what clients do."""
+"""Traffic counters and timings, for each pool and each client."""
 
 from collections import Counter
 from typing import Final
@@ -11,7 +11,7 @@ FORGOTTEN_AFTER: Final = 3600.0  # seconds; names often hold a process id, and w
 
 
 class Usage:
-    """One application_name's share of a pool."""
+    """How long the clients with one application_name have held a pool's server connections."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -22,7 +22,7 @@ _NO_USAGE: Final = Usage()
 
 
 class PoolStats:
-    """Of one pool."""
+    """One pool's counters, for the metrics and the console."""
 
     def __init__(self) -> None:
         self.transactions = Histogram()
@@ -31,7 +31,7 @@ class PoolStats:
         self.query_seconds = 0.0
         self.received = 0
         self.sent = 0
-        self.client_parses = 0  # these five are of named statements
+        self.client_parses = 0  # this and the next four count named statements only
         self.server_parses = 0
         self.binds = 0
         self.hits = 0
@@ -45,7 +45,7 @@ class PoolStats:
         self.pins: Counter[str] = Counter()
         self.held_seconds = 0.0
         self.usage: dict[bytes, Usage] = {}
-        self.edition = 0  # of `usage`: a name may have another entry in the next
+        self.edition = 0  # grows when `usage` is pruned, so that clients look their entry up again
         self.max_names = 0
 
     def usage_of(self, name: bytes) -> Usage:
@@ -61,14 +61,14 @@ class PoolStats:
 
 
 class ClientStats:
-    """Of one client. A time of zero means that no such thing is under way."""
+    """One client's timers, which add to its pool's counters. A start time of 0 means "not in progress"."""
 
     def __init__(self, pool_stats: PoolStats) -> None:
-        self.asked_at = 0.0  # of its latest request
+        self.asked_at = 0.0  # when it last sent a request with none outstanding
         self.transaction_since = 0.0
         self._pool_stats = pool_stats
         self._busy_since = 0.0
-        self.held_since = 0.0  # as far as that has not been booked
+        self.held_since = 0.0  # start of the time holding a server connection that is not yet in the pool's counters
         self._usage = _NO_USAGE
         self._usage_reported: object = None
         self._edition = 0

@@ -8,6 +8,8 @@ from pgweir.wire.errors import PgError, own_error
 
 
 class TimeLimit:
+    """One client timeout, and the error that ends a client that exceeds it."""
+
     def __init__(self, name: str, seconds: float, code: str, pgbouncer_text: str) -> None:
         self.seconds = seconds or math.inf
         self._name = name
@@ -20,6 +22,8 @@ class TimeLimit:
 
 
 class TimeLimits:
+    """The four timeouts that apply to a client."""
+
     def __init__(self, settings: PoolSettings, idle: float) -> None:
         self.idle = TimeLimit("client_idle_timeout", idle, errors.IDLE_SESSION_TIMEOUT, "client_idle_timeout")
         self.idle_in_transaction = TimeLimit(

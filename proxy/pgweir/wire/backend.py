@@ -1,6 +1,6 @@
 """Messages that a server sends, under the names that PostgreSQL's manual gives them.
 
-The type bytes are written as numbers, which the compiler can put in line.
+The type bytes are written as numbers, which mypyc can inline.
 """
 
 from typing import Final
@@ -61,7 +61,7 @@ def parameter_statuses(reported: dict[bytes, bytes]) -> bytes:
 
 
 def greeting(statuses: bytes, cancel_key: bytes) -> bytes:
-    """All that follows a client's authentication."""
+    """The messages that follow AuthenticationOk: ParameterStatus, BackendKeyData and ReadyForQuery."""
     return statuses + message(BACKEND_KEY_DATA, cancel_key) + READY_AND_IDLE
 
 

@@ -46,20 +46,20 @@ MISCONFIGURED: Final = "bouncer config error"
 
 
 class Style:
-    """Whose words the whole process uses, for the errors that PgBouncer has too."""
+    """A process-wide switch: whether errors that PgBouncer also has use PgBouncer's wording."""
 
     pgbouncer = False
 
 
 class PgError(Exception):
-    """Texts stay bytes, since they are in whatever encoding the session uses."""
+    """A PostgreSQL error. Its texts stay bytes, since they are in whatever encoding the session uses."""
 
     def __init__(self, code: str, text: bytes, extra: bytes = b"") -> None:
         super().__init__(f"{text.decode(errors='replace')} (SQLSTATE {code})")
         self.code = code
         self.text = text
         self.extra = extra  # further fields, such as detail and hint, as they are on the wire
-        self.ends_client = False  # though it could have gone on
+        self.ends_client = False  # disconnect the client, even though it could have continued
         self._for_pgbouncer: PgError | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -72,13 +72,13 @@ class PgError(Exception):
         return PgError(fields.get(b"C", b"").decode("latin-1"), fields.get(b"M", b""), extra)
 
     def anew(self) -> PgError:
-        """Raise this and not a constant, which would keep every traceback that it has ever had."""
+        """A copy to raise in place of a constant, which would accumulate every traceback that it was raised with."""
         error = PgError(self.code, self.text, self.extra)
         error._for_pgbouncer = self._for_pgbouncer
         return error
 
     def or_for_pgbouncer(self, text: str | bytes, detailed: bool = False, code: str = PROTOCOL_VIOLATION) -> PgError:
-        """Give it PgBouncer's words too. `detailed`: its own go along as the detail."""
+        """Add PgBouncer's wording, for use under `Style.pgbouncer`. `detailed`: pgweir's text becomes the DETAIL."""
         words = printable(text) if isinstance(text, str) else text
         self._for_pgbouncer = PgError(code, words, b"D%b\0" % self.text if detailed else b"")
         return self

@@ -1,4 +1,4 @@
-"""Finding messages in a byte stream, and passing them on in runs."""
+"""Splitting a byte stream into protocol messages, and forwarding unedited runs of them together."""
 
 from typing import Final
 
@@ -10,7 +10,7 @@ MAX_LENGTH: Final = 0x3FFFFFFF  # PostgreSQL's own limit: one allocation
 
 # What `Scanner.handle` may decide about a message.
 PASS: Final = 0  # forward it, streaming whatever part has not arrived
-DROP: Final = 1  # leave it out, likewise
+DROP: Final = 1  # discard it, including whatever part has not arrived
 MORE: Final = 2  # come back when more of it has arrived; say so with `Scanner.need`
 STALL: Final = 3  # come back at the next scan, and touch nothing behind it until then
 
@@ -38,10 +38,10 @@ def string_end(data: bytes, start: i64, limit: i64) -> i64:
 
 
 class Scanner:
-    """Shows each message's start to `handle`, and returns the bytes to forward.
+    """The base of both data paths: it calls `handle` at each message's start, and returns the bytes to forward.
 
-    Input that nobody edits comes back as the very same object. Nothing is allocated on the word of a
-    length field: only bytes that have arrived are held.
+    Unedited input comes back as the same object. A length field never causes an allocation: only bytes that have
+    arrived are held.
     """
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Scanner:
         self._needed: i64 = 0  # the backlog at which another scan is worth it
         self._rest: i64 = 0  # bytes still to come of a message that is streaming
         self._dropping = False
-        self.tapping = False  # show the rest of the streaming message to `tapped`
+        self.tapping = False  # pass the rest of the streaming message to `tapped` too
         self._data = b""
         self._at: i64 = 0  # the start of the message being handled
         self._run: i64 = 0  # the start of the input that is neither in `_parts` nor left out
@@ -76,7 +76,7 @@ class Scanner:
         return self._rest > 0 or self.backlog > 0
 
     def limit_size(self, size: int) -> None:
-        """0 leaves PostgreSQL's own limit."""
+        """Set the largest message size. 0 means PostgreSQL's own limit."""
         self._longest = min(size - 1, MAX_LENGTH) if size else MAX_LENGTH
 
     def need(self, size: i64) -> i64:

@@ -1,6 +1,6 @@
 """Messages that a client sends, under the names that PostgreSQL's manual gives them.
 
-The type bytes are written as numbers, which the compiler can put in line.
+The type bytes are written as numbers, which mypyc can inline.
 """
 
 from typing import Final

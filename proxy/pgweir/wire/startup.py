@@ -23,6 +23,8 @@ _ESCAPE: Final = re.compile(rb"\\(.)", re.DOTALL)
 
 @dataclass(frozen=True)
 class StartupMessage:
+    """A client's parsed StartupMessage."""
+
     user: bytes
     database: bytes
     replication: bool
@@ -41,7 +43,7 @@ def write_pairs(pairs: Pairs) -> bytes:
     return b"".join(name + b"\0" + value + b"\0" for name, value in pairs) + b"\0"
 
 
-@lru_cache(maxsize=256)  # an application's clients all send the same, and then share the names too
+@lru_cache(maxsize=256)  # an application's clients send identical packets, so they can share one parsed copy
 def read_startup(body: bytes) -> StartupMessage:
     """`body` is what follows the protocol version."""
     pairs = read_pairs(body)
