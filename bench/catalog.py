@@ -91,7 +91,7 @@ def _large(postgres: Postgres, rounds: int) -> None:
         with Pgweir(postgres.url(), *POOL, *flags) as pgweir:
             before = resident_bytes(pgweir.process.pid)
             for name, sql in steps.items():
-                taken[name].append(_while_judged(postgres, pgweir, sql))
+                taken[name].append(_time_catalog_read(postgres, pgweir, sql))
             memory = resident_bytes(pgweir.process.pid) - before
     for name, runs in taken.items():
         lasted, slowest = (with_spread([run[at] for run in runs], 1) for at in range(2))
@@ -99,7 +99,7 @@ def _large(postgres: Postgres, rounds: int) -> None:
     print(f"Added memory: {memory / 1e6:.1f} MB")
 
 
-def _while_judged(postgres: Postgres, pgweir: Pgweir, sql: str) -> tuple[float, float]:
+def _time_catalog_read(postgres: Postgres, pgweir: Pgweir, sql: str) -> tuple[float, float]:
     """The console needs no server, so its replies show only how long pgweir itself is held up."""
     ping, reads = query(b"SHOW VERSION"), _counts(pgweir)["catalog_reads"]
     psql = [str(postgres.programs / "psql"), "-XAtq", postgres.url(port=pgweir.port)]
@@ -112,9 +112,9 @@ def _while_judged(postgres: Postgres, pgweir: Pgweir, sql: str) -> tuple[float, 
         print(f"{sql};", file=client.stdin, flush=True)
         while _counts(pgweir)["catalog_reads"] == reads:
             until = time.monotonic() + 0.25
-            while (asked := time.monotonic()) < until:
+            while (sent_at := time.monotonic()) < until:
                 ask(console, ping)
-                slowest = max(slowest, time.monotonic() - asked)
+                slowest = max(slowest, time.monotonic() - sent_at)
                 time.sleep(PROBE_PAUSE)
         return time.monotonic() - began, slowest * 1e3
 

@@ -16,7 +16,7 @@ from pgweir.wire.startup import PROTOCOL_3_0, packet
 
 STALLED = 2000
 GUESSES_A_SECOND = 200
-LONGEST = 120.0
+TIMEOUT = 120.0
 STARTUP = packet(PROTOCOL_3_0, b"user\0postgres\0database\0postgres\0\0")
 FIRST = b"n,,n=,r=guess"
 
@@ -24,34 +24,34 @@ FIRST = b"n,,n=,r=guess"
 @contextlib.contextmanager
 def flooding(port: int) -> Iterator[None]:
     """Raises at its end if no guess was judged, since the figures would then mean nothing."""
-    under_way, judged = multiprocessing.Event(), multiprocessing.Value("i")
-    process = multiprocessing.Process(target=_run, args=(port, under_way, judged))
+    started, rejected = multiprocessing.Event(), multiprocessing.Value("i")
+    process = multiprocessing.Process(target=_run, args=(port, started, rejected))
     process.start()
     try:
-        if not under_way.wait(LONGEST):
+        if not started.wait(TIMEOUT):
             raise RuntimeError("the stalling peers could not connect")
         yield
     finally:
         process.kill()
         process.join()
-    if not judged.get_obj().value:
+    if not rejected.get_obj().value:
         raise RuntimeError("no wrong password was judged")
 
 
-def _run(port: int, under_way: Event, judged: "Synchronized[int]") -> None:
+def _run(port: int, started: Event, rejected: "Synchronized[int]") -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * STALLED, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    asyncio.run(asyncio.wait_for(_flood(port, under_way, judged), LONGEST))
+    asyncio.run(asyncio.wait_for(_flood(port, started, rejected), TIMEOUT))
 
 
-async def _flood(port: int, under_way: Event, judged: "Synchronized[int]") -> None:
+async def _flood(port: int, started: Event, rejected: "Synchronized[int]") -> None:
     _kept_open = [await _begin(port, "127.0.0.2") for _ in range(STALLED)]
-    under_way.set()
+    started.set()
     loop = asyncio.get_running_loop()
     began = loop.time()
     for count in itertools.count():
         await asyncio.sleep(began + count / GUESSES_A_SECOND - loop.time())
         # From many addresses, so that none is barred and each guess costs a whole exchange.
-        judged.value += await _guess(port, f"127.0.1.{count % 250 + 1}")
+        rejected.value += await _guess(port, f"127.0.1.{count % 250 + 1}")
 
 
 async def _begin(port: int, source: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -66,6 +66,6 @@ async def _guess(port: int, source: str) -> bool:
     writer.write(message(PASSWORD, b"SCRAM-SHA-256\0" + int32(len(FIRST)) + FIRST))
     nonce = (await reader.read(1000))[9:].partition(b",")[0]
     writer.write(message(PASSWORD, b"c=biws,%b,p=%b" % (nonce, base64.b64encode(bytes(32)))))
-    verdict = await reader.read(1000)
+    reply = await reader.read(1000)
     writer.close()
-    return b"authentication failed" in verdict
+    return b"authentication failed" in reply

@@ -60,10 +60,8 @@ def _pipeline(stack: contextlib.ExitStack, port: int, depth: int) -> None:
 
 def _length(stack: contextlib.ExitStack, port: int, size: int) -> None:
     """With a word that has pgweir read all of it."""
-    client, text = (
-        stack.enter_context(logged_in(port)),
-        b"SELECT 1 AS temp WHERE 1 IN (%b1)" % (b"1234567, " * (size // 9)),
-    )
+    client = stack.enter_context(logged_in(port))
+    text = b"SELECT 1 AS temp WHERE 1 IN (%b1)" % (b"1234567, " * (size // 9))
     for _ in range(3):
         ask(client, fe.query(text))
         ask(client, fe.parse(b"", text + bytes(3)) + fe.SYNC_MESSAGE)
@@ -83,9 +81,8 @@ def growth(postgres: Postgres, rounds: int) -> None:
     print("\ngrowth: pgweir's CPU in ms and added memory in MB, at one size and at ten times that")
     for name, (job, size) in JOBS.items():
         runs = [[_cost(postgres, job, size * times) for times in (1, 10)] for _ in range(rounds)]
-        (cpu, memory), (more_cpu, more_memory) = (
-            [statistics.median(run[which][what] for run in runs) for what in range(2)] for which in range(2)
-        )
+        cpu, memory = (statistics.median(small[at] for small, _ in runs) for at in range(2))
+        more_cpu, more_memory = (statistics.median(large[at] for _, large in runs) for at in range(2))
         print(f"{name:20} {size:7}: {cpu:6.0f} to {more_cpu:6.0f} ({more_cpu / cpu:4.1f}x)", end="")
         print(f", {memory:5.1f} to {more_memory:5.1f} MB", flush=True)
 

@@ -25,7 +25,7 @@ class Workload:
     name: str
     arguments: tuple[str, ...]
     target: float = 0  # the greatest ratio to PgBouncer that is aimed for
-    judged_by: str = "cpu_us"
+    metric: str = "cpu_us"
     clients: int = 64
     copy: str = ""  # in or out, in place of pgbench
     through_pgbouncer: bool = True
@@ -91,7 +91,7 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
         began, cpu = time.monotonic(), cpu_seconds(pid)
         count = copy(postgres, port, workload.copy, workload.clients, seconds)
         return Sample(count / (time.monotonic() - began), 0, 0, (cpu_seconds(pid) - cpu) * 1e6 / count, _memory(pid))
-    sampling = LATENCY_SAMPLE if workload.judged_by == "cpu_us" else 1
+    sampling = LATENCY_SAMPLE if workload.metric == "cpu_us" else 1
     with tempfile.TemporaryDirectory() as logs:
         command = [str(postgres.programs / "pgbench"), "--no-vacuum", f"--client={workload.clients}", "--jobs=1"]
         command += ["--time=600", "--progress=1", "--log", f"--sampling-rate={sampling}"]
@@ -99,30 +99,30 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
         command += [f"{postgres.url(port=port)}?sslmode={'require' if workload.tls else 'disable'}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as pgbench:
             assert pgbench.stdout is not None
-            said, marks = [], []
+            output, readings = [], []
             for line in pgbench.stdout:
-                said.append(line)
+                output.append(line)
                 if progress := re.match(r"progress: ([\d.]+) s, ([\d.]+) tps", line):
-                    marks.append((float(progress[1]), float(progress[2]), cpu_seconds(pid), _memory(pid)))
-                    if len(marks) > seconds:
+                    readings.append((float(progress[1]), float(progress[2]), cpu_seconds(pid), _memory(pid)))
+                    if len(readings) > seconds:
                         pgbench.send_signal(signal.SIGALRM)  # its own signal that the time is up
-        if pgbench.returncode or len(marks) < 2:
-            raise RuntimeError("pgbench failed:\n" + "".join(said))
+        if pgbench.returncode or len(readings) < 2:
+            raise RuntimeError("pgbench failed:\n" + "".join(output))
         latencies = [int(line.split()[2]) for log in Path(logs).iterdir() for line in log.read_text().splitlines()]
-    transactions = sum((marks[at][0] - marks[at - 1][0]) * marks[at][1] for at in range(1, len(marks)))
+    transactions = sum((readings[at][0] - readings[at - 1][0]) * readings[at][1] for at in range(1, len(readings)))
     percentiles = statistics.quantiles(latencies, n=100)
     return Sample(
-        tps=transactions / (marks[-1][0] - marks[0][0]),
+        tps=transactions / (readings[-1][0] - readings[0][0]),
         p50_ms=percentiles[49] / 1e3,
         p99_ms=percentiles[98] / 1e3,
-        cpu_us=(marks[-1][2] - marks[0][2]) * 1e6 / transactions,
-        memory_mb=max(mark[3] for mark in marks),
+        cpu_us=(readings[-1][2] - readings[0][2]) * 1e6 / transactions,
+        memory_mb=max(reading[3] for reading in readings),
     )
 
 
 def cpu_seconds(pid: int | None) -> float:
     """From the scheduler, since the usual figure is in hundredths."""
-    threads = [thread for each in _family(pid) for thread in Path(f"/proc/{each.pid}/task").iterdir()]
+    threads = [thread for each in _process_tree(pid) for thread in Path(f"/proc/{each.pid}/task").iterdir()]
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
@@ -131,10 +131,10 @@ def resident_bytes(pid: int) -> int:
 
 
 def _memory(pid: int | None) -> float:
-    return sum(each.memory_full_info().pss for each in _family(pid)) / 1e6
+    return sum(each.memory_full_info().pss for each in _process_tree(pid)) / 1e6
 
 
-def _family(pid: int | None) -> list[psutil.Process]:
+def _process_tree(pid: int | None) -> list[psutil.Process]:
     return [psutil.Process(pid), *psutil.Process(pid).children()] if pid else []
 
 

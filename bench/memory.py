@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from measure import resident_bytes
-from pgbouncer import TRUSTING, PgBouncer
+from pgbouncer import TRUST_SETTINGS, PgBouncer
 from raw import ask, logged_in
 from targets import Scores
 
@@ -23,17 +23,17 @@ def memory(postgres: Postgres, scores: Scores) -> None:
     print(f"\nmemory: for each of {IDLE} clients that have run a query, and for one that does not read 1 GB")
     with Pgweir(postgres.url(), "--auth-type", "trust", "--metrics", "0") as pgweir:
         unread, idle = _measure("pgweir", pgweir.port, pgweir.process.pid)
-    with PgBouncer(postgres, 10, None, TRUSTING) as pgbouncer:
+    with PgBouncer(postgres, 10, None, TRUST_SETTINGS) as pgbouncer:
         _measure("PgBouncer", pgbouncer.port, pgbouncer.process.pid)
     scores.add("memory per idle client, kB", idle, 3, is_ratio=False)
     scores.add("memory for an unread result, MB", unread, 8, is_ratio=False)
 
 
 def _measure(name: str, port: int, pid: int) -> tuple[float, float]:
-    with logged_in(port) as deaf:  # first, so that it cannot use memory that others have freed
-        ask(deaf, ONE_QUERY)
+    with logged_in(port) as non_reader:  # first, so that it cannot use memory that others have freed
+        ask(non_reader, ONE_QUERY)
         before = resident_bytes(pid)
-        deaf.sendall(A_GIGABYTE)
+        non_reader.sendall(A_GIGABYTE)
         time.sleep(UNREAD_FOR)
         unread = (resident_bytes(pid) - before) / 1e6
     with contextlib.ExitStack() as stack:

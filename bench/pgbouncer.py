@@ -35,7 +35,7 @@ client_tls_key_file = {path}
 """
 
 
-TRUSTING = "auth_type = trust\nadmin_users = postgres\nmax_client_conn = 11000\n"
+TRUST_SETTINGS = "auth_type = trust\nadmin_users = postgres\nmax_client_conn = 11000\n"
 
 
 def find_pgbouncer() -> str:
@@ -50,30 +50,31 @@ def find_pgbouncer() -> str:
 
 
 def pgbouncer_version() -> str:
-    said = subprocess.run([find_pgbouncer(), "--version"], capture_output=True, text=True, check=True)
-    return said.stdout.splitlines()[0]
+    result = subprocess.run([find_pgbouncer(), "--version"], capture_output=True, text=True, check=True)
+    return result.stdout.splitlines()[0]
 
 
-def keeps_statements() -> bool:
+def supports_prepared() -> bool:
     return [int(each) for each in re.findall("[0-9]+", pgbouncer_version())[:2]] >= [1, 21]
 
 
 class PgBouncer:
-    def __init__(self, postgres: Postgres, pool_size: int, identity: Path | None, more: str = "") -> None:
+    def __init__(self, postgres: Postgres, pool_size: int, cert_file: Path | None, extra_settings: str = "") -> None:
         self.port = free_port()
         self._directory = Path(tempfile.mkdtemp(prefix="pgbouncer-", dir="/tmp"))
         settings = self._directory / "pgbouncer.ini"
         text = SETTINGS.format(
             server_port=postgres.port, port=self.port, directory=self._directory, pool_size=pool_size
         )
-        text += "max_prepared_statements = 200\n" * keeps_statements()
-        settings.write_text(
-            text + more + (TLS_SETTINGS.format(path=shutil.copy(identity, self._directory)) if identity else "")
-        )
+        text += "max_prepared_statements = 200\n" * supports_prepared()
+        text += extra_settings
+        if cert_file:
+            text += TLS_SETTINGS.format(path=shutil.copy(cert_file, self._directory))
+        settings.write_text(text)
         # Given the password itself, it would derive the keys again at every login.
-        ask = [str(postgres.programs / "psql"), "-XAtc", "SELECT rolpassword FROM pg_authid WHERE oid = 10"]
-        secret = subprocess.run([*ask, postgres.url()], check=True, capture_output=True, text=True).stdout.strip()
-        if "auth_type = trust" in more:  # with no client's proof, it can log in only with the password
+        psql = [str(postgres.programs / "psql"), "-XAtc", "SELECT rolpassword FROM pg_authid WHERE oid = 10"]
+        secret = subprocess.run([*psql, postgres.url()], check=True, capture_output=True, text=True).stdout.strip()
+        if "auth_type = trust" in extra_settings:  # with no client's proof, it can log in only with the password
             secret = postgres.password
         (self._directory / "users.txt").write_text(f'"postgres" "{secret}"\n')
         command = [find_pgbouncer(), "--quiet", str(settings)]

@@ -5,11 +5,11 @@ import socket
 from pgweir.wire.backend import READY_AND_IDLE
 from pgweir.wire.startup import PROTOCOL_3_0, packet
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def logged_in(port: int, database: bytes = b"postgres") -> socket.socket:
-    client = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    client = socket.create_connection(("127.0.0.1", port), TIMEOUT)
     ask(client, packet(PROTOCOL_3_0, b"user\0postgres\0database\0%b\0application_name\0bench\0\0" % database))
     return client
 

@@ -18,11 +18,11 @@ def cost_of_routing(primary: Postgres, workloads: list[Workload], rounds: int, s
         print("To compare with it, run: sudo apt-get install pgpool2")
     with contextlib.ExitStack() as stack:
         servers = [primary, *(stack.enter_context(primary.standby()) for _ in range(2))]
-        several = primary.url().replace(f"127.0.0.1:{primary.port}", ",".join(f"127.0.0.1:{s.port}" for s in servers))
+        hosts_url = primary.url().replace(f"127.0.0.1:{primary.port}", ",".join(f"127.0.0.1:{s.port}" for s in servers))
         for workload in workloads:
             with contextlib.ExitStack() as poolers:
                 started: dict[str, Pgweir | Pgpool] = {"one host": Pgweir(primary.url(), *POOL)}
-                started |= {mode: Pgweir(several, *POOL, "--read-routing", mode) for mode in ("none", "selects")}
+                started |= {mode: Pgweir(hosts_url, *POOL, "--read-routing", mode) for mode in ("none", "selects")}
                 if program is not None:
                     started["Pgpool-II"] = Pgpool(program, servers, workload.clients)
                 for each in started.values():

@@ -17,7 +17,7 @@ from catalog import cost_of_catalog
 from growth import growth
 from measure import Route, Workload, in_turns, print_ratios, print_table
 from memory import memory
-from pgbouncer import PgBouncer, keeps_statements, pgbouncer_version
+from pgbouncer import PgBouncer, pgbouncer_version, supports_prepared
 from replicas import cost_of_routing
 from sharing import cost_of_sharing
 from targets import Scores
@@ -50,8 +50,8 @@ WORKLOADS = [
     Workload("10000-rows", (f"--file={HERE / 'rows.sql'}",), 0.5, clients=8),
     Workload("copy-out", (), 0.5, clients=4, copy="out"),
     Workload("copy-in", (), 0.5, clients=4, copy="in"),
-    Workload("fixed-rate", (*SELECT, "--rate=5000"), 1.0, judged_by="p99_ms"),
-    Workload("one-client", SELECT, 1.0, judged_by="p50_ms", clients=1, direct=True),
+    Workload("fixed-rate", (*SELECT, "--rate=5000"), 1.0, metric="p99_ms"),
+    Workload("one-client", SELECT, 1.0, metric="p50_ms", clients=1, direct=True),
     Workload("new-connections", (*SELECT, "--connect"), 1.5, clients=8),
     Workload("10000-rows-big-pkt_buf", (f"--file={HERE / 'rows.sql'}",), clients=8, tuning="pkt_buf = 65536\n"),
     Workload("select-without-io_submit", SELECT, flags=("--transport", "epoll")),
@@ -67,33 +67,33 @@ MEASURES = {"cpu_us": "CPU", "p50_ms": "latency", "p99_ms": "p99 latency"}
 
 def compare(postgres: Postgres, workload: Workload, options: argparse.Namespace, scores: Scores) -> None:
     flags = ("--pool-size", str(POOL_SIZE), "--max-overflow", "0", "--metrics", "0", *workload.flags)
-    stand_in = "--protocol=prepared" in workload.arguments and not keeps_statements()
+    uses_extended = "--protocol=prepared" in workload.arguments and not supports_prepared()
     with contextlib.ExitStack() as stack:
-        identity = None
+        cert_file = None
         if workload.tls:
-            identity = Path(stack.enter_context(tempfile.TemporaryDirectory()), "identity.pem")
-            identity.write_bytes(b"".join(self_signed()))
-            flags += ("--client-tls-cert-file", str(identity))
+            cert_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "identity.pem")
+            cert_file.write_bytes(b"".join(self_signed()))
+            flags += ("--client-tls-cert-file", str(cert_file))
         pgweir = stack.enter_context(Pgweir(postgres.url(), *flags))
         routes = [Route("pgweir", pgweir.port, pgweir.process.pid, workload)]
         if options.baseline:
             other = stack.enter_context(Pgweir(postgres.url(), *flags, python=options.baseline))
             routes.append(Route("baseline", other.port, other.process.pid, workload))
         if workload.through_pgbouncer:
-            peer = stack.enter_context(PgBouncer(postgres, POOL_SIZE, identity, workload.tuning))
-            its_own = replace(workload, arguments=SELECT) if stand_in else workload
-            routes.append(Route("PgBouncer", peer.port, peer.process.pid, its_own))
+            peer = stack.enter_context(PgBouncer(postgres, POOL_SIZE, cert_file, workload.tuning))
+            peer_workload = replace(workload, arguments=SELECT) if uses_extended else workload
+            routes.append(Route("PgBouncer", peer.port, peer.process.pid, peer_workload))
         if workload.direct:
             routes.append(Route("direct", postgres.port, None, workload))
         samples = in_turns(postgres, routes, options.rounds, options.seconds)
         counters = {sample.name: sample.value for sample in pgweir.scrape()}
     print_table(f"{workload.name}: {workload.clients} clients, pool of {POOL_SIZE}", samples)
-    if stand_in:
+    if uses_extended:
         print("This PgBouncer cannot keep prepared statements, so its figures are of select-extended.")
-    print_ratios(samples, "pgweir", "baseline", workload.judged_by)
-    ratios = print_ratios(samples, "pgweir", "PgBouncer", workload.judged_by)
+    print_ratios(samples, "pgweir", "baseline", workload.metric)
+    ratios = print_ratios(samples, "pgweir", "PgBouncer", workload.metric)
     if workload.target:
-        name = f"{workload.name}: {MEASURES[workload.judged_by]}" + " (to its extended)" * stand_in
+        name = f"{workload.name}: {MEASURES[workload.metric]}" + " (to its extended)" * uses_extended
         scores.add(name, statistics.median(ratios), workload.target)
     for name in ("pgweir", "PgBouncer") if workload.flood else ():
         print_ratios(samples, f"{name}, flooded", name, "tps")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from measure import Route, Workload, side_by_side, with_spread
-from pgbouncer import TRUSTING, PgBouncer
+from pgbouncer import TRUST_SETTINGS, PgBouncer
 from raw import ask, logged_in
 
 from pgweir.demo.postgres import Postgres
@@ -50,7 +50,7 @@ def stalls(postgres: Postgres, rounds: int) -> None:
     with Pgweir(postgres.url(), *POOL, *flags) as pgweir:
         fetch = f"import urllib.request as u; u.urlopen('http://127.0.0.1:{pgweir.metrics_port}/metrics').read()"
         _report("pgweir", postgres, pgweir.port, rounds, {"scrape": [sys.executable, "-c", fetch]})
-    with PgBouncer(postgres, 10, None, TRUSTING) as pgbouncer:
+    with PgBouncer(postgres, 10, None, TRUST_SETTINGS) as pgbouncer:
         _report("PgBouncer", postgres, pgbouncer.port, rounds, {})
 
 

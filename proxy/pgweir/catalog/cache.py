@@ -25,13 +25,13 @@ log: Final = logging.getLogger("pgweir")
 INTERVAL: Final = 1.0  # seconds between checks; a check vouches for twice that
 COST_FACTOR: Final = 20  # the interval is at least this many times what a check takes
 RETRY_AFTER: Final = 5.0
-POSSIBLE_DDL_PAUSE: Final = 2.0
+POSSIBLE_DDL_INTERVAL: Final = 2.0
 QUERY_DEADLINE: Final = 6.0  # just past the queries' statement_timeout
-ATTEMPTS: Final = 3
+MAX_ATTEMPTS: Final = 3
 FEW_RANGES: Final = 6
 KEPT_CHANGES: Final = 64
 MAX_FORMER_SETTINGS: Final = 64
-LONGEST_LAG: Final = 30.0  # for which a standby is checked after every transaction, until it has replayed some DDL
+MAX_STANDBY_LAG: Final = 30.0  # for which a standby is checked after every transaction, until it has replayed some DDL
 SLICE: Final = 0.002  # seconds of work between turns of the event loop
 
 
@@ -56,14 +56,14 @@ class CatalogCache:
         self.former_settings: dict[bytes, None] = {}  # custom settings that only earlier readings showed
         self._suspects = suspects
         self._safe = safe
-        self._prints = NONE_YET
+        self._fingerprints = NONE_YET
         self._complete_until = -math.inf  # the catalog that was seen had all DDL from before then
         self._possible_ddl_at = -math.inf
         self._due_at = -math.inf
         self._valid_until = -math.inf
         self._work: Queries[None] | None = None
         self._serial = 0  # of the query that is out
-        self._asked_at = 0.0
+        self._sent_at = 0.0
         self._cost = 0.0
         self._attempts = 0
         self._changes: list[tuple[int, Effects]] = []  # each with the edition that brought it
@@ -95,7 +95,7 @@ class CatalogCache:
     def takes_possible_ddl(self) -> bool:
         """For DDL that a function may run, or that is of a temporary object. Every transaction could have some."""
         now = time.monotonic()
-        taken = now >= self._possible_ddl_at + POSSIBLE_DDL_PAUSE
+        taken = now >= self._possible_ddl_at + POSSIBLE_DDL_INTERVAL
         if taken:
             self._possible_ddl_at = now
         return taken
@@ -108,7 +108,7 @@ class CatalogCache:
     def take_query(self) -> tuple[int, bytes]:
         """Its outcome goes to `answered` or `failed`, with this serial number."""
         sql, self.query = PREAMBLE + self.query, b""
-        self._asked_at = time.monotonic()
+        self._sent_at = time.monotonic()
         serial = self._serial
         _call_later(QUERY_DEADLINE, lambda: self.failed(serial, f"no answer within {QUERY_DEADLINE:g} s", False))
         return serial, sql
@@ -116,7 +116,7 @@ class CatalogCache:
     def answered(self, serial: int, rows: list[Row]) -> None:
         if serial == self._serial:
             self._serial += 1
-            self._cost += time.monotonic() - self._asked_at
+            self._cost += time.monotonic() - self._sent_at
             self._advance(rows)
 
     def locked_out(self, serial: int) -> None:
@@ -124,13 +124,13 @@ class CatalogCache:
             self._serial += 1
             self._advance(LockedError("a table is locked"))
 
-    def failed(self, serial: int, cause: str, passing: bool) -> None:
-        """`passing`: the cause lies with that connection, so another may do better."""
+    def failed(self, serial: int, cause: str, transient: bool) -> None:
+        """`transient`: the cause lies with that connection, so another may do better."""
         if serial != self._serial:
             return
         self._serial += 1
         self._attempts += 1
-        if passing and self._attempts < ATTEMPTS:
+        if transient and self._attempts < MAX_ATTEMPTS:
             self._begin()
             return
         if cause != self.failure:
@@ -178,12 +178,12 @@ class CatalogCache:
 
     def _refresh(self) -> Queries[None]:
         began = time.monotonic()
-        complete_until = min(began, max(self.replayed_until, began - LONGEST_LAG))
-        prints = yield from take_fingerprints(self._prints, self._note_ranges)
+        complete_until = min(began, max(self.replayed_until, began - MAX_STANDBY_LAG))
+        fingerprints = yield from take_fingerprints(self._fingerprints, self._note_ranges)
         interval = max(INTERVAL, COST_FACTOR * self._cost)
         catalog = self.catalog
-        if prints.ranges != self._prints.ranges or not catalog.complete:
-            catalog = yield from Closure(prints, catalog.memo, self._suspects, self._safe).read()
+        if fingerprints.ranges != self._fingerprints.ranges or not catalog.complete:
+            catalog = yield from Closure(fingerprints, catalog.memo, self._suspects, self._safe).read()
         changed = Effects()
         for found in catalog.found if catalog is not self.catalog else ():
             if found.key not in self.catalog.hashes:
@@ -196,7 +196,7 @@ class CatalogCache:
         if self.failure:
             log.info("database %s: the catalog can be read again", self.name)
         self.checks += 1
-        self.failure, self._prints, self._attempts = "", prints, 0
+        self.failure, self._fingerprints, self._attempts = "", fingerprints, 0
         self.checked_at, self._complete_until = began, complete_until
         self._due_at, self._valid_until = began + interval, began + 2 * interval
 

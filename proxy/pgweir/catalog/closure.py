@@ -67,7 +67,7 @@ class Memo(NamedTuple):
     """What the next reading need not ask for again, in the ranges that have not changed."""
 
     functions: FunctionSearch | None
-    surveys: dict[tuple[Range, Fingerprint], list[Row]]
+    scans: dict[tuple[Range, Fingerprint], list[Row]]
 
 
 NO_MEMO: Final = Memo(None, {})
@@ -102,10 +102,12 @@ def _version_of(suspects: frozenset[bytes]) -> int:
 
 
 class Closure:
-    def __init__(self, prints: Fingerprints, memo: Memo, suspects: frozenset[bytes], safe: frozenset[bytes]) -> None:
-        self._ranges = prints.ranges
+    def __init__(
+        self, fingerprints: Fingerprints, memo: Memo, suspects: frozenset[bytes], safe: frozenset[bytes]
+    ) -> None:
+        self._ranges = fingerprints.ranges
         self._old_memo = memo
-        self._surveys: dict[tuple[Range, Fingerprint], list[Row]] = {}
+        self._scans: dict[tuple[Range, Fingerprint], list[Row]] = {}
         self._safe = safe
         self._unmatched = set(suspects)
         self._stored = stored = StoredEffects(suspects)
@@ -123,7 +125,7 @@ class Closure:
         self._unvisited: defaultdict[bytes, set[int]] = defaultdict(set)  # by catalog: their users are yet to be found
         self._unsearched: set[bytes] = set()  # names that function sources are yet to be searched for
         self._of_extensions: set[bytes] = set()
-        self._state = 0  # a hash of all that has been added
+        self._effects_hash = 0  # a hash of all that has been added
         self._complete = True
         self._version = 0
         self._encoding = b""
@@ -136,42 +138,45 @@ class Closure:
             names, self._unsearched = self._unsearched, set()
             if names:
                 yield from self._search(names)
-        return (yield from self._conclude())
+        return (yield from self._build_catalog())
 
     def _find_sources(self) -> Queries[None]:
         stored = self._stored
-        numbers: defaultdict[bytes, list[int]] = defaultdict(list)
+        oids_by_name: defaultdict[bytes, list[int]] = defaultdict(list)
         (encoding, version, may_cancel), *rows = yield queries.stock(stored.suspects)
         self._encoding, self._version = encoding or b"", int(version or 0)
         stored.anyone_may_cancel = may_cancel == b"t"
-        for name, number in rows:
-            if number == b"0":
+        for name, oid_text in rows:
+            if oid_text == b"0":
                 stored.overloaded.add(name or b"")
             else:
-                numbers[name or b""].append(int(number or 0))
-        self._register(b"pg_class", numbers.pop(PG_SETTINGS), PG_SETTINGS)
-        self._unmatched -= numbers.keys()
-        getters = numbers.pop(b"current_setting") + numbers[b"set_config"]
-        stock = {oid: name for name, oids in sorted(numbers.items()) for oid in sorted(oids) if not _signals(name)}
+                oids_by_name[name or b""].append(int(oid_text or 0))
+        self._register(b"pg_class", oids_by_name.pop(PG_SETTINGS), PG_SETTINGS)
+        self._unmatched -= oids_by_name.keys()
+        setting_oids = oids_by_name.pop(b"current_setting") + oids_by_name[b"set_config"]
+        in_order = sorted(oids_by_name.items())
+        stock = {oid: name for name, oids in in_order for oid in sorted(oids) if not _is_signaller(name)}
         for oid, name in stock.items():
             self._names[b"pg_proc"][oid] = name
         self._functions = FunctionSearch(self._old_memo.functions, self._version)
-        for span, marks in self._ranges.items():
-            key = (span, marks.functions)
+        for span, fingerprint in self._ranges.items():
+            key = (span, fingerprint.functions)
             functions = yield from self._functions.with_own_effects(key, list(stock), stored.suspects)
             self._functions.keep(key, (yield from self._read_functions(functions)))
-            yield from self._survey(span, marks, getters, list(stock))
+            yield from self._scan_range(span, fingerprint, setting_oids, list(stock))
 
-    def _survey(self, span: Range, marks: Fingerprint, getters: list[int], stock: list[int]) -> Queries[None]:
-        rows = self._old_memo.surveys.get((span, marks))
+    def _scan_range(
+        self, span: Range, fingerprint: Fingerprint, setting_oids: list[int], stock: list[int]
+    ) -> Queries[None]:
+        rows = self._old_memo.scans.get((span, fingerprint))
         if rows is None:
-            rows = yield queries.survey(span, getters, stock)
-        self._surveys[span, marks] = rows
+            rows = yield queries.scan_range(span, setting_oids, stock)
+        self._scans[span, fingerprint] = rows
         for kind, value in rows:
             if kind == b"u":  # asked each time, since the names in the answer can change in another range
                 with_and_without = [queries.users_of_stock(span, self._version, stock, each) for each in (True, False)]
                 for row in (yield from self._deparsed(*with_and_without)):
-                    yield from self._follow(b"pg_proc", row)
+                    yield from self._propagate(b"pg_proc", row)
             elif kind == b"v":
                 self._stored.advancing_views |= {row[0] or b"" for row in (yield queries.advancing_views(span))}
             elif kind == b"d":
@@ -182,7 +187,7 @@ class Closure:
                 self._note_settings(set(possible_names(value or b"")))
 
     def _search(self, names: set[bytes]) -> Queries[None]:
-        keys = [(span, marks.functions) for span, marks in self._ranges.items()]
+        keys = [(span, fingerprint.functions) for span, fingerprint in self._ranges.items()]
         for function in (yield from self._functions.mentioning(keys, names)):
             yield from self._read_function(function, names)
             yield PAUSE
@@ -190,22 +195,22 @@ class Closure:
     def _read_functions(self, functions: list[Function]) -> Queries[list[Function]]:
         """Returns those that have effects of their own, or may come to have."""
         kept = []
-        doubtful: list[tuple[Function, set[bytes]]] = []
+        unresolved: list[tuple[Function, set[bytes]]] = []
         for function in functions:
             matters = yield from self._read_function(function, set())
             if function.immutable and function.language in READABLE_LANGUAGES and not function.of_known_extension:
                 inputs = yield from inputs_of(function)
-                if inputs.of_the_session:
+                if inputs.session_dependent:
                     self._add_folding(function, b"on the session")
                 elif inputs.names:
-                    doubtful.append((function, inputs.names))
-                matters = matters or inputs.of_the_session or bool(inputs.names)
+                    unresolved.append((function, inputs.names))
+                matters = matters or inputs.session_dependent or bool(inputs.names)
             if matters:
                 kept.append(function)
             yield PAUSE
-        if doubtful:
-            mutable = {row[0] for row in (yield queries.mutable({name for _, names in doubtful for name in names}))}
-            for function, names in doubtful:
+        if unresolved:
+            mutable = {row[0] for row in (yield queries.mutable({name for _, names in unresolved for name in names}))}
+            for function, names in unresolved:
                 if name := min(names & mutable, default=None):
                     self._add_folding(function, b"on " + name)
                 yield PAUSE
@@ -242,7 +247,7 @@ class Closure:
         deparsed = [oid for oid in oids if self._on_read(catalog, self._names[catalog][oid]).takes_arguments]
         with_and_without = [queries.dependents(catalog, oids, self._version, each) for each in (deparsed, [])]
         for row in (yield from self._deparsed(*with_and_without)):
-            yield from self._follow(catalog, row)
+            yield from self._propagate(catalog, row)
 
     def _deparsed(self, sql: bytes, without_definitions: bytes) -> Queries[list[Row]]:
         """A migration may hold a table's lock for long. Its expressions then count as unreadable."""
@@ -253,7 +258,7 @@ class Closure:
                 self._complete = False
         return (yield without_definitions)
 
-    def _follow(self, catalog: bytes, row: Row) -> Queries[None]:
+    def _propagate(self, catalog: bytes, row: Row) -> Queries[None]:
         """Pass effects on to the object in a row of `queries.dependents`."""
         kind, owner, name, via, used_oid, definition = (each or b"" for each in row)
         link, used = LINKS[kind], self._names[catalog].get(int(used_oid), b"")
@@ -281,9 +286,9 @@ class Closure:
         stored = self._objects[_READ_AS[catalog]].get(name)
         if stored is not None or catalog != b"pg_proc":
             return stored or Effects()
-        return (
-            Effects(fx.COMPUTED) if name == b"set_config" else BUILT_IN.get(name, Effects(fx.UNREADABLE if name else 0))
-        )
+        if name == b"set_config":
+            return Effects(fx.COMPUTED)
+        return BUILT_IN.get(name, Effects(fx.UNREADABLE if name else 0))
 
     def _add(self, use: Use, name: bytes, effects: Effects, reason: bytes) -> None:
         known = self._objects[use].setdefault(name, Effects())
@@ -293,7 +298,7 @@ class Closure:
         if known.key() == before:
             return
         self._reasons.setdefault((use, name), reason)
-        self._state ^= hash((use.value, name, before)) ^ hash((use.value, name, known.key()))
+        self._effects_hash ^= hash((use.value, name, before)) ^ hash((use.value, name, known.key()))
         if name:
             self._unsearched.add(name)
         for catalog, oid in self._oids.get(name, ()):
@@ -310,13 +315,13 @@ class Closure:
         if len(self._stored.settings) < MAX_SETTINGS:
             self._stored.settings |= {name for name in names if b"." in name}
 
-    def _conclude(self) -> Queries[Catalog]:
+    def _build_catalog(self) -> Queries[Catalog]:
         stored, found, hashes = self._stored, [], set()
 
         for kind, names in enumerate((stored.advancing_views, stored.settings, stored.overloaded)):
-            self._state ^= hash((kind, frozenset(names))) if names else 0
-        self._state ^= hash("caches_dates") if stored.caches_dates else 0
-        analyser = Analyser(stored, _version_of(stored.suspects) ^ self._state)
+            self._effects_hash ^= hash((kind, frozenset(names))) if names else 0
+        self._effects_hash ^= hash("caches_dates") if stored.caches_dates else 0
+        analyser = Analyser(stored, _version_of(stored.suspects) ^ self._effects_hash)
         alike: dict[tuple[object, ...], Effects] = {}
         for (use, name), reason in self._reasons.items():
             objects = self._objects[use]
@@ -325,9 +330,9 @@ class Closure:
             hashes.add(hashed := hash((use.value, name, key)))
             self._note_settings(effects.names | effects.possible_names)
             # `names` are in the client's encoding, and these are in the server's.
-            foreign = {each for each in effects.names if not each.isascii()}
-            effects.possible_names |= foreign
-            effects.names -= foreign
+            non_ascii = {each for each in effects.names if not each.isascii()}
+            effects.possible_names |= non_ascii
+            effects.names -= non_ascii
             effects = alike.setdefault(key, effects) if name else effects
             found.append(Found(use, name, effects, reason, use is Use.CALL and name in self._of_extensions, hashed))
             stored.everything.include(effects)
@@ -342,10 +347,9 @@ class Closure:
             stored.by_oid[oid] = self._on_read(b"pg_proc", name)
             yield PAUSE
         self._functions.finish()
-        return Catalog(
-            analyser, found, hashes, frozenset(self._unmatched), Memo(self._functions, self._surveys), self._complete
-        )
+        memo = Memo(self._functions, self._scans)
+        return Catalog(analyser, found, hashes, frozenset(self._unmatched), memo, self._complete)
 
 
-def _signals(name: bytes) -> bool:
+def _is_signaller(name: bytes) -> bool:
     return name in BUILT_IN and BUILT_IN[name].has(fx.SIGNALS)

@@ -39,12 +39,12 @@ def take_fingerprints(last: Fingerprints, note_count: Callable[[int], None]) -> 
             insort(waiting, Range(low, end))
             too_large += [Range(end, high)] if end < high else []
             continue
-        asked, waiting = waiting[:RANGES_PER_QUERY], waiting[RANGES_PER_QUERY:]
-        first, *rows = yield queries.fingerprints(asked, b"" if snapshot else last.snapshot)
+        batch, waiting = waiting[:RANGES_PER_QUERY], waiting[RANGES_PER_QUERY:]
+        first, *rows = yield queries.fingerprints(batch, b"" if snapshot else last.snapshot)
         if not rows:
             return last
         snapshot = snapshot or first[0] or b""
-        for span, (outgrown, functions, others) in zip(asked, rows, strict=True):
+        for span, (outgrown, functions, others) in zip(batch, rows, strict=True):
             if outgrown == b"t":
                 too_large.append(span)
             else:

@@ -25,7 +25,7 @@ _REBOUND: Final = (
 )
 _OPERATOR: Final = re.compile(rb"[-+*/<>=~!@#%^&|`?]++")
 # An IMMUTABLE function that uses one of these has a value that differs between sessions.
-_OF_THE_SESSION: Final = frozenset(
+_SESSION_DEPENDENT: Final = frozenset(
     b"""age clock_timestamp current_date current_role current_schema current_schemas current_setting current_time
     current_timestamp current_user execute gen_random_uuid localtime localtimestamp now random session_user show
     statement_timestamp system_user timeofday transaction_timestamp user uuidv4 uuidv7""".split()
@@ -50,21 +50,21 @@ class Function(NamedTuple):
         return Function(name, language, volatility == b"i", known == b"t", parameters.split(b"\n"), source, numbers)
 
 
-def effects_of(function: Function, stored: StoredEffects, vouched_for: bool) -> Queries[Effects]:
-    """`vouched_for`: the operator says that the code in it that cannot be read leaves nothing."""
+def effects_of(function: Function, stored: StoredEffects, declared_safe: bool) -> Queries[Effects]:
+    """`declared_safe`: the operator says that the code in it that cannot be read leaves nothing."""
     if function.language == b"c":
         effects = Effects()
         known = OF_EXTENSIONS.get(function.name)
-        effects.include(known if known is not None else Effects(0 if vouched_for else fx.UNREADABLE))
+        effects.include(known if known is not None else Effects(0 if declared_safe else fx.UNREADABLE))
         return effects
     if function.language == b"internal":  # another name for a built-in function
         return (yield from read_text(b"SELECT %b($1, $2, $3)" % function.source, stored, _parameters(function)))
     if function.language not in READABLE_LANGUAGES:
-        return _foreign(function, stored, vouched_for)
+        return _effects_in_other_language(function, stored, declared_safe)
     effects = yield from read_text(function.source, stored, _parameters(function))
     if any(_may_be_rebound(function, position) for position, _ in effects.bound_names):
         effects.flags |= fx.COMPUTED
-    if vouched_for or function.of_known_extension:
+    if declared_safe or function.of_known_extension:
         effects.flags &= ~(fx.UNREADABLE | fx.RUNS_ARGUMENTS)
     if function.of_known_extension:
         effects.flags &= ~fx.FOLDS
@@ -73,12 +73,12 @@ def effects_of(function: Function, stored: StoredEffects, vouched_for: bool) -> 
 
 
 def read_text(text: bytes, stored: StoredEffects, parameters: dict[Token, int]) -> Queries[Effects]:
-    reader = EffectParser(_SERVER_DIALECT, stored)
-    reader.read_as_body(parameters)
+    parser = EffectParser(_SERVER_DIALECT, stored)
+    parser.read_as_body(parameters)
     for at in range(0, len(text), PIECE):
-        reader.feed(text[at : at + PIECE], False)
+        parser.feed(text[at : at + PIECE], False)
         yield PAUSE
-    effects = reader.finish(b"")
+    effects = parser.finish(b"")
     effects.flags &= ~fx.SIGNALS  # only a client's own calls can be given a login's process id
     return effects
 
@@ -100,10 +100,10 @@ def _may_be_rebound(function: Function, position: int) -> bool:
     return re.search(_REBOUND % spellings, function.source, re.I) is not None
 
 
-def _foreign(function: Function, stored: StoredEffects, vouched_for: bool) -> Effects:
+def _effects_in_other_language(function: Function, stored: StoredEffects, declared_safe: bool) -> Effects:
     """In another language, any word may be part of some SQL."""
     effects, source = Effects(), function.source
-    if not vouched_for:
+    if not declared_safe:
         effects.flags = fx.UNREADABLE | (fx.FOLDS if function.immutable else 0)
         effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT if _INTERPRETER_STATE.search(source) else 0
     words = {spelling for word in _WORD.findall(source) for spelling in (word, word.lower())}
@@ -122,7 +122,7 @@ class Inputs(Lexer):
 
     def __init__(self) -> None:
         super().__init__(_SERVER_DIALECT)
-        self.of_the_session = False
+        self.session_dependent = False
         self.names: set[bytes] = set()  # of what may be a function, an operator or a relation
         self._last: Token = (SYMBOL, b"")
         self._after_from = False
@@ -130,8 +130,8 @@ class Inputs(Lexer):
     def token(self, kind: int, text: bytes, end: int) -> None:
         last_kind, last = self._last
         named = kind in (WORD, NAME)
-        if named and text in _OF_THE_SESSION:
-            self.of_the_session = True
+        if named and text in _SESSION_DEPENDENT:
+            self.session_dependent = True
         elif (kind, text) == (SYMBOL, b"(") and last_kind in (WORD, NAME) and last not in SYNTAX:
             self.names.add(last)
         elif named and (

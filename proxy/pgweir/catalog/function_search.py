@@ -7,7 +7,7 @@ from pgweir.catalog import queries
 from pgweir.catalog.function_body import Function
 from pgweir.catalog.queries import PAUSE, Queries, Range
 from pgweir.sql.effects_parser import OPENING_WORDS
-from pgweir.sql.literals import MOMENTS
+from pgweir.sql.literals import TIME_WORDS
 from pgweir.sql.prefilter import KeywordFilter
 from pgweir.sql.stock_functions import BUILT_IN
 from pgweir.sql.stored import MAX_NAME
@@ -19,7 +19,7 @@ _ESCAPED_NAME: Final = b'u&"'  # which can spell any
 # These let through at least what `Reader` finds effects in. DECLARE matters only WITH HOLD.
 _OWN_EFFECTS: Final = [
     b"|".join(sorted({name[:STEM] for name in BUILT_IN} | {b"set_conf", b"pg_setti", b"execute", _ESCAPED_NAME}))
-    + rb"|(temp|temporary|hold)\M|'[^']*(%b)\M" % MOMENTS,
+    + rb"|(temp|temporary|hold)\M|'[^']*(%b)\M" % TIME_WORDS,
     rb"(^|;|\*/|--[^\n\r]*|begin|then|else|loop)\s*(%b)\M"
     % b"|".join(sorted(OPENING_WORDS - {b"declare"} | {b"create", b"alter"})),
 ]

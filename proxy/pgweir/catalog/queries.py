@@ -129,9 +129,8 @@ def fingerprints(ranges: list[Range], unchanged_since: bytes) -> bytes:
     )
     bounds = b",".join(b"('%d'::oid, '%d'::oid)" % each for each in ranges)
     columns = b"%b, %b, concat_ws(' ', %b)" % (outgrown, summed % (b"pg_proc", within), b", ".join(others))
-    return b"SELECT %b; SELECT %b FROM (VALUES %b) AS ranges (low, high) WHERE %b <> %b ORDER BY low" % (
-        *(_SNAPSHOT, columns, bounds, _SNAPSHOT, literal(unchanged_since)),
-    )
+    sql = b"SELECT %b; SELECT %b FROM (VALUES %b) AS ranges (low, high) WHERE %b <> %b ORDER BY low"
+    return sql % (_SNAPSHOT, columns, bounds, _SNAPSHOT, literal(unchanged_since))
 
 
 def functions(
@@ -153,8 +152,13 @@ def functions(
           WHEN lanname = 'internal' THEN prosrc IN (SELECT prosrc FROM pg_proc WHERE oid = ANY (%b))
           WHEN lanname IN ('sql', 'plpgsql') THEN %b OR tree ~ %b OR (provolatile = 'i' AND NOT %b)
           ELSE true END""" % (
-            *(_names(suspects), _names(OF_EXTENSIONS), _IS_KNOWN, _oids(stock_oids)),
-            *(matches, _calls(stock_oids), _IS_KNOWN),
+            _names(suspects),
+            _names(OF_EXTENSIONS),
+            _IS_KNOWN,
+            _oids(stock_oids),
+            matches,
+            _calls(stock_oids),
+            _IS_KNOWN,
         )
     return b"""SELECT proname, lanname, provolatile, %b, array_to_string(parameters, E'\\n'),
         CASE WHEN lanname = 'internal'
@@ -167,17 +171,23 @@ def functions(
           min(oid) AS oid, array_agg(oid) AS oids
         FROM pg_proc WHERE %b GROUP BY 1, 2, 3, 4, 5, 6 OFFSET 0) AS p
       JOIN pg_language l ON l.oid = prolang WHERE %b""" % (
-        *(_IS_KNOWN, _oids(stock_oids or []), deparsed, standard, _NOT_CALLED_BY_SQL, _NOT_CALLED_BY_SQL),
-        *(span.holds(), wanted),
+        _IS_KNOWN,
+        _oids(stock_oids or []),
+        deparsed,
+        standard,
+        _NOT_CALLED_BY_SQL,
+        _NOT_CALLED_BY_SQL,
+        span.holds(),
+        wanted,
     )
 
 
-def survey(span: Range, current_setting: list[int], stock_oids: list[int]) -> bytes:
+def scan_range(span: Range, setting_oids: list[int], stock_oids: list[int]) -> bytes:
     """Rows of a kind and a value. s: a name that a function reads. n: the bytes of one that an expression reads.
 
     d: some function's plans may hold a date. u, v: `users_of_stock` or `advancing_views` may find something.
     """
-    in_nodes = literal(rb":funcid (?:%b) [^[]*\[ ([-\d ]+)\]" % b"|".join(b"%d" % oid for oid in current_setting))
+    in_nodes = literal(rb":funcid (?:%b) [^[]*\[ ([-\d ]+)\]" % b"|".join(b"%d" % oid for oid in setting_oids))
     trees = b" UNION ALL ".join(
         b"SELECT %b FROM %b WHERE %b" % (tree, catalog, span.holds()) for catalog, tree in _NODE_TREES.items()
     )
@@ -190,9 +200,17 @@ def survey(span: Range, current_setting: list[int], stock_oids: list[int]) -> by
       UNION SELECT 'u', '' FROM trees WHERE tree ~ %b
       UNION SELECT 'u', '' FROM pg_operator WHERE %b UNION SELECT 'u', '' FROM pg_cast WHERE %b
       UNION SELECT 'v', '' FROM pg_rewrite WHERE %b""" % (
-        *(trees, _calls(current_setting + stock_oids), span.holds(b"p.oid")),
-        *(literal(rb"current_setting\s*\(\s*'+([^']+)'"), literal(rb"'[^']*(%b)" % _DATE), _IS_KNOWN),
-        *(in_nodes, _calls(stock_oids), span.holds(), span.holds(), span.holds()),
+        trees,
+        _calls(setting_oids + stock_oids),
+        span.holds(b"p.oid"),
+        literal(rb"current_setting\s*\(\s*'+([^']+)'"),
+        literal(rb"'[^']*(%b)" % _DATE),
+        _IS_KNOWN,
+        in_nodes,
+        _calls(stock_oids),
+        span.holds(),
+        span.holds(),
+        span.holds(),
     )
 
 
@@ -203,8 +221,14 @@ def mutable(names: set[bytes]) -> bytes:
       UNION SELECT oprname FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
         WHERE oprname = ANY (%b) AND o.oid > %d AND provolatile <> 'i' AND NOT %b
       UNION SELECT relname FROM pg_class WHERE relname = ANY (%b) AND relkind IN ('r', 'v', 'm', 'p', 'f', 'S')""" % (
-        *(_names(names), LAST_STOCK_OID, _names(names & FUNCTIONS), _IS_KNOWN),
-        *(_names(names), LAST_STOCK_OID, _IS_KNOWN, _names(names)),
+        _names(names),
+        LAST_STOCK_OID,
+        _names(names & FUNCTIONS),
+        _IS_KNOWN,
+        _names(names),
+        LAST_STOCK_OID,
+        _IS_KNOWN,
+        _names(names),
     )
 
 
@@ -217,7 +241,8 @@ def advancing_views(span: Range) -> bytes:
         UNION SELECT ev_class FROM found JOIN pg_depend ON refclassid = 'pg_class'::regclass AND refobjid = id
           JOIN pg_rewrite r ON classid = 'pg_rewrite'::regclass AND r.oid = objid AND ev_type = '1')
       SELECT DISTINCT relname FROM found JOIN pg_class c ON c.oid = id AND 'v' = relkind""" % (
-        *(span.holds(b"r.oid"), _calls(_NEXTVAL_AND_SETVAL)),
+        span.holds(b"r.oid"),
+        _calls(_NEXTVAL_AND_SETVAL),
     )
 
 
@@ -301,7 +326,12 @@ def _described(source: bytes, version: int) -> bytes:
         UNION ALL SELECT 'ddl', 0, 'event trigger ' || evtname, NULL FROM pg_event_trigger
           WHERE class = 'pg_event_trigger'::regclass AND oid = id AND evtenabled <> 'D' AND evtevent <> 'login'
       ) AS found (link, owner, via, definition)""" % (
-        *(source, body, _KEYWORD_OPERATORS, LAST_STOCK_OID, _KEYWORD_OPERATORS, LAST_STOCK_OID),
+        source,
+        body,
+        _KEYWORD_OPERATORS,
+        LAST_STOCK_OID,
+        _KEYWORD_OPERATORS,
+        LAST_STOCK_OID,
     )
 
 

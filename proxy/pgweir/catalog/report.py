@@ -7,7 +7,7 @@ from pgweir.catalog.closure import Catalog, Found, Use
 from pgweir.sql import effects as fx
 from pgweir.sql.effects import Effects
 
-MOST_NAMED: Final = 5
+MAX_NAMES_SHOWN: Final = 5
 _STATES: Final = {
     fx.UNREADABLE: "unreadable code",
     fx.RUNS_ARGUMENTS: "SQL that it is given",
@@ -22,7 +22,7 @@ _STATES: Final = {
     fx.READS_SEQUENCES: "currval or lastval",
     fx.FOLDS: "a value folded into plans",
 }
-_ASKED: Final = fx.UNREADABLE | fx.LISTED | fx.COMPUTED | fx.PINS | fx.SLOTS | fx.CREATES | fx.LISTENS
+_NEEDS_CHECK: Final = fx.UNREADABLE | fx.LISTED | fx.COMPUTED | fx.PINS | fx.SLOTS | fx.CREATES | fx.LISTENS
 
 
 def text_of(name: bytes) -> str:
@@ -48,7 +48,7 @@ def action_for(effects: Effects, has_custom_settings: bool) -> str:
     """What pgweir does after a transaction that uses the object."""
     if effects.has(fx.UNTRACKED) or (effects.has(fx.COMPUTED) and not has_custom_settings):
         return "pin"
-    if effects.has(_ASKED) or effects.names or effects.possible_names or effects.bound_names or effects.steps:
+    if effects.has(_NEEDS_CHECK) or effects.names or effects.possible_names or effects.bound_names or effects.steps:
         return "check"
     if effects.has(fx.CACHES_FOLDED):
         return "discard plans"
@@ -69,5 +69,5 @@ def warnings(catalog: Catalog) -> Iterator[str]:
 
 
 def _listed(names: set[bytes]) -> str:
-    shown = sorted(names)[:MOST_NAMED]
+    shown = sorted(names)[:MAX_NAMES_SHOWN]
     return ", ".join(map(text_of, shown)) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")

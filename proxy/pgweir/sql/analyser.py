@@ -13,8 +13,8 @@ from pgweir.sql.lexer import dialect_of
 from pgweir.sql.prefilter import KeywordFilter
 from pgweir.sql.stored import StoredEffects
 
-REMEMBERED: Final = 1024
-MAX_REMEMBERED_TEXT: Final = 1024
+MAX_CACHED: Final = 1024
+MAX_CACHED_TEXT: Final = 1024
 
 
 class Analyser:
@@ -25,26 +25,26 @@ class Analyser:
         self.version: i64 = version & 0xFFFFFFFFFFFFFFF  # the same for analysers that find the same effects
         opening = OPENING_WORDS | DATABASE_VERBS | {b"explain", b"truncate"} | (ddl.VERBS if stored.ddl else set())
         self.keyword_filter = KeywordFilter(ANYWHERE_WORDS | stored.suspects, opening)
-        self._reads_all = bool(stored.always)
-        self._recent: dict[bytes, Effects | None] = {}
+        self._parses_all = bool(stored.always)
+        self._cache: dict[bytes, Effects | None] = {}
 
     def effects(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
         """The text runs from `start` to its terminator, which lies before `end`. The result is shared."""
-        if not self.keyword_filter.catches(data, start, end) and not self._reads_all:
+        if not self.keyword_filter.catches(data, start, end) and not self._parses_all:
             return None
         text = data[start:end].partition(b"\0")[0]
         # Only a backslash or a byte past ASCII reads differently under different settings.
-        plain = len(text) <= MAX_REMEMBERED_TEXT and text.isascii() and b"\\" not in text
-        if plain and text in self._recent:
-            return self._recent[text]
+        cacheable = len(text) <= MAX_CACHED_TEXT and text.isascii() and b"\\" not in text
+        if cacheable and text in self._cache:
+            return self._cache[text]
         found = self.reader(reported, True).finish(text)
         if found.flags & (READS_SEQUENCES | SIGNALS):
             found.sites = call_sites(text, dialect_of(reported), self.stored.overloaded)
         effects = found if found else None
-        if plain:
-            if len(self._recent) >= REMEMBERED:
-                self._recent.clear()
-            self._recent[text] = effects
+        if cacheable:
+            if len(self._cache) >= MAX_CACHED:
+                self._cache.clear()
+            self._cache[text] = effects
         return effects
 
     def reader(self, reported: dict[bytes, bytes], editable: bool) -> EffectParser:

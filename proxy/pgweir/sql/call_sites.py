@@ -43,7 +43,7 @@ def login_ids_in(text: bytes) -> list[int]:
 
 def call_sites(text: bytes, dialect: Dialect, overloaded: set[bytes]) -> list[CallSite]:
     signals = _PARAMETER.search(text) is not None or len(login_ids_in(text)) > 0
-    finder = _Finder(dialect, text, SEQUENCE_READERS | SIGNALLERS if signals else SEQUENCE_READERS)
+    finder = _CallFinder(dialect, text, SEQUENCE_READERS | SIGNALLERS if signals else SEQUENCE_READERS)
     finder.feed(text, True)
     advanced = {_sequence_in(each) for each in _NEXTVAL.findall(text)} if _MANY_ROWS.search(text) else set()
     for site in finder.sites:
@@ -62,7 +62,7 @@ def _sequence_in(argument: bytes) -> bytes:
     return b"" if found is None else found[1].rpartition(b".")[2].strip(b'"').lower()
 
 
-class _Finder(Lexer):
+class _CallFinder(Lexer):
     def __init__(self, dialect: Dialect, text: bytes, functions: frozenset[bytes]) -> None:
         super().__init__(dialect)
         self.sites: list[CallSite] = []

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from pgweir.sql.analyser import last_names
 from pgweir.sql.lexer import NAME, SYMBOL, WORD, Dialect, Lexer, dialect_of
-from pgweir.sql.safe_words import ABOUT_THE_SERVER, FUNCTIONS, SYNTAX
+from pgweir.sql.safe_words import FUNCTIONS, SERVER_SPECIFIC, SYNTAX
 
 # Kinds of statement.
 READ: Final = 1  # a SELECT that any host can answer
@@ -22,8 +22,8 @@ UNSAID: Final = -1
 NO: Final = 0
 YES: Final = 1
 
-MAX_READ: Final = 1 << 16  # a longer text is taken to write
-MAX_REMEMBERED_BYTES: Final = 1 << 20
+MAX_CLASSIFIED_TEXT: Final = 1 << 16  # a longer text is taken to write
+MAX_CACHE_BYTES: Final = 1 << 20
 ENTRY_BYTES: Final = 256
 
 _OPENINGS: Final = {
@@ -38,7 +38,7 @@ _HINT: Final = re.compile(
     rb"\s*+(?:/\*.*?\*/\s*+){0,3}?(?:/\*|--)\s*+(?:pgweir\s*+:\s*+(?:primary|(standby))\b|no load balance)", re.I | re.S
 )
 # A standby would run these, but no other client would meet the lock or find the snapshot there.
-_OF_ONE_SERVER: Final = re.compile(
+_NEEDS_PRIMARY: Final = re.compile(
     rb'pg_(?:(?:try_)?advisory_(?:xact_)?lock(?:_shared)?|export_snapshot)"?\s*+\(|transaction\s++snapshot\s', re.I
 )
 
@@ -58,7 +58,7 @@ class StatementClass:
         hint = _HINT.match(text, 0, 1024)
         self.on_standby: i64 = UNSAID if hint is None else YES if hint[1] else NO
         self.clauses = clauses
-        self.needs_primary = _OF_ONE_SERVER.search(text) is not None
+        self.needs_primary = _NEEDS_PRIMARY.search(text) is not None
         only_opens = all(each.kind == BEGIN or each.kind == MODES for each in clauses)
         self.opening = text if only_opens else b""
 
@@ -72,35 +72,35 @@ class StatementClass:
 class StatementClassifier:
     def __init__(self, safe_functions: list[str]) -> None:
         self.safe_functions = safe_functions
-        self._vouched = last_names(safe_functions)
-        self._recent: dict[bytes, StatementClass] = {}
-        self._bytes = 0
+        self._safe_names = last_names(safe_functions)
+        self._cache: dict[bytes, StatementClass] = {}
+        self._cache_bytes = 0
 
     def of(self, definition: bytes, reported: dict[bytes, bytes]) -> StatementClass:
         """`definition` is a text and its terminator, with whatever follows. The result is shared."""
-        statement_class = self._recent.get(definition)
+        statement_class = self._cache.get(definition)
         if statement_class is not None:
             return statement_class
         text, encoding = definition.partition(b"\0")[0], reported.get(b"client_encoding", b"")
-        if len(text) > MAX_READ or not definition:
+        if len(text) > MAX_CLASSIFIED_TEXT or not definition:
             return StatementClass(text, [Clause(OTHER)])
-        reader = _ClauseReader(dialect_of(reported), self._vouched)
-        reader.feed(text, True)
-        statement_class = StatementClass(text, reader.clauses)
+        parser = _ClauseParser(dialect_of(reported), self._safe_names)
+        parser.feed(text, True)
+        statement_class = StatementClass(text, parser.clauses)
         if b"\\" not in text and (encoding == b"UTF8" or text.isascii()):  # so it reads the same for every client
-            self._bytes += len(definition) + ENTRY_BYTES
-            if self._bytes > MAX_REMEMBERED_BYTES:
-                self._recent.clear()
-                self._bytes = 0
-            self._recent[definition] = statement_class
+            self._cache_bytes += len(definition) + ENTRY_BYTES
+            if self._cache_bytes > MAX_CACHE_BYTES:
+                self._cache.clear()
+                self._cache_bytes = 0
+            self._cache[definition] = statement_class
         return statement_class
 
 
-class _ClauseReader(Lexer):
-    def __init__(self, dialect: Dialect, vouched: frozenset[bytes]) -> None:
+class _ClauseParser(Lexer):
+    def __init__(self, dialect: Dialect, safe_names: frozenset[bytes]) -> None:
         super().__init__(dialect)
         self.clauses: list[Clause] = []
-        self._vouched = vouched
+        self._safe_names = safe_names
         self._clause: Clause | None = None
         self._selects = False
         self._named = False  # the last token was a word or a name
@@ -118,34 +118,34 @@ class _ClauseReader(Lexer):
             self._selects = self._clause.kind == READ
         elif self._selects:
             if kind == SYMBOL and text == b"(" and self._named:
-                self._weigh_call(clause, self._last)
+                self._classify_call(clause, self._last)
             elif named:
-                self._weigh_name(clause, kind == WORD, text)
+                self._classify_name(clause, kind == WORD, text)
         elif named:
-            self._weigh_word(clause, text.lower())
+            self._classify_word(clause, text.lower())
         self._named = named
         self._third_last, self._second_last = self._second_last, self._last
         self._last = text if named or kind == SYMBOL else b""
 
-    def _weigh_name(self, clause: Clause, keyword: bool, name: bytes) -> None:
+    def _classify_name(self, clause: Clause, keyword: bool, name: bytes) -> None:
         locks = name == b"share" and (self._last == b"for" or self._last == b"key")
         if keyword and (locks or (name in _WRITING and self._last != b".")):
             clause.kind = OTHER
-        elif clause.kind == READ and _is_of_the_system(name):
+        elif clause.kind == READ and _is_system_name(name):
             clause.kind = PASSIVE
 
-    def _weigh_call(self, clause: Clause, name: bytes) -> None:
+    def _classify_call(self, clause: Clause, name: bytes) -> None:
         qualified = self._second_last == b"."
         built_in = not qualified or self._third_last == b"pg_catalog"
         alias = self._second_last in (b"as", b"with", b"recursive")
-        if alias or name in self._vouched or (built_in and name in FUNCTIONS) or (not qualified and name in SYNTAX):
+        if alias or name in self._safe_names or (built_in and name in FUNCTIONS) or (not qualified and name in SYNTAX):
             return
-        if not (built_in and (name.startswith(b"pg_") or name in ABOUT_THE_SERVER)):
+        if not (built_in and (name.startswith(b"pg_") or name in SERVER_SPECIFIC)):
             clause.kind = OTHER
         elif clause.kind == READ:
             clause.kind = PASSIVE
 
-    def _weigh_word(self, clause: Clause, word: bytes) -> None:
+    def _classify_word(self, clause: Clause, word: bytes) -> None:
         last = self._last
         if clause.kind == BEGIN or clause.kind == MODES:
             if last == b"read" and (word == b"only" or word == b"write"):
@@ -164,7 +164,7 @@ class _ClauseReader(Lexer):
             clause.serializable = YES if word == b"transaction_isolation" else UNSAID
 
 
-def _is_of_the_system(name: bytes) -> bool:
+def _is_system_name(name: bytes) -> bool:
     """Statistics and locks differ from host to host, and whoever reads the catalog has often just changed it."""
     return name == b"information_schema" or (
         name.startswith(b"pg_") and name != b"pg_catalog" and name not in FUNCTIONS

@@ -30,16 +30,16 @@ class DynamicSql:
     def __init__(self) -> None:
         self.texts: dict[bytes, None] = {}
         self.exact = True  # they show all that is run
-        self.unshown = False  # some statement is unknown from its first word
+        self.has_unknown = False  # some statement is unknown from its first word
         self.other_strings: list[bytes] = []  # which may reach a variable in a way that is not followed
         self._variables: dict[bytes, list[bytes]] = {}
         self._bytes = 0
 
-    def follow(self, tokens: list[Token], executes: bool, passes_sql: bool) -> None:
+    def add_statement(self, tokens: list[Token], executes: bool, passes_sql: bool) -> None:
         """One statement of the block. `passes_sql`: it calls a function that runs what it is given."""
         tokens = tokens[1:] if tokens[0] == (WORD, b"declare") else tokens
         if passes_sql:
-            self._pass(tokens)
+            self._add_passed_sql(tokens)
         if executes:
             self._execute(tokens[tokens.index((WORD, b"execute")) + 1 :] if (WORD, b"execute") in tokens else [])
         elif not tokens or tokens[0][1] in _NO_SOURCES:
@@ -57,17 +57,17 @@ class DynamicSql:
         expression = tokens[: ends[0]] if ends else tokens
         for text in self._values(expression, 0):
             self.texts[text] = None
-            self.unshown = self.unshown or _UNKNOWN_STATEMENT.search(text) is not None
+            self.has_unknown = self.has_unknown or _UNKNOWN_STATEMENT.search(text) is not None
             # A name that is put together from pieces would not be found by a search of this function's source.
             plain = len(expression) == 1 or _ONE_SETTING.fullmatch(text) is not None
             self.exact = self.exact and plain and UNKNOWN not in text.replace(_UNKNOWN_VALUE, b"")
         self.exact = self.exact and all(text not in self._variables for kind, text in expression if kind == WORD)
 
-    def _pass(self, tokens: list[Token]) -> None:
+    def _add_passed_sql(self, tokens: list[Token]) -> None:
         named = [value for kind, text in tokens if kind == WORD for value in self._variables.get(text, [])]
         texts = [text for text in _strings(tokens) + named if is_sql(text)]
         self.texts.update(dict.fromkeys(texts))
-        self.exact, self.unshown = False, self.unshown or not texts
+        self.exact, self.has_unknown = False, self.has_unknown or not texts
 
     def _assign(self, variable: Token, expression: list[Token]) -> None:
         values = self._values(expression, 0)

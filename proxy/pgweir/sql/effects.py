@@ -43,8 +43,8 @@ class Action(Enum):
 class Step:
     """A statement that pgweir has to take part in."""
 
-    def __init__(self, act: Action, name: bytes, index: int, end: int) -> None:
-        self.action = act
+    def __init__(self, action: Action, name: bytes, index: int, end: int) -> None:
+        self.action = action
         self.name = name
         self.index = index  # among the text's statements; -1 inside a DO block, where it gets no reply of its own
         self.end = end  # where another statement can be put in after it; -1 if nowhere
@@ -111,7 +111,7 @@ class Effects:
         if other.steps and len(self.steps) <= MAX_STEPS:
             known = {(step.action, step.name) for step in self.steps}
             fresh = {(step.action, step.name) for step in other.steps} - known
-            self.steps += [Step(act, name, -1, -1) for act, name in fresh]
+            self.steps += [Step(action, name, -1, -1) for action, name in fresh]
 
     def key(self) -> tuple[object, ...]:
         """Equal for stored objects that have the same effects."""

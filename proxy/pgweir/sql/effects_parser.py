@@ -14,7 +14,7 @@ from pgweir.sql.database_ddl import DATABASE_VERBS, database_needing_no_sessions
 from pgweir.sql.dynamic import UNKNOWN, DynamicSql
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
 from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, PARAMETER, STRING, SYMBOL, WORD, Dialect, Lexer
-from pgweir.sql.literals import is_moment, is_sql, possible_names
+from pgweir.sql.literals import is_sql, opens_with_time_word, possible_names
 from pgweir.sql.quoting import list_items, may_create_in_temp
 from pgweir.sql.safe_words import FUNCTIONS, SYNTAX
 from pgweir.sql.set_forms import Change, Token, read_reset, read_set, setting_name
@@ -74,14 +74,14 @@ class EffectParser(Lexer):
         self._writes = False
         self._previous = b""  # the last token, if it was a word, a name or a symbol
         self._second_last = b""
-        self._of_a_value = False  # the last dot follows a value in parentheses, and not a row's name
+        self._dot_after_value = False  # the last dot follows a value in parentheses, and not a row's name
         self._operator = b""  # the run of operator characters that ends here
         self._name_end: i64 = 0
         self._atomic = False  # inside BEGIN ATOMIC, where a semicolon does not end the statement
         self._calls: list[Call] = []
         self._executed: Step | None = None
         self._executed_call: Call | None = None
-        self._marks: set[bytes] = set()  # words that matter only together
+        self._seen: set[bytes] = set()  # words that matter only together
         self._sources: list[bytes] = []  # the first few words that bring rows in
 
     def read_as_body(self, parameters: dict[Token, int]) -> None:
@@ -97,7 +97,7 @@ class EffectParser(Lexer):
         effects = self.effects
         if self._executes and not self._read_strings(effects):
             self._indirect.flags |= fx.COMPUTED
-        if self._dynamic is not None and (self._dynamic.texts or self._dynamic.unshown):
+        if self._dynamic is not None and (self._dynamic.texts or self._dynamic.has_unknown):
             self._read_dynamic(self._dynamic)
         if self._place is Place.BLOCK and self.unclosed:  # it is meant for other settings of how strings end
             effects.flags |= fx.UNREADABLE
@@ -129,13 +129,13 @@ class EffectParser(Lexer):
         if self._previous == b"execute" and self._place is Place.BLOCK and self._parameter((kind, text)):
             self.effects.flags |= fx.RUNS_ARGUMENTS
         if self._previous == b"language" and text.lower() not in READABLE_LANGUAGES:
-            self._marks.add(b"language")
+            self._seen.add(b"language")
         if kind == WORD or kind == NAME:
             self._on_name(kind == WORD, text)
         elif kind == SYMBOL:
             self._on_symbol(text)
         elif kind == PARAMETER:
-            self._marks.add(b"$")
+            self._seen.add(b"$")
         else:
             self._on_string(kind, text, end)
         self._second_last = self._previous
@@ -158,15 +158,15 @@ class EffectParser(Lexer):
             if self._first in (b"execute", b"explain", b"create"):
                 self._executed = self._step(Action.EXECUTE, text)
         elif text == b"pg_temp" and previous == b"schema":
-            self._marks.add(text)
+            self._seen.add(text)
         if stored.reads:
-            self._reach(look_up(stored.reads, text))
+            self._use_object(look_up(stored.reads, text))
         if self._writes or self._object_type:
-            self._reach(look_up(stored.writes, text), self._writes)
+            self._use_object(look_up(stored.writes, text), self._writes)
         if self._object_type and (text in BUILT_IN or text == b"set_config" or look_up(stored.calls, text) is not None):
-            self._marks.add(b"named")  # DDL can name a function with no parentheses
+            self._seen.add(b"named")  # DDL can name a function with no parentheses
         elif self._object_type == b"view" and text in stored.advancing_views:
-            self._marks.add(b"named")
+            self._seen.add(b"named")
         if len(self._sources) <= len(_FROM_PG_SETTINGS):
             self._note_source(keyword, text)
         if keyword:
@@ -177,22 +177,22 @@ class EffectParser(Lexer):
             self._writes = True
         elif text == b"temp" or text == b"temporary":
             if previous in _BEFORE_TEMP and self._first != b"insert":
-                self._marks.add(b"temp")
+                self._seen.add(b"temp")
         elif (
             (text == b"drop" and previous == b"commit" and self._second_last == b"on")
             or (text == b"hold" and previous == b"with")
             or text == b"immutable"
             or (text == b"cascade" and self._first == b"truncate")
         ):
-            self._marks.add(text)
+            self._seen.add(text)
         elif text == b"uescape":  # the lexer has misread what comes before it
-            self._marks.add(b"?" if previous else text)
+            self._seen.add(b"?" if previous else text)
         elif text == b"execute" and self._place is Place.BLOCK and self._runs:
-            self._marks.add(text)
+            self._seen.add(text)
         elif (text == b"create" and self._first in (b"create", b"explain")) or (
             text == b"into" and self._place is not Place.BLOCK and previous != b"insert" and previous != b"merge"
         ):
-            self._marks.add(b"create")
+            self._seen.add(b"create")
         elif self._object_type in ddl.ROUTINES and self._parentheses == 0:
             if text == b"atomic" and previous == b"begin":
                 self._atomic = True
@@ -215,47 +215,47 @@ class EffectParser(Lexer):
                 self._end_call(self._calls.pop())
             self._parentheses = max(self._parentheses - 1, 0)
         elif text == b".":
-            self._of_a_value = self._previous == b")"
+            self._dot_after_value = self._previous == b")"
             if self._previous == b"pg_temp":
-                self._marks.add(b"pg_temp")
+                self._seen.add(b"pg_temp")
         elif text == b"," and self._parentheses == 0 and self._sources == _FROM_PG_SETTINGS:
             self._sources.append(text)
 
     def _on_operator(self, kind: i64, text: bytes) -> None:
         self._operator = self._operator[-MAX_NAME:] + text if kind == SYMBOL and text in _OPERATOR_CHARACTERS else b""
         for start in range(len(self._operator)):
-            self._reach(self._stored.operators.get(self._operator[start:]))
+            self._use_object(self._stored.operators.get(self._operator[start:]))
 
     def _on_function(self, name: bytes, called: bool) -> None:
         stored = self._stored
         if stored.suspects and name.lower() in stored.suspects:
-            self._reach(Effects(fx.UNREADABLE))
+            self._use_object(Effects(fx.UNREADABLE))
         if called and self._object_type == b"view" and name[:1].isalpha() and name not in _ADVANCE_NOTHING:
-            self._marks.add(b"named")  # it may advance a sequence
+            self._seen.add(b"named")  # it may advance a sequence
         if name == b"set_config" and called:
             self._begin_call(None)
-        elif name in BUILT_IN and (called or self._of_a_value):
-            self._reach(BUILT_IN[name], direct=True)
+        elif name in BUILT_IN and (called or self._dot_after_value):
+            self._use_object(BUILT_IN[name], direct=True)
         callee = look_up(stored.calls, name) if stored.calls else None
-        if callee is not None and callee.takes_arguments and not (called or self._of_a_value):
+        if callee is not None and callee.takes_arguments and not (called or self._dot_after_value):
             return  # a row is no name and no SQL, so this is a column
-        self._reach(callee)
+        self._use_object(callee)
         if callee is not None and callee.bound_names and self._runs:
             self._begin_call(callee) if called else self._end_call(Call(0, callee))
 
-    def _reach(self, effects: Effects | None, used: bool = True, direct: bool = False) -> None:
+    def _use_object(self, effects: Effects | None, used: bool = True, direct: bool = False) -> None:
         """The statement names an object that has `effects`, if any."""
         if effects is None:
             return
-        self._marks.add(b"named")
+        self._seen.add(b"named")
         if used and self._runs:
             (self.effects if direct else self._indirect).include(effects, fx.RUNS_ARGUMENTS)
             self._executes = self._executes or effects.has(fx.RUNS_ARGUMENTS)
             if effects.has(fx.UNREADABLE):
-                self._marks.add(b"unreadable")
+                self._seen.add(b"unreadable")
 
     def _begin_call(self, callee: Effects | None) -> None:
-        self._marks.add(b"named")
+        self._seen.add(b"named")
         if self._runs and len(self._calls) < MAX_NESTING:
             self._calls.append(Call(self._parentheses, callee))
         elif self._runs:
@@ -277,7 +277,7 @@ class EffectParser(Lexer):
     def _name_setting(self, effects: Effects, prefix: bytes, token: Token) -> bool:
         """False if the name is computed."""
         if token[0] == STRING and b"%" not in token[1]:
-            _change(effects, setting_name(prefix + token[1]))
+            _record_setting(effects, setting_name(prefix + token[1]))
         elif position := self._parameter(token):
             effects.bound_names.add((position, prefix))
         else:
@@ -296,13 +296,13 @@ class EffectParser(Lexer):
         if len(call.arguments) != 3:
             return
         if kind != STRING or name == b"search_path":
-            self._weigh_path(list_items(call.value(1)[1]))
+            self._record_search_path(list_items(call.value(1)[1]))
         scope = call.value(2)
         if scope == (WORD, b"true") or (scope[0] in (STRING, SYMBOL) and scope[1].lower() in _TRUE):
-            _change(self.effects, name if kind == STRING else EVERY, True)
+            _record_setting(self.effects, name if kind == STRING else EVERY, True)
         elif not self._name_setting(self.effects, *call.prefixed_value(0)):
-            of_a_row = call.arguments[0][-1:] == [(WORD, b"name")] and len(call.arguments[0]) < 3
-            self._marks.add(b"name" if of_a_row else b"?")
+            is_name_column = call.arguments[0][-1:] == [(WORD, b"name")] and len(call.arguments[0]) < 3
+            self._seen.add(b"name" if is_name_column else b"?")
         elif kind == STRING and call.value(1) == (WORD, b"null"):
             self._add(Step(Action.RESET, name, -1, -1))
 
@@ -311,9 +311,9 @@ class EffectParser(Lexer):
             self.effects.flags |= fx.CATCHES_ERRORS
             editable = kind == DOLLAR_STRING and self._base >= 0
             base = self._base + end - self.tag_size - len(text) if editable else -1
-            self._read_inside(self.effects, kind, text, Place.BLOCK, base)
+            self._read_nested(self.effects, kind, text, Place.BLOCK, base)
         if self._place is Place.BLOCK:
-            folds = self._parameters is not None and self._first != b"raise" and is_moment(text)
+            folds = self._parameters is not None and self._first != b"raise" and opens_with_time_word(text)
             self.effects.flags |= fx.FOLDS if folds else 0
             return
         self._string_bytes += len(text) + STRING_OVERHEAD
@@ -326,18 +326,18 @@ class EffectParser(Lexer):
         """Any of them may be run as SQL. Returns whether one looks like it."""
         for kind, text, place in self._strings:
             if not text.isalpha():  # a lone word is a value, as in action = 'reset'
-                self._read_inside(effects, kind, text, place, -1)
+                self._read_nested(effects, kind, text, place, -1)
         return any(is_sql(text) for _, text, _ in self._strings)
 
     def _read_dynamic(self, dynamic: DynamicSql) -> None:
         effects, others = self.effects, dynamic.other_strings
-        guessed = [text for text in others if is_sql(text + b" ")] if dynamic.unshown else []
+        guessed = [text for text in others if is_sql(text + b" ")] if dynamic.has_unknown else []
         for text in [*dynamic.texts, *guessed]:
-            self._read_inside(effects, STRING, text, Place.DYNAMIC, -1)
+            self._read_nested(effects, STRING, text, Place.DYNAMIC, -1)
         if not dynamic.exact:
             effects.flags |= fx.UNREADABLE
             self._note_possible_names([text for text in others if b"set" in text.lower()])
-        if dynamic.unshown and not guessed:
+        if dynamic.has_unknown and not guessed:
             # A stored function may have been given the SQL. A DO block has found it somewhere else.
             self._indirect.flags |= fx.COMPUTED if self._parameters is None else fx.RUNS_ARGUMENTS
 
@@ -345,7 +345,7 @@ class EffectParser(Lexer):
         """Only ASCII is sure to be the same in the server's encoding."""
         self._indirect.possible_names.update(filter(bytes.isascii, possible_names(b" ".join(strings))))
 
-    def _read_inside(self, effects: Effects, kind: i64, text: bytes, place: Place, base: i64) -> None:
+    def _read_nested(self, effects: Effects, kind: i64, text: bytes, place: Place, base: i64) -> None:
         if kind == LONG_STRING or self._nesting == MAX_NESTING:
             effects.flags |= fx.UNTRACKED
             return
@@ -361,59 +361,59 @@ class EffectParser(Lexer):
         if self._second_last == b".":
             self._on_function(self._previous, False)
         if self._head:
-            self._weigh_statement()
+            self._record_statement()
         self._head.clear()
         self._tokens.clear()
         self._calls.clear()
-        self._marks.clear()
+        self._seen.clear()
         self._sources.clear()
         self._first = self._previous = self._second_last = self._object_type = b""
         self._executed = self._executed_call = None
         if self._place is Place.FRAGMENT:
             self._place = Place.DYNAMIC
 
-    def _weigh_statement(self) -> None:
+    def _record_statement(self) -> None:
         if self._first in OPENING_WORDS and self._place is not Place.FRAGMENT:
-            self._command(self._first, self._head[1:])
+            self._record_command(self._first, self._head[1:])
         elif self._first == b"set" and (change := read_set(self._head[1:])) is not None:
-            self._change(Change(change.names, change.local, False))
-        elif self._first in ddl.VERBS or b"create" in self._marks:
-            self._definition()
+            self._record_change(Change(change.names, change.local, False))
+        elif self._first in ddl.VERBS or b"create" in self._seen:
+            self._record_ddl()
         if self._stored.always:
-            self._reach(self._stored.always)
-        if b"cascade" in self._marks:
-            self._reach(self._stored.any_write)
+            self._use_object(self._stored.always)
+        if b"cascade" in self._seen:
+            self._use_object(self._stored.any_write)
         for call in self._calls if self._place is not Place.TOP else ():  # the rest of it is in another string
             if call.callee is not None or not self._name_setting(self.effects, b"", call.value(0)):
-                self._marks.add(b"?")
-        if self._marks:
-            self._weigh_marks(self._marks)
+                self._seen.add(b"?")
+        if self._seen:
+            self._record_seen(self._seen)
         if self._executed is not None and self._executed_call is not None:
             self._executed.arguments = self._executed_call.strings()
         if self._place is Place.TOP:
-            self._weigh_strings()
+            self._record_strings()
             self.effects.statements += 1
         elif self._place is Place.BLOCK:
             self._dynamic = self._dynamic or DynamicSql()
-            self._dynamic.follow(self._tokens, b"execute" in self._marks, self._executes)
+            self._dynamic.add_statement(self._tokens, b"execute" in self._seen, self._executes)
             self._executes = False
 
-    def _weigh_strings(self) -> None:
+    def _record_strings(self) -> None:
         """Those of a client's statement."""
         indirect = self._indirect
-        if b"unreadable" in self._marks:
+        if b"unreadable" in self._seen:
             self._note_possible_names([text for _, text, _ in self._strings])
         if self._executes:
-            shown = self._read_strings(indirect)
-            if b"$" in self._marks:
+            found_sql = self._read_strings(indirect)
+            if b"$" in self._seen:
                 indirect.flags |= fx.RUNS_ARGUMENTS
-            if self._string_bytes > MAX_STRING_BYTES or not (shown or b"$" in self._marks):
+            if self._string_bytes > MAX_STRING_BYTES or not (found_sql or b"$" in self._seen):
                 indirect.flags |= fx.COMPUTED
         self._executes = False
         self._strings.clear()
         self._string_bytes = 0
 
-    def _definition(self) -> None:
+    def _record_ddl(self) -> None:
         effects, head = self.effects, self._head
         if self._first in DATABASE_VERBS and self._place is Place.TOP and head[1:2] == [(WORD, b"database")]:
             database = database_needing_no_sessions(self._first, head[2:])
@@ -421,18 +421,18 @@ class EffectParser(Lexer):
                 effects.needs_no_sessions.add(database)
         if (owner := ddl.altered_defaults(head)) is not None:
             effects.defaults.add(owner if len(effects.defaults) < MAX_DATABASES else EVERY)
-        if self._object_type and (b"named" in self._marks or self._defines_code()):
-            (self._indirect if b"temp" in self._marks else effects).flags |= fx.DEFINES
-            self._marks.add(b"unreadable")  # its own transaction may call what it defines, and then drop it
+        if self._object_type and (b"named" in self._seen or self._defines_code()):
+            (self._indirect if b"temp" in self._seen else effects).flags |= fx.DEFINES
+            self._seen.add(b"unreadable")  # its own transaction may call what it defines, and then drop it
         if self._stored.ddl:
             self._runs = True
-            self._reach(self._stored.ddl)
+            self._use_object(self._stored.ddl)
 
     def _defines_code(self) -> bool:
         """Whether it may give a function effects. A restore creates thousands that have none."""
         if self._object_type not in ddl.ROUTINES:
             return self._object_type == b"extension"
-        if b"immutable" in self._marks or b"language" in self._marks or self._place is not Place.TOP:
+        if b"immutable" in self._seen or b"language" in self._seen or self._place is not Place.TOP:
             return True
         for kind, text, _ in self._strings:
             body = EffectParser(self.dialect, self._stored)
@@ -441,39 +441,39 @@ class EffectParser(Lexer):
                 return True
         return self._string_bytes > MAX_STRING_BYTES
 
-    def _weigh_path(self, schemas: list[bytes]) -> None:
+    def _record_search_path(self, schemas: list[bytes]) -> None:
         self.effects.flags |= fx.PINS if may_create_in_temp(schemas) else 0
 
-    def _weigh_marks(self, marks: set[bytes]) -> None:
+    def _record_seen(self, seen: set[bytes]) -> None:
         effects = self.effects
-        temporary = b"temp" in marks or (b"pg_temp" in marks and b"create" in marks)
-        if (temporary and b"drop" not in marks) or (b"hold" in marks and self._first == b"declare"):
+        temporary = b"temp" in seen or (b"pg_temp" in seen and b"create" in seen)
+        if (temporary and b"drop" not in seen) or (b"hold" in seen and self._first == b"declare"):
             effects.flags |= fx.PINS
-        elif b"create" in marks and b"drop" not in marks:
+        elif b"create" in seen and b"drop" not in seen:
             effects.flags |= fx.CREATES
-        if b"name" in marks and self._sources == _FROM_PG_SETTINGS:
+        if b"name" in seen and self._sources == _FROM_PG_SETTINGS:
             effects.flags |= fx.LISTED
-        elif b"name" in marks or b"?" in marks:
+        elif b"name" in seen or b"?" in seen:
             effects.flags |= fx.COMPUTED
-        if b"uescape" in marks and (self._first in OPENING_WORDS or effects.names or self._executes):
+        if b"uescape" in seen and (self._first in OPENING_WORDS or effects.names or self._executes):
             effects.flags |= fx.UNTRACKED
 
-    def _command(self, first: bytes, rest: list[Token]) -> None:
+    def _record_command(self, first: bytes, rest: list[Token]) -> None:
         effects = self.effects
         if first == b"deallocate" and len(rest) > 1:
             rest = rest[1:]  # DEALLOCATE PREPARE
         kind, name = rest[0] if rest else (SYMBOL, b"")
         named = kind == WORD or kind == NAME
-        followed = self._place is Place.TOP and self._base >= 0
-        cut_short = not rest or any(text in (b"%", b".") or UNKNOWN in text for _, text in rest[:2])
-        incomplete = self._place is Place.DYNAMIC and cut_short
+        rewritable = self._place is Place.TOP and self._base >= 0
+        truncated = not rest or any(text in (b"%", b".") or UNKNOWN in text for _, text in rest[:2])
+        incomplete = self._place is Place.DYNAMIC and truncated
         if first == b"set" or first == b"reset":
             change = read_set(rest) if first == b"set" else read_reset(rest)
             if change is not None:
-                self._change(change)
-                self._weigh_path([text for _, text in rest])
+                self._record_change(change)
+                self._record_search_path([text for _, text in rest])
             elif self._place is Place.DYNAMIC and rest[:1] == [(WORD, b"local")]:
-                _change(effects, EVERY, True)
+                _record_setting(effects, EVERY, True)
             elif incomplete or (self._place is Place.DYNAMIC and name == b"session") or len(self._head) == HEAD:
                 effects.flags |= fx.COMPUTED
         elif first == b"listen":
@@ -485,30 +485,30 @@ class EffectParser(Lexer):
             self._step(Action.UNLISTEN, b"").name = name if named else EVERY
         elif first == b"discard" and name == b"all":
             self._step(Action.DISCARD_ALL, EVERY)
-        elif first == b"do" and b"language" in self._marks:
-            self._reach(Effects(fx.UNREADABLE))
+        elif first == b"do" and b"language" in self._seen:
+            self._use_object(Effects(fx.UNREADABLE))
         elif first == b"load" and (kind == STRING or kind == DOLLAR_STRING or incomplete):
             effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
         elif first == b"prepare" and (rest[1:2] in ([(WORD, b"as")], [(SYMBOL, b"(")]) or incomplete):
-            if followed:
+            if rewritable:
                 self._step(Action.PREPARE, name).start = self._name_end
             else:
                 effects.flags |= fx.UNTRACKED
         elif first == b"deallocate":
-            if followed:
+            if rewritable:
                 self._step(Action.DEALLOCATE, EVERY if (kind, name) == (WORD, b"all") else name)
             else:
                 effects.flags |= fx.UNTRACKED | fx.DEALLOCATES_UNSEEN
 
-    def _change(self, change: Change) -> None:
+    def _record_change(self, change: Change) -> None:
         for name in change.names:
-            _change(self.effects, name, change.local)
+            _record_setting(self.effects, name, change.local)
             if change.resets:
                 self._step(Action.RESET_LOCAL if change.local else Action.RESET, b"").name = name
 
-    def _step(self, act: Action, name: bytes) -> Step:
+    def _step(self, action: Action, name: bytes) -> Step:
         index = self.effects.statements if self._place is Place.TOP else -1
-        step = Step(act, name[:MAX_NAME], index, self._base + self._end if self._base >= 0 else -1)
+        step = Step(action, name[:MAX_NAME], index, self._base + self._end if self._base >= 0 else -1)
         self._add(step)
         return step
 
@@ -517,7 +517,7 @@ class EffectParser(Lexer):
             self.effects.steps.append(step)
 
 
-def _change(effects: Effects, name: bytes, local: bool = False) -> None:
+def _record_setting(effects: Effects, name: bytes, local: bool = False) -> None:
     if UNKNOWN in name:
         effects.flags |= 0 if local else fx.COMPUTED
         effects.local_names.add(EVERY)

@@ -16,19 +16,19 @@ _SQL: Final = re.compile(
     re.I | re.S,
 )
 # PostgreSQL turns these into a constant when it parses a statement, also inside a range, an array or a row.
-MOMENTS: Final = b"now|today|tomorrow|yesterday"
-_MOMENT: Final = re.compile(rb"(?<![a-z])(?:%b)(?![a-z])" % MOMENTS, re.I)
-_OPENS_WITH_MOMENT: Final = re.compile(rb"(?:^|[\[({,])[\s\"\d:+.-]*+(?:%b)(?![a-z])" % MOMENTS, re.I)
-_MAY_HIDE_MOMENT: Final = re.compile(rb"%b|\\|[a-z]\"++[a-z]|'\s*+(?:--|')" % MOMENTS, re.I)
+TIME_WORDS: Final = b"now|today|tomorrow|yesterday"
+_TIME_WORD: Final = re.compile(rb"(?<![a-z])(?:%b)(?![a-z])" % TIME_WORDS, re.I)
+_OPENS_WITH_TIME_WORD: Final = re.compile(rb"(?:^|[\[({,])[\s\"\d:+.-]*+(?:%b)(?![a-z])" % TIME_WORDS, re.I)
+_MAY_HOLD_TIME_WORD: Final = re.compile(rb"%b|\\|[a-z]\"++[a-z]|'\s*+(?:--|')" % TIME_WORDS, re.I)
 _QUOTING: Final = b'"\\'  # inside a range, an array or a row
 
 
-def possible_names(text: bytes, most: int = MAX_POSSIBLE_NAMES) -> list[bytes]:
+def possible_names(text: bytes, limit: int = MAX_POSSIBLE_NAMES) -> list[bytes]:
     """PostgreSQL cannot list custom settings, so it is asked about whatever could be the name of one."""
     names: dict[bytes, None] = {}
     for found in _DOTTED_NAME.finditer(text):
         names[found[0].lower()] = None
-        if len(names) == most:
+        if len(names) == limit:
             break
     return list(names)
 
@@ -37,27 +37,27 @@ def is_sql(text: bytes) -> bool:
     return _SQL.match(text, 0, 1024) is not None
 
 
-def is_moment(text: bytes) -> bool:
+def opens_with_time_word(text: bytes) -> bool:
     """For the strings of function bodies, most of which are messages."""
-    return _OPENS_WITH_MOMENT.search(text) is not None
+    return _OPENS_WITH_TIME_WORD.search(text) is not None
 
 
 def reads_the_clock(text: bytes, dialect: Dialect) -> bool:
     """Whether any string in a statement might hold a word such as 'now'."""
-    if _MAY_HIDE_MOMENT.search(text) is None:
+    if _MAY_HOLD_TIME_WORD.search(text) is None:
         return False
-    finder = _MomentFinder(dialect)
+    finder = _TimeWordFinder(dialect)
     finder.feed(text, True)
     return finder.found
 
 
-class _MomentFinder(Lexer):
+class _TimeWordFinder(Lexer):
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
         self.found = False
 
     def token(self, kind: i64, text: bytes, end: i64) -> None:
         if kind == STRING or kind == DOLLAR_STRING:
-            self.found = self.found or _MOMENT.search(text.translate(None, _QUOTING)) is not None
+            self.found = self.found or _TIME_WORD.search(text.translate(None, _QUOTING)) is not None
         elif kind == LONG_STRING:
             self.found = True

@@ -30,7 +30,7 @@ class KeywordFilter:
         self._longest: i64 = _NO_LIMIT  # a longer word may be one that the server cuts to a name that counts
         self._buckets = bytes(_BUCKETS)
         for word in opening_words | {_INTO}:
-            self._mark(word)
+            self._fill_bucket(word)
         for word in words:
             self.add(word)
 
@@ -39,13 +39,13 @@ class KeywordFilter:
         word = max(_WORD.findall(name.lower()), key=len, default=b"")
         if word:
             self._words.add(word)
-            self._mark(word)
+            self._fill_bucket(word)
         else:
             self._fragments.append(name.partition(b'"')[0])
         if word and len(name) > MAX_NAME - 4:
             self._longest = min(self._longest, len(word))
 
-    def _mark(self, word: bytes) -> None:
+    def _fill_bucket(self, word: bytes) -> None:
         at = _bucket(word)
         if not self._buckets[at]:  # compiled code reads bytes faster than a bytearray
             self._buckets = self._buckets[:at] + b"\1" + self._buckets[at + 1 :]
@@ -59,7 +59,7 @@ class KeywordFilter:
         last_bucket: i64 = 0
         word = start
         opening = True  # a statement may begin here, so SET is not UPDATE's
-        doubt = False  # a comment may hide where statements begin
+        maybe_opening = False  # a comment may hide where statements begin
         at = start
         while at < end:
             byte: i64 = data[at]
@@ -73,7 +73,7 @@ class KeywordFilter:
             if at - word > 1:
                 if buckets[bucket]:
                     found = data[word : at - 1].lower()
-                    if found in self._words or ((opening or doubt) and found in self._opening_words):
+                    if found in self._words or ((opening or maybe_opening) and found in self._opening_words):
                         return True
                     if last_bucket != _INSERT_BUCKET and self._select_into and found == _INTO:  # it creates a table
                         return True
@@ -87,7 +87,7 @@ class KeywordFilter:
             if byte == _SEMICOLON:
                 opening = True
             elif opening and byte > 32:
-                doubt = True
+                maybe_opening = True
             word = at
         return len(self._fragments) > 0 and any(data.find(each, start, at) >= 0 for each in self._fragments)
 

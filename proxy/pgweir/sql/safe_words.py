@@ -61,4 +61,4 @@ FUNCTIONS: Final = frozenset(
 )
 
 # These write no table, but are about the session or the server that runs them. So is any other that begins with pg_.
-ABOUT_THE_SERVER: Final = frozenset(b"currval lastval set_config format_type to_regclass to_regtype".split())
+SERVER_SPECIFIC: Final = frozenset(b"currval lastval set_config format_type to_regclass to_regtype".split())
