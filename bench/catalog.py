@@ -1,4 +1,4 @@
-"""What following the catalog costs."""
+"""Benchmarks catalog tracking: with no stored functions, with PostGIS, and with a very large catalog."""
 
 import contextlib
 import subprocess
@@ -67,7 +67,7 @@ def _postgis(postgres: Postgres, workload: Workload, seconds: int) -> None:
     with tempfile.TemporaryDirectory() as directory, Pgweir(postgres.url(), *POOL) as pgweir:
         (script := Path(directory, "spatial.sql")).write_text(SPATIAL)
         spatial = replace(workload, arguments=(f"--file={script}", "--protocol=extended"))
-        measure(postgres, pgweir.port, pgweir.process.pid, spatial, 1)  # each connection is given pgbench's settings
+        measure(postgres, pgweir.port, pgweir.process.pid, spatial, 1)  # warm-up: applies pgbench's settings
         before = _counts(pgweir)
         measure(postgres, pgweir.port, pgweir.process.pid, spatial, seconds)
         counts = {name: count - before[name] for name, count in _counts(pgweir).items()}
@@ -100,7 +100,10 @@ def _large(postgres: Postgres, rounds: int) -> None:
 
 
 def _time_catalog_read(postgres: Postgres, pgweir: Pgweir, sql: str) -> tuple[float, float]:
-    """The console needs no server, so its replies show only how long pgweir itself is held up."""
+    """Run `sql`, and return the seconds until the catalog has been read, and the slowest console reply in ms.
+
+    The console needs no server, so its replies show only how long pgweir's event loop is blocked.
+    """
     ping, reads = query(b"SHOW VERSION"), _counts(pgweir)["catalog_reads"]
     psql = [str(postgres.programs / "psql"), "-XAtq", postgres.url(port=pgweir.port)]
     with contextlib.ExitStack() as stack:

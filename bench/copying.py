@@ -1,4 +1,4 @@
-"""COPY, which pgbench cannot run. Each client is a psql that copies the same rows again and again."""
+"""The COPY workload, which pgbench cannot run. Each client is a psql that copies the same rows repeatedly."""
 
 import subprocess
 import tempfile

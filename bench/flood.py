@@ -1,4 +1,4 @@
-"""Peers that stall in their login, and others that send wrong passwords, against a port on loopback."""
+"""A login flood against a loopback port: connections that stall in their login, and others with wrong passwords."""
 
 import asyncio
 import base64
@@ -23,7 +23,7 @@ FIRST = b"n,,n=,r=guess"
 
 @contextlib.contextmanager
 def flooding(port: int) -> Iterator[None]:
-    """Raises at its end if no guess was judged, since the figures would then mean nothing."""
+    """Flood the port during the block. Raises if no password was rejected, since the figures then mean nothing."""
     started, rejected = multiprocessing.Event(), multiprocessing.Value("i")
     process = multiprocessing.Process(target=_run, args=(port, started, rejected))
     process.start()
@@ -50,7 +50,7 @@ async def _flood(port: int, started: Event, rejected: "Synchronized[int]") -> No
     began = loop.time()
     for count in itertools.count():
         await asyncio.sleep(began + count / GUESSES_A_SECOND - loop.time())
-        # From many addresses, so that none is barred and each guess costs a whole exchange.
+        # Use many source addresses, so that none is throttled and each guess costs a whole SCRAM exchange.
         rejected.value += await _guess(port, f"127.0.1.{count % 250 + 1}")
 
 

@@ -1,4 +1,4 @@
-"""Whether ten times the work takes more than ten times the CPU or the memory."""
+"""Benchmarks scaling: whether ten times the work takes more than ten times the CPU or the memory."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ def _clients(stack: contextlib.ExitStack, port: int, count: int) -> None:
 
 
 def _pools(stack: contextlib.ExitStack, port: int, count: int) -> None:
-    """Under one cap, so each takes its room from another."""
+    """The pools share one cap, so each must take a permit from another."""
     for number in range(count):
         ask(stack.enter_context(logged_in(port, b"pool%d" % number)), SELECT)
 
@@ -59,7 +59,7 @@ def _pipeline(stack: contextlib.ExitStack, port: int, depth: int) -> None:
 
 
 def _length(stack: contextlib.ExitStack, port: int, size: int) -> None:
-    """With a word that has pgweir read all of it."""
+    """The keyword `temp` makes pgweir parse the whole statement."""
     client = stack.enter_context(logged_in(port))
     text = b"SELECT 1 AS temp WHERE 1 IN (%b1)" % (b"1234567, " * (size // 9))
     for _ in range(3):

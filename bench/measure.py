@@ -1,4 +1,4 @@
-"""Timed runs, in turns."""
+"""Runs a workload through a pooler, and measures throughput, latency, CPU and memory."""
 
 import re
 import signal
@@ -17,15 +17,17 @@ from flood import flooding
 
 from pgweir.demo.postgres import Postgres
 
-LATENCY_SAMPLE = 0.1
+LATENCY_SAMPLE = 0.1  # the share of transactions that pgbench logs, unless latency is the metric
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One benchmark: pgbench's arguments, the poolers' settings and the target."""
+
     name: str
     arguments: tuple[str, ...]
     target: float = 0  # the greatest ratio to PgBouncer that is aimed for
-    metric: str = "cpu_us"
+    metric: str = "cpu_us"  # the field of `Sample` that the target applies to
     clients: int = 64
     copy: str = ""  # in or out, in place of pgbench
     through_pgbouncer: bool = True
@@ -38,6 +40,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Sample:
+    """The results of one run."""
+
     tps: float
     p50_ms: float
     p99_ms: float
@@ -46,6 +50,8 @@ class Sample:
 
 
 class Route(NamedTuple):
+    """A pooler, or the server itself, and the workload to run through it."""
+
     name: str
     port: int
     pid: int | None  # of its pooler
@@ -56,6 +62,7 @@ Samples = dict[str, list[Sample]]
 
 
 def in_turns(postgres: Postgres, routes: list[Route], rounds: int, seconds: int) -> Samples:
+    """Measure each route once per round. The order rotates, so that no route always runs first."""
     samples: Samples = {}
     for turn in range(rounds):
         first = turn % len(routes)
@@ -105,7 +112,7 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
                 if progress := re.match(r"progress: ([\d.]+) s, ([\d.]+) tps", line):
                     readings.append((float(progress[1]), float(progress[2]), cpu_seconds(pid), _memory(pid)))
                     if len(readings) > seconds:
-                        pgbench.send_signal(signal.SIGALRM)  # its own signal that the time is up
+                        pgbench.send_signal(signal.SIGALRM)  # pgbench's own signal for the end of --time
         if pgbench.returncode or len(readings) < 2:
             raise RuntimeError("pgbench failed:\n" + "".join(output))
         latencies = [int(line.split()[2]) for log in Path(logs).iterdir() for line in log.read_text().splitlines()]
@@ -121,7 +128,7 @@ def measure(postgres: Postgres, port: int, pid: int | None, workload: Workload, 
 
 
 def cpu_seconds(pid: int | None) -> float:
-    """From the scheduler, since the usual figure is in hundredths."""
+    """CPU time from schedstat, since /proc/PID/stat counts only hundredths of a second."""
     threads = [thread for each in _process_tree(pid) for thread in Path(f"/proc/{each.pid}/task").iterdir()]
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
@@ -139,7 +146,7 @@ def _process_tree(pid: int | None) -> list[psutil.Process]:
 
 
 def side_by_side(postgres: Postgres, routes: list[Route], seconds: int, reverse: bool) -> list[Sample]:
-    """For differences that are smaller than the drift of the machine's speed."""
+    """Run the routes at the same time, to show differences smaller than the drift in the machine's speed."""
     with ThreadPoolExecutor(len(routes)) as threads:
         started = routes[::-1] if reverse else routes
         runs = {

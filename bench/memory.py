@@ -1,4 +1,4 @@
-"""What an idle client, and one that does not read, add to a pooler's memory."""
+"""Benchmarks a pooler's memory for each idle client, and for a client that does not read its result."""
 
 import contextlib
 import time

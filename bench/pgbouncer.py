@@ -59,6 +59,8 @@ def supports_prepared() -> bool:
 
 
 class PgBouncer:
+    """A context manager for a PgBouncer process in transaction mode."""
+
     def __init__(self, postgres: Postgres, pool_size: int, cert_file: Path | None, extra_settings: str = "") -> None:
         self.port = free_port()
         self._directory = Path(tempfile.mkdtemp(prefix="pgbouncer-", dir="/tmp"))
@@ -71,10 +73,10 @@ class PgBouncer:
         if cert_file:
             text += TLS_SETTINGS.format(path=shutil.copy(cert_file, self._directory))
         settings.write_text(text)
-        # Given the password itself, it would derive the keys again at every login.
+        # Use the SCRAM secret: with a plain password, PgBouncer would derive the keys again at every login.
         psql = [str(postgres.programs / "psql"), "-XAtc", "SELECT rolpassword FROM pg_authid WHERE oid = 10"]
         secret = subprocess.run([*psql, postgres.url()], check=True, capture_output=True, text=True).stdout.strip()
-        if "auth_type = trust" in extra_settings:  # with no client's proof, it can log in only with the password
+        if "auth_type = trust" in extra_settings:  # without a client's SCRAM proof, it needs the password
             secret = postgres.password
         (self._directory / "users.txt").write_text(f'"postgres" "{secret}"\n')
         command = [find_pgbouncer(), "--quiet", str(settings)]

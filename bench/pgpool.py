@@ -49,6 +49,8 @@ def pgpool_version(program: str) -> str:
 
 
 class Pgpool:
+    """A context manager for a Pgpool-II process. The first of `servers` is the primary."""
+
     def __init__(self, program: str, servers: list[Postgres], clients: int) -> None:
         self.port = free_port()
         self._primary = servers[0]

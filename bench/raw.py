@@ -1,4 +1,4 @@
-"""A client with no driver, for poolers that trust it."""
+"""A minimal wire-protocol client, for poolers that use trust authentication."""
 
 import socket
 

@@ -1,4 +1,4 @@
-"""What read routing costs, and Pgpool-II doing the same job."""
+"""Benchmarks read routing, against a single host and against Pgpool-II."""
 
 import contextlib
 

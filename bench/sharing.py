@@ -1,4 +1,4 @@
-"""What sharing one budget costs."""
+"""Benchmarks sharing one connection cap between workers, and between the instances of a fleet."""
 
 import contextlib
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The results beside their targets, in words and as a chart."""
+"""Reports benchmark results against their targets, as a table and as an SVG chart."""
 
 from html import escape
 from pathlib import Path
@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 ROW = 24
 LEFT = 250
-PGBOUNCER_AT = 240  # pixels to the right of that
+PGBOUNCER_AT = 240  # the length in pixels of a bar with ratio 1
 WIDEST = 1.75  # a longer bar is cut off
 
 
 class Score(NamedTuple):
+    """One result, and the highest value that meets its target."""
+
     name: str
     value: float
     target: float
@@ -18,6 +20,8 @@ class Score(NamedTuple):
 
 
 class Scores:
+    """The results of a run that have targets."""
+
     def __init__(self) -> None:
         self._all: list[Score] = []
 

@@ -1,4 +1,4 @@
-"""What it costs the relay to be watched."""
+"""Benchmarks monitoring: the CPU cost of metrics scrapes, and the stalls that scrapes and SHOW CLIENTS cause."""
 
 import contextlib
 import socket

@@ -1,1 +1,1 @@
-"""Learning from a database's catalog which stored objects can leave session state."""
+"""Reads a database's catalog to find the stored objects that can leave session state."""

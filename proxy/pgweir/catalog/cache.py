@@ -1,7 +1,9 @@
-"""What is known of one database's catalog, and whether that is recent enough to judge a transaction by.
+"""The cached reading of one database's catalog, and the schedule for refreshing it.
 
-It has no connection of its own. When it needs a query run, it waits for one of a pool's to come to rest and take it.
-So it never adds to the connections, and an idle pool sends nothing.
+A check compares fingerprints of the catalog. Only if they differ is the catalog read again.
+
+The cache has no connection of its own. It leaves each query in `query`, for a pooled connection to run between
+transactions. So it never adds a server connection, and an idle pool sends nothing.
 """
 
 from __future__ import annotations
@@ -22,47 +24,50 @@ from pgweir.sql.effects import COMPUTED, Effects
 
 log: Final = logging.getLogger("pgweir")
 
-INTERVAL: Final = 1.0  # seconds between checks; a check vouches for twice that
+INTERVAL: Final = 1.0  # seconds between checks; a check's result is trusted for twice that
 COST_FACTOR: Final = 20  # the interval is at least this many times what a check takes
 RETRY_AFTER: Final = 5.0
 POSSIBLE_DDL_INTERVAL: Final = 2.0
 QUERY_DEADLINE: Final = 6.0  # just past the queries' statement_timeout
 MAX_ATTEMPTS: Final = 3
-FEW_RANGES: Final = 6
+FEW_RANGES: Final = 6  # a catalog with more OID ranges counts as large
 KEPT_CHANGES: Final = 64
 MAX_FORMER_SETTINGS: Final = 64
-MAX_STANDBY_LAG: Final = 30.0  # for which a standby is checked after every transaction, until it has replayed some DDL
+# A standby that has yet to replay some DDL is checked after every transaction, for at most this many seconds.
+MAX_STANDBY_LAG: Final = 30.0
 SLICE: Final = 0.002  # seconds of work between turns of the event loop
 
 
 class CatalogCache:
+    """The latest `Catalog` of one database on one host, and whether it is recent enough to analyse a transaction."""
+
     def __init__(self, name: str, suspects: frozenset[bytes], safe: frozenset[bytes], ddl: SharedTime) -> None:
         self.name = name
         self.catalog = empty_catalog(suspects)
         self.analyser = self.catalog.analyser
-        self.ddl = ddl  # when DDL that matters last came through pgweir, or a time ahead while it is being run
+        self.ddl = ddl  # when relevant DDL last came through pgweir; in the future while such DDL runs
         self.replayed_until = math.inf  # on a standby: it has every commit from before then
-        self.edition = 0  # grows whenever transactions under way may have been misjudged
+        self.edition = 0  # grows whenever running transactions may have been analysed with a stale catalog
         self.failure = ""  # why the catalog cannot be read
-        self.query = b""  # waits for a connection
+        self.query = b""  # the next catalog query, waiting for a connection to run it
         self.waiters: dict[Callable[[], None], None] = {}  # called once, at the next query or result
-        self.is_large = False  # so that reading it takes more than a moment
+        self.is_large = False  # too large for clients to wait while it is read
         self.checks = 0
         self.reads = 0
         self.checked_at = -math.inf  # when the latest check that succeeded began
-        # The latest edition to bring effects that no DDL through pgweir announced, and the check before it.
+        # The latest edition with new effects from DDL that bypassed pgweir, and when the check before it began.
         self.surprise_edition = 0
         self.surprise_since = -math.inf
         self.former_settings: dict[bytes, None] = {}  # custom settings that only earlier readings showed
         self._suspects = suspects
         self._safe = safe
         self._fingerprints = NONE_YET
-        self._complete_until = -math.inf  # the catalog that was seen had all DDL from before then
+        self._complete_until = -math.inf  # the last check saw all DDL committed before this time
         self._possible_ddl_at = -math.inf
         self._due_at = -math.inf
         self._valid_until = -math.inf
         self._work: Queries[None] | None = None
-        self._serial = 0  # of the query that is out
+        self._serial = 0  # of the query in flight, so that late replies are ignored
         self._sent_at = 0.0
         self._cost = 0.0
         self._attempts = 0
@@ -70,11 +75,11 @@ class CatalogCache:
         self._warned: set[str] = set()
 
     def needs_nothing(self, now: float) -> bool:
-        """All that a transaction asks, unless a check is due."""
+        """The fast path for each transaction: no check is due, and no DDL has come through since the last."""
         return now < self._due_at and self.ddl.latest() <= self._complete_until
 
     def covers(self, ended_at: float) -> bool:
-        """Whether `analyser` can judge a transaction that ended then."""
+        """Whether `analyser` is recent enough for a transaction that ended at that time."""
         recent = ended_at < self._valid_until and self.ddl.latest() <= self._complete_until
         return recent or self.checked_at >= ended_at
 
@@ -83,7 +88,7 @@ class CatalogCache:
         return self._work is not None
 
     def changed_since(self, edition: int) -> Effects:
-        """Of all the objects whose effects have changed."""
+        """The combined effects of all objects that have changed since that edition."""
         if len(self._changes) == KEPT_CHANGES and self._changes[0][0] > edition:
             return self.analyser.stored.everything
         effects = Effects()
@@ -93,7 +98,10 @@ class CatalogCache:
         return effects
 
     def takes_possible_ddl(self) -> bool:
-        """For DDL that a function may run, or that is of a temporary object. Every transaction could have some."""
+        """Whether to count DDL that a function may run, or DDL on a temporary object.
+
+        This is rate-limited, since every transaction could have some.
+        """
         now = time.monotonic()
         taken = now >= self._possible_ddl_at + POSSIBLE_DDL_INTERVAL
         if taken:
@@ -106,7 +114,7 @@ class CatalogCache:
             self._begin()
 
     def take_query(self) -> tuple[int, bytes]:
-        """Its outcome goes to `answered` or `failed`, with this serial number."""
+        """The waiting query and its serial number, which the caller passes to `answered`, `locked_out` or `failed`."""
         sql, self.query = PREAMBLE + self.query, b""
         self._sent_at = time.monotonic()
         serial = self._serial
@@ -125,7 +133,7 @@ class CatalogCache:
             self._advance(LockedError("a table is locked"))
 
     def failed(self, serial: int, cause: str, transient: bool) -> None:
-        """`transient`: the cause lies with that connection, so another may do better."""
+        """`transient`: the failure is specific to that connection, so another may succeed."""
         if serial != self._serial:
             return
         self._serial += 1
@@ -151,6 +159,7 @@ class CatalogCache:
         self._advance(None)
 
     def _advance(self, rows: list[Row] | LockedError | None) -> None:
+        """Resume the refresh until it needs a query, finishes, or has used up its time slice."""
         work, until = self._work, time.monotonic() + SLICE
         assert work is not None
         try:
@@ -204,7 +213,7 @@ class CatalogCache:
         self.is_large = count > FEW_RANGES
 
     def _install(self, catalog: Catalog) -> None:
-        # After DDL, an object may have come and gone since the last check.
+        # After DDL, an object may have been created and dropped since the last check, so the edition always grows.
         announced = self.checks > 0 and self.ddl.latest() > self._complete_until
         if announced or self.checks == 0 or catalog.analyser.version != self.analyser.version:
             self.edition += 1

@@ -1,4 +1,4 @@
-"""Finding every stored object through which a statement can leave session state.
+"""Finds every stored object through which a statement can leave session state.
 
 It starts from the functions and expressions that have effects of their own. Each round then adds what uses the objects
 of the round before: by pg_depend where PostgreSQL records that, and by searching function sources where it does not.
@@ -28,7 +28,7 @@ _WORD: Final = re.compile(rb"[\w$\x80-\xff]++")
 
 
 class Use(Enum):
-    """How a statement comes to have an object's effects."""
+    """The way in which a statement must use an object to get its effects."""
 
     CALL = "call of"
     READ = "use of"
@@ -39,13 +39,13 @@ class Use(Enum):
 
 
 class Link(NamedTuple):
-    """How effects pass from an object to one that uses it."""
+    """How effects propagate from an object to a dependent object."""
 
-    catalog: bytes  # of the user
-    on_read: Use | None  # the use of the user that has the effects of reading or calling the object
-    on_write: Use | None  # and the use that has those of writing to it
-    without: int = 0
-    cached: bool = False  # the backend keeps the plan of that use
+    catalog: bytes  # the system catalog of the dependent
+    on_read: Use | None  # which use of the dependent gets the object's read or call effects
+    on_write: Use | None  # which use of it gets the object's write effects
+    without: int = 0  # flags that do not propagate
+    cached: bool = False  # the backend caches the plan of that use
 
 
 LINKS: Final = {
@@ -64,7 +64,7 @@ _READ_AS: Final = {b"pg_proc": Use.CALL, b"pg_class": Use.READ, b"pg_type": Use.
 
 
 class Memo(NamedTuple):
-    """What the next reading need not ask for again, in the ranges that have not changed."""
+    """Query results that the next reading reuses for the OID ranges that have not changed."""
 
     functions: FunctionSearch | None
     scans: dict[tuple[Range, Fingerprint], list[Row]]
@@ -74,6 +74,8 @@ NO_MEMO: Final = Memo(None, {})
 
 
 class Found(NamedTuple):
+    """One stored object that has effects, as SHOW CATALOG lists it."""
+
     use: Use
     name: bytes
     effects: Effects
@@ -83,14 +85,14 @@ class Found(NamedTuple):
 
 
 class Catalog(NamedTuple):
-    """What one reading has shown."""
+    """The result of one reading of the catalog."""
 
     analyser: Analyser
     found: list[Found]
-    hashes: set[int]  # their keys
+    hashes: set[int]  # the keys of `found`
     unmatched: frozenset[bytes]  # names in suspect_functions that no function has
     memo: Memo
-    complete: bool = True  # if not, it is read again at the next check
+    complete: bool = True  # False after a lock timeout, so that the next check reads it again
 
 
 def empty_catalog(suspects: frozenset[bytes]) -> Catalog:
@@ -102,6 +104,8 @@ def _version_of(suspects: frozenset[bytes]) -> int:
 
 
 class Closure:
+    """One reading of the catalog: the transitive closure of the objects that have effects."""
+
     def __init__(
         self, fingerprints: Fingerprints, memo: Memo, suspects: frozenset[bytes], safe: frozenset[bytes]
     ) -> None:
@@ -122,7 +126,7 @@ class Closure:
         self._reasons: dict[tuple[Use, bytes], bytes] = {}
         self._names: defaultdict[bytes, dict[int, bytes]] = defaultdict(dict)  # by catalog and OID
         self._oids: defaultdict[bytes, set[tuple[bytes, int]]] = defaultdict(set)  # the reverse
-        self._unvisited: defaultdict[bytes, set[int]] = defaultdict(set)  # by catalog: their users are yet to be found
+        self._unvisited: defaultdict[bytes, set[int]] = defaultdict(set)  # by catalog: dependents not yet found
         self._unsearched: set[bytes] = set()  # names that function sources are yet to be searched for
         self._of_extensions: set[bytes] = set()
         self._effects_hash = 0  # a hash of all that has been added
@@ -173,7 +177,7 @@ class Closure:
             rows = yield queries.scan_range(span, setting_oids, stock)
         self._scans[span, fingerprint] = rows
         for kind, value in rows:
-            if kind == b"u":  # asked each time, since the names in the answer can change in another range
+            if kind == b"u":  # not memoised: the names in the result can change in another range
                 with_and_without = [queries.users_of_stock(span, self._version, stock, each) for each in (True, False)]
                 for row in (yield from self._deparsed(*with_and_without)):
                     yield from self._propagate(b"pg_proc", row)
@@ -181,7 +185,7 @@ class Closure:
                 self._stored.advancing_views |= {row[0] or b"" for row in (yield queries.advancing_views(span))}
             elif kind == b"d":
                 self._stored.caches_dates = True
-            elif kind == b"n":  # a constant in a node tree: its bytes in decimal, after four of its length
+            elif kind == b"n":  # a constant in a node tree: its bytes in decimal, after a 4-byte length
                 self._note_settings(set(possible_names(bytes(int(each) % 256 for each in (value or b"").split()[4:]))))
             else:
                 self._note_settings(set(possible_names(value or b"")))
@@ -193,7 +197,7 @@ class Closure:
             yield PAUSE
 
     def _read_functions(self, functions: list[Function]) -> Queries[list[Function]]:
-        """Returns those that have effects of their own, or may come to have."""
+        """Returns the functions that have effects of their own, or may gain some when other objects change."""
         kept = []
         unresolved: list[tuple[Function, set[bytes]]] = []
         for function in functions:
@@ -250,7 +254,10 @@ class Closure:
             yield from self._propagate(catalog, row)
 
     def _deparsed(self, sql: bytes, without_definitions: bytes) -> Queries[list[Row]]:
-        """A migration may hold a table's lock for long. Its expressions then count as unreadable."""
+        """Run `sql`, or `without_definitions` once a lock has timed out.
+
+        Deparsing locks tables, and a migration may hold a lock for long. The expressions then count as unreadable.
+        """
         if self._complete:
             try:
                 return (yield sql)
@@ -265,7 +272,7 @@ class Closure:
         name = name if link.catalog else b""
         on_read, on_write = Effects(), Effects()
         passed = self._on_read(catalog, used)
-        if definition.strip():  # which shows the arguments that the function is given
+        if definition.strip():  # the deparsed expression shows the function's arguments
             on_read = yield from read_text(b"SELECT " + definition, self._stored, {})
             on_read.include(passed, fx.RUNS_ARGUMENTS)
         else:
@@ -329,7 +336,7 @@ class Closure:
             key = effects.key()
             hashes.add(hashed := hash((use.value, name, key)))
             self._note_settings(effects.names | effects.possible_names)
-            # `names` are in the client's encoding, and these are in the server's.
+            # Catalog text is in the server's encoding, like `possible_names`. `names` are in the client's.
             non_ascii = {each for each in effects.names if not each.isascii()}
             effects.possible_names |= non_ascii
             effects.names -= non_ascii

@@ -1,4 +1,4 @@
-"""Finding out cheaply whether a catalog has changed, and in which ranges of OIDs."""
+"""A cheap test of whether a catalog has changed, and in which ranges of OIDs."""
 
 from bisect import insort
 from collections.abc import Callable
@@ -11,22 +11,26 @@ RANGES_PER_QUERY: Final = 3
 
 
 class Fingerprint(NamedTuple):
+    """Row counts and sums of xmin for one range of OIDs: of pg_proc, and of the other catalogs."""
+
     functions: bytes
     others: bytes
 
 
 class Fingerprints(NamedTuple):
+    """The fingerprints of a whole catalog."""
+
     ranges: dict[Range, Fingerprint]
-    snapshot: bytes  # from before the first was taken; while the server's is the same, nothing has been committed
+    snapshot: bytes  # taken before the first range; while the server's is the same, nothing has been committed
 
 
 NONE_YET: Final = Fingerprints({}, b"")
 
 
 def take_fingerprints(last: Fingerprints, note_count: Callable[[int], None]) -> Queries[Fingerprints]:
-    """Ranges keep their bounds until they outgrow them, so that one change alters one fingerprint.
+    """Fingerprint each range. Ranges keep their bounds until they outgrow them, so one change alters one fingerprint.
 
-    `note_count` is told how many ranges there are, as that comes out.
+    `note_count` is called with the number of ranges known so far.
     """
     taken: dict[Range, Fingerprint] = {}
     waiting, snapshot = list(last.ranges), b""

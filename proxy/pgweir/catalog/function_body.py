@@ -1,4 +1,4 @@
-"""The effects of one stored function, from its source."""
+"""Finds the effects of one stored function from its source."""
 
 import re
 from typing import Final, NamedTuple
@@ -16,7 +16,7 @@ from pgweir.sql.stored import StoredEffects
 
 PIECE: Final = 1 << 14  # bytes lexed between pauses
 MAX_PARAMETERS: Final = 100
-_SERVER_DIALECT: Final = Dialect(b"", True)  # no server encoding has bytes that look like ASCII
+_SERVER_DIALECT: Final = Dialect(b"", True)  # no server encoding has ASCII bytes inside a multibyte character
 _WORD: Final = re.compile(rb"[A-Za-z_\x80-\xff][\w$\x80-\xff]*+")
 _INTERPRETER_STATE: Final = re.compile(rb"\b(?:GD|SD|_SHARED)\b")  # PL/Python's, PL/Tcl's and PL/Perl's
 # A statement that begins with a parameter's name assigns to it, or declares another of that name.
@@ -51,7 +51,7 @@ class Function(NamedTuple):
 
 
 def effects_of(function: Function, stored: StoredEffects, declared_safe: bool) -> Queries[Effects]:
-    """`declared_safe`: the operator says that the code in it that cannot be read leaves nothing."""
+    """`declared_safe`: the function is in safe_functions, so its unreadable code is assumed to leave no state."""
     if function.language == b"c":
         effects = Effects()
         known = OF_EXTENSIONS.get(function.name)
@@ -79,7 +79,7 @@ def read_text(text: bytes, stored: StoredEffects, parameters: dict[Token, int]) 
         parser.feed(text[at : at + PIECE], False)
         yield PAUSE
     effects = parser.finish(b"")
-    effects.flags &= ~fx.SIGNALS  # only a client's own calls can be given a login's process id
+    effects.flags &= ~fx.SIGNALS  # pgweir translates login ids only in a client's own calls
     return effects
 
 
@@ -92,16 +92,16 @@ def _parameters(function: Function) -> dict[Token, int]:
 
 
 def _may_be_rebound(function: Function, position: int) -> bool:
-    """Whether the parameter's name may stand for something else than the caller's value."""
+    """Whether the parameter may be reassigned or shadowed, and so not hold the caller's value."""
     name = re.escape(function.parameters[position - 1] if position <= len(function.parameters) else b"")
-    if function.language == b"sql":  # where a column hides a parameter
+    if function.language == b"sql":  # there, a column shadows a parameter
         return bool(name and re.search(rb"\b%b\b" % name, function.source, re.I) and b"from" in function.source.lower())
     spellings = b"|".join(filter(None, [name, rb"\$%d" % position]))
     return re.search(_REBOUND % spellings, function.source, re.I) is not None
 
 
 def _effects_in_other_language(function: Function, stored: StoredEffects, declared_safe: bool) -> Effects:
-    """In another language, any word may be part of some SQL."""
+    """The source cannot be parsed, so assume that any word in it may be part of some SQL."""
     effects, source = Effects(), function.source
     if not declared_safe:
         effects.flags = fx.UNREADABLE | (fx.FOLDS if function.immutable else 0)
@@ -118,7 +118,7 @@ def _effects_in_other_language(function: Function, stored: StoredEffects, declar
 
 
 class Inputs(Lexer):
-    """What an IMMUTABLE function's value may depend on, beside its arguments."""
+    """A lexer that collects what an IMMUTABLE function's result may depend on, besides its arguments."""
 
     def __init__(self) -> None:
         super().__init__(_SERVER_DIALECT)

@@ -1,4 +1,4 @@
-"""Finding functions by what their sources hold. A range whose fingerprint is unchanged is not searched again."""
+"""Searches function sources on the server. A range whose fingerprint is unchanged is not searched again."""
 
 import re
 from typing import Final
@@ -15,8 +15,8 @@ from pgweir.sql.stored import MAX_NAME
 MAX_SEARCHED_NAMES: Final = 300  # with more, the server's regular expression is slower than sending every source
 STEM: Final = 8  # characters of a built-in function's name; the time of a match grows with the pattern's length
 _PLAIN_NAME: Final = re.compile(rb"[a-z_][a-z0-9_]{0,%d}" % (MAX_NAME - 5))
-_ESCAPED_NAME: Final = b'u&"'  # which can spell any
-# These let through at least what `Reader` finds effects in. DECLARE matters only WITH HOLD.
+_ESCAPED_NAME: Final = b'u&"'  # a Unicode-escaped identifier can spell any name
+# Patterns that match every source in which `EffectParser` can find effects. DECLARE matters only WITH HOLD.
 _OWN_EFFECTS: Final = [
     b"|".join(sorted({name[:STEM] for name in BUILT_IN} | {b"set_conf", b"pg_setti", b"execute", _ESCAPED_NAME}))
     + rb"|(temp|temporary|hold)\M|'[^']*(%b)\M" % TIME_WORDS,
@@ -28,18 +28,18 @@ Key = tuple[Range, bytes]  # a range, and the fingerprint of its functions
 
 
 class FunctionSearch:
-    """Of one reading of the catalog, which takes over what it can from the `last`."""
+    """The source searches of one reading of the catalog. It reuses the results of the `last` reading."""
 
     def __init__(self, last: "FunctionSearch | None", version: int) -> None:
         self._last = last
         self._version = version
         self._own: dict[Key, list[Function]] = {}
         self._mentioning: dict[Key, dict[int, Function]] = {}  # by their first OID
-        self._searched: set[bytes] = set()  # the names that those were found by
-        self._sources: dict[bytes, bytes] = {}  # so that each is held once, however many schemas have it
+        self._searched: set[bytes] = set()  # the names that `_mentioning` was searched for
+        self._sources: dict[bytes, bytes] = {}  # interned, since many schemas may have the same source
 
     def with_own_effects(self, key: Key, stock_oids: list[int], suspects: frozenset[bytes]) -> Queries[list[Function]]:
-        """Those that may have. `keep` narrows that for the next reading."""
+        """The functions that may have effects of their own. `keep` narrows the list for the next reading."""
         if self._last is not None and key in self._last._own:
             return self._last._own[key]
         rows = yield queries.functions(key[0], self._version, _OWN_EFFECTS, stock_oids, suspects)
@@ -89,7 +89,7 @@ def _catches(keyword_filter: KeywordFilter, source: bytes) -> bool:
 
 
 def _patterns(names: set[bytes]) -> list[bytes]:
-    """None at all, which matches every source, if there are too many names or an unusual one."""
+    """Patterns for the names. Empty, which selects every source, if there are too many names or an unusual one."""
     if len(names) > MAX_SEARCHED_NAMES or not all(_PLAIN_NAME.fullmatch(name.lower()) for name in names):
         return []
     return [rb"(^|[^a-z_])(%b)($|[^a-z0-9_])|%b" % (b"|".join(sorted(names)), _ESCAPED_NAME)]

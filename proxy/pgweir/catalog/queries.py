@@ -14,7 +14,7 @@ from pgweir.sql.stock_functions import BUILT_IN, KNOWN_EXTENSIONS, OF_EXTENSIONS
 
 T = TypeVar("T")
 Row = list[bytes | None]
-# Work that yields each query and is sent its rows. It yields PAUSE wherever it may be put aside.
+# A generator that yields each query and is sent its rows. It yields PAUSE where the event loop may take a turn.
 Queries = Generator[bytes, list[Row], T]
 PAUSE: Final = b""
 
@@ -28,8 +28,9 @@ PREAMBLE: Final = (
     b" SET LOCAL lock_timeout = '250ms'; SET LOCAL jit = off; /* pgweir: reading the catalog */ "
 )
 
-# The rows of each catalog that make up one range, and which of its rows count.
+# How many rows of each catalog make up one range of OIDs.
 _RANGE_SIZES: Final = {b"pg_proc": 500, b"pg_rewrite": 200, b"pg_class": 1000, b"pg_type": 2000, b"pg_trigger": 1000}
+# The catalogs in a range's second fingerprint, each with a filter for the rows that count.
 _FINGERPRINTED: Final = {
     b"pg_class": b" AND relpersistence <> 't'",
     b"pg_type": b" AND typtype <> 'c' AND typelem = 0",
@@ -46,7 +47,7 @@ _NODE_TREES: Final = {
     b"pg_type": b"typdefaultbin::text",
     b"pg_proc": b"proargdefaults::text",
 }
-# Changes with every commit. A standby's snapshot does not list the transactions that are running.
+# Changes with every commit. It has the replay LSN since a standby's snapshot does not list running transactions.
 _SNAPSHOT: Final = (
     b"concat(timestamptz_send(pg_postmaster_start_time()), txid_current_snapshot(), pg_last_wal_replay_lsn())"
 )
@@ -60,7 +61,7 @@ _KEYWORD_OPERATORS: Final = b"'=', '<>', '<', '>', '<=', '>=', '~~', '~~*', '!~~
 
 
 class LockedError(Exception):
-    """Thrown into the work when a query has waited too long for a table's lock."""
+    """Thrown into a `Queries` generator when its query hits lock_timeout."""
 
 
 class Range(NamedTuple):
@@ -91,9 +92,9 @@ _WRAPPED: Final = _names(SEQUENCE_READERS | SIGNALLERS)
 
 
 def stock(suspects: Iterable[bytes]) -> bytes:
-    """A row of facts about the server. Then names and OIDs: of pg_settings, and of built-in functions.
+    """One row of server facts, then a (name, OID) row for pg_settings and for each relevant built-in function.
 
-    A function that pgweir wraps also comes with an OID of 0 if a user's has the same name.
+    A function that pgweir wraps gets another row, with OID 0, if a user's function has the same name.
     """
     return (
         b"SELECT getdatabaseencoding(), current_setting('server_version_num'),"
@@ -183,8 +184,9 @@ def functions(
 
 
 def scan_range(span: Range, setting_oids: list[int], stock_oids: list[int]) -> bytes:
-    """Rows of a kind and a value. s: a name that a function reads. n: the bytes of one that an expression reads.
+    """Find what a range holds besides functions with effects. Each row is a kind and a value.
 
+    s: a setting's name that a function reads. n: the bytes of such a name in a stored expression.
     d: some function's plans may hold a date. u, v: `users_of_stock` or `advancing_views` may find something.
     """
     in_nodes = literal(rb":funcid (?:%b) [^[]*\[ ([-\d ]+)\]" % b"|".join(b"%d" % oid for oid in setting_oids))
@@ -215,7 +217,7 @@ def scan_range(span: Range, setting_oids: list[int], stock_oids: list[int]) -> b
 
 
 def mutable(names: set[bytes]) -> bytes:
-    """Those that are relations, or functions or operators whose value may differ between sessions."""
+    """Which of `names` are relations, or functions or operators whose value may differ between sessions."""
     return b"""SELECT proname FROM pg_proc p WHERE proname = ANY (%b) AND provolatile <> 'i'
         AND CASE WHEN oid <= %d THEN proname <> ALL (%b) ELSE provolatile = 'v' OR NOT %b END
       UNION SELECT oprname FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
@@ -247,7 +249,7 @@ def advancing_views(span: Range) -> bytes:
 
 
 def users_of_stock(span: Range, version: int, stock_oids: list[int], deparse: bool) -> bytes:
-    """The expressions, operators and casts that call one of these built-in functions. Rows as of `_described`."""
+    """The expressions, operators and casts that call one of these built-in functions. See `_described` for the rows."""
     found = [
         b"SELECT '%b'::regclass::oid, oid, 0::oid, %b FROM %b WHERE %b AND %b ~ %b"
         % (catalog, b"true" if deparse else b"false", catalog, span.holds(), tree, _calls(stock_oids))
@@ -262,7 +264,7 @@ def users_of_stock(span: Range, version: int, stock_oids: list[int], deparse: bo
 
 
 def dependents(catalog: bytes, oids: list[int], version: int, deparsed: list[int]) -> bytes:
-    """What uses these objects. Rows as of `_described`, with a definition for the users of those in `deparsed`."""
+    """The dependents of these objects, as rows of `_described`. Only dependents of `deparsed` get a definition."""
     source = b"SELECT classid, objid, refobjid, refobjid = ANY (%b) FROM pg_depend" % _oids(deparsed)
     source += b" WHERE refclassid = '%b'::regclass AND refobjid = ANY (%b)" % (catalog, _oids(oids))
     if catalog != b"pg_class":
@@ -279,10 +281,11 @@ def dependents(catalog: bytes, oids: list[int], version: int, deparsed: list[int
 
 
 def _described(source: bytes, version: int) -> bytes:
-    """For each (catalog, object, what it uses, whether to deparse it) of `source`, the object by which SQL reaches it.
+    """Map each dependency to the object that a query would name, such as a trigger to its table.
 
-    Rows: how the use passes effects on (`closure.LINKS`), that object's OID and name, a word on what lies between, what
-    is used, and the definition.
+    `source` selects (catalog, dependent's OID, OID that it uses, whether to deparse it). The result's columns are: a
+    key of `closure.LINKS`, the named object's OID and name, a description of the dependent, the OID used, and the
+    definition.
     """
     body = b"pg_get_function_sqlbody(oid)" if version >= 140000 else b"NULL"
     return b"""SELECT DISTINCT link, owner, CASE link

@@ -1,4 +1,4 @@
-"""What the catalog has shown, in words for the console, the doctor and the log."""
+"""Describes a reading of the catalog in words, for the console, the doctor and the log."""
 
 from collections.abc import Iterator
 from typing import Final

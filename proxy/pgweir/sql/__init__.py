@@ -1,1 +1,1 @@
-"""Reading and writing SQL text. No I/O."""
+"""Lexing, analysing and quoting SQL text. No I/O."""

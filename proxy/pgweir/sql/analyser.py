@@ -1,4 +1,4 @@
-"""From a text to its effects, as cheaply as the text allows."""
+"""The entry point for finding a query's effects on its session: keyword filter, then cache, then parser."""
 
 from typing import Final
 
@@ -18,22 +18,25 @@ MAX_CACHED_TEXT: Final = 1024
 
 
 class Analyser:
-    """Reads clients' texts by one state of a database's catalog. Add each name in `stored` to `keyword_filter`."""
+    """Finds the effects of clients' queries, given one reading of a database's catalog.
+
+    The caller must add each name in `stored` to `keyword_filter`, or queries that use it are never parsed.
+    """
 
     def __init__(self, stored: StoredEffects, version: int = 0) -> None:
         self.stored = stored
-        self.version: i64 = version & 0xFFFFFFFFFFFFFFF  # the same for analysers that find the same effects
+        self.version: i64 = version & 0xFFFFFFFFFFFFFFF  # equal for analysers that find the same effects
         opening = OPENING_WORDS | DATABASE_VERBS | {b"explain", b"truncate"} | (ddl.VERBS if stored.ddl else set())
         self.keyword_filter = KeywordFilter(ANYWHERE_WORDS | stored.suspects, opening)
         self._parses_all = bool(stored.always)
         self._cache: dict[bytes, Effects | None] = {}
 
     def effects(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
-        """The text runs from `start` to its terminator, which lies before `end`. The result is shared."""
+        """The query starts at `start`, and its NUL lies before `end`. The result may be cached, so do not modify it."""
         if not self.keyword_filter.catches(data, start, end) and not self._parses_all:
             return None
         text = data[start:end].partition(b"\0")[0]
-        # Only a backslash or a byte past ASCII reads differently under different settings.
+        # Only backslashes and non-ASCII bytes are lexed differently under different client settings.
         cacheable = len(text) <= MAX_CACHED_TEXT and text.isascii() and b"\\" not in text
         if cacheable and text in self._cache:
             return self._cache[text]
@@ -52,4 +55,5 @@ class Analyser:
 
 
 def last_names(functions: list[str]) -> frozenset[bytes]:
+    """The function names without their schemas."""
     return frozenset(name.rpartition(".")[2].encode() for name in functions)

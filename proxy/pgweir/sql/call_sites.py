@@ -1,4 +1,8 @@
-"""Where a text calls the functions whose answer pgweir has to supply, in a place where an expression may stand in."""
+"""Finds the calls of currval, lastval, pg_cancel_backend and pg_terminate_backend that pgweir can rewrite.
+
+Their results depend on which backend runs them, so `rewrite` wraps each call in an expression. A call counts only
+where an expression is allowed, which excludes FROM.
+"""
 
 import re
 from typing import Final
@@ -11,9 +15,10 @@ from pgweir.sql.lexer import NAME, SYMBOL, WORD, Dialect, Lexer
 SEQUENCE_READERS: Final = frozenset([b"currval", b"lastval"])
 SIGNALLERS: Final = frozenset([b"pg_cancel_backend", b"pg_terminate_backend"])
 MAX_SITES: Final = 100
-MAX_ARGUMENT: Final = 1000  # bytes; an argument is written several times
+MAX_ARGUMENT: Final = 1000  # bytes; the wrapper repeats the argument several times
 
-# The process ids that clients get at login. Linux's end at 2^22, and Windows' are multiples of 4.
+# Login ids are the fake process ids that clients get in BackendKeyData. They cannot collide with real ones:
+# Linux's end at 2^22, and Windows' are multiples of 4.
 FIRST_LOGIN_ID: Final = (1 << 30) + 1
 LOGIN_ID_STEP: Final = 4
 LOGIN_IDS: Final = 1 << 28
@@ -24,7 +29,7 @@ _PARAMETER: Final = re.compile(rb"\$\d")
 _NEXTVAL: Final = re.compile(rb'\bnextval"?\s*+\(([^)]{0,200})', re.I)
 _MANY_ROWS: Final = re.compile(rb"\b(?:from|generate_series|unnest|update)\b", re.I)
 _PLAIN_NAME: Final = re.compile(rb"\s*+'([^']++)'")
-# An argument is written several times, so it may call nothing but these. Nor may it be in named notation.
+# The wrapper repeats the argument, so the argument may call only these functions, and may not use named notation.
 _CALLED: Final = re.compile(rb'(?<![\w"])[\w"]++(?=\s*+\()|=>|:=')
 _REPEATABLE: Final = frozenset(b"cast concat format lower pg_get_serial_sequence quote_ident".split())
 
@@ -57,23 +62,25 @@ def call_sites(text: bytes, dialect: Dialect, overloaded: set[bytes]) -> list[Ca
 
 
 def _sequence_in(argument: bytes) -> bytes:
-    """Its name without the schema, if the argument is a plain string."""
+    """The sequence's name without its schema. Empty unless the argument is a string literal."""
     found = _PLAIN_NAME.match(argument)
     return b"" if found is None else found[1].rpartition(b".")[2].strip(b'"').lower()
 
 
 class _CallFinder(Lexer):
+    """A lexer that collects the calls of `functions` outside FROM clauses."""
+
     def __init__(self, dialect: Dialect, text: bytes, functions: frozenset[bytes]) -> None:
         super().__init__(dialect)
         self.sites: list[CallSite] = []
         self._text = text
         self._functions = functions
         self._first = b""
-        self._recent = [(b"", 0)] * 3  # the last tokens, each with its start
-        self._in_from = [False]  # for each depth of parentheses
-        self._in_join = [False]  # likewise: in ON, which a comma ends
+        self._recent = [(b"", 0)] * 3  # the last three tokens, each with its start offset
+        self._in_from = [False]  # per parenthesis depth: inside a FROM list
+        self._in_join = [False]  # per depth: inside a join's ON, where a comma resumes the FROM list
         self._site: CallSite | None = None
-        self._site_depth = 0  # inside that call
+        self._site_depth = 0  # the parenthesis depth inside that call
         self._argument_start = 0
 
     def token(self, kind: i64, text: bytes, end: i64) -> None:

@@ -1,4 +1,4 @@
-"""The arguments of a call, as far as they are plain values."""
+"""Collects the arguments of a function call, and recognises literals, parameters and simple concatenations."""
 
 from typing import Final
 
@@ -16,9 +16,11 @@ _COMMA: Final[Token] = (SYMBOL, b",")
 
 
 class Call:
+    """The arguments of one function call or EXECUTE, fed token by token."""
+
     def __init__(self, depth: int, callee: Effects | None = None) -> None:
-        self.depth = depth  # of parentheses, inside it
-        self.callee = callee  # if it is a stored function that sets whatever setting it is given
+        self.depth = depth  # the parenthesis depth of its arguments
+        self.callee = callee  # of a stored function that takes a setting's name; None for set_config and EXECUTE
         self.arguments: list[list[Token]] = [[]]  # the first few tokens of each, without casts and parentheses
         self._in_cast = False
         self._brackets = 0
@@ -42,7 +44,7 @@ class Call:
         return COMPUTED_VALUE if prefix else token
 
     def prefixed_value(self, index: int) -> tuple[bytes, Token]:
-        """Also understands 'a.' || x, concat('a.', x) and format('a.%s', x)."""
+        """The argument as a literal prefix and one token. Understands 'a.' || x, concat('a.', x), format('a.%s', x)."""
         tokens = self.arguments[index] if index < len(self.arguments) else []
         if len(tokens) == 1:
             return b"", tokens[0]

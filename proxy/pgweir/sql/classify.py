@@ -1,4 +1,4 @@
-"""What a text is for, as far as that decides which host may run it."""
+"""Classifies a query's statements for read routing: reads, writes and transaction control."""
 
 import re
 from typing import Final
@@ -11,18 +11,18 @@ from pgweir.sql.safe_words import FUNCTIONS, SERVER_SPECIFIC, SYNTAX
 
 # Kinds of statement.
 READ: Final = 1  # a SELECT that any host can answer
-PASSIVE: Final = 2  # it writes no table
+PASSIVE: Final = 2  # not a READ, but writes no table: SET, SHOW, SAVEPOINT, a SELECT from the catalog
 BEGIN: Final = 3
 MODES: Final = 4  # SET TRANSACTION
 END: Final = 5
 OTHER: Final = 6
 
-# What a transaction mode, or a leading comment's choice of a standby, may be.
+# Three-valued answers, for a transaction mode and for a routing hint in a leading comment.
 UNSAID: Final = -1
 NO: Final = 0
 YES: Final = 1
 
-MAX_CLASSIFIED_TEXT: Final = 1 << 16  # a longer text is taken to write
+MAX_CLASSIFIED_TEXT: Final = 1 << 16  # a longer query is assumed to write
 MAX_CACHE_BYTES: Final = 1 << 20
 ENTRY_BYTES: Final = 256
 
@@ -37,39 +37,43 @@ _MODES: Final = frozenset(b"transaction transaction_read_only transaction_isolat
 _HINT: Final = re.compile(
     rb"\s*+(?:/\*.*?\*/\s*+){0,3}?(?:/\*|--)\s*+(?:pgweir\s*+:\s*+(?:primary|(standby))\b|no load balance)", re.I | re.S
 )
-# A standby would run these, but no other client would meet the lock or find the snapshot there.
+# A standby would run these, but other clients look for the advisory lock or the exported snapshot on the primary.
 _NEEDS_PRIMARY: Final = re.compile(
     rb'pg_(?:(?:try_)?advisory_(?:xact_)?lock(?:_shared)?|export_snapshot)"?\s*+\(|transaction\s++snapshot\s', re.I
 )
 
 
 class Clause:
-    """One statement."""
+    """The kind and transaction modes of one statement."""
 
     def __init__(self, kind: i64) -> None:
         self.kind = kind
-        self.chains = False  # it ends the transaction, and begins another
+        self.chains = False  # COMMIT or ROLLBACK AND CHAIN
         self.read_only: i64 = UNSAID
         self.serializable: i64 = UNSAID
 
 
 class StatementClass:
+    """What routing needs to know about one query text, which may hold several statements."""
+
     def __init__(self, text: bytes, clauses: list[Clause]) -> None:
         hint = _HINT.match(text, 0, 1024)
         self.on_standby: i64 = UNSAID if hint is None else YES if hint[1] else NO
         self.clauses = clauses
         self.needs_primary = _NEEDS_PRIMARY.search(text) is not None
         only_opens = all(each.kind == BEGIN or each.kind == MODES for each in clauses)
-        self.opening = text if only_opens else b""
+        self.opening = text if only_opens else b""  # replayed on the primary if the transaction is retried
 
     def refused_by_standby(self) -> None:
-        """So it reads an unlogged table, or writes through a view."""
+        """Stop routing this query to standbys: it must read an unlogged table, or write through a view."""
         for clause in self.clauses:
             if clause.kind == READ:
                 clause.kind = OTHER
 
 
 class StatementClassifier:
+    """Makes and caches the `StatementClass` of each query text."""
+
     def __init__(self, safe_functions: list[str]) -> None:
         self.safe_functions = safe_functions
         self._safe_names = last_names(safe_functions)
@@ -77,7 +81,7 @@ class StatementClassifier:
         self._cache_bytes = 0
 
     def of(self, definition: bytes, reported: dict[bytes, bytes]) -> StatementClass:
-        """`definition` is a text and its terminator, with whatever follows. The result is shared."""
+        """`definition` is a NUL-terminated query, and whatever follows it in its message. The result is shared."""
         statement_class = self._cache.get(definition)
         if statement_class is not None:
             return statement_class
@@ -87,7 +91,7 @@ class StatementClassifier:
         parser = _ClauseParser(dialect_of(reported), self._safe_names)
         parser.feed(text, True)
         statement_class = StatementClass(text, parser.clauses)
-        if b"\\" not in text and (encoding == b"UTF8" or text.isascii()):  # so it reads the same for every client
+        if b"\\" not in text and (encoding == b"UTF8" or text.isascii()):  # lexed alike for every client
             self._cache_bytes += len(definition) + ENTRY_BYTES
             if self._cache_bytes > MAX_CACHE_BYTES:
                 self._cache.clear()
@@ -97,6 +101,8 @@ class StatementClassifier:
 
 
 class _ClauseParser(Lexer):
+    """A lexer that builds a `Clause` for each statement."""
+
     def __init__(self, dialect: Dialect, safe_names: frozenset[bytes]) -> None:
         super().__init__(dialect)
         self.clauses: list[Clause] = []
@@ -165,7 +171,7 @@ class _ClauseParser(Lexer):
 
 
 def _is_system_name(name: bytes) -> bool:
-    """Statistics and locks differ from host to host, and whoever reads the catalog has often just changed it."""
+    """Statistics and locks differ between hosts, and a client that reads the catalog has often just changed it."""
     return name == b"information_schema" or (
         name.startswith(b"pg_") and name != b"pg_catalog" and name not in FUNCTIONS
     )

@@ -1,4 +1,4 @@
-"""The statements that PostgreSQL runs only once nobody else is connected to a database."""
+"""Recognises the CREATE, ALTER and DROP DATABASE statements that need a database to have no other sessions."""
 
 from typing import Final
 
@@ -10,7 +10,7 @@ DEFAULT_TEMPLATE: Final = b"template1"
 
 
 def database_needing_no_sessions(verb: bytes, tokens: list[Token]) -> bytes:
-    """`tokens` follow the word DATABASE. Empty if the statement needs none."""
+    """The database that must have no other sessions, or empty if there is none. `tokens` follow the word DATABASE."""
     if not tokens:
         return b""
     if verb == b"drop":

@@ -1,4 +1,4 @@
-"""What the opening words of a DDL statement say about it."""
+"""Classifies a DDL statement by its first few tokens."""
 
 from typing import Final
 
@@ -18,14 +18,14 @@ _ANY_ROLE: Final = frozenset(b"all current_user current_role session_user".split
 
 
 def object_type(head: list[Token]) -> bytes:
-    """What a CREATE or ALTER is about, such as "table". Empty for other statements, and until that word has come."""
+    """The object type of a CREATE or ALTER, such as "table". Empty for other statements, or if `head` is too short."""
     if not head or head[0][0] != WORD or not (head[0][1] == b"create" or head[0][1] == b"alter"):
         return b""
     return next((text for _, text in head[1:6] if text not in _MODIFIERS), b"")
 
 
 def runs_nothing(verb: bytes, kind: bytes) -> bool:
-    """Whether the functions and relations that the statement names stay unused. `kind` is its `object_type`."""
+    """Whether the statement only names functions and relations, without running them. `kind` is its `object_type`."""
     return verb in _ONLY_NAMING or kind in _ONLY_DEFINED
 
 

@@ -1,4 +1,4 @@
-"""The SQL that a PL/pgSQL block builds for EXECUTE, with a placeholder wherever a part of it is not known."""
+"""Reconstructs the SQL that a PL/pgSQL block builds for EXECUTE, with a placeholder for each unknown part."""
 
 import re
 from typing import Final
@@ -7,10 +7,10 @@ from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, NAME, STRING, SYMBOL, W
 from pgweir.sql.literals import is_sql
 from pgweir.sql.set_forms import Token
 
-UNKNOWN: Final = b"pgweir_unknown"  # it reads as a name
+UNKNOWN: Final = b"pgweir_unknown"  # the placeholder, which is lexed as an identifier
 MAX_ALTERNATIVES: Final = 16  # of one expression
 MAX_DEPTH: Final = 4
-MAX_BYTES: Final = 4 << 20  # built for one block; past that, its SQL counts as not shown
+MAX_BYTES: Final = 4 << 20  # of SQL built for one block; past that, the SQL counts as unknown
 _UNKNOWN_VALUE: Final = b"'" + UNKNOWN + b"'"
 _UNKNOWN_STATEMENT: Final = re.compile(rb"(?:^|;)\s*+" + UNKNOWN)
 _ONE_SETTING: Final = re.compile(rb"\s*+(?:set|reset)\s[^(;]*+;?", re.I)
@@ -21,22 +21,26 @@ _OPEN: Final[Token] = (SYMBOL, b"(")
 _CLOSE: Final[Token] = (SYMBOL, b")")
 _AFTER_EXECUTE: Final = frozenset(b"into using loop".split())
 _NO_VARIABLES: Final = frozenset(b"if elsif elseif while when case exit continue assert select with set and or".split())
-_NO_SOURCES: Final = frozenset(b"return raise perform insert update delete call".split())  # of a variable's value
+# Statements that are not searched for a variable's value.
+_NO_SOURCES: Final = frozenset(b"return raise perform insert update delete call".split())
 
 
 class DynamicSql:
-    """Branches and loops are not followed: a variable may have any value that an earlier statement gave it."""
+    """The SQL texts that one block may EXECUTE, found by tracking its string variables.
+
+    Branches and loops are not followed: a variable may have any value that an earlier statement gave it.
+    """
 
     def __init__(self) -> None:
         self.texts: dict[bytes, None] = {}
-        self.exact = True  # they show all that is run
-        self.has_unknown = False  # some statement is unknown from its first word
-        self.other_strings: list[bytes] = []  # which may reach a variable in a way that is not followed
+        self.exact = True  # `texts` show everything that is run
+        self.has_unknown = False  # even the first word of some executed statement is unknown
+        self.other_strings: list[bytes] = []  # literals that may reach a variable in an untracked way
         self._variables: dict[bytes, list[bytes]] = {}
         self._bytes = 0
 
     def add_statement(self, tokens: list[Token], executes: bool, passes_sql: bool) -> None:
-        """One statement of the block. `passes_sql`: it calls a function that runs what it is given."""
+        """`executes`: the statement has an EXECUTE. `passes_sql`: it calls a function that runs SQL given to it."""
         tokens = tokens[1:] if tokens[0] == (WORD, b"declare") else tokens
         if passes_sql:
             self._add_passed_sql(tokens)
@@ -58,7 +62,7 @@ class DynamicSql:
         for text in self._values(expression, 0):
             self.texts[text] = None
             self.has_unknown = self.has_unknown or _UNKNOWN_STATEMENT.search(text) is not None
-            # A name that is put together from pieces would not be found by a search of this function's source.
+            # An object name concatenated from pieces would be missed by the search of function sources.
             plain = len(expression) == 1 or _ONE_SETTING.fullmatch(text) is not None
             self.exact = self.exact and plain and UNKNOWN not in text.replace(_UNKNOWN_VALUE, b"")
         self.exact = self.exact and all(text not in self._variables for kind, text in expression if kind == WORD)
@@ -118,7 +122,7 @@ class DynamicSql:
         return self._joined([*parts, [template[at:]]])
 
     def _joined(self, parts: list[list[bytes]]) -> list[bytes]:
-        """Every value of each part is in some result, though not in every combination."""
+        """Concatenate the parts. Each alternative of each part is in some result, but not in every combination."""
         size = sum(max(len(each) for each in part) for part in parts)
         count = max(len(part) for part in parts)
         self._bytes += size * count
@@ -143,7 +147,7 @@ def _strings(tokens: list[Token]) -> list[bytes]:
 
 
 def _start_of_value(tokens: list[Token]) -> int:
-    """In `v := ...` or `v text DEFAULT ...`. 0 in any other statement."""
+    """The index of the value in `v := ...` or `v text DEFAULT ...`. 0 for any other statement."""
     if tokens[0][0] not in (WORD, NAME) or tokens[0][1] in _NO_VARIABLES or tokens[1:2] == [(SYMBOL, b".")]:
         return 0
     return next((at + 1 for at, each in enumerate(tokens[:10]) if each in ((SYMBOL, b"="), (WORD, b"default"))), 0)

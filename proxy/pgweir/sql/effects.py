@@ -1,4 +1,7 @@
-"""What a text may do to its session. These are suspicions: the server is asked what really happened."""
+"""The data types that describe what a query may do to its session.
+
+Effects overestimate. They mark state as dirty, and a state check then asks the server what really changed.
+"""
 
 from __future__ import annotations
 
@@ -19,18 +22,20 @@ LISTENS: Final = 1 << 5
 NOTIFIES: Final = 1 << 6
 READS_SEQUENCES: Final = 1 << 7  # call currval or lastval
 SIGNALS: Final = 1 << 8  # call pg_cancel_backend or pg_terminate_backend
-UNTRACKED: Final = 1 << 9  # leave state that cannot be asked for
+UNTRACKED: Final = 1 << 9  # leave state that a state check cannot read back
 NEEDS_RECONNECT: Final = 1 << 10  # leave state that even DISCARD ALL leaves
 COMPUTED: Final = 1 << 11  # set a custom setting whose name is computed
-DEALLOCATES_UNSEEN: Final = 1 << 12
-CATCHES_ERRORS: Final = 1 << 13
-FOLDS: Final = 1 << 14  # have a value of the session's folded into its own plan
+DEALLOCATES_UNSEEN: Final = 1 << 12  # run DEALLOCATE where pgweir cannot rewrite it
+CATCHES_ERRORS: Final = 1 << 13  # hide a failed statement, as a DO block can
+FOLDS: Final = 1 << 14  # have a session-dependent value constant-folded into its own plan
 DEFINES: Final = 1 << 15  # change which stored objects have effects
 RUNS_ARGUMENTS: Final = 1 << 16  # run SQL that its caller gives it
 CACHES_FOLDED: Final = 1 << 17  # have such a value folded into a plan that a function keeps in the backend
 
 
 class Action(Enum):
+    """The kind of a `Step`."""
+
     RESET = 1
     RESET_LOCAL = 2
     DISCARD_ALL = 3
@@ -41,14 +46,14 @@ class Action(Enum):
 
 
 class Step:
-    """A statement that pgweir has to take part in."""
+    """A statement that pgweir must rewrite or track, such as RESET or PREPARE."""
 
     def __init__(self, action: Action, name: bytes, index: int, end: int) -> None:
         self.action = action
         self.name = name
         self.index = index  # among the text's statements; -1 inside a DO block, where it gets no reply of its own
-        self.end = end  # where another statement can be put in after it; -1 if nowhere
-        self.start = 0  # for PREPARE: of what follows the name
+        self.end = end  # the offset at which a statement can be inserted after it; -1 if none can
+        self.start = 0  # for PREPARE: the offset just after the name
         self.arguments: list[bytes | None] = []  # for EXECUTE: those that are plain strings
 
 
@@ -59,22 +64,22 @@ class CallSite:
         self.function = function
         self.start = start
         self.end = start
-        self.argument = b""  # the text of the first
+        self.argument = b""  # the text of its first argument
         self.advanced = False  # the same text may call nextval on its sequence
 
 
 class Effects:
-    """Of a client's text, or of a stored object such as a function."""
+    """What a client's query, or a stored object such as a function, may do to a session."""
 
     def __init__(self, flags: int = 0) -> None:
         self.flags = flags
         self.names: set[bytes] = set()  # settings that it may change for the session
         self.local_names: set[bytes] = set()  # or for the transaction; EVERY if the name is computed
         self.possible_names: set[bytes] = set()  # in the server's encoding: words that might be custom settings
-        # Parameters, from 1, whose value names such a setting. Each has the prefix that goes before the value.
+        # (position from 1, prefix) of each parameter that names a setting to change: the name is prefix + value.
         self.bound_names: set[tuple[int, bytes]] = set()
-        self.channels = 0  # its LISTEN statements
-        self.needs_no_sessions: set[bytes] = set()  # databases that it needs everyone else to have left
+        self.channels = 0  # the number of its LISTEN statements
+        self.needs_no_sessions: set[bytes] = set()  # databases that must have no other sessions for it to run
         self.defaults: set[bytes] = set()  # roles and databases whose default settings it alters, or EVERY
         self.steps: list[Step] = []
         self.sites: list[CallSite] = []
@@ -96,7 +101,7 @@ class Effects:
         return len(self.bound_names) > 0 or self.flags & RUNS_ARGUMENTS != 0
 
     def include(self, other: Effects, without: int = 0) -> None:
-        """Add what running `other` does, but for the flags in `without` and whatever depends on its arguments."""
+        """Merge in `other`, except for the flags in `without` and its `bound_names`, which depend on its arguments."""
         self.flags |= other.flags & ~without
         for own, others in (
             (self.names, other.names),

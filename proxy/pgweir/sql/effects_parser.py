@@ -1,4 +1,4 @@
-"""Tokens to effects, for a client's text and for the body of a stored object."""
+"""The parser that finds the `Effects` of a client's query or of a stored object's body."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pgweir.sql.stored import MAX_NAME, PG_SETTINGS, StoredEffects, look_up
 
 HEAD: Final = 24  # tokens kept of each statement
 MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its own arguments
-MAX_DATABASES: Final = 16  # that one text has vacated
+MAX_DATABASES: Final = 16  # recorded per query, in `needs_no_sessions` and in `defaults`
 MAX_STRING_BYTES: Final = 1 << 20  # kept of a client's statement, in case it passes them to a function that runs SQL
 STRING_OVERHEAD: Final = 100
 MAX_TOKENS: Final = 4000  # kept of each statement of a block
@@ -43,13 +43,21 @@ _FROM_PG_SETTINGS: Final = [b"select", b"from", PG_SETTINGS]
 
 
 class Place(Enum):
-    TOP = 1
+    """Where the text being parsed comes from."""
+
+    TOP = 1  # the client's query itself
     BLOCK = 2  # the body of DO or of a stored object
     DYNAMIC = 3  # a string that may be executed
-    FRAGMENT = 4  # the same, but joined on behind something else
+    FRAGMENT = 4  # the same, but appended to something else with ||
 
 
 class EffectParser(Lexer):
+    """A lexer that accumulates `Effects`, statement by statement.
+
+    It has no grammar. It notes keywords and names as they pass, and draws its conclusions at the end of each statement.
+    SQL inside a DO block or a string is read by a nested parser.
+    """
+
     def __init__(self, dialect: Dialect, stored: StoredEffects, editable: bool = True) -> None:
         super().__init__(dialect)
         self.effects = Effects()
@@ -57,35 +65,40 @@ class EffectParser(Lexer):
         self._stored = stored
         self._parameters: dict[Token, int] | None = None  # of the stored function that this is the body of
         self._place = Place.TOP
-        self._base: i64 = 0 if editable else -1  # where this text starts in the client's; -1 if it cannot be edited
+        self._base: i64 = 0 if editable else -1  # this text's offset in the query; -1 if it cannot be edited
         self._nesting = 0
         self._end: i64 = 0
         self._parentheses = 0
         self._executes = False  # any of `_strings` may be run as SQL
-        self._strings: list[tuple[int, bytes, Place]] = []  # outside a block
+        self._strings: list[tuple[int, bytes, Place]] = []  # string literals, outside a block
         self._string_bytes = 0
-        self._dynamic: DynamicSql | None = None  # inside one
+        self._dynamic: DynamicSql | None = None  # tracks strings inside a block
         self._tokens: list[Token] = []
-        # The rest is about the present statement.
+        # The remaining fields describe the current statement.
         self._head: list[Token] = []
         self._first = b""
         self._object_type = b""
-        self._runs = True  # it uses the objects that it names, as a definition or a GRANT does not
+        self._runs = True  # it runs the objects that it names, unlike CREATE FUNCTION or GRANT
         self._writes = False
         self._previous = b""  # the last token, if it was a word, a name or a symbol
         self._second_last = b""
-        self._dot_after_value = False  # the last dot follows a value in parentheses, and not a row's name
+        self._dot_after_value = False  # the last dot follows `(value)`, not a row's name
         self._operator = b""  # the run of operator characters that ends here
         self._name_end: i64 = 0
         self._atomic = False  # inside BEGIN ATOMIC, where a semicolon does not end the statement
         self._calls: list[Call] = []
         self._executed: Step | None = None
         self._executed_call: Call | None = None
-        self._seen: set[bytes] = set()  # words that matter only together
-        self._sources: list[bytes] = []  # the first few words that bring rows in
+        # Keywords and markers that matter only in combination. b"named": it names an object that has effects.
+        # b"$": it has a parameter. b"?": a setting's name is computed. b"name": that name is a column called `name`.
+        self._seen: set[bytes] = set()
+        self._sources: list[bytes] = []  # the first few of SELECT, FROM, JOIN and the like; see `_note_source`
 
     def read_as_body(self, parameters: dict[Token, int]) -> None:
-        """Before the first piece. `parameters` gives the position of each that still has the caller's value."""
+        """Parse the text as a stored object's body. Call this before `feed`.
+
+        `parameters` maps each token that stands for a caller's argument to that argument's position.
+        """
         self._indirect = self.effects
         self._parameters = parameters
         self._place = Place.BLOCK
@@ -99,7 +112,7 @@ class EffectParser(Lexer):
             self._indirect.flags |= fx.COMPUTED
         if self._dynamic is not None and (self._dynamic.texts or self._dynamic.has_unknown):
             self._read_dynamic(self._dynamic)
-        if self._place is Place.BLOCK and self.unclosed:  # it is meant for other settings of how strings end
+        if self._place is Place.BLOCK and self.unclosed:  # it is written for other string-quoting settings
             effects.flags |= fx.UNREADABLE
         if self._place is Place.TOP:
             effects.flags |= fx.UNTRACKED if effects.flags & fx.COMPUTED else 0
@@ -185,7 +198,7 @@ class EffectParser(Lexer):
             or (text == b"cascade" and self._first == b"truncate")
         ):
             self._seen.add(text)
-        elif text == b"uescape":  # the lexer has misread what comes before it
+        elif text == b"uescape":  # the lexer assumed backslash escapes, so it misread the last token
             self._seen.add(b"?" if previous else text)
         elif text == b"execute" and self._place is Place.BLOCK and self._runs:
             self._seen.add(text)
@@ -196,11 +209,11 @@ class EffectParser(Lexer):
         elif self._object_type in ddl.ROUTINES and self._parentheses == 0:
             if text == b"atomic" and previous == b"begin":
                 self._atomic = True
-            elif text == b"end" and (previous == b";" or previous == b"atomic"):  # any other ends CASE, or is a label
+            elif text == b"end" and (previous == b";" or previous == b"atomic"):  # other ENDs close CASE or are labels
                 self._atomic = False
 
     def _note_source(self, keyword: bool, text: bytes) -> None:
-        """So that set_config(name, ...) FROM pg_settings, as pg_dump sends it, is told from any other `name`."""
+        """Track the row sources, to recognise pg_dump's `SELECT set_config(name, ...) FROM pg_settings`."""
         if (keyword and text in _SOURCES) or (self._sources == _FROM_PG_SETTINGS[:2] and text != b"pg_catalog"):
             self._sources.append(text)
 
@@ -238,13 +251,13 @@ class EffectParser(Lexer):
             self._use_object(BUILT_IN[name], direct=True)
         callee = look_up(stored.calls, name) if stored.calls else None
         if callee is not None and callee.takes_arguments and not (called or self._dot_after_value):
-            return  # a row is no name and no SQL, so this is a column
+            return  # x.f is a column here: f takes a setting's name or SQL, which the row x cannot be
         self._use_object(callee)
         if callee is not None and callee.bound_names and self._runs:
             self._begin_call(callee) if called else self._end_call(Call(0, callee))
 
     def _use_object(self, effects: Effects | None, used: bool = True, direct: bool = False) -> None:
-        """The statement names an object that has `effects`, if any."""
+        """Record that the statement names an object with `effects`, which apply only if it is `used`."""
         if effects is None:
             return
         self._seen.add(b"named")
@@ -275,7 +288,7 @@ class EffectParser(Lexer):
                 self._indirect.flags |= fx.COMPUTED
 
     def _name_setting(self, effects: Effects, prefix: bytes, token: Token) -> bool:
-        """False if the name is computed."""
+        """Record a change of the setting named `prefix` + `token`. Returns False if the name is computed."""
         if token[0] == STRING and b"%" not in token[1]:
             _record_setting(effects, setting_name(prefix + token[1]))
         elif position := self._parameter(token):
@@ -323,7 +336,7 @@ class EffectParser(Lexer):
             self._strings.append((kind, text, Place.FRAGMENT if joined else Place.DYNAMIC))
 
     def _read_strings(self, effects: Effects) -> bool:
-        """Any of them may be run as SQL. Returns whether one looks like it."""
+        """Parse each collected string as SQL, since any may be executed. Returns whether one looks like SQL."""
         for kind, text, place in self._strings:
             if not text.isalpha():  # a lone word is a value, as in action = 'reset'
                 self._read_nested(effects, kind, text, place, -1)
@@ -338,7 +351,7 @@ class EffectParser(Lexer):
             effects.flags |= fx.UNREADABLE
             self._note_possible_names([text for text in others if b"set" in text.lower()])
         if dynamic.has_unknown and not guessed:
-            # A stored function may have been given the SQL. A DO block has found it somewhere else.
+            # A stored function may get the unknown SQL from its caller. A DO block has no arguments to get it from.
             self._indirect.flags |= fx.COMPUTED if self._parameters is None else fx.RUNS_ARGUMENTS
 
     def _note_possible_names(self, strings: list[bytes]) -> None:
@@ -383,7 +396,7 @@ class EffectParser(Lexer):
             self._use_object(self._stored.always)
         if b"cascade" in self._seen:
             self._use_object(self._stored.any_write)
-        for call in self._calls if self._place is not Place.TOP else ():  # the rest of it is in another string
+        for call in self._calls if self._place is not Place.TOP else ():  # unclosed: continued in another string
             if call.callee is not None or not self._name_setting(self.effects, b"", call.value(0)):
                 self._seen.add(b"?")
         if self._seen:
@@ -399,7 +412,7 @@ class EffectParser(Lexer):
             self._executes = False
 
     def _record_strings(self) -> None:
-        """Those of a client's statement."""
+        """Record the effects of the string literals that a client's statement passes to stored functions."""
         indirect = self._indirect
         if b"unreadable" in self._seen:
             self._note_possible_names([text for _, text, _ in self._strings])
@@ -429,7 +442,7 @@ class EffectParser(Lexer):
             self._use_object(self._stored.ddl)
 
     def _defines_code(self) -> bool:
-        """Whether it may give a function effects. A restore creates thousands that have none."""
+        """Whether the DDL may give a function effects. A restore creates thousands that have none, so look closely."""
         if self._object_type not in ddl.ROUTINES:
             return self._object_type == b"extension"
         if b"immutable" in self._seen or b"language" in self._seen or self._place is not Place.TOP:
@@ -513,7 +526,7 @@ class EffectParser(Lexer):
         return step
 
     def _add(self, step: Step) -> None:
-        if len(self.effects.steps) <= MAX_STEPS:  # one over, so that the excess shows
+        if len(self.effects.steps) <= MAX_STEPS:  # one over the limit, so that callers can detect it
             self.effects.steps.append(step)
 
 
@@ -521,7 +534,7 @@ def _record_setting(effects: Effects, name: bytes, local: bool = False) -> None:
     if UNKNOWN in name:
         effects.flags |= 0 if local else fx.COMPUTED
         effects.local_names.add(EVERY)
-    elif name == b"seed":  # which outlasts even SET LOCAL
+    elif name == b"seed":  # the random seed outlasts even SET LOCAL
         effects.flags |= fx.UNTRACKED | fx.NEEDS_RECONNECT
     elif local:
         effects.local_names.add(name if len(effects.local_names) < MAX_SETTINGS else EVERY)

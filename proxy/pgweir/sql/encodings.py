@@ -1,4 +1,4 @@
-"""PostgreSQL's names for character encodings."""
+"""PostgreSQL's character encodings: their Python codecs, lead bytes and conversions."""
 
 from typing import Final
 
@@ -28,7 +28,7 @@ _SJIS_LEADS: Final = _HIGH_LEADS[:0xA1] + bytes(0xE0 - 0xA1) + _HIGH_LEADS[0xE0:
 
 
 def lead_bytes(encoding: bytes) -> bytes:
-    """Marks each byte whose follower is part of the same character even if it looks like ASCII."""
+    """A table by byte value: 1 if the next byte belongs to the same character, even if it looks like ASCII."""
     if encoding in (b"SJIS", b"SHIFT_JIS_2004"):
         return _SJIS_LEADS
     return _HIGH_LEADS if encoding in (b"BIG5", b"GBK", b"GB18030", b"UHC", b"JOHAB") else _NO_LEADS
@@ -41,7 +41,7 @@ def transcode(text: bytes, source: bytes, target: bytes) -> bytes:
 
 
 def spellings(name: bytes, encoding: bytes) -> set[bytes]:
-    """A name of the server's, as clients in any encoding that has its characters would write it."""
+    """A name in the server's encoding, as it is spelt in every client encoding that can represent it."""
     if name.isascii() or encoding not in CODECS:
         return {name}
     text = name.decode(CODECS[encoding], "replace")
@@ -50,6 +50,6 @@ def spellings(name: bytes, encoding: bytes) -> set[bytes]:
 
 
 def clip(text: bytes, size: int, encoding: bytes) -> bytes:
-    """As PostgreSQL shortens a name: to whole characters."""
+    """Truncate to `size` bytes at a character boundary, as PostgreSQL truncates an identifier."""
     codec = CODECS.get(encoding, "latin-1")
     return text[:size].decode(codec, "ignore").encode(codec)

@@ -1,4 +1,4 @@
-"""Which sequences a text shows that it advances."""
+"""Finds the sequences that a query may advance, from its nextval and setval calls and the tables it inserts into."""
 
 import re
 from typing import Final
@@ -23,7 +23,8 @@ class Target:
 
     def __init__(self, name: bytes, certain: bool) -> None:
         self.name = name  # as SQL would write it
-        self.certain = certain  # if the statement succeeded, it advanced those, but for the columns below
+        self.certain = certain  # success means that its sequences advanced, except those of the given columns
+        # The columns for which the INSERT gives a value, by name or else by position from 1.
         self.given_columns: list[bytes] = []
         self.given_positions: list[int] = []
 
@@ -35,6 +36,8 @@ def targets_of(text: bytes, dialect: Dialect) -> list[Target]:
 
 
 class _Splitter(Lexer):
+    """A lexer that collects the tokens of each statement."""
+
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
         self.statements: list[list[Token]] = [[]]
@@ -83,7 +86,7 @@ def _table(tokens: list[Token], at: int, certain: bool) -> Target:
 
 
 def _list_at(tokens: list[Token], start: int) -> tuple[list[list[Token]], int]:
-    """The items of a whole list in parentheses, if one starts there, and the position after it."""
+    """The items of the complete parenthesised list at `start`, if there is one, and the position after it."""
     items: list[list[Token]] = [[]]
     depth = 0
     for at in range(start + 1, len(tokens) if tokens[start : start + 1] == [_OPEN] else 0):

@@ -1,4 +1,4 @@
-"""SQL text to tokens, in one pass, fed whole or in pieces."""
+"""A single-pass SQL lexer, which can be fed a text whole or in pieces."""
 
 import re
 from typing import Final
@@ -17,7 +17,7 @@ SYMBOL: Final = 6  # any other character, or a run of digits
 LONG_STRING: Final = 7  # too long to keep, so its text is empty
 
 MAX_STRING: Final = 1 << 20
-LOOKAHEAD: Final = 1024  # held back until more is fed, so that no step needs to be resumed midway
+LOOKAHEAD: Final = 1024  # bytes held back until more is fed, so that a word or delimiter is not split between pieces
 
 _OUTSIDE: Final = 0
 _QUOTED: Final = 1
@@ -66,11 +66,13 @@ def dialect_of(reported: dict[bytes, bytes]) -> Dialect:
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Lexer:
+    """The base class of pgweir's SQL readers. `feed` calls the subclass's `token` for each token."""
+
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self._state: i64 = _OUTSIDE
         self._carry = b""
-        self._offset: i64 = 0  # of the data in hand, within the whole text
+        self._offset: i64 = 0  # of the current piece, within the whole text
         self._quote: i64 = 0
         self._escapes = False
         self._unicode = False
@@ -231,7 +233,7 @@ class Lexer:
 
     @property
     def tag_size(self) -> int:
-        """Of the latest dollar-quoted string."""
+        """The length of the latest dollar quote's delimiter, such as $tag$."""
         return len(self._tag)
 
 

@@ -1,4 +1,4 @@
-"""What a string constant may be: SQL, the name of a custom setting, or the present time."""
+"""Heuristics for what a string literal holds: SQL, a custom setting's name, or a time word such as 'now'."""
 
 import re
 from typing import Final
@@ -24,7 +24,7 @@ _QUOTING: Final = b'"\\'  # inside a range, an array or a row
 
 
 def possible_names(text: bytes, limit: int = MAX_POSSIBLE_NAMES) -> list[bytes]:
-    """PostgreSQL cannot list custom settings, so it is asked about whatever could be the name of one."""
+    """The dotted names in `text`. PostgreSQL cannot list custom settings, so the state check asks for each of these."""
     names: dict[bytes, None] = {}
     for found in _DOTTED_NAME.finditer(text):
         names[found[0].lower()] = None
@@ -38,7 +38,7 @@ def is_sql(text: bytes) -> bool:
 
 
 def opens_with_time_word(text: bytes) -> bool:
-    """For the strings of function bodies, most of which are messages."""
+    """Stricter than `reads_the_clock`, since most strings in function bodies are messages."""
     return _OPENS_WITH_TIME_WORD.search(text) is not None
 
 
@@ -52,6 +52,8 @@ def reads_the_clock(text: bytes, dialect: Dialect) -> bool:
 
 
 class _TimeWordFinder(Lexer):
+    """A lexer that looks for a time word in any string literal."""
+
     def __init__(self, dialect: Dialect) -> None:
         super().__init__(dialect)
         self.found = False

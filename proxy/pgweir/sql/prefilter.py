@@ -1,4 +1,4 @@
-"""The one fast look that every statement gets."""
+"""The fast keyword scan that every query goes through, so that most queries are never parsed."""
 
 import re
 from typing import Final
@@ -20,22 +20,22 @@ _VARYING: Final = re.compile(rb"\s*(fetch|execute)\b", re.IGNORECASE)
 
 
 class KeywordFilter:
-    """Says whether a text has a word that may change the session, in a string or a comment or not."""
+    """Tests whether a text has a word that may change the session. Words in strings and comments count too."""
 
     def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes], select_into: bool = True) -> None:
         self._select_into = select_into
         self._words: set[bytes] = set()
         self._opening_words = opening_words  # these count only at the start of a statement
         self._fragments: list[bytes] = []  # operators, and names that have no word in them
-        self._longest: i64 = _NO_LIMIT  # a longer word may be one that the server cuts to a name that counts
-        self._buckets = bytes(_BUCKETS)
+        self._longest: i64 = _NO_LIMIT  # PostgreSQL may truncate a longer word to a name in `_words`
+        self._buckets = bytes(_BUCKETS)  # 1 at the hash of each word, so that most words need no set lookup
         for word in opening_words | {_INTO}:
             self._fill_bucket(word)
         for word in words:
             self.add(word)
 
     def add(self, name: bytes) -> None:
-        """Any name, even one that SQL must quote."""
+        """Add a name to look for. It may be one that SQL must quote."""
         word = max(_WORD.findall(name.lower()), key=len, default=b"")
         if word:
             self._words.add(word)
@@ -51,7 +51,7 @@ class KeywordFilter:
             self._buckets = self._buckets[:at] + b"\1" + self._buckets[at + 1 :]
 
     def catches(self, data: bytes, start: i64, end: i64) -> bool:
-        """The text runs from `start` to its terminator, which lies before `end`."""
+        """Whether the text may have effects. It starts at `start`, and its NUL lies before `end`."""
         folded = _FOLDED
         buckets = self._buckets
         longest = self._longest
@@ -67,7 +67,7 @@ class KeywordFilter:
             letter: i64 = byte | 0x20
             if not 0x61 <= letter <= 0x7A:  # most are letters, which need no table
                 letter = folded[byte]
-            if letter > _NINE or (letter and at - word > 1):  # up to PostgreSQL 14, a word may touch a number
+            if letter > _NINE or (letter and at - word > 1):  # PostgreSQL <= 14 reads 1from as 1 from
                 bucket = (bucket * 31 + letter) & (_BUCKETS - 1)
                 continue
             if at - word > 1:
@@ -103,5 +103,5 @@ _INSERT_BUCKET: Final[i64] = _bucket(b"insert")
 
 
 def shape_may_vary(text: bytes) -> bool:
-    """FETCH and EXECUTE return whatever their cursor or statement does at the time."""
+    """Whether the result's columns can vary: those of FETCH and EXECUTE depend on the current cursor or statement."""
     return _VARYING.match(text) is not None

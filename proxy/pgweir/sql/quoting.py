@@ -1,4 +1,4 @@
-"""Putting users' bytes into pgweir's own queries."""
+"""Quoting of user-supplied names and values for pgweir's own queries."""
 
 import re
 from typing import Final
@@ -32,7 +32,7 @@ def set_statement(name: bytes, value: bytes, local: bool) -> bytes:
 
 
 def set_exactly(name: bytes, value: bytes, local: bool) -> bytes:
-    """Keeps a list's spelling, which SET cannot, and returns no rows."""
+    """Set by set_config, which unlike SET keeps the exact spelling of a list. The query returns no rows."""
     scope = b"true" if local else b"false"
     return b"SELECT WHERE pg_catalog.set_config(%b,%b,%b) IS NULL" % (literal(name), literal(value), scope)
 
@@ -43,5 +43,5 @@ def list_items(value: bytes) -> list[bytes]:
 
 
 def may_create_in_temp(path: list[bytes]) -> bool:
-    """CREATE uses the first schema of the path that exists, and only these two are taken to exist."""
+    """CREATE uses the first existing schema of search_path. Only public and pg_catalog are assumed to exist."""
     return next((each for each in path if each in (b"pg_temp", b"public", b"pg_catalog")), b"") == b"pg_temp"

@@ -1,4 +1,4 @@
-"""What may stand before a parenthesis in a SELECT that a standby can answer."""
+"""The keywords and built-in functions that may precede a parenthesis in a SELECT that is routed to a standby."""
 
 from typing import Final
 
@@ -11,7 +11,8 @@ SYNTAX: Final = frozenset(
     variadic varying when where zone""".split()
 )
 
-# Built-in functions that change nothing, and do not depend on which server runs them, unless that is their point.
+# Built-in functions that change nothing. They give the same result on any host, except those whose purpose is to
+# identify the host, such as inet_server_addr.
 FUNCTIONS: Final = frozenset(
     b"""any_value array_agg avg bit_and bit_or bit_xor bool_and bool_or corr count covar_pop covar_samp every max min
     mode percentile_cont percentile_disc range_agg range_intersect_agg regr_avgx regr_avgy regr_count regr_intercept
@@ -60,5 +61,5 @@ FUNCTIONS: Final = frozenset(
     to_record to_recordset typeof""".split()
 )
 
-# These write no table, but are about the session or the server that runs them. So is any other that begins with pg_.
+# These write no table, but depend on the session or server that runs them, as does any other pg_* function.
 SERVER_SPECIFIC: Final = frozenset(b"currval lastval set_config format_type to_regclass to_regtype".split())

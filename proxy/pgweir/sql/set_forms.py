@@ -1,4 +1,4 @@
-"""Reading SET and RESET, in all their spellings."""
+"""Parses SET and RESET in all their forms, such as SET TIME ZONE and SET SESSION AUTHORIZATION."""
 
 from typing import Final, NamedTuple
 
@@ -29,6 +29,8 @@ _DEFAULT: Final = (WORD, b"default")
 
 
 class Change(NamedTuple):
+    """The settings that one SET or RESET changes."""
+
     names: tuple[bytes, ...]
     local: bool
     resets: bool

@@ -1,4 +1,4 @@
-"""The functions of PostgreSQL and of its contrib extensions that bear on a session.
+"""The effects of the built-in and contrib functions that touch session state.
 
 The list comes from the catalogs of versions 15 and 18, and has the older names too. `set_config` is not here, since
 its effects depend on its arguments.
@@ -20,7 +20,7 @@ def _sets(name: bytes) -> Effects:
     return effects
 
 
-# Known by name alone, in every database.
+# Matched by name alone, in every database.
 BUILT_IN: Final = {
     **_each(b"pg_advisory_lock pg_advisory_lock_shared pg_try_advisory_lock pg_try_advisory_lock_shared", fx.PINS),
     **_each(
@@ -45,7 +45,7 @@ BUILT_IN: Final = {
     ),
 }
 
-# Known by name where the catalog shows a C function of that name.
+# Matched by name, but only where the catalog has a C function of that name.
 OF_EXTENSIONS: Final = {
     b"set_limit": _sets(b"pg_trgm.similarity_threshold"),
     **_each(b"dblink_connect dblink_connect_u isn_weak sepgsql_setcon", fx.UNTRACKED | fx.NEEDS_RECONNECT),
@@ -55,7 +55,7 @@ OF_EXTENSIONS: Final = {
     **_each(b"triggered_change_notification", fx.NOTIFIES),
 }
 
-# Their other C functions leave nothing in the session, and neither does the SQL that their functions compute.
+# Extensions whose other C functions leave no session state, and whose dynamic SQL leaves none either.
 KNOWN_EXTENSIONS: Final = frozenset(
     b"""adminpack amcheck autoinc bloom btree_gin btree_gist citext cube dblink dict_int dict_xsyn earthdistance
     file_fdw fuzzystrmatch hstore insert_username intagg intarray isn lo ltree moddatetime old_snapshot pageinspect

@@ -1,38 +1,40 @@
-"""The effects of one database's stored objects, by the names with which SQL reaches them.
+"""The effects of one database's stored objects (functions, views, triggers and so on), indexed by name.
 
-A name is matched without its schema. A false match costs one question to the server, and never a wrong result.
+A name is matched without its schema. A false match costs one state check, and never gives a wrong result.
 """
 
 from typing import Final
 
 from pgweir.sql.effects import LISTED, Effects
 
-MAX_NAME: Final = 63  # PostgreSQL cuts a longer name
+MAX_NAME: Final = 63  # PostgreSQL truncates a longer name
 PG_SETTINGS: Final = b"pg_settings"
 
 
 class StoredEffects:
+    """Tables from object name to `Effects`, which `catalog.closure` fills and `EffectParser` consults."""
+
     def __init__(self, suspects: frozenset[bytes] = frozenset()) -> None:
         self.suspects = suspects  # suspect_functions, in lower case
         self.calls: dict[bytes, Effects] = {}  # functions, procedures and aggregates
         self.reads: dict[bytes, Effects] = {}  # relations and types, however they are used
         self.writes: dict[bytes, Effects] = {}  # relations, when they are written to
         self.operators: dict[bytes, Effects] = {}
-        self.always = Effects()  # of casts and operators that no name gives away
+        self.always = Effects()  # of casts and operators that a query can use without naming them
         self.ddl = Effects()  # of event triggers
         self.any_write = Effects()  # all of `writes`, since TRUNCATE CASCADE does not name its tables
         self.by_oid: dict[int, Effects] = {}  # for the protocol's FunctionCall
         self.settings: set[bytes] = set()  # every custom setting that a stored object sets or reads
         self.everything = Effects()  # of all objects together
-        self.caches_dates = False  # some function's plans may hold a date, as one session's settings read it
-        self.advancing_views: set[bytes] = set()  # which may call nextval
-        self.overloaded: set[bytes] = set()  # the functions that pgweir wraps, where a user's has the same name
+        self.caches_dates = False  # a function's cached plan may hold a date parsed under one session's settings
+        self.advancing_views: set[bytes] = set()  # views that may call nextval
+        self.overloaded: set[bytes] = set()  # functions that pgweir would wrap, but a user's function has the name
         self.anyone_may_cancel = False  # pg_cancel_backend has its default privileges
         self.writes[PG_SETTINGS] = Effects(LISTED)
 
 
 def look_up(objects: dict[bytes, Effects], name: bytes) -> Effects | None:
-    """A long name is cut at a character's end, which may lie up to three bytes before the limit."""
+    """PostgreSQL truncates a long name at a character boundary, which may be up to three bytes before the limit."""
     if len(name) <= MAX_NAME:
         return objects.get(name)
     return next((objects[name[:size]] for size in range(MAX_NAME, MAX_NAME - 4, -1) if name[:size] in objects), None)
