@@ -8,7 +8,7 @@ import pytest
 
 from pgweir.fleet.coordinator import Coordinator
 from pgweir.fleet.fair_share import max_min_fair
-from pgweir.fleet.member import MemberState, Use
+from pgweir.fleet.member import LocalUsage, MemberState
 from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, ReportRequest
 
 SILENCE = 3
@@ -107,7 +107,7 @@ class Instance:
             return (world.leader == pid, set(world.controls), watched - world.backends) if self.coordinator else None
 
         def then(seen):
-            self.member.in_touch(asked_at)
+            self.member.on_heartbeat(asked_at)
             if seen:
                 leads, members, ended = seen
                 if leads and not self.coordinator.term:
@@ -158,7 +158,7 @@ class Instance:
         for pid in [] if self.long else sorted(self.open - self.closing)[lease:]:
             self.closing.add(pid)
             world.after(world.lag() * 3, lambda pid=pid: self.closed(pid))
-        member.observe({HOME: Use(len(self.open), self.wanted, self.wanted, list(self.open))}, now)
+        member.observe({HOME: LocalUsage(len(self.open), self.wanted, self.wanted, list(self.open))}, now)
 
     def closed(self, pid):
         self.world.backends.discard(pid)
@@ -172,7 +172,7 @@ class Instance:
         self.world.end_session(self.pid)
         for pid in self.open:
             self.world.after(
-                self.world.dice.random() * lingering * self.member.seated, lambda pid=pid: self.closed(pid)
+                self.world.dice.random() * lingering * self.member.has_allocation, lambda pid=pid: self.closed(pid)
             )
 
     def lose_control(self, unaware_for, away_for):

@@ -73,7 +73,7 @@ async def _assemble(
     """Start the host monitor, the fleet agent and the workers. Returns the handler for accepted client sockets."""
     config = instance.reloader.config
     allocator_service = AllocatorService()
-    if loaded.server_tls is not None and config.client_tls_cert_file is None:
+    if loaded.listener_tls is not None and config.client_tls_cert_file is None:
         log.info(
             "TLS uses a self-signed certificate, which clients cannot verify. To replace it, set client_tls_cert_file"
         )
@@ -99,7 +99,7 @@ async def _assemble(
 
 async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_service: AllocatorService) -> "FleetAgent":
     from pgweir.fleet.agent import FleetAgent  # noqa: PLC0415
-    from pgweir.fleet.control import UnfitError  # noqa: PLC0415
+    from pgweir.fleet.control import UnusableServerError  # noqa: PLC0415
 
     fleet = instance.fleet = FleetAgent(instance.reloader.config, loaded, allocator_service)
     instance.reloader.callbacks.append(fleet.configure)
@@ -107,7 +107,7 @@ async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_servic
     fleet.on_hosts_changed(instance.monitor.views)
     try:
         await fleet.start()
-    except UnfitError as error:
+    except UnusableServerError as error:
         raise StartError(f"fleet.url: {error}") from None
     return fleet
 
@@ -115,7 +115,7 @@ async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_servic
 async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket], started: Callable[[], None]) -> None:
     config = instance.reloader.config
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as ports:
-        listeners = [Listener.around(sock, serve, config) for sock in inherited]
+        listeners = [Listener.from_socket(sock, serve, config) for sock in inherited]
         for listener in listeners:
             (stack if listener.address.is_unix else ports).callback(listener.close)
         bound: set[tuple[str, int]] = set()

@@ -145,7 +145,7 @@ def sql(data):
     text, analyser = data.partition(b"\0")[0], Analyser(StoredEffects(frozenset([b"f"])))
     dialects = [{}, {b"standard_conforming_strings": b"off"}, {b"client_encoding": b"SJIS"}]
     reported = dialects[len(text) % 3]
-    whole, reader = analyser.reader(reported, False).finish(text), analyser.reader(reported, False)
+    whole, reader = analyser.parser(reported, False).finish(text), analyser.parser(reported, False)
     for at in range(0, len(text), 3):
         reader.feed(text[at : at + 3], False)
     pieces = reader.finish(b"")
@@ -182,8 +182,8 @@ def hba_rules(data):
 @target('m root alice\n"m" /^(.*)@example\\.org$ \\1 # c\nm "a ""b" all')
 def ident_maps(data):
     found = read_as(hba.parse_mapping, data)
-    rules.may_be(found or [], "m", "a@example.org", b"a")
-    assert not rules.may_be(found or [], "no such\nmap", "a", b"a")
+    rules.ident_allows(found or [], "m", "a@example.org", b"a")
+    assert not rules.ident_allows(found or [], "no such\nmap", "a", b"a")
     return found is not None
 
 

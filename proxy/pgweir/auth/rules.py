@@ -23,7 +23,7 @@ def host_name_matches(pattern: str, host_name: str) -> bool:
     return host_name.endswith(pattern) if pattern.startswith(".") else host_name == pattern
 
 
-def may_be(mappings: Iterable[UserMapping], user_map: str, system_user: str, user: bytes) -> bool:
+def ident_allows(mappings: Iterable[UserMapping], user_map: str, system_user: str, user: bytes) -> bool:
     """Whether the owner of a certificate or of a process may log in as `user`."""
     if not user_map:
         return system_user.encode(errors="surrogateescape") == user

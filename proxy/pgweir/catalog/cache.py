@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Final
 
 from pgweir.catalog.closure import Catalog, Closure, empty_catalog
-from pgweir.catalog.fingerprints import NONE_YET, take_fingerprints
+from pgweir.catalog.fingerprints import NO_FINGERPRINTS, take_fingerprints
 from pgweir.catalog.queries import PAUSE, PREAMBLE, LockedError, Queries, Row
 from pgweir.catalog.report import warnings
 from pgweir.net.shared_times import SharedTime
@@ -47,7 +47,7 @@ class CatalogCache:
         self.analyser = self.catalog.analyser
         self.ddl = ddl  # when relevant DDL last came through pgweir; in the future while such DDL runs
         self.replayed_until = math.inf  # on a standby: it has every commit from before then
-        self.edition = 0  # grows whenever running transactions may have been analysed with a stale catalog
+        self.generation = 0  # grows whenever running transactions may have been analysed with a stale catalog
         self.failure = ""  # why the catalog cannot be read
         self.query = b""  # the next catalog query, waiting for a connection to run it
         self.waiters: dict[Callable[[], None], None] = {}  # called once, at the next query or result
@@ -56,12 +56,12 @@ class CatalogCache:
         self.reads = 0
         self.checked_at = -math.inf  # when the latest check that succeeded began
         # The latest edition with new effects from DDL that bypassed pgweir, and when the check before it began.
-        self.surprise_edition = 0
-        self.surprise_since = -math.inf
+        self.external_ddl_generation = 0
+        self.external_ddl_since = -math.inf
         self.former_settings: dict[bytes, None] = {}  # custom settings that only earlier readings showed
         self._suspects = suspects
         self._safe = safe
-        self._fingerprints = NONE_YET
+        self._fingerprints = NO_FINGERPRINTS
         self._complete_until = -math.inf  # the last check saw all DDL committed before this time
         self._possible_ddl_at = -math.inf
         self._due_at = -math.inf
@@ -74,7 +74,7 @@ class CatalogCache:
         self._changes: list[tuple[int, Effects]] = []  # each with the edition that brought it
         self._warned: set[str] = set()
 
-    def needs_nothing(self, now: float) -> bool:
+    def is_fresh(self, now: float) -> bool:
         """The fast path for each transaction: no check is due, and no DDL has come through since the last."""
         return now < self._due_at and self.ddl.latest() <= self._complete_until
 
@@ -97,7 +97,7 @@ class CatalogCache:
                 effects.include(changed)
         return effects
 
-    def takes_possible_ddl(self) -> bool:
+    def accept_possible_ddl(self) -> bool:
         """Whether to count DDL that a function may run, or DDL on a temporary object.
 
         This is rate-limited, since every transaction could have some.
@@ -109,25 +109,25 @@ class CatalogCache:
         return taken
 
     def begin_if_due(self, now: float) -> None:
-        due = now >= self._due_at if self.failure else not self.needs_nothing(now)
+        due = now >= self._due_at if self.failure else not self.is_fresh(now)
         if self._work is None and due:
             self._begin()
 
     def take_query(self) -> tuple[int, bytes]:
-        """The waiting query and its serial number, which the caller passes to `answered`, `locked_out` or `failed`."""
+        """The waiting query and its serial number, for `on_rows`, `on_lock_timeout` or `failed`."""
         sql, self.query = PREAMBLE + self.query, b""
         self._sent_at = time.monotonic()
         serial = self._serial
         _call_later(QUERY_DEADLINE, lambda: self.failed(serial, f"no answer within {QUERY_DEADLINE:g} s", False))
         return serial, sql
 
-    def answered(self, serial: int, rows: list[Row]) -> None:
+    def on_rows(self, serial: int, rows: list[Row]) -> None:
         if serial == self._serial:
             self._serial += 1
             self._cost += time.monotonic() - self._sent_at
             self._advance(rows)
 
-    def locked_out(self, serial: int) -> None:
+    def on_lock_timeout(self, serial: int) -> None:
         if serial == self._serial:
             self._serial += 1
             self._advance(LockedError("a table is locked"))
@@ -201,7 +201,7 @@ class CatalogCache:
             yield PAUSE
         self._install(catalog)
         if changed:
-            self._changes = [*self._changes[1 - KEPT_CHANGES :], (self.edition, changed)]
+            self._changes = [*self._changes[1 - KEPT_CHANGES :], (self.generation, changed)]
         if self.failure:
             log.info("database %s: the catalog can be read again", self.name)
         self.checks += 1
@@ -216,11 +216,11 @@ class CatalogCache:
         # After DDL, an object may have been created and dropped since the last check, so the edition always grows.
         announced = self.checks > 0 and self.ddl.latest() > self._complete_until
         if announced or self.checks == 0 or catalog.analyser.version != self.analyser.version:
-            self.edition += 1
+            self.generation += 1
         if catalog is self.catalog:
             return
         if not announced and not catalog.hashes <= self.catalog.hashes:
-            self.surprise_edition, self.surprise_since = self.edition, self.checked_at
+            self.external_ddl_generation, self.external_ddl_since = self.generation, self.checked_at
         self.reads += 1
         gone = self.analyser.stored.settings - catalog.analyser.stored.settings
         self.former_settings = dict.fromkeys([*self.former_settings, *gone][-MAX_FORMER_SETTINGS:])

@@ -24,7 +24,7 @@ class Fingerprints(NamedTuple):
     snapshot: bytes  # taken before the first range; while the server's is the same, nothing has been committed
 
 
-NONE_YET: Final = Fingerprints({}, b"")
+NO_FINGERPRINTS: Final = Fingerprints({}, b"")
 
 
 def take_fingerprints(last: Fingerprints, note_count: Callable[[int], None]) -> Queries[Fingerprints]:

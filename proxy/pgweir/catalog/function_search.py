@@ -85,7 +85,7 @@ class FunctionSearch:
 
 
 def _catches(keyword_filter: KeywordFilter, source: bytes) -> bool:
-    return keyword_filter.catches(source + b"\0", 0, len(source) + 1)
+    return keyword_filter.matches(source + b"\0", 0, len(source) + 1)
 
 
 def _patterns(names: set[bytes]) -> list[bytes]:

@@ -18,11 +18,11 @@ from pgweir.cli.version import Command, version_option
 from pgweir.config.load import FLAGGED, field_of, flag_of, variable_of
 from pgweir.config.model import Config
 from pgweir.config.source import ConfigSource
-from pgweir.config.values import LARGEST
+from pgweir.config.values import MAX_COUNT
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.runtime.escape import escape_controls
 
-COUNT = click.IntRange(1, LARGEST)
+COUNT = click.IntRange(1, MAX_COUNT)
 
 
 def settings_options(command: Command) -> Command:
@@ -83,7 +83,7 @@ def convert(file: str) -> None:
 @click.option("--threads", type=COUNT, help="For sizing advice: threads in each application process.")
 @click.option(
     "--async-threads",
-    type=click.IntRange(0, LARGEST),
+    type=click.IntRange(0, MAX_COUNT),
     help="For sizing advice: extra threads in each process that run asynchronous queries.",
 )
 @click.option(

@@ -11,7 +11,7 @@ def summary(config: Config) -> Iterator[str]:
     yield f"listen: {', '.join(map(str, config.listen_addresses()))}"
     yield f"metrics: {config.metrics or 'off'}"
     yield from _settings(config, [key for key in TOP_LEVEL if key not in ("listen", "metrics")], "")
-    if config.fleet is not None and (url := config.meeting_place) is not None:
+    if config.fleet is not None and (url := config.fleet_url) is not None:
         fleet = config.fleet
         yield f"fleet {fleet.name}: {fleet.max_server_connections} connections, meeting on {url.host_list}"
     if config.users:

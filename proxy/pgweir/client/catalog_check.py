@@ -59,9 +59,9 @@ class CatalogCheck:
         catalog, now = backend.catalog, CLOCK.now()
         catalog.waiters.pop(self._resume, None)
         unverified = not catalog.covers(now) and may_have_called(backend)
-        if backend.edition != catalog.edition:
+        if backend.catalog_generation != catalog.generation:
             recheck(self._session, backend)
-        backend.history.mark_judged(now)
+        backend.history.mark_checked(now)
         return unverified
 
     def _must_hold(self, server: ServerConnection) -> bool:
@@ -78,11 +78,11 @@ class CatalogCheck:
 
     def _conclude(self, server: ServerConnection, unverified: bool, now: float) -> None:
         backend = server.backend
-        if backend.edition != backend.catalog.edition:
+        if backend.catalog_generation != backend.catalog.generation:
             recheck(self._session, backend)
         if unverified:
             suspect_everything(self._session, backend)
         # After an INSERT on a quiet pool, keep the connection free of catalog queries, so that lastval finds it.
-        inserted = backend.sequences.inserted > backend.history.judged
+        inserted = backend.sequences.inserted > backend.history.checked
         server.serves_catalog = backend.catalog.busy and not (inserted and server.pool.idle)
-        backend.history.mark_judged(now)
+        backend.history.mark_checked(now)

@@ -102,9 +102,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         state, requests = self.state, self.requests
         if state is ClientState.CLOSED:
             return
-        if self.session.owed_ready:
+        if self.session.ready_withheld:
             self.send_ready()
-        requests.held_up = not self._link.writable if state is ClientState.IDLE else state is not ClientState.ACTIVE
+        requests.paused = not self._link.writable if state is ClientState.IDLE else state is not ClientState.ACTIVE
         try:
             output = requests.scan(data)
             if requests.refused is not Refused.NO and not requests.mid_message:
@@ -227,7 +227,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.state = ClientState.IDLE
         router = self._router
         # With `router.opening` the client believes that it is in a transaction, so it cannot go on.
-        if error.ends_client or (router is not None and router.opening):
+        if error.ends_client or (router is not None and router.begin_sql):
             self._expire(error, False)
             return
         if router is not None:
@@ -239,7 +239,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def redirect(self) -> Pool:
         router, pool = self._router, None
         if router is not None:
-            pool = None if router.wish == PRIMARY else self._hosts.for_read(router.needs_writes_until())
+            pool = None if router.target == PRIMARY else self._hosts.for_read(router.needs_writes_until())
             router.on_standby = pool is not None
         self._pool = pool or self._hosts.pool_for(self._expects_primary())
         return self._pool
@@ -321,7 +321,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self._write(listen_state.take(session.reported))
 
     def send_ready(self) -> None:
-        if self.session.owed_ready:
+        if self.session.ready_withheld:
             self.session.withhold_ready(False)
             self._write(READY_AND_IDLE)
             if self._timer is not None:
@@ -406,7 +406,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             server.discard(CloseReason.FAILOVER)
             self._pool = self._hosts.holding.pool
             return False
-        if backend.edition != backend.catalog.edition and not catch_up_with_catalog(server, session, self.group.name):
+        if backend.catalog_generation != backend.catalog.generation and not catch_up_with_catalog(
+            server, session, self.group.name
+        ):
             return False
         if backend.plans_of is not None and backend.plans_of is not session.identity:
             backend.settings = None  # so that the settings are applied again, which discards the plans
@@ -414,7 +416,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         session.pool_stats.acquisitions += 1
         self.server = server
         server.attach(self)
-        if backend.settings is session.settings and (self._router is None or not self._router.opening):
+        if backend.settings is session.settings and (self._router is None or not self._router.begin_sql):
             self._begin(server)
         else:
             self.state = ClientState.PREPARING
@@ -447,13 +449,13 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         retry_buffer = router.retry_buffer
         if retry_buffer is not None and retry_buffer.open and server.scanner.fatal:
             return False  # `server_lost` comes next
-        if retry_buffer is not None and not router.must_move:
-            replies = retry_buffer.sift(replies, self.requests.stalled)
-        if router.must_move or (retry_buffer is not None and retry_buffer.refused and server.pending.quiet):
+        if retry_buffer is not None and not router.must_retry:
+            replies = retry_buffer.filter_replies(replies, self.requests.stalled)
+        if router.must_retry or (retry_buffer is not None and retry_buffer.retryable_error and server.pending.quiet):
             self._rerun(server)
             return False
-        if router.wrote and (replies or self.session.owed_ready):
-            router.stamp(server.backend)
+        if router.wrote and (replies or self.session.ready_withheld):
+            router.record_write(server.backend)
         if replies:
             self._write(replies)
         return True
@@ -470,13 +472,13 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         session = self.session
         server.scanner.session = session
         if server.backend.reported is not session.reported:
-            self._answers.append(session.catch_up(server.backend.reported))
+            self._answers.append(session.sync_reported(server.backend.reported))
         if not self._link.writable:
             server.link.set_reading(False)
 
     def _maybe_release(self, server: ServerConnection) -> None:
         """Between transactions: release the connection, at once if nothing is dirty, or else after a release check."""
-        if server.pending.status != IDLE or not server.at_rest or self.requests.half_sent or self.session.set_up:
+        if server.pending.status != IDLE or not server.at_rest or self.requests.half_sent or self.session.keeps_server:
             return
         if self._close_when_idle is not None:
             self.disconnect(self._close_when_idle)
@@ -488,18 +490,18 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if session.reported is not session.accounted:
             session.account_for_reported()
         backend, now = server.backend, CLOCK.now()
-        current = backend.catalog.needs_nothing(now) and backend.edition == backend.catalog.edition
+        current = backend.catalog.is_fresh(now) and backend.catalog_generation == backend.catalog.generation
         if session.unnamed_too_large:
             self.send_ready()
         elif session.session_mode:  # state that its functions leave matters to the connection's next client
             if current:
-                backend.history.mark_judged(now)
+                backend.history.mark_checked(now)
             else:
                 self._release_checker().catalog.passes(server, self.requests.stalled)
             self._enter_between_transactions(server)
             session.mark_clean()
         elif current and self.release_check is None and session.dirty is None and not self._needs_release_check():
-            backend.history.mark_judged(now)
+            backend.history.mark_checked(now)
             self.detach_server()
             server.release()
         else:
@@ -550,7 +552,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def _observe(self, timer: ClientTimer, got_message: bool) -> None:
         state = self.state
         held = (state is ClientState.PREPARING or state is ClientState.CHECKING) and self.requests.stalled
-        timer.observe(self.server, self.waiting or held, self.session.owed_ready, got_message)
+        timer.observe(self.server, self.waiting or held, self.session.ready_withheld, got_message)
 
     def _expire(self, error: PgError, running: bool) -> None:
         log.info("database %s: ended a client's connection: %s", self.group.name, error)
@@ -575,7 +577,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self.requests.drop_backlog()
         reset = self._release_checker().end(None if server is None else server.backend)
         if server is not None:
-            if session.defines or session.altered_defaults is not None:
+            if session.has_open_ddl or session.altered_defaults is not None:
                 session.announce_ddl(server.backend, False)
             self.detach_server()
             if session.dirty is not None or session.session_mode or session.reported is not session.accounted:

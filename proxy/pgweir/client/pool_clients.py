@@ -36,7 +36,7 @@ def longest_wait(group: PoolGroup, now: float) -> float:
     return max((now - first.since for first in firsts if first is not None), default=0.0)
 
 
-def book_holds(group: PoolGroup) -> None:
+def record_holds(group: PoolGroup) -> None:
     """Add the holds in progress to the statistics, or a client that never releases would never show in them."""
     for _, client in holders(group):
         client.session.client_stats.record_hold(client.session.reported)

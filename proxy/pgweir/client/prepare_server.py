@@ -64,8 +64,8 @@ class ServerPreparer:
             if differs and backend.analyser.stored.caches_dates:
                 backend.plans_of = backend.plans_of or session.identity
             server.switch(session.settings, lambda internal_query: self._switched(server, internal_query.failure))
-        elif router is not None and router.opening:  # a read is being run again, inside its transaction
-            server.run(router.opening, lambda internal_query: self._reopened(server, internal_query.failure))
+        elif router is not None and router.begin_sql:  # a read is being run again, inside its transaction
+            server.run(router.begin_sql, lambda internal_query: self._reopened(server, internal_query.failure))
         else:
             self._client.server_prepared(server)
 
@@ -98,7 +98,7 @@ class ServerPreparer:
         if failure is not None:  # what follows must not run outside the transaction
             self._client.reject(failure)
             return
-        cast(Router, self._requests.router).opening = b""
+        cast(Router, self._requests.router).begin_sql = b""
         self.begin(server)
 
 
@@ -109,7 +109,7 @@ def catch_up_with_catalog(server: ServerConnection, session: Session, database: 
         log.warning("database %s: %s", database, MISSED_STATE)
         server.discard(CloseReason.UNUSABLE)
         return False
-    backend.edition, backend.analyser = backend.catalog.edition, backend.catalog.analyser
+    backend.catalog_generation, backend.analyser = backend.catalog.generation, backend.catalog.analyser
     return True
 
 

@@ -85,12 +85,12 @@ class ReleaseCheck(Subscriber):
     def may_release(self, server: ServerConnection, has_request: bool) -> bool:
         """Whether the idle connection can be released now. If not, an internal query may have been started."""
         session = self._session
-        if session.take_worked():
+        if session.take_transaction_ended():
             self.failed = False
             if session.strict:
                 session.mark_dirty().suspect_everything()
             elif session.settings.makes_temporary or session.pin not in (None, Pin.LISTEN, Pin.UNTRACKED_STATE):
-                session.mark_dirty().holds = True
+                session.mark_dirty().may_pin = True
         if self.failed or (session.dirty is not None and self._check_state(server)):
             return False
         if self._listening and self._stop_listening(server):
@@ -130,7 +130,7 @@ class ReleaseCheck(Subscriber):
         if session.session_mode:
             return session.pool_context.options.reset_query
         dirty = session.dirty
-        unchecked = dirty is not None and (dirty.holds or dirty.listens or b"search_path" in dirty.names)
+        unchecked = dirty is not None and (dirty.may_pin or dirty.listens or b"search_path" in dirty.names)
         always_dirty = session.strict or session.settings.makes_temporary
         left_state = (
             unchecked
@@ -188,8 +188,8 @@ class ReleaseCheck(Subscriber):
         def conclude(rows: list[list[bytes | None]]) -> None:
             state_check.conclude(server.backend, rows)
             session.mark_clean()
-            if session.settings.makes_temporary and not dirty.holds:
-                session.mark_dirty().holds = True
+            if session.settings.makes_temporary and not dirty.may_pin:
+                session.mark_dirty().may_pin = True
             self._misapplied = state_check.misapplied
             if dirty.listens:
                 self._listening = state_check.left_listening
@@ -242,7 +242,7 @@ class ReleaseCheck(Subscriber):
             self.failed = True
             if self._session.pin in (None, Pin.LISTEN):
                 self._session.set_pin(Pin.UNTRACKED_STATE)
-            self._session.mark_dirty().holds = True
+            self._session.mark_dirty().may_pin = True
         self._client.resume()
 
     def _leave_unused_channels(self) -> None:

@@ -58,7 +58,7 @@ def _top_level(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _fleet(config: Config) -> Iterator[str]:
-    url = config.meeting_place
+    url = config.fleet_url
     if url is None or not url.user or url.database == ANY_DATABASE.encode():
         yield "is needed unless there is one database, whose URL has a user. Add postgresql://user@host/database"
     elif not url.servers.isdisjoint(each.for_connecting.server for each in config.listen_addresses()):

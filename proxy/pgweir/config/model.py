@@ -291,14 +291,14 @@ class Config(Section):
     @property
     def server_cap(self) -> int | None:
         """max_server_connections as a number. None for auto, where it depends on the server's max_connections."""
-        return None if self.max_server_connections == "auto" else self.max_server_connections or values.LARGEST
+        return None if self.max_server_connections == "auto" else self.max_server_connections or values.MAX_COUNT
 
     @cached_property
     def probed_servers(self) -> set[Address]:
         return {server for each in self.databases.values() if each.url.is_multi_host for server in each.url.servers}
 
     @property
-    def meeting_place(self) -> ServerUrl | None:
+    def fleet_url(self) -> ServerUrl | None:
         """The URL of the database through which the fleet coordinates, if there is a fleet and such a URL."""
         urls = [database.url for database in self.databases.values()]
         return None if self.fleet is None else self.fleet.url or (urls[0] if len(urls) == 1 else None)

@@ -60,7 +60,7 @@ class ConfigSource:
     def remarks(self) -> list[ConfigProblem]:
         return [] if self._document is None else self._document.remarks
 
-    def read_again(self) -> ConfigSource:
+    def reread(self) -> ConfigSource:
         """Read the file again. Changes made by SET are dropped."""
         return _read(self._path, self._given, self._environment, self._ini is not None)
 

@@ -9,7 +9,7 @@ from pgweir.config.document import ConfigError, ConfigProblem, Origin
 MAX_BYTES: Final = 16 << 20
 
 
-def refusal(path: Path, problem: str, line: int = 0) -> ConfigError:
+def file_error(path: Path, problem: str, line: int = 0) -> ConfigError:
     return ConfigError([ConfigProblem(Origin(str(path), line), "", problem)])
 
 
@@ -18,9 +18,9 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
         with path.open("rb") as file:
             content = file.read(max_bytes + 1)
     except OSError as error:
-        raise refusal(path, f"cannot be read: {error.strerror}. Check the path and its permissions") from None
+        raise file_error(path, f"cannot be read: {error.strerror}. Check the path and its permissions") from None
     if len(content) > max_bytes:
-        raise refusal(path, f"is larger than {max_bytes >> 20} MiB. Check that it is the right file")
+        raise file_error(path, f"is larger than {max_bytes >> 20} MiB. Check that it is the right file")
     return content
 
 
@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise refusal(path, "has a character that is not UTF-8 text. Save the file as UTF-8", line) from None
+        raise file_error(path, "has a character that is not UTF-8 text. Save the file as UTF-8", line) from None
 
 
 def lines_of(text: str) -> list[str]:

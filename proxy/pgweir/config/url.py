@@ -39,12 +39,12 @@ class TlsOptions:
     direct: bool
     sni: bool
     root: str
-    revoked: str
+    crl: str
     certificate: str
     key: str
     key_password: bytes = field(repr=False)
-    oldest: str
-    newest: str
+    min_version: str
+    max_version: str
     ciphers: str
 
     @property
@@ -150,15 +150,15 @@ def _tls_options(parts: dict[str, bytes], unix: bool) -> TlsOptions:
         direct=choice("sslnegotiation", "postgres", ("postgres", "direct")) == "direct",
         sni=choice("sslsni", "1", ("0", "1")) == "1",
         root=root,
-        revoked=revoked,
+        crl=revoked,
         certificate=certificate,
         key=key,
         key_password=parts.get("sslpassword", b""),
-        oldest=choice("ssl_min_protocol_version", TLS_VERSIONS[0], TLS_VERSIONS),
-        newest=choice("ssl_max_protocol_version", TLS_VERSIONS[-1], TLS_VERSIONS),
+        min_version=choice("ssl_min_protocol_version", TLS_VERSIONS[0], TLS_VERSIONS),
+        max_version=choice("ssl_max_protocol_version", TLS_VERSIONS[-1], TLS_VERSIONS),
         ciphers=parts.get("ssl_ciphers", b"").decode(errors="replace"),
     )
-    if options.oldest > options.newest:
+    if options.min_version > options.max_version:
         raise ValueError("ssl_min_protocol_version is above ssl_max_protocol_version. Remove one of the two")
     if "ssl" in parts and ssl_value not in ("disable", "allow", "prefer") and not options.required:
         raise ValueError('URL parameters "ssl" and "sslmode" disagree. Remove "ssl"')

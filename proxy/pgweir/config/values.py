@@ -18,7 +18,7 @@ T = TypeVar("T")
 MAX_NAME: Final = 63  # bytes; PostgreSQL cuts longer names short
 MAX_PROBLEMS: Final = 50  # reported for one file of rules or users
 MAX_WORKERS: Final = 256
-LARGEST: Final = 1_000_000
+MAX_COUNT: Final = 1_000_000
 LONGEST: Final = 10 * 365 * 86400
 UNITS: Final = {
     name: seconds
@@ -66,7 +66,7 @@ def _word(value: object) -> str:
     return _text(value).lower()
 
 
-def _whole_number(minimum: int, also: str = "", maximum: int = LARGEST) -> Callable[[object], int]:
+def _whole_number(minimum: int, also: str = "", maximum: int = MAX_COUNT) -> Callable[[object], int]:
     def read(value: object) -> int:
         text = _text(value)
         if not _WHOLE.fullmatch(text) or not minimum <= float(text) <= maximum:
@@ -102,7 +102,7 @@ def _interval(value: object) -> float:
 
 
 def _weight(value: object) -> float:
-    if not re.fullmatch(_AMOUNT, text := _text(value)) or float(text) > LARGEST:
+    if not re.fullmatch(_AMOUNT, text := _text(value)) or float(text) > MAX_COUNT:
         raise ValueError("not a weight. Write a number such as 2 or 0.5, or 0 for no reads")
     return float(text)
 
@@ -234,7 +234,7 @@ def _or_text(*schemas: dict[str, Any]) -> WithJsonSchema:
 
 
 def _integer(minimum: int) -> dict[str, Any]:
-    return {"type": "integer", "minimum": minimum, "maximum": LARGEST}
+    return {"type": "integer", "minimum": minimum, "maximum": MAX_COUNT}
 
 
 Count = Annotated[int, PlainValidator(_whole_number(0)), _or_text(_integer(0))]

@@ -113,7 +113,7 @@ class Actions:
             return not any(await self._call_all(_has_connections_to, server))
 
         await self._operator.until(drained)
-        if obstacle := self._pool_registry.views.get(server, UNPROBED_VIEW).obstacle:
+        if obstacle := self._pool_registry.views.get(server, UNPROBED_VIEW).no_primary_reason:
             self._operator.warn(f"writes wait, since {obstacle}")
 
     async def attach(self, name: bytes) -> None:

@@ -15,7 +15,7 @@ from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.pool.slot import SlotState
 from pgweir.runtime.instance import AS_PGBOUNCER, Instance, version
 from pgweir.runtime.server import ProxyServer
-from pgweir.runtime.statistics import COUNTS, Period, whole
+from pgweir.runtime.statistics import COUNTS, Period, sum_periods
 from pgweir.server.connection import servers_in
 
 TOTALS: Final = """server_assignment_count xact_count query_count client_bytes server_bytes xact_time query_time
@@ -178,7 +178,7 @@ def _stats_table(totals: list[str], averages: list[str]) -> Table:
 
 
 async def _totals(context: CommandContext) -> Iterator[Row]:
-    total = whole((await context.instance.call(Instance.periods)).values())
+    total = sum_periods((await context.instance.call(Instance.periods)).values())
     names = [f"{kind}_{name}" for kind in ("total", "avg") for name in TOTALS]
     return zip(names, total.total_row() + total.average_row(), strict=True)
 

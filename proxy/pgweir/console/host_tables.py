@@ -48,7 +48,7 @@ def _probed(context: WorkerContext, auth: DatabaseAuth, address: Address) -> Row
         view.streaming if view.role is Role.STANDBY else None,
         view.timeline or None,
         timestamp(view.changed_at),
-        view.trouble or (view.obstacle if view.role is Role.PRIMARY else ""),
+        view.problem or (view.no_primary_reason if view.role is Role.PRIMARY else ""),
     )
 
 

@@ -20,7 +20,7 @@ CLIENT_COLUMNS: Final = "database user application_name id:int8 addr port:int4 s
 def _load(context: WorkerContext) -> Iterator[Row]:
     proxy = context.proxy
     for group in proxy.pool_registry.in_use():
-        pool_clients.book_holds(group)
+        pool_clients.record_holds(group)
         pools, settings, pool_stats = group.client_pools, group.settings, group.pool_context.stats
         now = time.monotonic()
         main, waits = group.hosts.main, group.hosts.waits
@@ -92,7 +92,7 @@ def _waiters(context: WorkerContext) -> Iterator[Row]:
 
 def _applications(context: WorkerContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.in_use():
-        pool_clients.book_holds(group)
+        pool_clients.record_holds(group)
         for name, usage in sorted(group.pool_context.stats.usage.items(), key=lambda each: -each[1].seconds):
             yield group.name, group.user, name, usage.seconds
 
@@ -122,10 +122,10 @@ async def _fleet(instance: Instance) -> list[Row]:
     if (fleet := instance.fleet) is None:
         return []
     member, member_list = fleet.member, await fleet.list_members()
-    usages = [(server, usage.held, usage.wanted) for server, usage in member.stakes.items()] or [("", 0, 0)]
+    usages = [(server, usage.held, usage.wanted) for server, usage in member.usages.items()] or [("", 0, 0)]
     rows = member_list.rows if member_list else [(member.label, "cut off", *usage, member.cap) for usage in usages]
     return [
-        (label, "yes" * (label == member.label) or "no", role, fleet.shown(at), *rest)
+        (label, "yes" * (label == member.label) or "no", role, fleet.display_name(at), *rest)
         for label, role, at, *rest in rows
     ]
 

@@ -54,7 +54,7 @@ class ConsoleServer:
         key, stream = cancel_key({each.login_id for each in self.clients()}), pending.stream
         info = ClientInfo(user, request.database, stream.connection_info, peer, key, slot)
         self._sessions[key] = ConsoleSession(stream, info, self)
-        stream.link.write(pending.accepted + be.greeting(be.parameter_statuses(REPORTED), key))
+        stream.link.write(pending.auth_ok_messages + be.greeting(be.parameter_statuses(REPORTED), key))
         try:
             await self._sessions[key].run()
         finally:
@@ -71,9 +71,9 @@ class ConsoleServer:
         if self._is_admin(user, peer):
             return
         if user not in map(as_name, config.stats_users) and config.auth_type != "any":
-            raise NOT_LISTED.anew()
+            raise NOT_LISTED.copy()
         if changes_something:
-            raise NOT_ADMIN.anew()
+            raise NOT_ADMIN.copy()
 
     def _is_admin(self, user: bytes, peer: Peer) -> bool:
         return is_owner(user, peer) or user in map(as_name, self.proxy.pool_registry.config.admin_users)

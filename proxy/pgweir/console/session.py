@@ -97,7 +97,7 @@ class ConsoleSession:
     async def until(self, condition: Callable[[], Awaitable[bool]]) -> None:
         while not await condition():
             if self.cancelled:
-                raise CANCELED.anew()
+                raise CANCELED.copy()
             await self._flush()
             await asyncio.sleep(POLL_INTERVAL)
 

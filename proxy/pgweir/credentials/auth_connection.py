@@ -11,7 +11,7 @@ from typing import Final, TypeVar
 from pgweir.config.address import Address
 from pgweir.net.tasks import spawn
 from pgweir.server.dialer import Dialer
-from pgweir.server.login import HOST_AT_FAULT, UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.server.login import HOST_ERRORS, UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError, as_pg_error, own_error
 from pgweir.wire.startup import Pairs
 
@@ -86,16 +86,16 @@ class AuthConnection:
     async def connect(self, params: ConnectParams, attempt: LoginAttempt) -> ServerLogin:
         until, failure = self._recent_failures.get(params.dialer, (0.0, None))
         if failure is not None and time.monotonic() < until:
-            raise failure.anew()
+            raise failure.copy()
         if (failure := self._stalled.get((params.dialer, params.database))) is not None:
-            raise failure.anew()
+            raise failure.copy()
         await self.close()
         await self._acquire_permit()
         try:
             login = await log_in(params, PARAMETERS, attempt, self._permit.asks_start_time)
             if not await self._permit.announce(login):
                 await login.hang_up()
-                raise UNANNOUNCED.anew()
+                raise UNANNOUNCED.copy()
         except Exception as error:
             await self._on_connect_failed(params, attempt, as_pg_error(error))
             raise
@@ -126,13 +126,13 @@ class AuthConnection:
 
     async def _on_connect_failed(self, params: ConnectParams, attempt: LoginAttempt, error: PgError) -> None:
         if attempt.stalled:  # so that logins to other databases can go on
-            self._stalled[params.dialer, params.database] = error.anew()
+            self._stalled[params.dialer, params.database] = error.copy()
             spawn(self._await_stalled_close(params, attempt, self._permit.detach()))
             return
         await attempt.await_close()
         self._permit.release()
         if error.code == CONNECTION_FAILURE:
-            self._recent_failures[params.dialer] = (time.monotonic() + FAILURE_TTL, error.anew())
+            self._recent_failures[params.dialer] = (time.monotonic() + FAILURE_TTL, error.copy())
 
     async def _await_stalled_close(
         self, params: ConnectParams, attempt: LoginAttempt, release_permit: Callable[[], None]
@@ -184,7 +184,7 @@ class AuthConnections(dict[Address, AuthConnection]):
         while still_best() and not task.done():
             await asyncio.wait([task], timeout=POLL_INTERVAL)
         error = task.exception() if task.done() else None
-        if isinstance(error, PgError) and error.code.startswith(HOST_AT_FAULT):
+        if isinstance(error, PgError) and error.code.startswith(HOST_ERRORS):
             await asyncio.sleep(PROBE_NOTICE_DELAY)
             return still_best()
         return task.done()

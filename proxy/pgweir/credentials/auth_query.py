@@ -68,7 +68,7 @@ class AuthQuery:
         self._dialers = dialers
         self._auth_connections = auth_connections
         self._results: OrderedDict[tuple[bytes, bytes], LookupResult] = OrderedDict()
-        self.complaint = ""  # the latest failure, so that it is logged only once
+        self.last_error = ""  # the latest failure, so that it is logged only once
 
     async def look_up(self, user: bytes, database: bytes, abort_if_unneeded: Callable[[], None]) -> LookupResult:
         began, key = time.monotonic(), (self._params.database or database, user)
@@ -102,8 +102,8 @@ class AuthQuery:
                 raise ValueError("it must return two columns: the name and the secret")
         except (PgError, OSError, ProtocolError, ValueError) as error:
             self._log_problem(str(error) or f"no answer within {DEADLINE:g} s")
-            raise FAILED.anew() from None
-        self.complaint = ""
+            raise FAILED.copy() from None
+        self.last_error = ""
         role, can_log_in, seconds = role_row or (None, b"t", None)
         left = math.inf if seconds is None else float(seconds)
         barred = left <= 0 or can_log_in != b"t"
@@ -124,9 +124,9 @@ class AuthQuery:
             return None
 
     def _log_problem(self, problem: str) -> None:
-        if problem != self.complaint:
+        if problem != self.last_error:
             log.warning("database %s: auth_query has failed: %s", self._name, problem.removeprefix("pgweir: "))
-        self.complaint = problem
+        self.last_error = problem
 
     async def _fetch_rows(
         self, auth_connection: AuthConnection, params: ConnectParams, user: bytes

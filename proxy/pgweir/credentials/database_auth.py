@@ -48,7 +48,7 @@ class UserListAuth:
     def __init__(self, config: Config, loaded: LoadedConfig) -> None:
         self.config = config
         self.target = self.url_user = b""
-        self.asked_servers: frozenset[Address] = frozenset()  # the servers that check logins, if any do
+        self.auth_servers: frozenset[Address] = frozenset()  # the servers that check logins, if any do
         self.passthrough: Passthrough | None = None
         self.auth_query: AuthQuery | None = None
         self._directory = loaded.directory
@@ -84,7 +84,7 @@ class DatabaseAuth(UserListAuth):
         self.target = settings.target(name)
         url = settings.url
         # A reload that changes any of these retires the pool's server connections.
-        self.connection_traits = (
+        self.reconnect_settings = (
             url.parameters,
             url.tls,
             url.is_multi_host,
@@ -98,13 +98,13 @@ class DatabaseAuth(UserListAuth):
         self.url_user = settings.url.user[:MAX_NAME]
         self._url_password = loaded.passwords[name]
         if config.passes_through(settings):
-            self.asked_servers = url.servers
+            self.auth_servers = url.servers
             self.passthrough = Passthrough(settings, self.dialers, auth_connections)
         elif settings.auth_query is not None and (location := self._auth_query_target(loaded)) is not None:
             dialers, database = location
             user = as_name(settings.auth_user or "") or self.url_user
             params = ConnectParams(next(iter(dialers.values())), user, database, PoolCredentials(self, user))
-            self.asked_servers = frozenset(dialers)
+            self.auth_servers = frozenset(dialers)
             self.auth_query = AuthQuery(name, settings, params, dialers, auth_connections)
 
     def settings_for(self, user: bytes) -> Database:

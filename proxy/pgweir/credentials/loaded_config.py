@@ -8,11 +8,11 @@ from pgweir.config.document import ConfigError, ConfigProblem
 from pgweir.config.hba import Rule, UserMapping, read_hba, read_ident
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password
-from pgweir.config.text_file import refusal
+from pgweir.config.text_file import file_error
 from pgweir.config.values import as_name
 from pgweir.credentials.secret_source import SecretSource, source_of
 from pgweir.credentials.user_directory import UserDirectory
-from pgweir.net.tls import ServerTls, tls_for_clients
+from pgweir.net.tls import ListenerTls, tls_for_clients
 from pgweir.net.watched_files import WatchedFiles
 from pgweir.server.dialer import Dialer
 
@@ -33,7 +33,7 @@ class LoadedConfig:
         self.mappings: list[UserMapping] = []
         clientcert = "verify-full" if config.auth_type == "cert" else ""
         self.rules = [Rule(config.auth_type, kind, clientcert=clientcert) for kind in ("host", "local")]
-        self.server_tls: WatchedFiles[ServerTls] | None = None
+        self.listener_tls: WatchedFiles[ListenerTls] | None = None
         self._open_users(config)
         with self._collecting():
             if rules is None:
@@ -55,7 +55,7 @@ class LoadedConfig:
                 self.passwords[name] = source_of(name, database)
         if self._offers_tls(config):
             with self._collecting():
-                self.server_tls = tls_for_clients(config)
+                self.listener_tls = tls_for_clients(config)
         if self._problems:
             raise ConfigError(self._problems)
 
@@ -81,13 +81,15 @@ class LoadedConfig:
         if (path := config.auth_hba_file) is not None:
             self.rules = read_hba(path, {mapping.user_map for mapping in self.mappings}, as_pgbouncer)
             if not self.rules:
-                raise refusal(path, "has no rules, so nobody could log in. Add one")
+                raise file_error(path, "has no rules, so nobody could log in. Add one")
             passing = any(map(config.passes_through, config.databases.values()))
             if passing and not any(rule.method == "password" for rule in self.rules):
-                raise refusal(path, "has no rule with the method password, which password_passthrough needs. Add one")
+                raise file_error(
+                    path, "has no rule with the method password, which password_passthrough needs. Add one"
+                )
             unverifiable = config.client_tls_ca_file is None and config.client_tls != "disable"
             if unverifiable and any(rule.clientcert for rule in self.rules):
-                raise refusal(path, "has a rule that asks for a client certificate. Set client_tls_ca_file")
+                raise file_error(path, "has a rule that asks for a client certificate. Set client_tls_ca_file")
 
     def _offers_tls(self, config: Config) -> bool:
         urls = [database.url.tls for database in config.databases.values()]

@@ -98,7 +98,7 @@ class Passthrough:
         else:
             try:
                 if not login.challenged and not self._settings.allow_server_trust:
-                    raise SERVER_TRUSTS.anew()
+                    raise SERVER_TRUSTS.copy()
                 role = await _role_of(login)
             finally:
                 await auth_connection.close()

@@ -14,7 +14,7 @@ from typing import Final
 
 from pgweir.config.secrets import MAX_PASSWORD, Password, Secret, only_line, read_password, read_secret
 from pgweir.config.sections import Database, User
-from pgweir.config.text_file import read_text, refusal
+from pgweir.config.text_file import file_error, read_text
 from pgweir.net.watched_files import WatchedFiles
 from pgweir.wire.errors import CONNECTION_FAILURE, own_error
 
@@ -49,7 +49,7 @@ class FileSource(SecretSource):
             try:
                 return read(only_line(read_text(path)))
             except ValueError as error:
-                raise refusal(path, str(error)) from None
+                raise file_error(path, str(error)) from None
 
         self._file = WatchedFiles([path], make)
         super().__init__(self._file.value)

@@ -61,7 +61,7 @@ class ServerConnector(Connector):
         self, name: str, settings: Database, params: ConnectParams, permits: PoolPermits, events: ConnectorEvents
     ) -> None:
         self.name = name
-        self.obstacle = ""  # why its pool can have no connection at all
+        self.unavailable_reason = ""  # why its pool can have no connection at all
         self.opened = 0
         self.failed = 0
         self.closed: Counter[CloseReason] = Counter()
@@ -128,8 +128,8 @@ class ServerConnector(Connector):
         self._events.closing(reason)
 
     def timeout_error(self, waited: float) -> Exception:
-        if self.obstacle:
-            return explain_obstacle(self.name, self._settings, self.obstacle, waited)
+        if self.unavailable_reason:
+            return explain_obstacle(self.name, self._settings, self.unavailable_reason, waited)
         host = self._settings.host_name(self.params.dialer.url.address) if self._settings.url.is_multi_host else ""
         return explain_timeout(self.name, host, self._settings, self.pool, self.permits, waited, self.now())
 
@@ -157,7 +157,7 @@ class ServerConnector(Connector):
             login.reset_on_close()
         if error is not None or not await permits.announce(slot, backend_of(login), login.start_time):
             await login.hang_up()
-            self._open_failed(slot, error or UNANNOUNCED.anew(), False)
+            self._open_failed(slot, error or UNANNOUNCED.copy(), False)
             return
         if login.stream.ended:
             self._open_failed(slot, own_error(CONNECTION_FAILURE, f"{url.address} closed the connection"), False)

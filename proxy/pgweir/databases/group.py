@@ -115,7 +115,7 @@ class PoolGroup(HostPoolEvents):
         after, permits = targets.get(before.dialer.url.address.server) or next(iter(targets.values()))
         elsewhere = permits.caps != listened_under or after.database != before.database
         retire = (after.database, after.user) != (before.database, before.user)
-        retire = retire or auth.connection_traits != was.connection_traits
+        retire = retire or auth.reconnect_settings != was.reconnect_settings
         moved = elsewhere or after.dialer.url.address != before.dialer.url.address
         if elsewhere:
             self.listener.hang_up(CloseReason.RECONFIGURED)

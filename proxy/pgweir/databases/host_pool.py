@@ -16,7 +16,7 @@ from pgweir.pool.slot import CloseReason, SlotState
 from pgweir.server.connection import ServerConnection, servers_in
 from pgweir.server.login import ConnectParams, ServerLogin
 from pgweir.session.state import IN_HOT_STANDBY
-from pgweir.wire.errors import ADMIN_SHUTDOWN, CONNECTION_FAILURE, UNDECIDED, PgError, own_error
+from pgweir.wire.errors import ADMIN_SHUTDOWN, CONNECTION_FAILURE, OUTCOME_UNKNOWN, PgError, own_error
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -81,11 +81,11 @@ class HostPool(ConnectorEvents):
             self.pool.forget_failures()
         elif view.routing is RoutingState.DRAINING:
             self.drain(
-                CloseReason.DETACHED if view.detached else CloseReason.FAILOVER, view.trouble or "it is detached"
+                CloseReason.DETACHED if view.detached else CloseReason.FAILOVER, view.problem or "it is detached"
             )
         elif view.routing is RoutingState.GONE:
             self.pool.reconnect_all(CloseReason.FAILOVER)
-            error = own_error(CONNECTION_FAILURE, f"host {self.name} is down: {view.trouble}", UNDECIDED)
+            error = own_error(CONNECTION_FAILURE, f"host {self.name} is down: {view.problem}", OUTCOME_UNKNOWN)
             for server in self._in_use():
                 server.abandon(error)
 

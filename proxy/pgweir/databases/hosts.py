@@ -117,12 +117,12 @@ class HostSelector:
             host_pool.connector.stop()
 
     def hold_writers(self, obstacle: str) -> None:
-        """With one host: make clients that expect a primary wait, for the reason `obstacle`. An empty one ends that."""
+        """With one host: clients that expect a primary wait while `unavailable_reason` is not empty."""
         if self._settings.url.is_multi_host:  # a reload has added hosts
             return
         self._unexpected_standby = obstacle != ""
         self.plain = not self._unexpected_standby
-        self.holding.obstacle = obstacle
+        self.holding.unavailable_reason = obstacle
         self._redirect()
 
     def pool_for(self, expects_primary: bool) -> Pool:
@@ -173,7 +173,9 @@ class HostSelector:
             candidates = self._readable if self._standby_only else writable
             self.main = candidates[0] if candidates else self.main
             self.default_pool = self.main.pool if candidates else self.holding.pool
-            self.holding.obstacle = NO_STANDBY if self._standby_only else self.main.view.obstacle or ELSEWHERE
+            self.holding.unavailable_reason = (
+                NO_STANDBY if self._standby_only else self.main.view.no_primary_reason or ELSEWHERE
+            )
         else:
             self._readable, self.default_pool, self.plain = [], self.main.pool, not self._unexpected_standby
         held = self._holding is not None and self._holding.pool.waiters.first is not None

@@ -164,7 +164,7 @@ class PoolRegistry:
 
     def _size_cap(self, server: Address) -> bool:
         """Configure a server's cap. Returns whether it reserves a permit for an auth connection no longer needed."""
-        needed = any(server in each.asked_servers for each in self.auths.values())
+        needed = any(server in each.auth_servers for each in self.auths.values())
         is_open = self.auth_connections[server].is_open
         self.caps[server].configure(self.config.server_cap, needed or is_open, server in self.config.probed_servers)
         return is_open and not needed

@@ -16,7 +16,7 @@ from typing import Final
 from pgweir.databases.settings_check import SettingsCheck
 from pgweir.pool.pool import Pool
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings, reported_of, settings_of
-from pgweir.session.state_check import EVERYDAY
+from pgweir.session.state_check import COMMON_SETTINGS
 from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.backend import parameter_statuses
 from pgweir.wire.errors import PgError
@@ -139,7 +139,7 @@ async def _check(choose_pool: ChoosePool, parameters: Pairs, defaults: Settings)
             # A partial DateStyle is completed differently at start-up than by SET, so see what a real login gets.
             values[b"datestyle"] = (await _open_with(choose_pool, startup_key, NO_SETTINGS))[b"DateStyle"]
         settings = settings_of(dict(defaults.pairs) | values)
-        outcome = await _try(choose_pool, b"", settings, not EVERYDAY.issuperset(values))
+        outcome = await _try(choose_pool, b"", settings, not COMMON_SETTINGS.issuperset(values))
         if not isinstance(outcome, PgError):
             return StartupResult(b"", settings, outcome)
         if outcome.code in BAD_PARAMETER:

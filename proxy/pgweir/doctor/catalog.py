@@ -6,7 +6,7 @@ from typing import Final, TypeVar
 
 from pgweir.catalog.cache import QUERY_DEADLINE
 from pgweir.catalog.closure import NO_MEMO, Catalog, Closure, Use
-from pgweir.catalog.fingerprints import NONE_YET, take_fingerprints
+from pgweir.catalog.fingerprints import NO_FINGERPRINTS, take_fingerprints
 from pgweir.catalog.queries import PREAMBLE, LockedError, Queries, Row
 from pgweir.catalog.report import action_for, state_of, subject_of, text_of, warnings
 from pgweir.config.sections import Database
@@ -29,7 +29,7 @@ _OUTCOMES: Final = {
 
 async def examine_catalog(login: ServerLogin, settings: Database) -> list[Finding]:
     try:
-        fingerprints = await _run(login, take_fingerprints(NONE_YET, lambda _: None))
+        fingerprints = await _run(login, take_fingerprints(NO_FINGERPRINTS, lambda _: None))
         suspects, safe = last_names(settings.suspect_functions), last_names(settings.safe_functions)
         catalog = await _run(login, Closure(fingerprints, NO_MEMO, suspects, safe).read())
     except (PgError, LockedError) as error:

@@ -55,7 +55,7 @@ def database_limits(settings: Database, facts: Facts, instances: int) -> Iterato
 
 def fit(config: Config, auths: list[DatabaseAuth], facts: Facts, instances: int) -> Iterator[Finding]:
     """Check that the pools of `auths`, the database entries on one server, fit its max_connections."""
-    per_instance = sum(_max_pool_size(auth.settings) for auth in auths) + any(auth.asked_servers for auth in auths)
+    per_instance = sum(_max_pool_size(auth.settings) for auth in auths) + any(auth.auth_servers for auth in auths)
     per_instance += any(auth.settings.url.is_multi_host for auth in auths)  # the health probe's connection
     cap, free = config.server_cap, usable_connections(facts)
     over = f" over {instances} instances" if instances > 1 else ""

@@ -28,7 +28,7 @@ def check_hosts(settings: Database, views: Views) -> Iterator[Finding]:
     for address, view in own.items():
         yield _check_host(settings, settings.host_name(address), view)
     if not settings.standby_only and not any(view.routing is RoutingState.WRITES for view in own.values()):
-        obstacle = next(iter(own.values())).obstacle or "the primary is not among these hosts"
+        obstacle = next(iter(own.values())).no_primary_reason or "the primary is not among these hosts"
         yield Finding("problem", f"Writes would wait, since {obstacle}.")
     limit = settings.max_replica_delay or math.inf
     usable = any(
@@ -53,11 +53,11 @@ def check_running_host(host: Record) -> Finding:
 
 def _check_host(settings: Database, name: str, view: HostView) -> Finding:
     if view.health is Health.DOWN:
-        return Finding("problem", f"{name} cannot be probed: {view.trouble}.")
+        return Finding("problem", f"{name} cannot be probed: {view.problem}.")
     if view.role is Role.PRIMARY:
-        return Finding("problem" if view.trouble else "ok", f"{name} is a primary, on timeline {view.timeline}.")
-    if view.trouble:
-        return Finding("problem", f"{name} is a standby, but {view.trouble}.")
+        return Finding("problem" if view.problem else "ok", f"{name} is a primary, on timeline {view.timeline}.")
+    if view.problem:
+        return Finding("problem", f"{name} is a standby, but {view.problem}.")
     behind = "an unknown time" if view.delay == math.inf else span(view.delay)
     text = f"{name} is a standby, {behind} and {view.lag_bytes} bytes behind"
     late = 0 < settings.max_replica_delay < view.delay

@@ -75,8 +75,8 @@ async def inspect_server(auth: DatabaseAuth, dialer: Dialer, loaded: LoadedConfi
     except (PgError, OSError, ProtocolError) as error:
         cause = describe_failure(error).removeprefix("pgweir: ") or f"no answer within {DEADLINE:g} s"
         info.kept_waiting = "no answer" in cause or TOO_MANY_CONNECTIONS in cause
-        if auth.auth_query is not None and auth.auth_query.complaint:
-            info.findings.append(Finding("problem", f"auth_query fails: {auth.auth_query.complaint}."))
+        if auth.auth_query is not None and auth.auth_query.last_error:
+            info.findings.append(Finding("problem", f"auth_query fails: {auth.auth_query.last_error}."))
         else:
             info.findings.append(Finding("problem", f"The server cannot be used: {cause}."))
     return info

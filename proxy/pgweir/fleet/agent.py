@@ -17,7 +17,7 @@ from pgweir.config.url import ServerUrl
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.fleet import messages
 from pgweir.fleet.connect import open_control, url_for_server
-from pgweir.fleet.control import DEADLINE, FAILURES, SPLIT, ControlConnection, UnfitError
+from pgweir.fleet.control import DEADLINE, FAILURES, SPLIT, ControlConnection, UnusableServerError
 from pgweir.fleet.coordinator import Coordinator
 from pgweir.fleet.lease import Lease
 from pgweir.fleet.member import GIVE_UP_AFTER, MemberState
@@ -66,7 +66,7 @@ class FleetAgent:
         self._presumed_orphans: set[int] = set()
         self._outbox: list[Envelope] = []
         self._member_list: asyncio.Future[MemberList] | None = None
-        self._first_connect: asyncio.Future[UnfitError | None] = asyncio.get_running_loop().create_future()
+        self._first_connect: asyncio.Future[UnusableServerError | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -112,7 +112,7 @@ class FleetAgent:
             self._woken.set()
         self.lease.set_probed(self._config.probed_servers)
 
-    def shown(self, server: str) -> str:
+    def display_name(self, server: str) -> str:
         """A server's name for display, with HOME replaced by its address."""
         return server or str(self._url.address.server)
 
@@ -127,8 +127,8 @@ class FleetAgent:
 
     @property
     def _fleet_url(self) -> ServerUrl:
-        assert self._config.meeting_place is not None
-        return self._config.meeting_place
+        assert self._config.fleet_url is not None
+        return self._config.fleet_url
 
     async def _stay_connected(self) -> None:
         backoff = Backoff()
@@ -137,7 +137,7 @@ class FleetAgent:
             self._moved.clear()
             try:
                 await self._until_moved(self._join(backoff))
-            except UnfitError as error:
+            except UnusableServerError as error:
                 unfit = error
                 self._log_trouble(f"fleet.url: {error}")
             except FAILURES as error:
@@ -168,7 +168,7 @@ class FleetAgent:
     async def _join(self, backoff: Backoff) -> None:
         view = self._views.get(self._url.address.server, UNPROBED_VIEW)
         if self._fleet_url.is_multi_host and view.routing is not RoutingState.WRITES:
-            raise ConnectionError(view.obstacle)
+            raise ConnectionError(view.no_primary_reason)
         self._control = await open_control(self._config, self._loaded, self._url, True)
         await self._run_session(self._control, backoff)
 
@@ -197,7 +197,7 @@ class FleetAgent:
                 held = self.member.status.held | {HOME: 0}
                 self._pre_failover_status = self.member.status.model_copy(update={"held": held})
                 self._moved_at = time.monotonic()
-        if await control.meets_elsewhere():
+        if await control.is_split():
             log.warning("fleet: %s", SPLIT)
         for addressee in (EVERYONE, self.member.name):
             await control.listen(addressee, self._on_message)
@@ -207,7 +207,7 @@ class FleetAgent:
                 await self._heartbeat(control)
                 if not self.member.may_open(time.monotonic()) or not self._allocator_service.allocator.shares:
                     self._woken.set()  # force a rebalance, since no survey of the workers would cause one
-                self.member.in_touch(began)
+                self.member.on_heartbeat(began)
                 heartbeat_at = began + (MEMBER_HEARTBEAT if self._coordinator is None else COORDINATOR_HEARTBEAT)
             # Let start-up finish only after the first heartbeat, which takes a coordinator lock if one is free:
             # once this instance is ready, the only other coordinator may be stopped.
@@ -248,7 +248,7 @@ class FleetAgent:
     async def _heartbeat(self, control: ControlConnection) -> None:
         """Try for the coordinator and leader locks. As a coordinator, check which members and orphans are alive."""
         if pids := set(self.lease.unconfirmed_pids):
-            ended = pids - (await control.look(pids))[1]
+            ended = pids - (await control.members_and_alive(pids))[1]
             self.lease.unconfirmed_pids -= ended
         if self._coordinator_since == math.inf:
             if not await control.try_to_coordinate():
@@ -268,7 +268,7 @@ class FleetAgent:
                 coordinator.add_orphans(HOME, self._presumed_orphans, time.monotonic() + PRESUMED_ORPHAN_TTL)
             coordinator.lead(secrets.token_hex(8))
         watched, expected = set(coordinator.watched(HOME)), coordinator.members()
-        members, alive = await control.look(watched)
+        members, alive = await control.members_and_alive(watched)
         self._presumed_orphans &= watched
         if self._presumed_orphans:
             alive -= self._presumed_orphans - await control.older_queries()
@@ -290,7 +290,7 @@ class FleetAgent:
     async def _alive_on(self, url: ServerUrl, pids: set[int]) -> set[int]:
         control = await open_control(self._config, self._loaded, url, False)
         try:
-            return (await control.look(pids))[1]
+            return (await control.members_and_alive(pids))[1]
         finally:
             control.abort()
 

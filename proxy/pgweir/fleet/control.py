@@ -45,7 +45,7 @@ SELECT pid FROM pg_stat_activity WHERE usename = session_user AND backend_type =
 SPLIT: Final = "others of this name meet in another database, and have a cap of their own. Give all one fleet.url"
 
 
-class UnfitError(Exception):
+class UnusableServerError(Exception):
     """fleet.url leads to something that cannot coordinate a fleet: a standby, a pooler or too old a server."""
 
 
@@ -79,27 +79,31 @@ class ControlConnection:
         control = ControlConnection(connection, fleet)
         try:
             if as_member:
-                await control.check_fit(url)
+                await control.check_server(url)
                 await connection.execute(f"{_SETTINGS}; SET application_name = '{control.title}'")
         except BaseException:
             control.abort()
             raise
         return control
 
-    async def check_fit(self, url: ServerUrl) -> None:
+    async def check_server(self, url: ServerUrl) -> None:
         if self._connection.get_server_version().major < 14:
-            raise UnfitError(f"{url.address} is older than PostgreSQL 14, which cannot end a frozen member's session")
+            raise UnusableServerError(
+                f"{url.address} is older than PostgreSQL 14, which cannot end a frozen member's session"
+            )
         # A simple query, which leaves no prepared statement behind if this is a pooler.
         tag = await self._connection.execute(
             f"SELECT WHERE pg_catalog.pg_backend_pid() = {self._connection.get_server_pid()}"
         )
         if tag != "SELECT 1":
-            raise UnfitError(f"{url.address} is a pooler, through which locks cannot be held. Name PostgreSQL itself")
+            raise UnusableServerError(
+                f"{url.address} is a pooler, through which locks cannot be held. Name PostgreSQL itself"
+            )
         [(standby, self.start_time)] = await self._connection.fetch(
             f"SELECT pg_catalog.pg_is_in_recovery(), {START_TIME.decode()}"
         )
         if standby:
-            raise UnfitError(f"{url.address} is a standby, which cannot carry notifications. Name the primary")
+            raise UnusableServerError(f"{url.address} is a standby, which cannot carry notifications. Name the primary")
 
     def abort(self) -> None:
         self._connection.terminate()
@@ -140,12 +144,12 @@ class ControlConnection:
         sql = "SELECT pg_try_advisory_lock($1, $2)"
         return bool(await self._connection.fetchval(sql, self._lock_class, LEADER_LOCK))
 
-    async def look(self, pids: Collection[int]) -> tuple[set[int], set[int]]:
+    async def members_and_alive(self, pids: Collection[int]) -> tuple[set[int], set[int]]:
         """Returns the pids of the members' control connections, and those of `pids` that are still running."""
         [(members, alive)] = await self._connection.fetch(_MEMBERS_AND_ALIVE, self.title, list(pids))
         return set(members), set(alive)
 
-    async def meets_elsewhere(self) -> bool:
+    async def is_split(self) -> bool:
         """Whether a fleet of this name coordinates in another database of the server."""
         sql = (
             "SELECT true FROM pg_catalog.pg_stat_activity WHERE application_name = $1 AND datname <> current_database()"

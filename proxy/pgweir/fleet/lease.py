@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Final
 
 from pgweir.config.address import Address
-from pgweir.fleet.member import MemberState, Use
+from pgweir.fleet.member import LocalUsage, MemberState
 from pgweir.fleet.messages import HOME, Report
 from pgweir.limits.allocator import Allocator
 from pgweir.limits.external import ExternalLimits
@@ -59,18 +59,18 @@ class Lease(ExternalLimits):
     def may_grant(self, now: float) -> bool:
         return self._member.may_open(now)
 
-    def remark(self, demand: Demand) -> str:
+    def timeout_detail(self, demand: Demand) -> str:
         name, status = self.name_of(demand.server), self._member.status
-        if self.trouble or not self._member.seated:
+        if self.trouble or not self._member.has_allocation:
             return f"this instance is cut off from its fleet: {self.trouble or 'the leader has not answered'}"
-        usage = self._member.stakes.get(name)
+        usage = self._member.usages.get(name)
         held, wanted = (usage.held, usage.wanted) if usage else (0, 0)
         text = f"fleet: {status.members} members share {status.cap} connections; slots here: {held}, wanted: {wanted}"
         needed = status.needed
         return text + (f" (the cap is too small: it must be at least {needed})" if status.cap < needed else "")
 
     def on_rebalanced(self, now: float) -> None:
-        uses: defaultdict[str, Use] = defaultdict(Use)
+        uses: defaultdict[str, LocalUsage] = defaultdict(LocalUsage)
         with_auth, needing_auth = set(), set()
         for server in self._probed:
             uses[self.name_of(server)].probes += 1
@@ -89,16 +89,16 @@ class Lease(ExternalLimits):
             elif demand.reserved:
                 needing_auth.add(name)
         shares = [(self.name_of(each.demand.server), each) for each in self._allocator.shares.values()]
-        short = {name for name, each in shares if each.lacking > 0}
+        short = {name for name, each in shares if each.shortfall > 0}
         for name, each in shares:  # a connection that is slow to close must not keep a waiter from a slot
             uses[name].wanted += each.demand.closing if name in short else 0
         # Ask for the auth connection's reserved slot even while it is closed.
         for name in needing_auth - with_auth:
             uses[name].wanted += uses[name].wanted > 0
             uses[name].kept += 1
-        before = self._member.stakes
+        before = self._member.usages
         self._member.observe(uses, now)
-        if self._member.stakes != before:
+        if self._member.usages != before:
             self._changed()
 
     async def still_running(self, demands: list[Demand]) -> set[int]:

@@ -18,7 +18,7 @@ PEAK_FOR: Final = 1.0  # demand flickers, and each move of a slot costs a connec
 
 
 @dataclass
-class Use:
+class LocalUsage:
     """This instance's connections and demand on one server, from which `MemberState` makes a `ServerUsage`."""
 
     open: int = 0  # including those that are opening or closing
@@ -53,8 +53,8 @@ class MemberState:
         self.label = label
         self.cap = cap
         self.status = FleetStatus()
-        self.stakes: dict[str, ServerUsage] = {}
-        self.seated = False  # it has received an allocation since it last connected
+        self.usages: dict[str, ServerUsage] = {}
+        self.has_allocation = False  # it has received an allocation since it last connected
         self.leaving = False
         self._offered: dict[str, int] = {}
         self._declared: dict[str, int] = {}  # the slots that the coordinators know it to hold
@@ -64,18 +64,18 @@ class MemberState:
         self._last_report: Report | None = None
 
     def may_open(self, now: float) -> bool:
-        return self.seated and now < self._heartbeat_at + VALID_FOR
+        return self.has_allocation and now < self._heartbeat_at + VALID_FOR
 
     def lease(self, server: str) -> int:
         return min(self._offered.get(server, 0), self._declared.get(server, 0))
 
-    def in_touch(self, asked_at: float) -> None:
+    def on_heartbeat(self, asked_at: float) -> None:
         """Note a heartbeat that PostgreSQL has answered."""
         self._heartbeat_at = asked_at
-        self._seated_at = asked_at if self.seated else self._seated_at
+        self._seated_at = asked_at if self.has_allocation else self._seated_at
 
     def on_disconnected(self) -> None:
-        self.seated, self._term, self._serial, self._last_report = False, "", 0, None
+        self.has_allocation, self._term, self._serial, self._last_report = False, "", 0, None
 
     def rename(self, names: dict[str, str]) -> None:
         """Rename the servers, because another is about to become HOME."""
@@ -91,17 +91,22 @@ class MemberState:
                 # The new leader knows nothing of an offer that this member has not yet reported.
                 self._offered = {name: self.lease(name) for name in self._offered}
         elif isinstance(message, Allocation):
-            self._term, self._serial, self._offered, self.seated = message.term, message.serial, message.slots, True
+            self._term, self._serial, self._offered, self.has_allocation = (
+                message.term,
+                message.serial,
+                message.slots,
+                True,
+            )
         elif isinstance(message, FleetStatus):
             self.status = message
 
-    def observe(self, uses: dict[str, Use], now: float) -> None:
-        if not self.seated:  # while cut off, a slot is lost as soon as its connection closes
+    def observe(self, uses: dict[str, LocalUsage], now: float) -> None:
+        if not self.has_allocation:  # while cut off, a slot is lost as soon as its connection closes
             given_up = now > self._seated_at + GIVE_UP_AFTER
             self._offered = {name: 0 if given_up else min(self.lease(name), use.open) for name, use in uses.items()}
         stakes = {}
         for name in uses.keys() | self._offered.keys() | self._peaks.keys():
-            use, (wanted, kept) = uses.get(name, Use()), self._peaks.setdefault(name, (Peak(), Peak()))
+            use, (wanted, kept) = uses.get(name, LocalUsage()), self._peaks.setdefault(name, (Peak(), Peak()))
             stakes[name] = ServerUsage(
                 held=max(use.open, 0 if self.leaving else self._offered.get(name, 0)),
                 wanted=wanted.of(min(use.wanted, self.cap), now),
@@ -111,7 +116,7 @@ class MemberState:
                 probes=use.probes,
                 pids=sorted(use.pids),
             )
-        self.stakes = {
+        self.usages = {
             name: usage for name, usage in stakes.items() if usage.held or usage.wanted or usage.kept or usage.probes
         }
 
@@ -123,9 +128,9 @@ class MemberState:
             cap=self.cap,
             term=self._term,
             serial=self._serial,
-            seated=self.seated,
+            seated=self.has_allocation,
             leaving=self.leaving,
-            stakes=self.stakes,
+            stakes=self.usages,
         )
         if report == self._last_report:
             return None

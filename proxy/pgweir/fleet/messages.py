@@ -82,7 +82,7 @@ class FleetStatus(BaseModel):
 
     @property
     def needed(self) -> int:
-        return least_cap(self.members, self.probes > 0) + self.listeners
+        return min_cap(self.members, self.probes > 0) + self.listeners
 
 
 class MemberList(BaseModel):
@@ -101,7 +101,7 @@ COORDINATORS: Final = "stewards"
 Envelope = tuple[str, Message]
 
 
-def least_cap(members: int, probed: bool) -> int:
+def min_cap(members: int, probed: bool) -> int:
     """The lowest cap that works: a control connection, any probe and a slot for each member.
 
     It includes a spare control connection and probe for a new member.

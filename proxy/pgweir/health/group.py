@@ -79,8 +79,8 @@ class ReplicationGroup:
             streaming=standby is not None and standby.streaming,
             timeline=host.timeline,
             changed_at=host.changed_at,
-            trouble=_trouble(host),
-            obstacle=self.obstacle,
+            problem=_trouble(host),
+            no_primary_reason=self.obstacle,
         )
 
     def _obstacle(self, claimants: list[HostState], now: float) -> str:
@@ -89,7 +89,7 @@ class ReplicationGroup:
             host.health is Health.UNKNOWN and now < host.changed_at + FIRST_ANSWER_WAIT for host in self.hosts
         )
         if awaited and self.primary is None:
-            return UNPROBED_VIEW.obstacle
+            return UNPROBED_VIEW.no_primary_reason
         if len(claimants) > 1:
             return f"{' and '.join(host.name for host in claimants)} each claim to be the primary"
         if not claimants or not claimants[0].claims:

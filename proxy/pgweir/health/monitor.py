@@ -171,10 +171,10 @@ class HostMonitor:
         for server, probe_task in self.probe_tasks.items():
             view = self.views[server]
             state = "down" if view.health is Health.DOWN else f"a {view.role.value}"
-            state += ", detached" * view.detached + (view.trouble and f": {view.trouble}")
+            state += ", detached" * view.detached + (view.problem and f": {view.problem}")
             if view.health is not Health.UNKNOWN and state != probe_task.logged:
                 probe_task.logged = state
-                log.log(logging.WARNING if view.trouble else logging.INFO, "host %s is %s", probe_task.host.name, state)
+                log.log(logging.WARNING if view.problem else logging.INFO, "host %s is %s", probe_task.host.name, state)
         for group, before in self._obstacles.items():
             state = group.obstacle if group.primary is None else f"writes go to {group.primary.name}"
             if state != before:

@@ -49,8 +49,8 @@ class HostView(NamedTuple):
     streaming: bool = False
     timeline: int = 0
     changed_at: float = 0.0
-    trouble: str = ""
-    obstacle: str = "the hosts have yet to answer"  # why there is no primary to write to, if there is none
+    problem: str = ""
+    no_primary_reason: str = "the hosts have yet to answer"  # why there is no primary to write to, if there is none
 
     @property
     def status(self) -> str:

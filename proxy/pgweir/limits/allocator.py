@@ -61,7 +61,7 @@ class Allocator:
         shares, external = self._recount(now), self.external
         rebalance = Rebalance(shares, now)
         may_grant = external is None or external.may_grant(now)
-        denied = rebalance.grant() if may_grant else [each for each in shares if each.lacking > 0]
+        denied = rebalance.grant() if may_grant else [each for each in shares if each.shortfall > 0]
         if may_grant and not denied:
             rebalance.top_up()
         for cap in self._caps.values():
@@ -105,9 +105,9 @@ class Allocator:
         wanted = {}
         for share in self.shares.values():
             missing = share.demand.sizes.min_size - taken[share.pool] if share.tops_up else 0
-            more = max(min([max(share.lacking, missing), *[cap.limit - taken[cap] for cap in share.own_caps]]), 0)
+            more = max(min([max(share.shortfall, missing), *[cap.limit - taken[cap] for cap in share.own_caps]]), 0)
             taken.update(dict.fromkeys(share.own_caps, more))
-            wanted[share] = (share.busy + min(more, max(share.lacking, 0)), share.staying + more)
+            wanted[share] = (share.busy + min(more, max(share.shortfall, 0)), share.staying + more)
         return wanted
 
     def _cap(self, key: CapKey, limit: int, external: bool) -> CapCount:
@@ -157,7 +157,7 @@ class Allocator:
             pool.held - share.held,
             len(full) > 0,
         )
-        if share.lacking <= 0:
+        if share.shortfall <= 0:
             return grant
         reached = [cap for cap in full if cap is not pool and not cap.external]
         learning = demand.provisional and any(_is_opening(each) for cap in reached for each in cap.shares)
@@ -169,7 +169,7 @@ class Allocator:
             holders=", ".join(
                 [each.demand.holders for each in pool.shares if each is not share and each.demand.holders]
             ),
-            remark="" if self.external is None else self.external.remark(demand),
+            timeout_detail="" if self.external is None else self.external.timeout_detail(demand),
         )
 
     def _usual_interval(self, shares: list[PoolShare], denied: list[PoolShare]) -> float:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from pgweir.config.address import Address
-from pgweir.config.values import LARGEST
+from pgweir.config.values import MAX_COUNT
 from pgweir.credentials.auth_connection import AuthPermit
 from pgweir.limits.cap import Cap
 from pgweir.limits.messages import BackendId, CapKey, Demand, Grant, Sizes, backend_of
@@ -33,7 +33,7 @@ class AllocatedAuthPermit(AuthPermit):
     async def acquire(self) -> None:
         waiting = self._waiting = asyncio.get_running_loop().create_future()
         self._since = time.monotonic()
-        self._allocator_client.note(self)
+        self._allocator_client.request_demand(self)
         try:
             await waiting
         except asyncio.CancelledError:
@@ -64,7 +64,7 @@ class AllocatedAuthPermit(AuthPermit):
         self._used += accepted
         self._returned += grant.granted - accepted
         if grant.granted:
-            self._allocator_client.note(self)
+            self._allocator_client.request_demand(self)
         if self._used > grant.keep:
             self.on_revoked()
 
@@ -75,7 +75,7 @@ class AllocatedAuthPermit(AuthPermit):
             server=self._server,
             pool=None,
             sizes=Sizes(),
-            limits={CapKey(cap.setting, cap.subject): cap.limit} if cap.limit < LARGEST else {},
+            limits={CapKey(cap.setting, cap.subject): cap.limit} if cap.limit < MAX_COUNT else {},
             provisional=cap.provisional,
             returned=returned,
             target=self._used + waiting,
@@ -87,4 +87,4 @@ class AllocatedAuthPermit(AuthPermit):
     def _return_permit(self) -> None:
         self._used -= 1
         self._returned += 1
-        self._allocator_client.note(self)
+        self._allocator_client.request_demand(self)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pgweir.config.address import Address
-from pgweir.config.values import LARGEST
+from pgweir.config.values import MAX_COUNT
 from pgweir.limits.cap import Cap
 
 
@@ -21,13 +21,13 @@ class CapTable:
     def of(self, name: bytes, host: Address | None) -> Cap:
         """The cap for `name`. A multi-host database passes `host`, since each host has a cap of its own."""
         if (name, host) not in self._caps:
-            self._caps[name, host] = Cap(self._limit_of(name) or LARGEST, self._setting, (name, host))
+            self._caps[name, host] = Cap(self._limit_of(name) or MAX_COUNT, self._setting, (name, host))
         return self._caps[name, host]
 
     def apply(self) -> None:
         """Read every limit again, after a reload."""
         for (name, _), cap in list(self._caps.items()):
-            cap.configure(self._limit_of(name) or LARGEST, False)
+            cap.configure(self._limit_of(name) or MAX_COUNT, False)
 
     def remove_unused(self) -> None:
         self._caps = {name: cap for name, cap in self._caps.items() if cap.in_use}

@@ -13,7 +13,7 @@ class ExternalLimits(Protocol):
 
     def may_grant(self, now: float) -> bool: ...
 
-    def remark(self, demand: Demand) -> str:
+    def timeout_detail(self, demand: Demand) -> str:
         """Text to add to the timeout message of a pool that is denied permits."""
 
     def on_rebalanced(self, now: float) -> None: ...

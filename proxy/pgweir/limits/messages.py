@@ -81,7 +81,7 @@ class Grant(NamedTuple):
     learning_limit: bool = False  # the cap will rise once a connection that is opening has read max_connections
     reached: tuple[tuple[str, int, int], ...] = ()  # each full cap: its setting, its limit, other pools' connections
     holders: str = ""  # the pool's long-time holders in other workers, for timeout messages
-    remark: str = ""  # the fleet's text for timeout messages
+    timeout_detail: str = ""  # the fleet's text for timeout messages
 
 
 class PermitHolder(Protocol):

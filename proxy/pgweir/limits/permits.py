@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Final
 
 from pgweir.config.address import Address
-from pgweir.config.values import LARGEST
+from pgweir.config.values import MAX_COUNT
 from pgweir.limits.cap import Cap
 from pgweir.limits.messages import BackendId, CapKey, Demand, Grant, Sizes
 from pgweir.limits.service import AllocatorClient
@@ -94,7 +94,7 @@ class PoolPermits(Permits):
         for setting, limit, others in grant.reached:
             if others or not only_opening:
                 parts.append(f"{setting} ({limit}) is reached, {others} by other pools")
-        parts += [grant.remark] if grant.remark else []
+        parts += [grant.timeout_detail] if grant.timeout_detail else []
         return parts + ([f"holders in other workers: {grant.holders}"] if grant.holders else [])
 
     def reserve_for_listener(self, listener: object) -> bool:
@@ -116,7 +116,7 @@ class PoolPermits(Permits):
             return True
         if not self._asking:
             self._asking = True
-            self.client.note(self)
+            self.client.request_demand(self)
         return False
 
     def release(self, now: float) -> None:
@@ -226,10 +226,10 @@ class PoolPermits(Permits):
         )
 
     def _limits(self) -> dict[CapKey, int]:
-        limits = {CapKey(each.setting, each.subject): each.limit for each in self.caps if each.limit < LARGEST}
+        limits = {CapKey(each.setting, each.subject): each.limit for each in self.caps if each.limit < MAX_COUNT}
         if self._listens:  # listeners never release their connections, so they must leave one for transactions
             limits |= {CapKey("listeners", key): limit - self.server.reserved - 1 for key, limit in limits.items()}
-        if self.server.reserved and self.server.limit < LARGEST:
+        if self.server.reserved and self.server.limit < MAX_COUNT:
             limits[CapKey(f"{self.server.setting}, less one for logins", self._address)] = self.server.limit - 1
         return limits
 
@@ -253,4 +253,4 @@ class PoolPermits(Permits):
 
     def _report(self) -> None:
         self._must_report = True
-        self.client.note(self)
+        self.client.request_demand(self)

@@ -28,7 +28,7 @@ class Rebalance:
 
     def grant(self) -> list[PoolShare]:
         """Returns the shares that still want more, in the order in which they would be served."""
-        queue = [(_rank(each), index) for index, each in enumerate(self._shares) if each.lacking > 0]
+        queue = [(_rank(each), index) for index, each in enumerate(self._shares) if each.shortfall > 0]
         heapq.heapify(queue)
         denied = []
         while queue:
@@ -38,7 +38,7 @@ class Rebalance:
                 denied.append(share)
                 continue
             share.grant_one()
-            if share.lacking > 0:
+            if share.shortfall > 0:
                 heapq.heappush(queue, (_rank(share), index))
         return denied
 
@@ -67,7 +67,7 @@ class Rebalance:
         """Plan a permit for each connection that a denied share lacks, as far as the fairness rule allows."""
         unserved = share.unserved_for()
         starving = _is_starving(share)
-        for _ in range(share.lacking):
+        for _ in range(share.shortfall):
             full = share.full_caps(self._now, True)
             case = (*full, share.size, starving, share.may_wait, unserved >= ASK_ALL_AFTER)
             if case in self._failed_searches:

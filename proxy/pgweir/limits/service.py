@@ -105,7 +105,7 @@ class AllocatorClient:
         self._holders: dict[int, PermitHolder] = {}
         self._noted: dict[PermitHolder, bool] = {}  # holders to ask for a demand; True if they must send one
 
-    def note(self, holder: PermitHolder, surveyed: bool = False) -> None:
+    def request_demand(self, holder: PermitHolder, surveyed: bool = False) -> None:
         """Ask `holder` for its demand in the next turn of the event loop."""
         if not self._noted:
             self._scheduler.soon(self._send)
@@ -113,7 +113,7 @@ class AllocatorClient:
 
     def survey(self) -> None:
         for holder in self._numbers:
-            self.note(holder, True)
+            self.request_demand(holder, True)
 
     def apply_grants(self, grants: dict[int, Grant]) -> None:
         now = self._scheduler.now()
@@ -123,7 +123,7 @@ class AllocatorClient:
 
     async def announce(self, holder: PermitHolder, server: Address, start_time: int, pid: int) -> bool:
         """Send a demand that names a new backend. Returns whether the fleet, if any, has recorded that backend."""
-        self.note(holder, True)
+        self.request_demand(holder, True)
         self._send()
         try:
             return not self.in_fleet or await self._service.call(AllocatorService.announce, server, start_time, pid)

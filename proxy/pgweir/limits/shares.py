@@ -53,7 +53,7 @@ class PoolShare:
         return self.held - self.demand.closing
 
     @property
-    def lacking(self) -> int:
+    def shortfall(self) -> int:
         return self.demand.target - self.staying
 
     @property

@@ -90,7 +90,7 @@ class ClientAuthenticator:
             raise
         await self._await_throttle()
         self._throttle.record(self._pending.peer.origin, self._user, True, time.monotonic())
-        self._pending.accepted = self._sasl_final + be.authentication(be.AUTH_OK)
+        self._pending.auth_ok_messages = self._sasl_final + be.authentication(be.AUTH_OK)
         return auth_result
 
     async def still_valid_for(self, auth: UserListAuth) -> bool:
@@ -185,7 +185,7 @@ class ClientAuthenticator:
             text = f"this database passes passwords through, but the rule for this login says {method}"
             raise own_error(INVALID_AUTHORIZATION, text, "Use the method password, or turn password_passthrough off.")
         if self._pending.stream.tls is None and not self._pending.peer.is_local:
-            raise PASSTHROUGH_NEEDS_TLS.anew()
+            raise PASSTHROUGH_NEEDS_TLS.copy()
         # A listed user's console login is checked locally, since the console is needed most when the server is down.
         if self._console and (listed := await auth.listed_secret(self._user)) is not None:
             return AuthResult(await self._verify(auth, listed, "password"), listed.as_of, None)

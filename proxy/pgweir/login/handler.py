@@ -136,7 +136,7 @@ class LoginHandler:
         await self.worker_peers.cancel(key)
 
     def _apply_config(self, config: Config, loaded: LoadedConfig) -> None:
-        self._server_tls = loaded.server_tls
+        self._listener_tls = loaded.listener_tls
         self._login_timeout = config.login_timeout
         self._hba = HbaChecker(loaded, config.client_tls == "required")
         self._console_names = config.console_databases
@@ -146,7 +146,7 @@ class LoginHandler:
         async with pending.deadline:
             self.sockets.begin_login(pending, self.clients)
             try:
-                request = await pending.read_startup_packet(self._server_tls)
+                request = await pending.read_startup_packet(self._listener_tls)
                 if isinstance(request, StartupMessage) and request.database in self._console_names:
                     await self._authenticate_for_console(pending, request)
                 elif isinstance(request, StartupMessage):
@@ -168,7 +168,7 @@ class LoginHandler:
 
     async def _authenticate_for_console(self, pending: PendingLogin, request: StartupMessage) -> None:
         if is_owner(request.user, pending.peer):
-            pending.accepted = be.authentication(be.AUTH_OK)
+            pending.auth_ok_messages = be.authentication(be.AUTH_OK)
             return
         await self._challenge(pending, request, True)
         if self._pool_registry.pause_control.all_paused or self._pool_registry.pause_control.paused:
@@ -179,7 +179,7 @@ class LoginHandler:
             raise pending.refusal(LoginFailure.SHUTTING_DOWN, failures.NOT_ACCEPTING)
         self.sockets.max_clients.check(self.clients)  # before the work of authenticating it
         auth = self._pool_registry.auth_for(request.database)
-        if auth is not None and auth.asked_servers:
+        if auth is not None and auth.auth_servers:
             entry = as_name(auth.settings.auth_entry or "")
             pause_control = self._pool_registry.pause_control
             if entry in pause_control.disabled and not self._pool_registry.directory.lists(request.user):
@@ -200,7 +200,7 @@ class LoginHandler:
     async def _recheck_after_reload(self, pending: PendingLogin, request: StartupMessage, login: Authenticated) -> None:
         """Called after any wait: if a reload came meanwhile, the login must pass the new rules and secret too."""
         while (latest := self._auth_for(request, login.console)) is not login.auth:
-            same_servers = latest.asked_servers == login.auth.asked_servers
+            same_servers = latest.auth_servers == login.auth.auth_servers
             same_method = await self._method(pending, request, login.console) == login.method
             # A password that one server accepted proves nothing to another.
             unproved = latest.passthrough is not None and not same_servers
@@ -223,7 +223,7 @@ class LoginHandler:
         if (auth := self._pool_registry.auth_for(request.database)) is None:
             raise failures.no_such_database(request.database)
         if self._pool_registry.config.auth_type == "any" and auth.settings.server_user != "url":
-            raise failures.NO_FIXED_USER.anew()
+            raise failures.NO_FIXED_USER.copy()
         if auth.pool_name(request.database) in self._pool_registry.pause_control.disabled:
             raise pending.refusal(LoginFailure.DISABLED, failures.disabled(request.database))
         return auth
@@ -253,7 +253,7 @@ class LoginHandler:
             pending.reason = None
             # A reload or a replaced role disconnects only registered clients, so a login must check for both itself.
             if as_client and group.credentials.is_other_role(auth_result):
-                raise failures.ROLE_REPLACED.anew()
+                raise failures.ROLE_REPLACED.copy()
             if self._check_database(pending, request) is not auth:
                 return False
             undo.pop_all()
@@ -281,7 +281,7 @@ class LoginHandler:
         other_role = group.credentials.is_other_role(auth_result)
         newest = group.credentials.learn(auth_result)
         if other_role and not newest:
-            raise failures.ROLE_REPLACED.anew()
+            raise failures.ROLE_REPLACED.copy()
         if other_role:
             for pool in group.client_pools:
                 pool.retire_all(CloseReason.ROLE_REPLACED)
@@ -309,7 +309,7 @@ class LoginHandler:
         client = ClientConnection(stream.link, info, group, startup, self._on_client_closed)
         self.client_registry.add(client)
         group.clients += 1
-        stream.link.write(pending.accepted + be.greeting(startup.statuses, key))
+        stream.link.write(pending.auth_ok_messages + be.greeting(startup.statuses, key))
         stream.hand_over(client)
 
     def _on_client_closed(self, client: ClientConnection) -> None:
@@ -325,7 +325,7 @@ class LoginHandler:
         self.refusals[pending.reason or failure_for(error)] += 1
         detail = pending.log_detail and f": {pending.log_detail}"
         log.warning("refused a login from %s: %s%s", pending.peer, error, detail)
-        pending.stream.link.write(pending.accepted + error.fatal())
+        pending.stream.link.write(pending.auth_ok_messages + error.fatal())
         pending.stream.link.close()
 
 

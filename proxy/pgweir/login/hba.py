@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Network
 from typing import Final
 
-from pgweir.auth.rules import candidates, host_name_matches, may_be
+from pgweir.auth.rules import candidates, host_name_matches, ident_allows
 from pgweir.config.hba import Keyword, Place, Rule
 from pgweir.config.model import CONSOLE_NAMES
 from pgweir.credentials.loaded_config import LoadedConfig
@@ -34,7 +34,7 @@ class HbaChecker:
         """Returns the first matching rule, after any certificate or peer check. Raises if the login is rejected."""
         peer, tls, user = pending.peer, pending.stream.tls is not None, request.user
         if self._tls_required and not tls and peer.address is not None:
-            raise TLS_REQUIRED.anew()
+            raise TLS_REQUIRED.copy()
         rule = await self._first_match(peer, tls, names, user)
         if rule is None or rule.method == "reject":
             reason = b"no pg_hba.conf entry" if rule is None else b"pg_hba.conf rejects connection"
@@ -60,7 +60,7 @@ class HbaChecker:
         return None
 
     def _check_name(self, pending: PendingLogin, rule: Rule, name: str, user: bytes, method: bytes) -> None:
-        if not name or not may_be(self._mappings, rule.user_map, name, user):
+        if not name or not ident_allows(self._mappings, rule.user_map, name, user):
             pending.log_detail = f'its name is "{name}"'
             error = PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
             raise error.or_for_pgbouncer(UNKNOWN_USER["peer" if rule.method == "peer" else "cert"])

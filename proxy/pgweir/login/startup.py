@@ -7,7 +7,7 @@ from typing import Final
 from pgweir.login.failures import LoginFailure
 from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
-from pgweir.net.tls import ALPN, HANDSHAKE, ServerTls
+from pgweir.net.tls import ALPN, HANDSHAKE, ListenerTls
 from pgweir.net.watched_files import WatchedFiles
 from pgweir.wire import errors, startup
 from pgweir.wire.errors import PgError, own_error
@@ -27,24 +27,24 @@ class PendingLogin:
         self.deadline = asyncio.timeout(timeout or None)
         self.evicted = False  # by a newer login, at max_pending_logins
         self.binding = b""  # SCRAM channel binding data; empty without TLS
-        self.accepted = b""  # the final authentication messages, held back to share the next write
+        self.auth_ok_messages = b""  # the final authentication messages, held back to share the next write
         self.log_detail = ""  # why it was refused; logged, but never sent to the client
         self.reason: LoginFailure | None = None  # overrides the category that the error's SQLSTATE implies
 
     def refusal(self, reason: LoginFailure, error: PgError) -> PgError:
         """Note `reason` for the metrics, and return a copy of `error` to raise."""
         self.reason = reason
-        return error.anew()
+        return error.copy()
 
-    async def read_startup_packet(self, server_tls: WatchedFiles[ServerTls] | None) -> StartupMessage | bytes:
+    async def read_startup_packet(self, listener_tls: WatchedFiles[ListenerTls] | None) -> StartupMessage | bytes:
         """Negotiate TLS if asked to. Returns the StartupMessage, or the key of a CancelRequest."""
         stream = self.stream
         if self.peer.address is None:
-            server_tls = None  # as in PostgreSQL, a Unix socket has no TLS
+            listener_tls = None  # as in PostgreSQL, a Unix socket has no TLS
         open_requests = {startup.SSL_REQUEST, startup.GSSENC_REQUEST}
-        if server_tls is not None and await stream.peek() == HANDSHAKE:
+        if listener_tls is not None and await stream.peek() == HANDSHAKE:
             stream.link.set_reading(False)
-            await self._start_tls(await server_tls.current())
+            await self._start_tls(await listener_tls.current())
             if stream.tls is None or stream.tls.selected_alpn_protocol() != ALPN:
                 raise ProtocolError(f'a direct TLS connection must ask for the ALPN protocol "{ALPN}"')
         while True:
@@ -55,7 +55,7 @@ class PendingLogin:
             if code not in open_requests or size or stream.tls is not None:
                 return await self._read_request(code, size)
             open_requests.remove(code)
-            offer = await server_tls.current() if server_tls is not None and code == startup.SSL_REQUEST else None
+            offer = await listener_tls.current() if listener_tls is not None and code == startup.SSL_REQUEST else None
             if stream.has_read_ahead or stream.link.has_unread():
                 raise ProtocolError("received unencrypted data after a request for encryption")
             stream.link.write(b"N" if offer is None else b"S")
@@ -67,9 +67,9 @@ class PendingLogin:
             raise ProtocolError("expected an answer to the request for authentication")
         return await self.stream.read_sized(0, max_size)
 
-    async def _start_tls(self, server_tls: ServerTls) -> None:
-        await self.stream.start_tls(server_tls.context, True)
-        self.binding = server_tls.binding
+    async def _start_tls(self, listener_tls: ListenerTls) -> None:
+        await self.stream.start_tls(listener_tls.context, True)
+        self.binding = listener_tls.binding
 
     async def _read_request(self, version: int, size: int) -> StartupMessage:
         major, minor = divmod(version, 1 << 16)

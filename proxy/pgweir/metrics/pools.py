@@ -59,7 +59,7 @@ def _count_by(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[Cl
 
 
 def _held(group: PoolGroup) -> dict[str, float]:
-    pool_clients.book_holds(group)
+    pool_clients.record_holds(group)
     return {decoded(name): usage.seconds for name, usage in group.pool_context.stats.usage.items()}
 
 

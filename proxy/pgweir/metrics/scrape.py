@@ -162,14 +162,14 @@ def _of_instance(instance: Instance) -> Iterator[Family]:
     if (fleet := instance.fleet) is None:
         return
     member, status = fleet.member, fleet.member.status
-    yield "fleet_connected", "gauge", "1 while this instance may borrow slots.", one(member.seated)
+    yield "fleet_connected", "gauge", "1 while this instance may borrow slots.", one(member.has_allocation)
     yield "fleet_members", "gauge", "Instances in the fleet.", one(status.members)
     yield "fleet_max_server_connections", "gauge", "The lowest cap of any member.", one(status.cap or member.cap)
-    own = {"held": {name: usage.held for name, usage in member.stakes.items()}}
-    own["wanted"] = {name: usage.wanted for name, usage in member.stakes.items()}
+    own = {"held": {name: usage.held for name, usage in member.usages.items()}}
+    own["wanted"] = {name: usage.wanted for name, usage in member.usages.items()}
     for kind, fleet_counts in {"held": status.held, "wanted": status.wanted}.items():
         rows: list[Row] = [
-            ("", (("server", fleet.shown(server)), ("by", by)), counts.get(server, 0))
+            ("", (("server", fleet.display_name(server)), ("by", by)), counts.get(server, 0))
             for server in sorted({"", *fleet_counts, *own[kind]})
             for by, counts in (("instance", own[kind]), ("fleet", fleet_counts))
         ]

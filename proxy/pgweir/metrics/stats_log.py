@@ -6,7 +6,7 @@ from typing import Final
 
 from pgweir.runtime.instance import Instance
 from pgweir.runtime.logs import audit
-from pgweir.runtime.statistics import COUNTS, POLL_INTERVAL, whole
+from pgweir.runtime.statistics import COUNTS, POLL_INTERVAL, sum_periods
 
 LINE: Final = (
     "stats: %(xact_count)d xacts/s, %(query_count)d queries/s, in %(received)d B/s, out %(sent)d B/s, "
@@ -21,5 +21,5 @@ async def log_stats(instance: Instance) -> None:
         config = instance.reloader.config
         if config.log_stats and time.monotonic() >= logged_at + config.stats_period - POLL_INTERVAL / 2:
             logged_at = time.monotonic()
-            averages = whole((await instance.periods()).values()).average_row()
+            averages = sum_periods((await instance.periods()).values()).average_row()
             audit.info(LINE, dict(zip(COUNTS, averages, strict=True)))

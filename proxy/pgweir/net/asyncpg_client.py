@@ -18,12 +18,12 @@ def arguments_for(url: ServerUrl) -> dict[str, Any]:
     options = {
         "sslmode": tls.mode,
         "sslrootcert": tls.root,
-        "sslcrl": tls.revoked,
+        "sslcrl": tls.crl,
         "sslcert": tls.certificate,
         "sslkey": tls.key,
         "sslpassword": tls.key_password,
-        "ssl_min_protocol_version": tls.oldest.replace("tls", "TLS"),
-        "ssl_max_protocol_version": tls.newest.replace("tls", "TLS"),
+        "ssl_min_protocol_version": tls.min_version.replace("tls", "TLS"),
+        "ssl_max_protocol_version": tls.max_version.replace("tls", "TLS"),
     }
     return {
         "dsn": "postgresql://?" + urlencode({key: value for key, value in options.items() if value}),

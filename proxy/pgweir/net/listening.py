@@ -39,7 +39,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
 
     @staticmethod
-    def around(sock: socket.socket, serve: Serve, config: Config) -> "Listener":
+    def from_socket(sock: socket.socket, serve: Serve, config: Config) -> "Listener":
         """Wrap a socket that already listens. Its socket file, if any, is not removed at close."""
         sockaddr = sock.getsockname()
         if isinstance(sockaddr, tuple):

@@ -4,8 +4,8 @@ import fcntl
 import mmap
 import os
 
-from pgweir.config.values import LARGEST, MAX_WORKERS
-from pgweir.net.shared_times import SIZE, SharedTimes, number_of
+from pgweir.config.values import MAX_COUNT, MAX_WORKERS
+from pgweir.net.shared_times import SIZE, SharedTimes, stable_hash
 
 
 class SharedState:
@@ -18,7 +18,7 @@ class SharedState:
         self.times = SharedTimes(memoryview(mmap.mmap(descriptor, 0)).cast("d"), self._index, workers)
 
     def pin_locks(self, pool: tuple[bytes, bytes]) -> "PinLocks":
-        return PinLocks(self._descriptor, number_of(*pool) * (MAX_WORKERS + LARGEST), self._index)
+        return PinLocks(self._descriptor, stable_hash(*pool) * (MAX_WORKERS + MAX_COUNT), self._index)
 
 
 class PinLocks:

@@ -22,7 +22,7 @@ class SharedTime:
     def latest(self) -> float:
         return self._only if self._cells is None else max(self._cells)
 
-    def holds(self, value: float) -> bool:
+    def contains(self, value: float) -> bool:
         """Whether any worker's cell has exactly `value`."""
         return self._only == value if self._cells is None else value in self._cells
 
@@ -37,7 +37,7 @@ class SharedTimes:
         self._made: dict[int, SharedTime] = {}
 
     def of(self, *key: bytes) -> SharedTime:
-        index = number_of(*key) % SIZE
+        index = stable_hash(*key) % SIZE
         if index not in self._made:
             start = index * self._workers
             cells = None if self._cells is None else self._cells[start : start + self._workers]
@@ -45,6 +45,6 @@ class SharedTimes:
         return self._made[index]
 
 
-def number_of(*key: bytes) -> int:
+def stable_hash(*key: bytes) -> int:
     """A hash of `key` that is the same in every process."""
     return int.from_bytes(hashlib.sha256(b"\0".join(key)).digest()[:5])

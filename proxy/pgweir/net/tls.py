@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from pgweir.config.model import Config
-from pgweir.config.text_file import MAX_BYTES, read_bytes, refusal
+from pgweir.config.text_file import MAX_BYTES, file_error, read_bytes
 from pgweir.config.url import SYSTEM_ROOTS, TlsOptions
 from pgweir.net import certificates
 from pgweir.net.watched_files import WatchedFiles
@@ -22,19 +22,19 @@ HANDSHAKE: Final = b"\x16"  # a TLS connection's first byte, which no valid star
 
 
 @dataclass(frozen=True)
-class ServerTls:
+class ListenerTls:
     """The TLS context with which pgweir accepts clients, and its certificate's hash for channel binding."""
 
     context: ssl.SSLContext
     binding: bytes
 
 
-def tls_for_clients(config: Config) -> WatchedFiles[ServerTls]:
+def tls_for_clients(config: Config) -> WatchedFiles[ListenerTls]:
     """If no certificate is configured, a self-signed one is used."""
     certificate, key, authorities = config.client_tls_cert_file, config.client_tls_key_file, config.client_tls_ca_file
     made = _own_certificate() if certificate is None else []
 
-    def make() -> ServerTls:
+    def make() -> ListenerTls:
         context = _context(
             ssl.PROTOCOL_TLS_SERVER,
             config.client_tls_min_version,
@@ -51,10 +51,10 @@ def tls_for_clients(config: Config) -> WatchedFiles[ServerTls]:
         if certificate is None:
             with _as_file(made[0]) as chain, _as_file(made[1]) as private:
                 context.load_cert_chain(chain, private)
-            return ServerTls(context, certificates.end_point_hash(certificates.first_certificate(made[0])))
+            return ListenerTls(context, certificates.end_point_hash(certificates.first_certificate(made[0])))
         pem = _load_certificate(context, certificate, key or certificate, b"")
         with _loading(certificate, "a certificate in PEM"):
-            return ServerTls(context, certificates.end_point_hash(certificates.first_certificate(pem)))
+            return ListenerTls(context, certificates.end_point_hash(certificates.first_certificate(pem)))
 
     return WatchedFiles([certificate, key, authorities], make)
 
@@ -62,22 +62,22 @@ def tls_for_clients(config: Config) -> WatchedFiles[ServerTls]:
 def context_for_server(options: TlsOptions, directory: Path | None) -> WatchedFiles[ssl.SSLContext]:
     """As in libpq, the server's certificate is verified in any mode once there is a root certificate."""
     home = Path(os.path.expanduser(directory or os.devnull))
-    root, revoked = Path(options.root or home / "root.crt"), Path(options.revoked or home / "root.crl")
+    root, revoked = Path(options.root or home / "root.crt"), Path(options.crl or home / "root.crl")
     certificate = Path(options.certificate or home / "postgresql.crt")
     key = Path(options.key or home / "postgresql.key")
 
     def make() -> ssl.SSLContext:
-        context = _context(ssl.PROTOCOL_TLS_CLIENT, options.oldest, options.newest, options.ciphers)
+        context = _context(ssl.PROTOCOL_TLS_CLIENT, options.min_version, options.max_version, options.ciphers)
         context.check_hostname = False  # libpq's rules are applied after the handshake
         if options.root == SYSTEM_ROOTS:
             context.load_default_certs()
         elif options.root or os.path.exists(root):
             _load_trusted(context, root)
-        elif options.mode.startswith("verify") or options.revoked:
-            raise refusal(root, "does not exist. In the URL give sslrootcert=FILE, or sslrootcert=system")
+        elif options.mode.startswith("verify") or options.crl:
+            raise file_error(root, "does not exist. In the URL give sslrootcert=FILE, or sslrootcert=system")
         else:
             context.verify_mode = ssl.CERT_NONE
-        if context.verify_mode != ssl.CERT_NONE and (options.revoked or os.path.exists(revoked)):
+        if context.verify_mode != ssl.CERT_NONE and (options.crl or os.path.exists(revoked)):
             _load_trusted(context, revoked)
             context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
         if options.certificate or options.key or os.path.exists(certificate):
@@ -112,7 +112,7 @@ def _load_trusted(context: ssl.SSLContext, path: Path) -> None:
 def _load_certificate(context: ssl.SSLContext, certificate: Path, key: Path, password: bytes) -> bytes:
     pem = read_bytes(certificate, MAX_BYTES)
     if b"ENCRYPTED" in read_bytes(key, MAX_BYTES) and not password:
-        raise refusal(key, "is encrypted. Decrypt it, or in a URL give sslpassword")
+        raise file_error(key, "is encrypted. Decrypt it, or in a URL give sslpassword")
     with _loading(certificate, f"a certificate in PEM that goes with the private key in {key}"):
         context.load_cert_chain(certificate, key, password)
     return pem
@@ -123,7 +123,7 @@ def _loading(path: Path, wanted: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError):
-        raise refusal(path, f"cannot be used. It must hold {wanted}") from None
+        raise file_error(path, f"cannot be used. It must hold {wanted}") from None
 
 
 @contextlib.contextmanager

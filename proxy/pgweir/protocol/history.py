@@ -56,8 +56,8 @@ class History:
 
     def __init__(self) -> None:
         self.end: i64 = 0
-        self.judged: i64 = 0  # requests before this have been checked against the catalog, and their effects recorded
-        self.judged_at = -math.inf
+        self.checked: i64 = 0  # requests before this have been checked against the catalog, and their effects recorded
+        self.checked_at = -math.inf
         self.dropped_at = -math.inf  # the requests that are no longer kept all came before then
         self._cleared: i64 = 0  # nothing before here is kept
         self._next_wrap: i64 = KEPT
@@ -74,7 +74,7 @@ class History:
 
     def add(self, data: bytes, start: i64, end: i64, statement: ClientStatement | None) -> None:
         """Record a Query, Bind or FunctionCall. `statement` is the one that a Bind binds."""
-        if self.end - self.judged >= self._size and self._size < MAX_RING_SIZE:
+        if self.end - self.checked >= self._size and self._size < MAX_RING_SIZE:
             self._resize(self._size * 2, self.first)
         if len(data) > SMALL:
             data, start = data[start : min(end, start + MAX_BIND) if data[start] == fe.BIND else end], 0
@@ -92,8 +92,8 @@ class History:
         self.end += 1
         self._resize(KEPT, self.end)
 
-    def mark_judged(self, now: float) -> None:
-        self.judged, self.judged_at = self.end, now
+    def mark_checked(self, now: float) -> None:
+        self.checked, self.checked_at = self.end, now
         if self.end >= self._next_wrap or self._large_bytes > KEPT_LARGE_BYTES:
             self._next_wrap, self.dropped_at = self.end + KEPT, now
             if self._size > KEPT:

@@ -9,7 +9,7 @@ from mypy_extensions import i64
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import FOLDS, Effects
 from pgweir.sql.lexer import dialect_of
-from pgweir.sql.literals import reads_the_clock
+from pgweir.sql.literals import has_time_literal
 from pgweir.wire.backend import read_columns
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
 
@@ -85,7 +85,7 @@ class ClientStatement(Description):
         read.
         """
         text = self.definition.partition(b"\0")[0]
-        private = not context or self._folds() or reads_the_clock(text, dialect_of(self.reported))
+        private = not context or self._folds() or has_time_literal(text, dialect_of(self.reported))
         self.context = b"" if private else context
         self.key = context + self.definition if self.context else fresh_name()
 

@@ -136,7 +136,7 @@ class BackendScanner(Scanner):
         worked = self._worked or request == fe.FUNCTION_CALL
         if session is not None:
             session.client_stats.ready(status == be.IDLE, worked, not self.pending.one_left)
-            if session.defines or session.altered_defaults is not None:
+            if session.has_open_ddl or session.altered_defaults is not None:
                 session.announce_ddl(self.backend, False)
         if status == be.IDLE:
             self.pending.idles += 1
@@ -167,7 +167,7 @@ class BackendScanner(Scanner):
         needs_describe = self._only_prepared and len(session.undescribed) > 0
         idle = self.pending.status == be.IDLE and self.pending.one_left
         session.withhold_ready(idle and (listens_twice or needs_describe))
-        return session.owed_ready
+        return session.ready_withheld
 
     def _command_complete(self, data: bytes, start: i64, end: i64) -> None:
         if self.pending.copy_in:
@@ -178,7 +178,7 @@ class BackendScanner(Scanner):
         if end - start < 4:
             return
         if data[start] == ord("I") and session is not None:
-            session.pool_context.sequences.follow_workers()
+            session.pool_context.sequences.sync_with_workers()
             self.backend.sequences.inserted = self.backend.history.end
             if data[end - 2] == ord("0") and data[end - 3] == ord(" "):  # INSERT 0 0
                 self.backend.sequences.succeeded_since = self.backend.history.end

@@ -90,7 +90,7 @@ class Dispatcher:
         if decision != STALL:
             if kind == fe.EXECUTE or kind == fe.QUERY or kind == fe.FUNCTION_CALL:
                 self._session.pool_stats.queries += 1
-            if self._session.defines:
+            if self._session.has_open_ddl:
                 self._session.announce_ddl(backend, True)
             self.between_batches = kind == fe.SYNC or kind == fe.QUERY or kind == fe.FUNCTION_CALL
             if self.between_batches:
@@ -160,7 +160,7 @@ class Dispatcher:
         return decision
 
     def _stream(self, backend: ServerState, statement: ClientStatement | None, text: bytes, whole: bool) -> None:
-        self._parser = self._session.analyser.reader(self._session.reported, False)
+        self._parser = self._session.analyser.parser(self._session.reported, False)
         self._streaming = statement
         self._mapper.out.tapping = not whole
         self.feed_streamed(backend, text, whole)

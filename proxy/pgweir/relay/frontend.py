@@ -63,7 +63,7 @@ class FrontendScanner(Scanner):
         super().__init__()
         self.session = session
         self.backend: ServerState | None = None
-        self.held_up = False  # stall every message, with or without a server connection
+        self.paused = False  # stall every message, with or without a server connection
         self.lockstep = False  # one batch at a time, since the draining connection may be released after any
         self.refused = Refused.NO
         self.terminated = False
@@ -76,7 +76,7 @@ class FrontendScanner(Scanner):
     def start_routing(self, has_worked: bool) -> Router:
         self.router = Router(self.session, self._mapper, self._dispatcher.rewriter)
         if has_worked:  # a reload has turned routing on, so its earlier writes were not recorded
-            self.router.stamp(self.backend)
+            self.router.record_write(self.backend)
         return self.router
 
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
@@ -90,12 +90,12 @@ class FrontendScanner(Scanner):
         _check_length(kind, end - start)
         if end > len(data) and kind != fe.COPY_DATA and len(data) - start < SMALL_MESSAGE:
             return self.need(min(end - start, SMALL_MESSAGE))
-        if self.held_up:
+        if self.paused:
             return STALL
-        if self.session.set_up and (self.backend is None or self.backend.pending.quiet):
+        if self.session.keeps_server and (self.backend is None or self.backend.pending.quiet):
             self.session.keep_server(False)
         if kind == fe.QUERY and not self.session.pool_context.options.simple_queries:
-            raise NO_SIMPLE_QUERIES.anew()
+            raise NO_SIMPLE_QUERIES.copy()
         if self.refused is not Refused.NO and self._drops_refused(kind):
             if kind == fe.QUERY or (kind == fe.PARSE and data[start + HEADER] == 0):
                 self.session.set_unnamed(None)  # or a later Bind would run the statement that this was to replace
@@ -116,7 +116,7 @@ class FrontendScanner(Scanner):
             return self.need(end - start)
         router = self.router
         if backend is None:
-            if (router is None or not router.opening) and self._answer_locally(kind, data, start, end):
+            if (router is None or not router.begin_sql) and self._answer_locally(kind, data, start, end):
                 return DROP
             if router is not None:
                 router.choose(data, start)

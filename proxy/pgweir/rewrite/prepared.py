@@ -28,7 +28,7 @@ from pgweir.protocol.statements import (
 from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed, fill_description
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import LEFTOVER, Session
-from pgweir.sql.prefilter import shape_may_vary
+from pgweir.sql.prefilter import description_may_vary
 from pgweir.sql.quoting import identifier
 from pgweir.wire import backend as be
 from pgweir.wire import errors
@@ -299,7 +299,7 @@ class StatementMapper:
             return None
         if entry.rows and statement.rows:
             usable = statement.matches(entry) or (
-                entry.parsed_for is statement and shape_may_vary(statement.definition)
+                entry.parsed_for is statement and description_may_vary(statement.definition)
             )
         else:
             usable = entry.parsed_for is statement
@@ -433,7 +433,7 @@ class Restored(ReplyHandler):
 
     def done(self) -> None:
         statement = self._statement
-        if not statement.rows or statement.matches(self._description) or shape_may_vary(statement.definition):
+        if not statement.rows or statement.matches(self._description) or description_may_vary(statement.definition):
             self._backend.unnamed = statement
             self._mapper.unnamed_restored()
 

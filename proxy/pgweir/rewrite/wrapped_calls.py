@@ -18,7 +18,7 @@ from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 from pgweir.sql.call_sites import SEQUENCE_READERS, SIGNALLERS
 from pgweir.sql.effects import CallSite, Effects
-from pgweir.sql.quoting import literal, set_exactly
+from pgweir.sql.quoting import literal, set_config_statement
 from pgweir.wire.framing import PASS
 
 Insertion = tuple[int, bytes]  # a position in a text, and what is put in there
@@ -65,7 +65,7 @@ class WrappedCalls:
     ) -> None:
         for name, value in self._values(backend, effects, text, arguments).items():
             if value or name in self._settings_sent:
-                self._mapper.run(backend, set_exactly(name, value, True), HIDDEN)
+                self._mapper.run(backend, set_config_statement(name, value, True), HIDDEN)
                 self._settings_sent.add(name)
 
     def _values(

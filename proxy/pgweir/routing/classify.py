@@ -10,7 +10,7 @@ from pgweir.rewrite.prepared import StatementMapper
 from pgweir.session.settings import Settings
 from pgweir.session.state import Session
 from pgweir.sql.call_sites import SIGNALLERS
-from pgweir.sql.classify import BEGIN, END, MODES, NO, PASSIVE, READ, UNSAID, YES, StatementClass
+from pgweir.sql.classify import BEGIN, END, MODES, NO, PASSIVE, READ, UNSPECIFIED, YES, StatementClass
 from pgweir.sql.effects import LISTENS, PINS, SLOTS, UNTRACKED, Action, Effects
 from pgweir.wire import frontend as fe
 from pgweir.wire.framing import HEADER, string_end
@@ -107,11 +107,11 @@ class BatchClassifier:
     def _route_statements(self, statement_classes: list[StatementClass], alone: bool) -> i64:
         self._load_defaults()
         read_only, serializable = self._read_only_by_default, self._serializable_by_default
-        forced: i64 = UNSAID
+        forced: i64 = UNSPECIFIED
         statements = reads = 0
         works = ended = False
         for statement_class in statement_classes:
-            if forced != NO and statement_class.on_standby != UNSAID:
+            if forced != NO and statement_class.on_standby != UNSPECIFIED:
                 forced = statement_class.on_standby
             for clause in statement_class.clauses:
                 if ended:
@@ -119,7 +119,7 @@ class BatchClassifier:
                 if clause.kind == BEGIN or clause.kind == MODES:
                     if clause.read_only == NO or (clause.read_only == YES and statements == 0):
                         read_only = clause.read_only == YES
-                    if clause.serializable != UNSAID:
+                    if clause.serializable != UNSPECIFIED:
                         serializable = clause.serializable == YES
                 else:
                     statements += 1

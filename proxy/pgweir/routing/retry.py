@@ -28,7 +28,7 @@ class RetryBuffer:
 
     def __init__(self, session: Session, backend: ServerState) -> None:
         self.open = True  # a retry is still possible
-        self.refused = False  # the standby gave an error that calls for a retry
+        self.retryable_error = False  # the standby gave an error that calls for a retry
         self.opening: list[bytes] = []  # the statements that began the transaction, whose replies have been shown
         self._session = session
         self._backend = backend
@@ -61,18 +61,18 @@ class RetryBuffer:
         self._names.setdefault(name, self._session.statements.by_name.get(name))
 
     def close(self) -> None:
-        self.open = self.refused = self._backend.may_retry = False
+        self.open = self.retryable_error = self._backend.may_retry = False
 
-    def sift(self, replies: bytes, more_to_send: bool) -> bytes:
+    def filter_replies(self, replies: bytes, more_to_send: bool) -> bytes:
         """Withhold replies while a retry is possible, and return those that the client gets now."""
         backend = self._backend
         if self.open:
-            if backend.first_error and not self.refused:
-                self.refused = self._is_retryable(backend.first_error)
+            if backend.first_error and not self.retryable_error:
+                self.retryable_error = self._is_retryable(backend.first_error)
             self._reply_bytes += len(replies)
-            if self._reply_bytes > MAX_REPLIES or (backend.saw_notice and not self.refused):
+            if self._reply_bytes > MAX_REPLIES or (backend.saw_notice and not self.retryable_error):
                 self.close()
-            elif self.refused or self._more_is_coming(more_to_send):
+            elif self.retryable_error or self._more_is_coming(more_to_send):
                 self._replies.append(replies)
                 return b""
             elif self._reply_bytes or backend.pending.quiet:

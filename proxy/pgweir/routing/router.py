@@ -32,12 +32,12 @@ class Router:
     """One client's read routing. It chooses each transaction's host, and checks every request sent to a standby."""
 
     def __init__(self, session: Session, mapper: StatementMapper, rewriter: SessionSqlRewriter) -> None:
-        self.wish: i64 = PRIMARY  # where the current transaction should run
+        self.target: i64 = PRIMARY  # where the current transaction should run
         self.on_standby = False
         self.retry_buffer: RetryBuffer | None = None
-        self.must_move = False  # the buffered requests must be retried on the primary
+        self.must_retry = False  # the buffered requests must be retried on the primary
         self.rerunning = False
-        self.opening = b""  # the BEGIN and SET TRANSACTION to repeat on the primary before a retry
+        self.begin_sql = b""  # the BEGIN and SET TRANSACTION to repeat on the primary before a retry
         self.wrote = False  # something that may write has been sent to the primary, and its end has not been seen
         self._wrote_at = -math.inf
         self._session = session
@@ -51,16 +51,16 @@ class Router:
         self._transaction_over = False  # what comes next is another transaction
 
     def choose(self, data: bytes, start: i64) -> None:
-        """Set `wish` for the request at `start`, before a server connection is acquired for it."""
+        """Set `target` for the request at `start`, before a server connection is acquired for it."""
         session = self._session
         routes = session.pool_context.options.routes_reads and not (session.session_mode or self.rerunning)
-        self.wish = self._classifier.route_for(data, start) if routes else PRIMARY
+        self.target = self._classifier.route_for(data, start) if routes else PRIMARY
         self._read_only = routes and self._classifier.read_only
         self._undecided = routes and self._classifier.runs_nothing
 
     def needs_writes_until(self) -> float:
         pool_context = self._session.pool_context
-        if self.wish == ANY_STANDBY or not pool_context.options.reads_own_writes:
+        if self.target == ANY_STANDBY or not pool_context.options.reads_own_writes:
             return -math.inf
         if pool_context.options.reads_pools_writes:
             return max(self._wrote_at, pool_context.last_write.latest())
@@ -71,25 +71,25 @@ class Router:
         if self.on_standby:
             self.retry_buffer = RetryBuffer(self._session, backend)
             self._session.pool_stats.standby_reads += 1
-        elif self.wish != PRIMARY:
+        elif self.target != PRIMARY:
             self._session.pool_stats.fallback_reads += 1
 
     def detach(self) -> None:
         if self.retry_buffer is not None:
             self.retry_buffer.close()
             self.retry_buffer = None
-        self.on_standby = self.must_move = self.wrote = False
+        self.on_standby = self.must_retry = self.wrote = False
         self._in_block = self._ending = self._transaction_over = False
 
     def rewind(self) -> bytes:
         """Returns the requests to run again."""
         assert self.retry_buffer is not None
         self.rerunning = True
-        self.opening = b"\n;".join(self.retry_buffer.opening)
+        self.begin_sql = b"\n;".join(self.retry_buffer.opening)
         self._session.pool_stats.reruns += 1
         return self.retry_buffer.rewind()
 
-    def stamp(self, backend: ServerState | None) -> None:
+    def record_write(self, backend: ServerState | None) -> None:
         """Record the time of a write. Called before the client sees each reply, since any may follow a commit."""
         self._wrote_at = time.monotonic()
         if self._session.pool_context.options.reads_pools_writes:
@@ -102,7 +102,7 @@ class Router:
             return PASS
         if self._undecided and (kind == fe.BIND or kind == fe.QUERY or kind == fe.FUNCTION_CALL):
             self._undecided = False
-            self._transaction_over = self._classifier.route_for(data, start) != self.wish
+            self._transaction_over = self._classifier.route_for(data, start) != self.target
         if self._transaction_over and self._release_standby(backend) == STALL:
             return STALL
         if kind == fe.PARSE or kind == fe.CLOSE:
@@ -180,7 +180,7 @@ class Router:
         if not backend.pending.quiet:
             return self._mapper.wait(backend)
         if self.retry_buffer is not None and self.retry_buffer.open:
-            self.must_move = True
+            self.must_retry = True
             return STALL
         if kind == fe.PARSE or backend.pending.status == be.IN_FAILED_TRANSACTION:  # neither runs anything
             return PASS

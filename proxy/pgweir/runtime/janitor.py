@@ -37,7 +37,7 @@ async def run_janitor(pool_registry: PoolRegistry) -> None:
 
 def _maintain(group: PoolGroup, last: float, now: float) -> None:
     settings = group.settings
-    group.pool_context.sequences.follow_workers()
+    group.pool_context.sequences.sync_with_workers()
     group.pool_context.pins.publish()  # another worker may have freed a lock that this one lacks
     if group.hosts.leaving:
         group.hosts.remove_drained()

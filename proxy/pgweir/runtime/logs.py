@@ -14,7 +14,7 @@ from typing import Final, TextIO
 
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
-from pgweir.config.text_file import refusal
+from pgweir.config.text_file import file_error
 from pgweir.runtime.escape import MAX_LINE, escape_controls
 
 PERIOD: Final = 10.0
@@ -118,7 +118,7 @@ def open_log_file(config: Config) -> TextIO | None:
         # Opened with O_NONBLOCK, or a FIFO with no reader would hang the reload.
         return open(config.log_file, "a", encoding="utf-8", opener=_open_appending)
     except OSError as error:
-        raise refusal(config.log_file, f"cannot be written: {error.strerror}. Check its directory") from None
+        raise file_error(config.log_file, f"cannot be written: {error.strerror}. Check its directory") from None
 
 
 def _open_appending(path: str, flags: int) -> int:

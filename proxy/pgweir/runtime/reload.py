@@ -55,7 +55,7 @@ class Reloader:
         async with self.lock:
             notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
-                warnings = await self._apply(self._source.read_again, True)
+                warnings = await self._apply(self._source.reread, True)
             except ConfigError as error:
                 reopen_log(self.config)
                 self.failures += 1

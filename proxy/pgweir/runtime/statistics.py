@@ -36,7 +36,7 @@ class Period:
         return [round(self.recent[name] / by) if by else 0 for name, by in zip(COUNTS, divisors, strict=True)]
 
 
-def whole(periods: Iterable[Period]) -> Period:
+def sum_periods(periods: Iterable[Period]) -> Period:
     """The sum over all databases."""
     total = Period()
     for period in periods:
@@ -84,7 +84,7 @@ class Statistics:
             for _, record in self._refreshed():
                 record.earlier, record.later = record.later, record.totals()
                 for group in list(record.groups):
-                    pool_clients.book_holds(group)
+                    pool_clients.record_holds(group)
                     group.pool_context.stats.forget_unused(time.monotonic())
                     await time_slice.maybe_yield()
 

@@ -44,7 +44,7 @@ async def authenticate(
     """`binding` is the URL's channel_binding. Returns whether the server asked for a password."""
     code, payload = await _read_request(stream)
     if binding == "require" and code != be.AUTH_SASL:
-        raise NO_CHANNEL_BINDING.anew()
+        raise NO_CHANNEL_BINDING.copy()
     if code == be.AUTH_OK:
         return False
     if code == be.AUTH_CLEARTEXT and isinstance(credential, Password):
@@ -97,7 +97,7 @@ def _choose_mechanism(stream: Stream, offered: list[bytes], binding: str) -> tup
             UNABLE_TO_CONNECT, "the server's certificate cannot be bound to", "Add channel_binding=disable."
         )
     if binding == "require":
-        raise NO_CHANNEL_BINDING.anew()
+        raise NO_CHANNEL_BINDING.copy()
     if scram.MECHANISM not in offered:
         raise own_error(
             UNABLE_TO_CONNECT, "the server offers no SASL mechanism that is supported", "Use scram-sha-256."
@@ -117,6 +117,6 @@ async def _scram(
     salt, iterations = exchange.read_challenge((await _read_request(stream, be.AUTH_SASL_CONTINUE))[1])
     keys = await credentials.keys(credential, salt, iterations) if isinstance(credential, Password) else credential
     if (keys.salt, keys.iterations) != (salt, iterations):
-        raise SALT_MISMATCH.anew()
+        raise SALT_MISMATCH.copy()
     stream.link.write(message(fe.PASSWORD, exchange.answer(keys)))
     exchange.verify((await _read_request(stream, be.AUTH_SASL_FINAL))[1])

@@ -20,9 +20,9 @@ class CatalogQuery(InternalQuery):
     def done(self) -> None:
         self.finished = True
         if self.failure is None:
-            self._catalog.answered(self._serial, self.rows)
+            self._catalog.on_rows(self._serial, self.rows)
         elif self.failure.code == LOCK_NOT_AVAILABLE:
-            self._catalog.locked_out(self._serial)
+            self._catalog.on_lock_timeout(self._serial)
         else:
             self.abandon(self.failure)
 

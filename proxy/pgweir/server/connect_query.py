@@ -49,7 +49,7 @@ async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSe
     pool_context = PoolContext(settings)
     session = Session(pool_context, NO_SETTINGS, reported)
     dirty = session.mark_dirty()
-    dirty.listed = True
+    dirty.any_setting = True
     dirty.names = {*IDENTITY, *pool_context.options.custom_settings, *await _names_in(stream, reported, sql)}
     state_check = StateCheck(session, dirty)
     rows, failure = await run_query(stream, reported, state_check.sql)

@@ -25,7 +25,7 @@ from pgweir.session.server_state import ServerState
 from pgweir.session.settings import Settings, reported_of
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
-from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, UNDECIDED, PgError, as_pg_error, own_error
+from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, OUTCOME_UNKNOWN, PgError, as_pg_error, own_error
 from pgweir.wire.framing import HEADER, ProtocolError
 
 log: Final = logging.getLogger("pgweir")
@@ -34,7 +34,7 @@ FIRST_CANCEL: Final = 0.2  # seconds that abandoned work gets to end by itself
 CLOSE_DEADLINE: Final = 2.0
 ORPHAN_EXIT: Final = 0.1  # seconds that a cancelled backend gets to find its connection gone
 MAX_CANCELS: Final = 4  # in flight at once
-LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", UNDECIDED).or_for_pgbouncer(
+LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", OUTCOME_UNKNOWN).or_for_pgbouncer(
     "server conn crashed?"
 )
 

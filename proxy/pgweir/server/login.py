@@ -39,7 +39,7 @@ SERVER_FACTS: Final = (
 )
 UNANNOUNCED: Final = own_error(CONNECTION_FAILURE, "the fleet could not be told of a new connection")
 UNRELATED_TO_TLS: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
-HOST_AT_FAULT: Final = ("08", "53", "57")
+HOST_ERRORS: Final = ("08", "53", "57")
 REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens as passwords refuse with either
 HANG_UP_DEADLINE: Final = 2.0
 STALL_DEADLINE: Final = 120.0  # after which a server that neither answers nor closes is taken for dead
@@ -145,7 +145,7 @@ async def _log_in_to_any(
             return await _log_in(replace(params, dialer=dialer), parameters, attempt, ask_facts)
         except PgError as error:
             params.dialer.move_to_back(dialer)
-            if not dialers or attempt.stalled or not error.code.startswith(HOST_AT_FAULT):
+            if not dialers or attempt.stalled or not error.code.startswith(HOST_ERRORS):
                 raise
 
 

@@ -7,13 +7,13 @@ class DirtyState:
     def __init__(self) -> None:
         self.names: set[bytes] = set()  # settings that may have changed
         self.possible_names: set[bytes] = set()  # words that may name custom settings, in the server's encoding
-        self.listed = False  # any setting in pg_settings may have changed
-        self.unnamed = False  # so may a custom setting whose name is not known
+        self.any_setting = False  # any setting in pg_settings may have changed
+        self.unknown_settings = False  # so may a custom setting whose name is not known
         self.reset = False  # settings may have gone back to their start-up values
         # Settings (or EVERY) that a RESET may have left at the server connection's start-up value, not the client's.
         self.reset_unrestored: set[bytes] = set()
         self.list_respelled = False  # SET restored a list such as search_path, and may have changed its spelling
-        self.holds = False  # there may be advisory locks, temporary objects or held cursors
+        self.may_pin = False  # there may be advisory locks, temporary objects or held cursors
         self.listens = False  # the LISTEN channels may have changed
         self.channels = 0  # LISTEN statements sent
         self.unlistens: dict[bytes, bytes] = {}  # UNLISTEN's channel, by the marker that shows if it committed
@@ -21,4 +21,4 @@ class DirtyState:
         self.failed = False  # a statement failed, so a name may be one that cannot be set
 
     def suspect_everything(self) -> None:
-        self.listed = self.unnamed = self.holds = self.listens = True
+        self.any_setting = self.unknown_settings = self.may_pin = self.listens = True

@@ -11,7 +11,7 @@ from pgweir.sql import effects as fx
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
 from pgweir.sql.literals import is_sql, possible_names
-from pgweir.sql.quoting import QUOTED_LISTS, set_exactly, set_statement
+from pgweir.sql.quoting import QUOTED_LISTS, set_config_statement, set_statement
 from pgweir.sql.set_forms import setting_name
 from pgweir.wire.errors import CONFIGURATION_LIMIT, LIMIT_EXCEEDED, PgError, own_error
 from pgweir.wire.framing import HEADER
@@ -64,7 +64,7 @@ class EffectRecorder:
             return _limit_exceeded(f"a client may change {MAX_SETTINGS} settings")
         count = 0 if session.listen_state is None else len(session.listen_state.shared) + len(session.listen_state.own)
         count += 0 if session.dirty is None else session.dirty.channels
-        if self.effects.channels and count + self.effects.channels > MAX_CHANNELS:
+        if self.effects.listen_count and count + self.effects.listen_count > MAX_CHANNELS:
             return _limit_exceeded(f"a client may listen on {MAX_CHANNELS} channels")
         if self._may_pin() and not pool_context.pins.allows(session):
             return own_error(
@@ -111,12 +111,12 @@ class EffectRecorder:
         pairs = [(name, value) for name, value in session.startup.pairs if step.name in (name, EVERY)]
         if pairs and step.end < 0:
             dirty.reset_unrestored.add(step.name)
-            dirty.listed = True
+            dirty.any_setting = True
             return []
         if not any(name in QUOTED_LISTS and not value.isalnum() for name, value in pairs):
             return _restore_statements(session, step)
         if may_select and step.index >= 0:
-            return [set_exactly(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
+            return [set_config_statement(name, value, step.action is Action.RESET_LOCAL) for name, value in pairs]
         dirty.list_respelled = True
         return _restore_statements(session, step)
 
@@ -158,7 +158,7 @@ class EffectRecorder:
             backend.plans_of = session.identity
         if not changed.isdisjoint(_LEXICAL):
             backend.pending.barrier = True
-        if session.defines:
+        if session.has_open_ddl:
             session.announce_ddl(backend, True)
 
     def _record_flags(self, effects: Effects, backend: ServerState) -> None:
@@ -171,23 +171,23 @@ class EffectRecorder:
         if effects.possible_names and len(session.mark_dirty().possible_names) < MAX_SETTINGS:
             session.mark_dirty().possible_names |= effects.possible_names
         if flags & (fx.PINS | fx.CREATES | fx.SLOTS | fx.UNTRACKED):
-            session.mark_dirty().holds = True
+            session.mark_dirty().may_pin = True
         if flags & fx.CATCHES_ERRORS and session.dirty is not None:
             session.dirty.failed = True
         if flags & fx.LISTED:
-            session.mark_dirty().listed = True
+            session.mark_dirty().any_setting = True
             session.set_parse_settings_dirty(True)
         if flags & fx.LISTENS:
             session.mark_dirty().listens = True
-            session.mark_dirty().channels += effects.channels
+            session.mark_dirty().channels += effects.listen_count
             backend.notification_filter = session.open_listen_state()
-        if flags & fx.DEALLOCATES_UNSEEN:
+        if flags & fx.DEALLOCATES_UNTRACKED:
             backend.statements.evict_all()
         if flags & fx.CACHES_FOLDED:
             backend.plans_of = session.identity
         if effects.defaults:
             session.note_altered_defaults(effects.defaults)
-        if flags & fx.DEFINES and (effects in self._direct or backend.catalog.takes_possible_ddl()):
+        if flags & fx.DEFINES and (effects in self._direct or backend.catalog.accept_possible_ddl()):
             session.note_ddl()
         session.note_flags(flags)
 
@@ -226,7 +226,7 @@ class EffectRecorder:
         texts = [each for each in arguments if each is not None and is_sql(each)]
         effects = Effects(0 if texts else fx.COMPUTED)
         for text in texts:
-            reader = self._session.analyser.reader(self._session.reported, False)
+            reader = self._session.analyser.parser(self._session.reported, False)
             reader.read_as_body({})
             found = reader.finish(text)
             effects.include(found)

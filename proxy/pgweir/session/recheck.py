@@ -11,7 +11,7 @@ from pgweir.wire import frontend as fe
 
 def may_have_called(backend: ServerState) -> bool:
     """Whether any request not yet checked against the catalog could have reached a stored object."""
-    requests = backend.history.since(backend.history.judged)
+    requests = backend.history.since(backend.history.checked)
     return requests is None or not all(each.calls_nothing for each in requests)
 
 
@@ -21,18 +21,18 @@ def recheck(session: Session, backend: ServerState) -> None:
     backend.must_close = backend.must_close or has_missed_state(backend, session.reported)
     session.use_analyser(catalog.analyser)
     if may_have_called(backend):
-        requests = backend.history.since(backend.history.judged)
+        requests = backend.history.since(backend.history.checked)
         for request in requests or []:
             _recheck_request(session, backend, request)
         if requests is None:  # too many to keep, so they may have reached anything
             unknown = Effects()
-            unknown.indirect = catalog.changed_since(backend.edition)
+            unknown.indirect = catalog.changed_since(backend.catalog_generation)
             EffectRecorder(session, unknown, None).record_indirect(backend)
-        if backend.edition > 0:  # an object may have had other effects between two readings
+        if backend.catalog_generation > 0:  # an object may have had other effects between two readings
             suspect_everything(session, backend)
-    if session.defines or session.altered_defaults is not None:
+    if session.has_open_ddl or session.altered_defaults is not None:
         session.announce_ddl(backend, False)
-    backend.edition, backend.analyser = catalog.edition, catalog.analyser
+    backend.catalog_generation, backend.analyser = catalog.generation, catalog.analyser
 
 
 def suspect_everything(session: Session, backend: ServerState) -> None:
@@ -47,11 +47,14 @@ def suspect_everything(session: Session, backend: ServerState) -> None:
 def has_missed_state(backend: ServerState, reported: dict[bytes, bytes]) -> bool:
     """Whether an earlier transaction may have reached an object changed by DDL that bypassed pgweir."""
     catalog, history = backend.catalog, backend.history
-    if backend.edition >= catalog.surprise_edition or history.judged_at <= catalog.surprise_since:
+    if (
+        backend.catalog_generation >= catalog.external_ddl_generation
+        or history.checked_at <= catalog.external_ddl_since
+    ):
         return False
-    if history.dropped_at > catalog.surprise_since or history.first > history.judged:
+    if history.dropped_at > catalog.external_ddl_since or history.first > history.checked:
         return True
-    for request in history.since(history.first, history.judged) or []:
+    for request in history.since(history.first, history.checked) or []:
         if request.text and not request.whole:
             return True
         now = _indirect(catalog.analyser, request, reported)

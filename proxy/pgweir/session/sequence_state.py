@@ -4,7 +4,7 @@ from typing import Final, Literal
 
 from mypy_extensions import i64
 
-from pgweir.net.shared_times import SharedTimes, number_of
+from pgweir.net.shared_times import SharedTimes, stable_hash
 
 MAX_ASKED: Final = 64
 
@@ -20,7 +20,7 @@ class PoolSequences:
         self._called = False
         # Tells the other workers of the first call. Pools may share a cell, so it holds this pool's number, not a time.
         self._shared = times.of(b"sequences", *key)
-        self._number = float(number_of(*key) + 1)
+        self._number = float(stable_hash(*key) + 1)
 
     def configure(self, setting: bool | Literal["auto"]) -> None:
         self._automatic = setting == "auto"
@@ -34,8 +34,8 @@ class PoolSequences:
             self._shared.stamp(self._number)
             self._called, self.carries = True, self.carries or self._automatic
 
-    def follow_workers(self) -> None:
-        if not self._called and self._shared.holds(self._number):
+    def sync_with_workers(self) -> None:
+        if not self._called and self._shared.contains(self._number):
             self.note_call(True)
 
     def note_asked(self, name: bytes) -> None:

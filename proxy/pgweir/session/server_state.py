@@ -27,7 +27,7 @@ class ServerState:
         self.sequences = BackendSequences()
         self.catalog = catalog
         self.analyser = catalog.analyser  # the analyser that its history was checked with
-        self.edition = catalog.edition  # the catalog edition that its history was checked with
+        self.catalog_generation = catalog.generation  # the catalog edition that its history was checked with
         self.signals_in_flight: i64 = 0  # cancels and terminations by its client that are not yet delivered
         self.output_context: Pairs = ()  # of the settings that it was last given
         self.plans_of: object = None  # the client whose values may be folded into its cached plans

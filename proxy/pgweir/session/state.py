@@ -71,14 +71,14 @@ class Session:
         self.pin: Pin | None = None
         self.untracked_state = False  # its server connection holds state that no query can read back
         self.needs_reconnect = False  # it holds state that even DISCARD ALL leaves, so it must be closed
-        self.worked = False  # a transaction has ended since the last release check
+        self.transaction_ended = False  # a transaction has ended since the last release check
         self.listen_state: ListenState | None = (
             ListenState(login_id) if pool_context.options.strict or pool_context.options.session_mode else None
         )
-        self.owed_ready = False  # ReadyForQuery is withheld from the client until the release check has run
-        self.set_up = False  # the server connection is set up for a stalled request, so must not be released
+        self.ready_withheld = False  # ReadyForQuery is withheld from the client until the release check has run
+        self.keeps_server = False  # the server connection is set up for a stalled request, so must not be released
         self.has_slots = False  # it may have a temporary replication slot, which DISCARD ALL leaves
-        self.defines = False  # its open transaction has DDL that may change which stored objects have effects
+        self.has_open_ddl = False  # its open transaction has DDL that may change which stored objects have effects
         self.altered_defaults: set[bytes] | None = None  # roles and databases of its uncommitted ALTER ... SET
         self.sequence_values: dict[bytes, bytes] | None = None  # currval by OID, and lastval under 0
         self.sequences_on: object = None  # identifies the server connection that it last used, standbys aside
@@ -135,7 +135,7 @@ class Session:
     # DDL
 
     def note_ddl(self) -> None:
-        self.defines = True
+        self.has_open_ddl = True
 
     def note_altered_defaults(self, names: set[bytes]) -> None:
         self.altered_defaults = (self.altered_defaults or set()) | names
@@ -143,13 +143,13 @@ class Session:
     def announce_ddl(self, backend: ServerState, in_flight: bool) -> None:
         """Tell all workers of the DDL. Called as each request is sent and answered, since any may commit it."""
         now = time.monotonic()
-        if self.defines:
+        if self.has_open_ddl:
             backend.catalog.ddl.stamp(now + DDL_IN_FLIGHT if in_flight or not backend.pending.one_left else now)
         if self.altered_defaults is not None and not in_flight:
             for name in self.altered_defaults:
                 defaults_time(self.pool_context.times, name).stamp(now)
         if not in_flight and backend.pending.status == IDLE and backend.pending.one_left:
-            self.defines, self.altered_defaults = False, None
+            self.has_open_ddl, self.altered_defaults = False, None
 
     # State that may have changed, and what a state check finds
 
@@ -179,10 +179,10 @@ class Session:
         self.needs_reconnect = False
 
     def note_transaction_end(self) -> None:
-        self.worked = True
+        self.transaction_ended = True
 
-    def take_worked(self) -> bool:
-        worked, self.worked = self.worked, False
+    def take_transaction_ended(self) -> bool:
+        worked, self.transaction_ended = self.transaction_ended, False
         return worked
 
     def set_settings(self, settings: Settings) -> None:
@@ -199,7 +199,7 @@ class Session:
     def set_reported(self, reported: Reported) -> None:
         self.reported = reported
 
-    def catch_up(self, reported: Reported) -> bytes:
+    def sync_reported(self, reported: Reported) -> bytes:
         """Adopt `reported`, and return the ParameterStatus messages that tell the client what changed."""
         changed = [
             parameter_status(name, value) for name, value in reported.items() if self.reported.get(name) != value
@@ -220,15 +220,15 @@ class Session:
             changed = (changed - {b"is_superuser"}) | {b"role"}
         if not changed <= dirty.names:
             dirty.names |= changed
-            dirty.listed = True
+            dirty.any_setting = True
 
     # Stalled requests
 
     def withhold_ready(self, withheld: bool) -> None:
-        self.owed_ready = withheld
+        self.ready_withheld = withheld
 
     def keep_server(self, keeps: bool) -> None:
-        self.set_up = keeps
+        self.keeps_server = keeps
 
     # Sequences, signals and LISTEN
 
@@ -264,9 +264,9 @@ class Session:
         after.names = {name for name in before.names if b"." in name} | emptied.keys()
         after.list_respelled = before.list_respelled
         after.reset_unrestored = before.reset_unrestored
-        after.listed = len(after.reset_unrestored) > 0
+        after.any_setting = len(after.reset_unrestored) > 0
         after.reset = True
-        after.holds = self.has_slots
+        after.may_pin = self.has_slots
         if self.listen_state is not None:
             after.listens = True
             after.unmarked_unlistens.add(EVERY)

@@ -15,7 +15,7 @@ from pgweir.sql.set_forms import IDENTITY
 MAX_SETTINGS_BYTES: Final = 1 << 20  # per client
 
 # Anyone may set these, so they can be read by name. Reading pg_settings costs the server about a millisecond.
-EVERYDAY: Final = frozenset(
+COMMON_SETTINGS: Final = frozenset(
     b"application_name bytea_output client_encoding client_min_messages datestyle default_transaction_deferrable "
     b"default_transaction_isolation default_transaction_read_only extra_float_digits "
     b"idle_in_transaction_session_timeout intervalstyle jit lock_timeout row_security search_path "
@@ -63,12 +63,12 @@ class StateCheck:
         self.misapplied = False  # the connection's settings are not the session's
         self.left_listening = False  # the server connection still listens on a channel
         parts = [] if session.untracked_state else self._settings_parts()
-        if dirty.holds and not session.untracked_state:
+        if dirty.may_pin and not session.untracked_state:
             parts.append(_HOLDS)
-        self._asks_slots = dirty.unnamed or (dirty.holds and session.has_slots)
+        self._asks_slots = dirty.unknown_settings or (dirty.may_pin and session.has_slots)
         if self._asks_slots:
             parts.append(_SLOTS)
-        if dirty.unnamed and not session.untracked_state:
+        if dirty.unknown_settings and not session.untracked_state:
             parts.append(_STATEMENTS)
         if dirty.listens:
             parts.append(_CHANNELS)
@@ -78,7 +78,7 @@ class StateCheck:
         session = self._session
         values: dict[bytes, bytes] = {}
         channels: set[bytes] = set()
-        pin: Pin | None = session.pin if not self._dirty.holds and session.pin is not Pin.LISTEN else None
+        pin: Pin | None = session.pin if not self._dirty.may_pin and session.pin is not Pin.LISTEN else None
         for kind, name, value in rows:
             if kind == b"c":
                 channels.add(_unhex(name))
@@ -109,23 +109,23 @@ class StateCheck:
     def _settings_parts(self) -> list[bytes]:
         session, dirty = self._session, self._dirty
         names = {OLD_NAMES.get(name, name) for name in dirty.names}
-        if dirty.reset or dirty.listed:
+        if dirty.reset or dirty.any_setting:
             # A custom setting that has been reset reads as empty, and another reset leaves it so.
             names.update(
                 name
                 for name, value in session.settings.pairs
-                if dirty.listed
+                if dirty.any_setting
                 or (value != self._startup.get(name, b"" if b"." in name else None) and name not in IDENTITY)
             )
         guessed = dirty.possible_names
-        if dirty.unnamed:
+        if dirty.unknown_settings:
             guessed = guessed | session.pool_context.options.custom_settings | session.analyser.stored.settings
         self._guessed = guessed.difference(names, dict(session.settings.pairs))
         names |= guessed
-        if dirty.unnamed or not names.isdisjoint(IDENTITY):
+        if dirty.unknown_settings or not names.isdisjoint(IDENTITY):
             names.update(IDENTITY)
         self._names = names
-        self._listing = dirty.listed or any(self._needs_source(name) for name in names)
+        self._listing = dirty.any_setting or any(self._needs_source(name) for name in names)
         parts = []
         asked = [name for name in sorted(names) if not self._listing or b"." in name or name in IDENTITY]
         if asked:
@@ -145,7 +145,7 @@ class StateCheck:
             return False
         if b"." in name:
             return self._dirty.failed
-        return name not in EVERYDAY or self._dirty.reset
+        return name not in COMMON_SETTINGS or self._dirty.reset
 
     def _name_sql(self, name: bytes) -> bytes:
         if name.isascii() or name not in self._dirty.names or name in dict(self._session.settings.pairs):
@@ -155,7 +155,7 @@ class StateCheck:
 
     def _conclude_settings(self, backend: ServerState, found: dict[bytes, bytes]) -> None:
         session, dirty = self._session, self._dirty
-        asked = self._names | found.keys() if dirty.listed or not self._listing else self._names
+        asked = self._names | found.keys() if dirty.any_setting or not self._listing else self._names
         asked |= {name for name in found if not name.isascii()}
         values = dict(session.settings.pairs)
         for name in asked:
@@ -173,7 +173,9 @@ class StateCheck:
         session.set_settings(settings_of(values))
         backend.output_context = session.settings.output_context
         # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
-        backend.settings = None if self.misapplied or dirty.unnamed or dirty.list_respelled else session.settings
+        backend.settings = (
+            None if self.misapplied or dirty.unknown_settings or dirty.list_respelled else session.settings
+        )
 
     def _value_to_carry(self, name: bytes, found: bytes | None) -> bytes | None:
         """The value of `name` to apply on the client's later server connections, or None if there is none."""

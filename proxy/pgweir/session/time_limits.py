@@ -18,7 +18,9 @@ class TimeLimit:
 
     def error(self, running: bool) -> PgError:
         text = f"terminating connection due to {self._name} ({self.seconds:g} s)"
-        return own_error(self._code, text, errors.UNDECIDED if running else "").or_for_pgbouncer(self._pgbouncer_text)
+        return own_error(self._code, text, errors.OUTCOME_UNKNOWN if running else "").or_for_pgbouncer(
+            self._pgbouncer_text
+        )
 
 
 class TimeLimits:

@@ -33,14 +33,14 @@ class Analyser:
 
     def effects(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
         """The query starts at `start`, and its NUL lies before `end`. The result may be cached, so do not modify it."""
-        if not self.keyword_filter.catches(data, start, end) and not self._parses_all:
+        if not self.keyword_filter.matches(data, start, end) and not self._parses_all:
             return None
         text = data[start:end].partition(b"\0")[0]
         # Only backslashes and non-ASCII bytes are lexed differently under different client settings.
         cacheable = len(text) <= MAX_CACHED_TEXT and text.isascii() and b"\\" not in text
         if cacheable and text in self._cache:
             return self._cache[text]
-        found = self.reader(reported, True).finish(text)
+        found = self.parser(reported, True).finish(text)
         if found.flags & (READS_SEQUENCES | SIGNALS):
             found.sites = call_sites(text, dialect_of(reported), self.stored.overloaded)
         effects = found if found else None
@@ -50,7 +50,7 @@ class Analyser:
             self._cache[text] = effects
         return effects
 
-    def reader(self, reported: dict[bytes, bytes], editable: bool) -> EffectParser:
+    def parser(self, reported: dict[bytes, bytes], editable: bool) -> EffectParser:
         return EffectParser(dialect_of(reported), self.stored, editable)
 
 

@@ -18,7 +18,7 @@ END: Final = 5
 OTHER: Final = 6
 
 # Three-valued answers, for a transaction mode and for a routing hint in a leading comment.
-UNSAID: Final = -1
+UNSPECIFIED: Final = -1
 NO: Final = 0
 YES: Final = 1
 
@@ -49,8 +49,8 @@ class Clause:
     def __init__(self, kind: i64) -> None:
         self.kind = kind
         self.chains = False  # COMMIT or ROLLBACK AND CHAIN
-        self.read_only: i64 = UNSAID
-        self.serializable: i64 = UNSAID
+        self.read_only: i64 = UNSPECIFIED
+        self.serializable: i64 = UNSPECIFIED
 
 
 class StatementClass:
@@ -58,7 +58,7 @@ class StatementClass:
 
     def __init__(self, text: bytes, clauses: list[Clause]) -> None:
         hint = _HINT.match(text, 0, 1024)
-        self.on_standby: i64 = UNSAID if hint is None else YES if hint[1] else NO
+        self.on_standby: i64 = UNSPECIFIED if hint is None else YES if hint[1] else NO
         self.clauses = clauses
         self.needs_primary = _NEEDS_PRIMARY.search(text) is not None
         only_opens = all(each.kind == BEGIN or each.kind == MODES for each in clauses)
@@ -166,8 +166,8 @@ class _ClauseParser(Lexer):
                 clause.chains = word == b"chain"
         elif clause.kind == PASSIVE and word in _MODES and last in (b"set", b"reset", b"local", b"session"):
             clause.kind = MODES
-            clause.read_only = NO if word == b"transaction_read_only" else UNSAID
-            clause.serializable = YES if word == b"transaction_isolation" else UNSAID
+            clause.read_only = NO if word == b"transaction_read_only" else UNSPECIFIED
+            clause.serializable = YES if word == b"transaction_isolation" else UNSPECIFIED
 
 
 def _is_system_name(name: bytes) -> bool:

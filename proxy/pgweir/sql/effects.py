@@ -25,7 +25,7 @@ SIGNALS: Final = 1 << 8  # call pg_cancel_backend or pg_terminate_backend
 UNTRACKED: Final = 1 << 9  # leave state that a state check cannot read back
 NEEDS_RECONNECT: Final = 1 << 10  # leave state that even DISCARD ALL leaves
 COMPUTED: Final = 1 << 11  # set a custom setting whose name is computed
-DEALLOCATES_UNSEEN: Final = 1 << 12  # run DEALLOCATE where pgweir cannot rewrite it
+DEALLOCATES_UNTRACKED: Final = 1 << 12  # run DEALLOCATE where pgweir cannot rewrite it
 CATCHES_ERRORS: Final = 1 << 13  # hide a failed statement, as a DO block can
 FOLDS: Final = 1 << 14  # have a session-dependent value constant-folded into its own plan
 DEFINES: Final = 1 << 15  # change which stored objects have effects
@@ -78,7 +78,7 @@ class Effects:
         self.possible_names: set[bytes] = set()  # in the server's encoding: words that might be custom settings
         # (position from 1, prefix) of each parameter that names a setting to change: the name is prefix + value.
         self.bound_names: set[tuple[int, bytes]] = set()
-        self.channels = 0  # the number of its LISTEN statements
+        self.listen_count = 0  # the number of its LISTEN statements
         self.needs_no_sessions: set[bytes] = set()  # databases that must have no other sessions for it to run
         self.defaults: set[bytes] = set()  # roles and databases whose default settings it alters, or EVERY
         self.steps: list[Step] = []

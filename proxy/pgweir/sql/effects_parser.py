@@ -491,7 +491,7 @@ class EffectParser(Lexer):
                 effects.flags |= fx.COMPUTED
         elif first == b"listen":
             effects.flags |= fx.LISTENS
-            effects.channels += 1
+            effects.listen_count += 1
         elif first == b"notify":
             effects.flags |= fx.NOTIFIES
         elif first == b"unlisten" and (named or name == b"*"):
@@ -511,7 +511,7 @@ class EffectParser(Lexer):
             if rewritable:
                 self._step(Action.DEALLOCATE, EVERY if (kind, name) == (WORD, b"all") else name)
             else:
-                effects.flags |= fx.UNTRACKED | fx.DEALLOCATES_UNSEEN
+                effects.flags |= fx.UNTRACKED | fx.DEALLOCATES_UNTRACKED
 
     def _record_change(self, change: Change) -> None:
         for name in change.names:

@@ -38,11 +38,11 @@ def is_sql(text: bytes) -> bool:
 
 
 def opens_with_time_word(text: bytes) -> bool:
-    """Stricter than `reads_the_clock`, since most strings in function bodies are messages."""
+    """Stricter than `has_time_literal`, since most strings in function bodies are messages."""
     return _OPENS_WITH_TIME_WORD.search(text) is not None
 
 
-def reads_the_clock(text: bytes, dialect: Dialect) -> bool:
+def has_time_literal(text: bytes, dialect: Dialect) -> bool:
     """Whether any string in a statement might hold a word such as 'now'."""
     if _MAY_HOLD_TIME_WORD.search(text) is None:
         return False

@@ -50,7 +50,7 @@ class KeywordFilter:
         if not self._buckets[at]:  # compiled code reads bytes faster than a bytearray
             self._buckets = self._buckets[:at] + b"\1" + self._buckets[at + 1 :]
 
-    def catches(self, data: bytes, start: i64, end: i64) -> bool:
+    def matches(self, data: bytes, start: i64, end: i64) -> bool:
         """Whether the text may have effects. It starts at `start`, and its NUL lies before `end`."""
         folded = _FOLDED
         buckets = self._buckets
@@ -102,6 +102,6 @@ def _bucket(word: bytes) -> int:
 _INSERT_BUCKET: Final[i64] = _bucket(b"insert")
 
 
-def shape_may_vary(text: bytes) -> bool:
+def description_may_vary(text: bytes) -> bool:
     """Whether the result's columns can vary: those of FETCH and EXECUTE depend on the current cursor or statement."""
     return _VARYING.match(text) is not None

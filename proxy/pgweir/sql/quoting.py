@@ -31,7 +31,7 @@ def set_statement(name: bytes, value: bytes, local: bool) -> bytes:
     return b"SET %b%b TO %b" % (b"LOCAL " if local else b"", identifier(name), b",".join(map(literal, values)))
 
 
-def set_exactly(name: bytes, value: bytes, local: bool) -> bytes:
+def set_config_statement(name: bytes, value: bytes, local: bool) -> bytes:
     """Set by set_config, which unlike SET keeps the exact spelling of a list. The query returns no rows."""
     scope = b"true" if local else b"false"
     return b"SELECT WHERE pg_catalog.set_config(%b,%b,%b) IS NULL" % (literal(name), literal(value), scope)

@@ -39,7 +39,7 @@ IDLE_SESSION_TIMEOUT: Final = "57P05"
 CONFIG_FILE_ERROR: Final = "F0000"
 INTERNAL_ERROR: Final = "XX000"
 
-UNDECIDED: Final = (
+OUTCOME_UNKNOWN: Final = (
     "An open transaction is rolled back. A statement or COMMIT in flight may or may not have taken effect."
 )
 MISCONFIGURED: Final = "bouncer config error"
@@ -71,7 +71,7 @@ class PgError(Exception):
         extra = b"".join(key + value + b"\0" for key, value in fields.items() if key not in b"SVCM")
         return PgError(fields.get(b"C", b"").decode("latin-1"), fields.get(b"M", b""), extra)
 
-    def anew(self) -> PgError:
+    def copy(self) -> PgError:
         """A copy to raise in place of a constant, which would accumulate every traceback that it was raised with."""
         error = PgError(self.code, self.text, self.extra)
         error._for_pgbouncer = self._for_pgbouncer

@@ -11,7 +11,7 @@ from pgweir.config.ini.main_section import DURATION, SIZE, SWITCH, MainSection, 
 from pgweir.config.ini.syntax import Sections
 from pgweir.config.model import Config
 from pgweir.config.url import SSL_MODES
-from pgweir.config.values import LARGEST
+from pgweir.config.values import MAX_COUNT
 
 # Settings that have no ini key, with the values that give PgBouncer's behaviour.
 ALWAYS: Final = {
@@ -19,7 +19,7 @@ ALWAYS: Final = {
     "console_names": ["pgbouncer"],
     "server_tls_directory": "",
     "max_server_connections": 0,
-    "max_pools": LARGEST,
+    "max_pools": MAX_COUNT,
     "max_failed_logins": 0,
     "known_users_only": True,
     "shutdown_timeout": -1,
