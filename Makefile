@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := $(shell find proxy -name '*.py' -o -name '*.[ch]') setup.py
+TEST_GROUPS := $(addprefix tests/,unit simulation differential system compat)
 
 .PHONY: demo test test-package test-sanitized test-deployment bench soak fuzz lint reference install clean
 
@@ -13,7 +14,7 @@ test: install .venv/clients
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
 test-package: .venv/tools
-	$(BIN)/pytest -m package -o 'pythonpath=tests proxy' $(ARGS)
+	$(BIN)/pytest -m package -o 'pythonpath=tests $(TEST_GROUPS) proxy' $(ARGS)
 
 # The source, with the native transport built beside it. Python's own allocator would hide an overrun.
 SANITIZED := $(CURDIR)/build/sanitized
@@ -23,7 +24,7 @@ test-sanitized: .venv/tools
 		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 		proxy/pgweir/net/epoll_loop.c -o $(SANITIZED)/pgweir/net/epoll_loop.so
 	PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
-		$(BIN)/pytest tests/test_links.py tests/test_protocol.py $(ARGS)
+		$(BIN)/pytest tests/unit/test_links.py tests/differential/test_protocol.py $(ARGS)
 
 test-deployment: install
 	$(BIN)/pytest -m deployment $(ARGS)

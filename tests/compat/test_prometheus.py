@@ -17,7 +17,7 @@ from support.logins import needs
 from support.replicas import Replicas
 from support.rig import eventually
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 ALERTS = ROOT / "config/prometheus/alerts.yml"
 DASHBOARD = ROOT / "config/grafana/dashboard.json"
 SCRIPT = "begin;\nselect 1;\nselect 2;\ncommit;"

@@ -15,7 +15,7 @@ from support.command import pgweir
 from support.rig import eventually
 from support.wire import Wire
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 URL = "postgresql://app:hunter2@127.0.0.1:1/shop"
 
 

@@ -18,7 +18,7 @@ from support.command import pgweir
 from support.logins import needs
 from support.rig import eventually
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 URL = "postgresql://app:hunter2@db/app"
 IMAGE_VARIABLES = dict(re.findall(r"(PGWEIR_\w+)=(\S+)", (ROOT / "Dockerfile").read_text()))
 

@@ -14,7 +14,7 @@ from pgweir.config.source import ConfigSource
 from pgweir.config.url import read_url
 from pgweir.credentials.loaded_config import LoadedConfig
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 URL = "postgresql://app:hunter2@db/shop"
 CLEAN = f"""\
 listen: 127.0.0.1:7000
