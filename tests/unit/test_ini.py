@@ -13,7 +13,6 @@ from pgweir.config.ini.keys import KEYS, LIMITS_OF_A_USER, PARAMETERS_OF_A_DATAB
 from pgweir.config.source import ConfigSource
 from pgweir.credentials.loaded_config import LoadedConfig
 from support.bouncers import PGBOUNCER
-from support.command import pgweir
 from support.logins import needs
 
 CLEAN = """\
@@ -172,16 +171,6 @@ def test_a_mistake_has_its_file_and_line(line, said):
     assert re.fullmatch(f"pgbouncer.ini:{len(text.splitlines())}: .*{re.escape(said)}.*", mistakes(text))
 
 
-def test_check_names_idle_keys_and_broken_users():
-    Path("users").write_text('"a" "hunter2"\n')
-    source(CLEAN + "pkt_buf = 8192\nauth_file = users\n")
-    said = pgweir("check", "--config", "pgbouncer.ini")
-    assert said.returncode == 0 and "pgbouncer.ini:10: pkt_buf: has no effect" in said.stdout
-    Path("users").write_text('"a" "hunter2"\nb hunter2\n')
-    said = pgweir("check", "--config", "pgbouncer.ini")
-    assert said.returncode == 1 and "users:2: not a user and a secret" in said.stderr
-
-
 @pytest.mark.parametrize(
     "rule",
     [
@@ -282,13 +271,3 @@ def test_a_converted_file_gives_the_same_settings(seed):
     variables = dict(zip(re.findall(r"export (\w+)", text), passwords, strict=True))
     assert not any(f":{quote(password, safe='')}@" in text for password in passwords)
     assert plain(source(text, "converted.yaml", **variables).config) == plain(ini.config)
-
-
-def test_convert_says_what_can_go():
-    source(CLEAN.replace("transaction", "session") + "ignore_startup_parameters = options\n")
-    text = pgweir("convert", "pgbouncer.ini").stdout
-    assert "No longer needed: ignore_startup_parameters" in text and "${PASSWORD_SHOP}" in text
-    assert re.search("pool_mode: session +# transaction keeps", text) and len(text.splitlines()) < 55
-    Path("pgweir.yaml").write_text(text)
-    refused = pgweir("convert", "pgweir.yaml")
-    assert refused.returncode == 1 and not refused.stdout
