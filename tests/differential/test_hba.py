@@ -147,5 +147,5 @@ def test_a_rule_that_cannot_be_enforced_is_a_mistake(tmp_path, line, cause):
     path.write_text(f"# first\n\n{line}\n")
     with pytest.raises(ConfigError) as refusal:
         read_hba(path, [])
-    [mistake] = map(str, refusal.value.mistakes)
+    [mistake] = map(str, refusal.value.problems)
     assert "hba.conf:3" in mistake and cause in mistake and "hush" not in mistake

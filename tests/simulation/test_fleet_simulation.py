@@ -122,7 +122,7 @@ class Instance:
     def hear(self, message, sender):
         self.member.receive(message)
         if self.coordinator:
-            self.coordinator.hear(message, sender, self.world.time)
+            self.coordinator.receive(message, sender, self.world.time)
         self.wake()
 
     def wake(self):
@@ -254,7 +254,7 @@ def test_the_lowest_cap_holds():
     world.run(1)
     [lower] = world.join(1, 50, cap=10)
     world.run(2)
-    assert len(world.backends) == 6 and (lower.member.bulletin.cap, lower.member.bulletin.highest_cap) == (10, 30)
+    assert len(world.backends) == 6 and (lower.member.status.cap, lower.member.status.highest_cap) == (10, 30)
     lower.crash(0)
     world.run(2)
     assert len(world.backends) == 27

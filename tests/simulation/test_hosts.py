@@ -74,7 +74,7 @@ def test_each_fall_doubles_the_probation_until_it_is_forgiven(scene):
     def probation():
         scene.fail(scene.b, REFUSED)
         began = scene.now
-        while scene.standby(scene.b).duty is not RoutingState.READS:
+        while scene.standby(scene.b).routing is not RoutingState.READS:
             scene.tick(0.1)
         return round(scene.now - began)
 

@@ -47,7 +47,7 @@ def mistakes(read, *arguments, **environment):
     with pytest.raises(ConfigError) as caught:
         read(*arguments, **environment)
     assert "hunter2" not in str(caught.value)
-    return [str(mistake).rpartition("pgweir.yaml")[2] for mistake in caught.value.mistakes]
+    return [str(mistake).rpartition("pgweir.yaml")[2] for mistake in caught.value.problems]
 
 
 def test_defaults():
@@ -279,4 +279,4 @@ def test_several_hosts_with_names_and_weights(read):
 def test_mistakes_about_hosts(read, content, words):
     with pytest.raises(ConfigError) as caught:
         read(content)
-    assert words in str(caught.value.mistakes[0])
+    assert words in str(caught.value.problems[0])

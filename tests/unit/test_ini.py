@@ -237,7 +237,7 @@ BASE = """[databases]\nshop =\n[pgbouncer]\nauth_file = u\nauth_user = lookup\ns
 auth_type = hba\nauth_hba_file = h
 client_tls_sslmode = allow\nclient_tls_cert_file = c\nclient_tls_ca_file = a\nserver_tls_sslmode = verify-ca
 server_tls_ca_file = r\n"""
-WORKING = [key for key, known in KEYS.items() if known.fate is Support.WORKS]
+WORKING = [key for key, known in KEYS.items() if known.support is Support.WORKS]
 
 
 @pytest.mark.parametrize("key", [key for key in WORKING if key != "client_tls_dheparams"])
@@ -248,7 +248,7 @@ def test_each_key_that_is_said_to_work_changes_the_settings(key):
 
 def test_no_key_that_restricts_access_is_without_effect():
     restricting = [key for key in KEYS if re.search("auth_|tls|users?$|^max_|unix_|listen_addr|pqexec", key)]
-    assert len(restricting) > 35 and not [key for key in restricting if KEYS[key].fate is Support.NO_EFFECT]
+    assert len(restricting) > 35 and not [key for key in restricting if KEYS[key].support is Support.NO_EFFECT]
 
 
 def plain(config):
