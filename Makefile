@@ -3,7 +3,7 @@ BIN := .venv/bin
 SOURCES := $(shell find proxy -name '*.py' -o -name '*.[ch]') setup.py
 TEST_GROUPS := $(addprefix tests/,unit simulation differential system compat)
 
-.PHONY: demo test test-package test-sanitized test-deployment bench soak fuzz lint reference install clean
+.PHONY: demo test test-unit test-package test-sanitized test-deployment bench soak fuzz lint reference install clean
 
 demo: install
 	$(BIN)/pgweir demo
@@ -12,6 +12,9 @@ demo: install
 test: install .venv/clients
 	$(BIN)/python -c 'from pgweir.demo.postgres import announce; announce()'
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
+
+test-unit: .venv/tools
+	PYTHONPATH=proxy $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/unit tests/simulation $(ARGS)
 
 test-package: .venv/tools
 	$(BIN)/pytest -m package -o 'pythonpath=tests $(TEST_GROUPS) proxy' $(ARGS)

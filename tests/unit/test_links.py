@@ -104,11 +104,14 @@ async def test_small_writes_of_one_batch_meet_full_and_nearly_full_sockets(polle
         await ringer.read(1)
     for party in (bell, *parties):
         party.link.close()
-    for (near, _), pieces in zip(ends, zip(*rounds, strict=True), strict=True):
+
+    async def receive_all(near, pieces):
         stream, sent = Stream(near), b"".join(pieces)
         assert await stream.read(len(sent)) == sent
         await stream.until_ended()
         assert not stream.has_read_ahead
+
+    await asyncio.gather(*map(receive_all, (near for near, _ in ends), zip(*rounds, strict=True)))
     await ringer.until_ended()
 
 
