@@ -1,5 +1,8 @@
+"""The fixtures and the markers that all tests share."""
+
 import contextlib
 import itertools
+import os
 
 import pytest
 
@@ -16,6 +19,13 @@ host all by_password 127.0.0.1/32 password
 host all by_md5 127.0.0.1/32 md5
 """
 names = (f"db{number}" for number in itertools.count())
+
+
+def pytest_collection_modifyitems(items):
+    if "--workers" in os.environ.get("PGWEIR_TEST_FLAGS", ""):
+        for item in items:
+            if item.get_closest_marker("one_process"):
+                item.add_marker(pytest.mark.skip(reason="about one process, and PGWEIR_TEST_FLAGS has --workers"))
 
 
 @pytest.fixture(scope="session")
