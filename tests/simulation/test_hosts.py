@@ -112,7 +112,7 @@ def test_a_standby_of_another_server_is_never_fresh(scene, stray):
     scene.standby(scene.b, **stray)
     scene.primary(scene.a, 1000)
     view = scene.standby(scene.b, **stray)
-    assert (view.delay, view.fresh_as_of, view.trouble) == (math.inf, -math.inf, "it does not follow the primary")
+    assert (view.delay, view.fresh_as_of, view.problem) == (math.inf, -math.inf, "it does not follow the primary")
 
 
 @pytest.mark.parametrize("timeline", [0, 2])

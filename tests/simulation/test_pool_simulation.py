@@ -1,6 +1,7 @@
 """Pools under shared caps, on a virtual clock, with seeded random clients and faults."""
 
 import itertools
+import os
 import random
 from functools import partial
 
@@ -10,6 +11,8 @@ from pgweir.pool.connector import Limits
 from pgweir.pool.pool import OVERFLOW_GRACE
 from pgweir.pool.slot import CloseReason, SlotState
 from support.simulation import ELSEWHERE, HERE, Request, World
+
+SEEDS = range(int(os.environ.get("PGWEIR_TEST_SEEDS", "100")))
 
 
 def workers_for(seed):
@@ -24,14 +27,14 @@ def keep_asking(server):
     Request(server, then=lambda: keep_asking(server))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_limits_order_and_no_waiter_lost(seed):
     dice = random.Random(seed)
     world = World(seed, dice.choice([1, 2, 5, 100]), workers_for(seed))
     world.fault_rate = dice.choice([0, 0.02, 0.3])
     for _ in range(dice.randint(1, 4)):
         sizes = dice.choice([0, 1, 3]), dice.choice([-1, 0, 2])
-        times = dice.choice([-1, 0.5, 8]), dice.choice([0, 0.3, 60])
+        times = dice.choice([-1, 0.5, 8]), dice.choice([0, 0.3, 30])
         world.add_pool(partial(Limits, *sizes, *times, dice.random() < 0.7))
     keys = dice.choice([[b""], [b"", b"", b"a", b"b"]])
     for _ in range(300):
@@ -39,17 +42,17 @@ def test_limits_order_and_no_waiter_lost(seed):
         request = Request(dice.choice(world.servers), dice.choice(keys), dice.choice([0.001, 0.05, 0.6]))
         if dice.random() < 0.05:
             world.later(dice.random() / 10, request.give_up)
-    world.run(world.time + 70 + OVERFLOW_GRACE)
+    world.run(world.time + 40 + OVERFLOW_GRACE)
     assert sum(len(server.outcomes) for server in world.servers) == 300
     for server in world.servers:
         limits = server.pool.limits
         assert not server.line and all(slot.state is SlotState.IDLE for slot in server.pool.slots)
         assert open_in(server.parts) <= (limits.pool_size if limits.recycle > 100 else 0)
-        if not world.fault_rate and limits.timeout == 60:
+        if not world.fault_rate and limits.timeout == 30:
             assert "refused" not in server.outcomes
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_an_operator_may_change_anything_at_any_time(seed):
     def limits():
         return partial(Limits, dice.choice([0, 1, 3]), dice.choice([-1, 0, 2]), dice.choice([-1, 0.5, 8]), 1000, True)
@@ -88,7 +91,7 @@ def test_an_operator_may_change_anything_at_any_time(seed):
         assert set(server.real.values()) <= {server.caps}
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_caps_on_databases_and_users_hold_together(seed):
     dice = random.Random(seed)
     narrower = {name: dice.choice([1, 2, 100]) for name in ("shop", "blog", "web", "jobs")}

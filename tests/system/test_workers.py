@@ -283,3 +283,49 @@ def test_every_worker_gives_a_stranger_the_same_salt(rig):
         client.read()
         salts.add(client.read()[1].split(b",")[1])
     assert len(salts) == 1
+
+
+@pytest.mark.parametrize("mode", [{}, {"workers": 2}, {"fleet_name": "f", "fleet_max_server_connections": 10}])
+@pytest.mark.parametrize("limit", [{"pool_size": 1}, {"pool_size": 5, "max_server_connections": 1}])
+def test_a_pool_timeout_of_zero_answers_at_once(rig, mode, limit):
+    proxy = rig.serve(pool_timeout=0, **limit, **mode)
+    holder, *others = (proxy.connect() for _ in range(4))
+    holder.rows("begin")
+    assert [each.failure("select 1").code for each in others] == ["53300"] * 3
+    holder.rows("commit")
+    assert [each.value("select 1") for each in others] == ["1"] * 3
+
+
+def test_max_pins_holds_over_workers_across_reloads(rig):
+    def reload(max_pins):
+        rig.write_config(workers=2, admin_users=["postgres"], defaults={"max_pins": max_pins})
+        console.rows("RELOAD")
+
+    def pins(client, key):
+        try:
+            return client.rows(f"select pg_advisory_lock({key})") and client.rows("select 1")
+        except ServerError as error:
+            assert error.code == "53400"
+
+    def unpin(client):
+        client.rows("select pg_advisory_unlock_all()")
+        client.rows("select 1")
+
+    proxy = rig.configure(workers=2, admin_users=["postgres"])
+    console, (first, second) = proxy.console(), one_on_each(proxy)
+    assert pins(first, 1)
+    reload(1)
+    assert not pins(second, 2)
+    reload(-1)
+    unpin(first)
+    reload(1)
+    assert pins(second, 2) and not pins(first, 1)
+    reload(2)
+    assert pins(first, 1)
+    reload(1)
+    for leaving in (first, second):  # whichever has the one lock, the other's pin still counts
+        unpin(leaving)
+        assert not pins(leaving, 3)
+        reload(2)
+        assert pins(leaving, 3 + (leaving is second))
+        reload(1)
