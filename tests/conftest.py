@@ -43,7 +43,7 @@ def rig(postgres):
 
 @pytest.fixture
 def own_rig():
-    """On a server that the test may stop."""
+    """A rig on a server of its own, which the test may stop."""
     with Postgres(PASSWORD, {"max_connections": 20}) as server:
         made = Rig(server, "own")
         with made.stack:

@@ -276,7 +276,7 @@ def test_what_a_reset_leaves(rig, reset, left):
 
 
 @pytest.mark.parametrize(("round_robin", "distinct"), [(0, 1), (1, 3)])
-def test_which_idle_connection_is_lent(rig, round_robin, distinct):
+def test_which_idle_connection_is_used(rig, round_robin, distinct):
     bouncer = Bouncer(rig, f"pool_mode = transaction\nserver_round_robin = {round_robin}")
 
     def scenario():

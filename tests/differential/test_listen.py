@@ -11,7 +11,7 @@ from support.wire import SYNC, extended, query
 
 
 def heard(stage, client):
-    """Everything up to a last notification, on a channel that the client is still listening to."""
+    """Every notification so far. A last one, on a channel that the client still listens to, marks the end."""
     stage.admin.rows("notify last")
     while (b"last", b"") not in client.notifications:
         client.read()

@@ -1,4 +1,4 @@
-"""Nothing of one client's may reach another through a cached plan."""
+"""A cached plan must not carry one client's settings or values to another."""
 
 import pytest
 

@@ -168,7 +168,7 @@ def test_one_clients_deferrable_default_holds_up_nobody(rig):
     assert other.value("select 1") == "1"
 
 
-def test_a_plain_login_does_not_wait_for_a_flavor(rig):
+def test_a_plain_login_does_not_wait_for_a_connection_with_other_startup_options(rig):
     proxy = rig.serve(pool_size=1, pool_timeout=2)
     proxy.connect(options="-e").rows("begin")
     assert proxy.connect().reported["DateStyle"] == "ISO, MDY"

@@ -500,7 +500,7 @@ def test_ordinary_dynamic_sql_never_pins(rig, body):
     "unit", ["q := q || 'x'; ", "q := format('%s%s', q, q); ", "ab", "into a ", "execute q || q; "]
 )
 def test_a_long_body_is_read_in_linear_time(rig, unit):
-    """A quadratic pass would not end before the client's patience does."""
+    """A quadratic pass would not end before the client's timeout."""
     body = f"declare q text := 'a'; begin perform set_config(k, '', false); {unit * (200_000 // len(unit))}; end"
     rig.admin.rows(f"set check_function_bodies = off; {plpgsql(body, 'k text')}")
     proxy = rig.serve()

@@ -1,4 +1,4 @@
-"""Statements that need a database to themselves, after its clients have left their pool behind."""
+"""DROP, RENAME and copying of a database, while pgweir still has idle connections to it."""
 
 import itertools
 

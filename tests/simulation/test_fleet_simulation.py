@@ -1,4 +1,4 @@
-"""A fleet's members and stewards on a virtual clock, with delayed messages, crashes and lost connections."""
+"""A fleet's members and coordinators on a virtual clock, with delayed messages, crashes and lost connections."""
 
 import heapq
 import itertools
@@ -19,7 +19,7 @@ class World:
 
     def __init__(self, seed, cap):
         self.dice, self.cap, self.time = random.Random(seed), cap, 0.0
-        self.controls, self.backends, self.stewards, self.leader = {}, set(), set(), None
+        self.controls, self.backends, self.coordinators, self.leader = {}, set(), set(), None
         self.instances, self.pids = [], itertools.count(1)
         self.delivered = self.peak = 0
         self._events, self._order = [], itertools.count()
@@ -44,14 +44,14 @@ class World:
         for addressee, message in envelopes:
             for pid, instance in self.controls.items():
                 if addressee in (EVERYONE, instance.member.name) or (
-                    addressee == COORDINATORS and pid in self.stewards
+                    addressee == COORDINATORS and pid in self.coordinators
                 ):
                     self.delivered += 1
-                    instance.reply(pid, lambda each=instance, message=message: each.hear(message, sender))
+                    instance.reply(pid, lambda each=instance, message=message: each.receive(message, sender))
 
     def end_session(self, pid):
         self.controls.pop(pid, None)
-        self.stewards.discard(pid)
+        self.coordinators.discard(pid)
         self.leader = None if self.leader == pid else self.leader
 
     def join(self, count, wanted, cap=None):
@@ -73,15 +73,15 @@ class Instance:
 
     def connect(self):
         if self.alive:
-            self.pid, self.busy, self.due, self._line_free_at = next(self.world.pids), False, False, 0.0
+            self.pid, self.busy, self.due, self._last_reply_at = next(self.world.pids), False, False, 0.0
             self.world.controls[self.pid] = self
             self.world.count()
             self.beat(self.pid)
 
     def reply(self, pid, action):
         """Whatever comes over one connection keeps its order."""
-        self._line_free_at = max(self._line_free_at, self.world.time + self.world.lag())
-        self.world.after(self._line_free_at - self.world.time, lambda: self.alive and self.pid == pid and action())
+        self._last_reply_at = max(self._last_reply_at, self.world.time + self.world.lag())
+        self.world.after(self._last_reply_at - self.world.time, lambda: self.alive and self.pid == pid and action())
 
     def ask(self, pid, on_server, then):
         def arrive():
@@ -96,11 +96,11 @@ class Instance:
         watched, expected = (set(coordinator.watched(HOME)), coordinator.members()) if coordinator else (set(), set())
 
         def on_server():
-            if pid not in world.stewards and len(world.stewards) < 3:
-                world.stewards.add(pid)
+            if pid not in world.coordinators and len(world.coordinators) < 3:
+                world.coordinators.add(pid)
                 self.coordinator = self.coordinator or Coordinator(self.member.name)
                 world.notify(pid, [(EVERYONE, ReportRequest())])
-            elif pid not in world.stewards:
+            elif pid not in world.coordinators:
                 self.coordinator = None
             elif world.leader is None:
                 world.leader = pid
@@ -119,7 +119,7 @@ class Instance:
 
         self.ask(pid, on_server, then)
 
-    def hear(self, message, sender):
+    def receive(self, message, sender):
         self.member.receive(message)
         if self.coordinator:
             self.coordinator.receive(message, sender, self.world.time)
@@ -167,7 +167,7 @@ class Instance:
             self.wake()
 
     def crash(self, lingering):
-        """Its announced backends run on for up to that long."""
+        """The backends that it has reported keep running for up to `lingering` seconds."""
         self.alive = False
         self.world.end_session(self.pid)
         for pid in self.open:

@@ -14,16 +14,16 @@ from support.wire import ServerError
 
 INTERVAL = 0.025
 SPARE = 2  # kept for a newcomer's control connection and probe, so a full fleet has this many less than its cap
-ARRIVAL = 2  # seconds in which a newcomer is heard of, and one of the soak's transactions ends
+JOIN_TIME = 2  # seconds for the leader to learn of a new member, and for one of the soak's transactions to end
 BACKENDS = f"""
-    select pid, client_port, application_name, state, backend_start > now() - interval '{ARRIVAL} s'
+    select pid, client_port, application_name, state, backend_start > now() - interval '{JOIN_TIME} s'
     from pg_stat_activity where backend_type = 'client backend' and application_name not in ('{OBSERVER}', 'psql')
         and datname is not null"""
 
 Backend = collections.namedtuple("Backend", "pid port application state new")
 
 
-class Census:
+class ConnectionCounter:
     def __init__(self, servers, record):
         self.peak = 0
         self._servers, self._record = servers, record
@@ -42,7 +42,7 @@ class Census:
             thread.join()
         self._record.remarks.append(f"connections to one server: at most {self.peak}, under a cap of {CAP}")
 
-    def note_doomed(self, worker):
+    def note_killed(self, worker):
         ports = {each.laddr.port for each in worker.net_connections("tcp")}
         self._orphans = {
             host: {str(link.far_port) for link in host.forwarder.links.copy() if link.near_port in ports}
@@ -79,8 +79,8 @@ class Census:
 
     def _excused(self, host, backends):
         if host is self._servers.primary:
-            # "Several instances connect at once to a fleet that is using it all. Each but the first is one too many."
+            # Several instances start at once while the fleet is at its cap. Each but the first is one too many.
             arriving = sum(each.application.startswith("pgweir fleet") and each.new == "t" for each in backends)
             return max(min(arriving, len(WORKERS)) - 1, 0)
-        # "A dead worker's query outlives its cancel, on a server other than the one on which they meet."
+        # A dead worker's query survives its cancel, on a server other than the coordination server.
         return sum(each.port in self._orphans.get(host, ()) and each.state == "active" for each in backends)

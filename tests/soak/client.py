@@ -103,14 +103,14 @@ class Client:
         except TimeoutError:
             self.record.fail("hangs", f"{self.name} heard nothing for {PATIENCE} s")
         except ServerError as error:
-            self._judge(error)
+            self._check_error(error)
         except OSError:
             if self.wire is not None and self.wire.errors:
-                self._judge(self.wire.errors[-1])
+                self._check_error(self.wire.errors[-1])
             else:
                 self.record.count("connections lost", "closed")
 
-    def _judge(self, error):
+    def _check_error(self, error):
         if error.code in LOSSES:
             self.record.count("connections lost", error.code)
         else:

@@ -7,13 +7,13 @@ from support.rig import eventually
 from support.wire import PATIENCE
 
 OFFSETS = [offset for offset in range(1 - HEADER, HEADER) if offset]
-STALLS = (0.1, 0.5, 1.2, 2.5)  # the longer ones outlast a member's lease, and a probe's patience
+STALLS = (0.1, 0.5, 1.2, 2.5)  # the longer ones outlast a member's lease, and a probe's timeout
 AT_ONCE = 4
 
 
 class Faults:
-    def __init__(self, dice, servers, fleet, crowd, census):
-        self._dice, self._servers, self._fleet, self._crowd, self._census = dice, servers, fleet, crowd, census
+    def __init__(self, dice, servers, fleet, crowd, counter):
+        self._dice, self._servers, self._fleet, self._crowd, self._counter = dice, servers, fleet, crowd, counter
         self.all = [
             *(self.kill_clients, self.kill_backends, self.kill_worker),
             *(self.restart_primary, self.restart_standby, self.fail_over),
@@ -34,13 +34,13 @@ class Faults:
             eventually(lambda: host.value(sql) != "0")  # noqa: B023
 
     def kill_worker(self):
-        """Never the eldest, whose memory is watched."""
+        """Never the oldest worker, whose memory is checked for leaks."""
         instance = max(self._fleet, key=lambda each: each.workers)
         victim = instance.worker_processes()[-1]
-        self._census.note_doomed(victim)
+        self._counter.note_killed(victim)
         victim.kill()
         eventually(lambda: not victim.is_running())
-        # Not by a scrape: the parent keeps each dead worker's last one for an hour, which would look like a leak.
+        # No scrape here: the parent keeps a dead worker's last metrics for an hour, which would look like a leak.
         with instance.console() as console:
             eventually(lambda: len(console.rows("show workers")) == instance.workers)
 

@@ -17,9 +17,9 @@ WORKERS = (2, 1)  # of each instance
 CAP = 16
 ENTRY = {
     "read_routing": "selects",
-    "pool_size": CAP,  # so that it is the fleet that holds each back
+    "pool_size": CAP,  # so that the fleet's cap is what limits each instance
     "max_overflow": 0,
-    "pool_timeout": PATIENCE - 5,  # longer than any fault, so a client that meets it has been forgotten
+    "pool_timeout": PATIENCE - 5,  # longer than any fault, so a client that reaches it was lost from the queue
     "pool_recycle": 10,
     "max_prepared_statements": 8,
 }
@@ -54,7 +54,7 @@ class Instance:
         return sum(each.value for each in self.pgweir.scrape() if each.name == name)
 
     def worker_processes(self):
-        """The eldest first."""
+        """The oldest first."""
         children = psutil.Process(self.pgweir.process.pid).children()
         return sorted(children, key=lambda each: (each.create_time(), each.pid))
 

@@ -12,7 +12,7 @@ HEADER = 5  # no message is shorter
 
 @dataclass
 class Mishap:
-    """Befalls whichever connection next carries something in that direction."""
+    """A stall or a cut, for the next connection that carries data in that direction."""
 
     on_request: bool
     offset: int  # under HEADER bytes from either end of a read, which is never between two messages

@@ -144,7 +144,7 @@ class Listener(Client):
 
 
 class Canceller(Client):
-    """Aims at the moment when its query ends, and the connection goes to somebody else."""
+    """Times its cancel for the moment when its query ends and the connection goes to another client."""
 
     def step(self):
         token, length = self.token(), 0.02

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import time
 
-MEMORY_SLACK = 4  # MB, for caches that are still filling and for the allocator's holes
+MEMORY_SLACK = 4  # MB, for caches that are still filling and for heap fragmentation
 READINGS, INTERVAL = 10, 0.05
 
 Usage = collections.namedtuple("Usage", "memory descriptors")

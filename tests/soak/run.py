@@ -5,7 +5,7 @@ import random
 import re
 
 from soak.bank import SCHEMA, Bank
-from soak.census import SPARE, Census
+from soak.census import SPARE, ConnectionCounter
 from soak.crowd import Crowd
 from soak.faults import Faults
 from soak.fleet import CAP, start_fleet
@@ -25,8 +25,8 @@ def soak(seconds, seed, plant=None):
             direct.rows("; ".join([SCHEMA, FUNCTIONS, *(f"create role {role}" for role in ROLES)]))
         fleet = start_fleet(stack, servers)
         crowd = Crowd(fleet, seed, record, bank)
-        with record.catching(), Census(servers, record) as census:
-            faults = Faults(dice, servers, fleet, crowd, census).all
+        with record.catching(), ConnectionCounter(servers, record) as counter:
+            faults = Faults(dice, servers, fleet, crowd, counter).all
             schedule = _rounds(faults, dice)
             # However slow the machine, there is one whole round before the first reading and a fault after it.
             _inject(schedule, crowd, record, at_least=len(faults), until=seconds * WARM_UP)
@@ -35,7 +35,7 @@ def soak(seconds, seed, plant=None):
                 _inject(schedule, crowd, record, at_least=1, until=seconds)
             if not record.failures:
                 check_flat(early, usage_at_rest(fleet), record)
-                _check_coverage(faults, census, record)
+                _check_coverage(faults, counter, record)
         record.doing = "the last fault"
         with servers.primary.connect() as direct:
             bank.audit(direct, record)
@@ -62,7 +62,7 @@ def _inject(schedule, crowd, record, at_least, until):
             done += 1
 
 
-def _check_coverage(faults, census, record):
+def _check_coverage(faults, counter, record):
     """A run in which something never happened has shown nothing about it."""
     wanted = {
         "faults": [each.__name__ for each in faults],
@@ -73,7 +73,7 @@ def _check_coverage(faults, census, record):
     for heading, names in wanted.items():
         for name in names:
             record.check("coverage", record.counted(heading, name), f"there were no {heading}: {name}")
-    record.check("coverage", census.peak >= CAP - SPARE, "the fleet was never full")
+    record.check("coverage", counter.peak >= CAP - SPARE, "the fleet was never full")
 
 
 def _check_log(log, record):

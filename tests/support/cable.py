@@ -31,12 +31,12 @@ class Cable:
         self._silenced.update(self._sockets)
 
     def swallow(self):
-        """Lose those of every connection, as a host that has vanished does."""
+        """Lose the packets of every connection, as a host that has vanished does."""
         self.passing.clear()
         self.silence()
 
     def lead_to(self, port):
-        """New connections only, as when a name is given another address."""
+        """Send new connections to another port, as when a host name is given another address."""
         self._target = ("127.0.0.1", port)
 
     def cut(self):

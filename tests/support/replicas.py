@@ -32,7 +32,7 @@ class Replicas(Rig):
         )
 
     def cable_to(self, server):
-        """From now on pgweir is told to reach it through one."""
+        """URLs that are made from now on reach `server` through a Cable."""
         self.cables[server] = self.stack.enter_context(Cable(server.port))
         return self.cables[server]
 
@@ -76,7 +76,7 @@ class Replicas(Rig):
 
 
 def kill(server):
-    """As a loss of power does, but that the kernel resets its connections."""
+    """Like a loss of power, except that the kernel resets its connections."""
     server.process.send_signal(signal.SIGSTOP)
     children = psutil.Process(server.process.pid).children()
     for child in children:

@@ -46,7 +46,7 @@ class Proxy(Pgweir):
         return self.enter(Wire(url, **parameters))
 
     def enter(self, client):
-        """Closes it at the end of the test."""
+        """Closes the client at the end of the test."""
         return self._rig.stack.enter_context(client)
 
     def metric(self, name, **labels):

@@ -38,9 +38,9 @@ class Stage:
         self.transcript.append(observation)
 
     def move(self):
-        """Take every connection but one, and not the one left free last time. Fails if a client is pinned.
+        """Make the next request run on another connection, by holding all the rest. Fails if a client is pinned.
 
-        Returns a client that sits on that connection, and so can look for what was left there.
+        Returns the client that holds the connection last left free, and so can look for state that was left there.
         """
         self.free_all()
         self._extras = self._extras or [self.stack.enter_context(Wire(self._url)) for _ in range(self._connections)]

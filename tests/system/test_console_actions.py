@@ -42,7 +42,7 @@ def test_a_restart_within_a_pause_is_only_a_delay(own_rig):
     assert proxy.metric("pgweir_server_connect_failures_total") == 0
 
 
-def test_a_login_that_the_server_judges_waits_out_a_pause(own_rig):
+def test_a_login_that_the_server_checks_waits_out_a_pause(own_rig):
     role = add_role(own_rig.admin, "alice")
     proxy = own_rig.serve(url_of(own_rig.postgres.port, ""), admin_users="postgres")
     console = proxy.console()

@@ -1,4 +1,4 @@
-"""SIGTERM."""
+"""Draining clients and stopping on SIGTERM."""
 
 import itertools
 import signal

@@ -151,7 +151,7 @@ def test_a_query_whose_connection_is_cut_ends_before_its_slot_is_used_again(rig)
         assert not rig.backends("wait_event = 'PgSleep'")
 
 
-def test_an_idle_connection_that_dies_is_never_lent(rig, proxy):
+def test_an_idle_connection_that_dies_is_never_given_to_a_client(rig, proxy):
     client = proxy.connect()
     for _ in range(5):
         rig.terminate([client.value("select pg_backend_pid()")])

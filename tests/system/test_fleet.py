@@ -78,14 +78,14 @@ def test_one_may_use_nearly_all_until_another_waits(rig):
 def test_a_dead_instances_queries_keep_their_slots(rig):
     rig.admin.rows("select pg_advisory_lock(7)")
     with Sampler(rig) as sampler:
-        doomed, heir = join(rig, 6), join(rig, 6, pool_timeout=2.5)
-        hold(doomed, 3, "select pg_advisory_xact_lock_shared(7)")
+        victim, survivor = join(rig, 6), join(rig, 6, pool_timeout=2.5)
+        hold(victim, 3, "select pg_advisory_xact_lock_shared(7)")
         eventually(lambda: len(rig.backends("wait_event = 'advisory'")) == 3)
-        doomed.process.kill()
-        [holder] = hold(heir, 1)  # on what was the other's control connection
-        waiter = heir.connect()
+        victim.process.kill()
+        [holder] = hold(survivor, 1)  # in the slot that the victim's control connection has freed
+        waiter = survivor.connect()
         assert "fleet: 1 members share 6 connections; slots here: 1, wanted: 2" in waiter.failure("select 1").text
-        assert ["", "no", "gone", "3"] in [[*row[:3], row[4]] for row in heir.console().rows("show fleet")]
+        assert ["", "no", "gone", "3"] in [[*row[:3], row[4]] for row in survivor.console().rows("show fleet")]
         rig.admin.rows("select pg_advisory_unlock(7)")
         assert waiter.value("select 1") == "1"
     assert sampler.peak <= 6 and not holder.errors
@@ -228,20 +228,20 @@ def test_each_server_has_the_cap(rig, own_rig):
     databases = {rig.name: {"url": rig.url}, "far": {"url": own_rig.url}}
     fleet = {"name": "shop", "max_server_connections": 5, "url": rig.url}
     own_rig.admin.rows("select pg_advisory_lock(7)")
-    doomed, heir = (rig.configure(databases=databases, fleet=fleet, defaults={"pool_size": 9}) for _ in range(2))
+    victim, survivor = (rig.configure(databases=databases, fleet=fleet, defaults={"pool_size": 9}) for _ in range(2))
     with Sampler(own_rig) as sampler:
-        for client in [doomed.connect("far") for _ in range(3)]:
+        for client in [victim.connect("far") for _ in range(3)]:
             client.send(query("select pg_advisory_xact_lock_shared(7)"))
         eventually(lambda: len(own_rig.backends("wait_event = 'advisory'")) == 3)
-        doomed.process.kill()
-        rig.pgbench(rig.postgres.url("far", heir.port), SHORT, "-c6", "-T80")
-        eventually(lambda: heir.metric("pgweir_transactions_total", database="far") > 400)
+        victim.process.kill()
+        rig.pgbench(rig.postgres.url("far", survivor.port), SHORT, "-c6", "-T80")
+        eventually(lambda: survivor.metric("pgweir_transactions_total", database="far") > 400)
         own_rig.admin.rows("select pg_advisory_unlock(7)")
-        eventually(lambda: heir.metric("pgweir_server_connections", database="far", state="active") == 4)
+        eventually(lambda: survivor.metric("pgweir_server_connections", database="far", state="active") == 4)
     assert sampler.peak <= 5
 
 
-def test_a_silent_meeting_place_is_named_at_the_start(rig):
+def test_a_silent_coordination_server_is_named_at_the_start(rig):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = rig.postgres.url(rig.name, silent.getsockname()[1])
         proxy = rig.serve(fleet_name="shop", fleet_max_server_connections=5, fleet_url=url)

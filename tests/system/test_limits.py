@@ -27,7 +27,7 @@ def gets_in(proxy):
 
 
 def stalled(rig, proxy):
-    """A peer that has been asked for its password."""
+    """A connection that has been asked for its password, and does not answer."""
     peer = proxy.connect(login=False)
     peer.send(peer.startup)
     assert peer.read()[0] == "R"
@@ -42,7 +42,7 @@ def test_clients_are_counted(rig, limit):
     assert (error.severity, error.code) == ("FATAL", "53300") and f"{limit} is 2" in error.text
     second.send(query("select pg_sleep(60)"))
     rig.wait_for_sleeper()
-    second.cancel()  # which needs no seat
+    second.cancel()  # a cancel request does not count as a client
     second.until("Z")
     first.socket.close()
     assert eventually(lambda: gets_in(proxy)).value("select 1") == "1"

@@ -71,16 +71,16 @@ def test_time_held_grows_while_it_is_held_and_names_are_bounded(rig):
 
 
 def test_an_unused_name_makes_way():
-    tally = PoolStats()
-    tally.max_names = 1
-    old, new = ClientStats(tally), ClientStats(tally)
+    stats = PoolStats()
+    stats.max_names = 1
+    old, new = ClientStats(stats), ClientStats(stats)
     old.record_hold({b"application_name": b"old"})
     new.record_hold(reported := {b"application_name": b"new"})
-    assert list(tally.usage) == [b"old", OTHER]
-    tally.usage[b"old"].last_at -= FORGOTTEN_AFTER
-    tally.forget_unused(time.monotonic())
+    assert list(stats.usage) == [b"old", OTHER]
+    stats.usage[b"old"].last_at -= FORGOTTEN_AFTER
+    stats.forget_unused(time.monotonic())
     new.record_hold(reported)
-    assert list(tally.usage) == [OTHER, b"new"]
+    assert list(stats.usage) == [OTHER, b"new"]
 
 
 def test_strangers_add_no_series(rig):

@@ -246,7 +246,7 @@ def test_a_client_that_cannot_follow_is_ended_after_its_transaction(rig):
     assert moved.last_words().code == "57P01" and other.value("select current_database()") == rig.name
 
 
-def test_the_room_for_logins_is_taken_and_given_back_within_the_cap(rig):
+def test_the_auth_connections_permit_is_acquired_and_released_within_the_cap(rig):
     role = add_role(rig.admin, f"{rig.name}_user")
     proxy, reload = serve(rig, max_server_connections=3)
     clients = holding(proxy, 3)

@@ -41,7 +41,7 @@ def shared():
 
 @pytest.fixture
 def rig(shared):
-    """What the test starts ends with it."""
+    """The shared servers. Whatever a test starts on them is stopped when it ends."""
     made, outer = shared[0], shared[0].stack
     made.catch_up()
     with contextlib.ExitStack() as made.stack:

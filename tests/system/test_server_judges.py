@@ -138,7 +138,7 @@ def test_an_accepted_password_is_remembered(rig):
     assert rig.postgres.log.read_text().count(f"database={rig.name} application_name=pgweir login") == 1
 
 
-def test_a_server_that_trusts_cannot_judge(rig, log_in):
+def test_a_server_that_trusts_cannot_check_a_password(rig, log_in):
     assert "allow_server_trust" in log_in(by_passthrough(rig).port, rig.name, "by_trust", "anything")
     assert log_in(by_passthrough(rig, allow_server_trust=True).port, rig.name, "by_trust", "anything") == "by_trust"
 

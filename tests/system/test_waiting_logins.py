@@ -1,4 +1,4 @@
-"""A login that waits for a server connection is held to whatever changes meanwhile."""
+"""A login that waits for a server connection is subject to any change of the settings meanwhile."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +10,7 @@ from support.guarded import add_role
 from support.logins import password_of, url_of
 from support.wire import ServerError, Wire
 
-NEW_PARAMETERS = {"options": "-c work_mem=7MB"}  # which the login must try on a server
+NEW_PARAMETERS = {"options": "-c work_mem=7MB"}  # start-up parameters that the login must check on a server
 
 
 @pytest.fixture
@@ -71,11 +71,11 @@ def test_it_is_refused_if_its_database_is_disabled(rig, threads):
         login.result()
 
 
-@pytest.mark.parametrize("judged", [by_query, by_passthrough])
-def test_it_never_runs_as_a_role_that_has_taken_its_name(guarded_rig, threads, judged):
+@pytest.mark.parametrize("serve_with", [by_query, by_passthrough])
+def test_it_never_runs_as_a_role_that_has_taken_its_name(guarded_rig, threads, serve_with):
     rig = guarded_rig
     user = add_role(rig.admin, f"{rig.name}_user")
-    proxy = judged(rig, auth_cache_ttl=0, pool_size=1)
+    proxy = serve_with(rig, auth_cache_ttl=0, pool_size=1)
     _, login = waiting_login(threads, proxy, url_of(proxy.port, rig.name, user))
     rig.admin.rows(f"alter role {user} rename to {user}_old; create role {user} login password 'other'")
     newer = proxy.enter(Wire(url_of(proxy.port, rig.name, user, "other")))

@@ -223,16 +223,16 @@ def test_the_console_acts_on_all(rig):
 def test_a_dead_worker_is_replaced_and_only_its_clients_notice(rig):
     rig.admin.rows("create table kept (n int)")
     proxy = serve(rig, pool_size=2)
-    doomed, other = one_on_each(proxy)
-    for client in (doomed, other) * 3:
+    victim, other = one_on_each(proxy)
+    for client in (victim, other) * 3:
         client.rows("select 1")
     other.rows("begin")
-    doomed.send(query("select pg_sleep(60)"), query("insert into kept values (1)"))
+    victim.send(query("select pg_sleep(60)"), query("insert into kept values (1)"))
     rig.wait_for_sleeper()
     assert proxy.metric("pgweir_transactions_total") == 6
     proxy.console().rows("set pool_timeout = 7")
     with Sampler(rig) as sampler:
-        worker_of(proxy, doomed).kill()
+        worker_of(proxy, victim).kill()
         assert proxy.connect().value("select 1") == other.value("select 1") == "1"
         eventually(lambda: proxy.metric("pgweir_workers") == 2 and proxy.metric("pgweir_worker_deaths_total") == 1)
         other.rows("commit")

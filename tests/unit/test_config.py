@@ -43,11 +43,11 @@ def read(tmp_path):
     return read
 
 
-def mistakes(read, *arguments, **environment):
+def problems(read, *arguments, **environment):
     with pytest.raises(ConfigError) as caught:
         read(*arguments, **environment)
     assert "hunter2" not in str(caught.value)
-    return [str(mistake).rpartition("pgweir.yaml")[2] for mistake in caught.value.problems]
+    return [str(problem).rpartition("pgweir.yaml")[2] for problem in caught.value.problems]
 
 
 def test_defaults():
@@ -130,7 +130,7 @@ databases:
         ":14: databases.c: must be a mapping. Put indented lines",
         ":16: databases.d.url: UNSET is not set. Export it",
     ]
-    found = mistakes(read, content)
+    found = problems(read, content)
     assert [line[: len(start)] for line, start in zip(found, expected, strict=True)] == expected
 
 
@@ -151,11 +151,11 @@ databases:
     ids=range(10),
 )
 def test_a_file_that_cannot_be_read(read, content, cause):
-    assert cause in mistakes(read, content)[0]
+    assert cause in problems(read, content)[0]
 
 
 def test_a_mistake_in_a_flag_or_variable_names_it(read):
-    found = mistakes(read, CLEAN, {"pool_size": "many"}, PGWEIR_METRICS="/tmp")
+    found = problems(read, CLEAN, {"pool_size": "many"}, PGWEIR_METRICS="/tmp")
     assert [line.partition(":")[0] for line in found] == ["--pool-size", "PGWEIR_METRICS"]
 
 
@@ -229,11 +229,11 @@ def test_the_example_is_valid_by_both():
 
 @pytest.mark.parametrize("password", ["#hunter2", "*hunter2", "&hunter2", "{hunter2}", "!hunter2!x", "[hunter2]"])
 def test_a_password_that_yaml_reads_as_something_else_is_refused_unseen(read, password):
-    assert len(mistakes(read, f"{CLEAN}users:\n  web: {password}\n")) == 1
+    assert len(problems(read, f"{CLEAN}users:\n  web: {password}\n")) == 1
 
 
 def test_clients_may_not_run_as_the_role_that_reads_secrets(read):
-    assert "read the secrets" in mistakes(read, f"{CLEAN}    auth_query: select $1\n    server_user: url\n")[0]
+    assert "read the secrets" in problems(read, f"{CLEAN}    auth_query: select $1\n    server_user: url\n")[0]
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def source(text, name="pgbouncer.ini", **environment):
     return ConfigSource.open({"config": name}, environment)
 
 
-def mistakes(text):
+def problems(text):
     with pytest.raises(ConfigError) as caught:
         source(text)
     assert "hunter2" not in str(caught.value)
@@ -127,18 +127,18 @@ def test_an_included_file_goes_on_in_the_same_section():
     config = source(CLEAN.replace("\n\n", "\n%include more/a.ini\n")).config
     assert (config.databases["other"].pool_size, config.listen[0].port) == (3, 7000)
     Path("more/b.ini").write_text("\n%include pgbouncer.ini\n")
-    assert re.match(r"more/b.ini:2: .* loop", mistakes("[databases]\n%include more/a.ini"))
+    assert re.match(r"more/b.ini:2: .* loop", problems("[databases]\n%include more/a.ini"))
 
 
 def test_a_file_that_was_cut_short_is_refused():
-    assert "has no [pgbouncer] section" in mistakes("") == mistakes(CLEAN.partition("[pgbouncer]")[0])
+    assert "has no [pgbouncer] section" in problems("") == problems(CLEAN.partition("[pgbouncer]")[0])
 
 
 def test_includes_that_multiply_are_refused():
     for depth in range(9):
         Path(f"{depth}.ini").write_text(f"%include {depth + 1}.ini\n" * 9)
     Path("9.ini").touch()
-    assert "limits on %include" in mistakes("%include 0.ini")
+    assert "limits on %include" in problems("%include 0.ini")
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_includes_that_multiply_are_refused():
 )
 def test_a_mistake_has_its_file_and_line(line, said):
     text = CLEAN + line
-    assert re.fullmatch(f"pgbouncer.ini:{len(text.splitlines())}: .*{re.escape(said)}.*", mistakes(text))
+    assert re.fullmatch(f"pgbouncer.ini:{len(text.splitlines())}: .*{re.escape(said)}.*", problems(text))
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ async def test_bytes_keep_their_order_through_back_pressure_and_close(poller):
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_many_echoes_in_one_batch_through_full_sockets(poller, seed):
-    """More than a batch holds, in pieces small enough to be kept for its end and large enough not to be."""
+    """More sockets than one batch holds. Small writes are deferred to the end of a batch, and large ones are not."""
     dice = random.Random(seed)
 
     def echo(party, data):
@@ -192,17 +192,17 @@ def test_the_epoll_loop_refuses_what_it_does_not_know():
                 epoll_loop.send(*arguments)
 
 
-async def test_a_door_is_heard_and_leaves_its_descriptor_free_for_a_link(poller):
-    door, outside = pair()
-    knocks = asyncio.Queue()
-    for knock in (b"1", b"2"):
-        watch_listener(poller.loop, door.fileno(), lambda: knocks.put_nowait(door.recv(1)))
-        outside.send(knock)
-        assert await knocks.get() == knock
-        watch_listener(poller.loop, door.fileno(), None)
+async def test_a_watched_listener_is_heard_and_leaves_its_descriptor_free_for_a_link(poller):
+    listener, outside = pair()
+    heard = asyncio.Queue()
+    for byte in (b"1", b"2"):
+        watch_listener(poller.loop, listener.fileno(), lambda: heard.put_nowait(listener.recv(1)))
+        outside.send(byte)
+        assert await heard.get() == byte
+        watch_listener(poller.loop, listener.fileno(), None)
     with outside:
         outside.send(b"3")
-    party = Party(door, poller)
+    party = Party(listener, poller)
     await party.gone.wait()
     assert party.got == [b"3"]
-    assert knocks.empty()
+    assert heard.empty()
