@@ -330,3 +330,9 @@ def test_switching_costs_one_query_and_a_match_none(rig):
     assert logged() == before + 4
     a.sql("SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL;", "select 1")
     assert logged() == before + 6
+
+
+@same_as_direct
+def test_an_error_position_behind_a_reset_counts_characters(stage):
+    client = stage.client(options="-c work_mem=7MB")
+    stage.note(client.failure(f"select '{'ü' * 60}'; reset work_mem; select nowhere").fields["P"])

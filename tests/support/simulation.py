@@ -189,7 +189,7 @@ class Server(Connector):
                 self.pool.open_failed(slot, OSError(), world.faulty())
             else:
                 permits.record_backend(slot, BackendId(b"", HERE, False))
-                permits.client.note(permits, True)
+                permits.client.request_demand(permits, True)
                 self.pool.opened(slot)
 
         self.soon(outcome)

@@ -7,6 +7,7 @@ import pytest
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import CREATES, DEFINES
 from pgweir.sql.lexer import Dialect, Lexer
+from pgweir.sql.prefilter import _bucket
 from pgweir.sql.stored import StoredEffects
 
 HARMLESS = [
@@ -100,3 +101,8 @@ def test_pieces_give_the_same_tokens(seed):
 def test_a_megabyte_of_any_one_thing_is_read(unit):
     """A quadratic pass would not end before the test's time limit."""
     assert effects_of("set first = 1; " + unit * (1_000_000 // len(unit))).names >= {b"first"}
+
+
+def test_only_insert_makes_into_harmless():
+    name = next(f"t{number}" for number in range(1 << 20) if _bucket(b"t%d" % number) == _bucket(b"insert"))
+    assert effects_of(f"select 1 as {name} into made").flags == CREATES

@@ -69,7 +69,7 @@ def _cache() -> Path:
 
 
 def _installed(version: str) -> Path | None:
-    candidates = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+    candidates = sorted(Path("/usr/lib/postgresql").glob("[1-9][0-9]/bin"), reverse=True)
     if on_path := shutil.which("initdb"):
         candidates.append(Path(on_path).resolve().parent)
     candidates += sorted(_cache().glob("postgresql-*/bin"), reverse=True)

@@ -31,6 +31,7 @@ from pgweir.session.listen import sender_mark
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Action, Effects, Step
+from pgweir.sql.encodings import count_characters
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import PgError
@@ -279,7 +280,7 @@ class CompletionTracker(ReplyHandler):
             step.index: step for step in steps if step.action is Action.PREPARE or step.action is Action.DEALLOCATE
         }
         self._added: dict[int, int] = {}  # how many statements were put in after each of the client's
-        self._insertions: list[tuple[int, int]] = []  # where, and how long
+        self._insertions: list[Insertion] = []
         self._completed = 0
         self._to_hide = 0
 
@@ -290,7 +291,7 @@ class CompletionTracker(ReplyHandler):
                 continue  # beside other statements it fails anyway
             insertions.append((step.end, b"".join(b";" + statement for statement in statements)))
             self._added[step.index] = self._added.get(step.index, 0) + len(statements)
-        self._insertions = sorted((at, len(inserted)) for at, inserted in insertions)
+        self._insertions = sorted(insertions, key=lambda each: each[0])
         return edited(self._text, insertions)
 
     def reply(self, kind: i64, message: bytes) -> bytes:
@@ -316,8 +317,12 @@ class CompletionTracker(ReplyHandler):
         return message(be.ERROR_RESPONSE, _POSITION.sub(self._original_position, error[HEADER:]))
 
     def _original_position(self, found: re.Match[bytes]) -> bytes:
-        position = int(found[0])
-        for at, size in self._insertions:
+        """The server counts characters, and insertions are measured in bytes."""
+        position, encoding = int(found[0]), self._session.reported.get(b"client_encoding", b"")
+        at = last_offset = 0
+        for offset, inserted in self._insertions:
+            at += count_characters(self._text[last_offset:offset], encoding)
+            last_offset, size = offset, count_characters(inserted, encoding)
             if position > at:
                 position = max(position - size, at + 1)
         return b"%d" % position

@@ -53,3 +53,7 @@ def clip(text: bytes, size: int, encoding: bytes) -> bytes:
     """Truncate to `size` bytes at a character boundary, as PostgreSQL truncates an identifier."""
     codec = CODECS.get(encoding, "latin-1")
     return text[:size].decode(codec, "ignore").encode(codec)
+
+
+def count_characters(text: bytes, encoding: bytes) -> int:
+    return len(text.decode(CODECS.get(encoding, "latin-1"), "replace"))

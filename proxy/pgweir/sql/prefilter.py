@@ -56,8 +56,7 @@ class KeywordFilter:
         buckets = self._buckets
         longest = self._longest
         bucket: i64 = 0
-        last_bucket: i64 = 0
-        word = start
+        word = last_word = last_end = start
         opening = True  # a statement may begin here, so SET is not UPDATE's
         maybe_opening = False  # a comment may hide where statements begin
         at = start
@@ -75,12 +74,12 @@ class KeywordFilter:
                     found = data[word : at - 1].lower()
                     if found in self._words or ((opening or maybe_opening) and found in self._opening_words):
                         return True
-                    if last_bucket != _INSERT_BUCKET and self._select_into and found == _INTO:  # it creates a table
-                        return True
+                    if self._select_into and found == _INTO and data[last_word:last_end].lower() != b"insert":
+                        return True  # SELECT INTO creates a table
                 if at - word > longest + 1 or (byte == _AMPERSAND and at < end and data[at] == 0x22):
                     return True  # U&"..." can spell any word
                 opening = False
-                last_bucket = bucket
+                last_word, last_end = word, at - 1
                 bucket = 0
             if byte == 0:
                 break
@@ -97,9 +96,6 @@ def _bucket(word: bytes) -> int:
     for byte in word:
         bucket = (bucket * 31 + byte) % _BUCKETS
     return bucket
-
-
-_INSERT_BUCKET: Final[i64] = _bucket(b"insert")
 
 
 def description_may_vary(text: bytes) -> bool:
