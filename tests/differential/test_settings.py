@@ -208,6 +208,16 @@ def test_an_extensions_setting_after_a_reset(rig, ending):
 
 
 @same_as_direct
+def test_a_second_state_check_keeps_what_the_first_found(stage):
+    """A newer reading of the catalog brings on the second."""
+    a, b = stage.client(**STARTUP), stage.client()
+    a.sql("select 1")
+    b.sql("create function public.fresh() returns text language sql as $$select set_config('app.x', '1', false)$$")
+    a.talk(extended("discard all"), extended("select lower('A'), 1/0"), SYNC)
+    a.sql(SHOW)
+
+
+@same_as_direct
 def test_a_rollback_in_the_batch_of_a_discard(stage):
     a = stage.client(**STARTUP)
     stage.move()
@@ -313,6 +323,7 @@ def test_the_limit_on_settings(pair):
     assert client.value("show app.n999") == "999"
 
 
+@pytest.mark.one_process
 def test_switching_costs_one_query_and_a_match_none(rig):
     rig.admin.rows(f"alter database {rig.name} set log_statement = 'all'")
     proxy = rig.serve(pool_size=1, pool_pre_ping="off")

@@ -190,7 +190,7 @@ class ReleaseCheck(Subscriber):
             session.mark_clean()
             if session.settings.makes_temporary and not dirty.may_pin:
                 session.mark_dirty().may_pin = True
-            self._misapplied = state_check.misapplied
+            self._misapplied = self._misapplied or state_check.misapplied
             if dirty.listens:
                 self._listening = state_check.left_listening
                 self._leave_unused_channels()

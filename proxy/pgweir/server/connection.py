@@ -173,6 +173,7 @@ class ServerConnection(Receiver, PooledConnection):
             self.backend.settings = settings if internal_query.failure is None else None
             if internal_query.failure is None:
                 self.backend.plans_of = None
+                self.backend.needs_switch, self.backend.unrestored = False, frozenset()
             then(internal_query)
 
         def tried(internal_query: InternalQuery) -> None:

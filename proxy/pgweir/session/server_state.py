@@ -32,6 +32,9 @@ class ServerState:
         self.output_context: Pairs = ()  # of the settings that it was last given
         self.plans_of: object = None  # the client whose values may be folded into its cached plans
         self.settings: Settings | None = NO_SETTINGS  # None: unknown
+        # What a state check has found and only a switch mends. A later check reads less, and would not find it again.
+        self.needs_switch = False
+        self.unrestored: frozenset[bytes] = frozenset()  # start-up settings that a RESET has left at the default
         self.reported = reported
         self.statements = StatementCache(max_statements)
         self.by_name: dict[bytes, ServerStatement] = {}  # statements under the names that a client gave them

@@ -155,6 +155,7 @@ class StateCheck:
 
     def _conclude_settings(self, backend: ServerState, found: dict[bytes, bytes]) -> None:
         session, dirty = self._session, self._dirty
+        dirty.reset_unrestored |= backend.unrestored
         asked = self._names | found.keys() if dirty.any_setting or not self._listing else self._names
         asked |= {name for name in found if not name.isascii()}
         values = dict(session.settings.pairs)
@@ -172,10 +173,12 @@ class StateCheck:
             return
         session.set_settings(settings_of(values))
         backend.output_context = session.settings.output_context
+        if self.misapplied:
+            backend.unrestored = frozenset(dirty.reset_unrestored)
         # A custom setting that cannot be named cannot be carried either, but the next client must not find it.
-        backend.settings = (
-            None if self.misapplied or dirty.unknown_settings or dirty.list_respelled else session.settings
-        )
+        if self.misapplied or dirty.unknown_settings or dirty.list_respelled:
+            backend.needs_switch = True
+        backend.settings = None if backend.needs_switch else session.settings
 
     def _value_to_carry(self, name: bytes, found: bytes | None) -> bytes | None:
         """The value of `name` to apply on the client's later server connections, or None if there is none."""
