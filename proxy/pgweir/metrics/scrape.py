@@ -1,6 +1,5 @@
 """Builds the Prometheus /metrics page from the workers' plain counters, which are read only at scrape time."""
 
-import asyncio
 import functools
 import itertools
 import platform
@@ -81,7 +80,7 @@ async def _families(instance: Instance) -> AsyncIterator[Family]:
     of_workers: list[Row] = []
     if workers.count > 1:
         of_workers = await workers.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _process_usage)
-    for metric in await _of_process():
+    for metric in _of_process():
         value = metric.samples[0].value
         value += sum(dict(zip(OF_EACH_PROCESS, row[1:], strict=True)).get(metric.name, 0) for row in of_workers)
         yield metric.name, metric.type, metric.documentation, [("", (), value)]
@@ -136,13 +135,13 @@ def _of_proxy(proxy: ProxyServer, name: str) -> list[Sample]:
     return list(_samples((), *values[name]))
 
 
-async def _of_process() -> list[Metric]:
-    # Counting 10,000 open files takes 10 ms, nearly all of it without the GIL.
-    return await asyncio.to_thread(lambda: list(ProcessCollector(registry=None).collect()))
+def _of_process() -> list[Metric]:
+    # Counting 10,000 open files takes 10 ms. A thread would wait for the GIL after each, for seconds under full load.
+    return list(ProcessCollector(registry=None).collect())
 
 
-async def _process_usage(proxy: ProxyServer) -> list[Row]:
-    values = {each.name: each.samples[0].value for each in await _of_process()}
+def _process_usage(proxy: ProxyServer) -> list[Row]:
+    values = {each.name: each.samples[0].value for each in _of_process()}
     return [["", *(values.get(name, 0) for name in OF_EACH_PROCESS)]]
 
 
