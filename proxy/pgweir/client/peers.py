@@ -40,6 +40,9 @@ class WorkerPeers:
     def share_auth_result(self, pool: Key, auth_result: AuthResult) -> None:
         """Tell the other workers of a credential or a role that is new to the pool."""
 
+    def evict_idle(self, servers: frozenset[Address], database: bytes) -> None:
+        """Have the other workers close idle connections that are in the way of a statement such as DROP DATABASE."""
+
     async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
         """Other workers' cached results for these start-up parameters, so that this login needs no server."""
         return []

@@ -65,21 +65,21 @@ class DemotionGuard:
             self._retired_at = time.monotonic()
             asyncio.get_running_loop().call_soon(self._retire_standby_slots)
 
-    async def check_role(self) -> None:
-        """Refresh the server's role, if it may be stale, before a login reports it as in_hot_standby.
-
-        A standby can be promoted unnoticed, and with no connection open the role can change either way.
-        """
+    def role_is_stale(self) -> bool:
+        """A standby can be promoted unnoticed, and with no connection open the role can change either way."""
         plain, pool = self._startup_cache.known(()), self._hosts.main.pool
         if plain is None or IN_HOT_STANDBY not in plain.reported or pool.paused:
-            return
+            return False
         age = time.monotonic() - self._known_at
         if not pool.size:
-            stale = age > ROLE_MAX_AGE or self._hosts.main.lost_connection
-        else:  # a busy connection soon reports a promotion by itself
-            unchanged = pool.exhausted and len(self._standby_slots()) == len(pool.slots)
-            stale = plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
-        if self._checking is None and stale:
+            return age > ROLE_MAX_AGE or self._hosts.main.lost_connection
+        # A busy connection soon reports a promotion by itself.
+        unchanged = pool.exhausted and len(self._standby_slots()) == len(pool.slots)
+        return plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
+
+    async def check_role(self) -> None:
+        """Refresh the server's role, if it may be stale, before a login reports it as in_hot_standby."""
+        if self._checking is None and self.role_is_stale():
             self._checking = spawn(self._check())
         if self._checking is not None:
             await asyncio.shield(self._checking)

@@ -6,8 +6,10 @@ clients is left alone: connected directly, they would be in the way too.
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
+from pgweir.config.address import Address
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.registry import PoolRegistry
 from pgweir.pool.slot import CloseReason, SlotState
@@ -15,6 +17,9 @@ from pgweir.protocol.pending import NOTHING, PendingRequests
 
 EVICT_FOR: Final = 5.0
 POLL_INTERVAL: Final = 0.05  # by the first look, a statement that lacks the privilege has usually failed
+MAX_REQUESTS: Final = 100  # at a time; a statement past them fails as it would with other sessions
+
+Servers = frozenset[Address]
 
 
 class EvictRequest(NamedTuple):
@@ -27,13 +32,14 @@ class EvictRequest(NamedTuple):
 class IdleEvictor:
     """Closes idle server connections to a database while a statement such as DROP DATABASE waits for them."""
 
-    def __init__(self, pool_registry: PoolRegistry) -> None:
+    def __init__(self, pool_registry: PoolRegistry, tell_workers: Callable[[Servers, bytes], None]) -> None:
+        self._tell_workers = tell_workers
         self._pool_registry = pool_registry
         self._requests: dict[tuple[PoolGroup, bytes], EvictRequest] = {}
 
     def evict(self, requester: PoolGroup, database: bytes, pending: PendingRequests) -> None:
         """Keep evicting until `pending` is answered, since a client that has just left may not be cleaned up yet."""
-        if not self._groups_on(requester, database):
+        if len(self._requests) >= MAX_REQUESTS:
             return
         if not self._requests:
             asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
@@ -49,17 +55,15 @@ class IdleEvictor:
         if self._requests:
             asyncio.get_running_loop().call_later(POLL_INTERVAL, self._poll)
         for requester, database in list(self._requests):
-            for group in self._groups_on(requester, database):
-                if group.references == (1 if group is requester else 0):
-                    _close_idle(group)
+            servers = frozenset(requester.auth.dialers)
+            self.close_idle(servers, database, requester)
+            self._tell_workers(servers, database)
 
-    def _groups_on(self, requester: PoolGroup, database: bytes) -> list[PoolGroup]:
-        servers = requester.auth.dialers.keys()
-        return [
-            each
-            for each in self._pool_registry.in_use()
-            if each.params.database == database and not servers.isdisjoint(each.auth.dialers)
-        ]
+    def close_idle(self, servers: Servers, database: bytes, requester: PoolGroup | None = None) -> None:
+        for group in self._pool_registry.in_use():
+            in_the_way = group.params.database == database and not servers.isdisjoint(group.auth.dialers)
+            if in_the_way and group.references == (1 if group is requester else 0):
+                _close_idle(group)
 
 
 def _close_idle(group: PoolGroup) -> None:

@@ -90,7 +90,7 @@ class LoginHandler:
         self.sockets = ClientSockets(config, worker_peers.count)
         self.accepting = True  # cancels and the console are served regardless
         self._pool_registry = pool_registry
-        self._evictor = IdleEvictor(pool_registry)
+        self.evictor = IdleEvictor(pool_registry, worker_peers.evict_idle)
         self.throttle = Throttle(config.max_failed_logins, worker_peers.share_login_outcome)
         self._apply_config(config, loaded)
 
@@ -304,7 +304,7 @@ class LoginHandler:
         if self._pool_registry.config.log_connections:
             info.log("has logged in")
         if group.pool_context.evict_idle is None:
-            group.pool_context.evict_idle = functools.partial(self._evictor.evict, group)
+            group.pool_context.evict_idle = functools.partial(self.evictor.evict, group)
             group.pool_context.signal_port = ClientSignals(self.client_registry, self.worker_peers)
         client = ClientConnection(stream.link, info, group, startup, self._on_client_closed)
         self.client_registry.add(client)

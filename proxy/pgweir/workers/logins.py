@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from pgweir.client.peers import SignalTarget, WorkerPeers
 from pgweir.client.signals import signal_client, signal_targets
+from pgweir.config.address import Address
 from pgweir.credentials.database_auth import AuthResult
 from pgweir.databases.group import Key
 from pgweir.databases.startup import StartupResult
@@ -81,6 +82,9 @@ class RemotePeers(WorkerPeers):
             LoginCoordinator.cast_to_others, self.number, _learn_auth_result, (pool, auth_result)
         )
 
+    def evict_idle(self, servers: frozenset[Address], database: bytes) -> None:
+        self._login_coordinator.cast(LoginCoordinator.cast_to_others, self.number, _evict_idle, (servers, database))
+
     async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
         return await self._login_coordinator.call(LoginCoordinator.startup_results, pool, parameters)
 
@@ -107,9 +111,13 @@ def _learn_auth_result(proxy: ProxyServer, pool: Key, auth_result: AuthResult) -
             proxy.login_handler.learn(group, auth_result)
 
 
+def _evict_idle(proxy: ProxyServer, servers: frozenset[Address], database: bytes) -> None:
+    proxy.login_handler.evictor.close_idle(servers, database)
+
+
 def _startup_result(proxy: ProxyServer, pool: Key, parameters: Pairs) -> StartupResult | None:
     group = proxy.pool_registry.groups.get(pool)
-    if group is None:
+    if group is None or (not group.settings.url.is_multi_host and group.demotion_guard.role_is_stale()):
         return None
     group.check_altered_defaults()
     return group.startup_cache.known(parameters)
