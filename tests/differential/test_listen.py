@@ -113,6 +113,7 @@ def test_the_listener_is_outside_pool_size(rig):
     assert proxy.metric("pgweir_server_connections", state="listener") == 1
 
 
+@pytest.mark.one_process
 @pytest.mark.parametrize("cap", [1, 2, 3])
 def test_the_listener_is_inside_the_cap(rig, cap):
     proxy = rig.serve(max_server_connections=cap)

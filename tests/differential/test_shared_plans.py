@@ -118,6 +118,7 @@ def test_a_shared_statement_that_is_read_again_under_other_settings(single):
     compare(*single, scenario)
 
 
+@pytest.mark.one_process
 @pytest.mark.parametrize(
     "moment",
     [
@@ -146,6 +147,7 @@ def test_now_in_a_functions_plans(rig):
     assert proxy.connect().value("select f()") != proxy.connect().value("select f()")
 
 
+@pytest.mark.one_process
 def test_tenants_still_share_what_holds_nothing_of_theirs(rig):
     rig.admin.rows(
         SECRETS + TENANT.format(SETTING).replace("immutable", "stable") + "create extension unaccent;"
@@ -160,6 +162,7 @@ def test_tenants_still_share_what_holds_nothing_of_theirs(rig):
     assert clients[0].value("select count(*) from pg_prepared_statements where generic_plans = 2") == "1"
 
 
+@pytest.mark.one_process
 def test_planner_settings_keep_statements_apart(rig):
     proxy = rig.serve(pool_size=1)
     a, b = proxy.connect(enable_indexscan="off"), proxy.connect()

@@ -138,6 +138,7 @@ def test_deallocating_inside_a_block_spares_other_clients(stage):
     a.talk(run("s"), SYNC, query("execute p"))
 
 
+@pytest.mark.one_process
 def test_a_text_is_not_read_in_another_encoding(rig):
     proxy = rig.serve(pool_size=2)
     client, holder = proxy.connect(), proxy.connect()

@@ -1,5 +1,7 @@
 """Prepared statements follow their client."""
 
+import pytest
+
 from support.twin import same_as_direct
 from support.wire import FLUSH, SYNC, bind, close, describe, extended, parse, query, run, values_of
 
@@ -147,6 +149,7 @@ def test_a_client_past_its_limit_is_refused_and_can_go_on(rig):
     assert client.value("select 1") == "1"
 
 
+@pytest.mark.one_process
 def test_a_known_text_is_parsed_while_the_pool_is_full(rig):
     proxy = rig.serve(pool_size=1)
     holder, other = proxy.connect(), proxy.connect()

@@ -423,6 +423,7 @@ def test_a_slot_pins_only_while_it_is_temporary_and_there(own_rig):
     eventually(lambda: pins(proxy) == 0)
 
 
+@pytest.mark.one_process
 def test_code_that_cannot_be_read(rig):
     """A C function that pgweir knows nothing of, under another name."""
     rig.admin.rows("create function mystery(real) returns real language c as 'pg_trgm', 'set_limit'")

@@ -224,6 +224,7 @@ def test_no_secret_is_shown(rig):
     assert rig.postgres.password not in str([console.rows(f"SHOW {table}") for table in TABLES])
 
 
+@pytest.mark.one_process
 def test_an_administrator_gets_in_when_every_client_slot_is_taken(rig):
     proxy = rig.serve(admin_users="postgres", max_client_connections=1)
     proxy.connect()

@@ -87,6 +87,7 @@ def test_with_passwords_passed_through(guarded):
     assert "alice can log in" in findings(pgweir("doctor", url, PGUSER="alice", PGPASSWORD=password_of("alice")), "ok")
 
 
+@pytest.mark.one_process
 def test_advice_from_a_running_pgweir(rig):
     proxy = rig.serve(pool_size=2, pool_timeout=0.5, stats_users="postgres")
     clients = [proxy.connect(application_name="jobs") for _ in range(5)]

@@ -247,6 +247,7 @@ def test_an_old_primary_that_comes_back_alone_is_not_written_to(replicas):
     assert port_of(client) == old.port
 
 
+@pytest.mark.one_process
 def test_one_name_that_moves_to_another_server(replicas):
     rig = replicas(1)
     rig.admin.rows("create table log (n int)")

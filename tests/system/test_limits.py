@@ -65,6 +65,7 @@ def test_a_user_may_have_a_limit_of_its_own(rig):
         assert "max_user_clients is 2" in libpq(proxy.port, rig.name, "web")
 
 
+@pytest.mark.one_process
 def test_the_oldest_unfinished_login_makes_way(rig):
     proxy = rig.serve(max_pending_logins=3)
     peers = [stalled(rig, proxy) for _ in range(3)]
@@ -174,6 +175,7 @@ def test_each_time_limit_counts_only_its_own_time(rig):
     assert not waiting.errors
 
 
+@pytest.mark.one_process
 def test_both_sides_have_keepalive(rig):
     proxy = rig.serve()
     proxy.connect().value("select 1")

@@ -33,6 +33,7 @@ def test_one_line_for_each_event_and_none_for_a_transaction(rig, form):
         assert events[-1]["level"] == "warning" and "\x1b[2J" in events[-1]["message"] and events[-1]["time"]
 
 
+@pytest.mark.one_process
 def test_what_is_left_out_is_counted_by_the_end(rig):
     proxy = rig.serve()
     for _ in range(SAME_LINE + 5):

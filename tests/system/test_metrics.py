@@ -58,6 +58,7 @@ def test_statement_cache(rig):
     assert [proxy.metric(f"pgweir_statement_cache_{kind}_total") for kind in ("hits", "misses")] == [3, 1]
 
 
+@pytest.mark.one_process
 def test_time_held_grows_while_it_is_held_and_names_are_bounded(rig):
     proxy = rig.serve(max_application_names=2)
     proxy.connect(application_name='hog"\\').rows("begin")

@@ -54,6 +54,7 @@ def test_recycling_takes_idle_connections_when_due_and_busy_ones_on_return(rig):
     assert busy.value(PID) != kept
 
 
+@pytest.mark.one_process
 def test_waiters_are_served_in_order(rig):
     rig.admin.rows("create sequence turns")
     proxy = rig.serve(pool_size=1)
@@ -65,6 +66,7 @@ def test_waiters_are_served_in_order(rig):
     assert [waiter.until("D")[-1][1][6:] for waiter in waiters] == [b"1", b"2", b"3", b"4", b"5"]
 
 
+@pytest.mark.one_process
 def test_the_timeout_says_why_and_leaves_the_client_in_step(rig):
     proxy = rig.serve(pool_size=3, pool_timeout=0.3)
     runners = hold(proxy, 2, application_name="job runner")
@@ -118,6 +120,7 @@ def test_a_client_that_never_stops_pipelining_lets_others_in(rig):
     assert other.until("Z")[1][0] == "D"
 
 
+@pytest.mark.one_process
 def test_a_failed_ping_retires_the_older_connections_unnoticed(rig):
     cable = rig.stack.enter_context(Cable(rig.postgres.port))
     proxy = rig.serve(rig.postgres.url(rig.name, cable.port), pool_size=4, pool_timeout=3)
@@ -143,6 +146,7 @@ def test_only_pre_ping_sends_a_query_of_its_own(rig, pre_ping):
     assert sum(f"[{pid}]" in line for line in pings) == pre_ping
 
 
+@pytest.mark.one_process
 def test_session_mode_holds_and_then_resets(rig):
     proxy = rig.serve(pool_size=1, pool_mode="session")
     first, second = proxy.connect(), proxy.connect()

@@ -298,6 +298,7 @@ def test_entries_that_share_hosts_share_a_users_cap_and_no_fault(rig):
     assert [client.failure("begin").code for client in clients[2:]] == ["53300"] * 2
 
 
+@pytest.mark.one_process
 def test_weights_and_outstanding_work(rig):
     first, second = rig.standbys
     proxy = rig.follow(read_routing="selects", hosts={rig.place(first): {"weight": "3"}}, pool_size=4)
@@ -383,6 +384,7 @@ def test_delay_is_of_what_a_standby_lacks(rig):
         first.follow(rig.primary)
 
 
+@pytest.mark.one_process
 def test_a_host_that_vanishes_delays_no_client_of_the_others_and_is_readmitted_slowly(rig):
     first, second = rig.standbys
     cable = rig.cable_to(first)

@@ -132,6 +132,7 @@ def test_logins_that_wait_for_a_lock_stay_counted_and_hold_up_no_other_database(
     eventually(lambda: libpq(proxy.port, locked, "alice") == "alice")
 
 
+@pytest.mark.one_process
 def test_an_accepted_password_is_remembered(rig):
     proxy = by_passthrough(rig, auth_cache_ttl=600)
     assert [libpq(proxy.port, rig.name, "alice") for _ in range(5)] == ["alice"] * 5

@@ -100,6 +100,7 @@ def test_a_scram_secret_that_is_not_the_servers_is_explained(rig):
     assert "needs an exact copy of the server's secret" in libpq(proxy.port, rig.name, user)
 
 
+@pytest.mark.one_process
 def test_a_changed_user_list_takes_effect_and_a_broken_one_does_not(rig):
     proxy = rig.serve(anonymous(rig), auth_file=user_list(rig, "bob"))
     assert libpq(proxy.port, rig.name, "bob") == "bob"
@@ -122,6 +123,7 @@ def test_users_in_the_settings(rig):
         assert wrong_password(libpq(proxy.port, rig.name, user, "guess"), user)
 
 
+@pytest.mark.one_process
 def test_every_client_may_be_mapped_to_one_server_user(rig):
     database = {"url": url_of(rig.postgres.port, rig.name, "alice"), "server_user": "url", "pool_size": 1}
     proxy = rig.configure(databases={"app": database}, users={name: password_of(name) for name in ("web", "jobs")})
@@ -164,6 +166,7 @@ def test_a_rotated_password_is_read_again(rig, source):
     assert wrong_password(libpq(proxy.port, rig.name, user), user)
 
 
+@pytest.mark.one_process
 def test_a_password_command_runs_once_until_its_output_expires(rig):
     runs = rig.directory / "runs"
     command = f"echo run >> {runs}; echo {password_of('alice')}"

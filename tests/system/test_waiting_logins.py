@@ -46,6 +46,7 @@ def test_it_gets_the_limits_of_a_reload(rig, threads):
         login.result()
 
 
+@pytest.mark.one_process
 @pytest.mark.parametrize(("change", "code"), [("password", "57P03"), ("rule", "28000"), ("entry", "3D000")])
 def test_it_is_refused_if_a_reload_takes_its_right_away(rig, threads, change, code):
     user = add_role(rig.admin, f"{rig.name}_user")

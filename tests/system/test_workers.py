@@ -67,7 +67,7 @@ def test_auto_keeps_to_the_quota(tmp_path, monkeypatch, files, expected):
 
 
 def test_clients_are_spread_and_a_pool_of_one_serves_them_all(rig):
-    assert not workers(rig.serve(workers=1))
+    assert not workers(rig.start(rig.url, "--workers", "1"))
     proxy = serve(rig, workers=3, pool_size=1, listen=f"127.0.0.1:0,{rig.directory}/.s.PGSQL.1")
     clients = [proxy.connect(application_name=f"c{number}") for number in range(9)]
     assert sorted(int(row["clients"]) for row in proxy.console().table("show workers")) == [3, 3, 3]
