@@ -195,7 +195,8 @@ class Server(Connector):
         self.soon(outcome)
 
     def ping(self, slot):
-        self.soon(lambda: self.gone(slot) if self.world.faulty() else self.pool.release(slot))
+        pool, failed = self.pool, self.world.faulty()
+        self.soon(lambda: pool.discard(slot, CloseReason.PING_FAILED) if failed else pool.release(slot))
 
     def close(self, slot, reason):
         assert slot not in self.lent

@@ -9,6 +9,7 @@ from typing import Final, cast
 
 from mypy_extensions import i64
 
+from pgweir.client.half_close import watch_half_closed
 from pgweir.client.info import ClientInfo, describe_activity
 from pgweir.client.prepare_server import PrepareCallbacks, ServerPreparer, catch_up_with_catalog
 from pgweir.client.release import ReleaseCheck
@@ -18,7 +19,7 @@ from pgweir.databases.group import PoolGroup
 from pgweir.databases.startup import StartupResult
 from pgweir.net.clock import CLOCK
 from pgweir.net.link import Link, Receiver
-from pgweir.net.tasks import soon
+from pgweir.net.tasks import soon, spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot
 from pgweir.protocol.pending import NOTHING
@@ -28,9 +29,9 @@ from pgweir.routing.router import Router
 from pgweir.server.connection import Holder, ServerConnection, server_of
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import IN_HOT_STANDBY, Session
-from pgweir.wire.backend import IDLE, READY_AND_IDLE
+from pgweir.wire.backend import IDLE, READY_AND_IDLE, parameter_status
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
-from pgweir.wire.frontend import TERMINATE_MESSAGE
+from pgweir.wire.frontend import FLUSH_MESSAGE, TERMINATE_MESSAGE
 
 log: Final = logging.getLogger("pgweir")
 
@@ -73,7 +74,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._advancing = False
         self._advance_again = False
         # Events that take effect in a later state:
-        self._cancel_due = False  # a cancel came while pgweir's own query held the client's request up
+        self._input_ended = False  # the client has closed its socket, or only the sending side
         self._close_when_idle: PgError | None = None
         self._drain_error: PgError | None = None  # the error that closes it if it cannot release its connection
         # Bytes of replies dropped since the client left with requests queued ahead of its Terminate; -1 until then.
@@ -123,7 +124,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
                 server.link.write(output)
             if self._router is not None and not self._pass_routed(self._router, server, b""):
                 return
-        if requests.terminated or (self._dropped_bytes >= 0 and not requests.stalled):
+        if requests.terminated or (self._input_ended and not self._awaits_replies()):
             self._close(b"", False)
         elif server is not None:
             if server.pending.kind == NOTHING:
@@ -152,9 +153,18 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             soon(self.advance)
         self.deliver_notifications()
 
+    def input_ended(self) -> bool:
+        self._input_ended = True
+        self.advance()
+        if self.state is not ClientState.CLOSED:
+            # A queued request of a client that has gone should never run, so that is found out at once.
+            spawn(watch_half_closed(self._link, self._probe, self.waiting))
+        return True
+
     def disconnected(self) -> None:
+        self._input_ended = True
         # On a direct connection, what is sent ahead of Terminate runs even if nobody waits for it.
-        if self.requests.stalled and self.requests.held().endswith(TERMINATE_MESSAGE):
+        if self._has_sent_terminate():
             self._dropped_bytes = max(self._dropped_bytes, 0)
             self.writable_changed()
         else:
@@ -179,7 +189,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         pending = server.pending
         if (pending.quiet or pending.probe_due) and not server.scanner.fatal:
             self._maybe_release(server)
-            if self.requests.stalled or pending.probe_due:
+            if self.requests.stalled or pending.probe_due or self._input_ended:
                 self.advance()
         if self._timer is not None:
             self._observe(self._timer, False)
@@ -223,10 +233,11 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def refused(self, error: Exception) -> None:
         assert isinstance(error, PgError)
         self.session.drop_signals()
+        self.session.keep_server(False)
         if self.state is ClientState.WAITING:
             self.state = ClientState.IDLE
         router = self._router
-        # With `router.opening` the client believes that it is in a transaction, so it cannot go on.
+        # With `router.begin_sql` the client believes that it is in a transaction, so it cannot go on.
         if error.ends_client or (router is not None and router.begin_sql):
             self._expire(error, False)
             return
@@ -272,20 +283,11 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     # Called by the preparer and the release check
 
     def server_prepared(self, server: ServerConnection) -> None:
-        if self._cancel_due and server.pending.status == IDLE:
-            self.detach_server()
-            server.release()
-            self.try_again(None)
-        else:
-            self._cancel_due = False
-            self._begin(server)
-            self.advance()
+        self._begin(server)
+        self.advance()
 
     def try_again(self, fatal_message: bytes | None) -> None:
-        if self._cancel_due:
-            self._cancel_due, self._preparer = False, None
-            self.refused(CANCELED)
-        elif fatal_message is None:
+        if fatal_message is None:
             self.advance()
         else:
             self._close(fatal_message, False)
@@ -304,10 +306,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if self._answers:
             self._send_answers()
         self._maybe_release(server)
-        if self._cancel_due and (self.server is None or server.internal_query is None):
-            self._cancel_due = False
-            self.refused(CANCELED)
-        elif self.requests.stalled:
+        if self.requests.stalled:
             self.advance()
 
     def deliver_notifications(self) -> None:
@@ -344,9 +343,16 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if self.waiting:
             self._pool.withdraw(self)
             self.refused(CANCELED)
-        elif self.state is ClientState.PREPARING or self.state is ClientState.CHECKING:
-            self._cancel_due = self.requests.stalled
+        elif self.state is ClientState.CHECKING:
             self.send_ready()
+            if self.requests.stalled:
+                self.refused(CANCELED)
+        elif server is not None and self.state is ClientState.PREPARING:
+            if self._router is None or not self._router.begin_sql:  # or its transaction could not be opened again
+                self._preparer = None
+                self.detach_server()
+                server.reclaim(False, b"")
+                self.refused(CANCELED)
         elif server is not None and server.pending.kind != NOTHING:
             return server.cancel()
         return None
@@ -536,6 +542,27 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.release_check = ReleaseCheck(self.session, self.group.listener, self)
         return self.release_check
 
+    def _has_sent_terminate(self) -> bool:
+        return self.requests.stalled and self.requests.held().endswith(TERMINATE_MESSAGE)
+
+    def _awaits_replies(self) -> bool:
+        """Once the input has ended: whether any whole request has yet to be sent or answered."""
+        server = self.server
+        if self.requests.stalled:
+            return True
+        if server is None or self.state is not ClientState.ACTIVE or self.requests.half_sent or server.pending.quiet:
+            return False
+        if not server.pending.flushed:
+            server.pending.flushed = True
+            server.link.write(FLUSH_MESSAGE)
+        return self._dropped_bytes < 0
+
+    def _probe(self) -> None:
+        """Repeat a ParameterStatus, which a client must accept between any two messages."""
+        server = self.server
+        if not self._has_sent_terminate() and (server is None or not server.scanner.half_sent):
+            self._write(parameter_status(b"server_encoding", self.session.reported.get(b"server_encoding", b"")))
+
     def _apply_backpressure(self) -> None:
         server = self.server
         backed_up = self.requests.stalled and self.requests.backlog > MAX_BACKLOG
@@ -552,7 +579,10 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def _observe(self, timer: ClientTimer, got_message: bool) -> None:
         state = self.state
         held = (state is ClientState.PREPARING or state is ClientState.CHECKING) and self.requests.stalled
-        timer.observe(self.server, self.waiting or held, self.session.ready_withheld, got_message)
+        check, session = self.release_check, self.session
+        # The first reading of a large catalog takes longer than any query_timeout need allow.
+        waiting = self.waiting or (held and check is not None and check.catalog.waiting)
+        timer.observe(self.server, waiting, held or session.ready_withheld or session.keeps_server, got_message)
 
     def _expire(self, error: PgError, running: bool) -> None:
         log.info("database %s: ended a client's connection: %s", self.group.name, error)

@@ -78,6 +78,7 @@ class ServerPreparer:
         if failure is None:
             self.begin(server)
             return
+        log.warning("a client's settings could not be applied to a server connection: SQLSTATE %s", failure.code)
         on_standby = router is not None and router.on_standby
         self._client.detach_server()
         if router is not None and on_standby:  # a standby may lack a role that the settings name

@@ -224,7 +224,11 @@ class ReleaseCheck(Subscriber):
     def _unmark_sender(self, server: ServerConnection, listen_state: ListenState) -> None:
         def unmarked(internal_query: InternalQuery) -> None:
             listen_state.marked = False
-            server.backend.must_close = server.backend.must_close or internal_query.failure is not None
+            if internal_query.failure is not None:
+                log.warning(
+                    "a server connection is closed, since a NOTIFY of pgweir's failed: %s", internal_query.failure
+                )
+                server.backend.must_close = True
             self._client.resume()
 
         server.run(sender_mark(0), unmarked)

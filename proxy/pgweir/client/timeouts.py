@@ -41,12 +41,12 @@ class ClientTimer:
         self._idles = 0
         self._arm()
 
-    def observe(self, server: ServerConnection | None, waiting: bool, ready_withheld: bool, got_message: bool) -> None:
+    def observe(self, server: ServerConnection | None, waiting: bool, held: bool, got_message: bool) -> None:
         """Update the deadline from what the client is doing.
 
-        `ready_withheld`: its ReadyForQuery is held back. `got_message`: a whole message has just come from it.
+        `held`: pgweir holds a request or a reply back. `got_message`: a whole message has just come from it.
         """
-        activity = Activity.WAITING if waiting else Activity.RUNNING if ready_withheld else _activity_of(server)
+        activity = Activity.WAITING if waiting else Activity.RUNNING if held else _activity_of(server)
         now = self._time()
         answered = idles = 0
         if server is not None:

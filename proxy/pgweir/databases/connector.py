@@ -11,6 +11,7 @@ from typing import Final
 from pgweir.catalog.cache import NO_CATALOG
 from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
+from pgweir.databases.closing import Closer
 from pgweir.databases.timeout_message import describe_holders, explain_obstacle, explain_timeout
 from pgweir.limits.messages import backend_of
 from pgweir.limits.permits import PoolPermits
@@ -21,7 +22,7 @@ from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot, SlotState
 from pgweir.server.connection import ServerConnection, server_of
 from pgweir.server.internal_query import InternalQuery
-from pgweir.server.login import UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.server.login import UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in, log_in_for_fleet
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
 from pgweir.wire.startup import read_pairs
@@ -72,6 +73,7 @@ class ServerConnector(Connector):
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self.pool = Pool(_limits(settings), self, permits)
+        self.closer = Closer(name, self.pool)
         permits.attach(self.pool, self._describe_holders)
 
     def configure(self, settings: Database, params: ConnectParams, permits: PoolPermits, retire: bool) -> None:
@@ -91,6 +93,7 @@ class ServerConnector(Connector):
         """Call once the pool is empty and will not be used again."""
         if self._timer is not None:
             self._timer.cancel()
+        self.closer.stop()
         self.permits.detach()
 
     def now(self) -> float:
@@ -109,22 +112,26 @@ class ServerConnector(Connector):
 
     def ping(self, slot: Slot) -> None:
         server = server_of(slot)
-        deadline = self._loop.call_later(min(max(self.pool.limits.timeout / 3, 0.25), 3.0), server.link.abort)
+        seconds = min(max(self.pool.limits.timeout / 3, 0.25), 3.0)
+        deadline = self._loop.call_later(seconds, server.time_out, seconds)
 
         def answered(internal_query: InternalQuery) -> None:
             deadline.cancel()
             if internal_query.failure is None and server.pending.status == IDLE:
                 server.release()
             elif slot.state is SlotState.PINGING:
-                self.closed[CloseReason.PING_FAILED] += 1
-                server.link.abort()
+                cause = "it left a transaction open" if internal_query.failure is None else internal_query.failure.code
+                log.warning("database %s: a ping has failed: %s", self.name, cause)
+                server.discard(CloseReason.PING_FAILED)
 
         server.run(as_sql(self._settings.pre_ping_query), answered)
 
     def close(self, slot: Slot, reason: CloseReason) -> None:
         self.closed[reason] += 1
         log.debug("database %s: closing a server connection: %s", self.name, reason.value)
-        server_of(slot).close()
+        server = server_of(slot)
+        server.close()
+        spawn(self.closer.await_close(server, self.permits.server))
         self._events.closing(reason)
 
     def timeout_error(self, waited: float) -> Exception:
@@ -138,7 +145,10 @@ class ServerConnector(Connector):
         parameters, attempt = read_pairs(slot.startup_key) if slot.startup_key else (), LoginAttempt()
         error: PgError | None = None
         try:
-            login = await log_in(params, parameters, attempt, cap.automatic or permits.client.in_fleet)
+            if permits.client.in_fleet:
+                login = await log_in_for_fleet(params, parameters, attempt)
+            else:
+                login = await log_in(params, parameters, attempt, cap.automatic)
         except Exception as failure:  # the slot must be given back, whatever went wrong
             error = as_pg_error(failure)
         if error is not None:

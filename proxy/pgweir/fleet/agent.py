@@ -27,6 +27,7 @@ from pgweir.limits.service import AllocatorService
 from pgweir.net.asyncpg_client import explain
 from pgweir.net.tasks import spawn
 from pgweir.pool.backoff import Backoff
+from pgweir.server.login import CLIENT_CHECK_INTERVAL
 
 log: Final = logging.getLogger("pgweir")
 
@@ -264,6 +265,8 @@ class FleetAgent:
         self._knows_orphans = self._knows_orphans or time.monotonic() - self._coordinator_since > ORPHANS_KNOWN_AFTER
         if not coordinator.term and await control.try_to_lead():
             if not self._knows_orphans:
+                # The backends of members that have just died end by themselves within this time.
+                await asyncio.sleep(1.2 * CLIENT_CHECK_INTERVAL)
                 self._presumed_orphans = await control.older_queries()
                 coordinator.add_orphans(HOME, self._presumed_orphans, time.monotonic() + PRESUMED_ORPHAN_TTL)
             coordinator.lead(secrets.token_hex(8))

@@ -19,6 +19,7 @@ class Cap:
         self.reserved = 0  # permits within the limit that are kept for the auth connection
         self.probes = 0  # health probes' connections, by which the limit has been lowered
         self.pools = 0  # the number of pools under this cap
+        self.written_off = 0  # backends that did not close, and that `used` no longer counts
         self.listeners: set[object] = set()  # the shared listeners that have or await a connection under it
         self.configure(limit, False)
 

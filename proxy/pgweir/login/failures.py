@@ -6,6 +6,12 @@ from typing import Final
 from pgweir.wire import errors
 from pgweir.wire.errors import PgError, own_error
 
+OUT_OF_FILES: Final = own_error(
+    errors.TOO_MANY_CONNECTIONS,
+    "sorry, too many clients already (the limit on open files is reached)",
+    "Raise pgweir's limit on open files (ulimit -n).",
+).or_for_pgbouncer("no more connections allowed (max_client_conn)")
+NO_PARENT: Final = own_error(errors.CANNOT_CONNECT_NOW, "pgweir's parent process does not answer")
 NOT_ACCEPTING: Final = own_error(errors.CANNOT_CONNECT_NOW, "the database system is shutting down").or_for_pgbouncer(
     "server shutting down"
 )

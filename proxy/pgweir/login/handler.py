@@ -33,8 +33,9 @@ from pgweir.login.limits import ClientLimits
 from pgweir.login.sockets import ClientSockets
 from pgweir.login.startup import PendingLogin
 from pgweir.net.connection_info import ConnectionInfo
+from pgweir.net.descriptors import among_the_last, in_reserve
 from pgweir.net.peer import Peer
-from pgweir.net.rpc import RpcProxy
+from pgweir.net.rpc import NoAnswerError, RpcProxy
 from pgweir.net.tasks import spawn
 from pgweir.net.tls_errors import TlsError
 from pgweir.pool.slot import CloseReason
@@ -106,7 +107,7 @@ class LoginHandler:
 
     async def acquire_slot(self, slot: ClientSlot) -> None:
         """Raises PgError if a limit on clients is reached."""
-        await self._client_limits.call(ClientLimits.acquire, self.worker_peers.number, slot)
+        await self._client_limits.call(ClientLimits.acquire, self.worker_peers.number, slot, time.monotonic())
 
     def release_slot(self, slot: ClientSlot) -> None:
         self._client_limits.cast(ClientLimits.release, self.worker_peers.number, slot)
@@ -120,6 +121,8 @@ class LoginHandler:
         except TlsError as error:
             pending.reason = LoginFailure.TLS
             self._refuse(pending, own_error(errors.PROTOCOL_VIOLATION, f"TLS failed: {error}"))
+        except NoAnswerError:
+            self._refuse(pending, failures.NO_PARENT)
         except OSError:  # the peer disconnected, as a port check does
             pending.stream.link.close()
         except ValueError as error:
@@ -167,6 +170,8 @@ class LoginHandler:
                 self._admitting -= 1
 
     async def _authenticate_for_console(self, pending: PendingLogin, request: StartupMessage) -> None:
+        if among_the_last(pending.stream.socket.fileno()):
+            raise failures.OUT_OF_FILES.copy()
         if is_owner(request.user, pending.peer):
             pending.auth_ok_messages = be.authentication(be.AUTH_OK)
             return
@@ -178,6 +183,8 @@ class LoginHandler:
         if not self.accepting:
             raise pending.refusal(LoginFailure.SHUTTING_DOWN, failures.NOT_ACCEPTING)
         self.sockets.max_clients.check(self.clients)  # before the work of authenticating it
+        if in_reserve(pending.stream.socket.fileno()):
+            raise failures.OUT_OF_FILES.copy()
         auth = self._pool_registry.auth_for(request.database)
         if auth is not None and auth.auth_servers:
             entry = as_name(auth.settings.auth_entry or "")

@@ -1,15 +1,19 @@
 """The limits on clients, counted once for the whole instance."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Final
 
 from pgweir.client.info import ClientSlot
 from pgweir.config.model import Config
 from pgweir.databases.group import Key
 from pgweir.databases.registry import too_many_pools
+from pgweir.login.failures import NO_PARENT
 from pgweir.login.sockets import MaxClients
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError
+
+STALE_AFTER: Final = 10.0  # seconds; the worker is about to give up on its request, and would never release the slot
 
 
 class ClientLimits:
@@ -29,8 +33,10 @@ class ClientLimits:
     def configure(self, config: Config) -> None:
         self._config, self._max_clients = config, MaxClients(config)
 
-    def acquire(self, worker: int, slot: ClientSlot) -> None:
+    def acquire(self, worker: int, slot: ClientSlot, asked_at: float) -> None:
         """Raises PgError if a limit is reached."""
+        if time.monotonic() - asked_at > STALE_AFTER:
+            raise NO_PARENT.copy()
         user, database = slot.user, slot.database
         if slot.pool is not None:
             self._max_clients.check(self.of_worker.total())

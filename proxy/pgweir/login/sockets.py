@@ -8,11 +8,12 @@ from typing import Final
 
 from pgweir.config.model import Config
 from pgweir.login.startup import PendingLogin
+from pgweir.net.descriptors import MAX_RESERVE, in_reserve, reserve_size
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, own_error
 
 log: Final = logging.getLogger("pgweir")
 
-RESERVED_FILES: Final = 4096  # for server connections and pgweir's own files, or a quarter of the limit if that is less
+RESERVED_LOGINS: Final = 4  # unfinished logins that may use reserved descriptors, since they may be cancels
 RESERVED_FOR_LOGINS: Final = 128  # so that cancels and refusals work while max_client_connections is reached
 
 
@@ -20,8 +21,8 @@ class MaxClients:
     """max_client_connections, or as much of it as the limit on open files allows."""
 
     def __init__(self, config: Config) -> None:
-        files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + RESERVED_FILES)
-        self.sockets = files - min(files // 4, RESERVED_FILES)
+        files = _raise_file_limit(config.max_client_connections + config.max_pending_logins + MAX_RESERVE)
+        self.sockets = files - reserve_size(files)
         self.limit = min(config.max_client_connections, self.sockets - min(self.sockets // 4, RESERVED_FOR_LOGINS))
         self.cause = f"max_client_connections is {self.limit}"
         if self.limit < config.max_client_connections:
@@ -50,6 +51,8 @@ class ClientSockets:
     def begin_login(self, pending: PendingLogin, clients: int) -> None:
         """At the limit, evicts the oldest login. Refusing the newest would let stalled peers keep everyone out."""
         limit = min(self._max_pending, self.max_clients.sockets - clients)
+        if in_reserve(pending.stream.socket.fileno()):  # one makes way for each
+            limit = min(limit, max(len(self.pending), RESERVED_LOGINS))
         while self.pending and len(self.pending) >= limit:
             oldest, _ = self.pending.popitem(last=False)
             oldest.evicted = True

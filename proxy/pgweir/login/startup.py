@@ -22,7 +22,7 @@ class PendingLogin:
     """A client connection that has not finished logging in."""
 
     def __init__(self, sock: socket.socket, peer: Peer, timeout: float) -> None:
-        self.stream = Stream(sock)
+        self.stream = Stream(sock, True)
         self.peer = peer
         self.deadline = asyncio.timeout(timeout or None)
         self.evicted = False  # by a newer login, at max_pending_logins

@@ -197,6 +197,18 @@ POOL_METRICS: Final = [
         "counter", "server_connects", "Server connections opened.", lambda g: _connectors(g, lambda c: c.opened)
     ),
     PoolMetric("counter", "server_connect_failures", "Failed tries.", lambda g: _connectors(g, lambda c: c.failed)),
+    PoolMetric(
+        "counter",
+        "server_write_offs",
+        "Server connections that did not close within the grace period, and whose slots were used again.",
+        lambda g: _connectors(g, lambda c: c.closer.write_offs),
+    ),
+    PoolMetric(
+        "gauge",
+        "written_off_backends",
+        "Of those, the backends that have not been seen to end.",
+        lambda g: _connectors(g, lambda c: c.closer.written_off),
+    ),
     PoolMetric("counter", "ping_failures", "Failed pre-pings.", _failed_pings),
     PoolMetric(
         "counter",

@@ -16,6 +16,7 @@ from pgweir.metrics.pools import POOL_METRICS, Value
 from pgweir.pool.histogram import BOUNDS, Histogram
 from pgweir.runtime.aggregate import Aggregation, Row
 from pgweir.runtime.instance import COMPILED, Instance
+from pgweir.runtime.logs import dropped_lines
 from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.timeslice import TimeSlice
 
@@ -39,6 +40,7 @@ OF_PROXIES: Final = {
     "max_server_connections": ("gauge", Aggregation.MAX, "The cap in force on a server."),
     "budget_used_connections": ("gauge", Aggregation.SUM, "Open or reserved under that cap."),
     "refused_logins": ("counter", Aggregation.COUNTER, "Logins refused."),
+    "log_lines_dropped": ("counter", Aggregation.COUNTER, "Lines that their destination did not take in time."),
     "event_loop_lag_seconds": ("histogram", Aggregation.COUNTER, "How late a timer fires."),
 }
 
@@ -76,7 +78,10 @@ async def _families(instance: Instance) -> AsyncIterator[Family]:
         yield f"pgweir_{name}", kind, text, rows
     workers = instance.workers
     for name, (kind, aggregation, text) in OF_PROXIES.items():
-        yield f"pgweir_{name}", kind, text, await workers.aggregate_rows(_aggregations(aggregation), _of_proxy, name)
+        rows = await workers.aggregate_rows(_aggregations(aggregation), _of_proxy, name)
+        if name == "log_lines_dropped" and workers.count > 1:  # the parent logs too
+            rows = [(*row[:2], row[2] + dropped_lines()[row[1][0][1]]) for row in rows]
+        yield f"pgweir_{name}", kind, text, rows
     of_workers: list[Row] = []
     if workers.count > 1:
         of_workers = await workers.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _process_usage)
@@ -130,6 +135,7 @@ def _of_proxy(proxy: ProxyServer, name: str) -> list[Sample]:
             {server: each.used + (each.reserved + each.probes) * share for server, each in caps.items()},
         ),
         "refused_logins": ("reason", {reason.value: login_handler.refusals[reason] for reason in LoginFailure}),
+        "log_lines_dropped": ("destination", dropped_lines()),
         "event_loop_lag_seconds": ("", proxy.lags),
     }
     return list(_samples((), *values[name]))
@@ -161,7 +167,7 @@ def _of_instance(instance: Instance) -> Iterator[Family]:
     if (fleet := instance.fleet) is None:
         return
     member, status = fleet.member, fleet.member.status
-    yield "fleet_connected", "gauge", "1 while this instance may borrow slots.", one(member.has_allocation)
+    yield "fleet_connected", "gauge", "1 while this instance may be given slots.", one(member.has_allocation)
     yield "fleet_members", "gauge", "Instances in the fleet.", one(status.members)
     yield "fleet_max_server_connections", "gauge", "The lowest cap of any member.", one(status.cap or member.cap)
     own = {"held": {name: usage.held for name, usage in member.usages.items()}}

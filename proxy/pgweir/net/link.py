@@ -14,6 +14,10 @@ class Receiver:
         """`Link.writable` has changed: stop or restart whatever feeds this link."""
         raise NotImplementedError
 
+    def input_ended(self) -> bool:
+        """The peer has closed its sending side, and perhaps no more. Returns whether the link stays open for writing."""
+        return False
+
     def disconnected(self) -> None:
         """Nothing more will be received. Called once, and never from inside a call to the link."""
         raise NotImplementedError
@@ -35,6 +39,10 @@ class Link:
 
     def has_unread(self) -> bool:
         """Whether bytes have reached this machine that the receiver has not been given."""
+        raise NotImplementedError
+
+    def peer_gone(self) -> bool:
+        """Whether it is known that nothing written can reach the peer."""
         raise NotImplementedError
 
     def write_eof(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Final
 
 from pgweir.config.address import Address, read_address
 from pgweir.config.model import Config
+from pgweir.net.descriptors import in_reserve
 from pgweir.net.peer import Peer, peer_of
 from pgweir.net.poller import watch_listener
 from pgweir.net.sockets import look_up, tune
@@ -126,6 +127,8 @@ class Listener:
                 self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
                 return
             spawn(self._serve(sock, peer_of(sock, sockaddr)))
+            if in_reserve(sock.fileno()):  # so that it is dealt with before the next takes another
+                return
 
 
 def _remove_stale(path: str) -> None:

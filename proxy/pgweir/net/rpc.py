@@ -26,6 +26,10 @@ class GoneError(ConnectionError):
     """The other process has ended."""
 
 
+class NoAnswerError(GoneError):
+    """The other process has not answered in time."""
+
+
 class RpcProxy(Generic[T]):
     """Runs functions on a target object, in order. In this base class the target is in the same process.
 
@@ -53,7 +57,8 @@ class RpcProxy(Generic[T]):
 class _RemoteProxy(RpcProxy[T]):
     """A proxy whose target is at the other end of a channel."""
 
-    def __init__(self, channel: "RpcChannel", kind: type[T]) -> None:
+    def __init__(self, channel: "RpcChannel", kind: type[T], deadline: float | None) -> None:
+        self._deadline = deadline
         self._channel = channel
         self._kind = kind
 
@@ -61,7 +66,13 @@ class _RemoteProxy(RpcProxy[T]):
         self._channel.send((NO_REPLY, self._kind, job, arguments))
 
     async def _call(self, job: Job, arguments: tuple[Any, ...]) -> Any:
-        return await self._channel.call(self._kind, job, arguments)
+        try:
+            async with asyncio.timeout(self._deadline) as timeout:
+                return await self._channel.call(self._kind, job, arguments)
+        except TimeoutError:
+            if timeout.expired():
+                raise NoAnswerError from None
+            raise
 
 
 class RpcChannel:
@@ -82,8 +93,9 @@ class RpcChannel:
         """Let the other end call these objects, each of which it names by its class."""
         self._targets |= {type(target): target for target in targets}
 
-    def proxy_for(self, kind: type[T]) -> RpcProxy[T]:
-        return _RemoteProxy(self, kind)
+    def proxy_for(self, kind: type[T], deadline: float | None = None) -> RpcProxy[T]:
+        """A call that takes more than `deadline` seconds raises NoAnswerError."""
+        return _RemoteProxy(self, kind, deadline)
 
     def close(self) -> None:
         self._writer.close()

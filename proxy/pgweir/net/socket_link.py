@@ -30,6 +30,7 @@ class SocketLink(Watcher):
         self._unsent_bytes = 0
         self._reading = True
         self._writing = True
+        self._eof = False
         self._closing = False
         self._closed = False
         poller.add(self._fd, self, plain)
@@ -49,8 +50,7 @@ class SocketLink(Watcher):
 
     def take(self, data: bytes) -> None:
         if len(data) == 0:
-            self._shut()
-            self._ended()  # at once, or a dead connection could be acquired in the meantime
+            self._on_eof()
         elif not self._closing:
             self.receiver.received(data)
 
@@ -83,7 +83,7 @@ class SocketLink(Watcher):
             self.receiver.writable_changed()
 
     def set_reading(self, reading: bool) -> None:
-        if reading != self._reading and not self._closing:
+        if reading != self._reading and not self._closing and not self._eof:
             self._reading = reading
             self._watch()
 
@@ -92,6 +92,16 @@ class SocketLink(Watcher):
             return socket.socket.recv(self._socket, 1, socket.MSG_PEEK) != b""
         except OSError:
             return False
+
+    def peer_gone(self) -> bool:
+        if not self._writing:
+            return True
+        self._poller.flush(self._fd)
+        try:
+            socket.socket.send(self._socket, b"")  # beneath TLS; it fails once the peer has sent a reset
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return False
 
     def write_eof(self) -> None:
         if self._closed:
@@ -124,6 +134,15 @@ class SocketLink(Watcher):
         self._closed = self._closing = True
         self._reading = self._writing = False
         self._unsent = None
+
+    def _on_eof(self) -> None:
+        if not self.peer_gone():
+            self._eof, self._reading = True, False
+            self._watch()
+            if self._undelivered() if self._closing else self.receiver.input_ended():
+                return
+        self._shut()
+        self._ended()  # at once, or a dead connection could be acquired in the meantime
 
     def _linger(self, until: float) -> None:
         if not self._closed and self._undelivered() and self._poller.loop.time() < until:

@@ -19,13 +19,15 @@ READ_AHEAD: Final = 1 << 12
 class Stream(Receiver):
     """A socket with awaitable reads, for logins and the console. `hand_over` passes its link on to the relay."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, of_client: bool = False) -> None:
         self.socket = sock
         self.connection_info = ConnectionInfo(sock)
         self.tls: ssl.SSLSocket | None = None
         self._poller = poller_of(asyncio.get_running_loop())
         self.link = SocketLink(sock, self._poller, self)
-        self.ended = False
+        self.ended = False  # nothing more will be received
+        self._of_client = of_client  # so it gets its replies even if it closes its sending side
+        self._closed = False
         self._buffer = b""
         self._waiters: list[asyncio.Future[None]] = []
 
@@ -37,8 +39,13 @@ class Stream(Receiver):
     def writable_changed(self) -> None:
         self._wake()
 
-    def disconnected(self) -> None:
+    def input_ended(self) -> bool:
         self.ended = True
+        self._wake()
+        return self._of_client
+
+    def disconnected(self) -> None:
+        self.ended = self._closed = True
         self._wake()
 
     def _wake(self) -> None:
@@ -75,7 +82,7 @@ class Stream(Receiver):
         """Wait while the peer is behind with reading."""
         while not self.link.writable:
             await self._change()
-        if self.ended:
+        if self._closed:
             raise ConnectionResetError("the connection was closed")
 
     async def read_sized(self, min_size: int, max_size: int) -> bytes:
@@ -126,8 +133,10 @@ class Stream(Receiver):
         self.link.set_reading(True)
         if self._buffer:
             receiver.received(self._buffer)
-        if self.ended:
+        if self._closed:
             receiver.disconnected()
+        elif self.ended:
+            receiver.input_ended()
 
 
 def _handshake_step(tls: ssl.SSLSocket) -> bool | None:

@@ -99,6 +99,8 @@ def _context(protocol: int, oldest: str, newest: str, ciphers: str | None) -> ss
     if ciphers:
         context.set_ciphers(ciphers)
     context.options |= ssl.OP_NO_RENEGOTIATION
+    # Without this, OpenSSL 3 refuses to write to a peer that has closed its sending side beneath TLS.
+    context.options |= getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)
     context.set_alpn_protocols([ALPN])
     return context
 

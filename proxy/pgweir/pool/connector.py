@@ -63,7 +63,7 @@ class Connector:
         raise NotImplementedError
 
     def ping(self, slot: Slot) -> None:
-        """Answer with `Pool.release`, or with `Pool.closed` if the connection is dead."""
+        """Answer with `Pool.release`, or with `Pool.discard` if the connection is dead."""
         raise NotImplementedError
 
     def close(self, slot: Slot, reason: CloseReason) -> None:

@@ -148,6 +148,10 @@ class Pool:
     def discard(self, slot: Slot, reason: CloseReason) -> None:
         if slot.state is not SlotState.CLOSING and slot.state is not SlotState.CLOSED:
             self.close(slot, reason)
+            if reason is CloseReason.PING_FAILED and not slot.retired:  # the others are likely to be dead too
+                self.retire(
+                    [other for other in self.slots if other.state is not SlotState.OPENING], CloseReason.RETIRED
+                )
             self.serve()
 
     # Called by the connector
@@ -185,12 +189,9 @@ class Pool:
 
     def closed(self, slot: Slot) -> None:
         """The connection has ended, whether or not the pool asked for that."""
-        ping_failed = slot.state is SlotState.PINGING and not slot.retired
         self._leave_lists(slot)
         slot.state = SlotState.CLOSED
         self.slots.remove(slot)
-        if ping_failed:
-            self.retire([other for other in self.slots if other.state is not SlotState.OPENING], CloseReason.RETIRED)
         self._closing.discard(slot)
         self._former_permits.pop(slot, self.permits).release(self._connector.now())
         self.serve()

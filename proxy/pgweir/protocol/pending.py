@@ -12,6 +12,7 @@ had read by then. `syncs_in_copy` counts such Syncs. If the COPY fails, a probe 
 finds out how many were answered.
 """
 
+import logging
 from typing import Final
 
 from librt.vecs import append, vec
@@ -20,7 +21,9 @@ from mypy_extensions import i64
 from pgweir.wire import frontend
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import PgError
-from pgweir.wire.framing import ProtocolError
+from pgweir.wire.framing import HEADER, ProtocolError
+
+log: Final = logging.getLogger("pgweir")
 
 NOTHING: Final = 0
 PROBE: Final = 1
@@ -51,10 +54,15 @@ class ReplyHandler:
         """The request failed, or was `skipped` because an earlier one did."""
 
 
+def log_hidden_error(message: bytes) -> None:
+    log.warning("a query that pgweir sent ahead of a client's has failed: %s", PgError.read(message[HEADER:]))
+
+
 class Silent(ReplyHandler):
     """A handler that hides errors too."""
 
     def error(self, message: bytes) -> bytes:
+        log_hidden_error(message)
         return b""
 
 

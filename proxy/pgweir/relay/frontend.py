@@ -90,17 +90,17 @@ class FrontendScanner(Scanner):
         _check_length(kind, end - start)
         if end > len(data) and kind != fe.COPY_DATA and len(data) - start < SMALL_MESSAGE:
             return self.need(min(end - start, SMALL_MESSAGE))
-        if self.paused:
-            return STALL
-        if self.session.keeps_server and (self.backend is None or self.backend.pending.quiet):
-            self.session.keep_server(False)
         if kind == fe.QUERY and not self.session.pool_context.options.simple_queries:
             raise NO_SIMPLE_QUERIES.copy()
         if self.refused is not Refused.NO and self._drops_refused(kind):
             if kind == fe.QUERY or (kind == fe.PARSE and data[start + HEADER] == 0):
                 self.session.set_unnamed(None)  # or a later Bind would run the statement that this was to replace
             return DROP
+        if self.paused:
+            return STALL
         backend = self.backend
+        if self.session.keeps_server and (backend is None or backend.pending.quiet):
+            self.session.keep_server(False)
         if backend is not None and backend.pending.probe_due:
             self.insert(self.take_probe(backend))
         if kind == fe.COPY_DATA or kind == fe.COPY_DONE or kind == fe.COPY_FAIL or kind == fe.FLUSH:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from mypy_extensions import i64
 
-from pgweir.protocol.pending import ReplyHandler
+from pgweir.protocol.pending import ReplyHandler, log_hidden_error
 from pgweir.protocol.statements import ClientStatement, Description
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import LEFTOVER, Session
@@ -36,7 +36,10 @@ class Collected(ReplyHandler):
         self._rows.append(be.read_row(message))
 
     def error(self, message: bytes) -> bytes:
-        return b"" if self._silent else message
+        if not self._silent:
+            return message
+        log_hidden_error(message)
+        return b""
 
     def done(self) -> None:
         self._then(self._rows)

@@ -10,6 +10,7 @@ from pgweir.databases.group import PoolGroup
 from pgweir.databases.registry import PoolRegistry
 from pgweir.pool.slot import CloseReason
 from pgweir.runtime.timeslice import TimeSlice
+from pgweir.server.connection import servers_in
 from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 
 PERIOD: Final = 0.25
@@ -28,6 +29,9 @@ async def run_janitor(pool_registry: PoolRegistry) -> None:
     while True:
         await asyncio.sleep(PERIOD)
         now, time_slice = time.monotonic(), TimeSlice()
+        for group in pool_registry.with_connections():
+            for server in servers_in(group.slots):
+                server.check_deadline(now)
         for group in pool_registry.in_use():
             _maintain(group, last, now)
             if time_slice.due:

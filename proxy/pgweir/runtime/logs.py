@@ -2,10 +2,10 @@
 
 import contextlib
 import datetime
+import functools
 import json
 import logging
 import os
-import sys
 import syslog
 import threading
 from collections import Counter
@@ -16,7 +16,9 @@ from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.config.text_file import file_error
 from pgweir.runtime.escape import MAX_LINE, escape_controls
+from pgweir.runtime.log_writer import LogWriter
 
+STDERR: Final = 2
 PERIOD: Final = 10.0
 SAME_LINE: Final = 10  # in each period
 SAME_KIND: Final = 100
@@ -95,15 +97,29 @@ class _Destinations(logging.Handler):
         self.to_stderr = True
         self.file: TextIO | None = None
         self.to_syslog = False
+        self.writers = {name: LogWriter() for name in ("stderr", "file", "syslog")}
 
     def emit(self, record: logging.LogRecord) -> None:
         line = self.format(record)
-        for stream in filter(None, [sys.stderr if self.to_stderr else None, self.file]):
-            with contextlib.suppress(OSError):  # a full disk must not stop the pool
-                stream.write(line + "\n")
-                stream.flush()
+        data = line.encode(errors="backslashreplace") + b"\n"
+        if self.to_stderr:
+            self.writers["stderr"].submit(functools.partial(_write_all, STDERR, data), len(data))
+        if self.file is not None:
+            self.writers["file"].submit(functools.partial(_write_all, self.file.fileno(), data), len(data))
         if self.to_syslog:
-            syslog.syslog(SysLogHandler.priority_names.get(record.levelname.lower(), syslog.LOG_INFO), line)
+            priority = SysLogHandler.priority_names.get(record.levelname.lower(), syslog.LOG_INFO)
+            self.writers["syslog"].submit(functools.partial(syslog.syslog, priority, line), len(data))
+
+    def close(self) -> None:
+        """Called at exit."""
+        for writer in self.writers.values():
+            writer.finish()
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    """Not through sys.stderr, whose lock a blocked thread would still hold at exit."""
+    while data:
+        data = data[os.write(descriptor, data) :]
 
 
 _destinations: Final = _Destinations()
@@ -127,6 +143,11 @@ def _open_appending(path: str, flags: int) -> int:
     return descriptor
 
 
+def dropped_lines() -> dict[str, int]:
+    """By destination."""
+    return {name: writer.dropped for name, writer in _destinations.writers.items()}
+
+
 def keep_off_stderr() -> None:
     _destinations.to_stderr = False
 
@@ -140,14 +161,14 @@ def configure_logging(config: Config, file: TextIO | None) -> None:
     former, _destinations.file = _destinations.file, file
     _destinations.release()
     if former is not None:
-        with contextlib.suppress(OSError):
-            former.close()
+        _destinations.writers["file"].submit(former.close)
     _destinations.setFormatter(_Json() if config.log_format == "json" else _Text())
     _destinations.to_syslog = config.syslog_facility is not None
     if config.syslog_facility is not None:
-        syslog.openlog(
-            config.syslog_ident or "", syslog.LOG_PID, SysLogHandler.facility_names[config.syslog_facility] << 3
-        )
+        # libc holds a lock while syslog() blocks, so even this goes through the thread.
+        facility = SysLogHandler.facility_names[config.syslog_facility] << 3
+        opening = functools.partial(syslog.openlog, config.syslog_ident or "", syslog.LOG_PID, facility)
+        _destinations.writers["syslog"].submit(opening)
     logging.basicConfig(handlers=[_handler])
     logging.captureWarnings(True)
     logging.getLogger("pgweir").setLevel(config.log_level.upper())

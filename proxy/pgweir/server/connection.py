@@ -30,8 +30,10 @@ from pgweir.wire.framing import HEADER, ProtocolError
 
 log: Final = logging.getLogger("pgweir")
 
-FIRST_CANCEL: Final = 0.2  # seconds that abandoned work gets to end by itself
-CLOSE_DEADLINE: Final = 2.0
+# Seconds after which an internal query is cancelled, and after which its connection is given up.
+CANCEL_AFTER: Final = 5.0
+GIVE_UP_AFTER: Final = 10.0
+ORPHAN_CANCEL_DEADLINE: Final = 2.0
 ORPHAN_EXIT: Final = 0.1  # seconds that a cancelled backend gets to find its connection gone
 MAX_CANCELS: Final = 4  # in flight at once
 LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", OUTCOME_UNKNOWN).or_for_pgbouncer(
@@ -106,6 +108,15 @@ class ServerConnection(Receiver, PooledConnection):
     def alive(self) -> bool:
         return self.state is not ServerConnectionState.CLOSING
 
+    @property
+    def gone(self) -> bool:
+        return self.slot.state is SlotState.CLOSED
+
+    @property
+    def may_cancel(self) -> bool:
+        """While closing. Cancelling one batch of several would lose its writes, and still commit those behind it."""
+        return self._busy() and (self.overdue or self._desynced or not self.pending.more_batches_follow())
+
     def received(self, data: bytes) -> None:
         self.advance(data)
 
@@ -128,7 +139,7 @@ class ServerConnection(Receiver, PooledConnection):
         elif internal_query is not None:
             if output and self.holder is not None:
                 self.holder.notified_meanwhile(output)
-            if internal_query.finished:
+            if internal_query.finished and self.cancels == 0:  # or the cancel could hit what runs next
                 self.internal_query = None
                 internal_query.then(internal_query)
         elif self.holder is not None:
@@ -144,6 +155,7 @@ class ServerConnection(Receiver, PooledConnection):
         # A server that obeys Terminate drops the replies of an open batch.
         cut_off = self._busy() and (self.alive or self.pending.flushed)
         self._on_lost(LOST)
+        self.scanner.drop_backlog()
         if cut_off and not (self._aborted or self._desynced or self.pending.more_batches_follow()):
             spawn(self._stop_orphan())
         else:
@@ -236,7 +248,9 @@ class ServerConnection(Receiver, PooledConnection):
         self._partial_write = partial_write
         self._reset = reset
         self.link.set_reading(True)
-        if self.internal_query is not None:
+        if self.internal_query is not None and self.overdue:
+            self.discard(CloseReason.UNUSABLE)
+        elif self.internal_query is not None:
             self.backend.settings = None
             self.internal_query.then = self._on_cleanup_done
         else:
@@ -248,7 +262,27 @@ class ServerConnection(Receiver, PooledConnection):
     def abandon(self, error: PgError) -> None:
         """Abort the connection without Terminate, since its host is down and would not answer."""
         self._on_lost(error)
-        self._abort()
+        self.abort()
+
+    def abort(self) -> None:
+        """Close the socket and free the slot, without waiting for the server."""
+        self._aborted = True
+        self.link.abort()
+
+    def check_deadline(self, now: float) -> None:
+        """Called a few times a second, so that no internal query needs a timer."""
+        internal_query = self.internal_query
+        if internal_query is None or not self.alive:
+            return
+        waited = now - internal_query.started_at
+        if waited >= GIVE_UP_AFTER:
+            self.time_out(GIVE_UP_AFTER)
+        elif waited >= CANCEL_AFTER and self.cancels == 0 and not internal_query.finished:
+            self.cancel()
+
+    def time_out(self, seconds: float) -> None:
+        self.overdue = True
+        self._on_lost(own_error(CONNECTION_FAILURE, f"the server has not answered pgweir's query within {seconds:g} s"))
 
     def close(self) -> None:
         """The slot stays taken until the server hangs up, since only then is its backend gone."""
@@ -259,7 +293,6 @@ class ServerConnection(Receiver, PooledConnection):
             self.link.write(fe.TERMINATE_MESSAGE)
         self.link.write_eof()
         self.link.set_reading(True)
-        spawn(self._await_close())
 
     def cancel(self) -> asyncio.Task[None] | None:
         """Send a cancel. The connection is not released until the task ends, so the cancel can hit no other client."""
@@ -296,38 +329,16 @@ class ServerConnection(Receiver, PooledConnection):
             except ProtocolError:
                 self._desynced = True
 
-    async def _await_close(self) -> None:
-        """Wait for the server to hang up. Cancel what it still runs, and abort the socket if nothing else is left."""
-        timeout = CLOSE_DEADLINE if self.pending.kind == NOTHING else FIRST_CANCEL
-        if self.overdue and self.pending.kind != NOTHING:
-            timeout = 0.0
-        while not self._gone():
-            await asyncio.sleep(timeout)
-            timeout = min(max(timeout * 2, FIRST_CANCEL), CLOSE_DEADLINE)
-            # Cancelling one batch of several would lose its writes, and still commit those behind it.
-            spared = not (self.overdue or self._desynced or self.scanner.fatal) and self.pending.more_batches_follow()
-            if self._gone() or spared:
-                continue
-            if not (self._busy() and await send_cancel(self.login.endpoint, self.login.cancel_key)):
-                self._abort()
-
     async def _stop_orphan(self) -> None:
         """Cancel the query of a backend whose socket was cut. It would not notice, and still counts under the caps."""
         try:
-            if await send_cancel(self.login.endpoint, self.login.cancel_key, CLOSE_DEADLINE):
+            if await send_cancel(self.login.endpoint, self.login.cancel_key, ORPHAN_CANCEL_DEADLINE):
                 await asyncio.sleep(ORPHAN_EXIT)
         finally:
             self.pool.closed(self.slot)
 
-    def _abort(self) -> None:
-        self._aborted = True
-        self.link.abort()
-
     def _busy(self) -> bool:
         return self.pending.kind != NOTHING and not self.scanner.fatal
-
-    def _gone(self) -> bool:
-        return self.slot.state is SlotState.CLOSED
 
     def _reclaim(self) -> None:
         # An open batch cannot be ended without the risk of committing half of it.
@@ -348,6 +359,10 @@ class ServerConnection(Receiver, PooledConnection):
         if internal_query.failure is None:
             self._reclaim()
         else:
+            # Only the SQLSTATE, since the message may quote server_reset_query or a client's setting.
+            log.warning(
+                "a server connection is closed, since its reset failed with SQLSTATE %s", internal_query.failure.code
+            )
             self.discard(CloseReason.UNUSABLE)
 
     def _on_lost(self, error: PgError) -> None:
@@ -359,10 +374,8 @@ class ServerConnection(Receiver, PooledConnection):
         self._enter(ServerConnectionState.CLOSING, None)
         self.internal_query = None
         self._partial_write = True
-        if self.slot.state is SlotState.PINGING:
-            self._abort()
-        else:
-            self.discard(CloseReason.LOST)
+        pinged = self.slot.state is SlotState.PINGING and not isinstance(internal_query, CatalogQuery)
+        self.discard(CloseReason.PING_FAILED if pinged else CloseReason.LOST)
         if internal_query is not None:
             internal_query.abandon(error)
         if holder is not None:

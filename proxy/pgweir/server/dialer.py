@@ -32,6 +32,7 @@ class Dialer:
         self, url: ServerUrl, tls_directory: Path | None, more_hosts: Sequence[str] = (), round_robin: bool = True
     ) -> None:
         self.url = url
+        self.may_check_client = True  # until the server has refused client_connection_check_interval
         self._context = None if url.tls.mode == "disable" else context_for_server(url.tls, tls_directory)
         self._logged = ""
         others = [url.at(Address(host, url.address.port)) for host in more_hosts]

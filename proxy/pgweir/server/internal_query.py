@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pgweir.net.clock import CLOCK
 from pgweir.protocol.pending import ReplyHandler
 from pgweir.wire.backend import read_row
 from pgweir.wire.errors import PgError
@@ -19,6 +20,7 @@ class InternalQuery(ReplyHandler):
         self.rows: list[list[bytes | None]] = []
         self.failure: PgError | None = None
         self.finished = False
+        self.started_at = CLOCK.now()
 
     def row(self, message: bytes) -> None:
         self.rows.append(read_row(message))

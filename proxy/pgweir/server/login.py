@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import math
 import socket
 import struct
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Final
 
 from pgweir.config.sections import PoolSettings
+from pgweir.net.descriptors import among_the_last
 from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError
@@ -41,6 +43,8 @@ UNANNOUNCED: Final = own_error(CONNECTION_FAILURE, "the fleet could not be told 
 UNRELATED_TO_TLS: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
 HOST_ERRORS: Final = ("08", "53", "57")
 REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens as passwords refuse with either
+CLIENT_CHECK: Final = b"client_connection_check_interval"
+CLIENT_CHECK_INTERVAL: Final = 0.25  # seconds
 HANG_UP_DEADLINE: Final = 2.0
 STALL_DEADLINE: Final = 120.0  # after which a server that neither answers nor closes is taken for dead
 
@@ -135,6 +139,20 @@ async def log_in(
     return await _log_in_to_any(params, parameters, attempt, ask_facts)
 
 
+async def log_in_for_fleet(params: ConnectParams, parameters: Pairs, attempt: LoginAttempt) -> ServerLogin:
+    """Have the backend end its query if pgweir dies. Should a whole fleet die, nobody would be left to count it."""
+    dialer = params.dialer
+    if dialer.may_check_client and CLIENT_CHECK not in dict(dialer.url.parameters).get(b"options", b""):
+        interval = (CLIENT_CHECK, b"%d" % (CLIENT_CHECK_INTERVAL * 1000))
+        try:
+            return await log_in(params, (interval, *parameters), attempt, True)
+        except PgError as error:
+            if CLIENT_CHECK not in error.text:
+                raise
+        dialer.may_check_client = False  # before PostgreSQL 14, on Windows, or through another pooler
+    return await log_in(params, parameters, attempt, True)
+
+
 async def _log_in_to_any(
     params: ConnectParams, parameters: Pairs, attempt: LoginAttempt, ask_facts: bool
 ) -> ServerLogin:
@@ -189,6 +207,8 @@ async def _authenticate(
         try:
             stream, address = await dialer.connect(dialer.url.address, tls, require_tls)
             login = attempt.login = ServerLogin(stream, Endpoint(dialer, address, stream.tls is not None))
+            if among_the_last(stream.socket.fileno()):
+                raise OSError(errno.EMFILE, "")
             stream.link.write(startup_packet)
             login.challenged = await authenticate(
                 stream, params.user, params.credentials, credential, options.channel_binding

@@ -22,6 +22,7 @@ from pgweir.limits.service import AllocatorClient, AllocatorService
 from pgweir.login.limits import ClientLimits
 from pgweir.net import tls
 from pgweir.net.connection_info import ConnectionInfo
+from pgweir.net.descriptors import in_reserve
 from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.listening import ACCEPT_BATCH
 from pgweir.net.peer import peer_of
@@ -36,6 +37,7 @@ from pgweir.runtime.server import ProxyServer, configure_process
 from pgweir.runtime.shutdown import STOP_DEADLINE
 from pgweir.workers.logins import LoginCoordinator, RemotePeers
 
+PARENT_DEADLINE: Final = 12.0  # seconds for calls that a client waits for; a cancel may take 10 of them
 PR_SET_PDEATHSIG: Final = 1
 GROUP_SIGNAL_GRACE: Final = 0.5
 NUMBERS_PER_GENERATION: Final = 10**9  # connection numbers set aside for each generation of replacement workers
@@ -61,7 +63,7 @@ class Worker:
         self._channel = channel
         self._handoff_socket = handoff_socket
         self._shared_file = shared_file
-        self._login_coordinator = channel.proxy_for(LoginCoordinator)
+        self._login_coordinator = channel.proxy_for(LoginCoordinator, PARENT_DEADLINE)
 
     def start(self, worker_config: WorkerConfig) -> None:
         """Raises ConfigError or StartError."""
@@ -79,13 +81,13 @@ class Worker:
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         configure_process(config, open_log_file(config))
         allocator_client = AllocatorClient(
-            worker_config.number, channel.proxy_for(AllocatorService), config.fleet is not None, True
+            worker_config.number, channel.proxy_for(AllocatorService, PARENT_DEADLINE), config.fleet is not None, True
         )
         worker_peers = RemotePeers(worker_config.number, worker_config.count, self._login_coordinator)
         pool_registry = PoolRegistry(
             config, loaded, allocator_client, SharedState(self._shared_file, worker_config.number, worker_config.count)
         )
-        self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(ClientLimits), worker_peers)
+        self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(ClientLimits, PARENT_DEADLINE), worker_peers)
         ConsoleServer(self._proxy, channel.proxy_for(Instance))
         channel.register(self._proxy, allocator_client)
         daemon.freeze_gc()
@@ -106,6 +108,8 @@ class Worker:
                 watch_listener(asyncio.get_running_loop(), self._handoff_socket.fileno(), None)
                 return
             spawn(self._serve(descriptors))
+            if any(map(in_reserve, descriptors)):  # so that it is dealt with before the next takes another
+                return
 
     async def _serve(self, descriptors: list[int]) -> None:
         """`descriptors` has one client's socket, or is empty if this process is at its limit on open files."""
