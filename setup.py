@@ -28,6 +28,7 @@ HOT = [
     "limits/permits.py",
     "limits/rebalance.py",
     "limits/shares.py",
+    "memory/budget.py",
     "net/clock.py",
     "net/link.py",
     "net/poller.py",

@@ -17,6 +17,7 @@ from pgweir.client.state import ClientState
 from pgweir.client.timeouts import ClientTimer
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.startup import StartupResult
+from pgweir.memory.budget import MEMORY
 from pgweir.net.clock import CLOCK
 from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import soon, spawn
@@ -28,7 +29,7 @@ from pgweir.routing.classify import PRIMARY
 from pgweir.routing.router import Router
 from pgweir.server.connection import Holder, ServerConnection, server_of
 from pgweir.session.server_state import ServerState
-from pgweir.session.state import IN_HOT_STANDBY, Session
+from pgweir.session.state import IN_HOT_STANDBY, MIN_DROPPABLE, Session
 from pgweir.wire.backend import IDLE, READY_AND_IDLE, parameter_status
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
 from pgweir.wire.frontend import FLUSH_MESSAGE, TERMINATE_MESSAGE
@@ -36,6 +37,7 @@ from pgweir.wire.frontend import FLUSH_MESSAGE, TERMINATE_MESSAGE
 log: Final = logging.getLogger("pgweir")
 
 MAX_BACKLOG: Final = 1 << 18  # bytes read ahead from a client whose requests have to wait
+MIN_BACKLOG: Final = 1 << 12  # the same while memory is tight; reading on shows when a client leaves
 MAX_DROPPED: Final = 1 << 18  # bytes of replies dropped for a client that sent Terminate before they came
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
@@ -73,6 +75,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._timer: ClientTimer | None = None
         self._advancing = False
         self._advance_again = False
+        self._resuming = False  # a scan has paused for other clients, and its next slice is scheduled
         # Events that take effect in a later state:
         self._input_ended = False  # the client has closed its socket, or only the sending side
         self._close_when_idle: PgError | None = None
@@ -115,10 +118,15 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             return
         if self._answers:
             self._send_answers()
+        if requests.yielded and not self._resuming:
+            self._resuming = True
+            soon(self._resume_scan)
         server = self.server
         if server is not None:
             if server.pending.probe_due and not requests.half_sent:
                 output += requests.take_probe(server.backend)
+            if requests.long_output is not None:
+                self._send_long_output(server, requests.long_output)
             if len(output) > 0:
                 self.session.client_stats.sending()
                 server.link.write(output)
@@ -138,6 +146,10 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
                 self._pool.enqueue(self)
         if self._timer is not None:
             self._observe(self._timer, len(data) > 0 and not requests.mid_message)
+
+    def _resume_scan(self) -> None:
+        self._resuming = False
+        self.advance()
 
     # Called by the client's socket
 
@@ -366,6 +378,25 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.server.overdue = True
         self.disconnect(error)
 
+    def held_bytes(self) -> int:
+        """The memory that disconnecting it would free."""
+        session = self.session
+        waiting = 0 if session.listen_state is None else session.listen_state.waiting_bytes
+        return session.statements.held_bytes + self.requests.backlog + self._link.unsent_bytes + waiting
+
+    def droppable_bytes(self) -> int:
+        """The size of its unnamed statement, if that has run and is kept only in case it is bound again."""
+        unnamed = self.session.unnamed
+        if unnamed is None or not unnamed.was_bound or unnamed.size < MIN_DROPPABLE:
+            return 0
+        return unnamed.size if self.server is None or unnamed.long_text is not None else 0
+
+    def evict(self, error: PgError) -> None:
+        """Disconnect it and free its memory at once, even if it has yet to read its replies."""
+        self._expire(error, False, logging.WARNING)
+        if self._link.unsent_bytes:
+            self._link.abort()
+
     def wake(self) -> None:
         """Resume scanning after a wait for something other than the two sockets, such as another worker's answer."""
         if self.server is not None and self.server.scanner.stalled:
@@ -565,8 +596,15 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     def _apply_backpressure(self) -> None:
         server = self.server
-        backed_up = self.requests.stalled and self.requests.backlog > MAX_BACKLOG
+        backlog = self.requests.backlog
+        backed_up = backlog > MIN_BACKLOG and self.requests.stalled and (backlog > MAX_BACKLOG or MEMORY.tight)
         self._link.set_reading(not backed_up and (server is None or server.link.writable))
+
+    def _send_long_output(self, server: ServerConnection, parts: list[bytes]) -> None:
+        self.requests.long_output = None
+        self.session.client_stats.sending()
+        for part in parts:
+            server.link.write(part)
 
     def _write(self, data: bytes) -> None:
         self.session.pool_stats.sent += len(data)
@@ -584,8 +622,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         waiting = self.waiting or (held and check is not None and check.catalog.waiting)
         timer.observe(self.server, waiting, held or session.ready_withheld or session.keeps_server, got_message)
 
-    def _expire(self, error: PgError, running: bool) -> None:
-        log.info("database %s: ended a client's connection: %s", self.group.name, error)
+    def _expire(self, error: PgError, running: bool, level: int = logging.INFO) -> None:
+        log.log(level, "database %s: ended a client's connection: %s", self.group.name, error)
         self.terminate(error) if running else self.disconnect(error)
 
     def _close(self, fatal_message: bytes, partial_write: bool) -> None:
@@ -603,9 +641,10 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._pool.withdraw(self)
         self._on_end(self)
         session = self.session
-        session.close()
-        self.requests.drop_backlog()
+        self.requests.close()
         reset = self._release_checker().end(None if server is None else server.backend)
+        session.close()
+        self.release_check = self._preparer = self._timer = None
         if server is not None:
             if session.has_open_ddl or session.altered_defaults is not None:
                 session.announce_ddl(server.backend, False)

@@ -208,6 +208,11 @@ class Config(Section):
     max_user_connections: values.Count = Field(
         default=0, description="Maximum server connections for each user, over all databases. 0: no limit."
     )
+    memory_budget: values.Memory = Field(
+        default="auto",
+        description="Memory for all that is buffered or kept for clients, such as 256MB, divided among the workers. "
+        "`auto` is 64MB, but at least 16MB for each worker, and at most a quarter of the container's memory limit.",
+    )
     max_pending_logins: values.PositiveCount = Field(
         default=10_000,
         description="Maximum client connections that have not yet authenticated. When one more arrives, the oldest "

@@ -33,6 +33,10 @@ UNITS: Final = {
 }
 _AMOUNT: Final = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *"
 _WITH_UNIT: Final = re.compile(_AMOUNT + "([a-z]+) *")
+_MEMORY: Final = re.compile(_AMOUNT + "(?:([kmg])i?)?b?")
+_MEMORY_UNITS: Final = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}  # as in postgresql.conf
+MIN_MEMORY: Final = 1 << 20
+MAX_MEMORY: Final = 1 << 40
 _WHOLE: Final = re.compile(r"[+-]?[0-9]{1,12}(\.0*)?")
 _ON: Final = ("true", "t", "yes", "y", "on", "1")
 _OFF: Final = ("false", "f", "no", "n", "off", "0")
@@ -126,6 +130,16 @@ def _switch(value: object) -> bool:
 
 def _cap(value: object) -> int | Literal["auto"]:
     return "auto" if _word(value) == "auto" else _whole_number(0, "auto, or ")(value)
+
+
+def _memory(value: object) -> int | Literal["auto"]:
+    if (text := _word(value)) == "auto":
+        return "auto"
+    found = _MEMORY.fullmatch(str(text))
+    size = float(found[1]) * _MEMORY_UNITS[found[2] or ""] if found else 0
+    if not MIN_MEMORY <= size <= MAX_MEMORY:
+        raise ValueError("must be auto, or a size from 1MB to 1024GB with its unit, such as 256MB")
+    return int(size)
 
 
 def _workers(value: object) -> int | Literal["auto"]:
@@ -272,5 +286,6 @@ Mode = Annotated[str, PlainValidator(_mode), _or_text({"type": "integer"})]
 Facility = Annotated[str | None, PlainValidator(_facility), _or_text({"type": "null"})]
 Ciphers = Annotated[str | None, PlainValidator(_ciphers), _or_text({"type": "null"})]
 Curve = Annotated[str | None, PlainValidator(_curve), _or_text({"type": "null"})]
+Memory = Annotated[int | Literal["auto"], PlainValidator(_memory), _or_text({"type": "integer", "minimum": MIN_MEMORY})]
 Workers = Annotated[int | Literal["auto"], PlainValidator(_workers), _or_text(_integer(1))]
 RequiredText = Annotated[str, PlainValidator(_required_text), WithJsonSchema({"type": "string"})]

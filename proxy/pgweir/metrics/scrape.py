@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from pgweir import __version__
 from pgweir.login.failures import LoginFailure
+from pgweir.memory.budget import MEMORY
 from pgweir.metrics.hosts import of_hosts
 from pgweir.metrics.pools import POOL_METRICS, Value
 from pgweir.pool.histogram import BOUNDS, Histogram
@@ -40,6 +41,9 @@ OF_PROXIES: Final = {
     "max_server_connections": ("gauge", Aggregation.MAX, "The cap in force on a server."),
     "budget_used_connections": ("gauge", Aggregation.SUM, "Open or reserved under that cap."),
     "refused_logins": ("counter", Aggregation.COUNTER, "Logins refused."),
+    "memory_budget_bytes": ("gauge", Aggregation.SUM, "The memory_budget in force."),
+    "memory_used_bytes": ("gauge", Aggregation.SUM, "Buffered or kept for clients, under that budget."),
+    "memory_disconnects": ("counter", Aggregation.COUNTER, "Clients disconnected for holding the most of it."),
     "log_lines_dropped": ("counter", Aggregation.COUNTER, "Lines that their destination did not take in time."),
     "event_loop_lag_seconds": ("histogram", Aggregation.COUNTER, "How late a timer fires."),
 }
@@ -135,6 +139,9 @@ def _of_proxy(proxy: ProxyServer, name: str) -> list[Sample]:
             {server: each.used + (each.reserved + each.probes) * share for server, each in caps.items()},
         ),
         "refused_logins": ("reason", {reason.value: login_handler.refusals[reason] for reason in LoginFailure}),
+        "memory_budget_bytes": ("", int(MEMORY.limit)),
+        "memory_used_bytes": ("", int(MEMORY.used)),
+        "memory_disconnects": ("", proxy.memory_guard.disconnects),
         "log_lines_dropped": ("destination", dropped_lines()),
         "event_loop_lag_seconds": ("", proxy.lags),
     }

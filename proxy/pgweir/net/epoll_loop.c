@@ -43,6 +43,7 @@ typedef struct {
     PyObject *buffer; /* bytes, with room for BUFFER_SIZE */
     Entry *entries;   /* by file descriptor; any call to Python may move them */
     int capacity;
+    int read_size; /* at most BUFFER_SIZE */
     int writers[BATCH];
     int writer_count;
     bool in_batch;
@@ -193,7 +194,7 @@ static void serve(EpollLoop *self, int fd, unsigned events) {
         call(self->on_ready, entry->link, PyLong_FromLong(events));
         return;
     }
-    ssize_t size = recv(fd, PyBytes_AS_STRING(self->buffer), BUFFER_SIZE, MSG_DONTWAIT);
+    ssize_t size = recv(fd, PyBytes_AS_STRING(self->buffer), self->read_size, MSG_DONTWAIT);
     if (size < 0 && (errno == EAGAIN || errno == EINTR))
         return;
     PyObject *data = size > COPIED_UP_TO ? lend_buffer(self, size)
@@ -236,6 +237,14 @@ static PyObject *loop_run(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
 
 static PyObject *loop_leave(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
     self->leaving = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *loop_set_read_size(EpollLoop *self, PyObject *argument) {
+    long size = PyLong_AsLong(argument);
+    if (PyErr_Occurred())
+        return NULL;
+    self->read_size = Py_MAX(Py_MIN(size, BUFFER_SIZE), 1);
     Py_RETURN_NONE;
 }
 
@@ -319,6 +328,7 @@ static PyObject *loop_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
         return NULL;
     }
     self->epoll = epoll;
+    self->read_size = BUFFER_SIZE;
     self->on_data = Py_NewRef(on_data);
     self->on_ready = Py_NewRef(on_ready);
     self->on_unsent = Py_NewRef(on_unsent);
@@ -348,6 +358,7 @@ static PyMethodDef loop_methods[] = {
     {"flush", (PyCFunction)loop_flush, METH_O},
     {"run", (PyCFunction)loop_run, METH_NOARGS},
     {"leave", (PyCFunction)loop_leave, METH_NOARGS},
+    {"set_read_size", (PyCFunction)loop_set_read_size, METH_O},
     {"fileno", (PyCFunction)loop_fileno, METH_NOARGS},
     {"combine_sends", (PyCFunction)loop_combine_sends, METH_NOARGS},
     {NULL},

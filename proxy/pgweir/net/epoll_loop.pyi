@@ -33,6 +33,9 @@ class EpollLoop(Generic[T]):
     def leave(self) -> None:
         """Have `run` return after this batch."""
 
+    def set_read_size(self, size: int) -> None:
+        """The most bytes to read from a socket at once, up to the size of the buffer."""
+
     def fileno(self) -> int: ...
     def combine_sends(self) -> bool:
         """Send each batch's writes with io_submit from now on. Returns whether the system allows it."""

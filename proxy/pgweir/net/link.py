@@ -1,5 +1,7 @@
 """The relay's interface to a socket."""
 
+from typing import Final
+
 from mypy_extensions import trait
 
 
@@ -15,12 +17,20 @@ class Receiver:
         raise NotImplementedError
 
     def input_ended(self) -> bool:
-        """The peer has closed its sending side, and perhaps no more. Returns whether the link stays open for writing."""
+        """The peer has closed at least its sending side. Returns whether the link stays open for writing."""
         return False
 
     def disconnected(self) -> None:
         """Nothing more will be received. Called once, and never from inside a call to the link."""
         raise NotImplementedError
+
+
+class _NoReceiver(Receiver):
+    def writable_changed(self) -> None:
+        pass
+
+
+NO_RECEIVER: Final = _NoReceiver()
 
 
 class Link:
@@ -29,6 +39,8 @@ class Link:
     def __init__(self, receiver: Receiver) -> None:
         self.receiver = receiver
         self.writable = True  # False while the peer is behind with reading
+        self.unsent_bytes = 0
+        self.max_charge = 1 << 40  # the most of those that counts against the memory budget
 
     def write(self, data: bytes) -> None:
         """Never blocks, and does nothing on a link that has ended."""

@@ -15,6 +15,9 @@ log: Final = logging.getLogger("pgweir")
 # epoll's own values, so that its events need no translation.
 READ: Final = 1
 WRITE: Final = 4
+READ_SIZE: Final = 1 << 16
+NATIVE_READ_SIZE: Final = 1 << 18
+SMALL_READ_SIZE: Final = 1 << 14  # a whole TLS record, or the poller would not see that some of it is left
 HAS_EPOLL_LOOP: Final = importlib.util.find_spec("pgweir.net.epoll_loop") is not None
 
 
@@ -40,6 +43,7 @@ class Poller:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.name = "uvloop transport"
+        self.read_size = READ_SIZE  # for links that read their own sockets
         self.lingering = 0  # links that are closing, and whose last bytes have not been delivered
 
     def add(self, fd: int, watcher: Watcher, plain: bool) -> None:
@@ -61,6 +65,10 @@ class Poller:
 
     def flush(self, fd: int) -> None:
         pass
+
+    def read_sparingly(self, sparingly: bool) -> None:
+        """While memory is tight, since whatever is read from a client that must wait has to be kept."""
+        self.read_size = SMALL_READ_SIZE if sparingly else READ_SIZE
 
     def yield_to_loop(self) -> None:
         """Return to the event loop after this batch, since it has been given work that should not wait."""
@@ -107,6 +115,10 @@ class NativePoller(Poller):
 
     def flush(self, fd: int) -> None:
         self._epoll_loop.flush(fd)
+
+    def read_sparingly(self, sparingly: bool) -> None:
+        super().read_sparingly(sparingly)
+        self._epoll_loop.set_read_size(SMALL_READ_SIZE if sparingly else NATIVE_READ_SIZE)
 
     def yield_to_loop(self) -> None:
         self._epoll_loop.leave()

@@ -8,10 +8,10 @@ import termios
 from collections import deque
 from typing import Final
 
-from pgweir.net.link import Receiver
+from pgweir.memory.budget import MEMORY
+from pgweir.net.link import NO_RECEIVER, Receiver
 from pgweir.net.poller import READ, WRITE, Poller, Watcher
 
-CHUNK: Final = 1 << 16
 HIGH_WATER: Final = 1 << 16
 LINGER: Final = 10.0  # seconds that a peer gets to read the last bytes sent before a close
 LINGER_STEP: Final = 0.05
@@ -27,7 +27,7 @@ class SocketLink(Watcher):
         self._poller = poller
         self._events = 0
         self._unsent: deque[memoryview] | None = None
-        self._unsent_bytes = 0
+        self._charged = 0
         self._reading = True
         self._writing = True
         self._eof = False
@@ -41,7 +41,7 @@ class SocketLink(Watcher):
             self._flush(self._unsent)
         if self._reading and events != WRITE:
             try:
-                data = self._receive(CHUNK)
+                data = self._receive(self._poller.read_size)
             except BlockingIOError:
                 return
             except OSError:
@@ -77,8 +77,8 @@ class SocketLink(Watcher):
             self._unsent = deque()
             self._watch()
         self._unsent.append(memoryview(data)[sent:])
-        self._unsent_bytes += len(data) - sent
-        if self.writable and self._unsent_bytes > HIGH_WATER:
+        self._count_unsent(self.unsent_bytes + len(data) - sent)
+        if self.writable and self.unsent_bytes > HIGH_WATER:
             self.writable = False
             self.receiver.writable_changed()
 
@@ -134,6 +134,13 @@ class SocketLink(Watcher):
         self._closed = self._closing = True
         self._reading = self._writing = False
         self._unsent = None
+        if self.unsent_bytes:
+            self._count_unsent(0)
+
+    def _count_unsent(self, size: int) -> None:
+        charged = min(size, self.max_charge)
+        MEMORY.charge(charged - self._charged)
+        self.unsent_bytes, self._charged = size, charged
 
     def _on_eof(self) -> None:
         if not self.peer_gone():
@@ -168,13 +175,14 @@ class SocketLink(Watcher):
 
     def _ended(self) -> None:
         self.writable = True  # nothing should wait for a peer that is gone
-        self.receiver.disconnected()
+        receiver, self.receiver = self.receiver, NO_RECEIVER  # so that both are freed without the garbage collector
+        receiver.disconnected()
 
     def _flush(self, unsent: deque[memoryview]) -> None:
         try:
             while unsent:
                 sent = self._send(unsent[0])
-                self._unsent_bytes -= sent
+                self._count_unsent(self.unsent_bytes - sent)
                 if sent < len(unsent[0]):
                     unsent[0] = unsent[0][sent:]
                     return
@@ -184,7 +192,7 @@ class SocketLink(Watcher):
         except OSError:
             self._writing = False
         self._unsent = None
-        self._unsent_bytes = 0
+        self._count_unsent(0)
         self._watch()
         if self._closing:
             return

@@ -13,6 +13,7 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import ClientStatement
+from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE
 from pgweir.wire import frontend as fe
 from pgweir.wire.framing import HEADER
 
@@ -46,6 +47,15 @@ class Request:
     def calls_nothing(self) -> bool:
         text = self.text.partition(b"\0")[0]
         return self.message[0] != fe.FUNCTION_CALL and len(text) < 500 and _CALLS_NOTHING.fullmatch(text) is not None
+
+
+def distinct(requests: list[Request] | None, by_text: bool = False) -> list[Request] | None:
+    """Without repeats. None, as for requests that are no longer kept, if they are too long to read in one go."""
+    if requests is None:
+        return None
+    found = {(each.text, b"" if by_text else each.message): each for each in requests}
+    size = sum([len(text) for text in {text for text, _ in found}]) + 10 * len(found)
+    return list(found.values()) if size <= MAX_ANALYSED_AT_ONCE else None
 
 
 class History:

@@ -1,28 +1,45 @@
 """Prepared statements: as a client knows them, and as a server connection holds them."""
 
+from __future__ import annotations
+
+import hashlib
 import itertools
 import secrets
 from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.sql.analyser import Analyser
+from pgweir.memory.budget import MEMORY, Account
+from pgweir.memory.charge import Charge, shared_charge
+from pgweir.protocol.long_text import LongText
+from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE, Analyser
 from pgweir.sql.effects import FOLDS, Effects
 from pgweir.sql.lexer import dialect_of
 from pgweir.sql.literals import has_time_literal
-from pgweir.wire.backend import read_columns
-from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
+from pgweir.wire.backend import PARAMETER_DESCRIPTION, read_columns
+from pgweir.wire.errors import LIMIT_EXCEEDED, OUT_OF_MEMORY, PgError, own_error
 
 MAX_NAME: Final = 63  # PostgreSQL compares no more of a name than this
 MAX_STATEMENTS: Final = 100_000  # per client
 MAX_STATEMENT_BYTES: Final = 128 << 20  # per client
 MAX_CACHED_BYTES: Final = 16 << 20  # per server connection
 MAX_KNOWN: Final = 4096  # per pool
+# For the memory budget, in bytes:
+STATEMENT_OVERHEAD: Final = 400
+STEP_OVERHEAD: Final = 200
+MIN_SHARED: Final = 64  # a shorter text or description is part of the overhead
+MIN_CHARGED: Final = 4096  # of an unnamed statement, since each client has only one
+USUAL_STATEMENTS: Final = 2000  # no driver's cache holds more by default, so these do not make a client a large one
 
 TOO_MANY_STATEMENTS: Final = own_error(
     LIMIT_EXCEEDED,
     f"a client may keep {MAX_STATEMENTS} prepared statements, of {MAX_STATEMENT_BYTES >> 20} MiB in all",
     "Close the statements that are no longer needed.",
+)
+OVER_BUDGET: Final = own_error(
+    OUT_OF_MEMORY,
+    "this client's prepared statements do not fit in pgweir's memory_budget",
+    "Close the statements that are no longer needed, or raise memory_budget.",
 )
 
 # Random, so that no name of a client's can be mistaken for one of these.
@@ -42,7 +59,18 @@ class Description:
         self.parameters = b""  # the whole ParameterDescription
         self.rows = b""  # the whole RowDescription or NoData
 
-    def matches(self, other: "Description") -> bool:
+    def fill(self, kind: i64, message: bytes) -> None:
+        """Take one of Describe's replies, unless that part is known already."""
+        if kind == PARAMETER_DESCRIPTION:
+            self.parameters = self.parameters or self.kept(message)
+        else:
+            self.rows = self.rows or self.kept(message)
+
+    def kept(self, data: bytes) -> bytes:
+        """The bytes to store for `data`."""
+        return data
+
+    def matches(self, other: Description) -> bool:
         if self.parameters and self.parameters != other.parameters:
             return False
         return self.rows == other.rows or read_columns(self.rows) == read_columns(other.rows)
@@ -63,17 +91,59 @@ class ClientStatement(Description):
         self.context = b""  # digest of the settings that it was parsed under; empty if it must not be shared
         self.key = b""  # in a `StatementCache`; equal for statements that may be shared
         self.value_context = b""  # digest of the settings that decide what its literals mean
+        self.long_text: LongText | None = None  # in place of `source`, for a statement that streamed through
+        self.was_bound = False
+        self.identity: object = None  # lets a server connection refer to it without keeping it alive
+        self.table: StatementTable | None = None  # whose client its memory is charged to
+        self._charges: list[Charge] | None = None
 
-    def analyse(self, analyser: Analyser) -> None:
-        """Bring `effects` up to date. They depend on the catalog, which can change while the statement exists."""
-        if self.analysed != analyser.version and len(self.source) > 0:
-            self.effects = analyser.effects(self.source, 0, len(self.source), self.reported)
+    @property
+    def size(self) -> int:
+        return len(self.definition) if self.long_text is None else self.long_text.size
+
+    def charge_to(self, table: StatementTable) -> None:
+        """Once its text and effects are final."""
+        if self.table is None:
+            self.table, same = table, self.definition is self.source
+            self.source = self.kept(self.source)
+            self.definition = self.source if same else self.kept(self.definition)
+            if self.effects is not None and len(self.effects.steps) + len(self.effects.names) > 1:
+                self._add_charge(Charge(STEP_OVERHEAD * (len(self.effects.steps) + len(self.effects.names)), table))
+
+    def kept(self, data: bytes) -> bytes:
+        table = self.table
+        if table is None or len(data) < (MIN_SHARED if len(self.name) > 0 else MIN_CHARGED):
+            return data
+        charge = shared_charge(data, table) if len(self.name) > 0 else Charge(len(data), table, data)
+        self._add_charge(charge)
+        return charge.data
+
+    def forget_text(self) -> None:
+        """It then works only on the server connection that has it."""
+        self.source = self.definition = b""
+        self.long_text = self._charges = None
+
+    def _add_charge(self, charge: Charge) -> None:
+        self._charges = [charge] if self._charges is None else [*self._charges, charge]
+
+    def analyse(self, analyser: Analyser, at_most: i64 = MAX_ANALYSED_AT_ONCE) -> None:
+        """Bring `effects` up to date. They depend on the catalog, which can change while the statement exists.
+
+        A text of over `at_most` bytes has been analysed before, and is now taken to reach any stored object.
+        """
+        if self.analysed != analyser.version:
+            size: i64 = len(self.source)
+            if 0 < size <= at_most:
+                self.effects = analyser.effects(self.source, 0, size, self.reported)
+            elif size == 0 or at_most == 0 or analyser.may_have_effects(self.source, 0, size):
+                self.effects = analyser.widened(self.effects)
             self.analysed = analyser.version
             if self.effects is not None and self.context and self._folds():
                 self.share(b"")
 
     def reads_the_same(self, reported: dict[bytes, bytes]) -> bool:
-        text = self.definition.partition(b"\0")[0]
+        # A long text that is not plain could have either kind of byte.
+        text = self.definition.partition(b"\0")[0] if self.long_text is None or self.long_text.plain else b"\\\xff"
         encoding, strings = b"client_encoding", b"standard_conforming_strings"
         same_characters = text.isascii() or reported.get(encoding) == self.reported.get(encoding)
         return same_characters and (b"\\" not in text or reported.get(strings) == self.reported.get(strings))
@@ -84,19 +154,20 @@ class ClientStatement(Description):
         It stays private if its plan may hold a value of this client's, or the time at which a literal like 'now' was
         read.
         """
-        text = self.definition.partition(b"\0")[0]
-        private = not context or self._folds() or has_time_literal(text, dialect_of(self.reported))
+        private = not (context and self.definition) or self._folds()
+        private = private or has_time_literal(self.definition.partition(b"\0")[0], dialect_of(self.reported))
         self.context = b"" if private else context
-        self.key = context + self.definition if self.context else fresh_name()
+        self.key = fresh_name() if private else hashlib.sha256(context + self.definition).digest()
 
     def _folds(self) -> bool:
         return self.effects is not None and self.effects.has(FOLDS)
 
 
-class StatementTable:
-    """One client's named statements."""
+class StatementTable(Account):
+    """One client's named statements, and the memory that its statements take."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.by_name: dict[bytes, ClientStatement] = {}
         self._bytes = 0
 
@@ -105,20 +176,34 @@ class StatementTable:
         """In bytes, with an allowance for each statement."""
         return self._bytes + 100 * len(self.by_name)
 
-    def can_add(self, size: int) -> bool:
-        return len(self.by_name) < MAX_STATEMENTS and self._bytes + size <= MAX_STATEMENT_BYTES
+    @property
+    def held_bytes(self) -> int:
+        """What it holds beyond the usual, and shares with no other client."""
+        return self.own_bytes + STATEMENT_OVERHEAD * max(len(self.by_name) - USUAL_STATEMENTS, 0)
+
+    def refusal(self, size: int) -> PgError | None:
+        """Why a statement of this size cannot be added. A client that holds less than another is not refused."""
+        if len(self.by_name) >= MAX_STATEMENTS or self._bytes + size > MAX_STATEMENT_BYTES:
+            return TOO_MANY_STATEMENTS
+        holds_most = self.held_bytes + size > MEMORY.limit // 2
+        return OVER_BUDGET if holds_most and not MEMORY.make_room(size, MEMORY.limit * 31 // 32) else None
 
     def add(self, statement: ClientStatement) -> None:
+        self.remove(statement.name)
+        statement.charge_to(self)
+        MEMORY.charge(STATEMENT_OVERHEAD)
         self.by_name[statement.name] = statement
-        self._bytes += len(statement.definition)
+        self._bytes += statement.size
 
     def remove(self, name: bytes) -> ClientStatement | None:
         statement = self.by_name.pop(name, None)
         if statement is not None:
-            self._bytes -= len(statement.definition)
+            MEMORY.charge(-STATEMENT_OVERHEAD)
+            self._bytes -= statement.size
         return statement
 
     def clear(self) -> None:
+        MEMORY.charge(-STATEMENT_OVERHEAD * len(self.by_name))
         self.by_name.clear()
         self._bytes = 0
 
@@ -130,9 +215,14 @@ class ServerStatement(Description):
         super().__init__()
         self.name = fresh_name()
         self.key = statement.key
-        self.size = len(statement.definition)
-        self.parsed_for: ClientStatement | None = statement
+        self.size = statement.size
+        statement.identity = statement.identity or object()
+        self.parsed_for: object = statement.identity
         self.alias = statement.name  # its latest client's name for it, which errors are rewritten to show
+
+    def is_for(self, statement: ClientStatement) -> bool:
+        """Whether it was parsed for this very statement, and not for another client's with the same text."""
+        return self.parsed_for is not None and self.parsed_for is statement.identity
 
 
 class StatementCache:

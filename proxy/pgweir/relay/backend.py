@@ -19,6 +19,7 @@ from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, NO_SUCH_STATEMENT, PgError
 from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message
 
 LARGE_ERROR: Final = 1 << 16  # an error can quote a whole value, so past this it streams
+MAX_WHOLE: Final = 1 << 20  # bytes of one error or ParameterStatus that may be buffered
 _NO_BLOCKS: Final = "transaction blocks not allowed in statement pooling mode"
 NO_TRANSACTIONS: Final = own_error(FEATURE_NOT_SUPPORTED, _NO_BLOCKS).or_for_pgbouncer(_NO_BLOCKS)
 SHUTDOWN_WARNING: Final = b"\0C57P0"  # a crash, and an immediate shutdown, are announced by a warning
@@ -59,6 +60,8 @@ class BackendScanner(Scanner):
         elif kind == be.ERROR_RESPONSE:
             return self._error(data, start, end)
         if end > len(data):
+            if kind == be.PARAMETER_STATUS and end - start > MAX_WHOLE:
+                raise ProtocolError(f"a reported setting may have a value of at most {MAX_WHOLE >> 20} MiB")
             return self.need(end - start)
         if kind == be.PARAMETER_STATUS:
             return self._parameter_status(data[start + HEADER : end])
@@ -164,7 +167,7 @@ class BackendScanner(Scanner):
         )
         # Describe new statements before the client can change their tables. Describe may wait for a lock, so only a
         # batch of nothing but PREPARE, which could have waited likewise, is held up for it.
-        needs_describe = self._only_prepared and len(session.undescribed) > 0
+        needs_describe = self._only_prepared and session.undescribed is not None
         idle = self.pending.status == be.IDLE and self.pending.one_left
         session.withhold_ready(idle and (listens_twice or needs_describe))
         return session.ready_withheld
@@ -243,7 +246,7 @@ class BackendScanner(Scanner):
         pending = self.pending
         request = pending.kind
         handler = pending.handler
-        wanted = end - start if handler is not None else min(end - start, LARGE_ERROR)
+        wanted = end - start if handler is not None and end - start <= MAX_WHOLE else min(end - start, LARGE_ERROR)
         if start + wanted > len(data):
             return self.need(wanted)
         error = data[start : start + wanted]
@@ -251,11 +254,15 @@ class BackendScanner(Scanner):
             self.fatal = error
             return PASS
         backend = self.backend
+        decision: i64 = PASS
         backend.must_close = backend.must_close or (backend.unexpected_standby and WRITE_REFUSED in error)
         if backend.may_retry and not backend.first_error:
             backend.first_error = error
         if start + wanted == end:
             self._swap(error, self._rewrite_error(error if handler is None else handler.error(error)), end)
+        elif handler is not None and handler.hidden:  # the handler must see it, so it is cut short
+            self.insert(handler.error(message(be.ERROR_RESPONSE, error[HEADER:].rstrip(b"\0") + b"\0\0")))
+            decision = DROP
         self._worked = True
         self._only_prepared = False
         backend.sequences.succeeded_since = backend.history.end
@@ -267,7 +274,7 @@ class BackendScanner(Scanner):
         if pending.copy_in:
             self._probe_in_batch = extended
             pending.end_copy_in(True)
-        return PASS
+        return decision
 
     def _rewrite_error(self, error: bytes) -> bytes:
         """Give statements the names that the client knows them by, and wrapped calls their own errors."""

@@ -5,7 +5,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import MAX_NAME, ClientStatement
-from pgweir.rewrite.prepared import StatementMapper
+from pgweir.rewrite.prepared import MAX_WHOLE, StatementMapper
 from pgweir.rewrite.session_sql import SessionSqlRewriter
 from pgweir.rewrite.wrapped_calls import wrappers_for_parse
 from pgweir.session.effect_recorder import (
@@ -18,12 +18,13 @@ from pgweir.session.effect_recorder import (
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 from pgweir.sql.effects_parser import EffectParser
+from pgweir.sql.sliced import feed_slice
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
 from pgweir.wire.framing import HEADER, PASS, STALL, string_end
 
 MAX_PORTALS: Final = 10_000
-MAX_WAITING_VALUE: Final = 1024
+MAX_PORTAL_BYTES: Final = 1 << 20
 TOO_MANY_PORTALS: Final = own_error(
     LIMIT_EXCEEDED, f"a client may have {MAX_PORTALS} portals that would change its session, bound and not executed"
 )
@@ -41,7 +42,7 @@ class Dispatcher:
         self._unclean = False  # something must be cleared from the connection before the first request
         self._portals: dict[bytes, tuple[ClientStatement, Arguments]] = {}  # those with effects
         self._parser: EffectParser | None = None  # of the text that is streaming through
-        self._streaming: ClientStatement | None = None
+        self._portal_bytes = 0  # of their arguments
 
     def attach(self, backend: ServerState) -> None:
         session = self._session
@@ -97,19 +98,24 @@ class Dispatcher:
                 mapper.batch += 1
         return decision
 
-    def feed_streamed(self, backend: ServerState, piece: bytes, last: bool) -> None:
-        reader = self._parser
-        assert reader is not None
-        if not last:
-            reader.feed(piece, False)
-            return
-        effects = reader.finish(piece)
-        if effects and self._streaming is None:
-            self.rewriter.streamed(backend, effects)
-        elif effects and self._streaming is not None:
-            self._streaming.effects = effects
-            self._session.note_effects()
-        self._parser = self._streaming = None
+    def feed_streamed(self, backend: ServerState, data: bytes, start: i64, end: i64, last: bool) -> i64:
+        """Analyse a slice of the text that is streaming through. Returns the position reached."""
+        parser, statement = self._parser, self._mapper.streaming
+        assert parser is not None
+        reached = feed_slice(parser, data, start, end)
+        if statement is not None and statement.long_text is not None:
+            statement.long_text.add(data[start:reached])
+        if last and reached == end:
+            self._parser = self._mapper.streaming = None
+            effects = parser.finish(b"")
+            if effects and statement is None:
+                self.rewriter.streamed(backend, effects)
+            elif effects and statement is not None:
+                statement.effects = effects
+                self._session.note_effects()
+            if statement is None:  # only now, so that the earlier requests could still be looked at
+                backend.history.add_too_large()
+        return reached
 
     def _query(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
         session, rewriter = self._session, self.rewriter
@@ -117,12 +123,12 @@ class Dispatcher:
             return rewriter.end_query(backend)
         # After an Execute and a simple query in one batch, PostgreSQL 18 can say "idle" and fail the next request.
         backend.must_close = backend.must_close or self._executed_in == self._mapper.batch
-        if end > len(data):
-            self._stream(backend, None, data[start + HEADER :], False)
-            backend.history.add_too_large()
+        if end > len(data) or end - start > MAX_WHOLE:
+            self._parser = session.analyser.parser(session.reported, False)
             backend.pending.push(fe.QUERY)
-            return PASS
-        effects = session.analyser.effects(data, start + HEADER, end, session.reported)
+            return self._mapper.out.tap(start + HEADER)
+        effects = session.effects_of(data, start + HEADER, end)
+        self._mapper.out.work += end - start
         decision: i64 = PASS
         if effects is None:
             backend.pending.push(fe.QUERY)
@@ -142,7 +148,11 @@ class Dispatcher:
             EffectRecorder(self._session, effects, None).record(backend)
 
     def _parse(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        if end > len(data) or end - start > MAX_WHOLE:
+            self._parser = self._session.analyser.parser(self._session.reported, False)
+            return self._mapper.parse_streamed(backend, data, start, end)
         statement = self._mapper.read(data, start, end)
+        self._mapper.out.work += end - start
         session, effects = self._session, statement.effects
         if effects is not None:
             session.note_effects()
@@ -155,15 +165,7 @@ class Dispatcher:
         decision = self._mapper.parse(backend, statement, end - start)
         if decision == PASS and statement.definition is not statement.source:
             self._mapper.out.replace_start(end, fe.parse(b"", statement.definition))
-        if decision == PASS and self._session.unnamed_too_large:
-            self._stream(backend, statement, data[start + HEADER + 1 : end], end <= len(data))
         return decision
-
-    def _stream(self, backend: ServerState, statement: ClientStatement | None, text: bytes, whole: bool) -> None:
-        self._parser = self._session.analyser.parser(self._session.reported, False)
-        self._streaming = statement
-        self._mapper.out.tapping = not whole
-        self.feed_streamed(backend, text, whole)
 
     def _plain(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if kind == fe.BIND:
@@ -195,6 +197,8 @@ class Dispatcher:
         elif kind == fe.DESCRIBE and data[start + HEADER] == fe.STATEMENT:
             statement = mapper.named_at(data, start + HEADER + 1, limit)
         effects = None if statement is None else statement.effects
+        if statement is not None and effects is not None:
+            mapper.out.work += len(statement.source) + 100 * len(effects.steps) + limit - start
         if effects is not None and self.rewriter.set_up(backend, effects, False, self.between_batches) != PASS:
             return STALL
         if bound is not None:
@@ -221,6 +225,7 @@ class Dispatcher:
         arguments = fe.read_arguments(bind) if needed else []
         if portal or effects.indirect is not None:
             EffectRecorder(self._session, effects, arguments).record_bind(backend, len(portal) > 0)
-        # Portals can wait in any number, so only the first may keep long values.
-        longest = len(bind) if not self._portals else MAX_WAITING_VALUE
-        self._portals[portal] = (statement, [each if each and len(each) <= longest else None for each in arguments])
+        # Portals can wait in any number. An argument that is not kept is treated as one that could be anything.
+        self._portal_bytes = (self._portal_bytes if self._portals else 0) + (len(bind) if needed else 0)
+        kept = not self._portals or self._portal_bytes <= MAX_PORTAL_BYTES
+        self._portals[portal] = (statement, [each or None for each in arguments] if kept else [])

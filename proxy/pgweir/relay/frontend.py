@@ -1,24 +1,30 @@
 """The client-to-server data path: each message is forwarded, stalled, answered by pgweir or dropped."""
 
+import time
 from enum import Enum
 from typing import Final
 
 from mypy_extensions import i64, mypyc_attr
 
+from pgweir.memory.budget import MEMORY
 from pgweir.pool.pool import MovableWaiter
 from pgweir.protocol.pending import NOTHING
 from pgweir.relay.dispatch import Dispatcher
-from pgweir.rewrite.prepared import CLOSE_NOTHING, StatementMapper
+from pgweir.rewrite.prepared import CLOSE_NOTHING, MAX_WHOLE, StatementMapper
 from pgweir.routing.router import Router
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
+from pgweir.sql.sliced import MAX_SHORT_TEXT, SLICE
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import CONNECTION_FAILURE, FEATURE_NOT_SUPPORTED, own_error
-from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, TAP, ProtocolError, Scanner, message, string_end
 
 SMALL_MESSAGE: Final = 10_000 + 1  # PostgreSQL's PQ_SMALL_MESSAGE_LIMIT, and the type byte
-LARGE_QUERY: Final = 1 << 20  # a longer simple query streams through
+# `Scanner.work` is in bytes of text that has been analysed, with an allowance for each message.
+MESSAGE_WORK: Final = 64
+CHECK_CLOCK_AFTER: Final = 4096
+PAUSE_AFTER: Final = 32 << 10
 PROBE_MESSAGES: Final = fe.SYNC_MESSAGE + CLOSE_NOTHING + fe.SYNC_MESSAGE
 NO_SIMPLE_QUERIES: Final = own_error(
     FEATURE_NOT_SUPPORTED, "only the extended protocol is allowed (allow_simple_queries)"
@@ -71,6 +77,8 @@ class FrontendScanner(Scanner):
         self._mapper = StatementMapper(session, self)
         self._dispatcher = Dispatcher(session, self._mapper)
         self._answered_parse = False
+        self._slice_ends = 0.0
+        self._gathering = False  # it keeps its server connection while a long text arrives
         self.router: Router | None = None
 
     def start_routing(self, has_worked: bool) -> Router:
@@ -80,11 +88,24 @@ class FrontendScanner(Scanner):
         return self.router
 
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        self.work += MESSAGE_WORK
+        if self.work > CHECK_CLOCK_AFTER and self._slice_is_over():
+            return self.pause()
         decision = self._decide(kind, data, start, end)
-        router = self.router
-        if router is not None and self.backend is not None and (decision == PASS or decision == DROP):
-            router.passed(kind, data, start, end)
+        if decision == PASS or decision == DROP or decision == TAP:
+            if self.router is not None and self.backend is not None:
+                self.router.passed(kind, data, start, end)
+            if end - start > MAX_SHORT_TEXT:
+                self.session.drop_analysis()
         return decision
+
+    def _slice_is_over(self) -> bool:
+        """The usual scan does too little work to get here, and so never reads the clock."""
+        now, work, first = time.monotonic(), self.work, not self.checked_clock
+        self.work, self.checked_clock = 0, True
+        if first:
+            self._slice_ends = now + SLICE
+        return work > PAUSE_AFTER or now > self._slice_ends
 
     def _decide(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         _check_length(kind, end - start)
@@ -112,8 +133,9 @@ class FrontendScanner(Scanner):
         if kind == fe.TERMINATE:
             self.terminated = True
             return STALL
-        if end > len(data) and self._wanted_whole(kind, data, start, end):
-            return self.need(end - start)
+        is_long = end - start > MAX_SHORT_TEXT and (kind == fe.QUERY or kind == fe.PARSE)
+        if is_long and (decision := self._read_long_text(kind, data, start, end)) != PASS:
+            return decision
         router = self.router
         if backend is None:
             if (router is None or not router.begin_sql) and self._answer_locally(kind, data, start, end):
@@ -123,6 +145,8 @@ class FrontendScanner(Scanner):
             backend = self._source.acquire()
             if backend is None:
                 return STALL
+            if is_long and (decision := self._read_long_text(kind, data, start, end)) != PASS:
+                return decision
         if (
             router is not None
             and router.on_standby
@@ -155,9 +179,13 @@ class FrontendScanner(Scanner):
         if self.router is not None:
             self.router.detach()
 
-    def tapped(self, piece: bytes, last: bool) -> None:
-        if self.backend is not None:
-            self._dispatcher.feed_streamed(self.backend, piece, last)
+    def close(self) -> None:
+        """Free what it holds, and break the reference cycles that would leave the rest to the garbage collector."""
+        self.drop_backlog()
+        self._source, self._mapper.out = _NO_SOURCE, _NO_SCANNER
+
+    def tapped(self, data: bytes, start: i64, end: i64, last: bool) -> i64:
+        return end if self.backend is None else self._dispatcher.feed_streamed(self.backend, data, start, end, last)
 
     def _check_can_send(self, backend: ServerState, kind: i64) -> i64:
         """PASS if the server can be sent a request now."""
@@ -199,10 +227,26 @@ class FrontendScanner(Scanner):
             pending.flushed = False  # a Flush or Sync that came during the COPY was ignored
         return PASS
 
-    def _wanted_whole(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
-        if kind == fe.QUERY:
-            return end - start <= LARGE_QUERY
-        return kind == fe.PARSE and self._mapper.will_keep(data, start, end)
+    def _read_long_text(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+        """PASS once a Query or Parse has been gathered and analysed, or is to stream through instead."""
+        size, backend = end - start, self.backend
+        if self._gathering:
+            self._gathering = False
+            self.session.keep_server(False)
+        if size > MAX_WHOLE:
+            return PASS
+        if end <= len(data):
+            text = start + HEADER if kind == fe.QUERY else string_end(data, start + HEADER, end) + 1
+            return PASS if self.session.analyse_slice(data, text, end) else self.pause()
+        if MEMORY.used + size <= MEMORY.tight_above:
+            return self.prefer(size, MEMORY.tight_above)
+        # While memory is tight, only the few clients that have a server connection gather their texts.
+        if backend is None or MEMORY.used + size > MEMORY.limit:
+            return PASS
+        if backend.pending.quiet:
+            self._gathering = True
+            self.session.keep_server(True)
+        return self.prefer(size, MEMORY.limit)
 
     def _answer_locally(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
         if kind == fe.SYNC:
@@ -213,9 +257,12 @@ class FrontendScanner(Scanner):
             return False
         # Answer this Parse here, or a thread that drives many clients could block on it while its other clients hold
         # every server connection.
-        if not self._source.must_queue() or not self._mapper.will_keep(data, start, end):
+        if not self._source.must_queue() or end - start > MAX_WHOLE:
+            return False
+        if self.session.statements.refusal(end - start) is not None:
             return False
         statement = self._mapper.read(data, start, end)
+        self.work += end - start
         if statement.name in self.session.statements.by_name or not self.session.pool_context.known.has(statement):
             return False
         if statement.effects is not None and (statement.effects.steps or statement.effects.sites):
@@ -239,6 +286,10 @@ class FrontendScanner(Scanner):
         simple = self.refused is Refused.STARTING and (kind == fe.QUERY or kind == fe.FUNCTION_CALL)
         self.refused = Refused.ENDED if simple or kind == fe.SYNC else Refused.UNTIL_SYNC
         return True
+
+
+_NO_SOURCE: Final = ServerSource(b"", None)
+_NO_SCANNER: Final = Scanner()
 
 
 def _check_length(kind: i64, size: i64) -> None:

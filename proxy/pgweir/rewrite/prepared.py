@@ -15,17 +15,19 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.memory.budget import MEMORY
+from pgweir.protocol.long_text import LongText
 from pgweir.protocol.pending import HIDDEN, SILENT, InjectedError, ReplyHandler, Substitute
 from pgweir.protocol.statements import (
     MAX_NAME,
+    MIN_CHARGED,
     NEVER_PREPARED,
-    TOO_MANY_STATEMENTS,
     ClientStatement,
     Description,
     ServerStatement,
     fresh_name,
 )
-from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed, fill_description
+from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import LEFTOVER, Session
 from pgweir.sql.prefilter import description_may_vary
@@ -41,7 +43,8 @@ OPENS_BATCH: Final = 0
 IN_BATCH: Final = 1
 QUERY_IN_BATCH: Final = 2  # a simple query behind extended requests that have had no Sync
 
-MAX_UNNAMED: Final = 16 << 20  # a larger unnamed statement streams through, and is not kept
+MAX_WHOLE: Final = 1 << 20  # bytes; a longer Query or Parse streams through, so its text cannot be edited
+MAX_UNNAMED: Final = 16 << 20  # a longer unnamed statement is not kept
 NO_PARAMETERS: Final = b"\0\0\0"  # a text's terminator, and a count of zero
 NO_DATA_MESSAGE: Final = message(be.NO_DATA, b"")
 CLOSE_NOTHING: Final = fe.close_statement(NEVER_PREPARED)
@@ -58,7 +61,8 @@ LEXICAL_SETTINGS_CHANGED: Final = own_error(
 )
 UNNAMED_NOT_KEPT: Final = own_error(
     errors.LIMIT_EXCEEDED,
-    f"an unnamed statement of over {MAX_UNNAMED >> 20} MiB lasts only until the end of its first transaction",
+    f"an unnamed statement of over {MAX_UNNAMED >> 20} MiB, or a large one while memory_budget is nearly used up, "
+    "lasts only until the end of its first transaction",
     "Parse it again, or give it a name.",
 )
 
@@ -74,6 +78,7 @@ class StatementMapper:
         self.out = out
         self.batch: i64 = 0  # a serial number, which grows at each Sync or simple query
         self.bound: ClientStatement | None = None  # the statement of the latest Bind
+        self.streaming: ClientStatement | None = None  # of the Parse that is being forwarded
         self.unacknowledged: i64 = 0  # changes to the named statements that the server has yet to confirm
         self._changed_in: i64 = -1
         self._unnamed: ClientStatement | None = None  # as last sent
@@ -83,14 +88,16 @@ class StatementMapper:
         self._unnamed_portal = False  # the latest Bind was of the unnamed statement to the unnamed portal
 
     def read(self, data: bytes, start: i64, end: i64) -> ClientStatement:
-        """The statement in a Parse. Unless `will_keep`, it has no definition."""
+        """The statement in a Parse that has arrived whole."""
         session = self.session
-        name_end = string_end(data, start + HEADER, min(end, len(data)))
+        name_end = string_end(data, start + HEADER, end)
         name = _name(data, start + HEADER, name_end) if name_end > start + HEADER else b""
-        if not self.will_keep(data, start, end):
-            return ClientStatement(name, b"", session.reported)
-        statement, last = ClientStatement(name, data[name_end + 1 : end], session.reported), session.unnamed
-        if last is not None and last.reported is session.reported and last.source == statement.source:
+        analysis = None if session.analysis is None else session.analysis_of(data, name_end + 1, end)
+        source, last = data[name_end + 1 : end] if analysis is None else analysis.source, session.unnamed
+        statement = ClientStatement(name, source, session.reported)
+        if analysis is not None:
+            statement.effects, statement.analysed = analysis.effects, session.analyser.version
+        elif last is not None and last.reported is session.reported and last.source == source:
             statement.effects, statement.analysed = last.effects, last.analysed  # drivers send one text again and again
         statement.analyse(session.analyser)
         statement.value_context = session.settings.value_context
@@ -107,33 +114,63 @@ class StatementMapper:
             statement.analyse(self.session.analyser)
         return statement
 
-    def will_keep(self, data: bytes, start: i64, end: i64) -> bool:
-        """Whether this Parse is within the limits, and so is worth buffering."""
-        if data[start + HEADER] == 0:
-            return end - start <= MAX_UNNAMED
-        return self.session.statements.can_add(end - start)
-
     def parse(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
         if len(statement.name) == 0:
+            if size > MIN_CHARGED and MEMORY.tight and not backend.pending.quiet:
+                return self.wait(backend)  # each of a pipeline's statements is kept until its Parse is answered
+            statement.charge_to(self.session.statements)
             self._send_unnamed(backend, statement)
-            self.session.set_unnamed_too_large(size > MAX_UNNAMED)
             return PASS
+        decision = self._check_named(backend, statement, size)
+        if decision != PASS:
+            return decision
+        self.session.statements.add(statement)
+        self._prepare(backend, statement, replay=False)
+        return DROP
+
+    def parse_streamed(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+        """A Parse that is forwarded as it arrives. After TAP, `streaming` is its statement."""
+        session = self.session
+        name_end = string_end(data, start + HEADER, min(end, len(data)))
+        statement = ClientStatement(_name(data, start + HEADER, name_end), b"", session.reported)
+        statement.analysed, size, after = session.analyser.version, end - name_end - 1, b""
+        if len(statement.name) == 0:
+            if size <= MAX_UNNAMED and MEMORY.make_room(size, MEMORY.tight_above):
+                statement.long_text = LongText(size, session.statements)
+            statement.charge_to(session.statements)
+            self._send_unnamed(backend, statement)
+            session.set_unnamed_too_large(statement.long_text is None)
+        else:
+            decision = self._check_named(backend, statement, size)
+            if decision != PASS:
+                return decision
+            statement.long_text = LongText(size, session.statements)
+            statement.share(b"")
+            session.statements.add(statement)
+            entry = self._add_entry(backend, statement)
+            self.out.replace_start(name_end, b"P" + int32(4 + len(entry.name) + 1 + size) + entry.name)
+            backend.pending.push(fe.PARSE, Parsed(self, backend, statement, entry, False))
+            backend.pending.push(fe.DESCRIBE, Described(statement, entry, True))
+            after = fe.describe_statement(entry.name)
+        self.streaming = statement
+        return self.out.tap(name_end + 1, after)
+
+    def _check_named(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
+        """PASS if the client may prepare this statement now."""
         if self.awaits_earlier_batch():
             return self.wait(backend)
         table = self.session.statements
-        if not table.can_add(size):
-            return self.refuse(backend, TOO_MANY_STATEMENTS)
+        if (refusal := table.refusal(size)) is not None:
+            return self.refuse(backend, refusal)
         if statement.name in table.by_name:
             # PostgreSQL parses first, so an error in the text is reported ahead of the duplicate name.
             scratch = fresh_name()
-            self.send(backend, fe.parse(scratch, statement.definition), HIDDEN)
+            self.send(backend, fe.parse(scratch, statement.definition or NO_PARAMETERS), HIDDEN)
             self.send(backend, fe.close_statement(scratch), HIDDEN)
             text = b'prepared statement "%b" already exists' % statement.name
             return self.refuse(backend, PgError(errors.DUPLICATE_STATEMENT, text))
-        table.add(statement)
         self.session.pool_stats.client_parses += 1
-        self._prepare(backend, statement, replay=False)
-        return DROP
+        return PASS
 
     def bind(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
         limit = min(end, len(data))
@@ -144,6 +181,8 @@ class StatementMapper:
             decision = self._restore_unnamed(backend)
             if decision == PASS:
                 self.session.set_unnamed_too_large(False)
+                if self.bound is not None:
+                    self.bound.was_bound = True
                 backend.pending.push(fe.BIND)
             return decision
         if self.awaits_earlier_batch():
@@ -258,6 +297,9 @@ class StatementMapper:
             self.refuse(backend, LEXICAL_SETTINGS_CHANGED)
         if statement.from_sql:
             self.run(backend, b"PREPARE " + identifier(name) + b" " + statement.definition.partition(b"\0")[0], handler)
+        elif statement.long_text is not None:
+            self.out.insert_long(statement.long_text.parse_message(name, statement.parameters[HEADER:]))
+            backend.pending.push(fe.PARSE, handler)
         else:
             self.send(backend, fe.parse(name, _typed_definition(statement)), handler)
 
@@ -299,10 +341,10 @@ class StatementMapper:
             return None
         if entry.rows and statement.rows:
             usable = statement.matches(entry) or (
-                entry.parsed_for is statement and description_may_vary(statement.definition)
+                entry.is_for(statement) and description_may_vary(statement.definition)
             )
         else:
-            usable = entry.parsed_for is statement
+            usable = entry.is_for(statement)
         if not usable:
             return None
         entry.alias = statement.name
@@ -310,7 +352,7 @@ class StatementMapper:
 
     def _after_miss(self, backend: ServerState, statement: ClientStatement) -> i64:
         entry = backend.statements.use(statement.key)
-        if entry is not None and entry.parsed_for is statement:
+        if entry is not None and entry.is_for(statement):
             entry.parsed_for = None  # the next try looks again: the table may have been changed back
             return self.refuse(backend, RESULT_TYPE_CHANGED)
         if statement.context and statement.context != self.session.context:
@@ -320,6 +362,12 @@ class StatementMapper:
         return self.wait(backend)
 
     def _prepare(self, backend: ServerState, statement: ClientStatement, replay: bool) -> None:
+        entry = self._add_entry(backend, statement)
+        self.load(backend, entry.name, statement, Parsed(self, backend, statement, entry, replay))
+        self.send(backend, fe.describe_statement(entry.name), Described(statement, entry, True))
+
+    def _add_entry(self, backend: ServerState, statement: ClientStatement) -> ServerStatement:
+        """Enter it in the connection's cache, and close the statements that this evicts."""
         entry = ServerStatement(statement)
         cache = backend.statements
         cache.add(entry)
@@ -327,8 +375,7 @@ class StatementMapper:
         for name in cache.pending_close:
             self.send(backend, fe.close_statement(name), Evicted(backend, name))
         cache.pending_close.clear()
-        self.load(backend, entry.name, statement, Parsed(self, backend, statement, entry, replay))
-        self.send(backend, fe.describe_statement(entry.name), Described(statement, entry, True))
+        return entry
 
     def _send_unnamed(self, backend: ServerState, statement: ClientStatement | None) -> None:
         self._unnamed = statement
@@ -353,7 +400,7 @@ class StatementMapper:
             self.bound = statement
             self._unnamed = statement
             return PASS
-        if not statement.definition:
+        if not statement.size:
             return self.refuse(backend, UNNAMED_NOT_KEPT)
         if self._unnamed_replayed and backend.unnamed is LEFTOVER:
             self._unnamed_replayed = False
@@ -428,7 +475,7 @@ class Restored(ReplyHandler):
         backend.unnamed = LEFTOVER
 
     def reply(self, kind: i64, message: bytes) -> bytes:
-        fill_description(self._description, kind, message)
+        self._description.fill(kind, message)
         return b""
 
     def done(self) -> None:

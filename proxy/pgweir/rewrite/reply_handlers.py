@@ -57,8 +57,10 @@ class Described(ReplyHandler):
         self._entry = entry
 
     def reply(self, kind: i64, message: bytes) -> bytes:
-        fill_description(self._statement, kind, message)
-        fill_description(self._entry, kind, message)
+        if self._statement is not None:
+            self._statement.fill(kind, message)
+        if self._entry is not None:
+            self._entry.fill(kind, message)
         return b"" if self.hidden else message
 
 
@@ -85,11 +87,3 @@ class Unnamed(ReplyHandler):
         if not skipped:  # PostgreSQL drops the old one before it parses the new
             self._session.set_unnamed(None)
             self._backend.unnamed = LEFTOVER
-
-
-def fill_description(description: Description | None, kind: i64, message: bytes) -> None:
-    if description is not None:
-        if kind == be.PARAMETER_DESCRIPTION:
-            description.parameters = description.parameters or message
-        else:
-            description.rows = description.rows or message

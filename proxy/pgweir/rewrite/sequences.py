@@ -14,12 +14,13 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from pgweir.protocol.history import Request
+from pgweir.protocol.history import Request, distinct
 from pgweir.protocol.statements import PREFIX
 from pgweir.rewrite.prepared import StatementMapper
 from pgweir.session.listen import server_spelling
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
+from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE
 from pgweir.sql.classify import END, OTHER
 from pgweir.sql.effects import CallSite
 from pgweir.sql.inserts import RELATION_NAME, Target, targets_of
@@ -130,8 +131,7 @@ class SequenceReading:
         self._foreign = has_foreign_values(session, backend)
         since = self._state.succeeded_since if self._foreign else self._state.saved
         requests = backend.history.since(max(since, backend.history.first)) or []
-        texts = {each.text.partition(b"\0")[0]: None for each in requests if _may_advance(session, [each])}
-        found = [targets_of(text, dialect_of(session.reported)) for text in list(texts)[-MAX_TARGETS:]]
+        found = [targets_of(text, dialect_of(session.reported)) for text in _latest_advancing(session, requests)]
         targets = [target for each in found for target in each if target.certain or not self._foreign]
         parts = {b"known": b"'{}'", b"holds_lock": b"false", b"lastval_is_own": b"true", b"discard": b"false"}
         if self._foreign:
@@ -227,7 +227,7 @@ class SequenceCalls:
         """
         session, state = self._session, backend.sequences
         requests = backend.history.since(state.saved)
-        if requests is None:
+        if requests is None or distinct(requests, True) is None:
             return True
         if state.last_idle > state.saved and _may_advance(session, requests[: state.last_idle - state.saved]):
             return True
@@ -240,7 +240,21 @@ class SequenceCalls:
         return False
 
 
+def _latest_advancing(session: Session, requests: list[Request]) -> list[bytes]:
+    """The texts of the last requests that may have advanced a sequence, as many as can be read in one go."""
+    texts: list[bytes] = []
+    size = 0
+    for request in {each.text: each for each in reversed(requests)}.values():
+        if len(texts) == MAX_TARGETS or size > 2 * MAX_ANALYSED_AT_ONCE:
+            break
+        size += min(len(request.text), MAX_ANALYSED_AT_ONCE)
+        if _may_advance(session, [request]):
+            texts.append(request.text.partition(b"\0")[0])
+    return texts[::-1]
+
+
 def _may_advance(session: Session, requests: list[Request] | None) -> bool:
+    requests = distinct(requests, True)
     statement_classifier, views = session.pool_context.statement_classifier, session.analyser.stored.advancing_views
     if views and any(not views.isdisjoint(_names_in(each.text)) for each in requests or []):
         return True

@@ -34,9 +34,15 @@ from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Action, Effects
 from pgweir.sql.encodings import count_characters
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import PgError
+from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, PgError, own_error
 from pgweir.wire.framing import DROP, HEADER, PASS, message
 
+FOREIGN_SEQUENCE_VALUES: Final = own_error(
+    FEATURE_NOT_SUPPORTED,
+    "this query is too long for its currval or lastval to be kept from seeing another client's value",
+    "It has not run. Connect again and repeat it.",
+)
+MAX_SET_UP_BYTES: Final = 1 << 19
 _NAMING: Final = (Action.PREPARE, Action.EXECUTE, Action.DEALLOCATE)
 _TRANSACTION_WORD: Final = re.compile(rb"begin|transaction", re.IGNORECASE)
 _POSITION: Final = re.compile(rb"(?<=\0P)[0-9]+(?=\0)")
@@ -63,6 +69,7 @@ class SessionSqlRewriter:
         session, mapper, where = self.session, self.mapper, _where(simple, between_batches)
         names = _names_used(effects)
         if names:
+            session.analyse_named(list(names))
             backend.by_name_owner = session.identity
         misplaced = [name for name, executed in names.items() if not self._in_place(backend, name, executed)]
         if (names and mapper.awaits_earlier_batch()) or (misplaced and not backend.pending.quiet):
@@ -75,8 +82,13 @@ class SessionSqlRewriter:
             self._mark_sender(backend, where)
         if not misplaced:
             return PASS
-        for name in misplaced:
+        sent = 0
+        for name in misplaced:  # in rounds, since the request comes here again once these are answered
             self._put_in_place(backend, name, names[name])
+            statement = session.statements.by_name.get(name)
+            sent += 1000 + (statement.size if statement is not None and names[name] else 0)
+            if sent > MAX_SET_UP_BYTES:
+                break
         if simple:
             mapper.send(backend, CLOSE_NOTHING, SetUp(self))
             if between_batches:  # or the query's BEGIN would find a snapshot taken
@@ -117,7 +129,7 @@ class SessionSqlRewriter:
             for statement in added[0][1]:
                 self.mapper.run(backend, statement, HIDDEN)
             return self.end_query(backend)
-        handler = CompletionTracker(self.session, backend, text, effects.steps)
+        handler = CompletionTracker(self.session, backend, text, effects)
         text = handler.edit([(step, extra) for step, extra in added if extra], wrappers)
         backend.pending.push(fe.QUERY, handler)
         self.mapper.out.replace_start(end, fe.query(text))
@@ -146,7 +158,7 @@ class SessionSqlRewriter:
         if effects.sites:
             self.wrapped.before_execute(backend, effects, text, arguments)
         may_select = last and backend.pending.outside_transaction()
-        self.mapper.send(backend, request, CompletionTracker(self.session, backend, text, effects.steps))
+        self.mapper.send(backend, request, CompletionTracker(self.session, backend, text, effects))
         for step in effects.steps:
             # DISCARD ALL commits at once, but what is added can be rolled back.
             if step.action is Action.DISCARD_ALL and not last:
@@ -162,7 +174,13 @@ class SessionSqlRewriter:
 
     def streamed(self, backend: ServerState, effects: Effects) -> None:
         """Record the effects of a query so large that it was forwarded before they were known."""
-        recorder = EffectRecorder(self.session, effects, None)
+        session, names = self.session, _names_used(effects)
+        session.analyse_named(list(names))
+        if self._has_flag(effects, names, READS_SEQUENCES):
+            session.pool_context.sequences.note_call(False)  # so that the next attempt finds them discarded
+            if has_foreign_values(session, backend):
+                raise FOREIGN_SEQUENCE_VALUES.copy()
+        recorder = EffectRecorder(session, effects, None)
         recorder.record(backend)
         for step in effects.steps:
             recorder.additions(step)
@@ -201,8 +219,9 @@ class SessionSqlRewriter:
     def _reason_to_refuse(self, backend: ServerState, recorder: EffectRecorder) -> PgError | None:
         first = recorder.effects.steps[:1]
         entry = backend.by_name.get(first[0].name) if first and first[0].action is Action.EXECUTE else None
-        statement = None if entry is None else entry.parsed_for
-        if entry is not None and statement is not None and entry.rows and not statement.matches(entry):
+        statement = None if entry is None else self.session.statements.by_name.get(first[0].name)
+        described = entry is not None and statement is not None and entry.is_for(statement) and len(entry.rows) > 0
+        if entry is not None and statement is not None and described and not statement.matches(entry):
             if backend.pending.quiet:
                 entry.parsed_for = None  # the next try looks again
             return RESULT_TYPE_CHANGED
@@ -212,7 +231,7 @@ class SessionSqlRewriter:
         wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
         if entry is None or wanted is None:
             return entry is None and wanted is None
-        return entry.parsed_for is wanted and (entry.size > 0 or not executed)
+        return entry.is_for(wanted) and (entry.size > 0 or not executed)
 
     def _put_in_place(self, backend: ServerState, name: bytes, executed: bool) -> None:
         """Make `name` on the server match the client's statement of that name.
@@ -271,13 +290,16 @@ class Removed(ReplyHandler):
 class CompletionTracker(ReplyHandler):
     """Counts a text's CommandComplete replies, to record its PREPAREs and DEALLOCATEs and hide added statements."""
 
-    def __init__(self, session: Session, backend: ServerState, text: bytes, steps: list[Step]) -> None:
+    def __init__(self, session: Session, backend: ServerState, text: bytes, effects: Effects) -> None:
         super().__init__()
         self._session = session
         self._backend = backend
         self._text = text
+        self._effects = effects
         self._steps = {
-            step.index: step for step in steps if step.action is Action.PREPARE or step.action is Action.DEALLOCATE
+            step.index: step
+            for step in effects.steps
+            if step.action is Action.PREPARE or step.action is Action.DEALLOCATE
         }
         self._added: dict[int, int] = {}  # how many statements were put in after each of the client's
         self._insertions: list[Insertion] = []
@@ -331,10 +353,12 @@ class CompletionTracker(ReplyHandler):
         session = self._session
         definition = self._text[step.start : step.end] + NO_PARAMETERS
         statement = ClientStatement(step.name, definition, session.reported)
-        statement.analyse(session.analyser)
         statement.from_sql = True
         statement.share(b"")
         session.statements.add(statement)
+        # It is analysed at its first use. If it is too long for that, the effects of the whole text stand in.
+        statement.effects = self._effects.copy()
+        statement.effects.steps, statement.effects.sites = [], []
         self._backend.by_name[step.name] = _entry(statement)
         if not session.session_mode:
             session.describe_later(statement)

@@ -9,6 +9,7 @@ from pgweir.protocol.statements import MAX_NAME, ClientStatement
 from pgweir.rewrite.prepared import StatementMapper
 from pgweir.session.settings import Settings
 from pgweir.session.state import Session
+from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE
 from pgweir.sql.call_sites import SIGNALLERS
 from pgweir.sql.classify import BEGIN, END, MODES, NO, PASSIVE, READ, UNSPECIFIED, YES, StatementClass
 from pgweir.sql.effects import LISTENS, PINS, SLOTS, UNTRACKED, Action, Effects
@@ -48,6 +49,8 @@ class BatchClassifier:
                 break
             kind: i64 = data[at]
             if kind == fe.QUERY or kind == fe.PARSE:
+                if at > start and end - start > MAX_ANALYSED_AT_ONCE:
+                    return PRIMARY
                 text = at + HEADER if kind == fe.QUERY else string_end(data, at + HEADER, end) + 1
                 statement_class = self.class_of_text(data, text, end)
                 if self.needs_primary(statement_class, self.effects_in(data, text, end)):
@@ -82,12 +85,15 @@ class BatchClassifier:
         return self._session.pool_context.statement_classifier.of(statement.definition, statement.reported)
 
     def effects_in(self, data: bytes, text: i64, end: i64) -> Effects | None:
-        return self._session.analyser.effects(data, text, min(end, len(data)), self._session.reported)
+        return self._session.effects_of(data, text, min(end, len(data)))
 
     def needs_primary(self, statement_class: StatementClass, effects: Effects | None) -> bool:
         """Whether the statement would pin the client, or makes sense only on the primary."""
         if statement_class.needs_primary or effects is None:
             return statement_class.needs_primary
+        if len(effects.steps) > MAX_LOOKAHEAD:
+            return True
+        self._session.analyse_named([step.name for step in effects.steps if step.action is Action.EXECUTE])
         for step in effects.steps:
             executed = self._session.statement_named(step.name) if step.action is Action.EXECUTE else None
             if executed is not None and self.class_of_statement(executed).needs_primary:

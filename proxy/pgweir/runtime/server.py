@@ -18,6 +18,7 @@ from pgweir.health.view import Views
 from pgweir.login.authenticate import precompute_scram_keys
 from pgweir.login.handler import LoginHandler
 from pgweir.login.limits import ClientLimits
+from pgweir.memory.budget import MEMORY
 from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.poller import poller_of
 from pgweir.net.rpc import RpcProxy
@@ -27,6 +28,7 @@ from pgweir.pool.slot import CloseReason
 from pgweir.runtime.escape import decoded
 from pgweir.runtime.janitor import run_janitor
 from pgweir.runtime.logs import configure_logging, open_log_file, reopen_log
+from pgweir.runtime.memory_guard import MemoryGuard, budget_per_worker
 from pgweir.runtime.statistics import Statistics
 from pgweir.runtime.timeslice import measure_lag
 from pgweir.wire.errors import ADMIN_SHUTDOWN, PgError, Style, own_error
@@ -67,6 +69,8 @@ class ProxyServer:
     ) -> None:
         self.pool_registry = pool_registry
         self.login_handler = LoginHandler(loaded, pool_registry, client_limits, worker_peers)
+        self.memory_guard = MemoryGuard(self.login_handler.client_registry)
+        MEMORY.set_limit(budget_per_worker(pool_registry.config, worker_peers.count))
         self.statistics = Statistics(pool_registry)
         self.lags = Histogram()
         self.draining = False
@@ -77,6 +81,7 @@ class ProxyServer:
             measure_lag(self.lags),
             self.statistics.roll_periods(),
             run_janitor(pool_registry),
+            self.memory_guard.run(),
         ):
             spawn(work)
 
@@ -111,6 +116,7 @@ class ProxyServer:
         spawn(precompute_scram_keys(loaded.plain_passwords()))
         self.pool_registry.configure(config, loaded)
         self.login_handler.configure(config, loaded)
+        MEMORY.set_limit(budget_per_worker(config, self.login_handler.worker_peers.count))
         return self._reconfigure_clients()
 
     def _reconfigure_clients(self) -> tuple[Counter[str], Counter[str]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pgweir.catalog.cache import CatalogCache
 from pgweir.server.internal_query import InternalQuery
 from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
+from pgweir.wire.framing import MAX_LENGTH
 
 
 class CatalogQuery(InternalQuery):
@@ -14,6 +15,7 @@ class CatalogQuery(InternalQuery):
 
     def __init__(self, catalog: CatalogCache, then: Callable[[InternalQuery], None]) -> None:
         super().__init__(then)
+        self.room = MAX_LENGTH  # the catalog sizes its own queries
         self._catalog = catalog
         self._serial, self.sql = catalog.take_query()
 

@@ -35,6 +35,7 @@ CANCEL_AFTER: Final = 5.0
 GIVE_UP_AFTER: Final = 10.0
 ORPHAN_CANCEL_DEADLINE: Final = 2.0
 ORPHAN_EXIT: Final = 0.1  # seconds that a cancelled backend gets to find its connection gone
+MAX_UNSENT: Final = 1 << 20  # more can only be a kept statement, which has a charge of its own
 MAX_CANCELS: Final = 4  # in flight at once
 LOST: Final = own_error(CONNECTION_FAILURE, "the server connection was lost", OUTCOME_UNKNOWN).or_for_pgbouncer(
     "server conn crashed?"
@@ -81,6 +82,7 @@ class ServerConnection(Receiver, PooledConnection):
 
     def __init__(self, login: ServerLogin, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
         self.link: Link = login.stream.link
+        self.link.max_charge = MAX_UNSENT
         self.backend = ServerState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
         self.backend.settings = login.settings
         self.backend.standby = login.standby

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Final
 
 from pgweir.net.clock import CLOCK
 from pgweir.protocol.pending import ReplyHandler
 from pgweir.wire.backend import read_row
-from pgweir.wire.errors import PgError
+from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
 from pgweir.wire.framing import HEADER
+
+MAX_RESULT: Final = 4 << 20
+TOO_LARGE: Final = own_error(LIMIT_EXCEEDED, f"the result is larger than {MAX_RESULT >> 20} MiB")
 
 
 class InternalQuery(ReplyHandler):
@@ -20,10 +24,15 @@ class InternalQuery(ReplyHandler):
         self.rows: list[list[bytes | None]] = []
         self.failure: PgError | None = None
         self.finished = False
+        self.room = MAX_RESULT  # bytes of rows that may still be kept
         self.started_at = CLOCK.now()
 
     def row(self, message: bytes) -> None:
-        self.rows.append(read_row(message))
+        self.room -= len(message)
+        if self.room >= 0:
+            self.rows.append(read_row(message))
+        else:
+            self.failure = TOO_LARGE
 
     def error(self, message: bytes) -> bytes:
         self.failure = PgError.read(message[HEADER:])

@@ -2,13 +2,13 @@
 
 from typing import Final
 
-from pgweir.protocol.statements import TOO_MANY_STATEMENTS, fresh_name
+from pgweir.protocol.statements import fresh_name
 from pgweir.session.listen import MAX_CHANNELS, channel_named
 from pgweir.session.server_state import ServerState
 from pgweir.session.settings import VALUE_SETTINGS, affects_statements
 from pgweir.session.state import Session
 from pgweir.sql import effects as fx
-from pgweir.sql.analyser import Analyser
+from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE, Analyser
 from pgweir.sql.effects import EVERY, MAX_SETTINGS, MAX_STEPS, Action, Effects, Step
 from pgweir.sql.literals import is_sql, possible_names
 from pgweir.sql.quoting import QUOTED_LISTS, set_config_statement, set_statement
@@ -21,6 +21,9 @@ _RESETS: Final = (Action.RESET, Action.RESET_LOCAL, Action.DISCARD_ALL)
 _ON_STATEMENTS: Final = (Action.PREPARE, Action.DEALLOCATE, Action.DISCARD_ALL)
 _SET_CONFIG_OID: Final = 2078
 _LOCKER_OIDS: Final = frozenset([2880, 2881, 2882, 2883, 2886, 2887, 2888, 2889])
+
+_UNREAD: Final = Effects(fx.UNTRACKED)  # of arguments that would take too long to read
+MAX_ADDED_BYTES: Final = 1 << 18  # of statements added to one request
 
 Arguments = list[bytes | None]
 
@@ -37,6 +40,8 @@ class EffectRecorder:
         self._direct: set[Effects] = set()  # of the client's own texts
         self._indirect: set[Effects] = set()  # of the stored objects that those name
         self._names: set[bytes] = set()
+        self._allowance = MAX_ANALYSED_AT_ONCE  # bytes of arguments, and their like in other work
+        self._added_bytes = 0
         self._add(effects, arguments)
         prepared_here = {step.name for step in effects.steps if step.action is Action.PREPARE}
         for step in effects.steps:
@@ -53,10 +58,9 @@ class EffectRecorder:
             return _limit_exceeded(
                 f"one query may hold {MAX_STEPS} RESET, UNLISTEN, PREPARE, EXECUTE and DEALLOCATE commands"
             )
-        if any(
-            step.action is Action.PREPARE and not session.statements.can_add(step.end - step.start) for step in steps
-        ):
-            return TOO_MANY_STATEMENTS
+        sizes = [step.end - step.start for step in steps if step.action is Action.PREPARE]
+        if sizes and (refusal := session.statements.refusal(sum(sizes))) is not None:
+            return refusal
         if session.session_mode:
             return None
         dirty_names = session.dirty.names if session.dirty is not None else set()
@@ -108,7 +112,12 @@ class EffectRecorder:
         dirty = session.mark_dirty()
         dirty.reset = dirty.reset or step.action is not Action.RESET_LOCAL
         session.set_parse_settings_dirty(True)
+        if self._added_bytes > MAX_ADDED_BYTES:  # the state check puts the start-up values back instead
+            dirty.reset_unrestored.add(step.name)
+            dirty.any_setting = True
+            return []
         pairs = [(name, value) for name, value in session.startup.pairs if step.name in (name, EVERY)]
+        self._added_bytes += len(session.startup.pairs) + sum([len(name) + len(value) + 50 for name, value in pairs])
         if pairs and step.end < 0:
             dirty.reset_unrestored.add(step.name)
             dirty.any_setting = True
@@ -193,10 +202,14 @@ class EffectRecorder:
 
     def _add(self, effects: Effects, arguments: Arguments | None) -> None:
         self._include(self._direct, effects)
-        self._bind(self._direct, effects, arguments, fx.UNTRACKED)
         indirect = effects.indirect
         if indirect is not None:
             self._include(self._indirect, indirect)
+        if arguments is not None and not self._can_afford(effects, arguments):
+            self._indirect.add(_UNREAD)
+            return
+        self._bind(self._direct, effects, arguments, fx.UNTRACKED)
+        if indirect is not None:
             self._bind(self._indirect, indirect, arguments, fx.COMPUTED)
             if indirect.flags & fx.RUNS_ARGUMENTS and arguments is not None:
                 self._include(self._indirect, self._effects_as_sql(arguments))
@@ -205,6 +218,15 @@ class EffectRecorder:
                 values = b" ".join([each for each in arguments if each is not None and b"set" in each.lower()])
                 spliced.possible_names.update(filter(bytes.isascii, possible_names(values)))
                 self._include(self._indirect, spliced)
+
+    def _can_afford(self, effects: Effects, arguments: Arguments) -> bool:
+        """One query can EXECUTE a statement thousands of times, so the work on arguments is bounded over them all."""
+        indirect = effects.indirect
+        cost = 20 * (len(effects.bound_names) + (0 if indirect is None else len(indirect.bound_names)))
+        if indirect is not None and indirect.flags & fx.RUNS_ARGUMENTS:
+            cost += sum([len(each) + 100 for each in arguments if each is not None and is_sql(each)]) + 20
+        self._allowance -= cost
+        return cost == 0 or self._allowance >= 0
 
     def _include(self, reached: set[Effects], effects: Effects) -> None:
         if effects not in reached:
@@ -263,6 +285,7 @@ def edited(text: bytes, insertions: list[tuple[int, bytes]]) -> bytes:
 def restorations_in_blocks(session: Session, effects: Effects) -> list[tuple[int, bytes]]:
     """Insertions into a Parse's text that set the client's start-up value again after each RESET in a DO block."""
     steps = [step for step in effects.steps if step.action in _RESETS and step.index < 0 <= step.end]
+    steps = steps[: MAX_ADDED_BYTES // max(len(session.startup.sql), 1)]
     return [(step.end, b";" + statement) for step in steps for statement in _restore_statements(session, step)]
 
 

@@ -13,6 +13,7 @@ channel, from the same backend. Whatever that backend sends between them is the 
 from collections import deque
 from typing import Final
 
+from pgweir.memory.budget import MEMORY
 from pgweir.protocol.statements import MAX_NAME, PREFIX
 from pgweir.sql.effects import EVERY
 from pgweir.sql.encodings import clip, transcode
@@ -63,13 +64,18 @@ class ListenState(NotificationFilter):
         """Queue a notification for the client. Returns False if the queue is now over its limit."""
         self.waiting.append((channel, notification))
         self.waiting_bytes += len(notification)
+        MEMORY.charge(len(notification))
         return self.waiting_bytes <= MAX_WAITING_BYTES
+
+    def drop_waiting(self) -> None:
+        MEMORY.charge(-self.waiting_bytes)
+        self.waiting.clear()
+        self.waiting_bytes = 0
 
     def take(self, reported: dict[bytes, bytes]) -> bytes:
         source, target = reported.get(b"server_encoding", b""), reported.get(b"client_encoding", b"")
         due = [notification for channel, notification in self.waiting if channel in self.shared]
-        self.waiting.clear()
-        self.waiting_bytes = 0
+        self.drop_waiting()
         if source != target:
             at = HEADER + 4
             due = [

@@ -1,6 +1,6 @@
 """Reanalysing requests that have already run, once a newer reading of the catalog is available."""
 
-from pgweir.protocol.history import Request
+from pgweir.protocol.history import Request, distinct
 from pgweir.session.effect_recorder import EffectRecorder, function_call_effects
 from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
@@ -21,10 +21,10 @@ def recheck(session: Session, backend: ServerState) -> None:
     backend.must_close = backend.must_close or has_missed_state(backend, session.reported)
     session.use_analyser(catalog.analyser)
     if may_have_called(backend):
-        requests = backend.history.since(backend.history.checked)
+        requests = distinct(backend.history.since(backend.history.checked))
         for request in requests or []:
             _recheck_request(session, backend, request)
-        if requests is None:  # too many to keep, so they may have reached anything
+        if requests is None:  # too many to keep or to read, so they may have reached anything
             unknown = Effects()
             unknown.indirect = catalog.changed_since(backend.catalog_generation)
             EffectRecorder(session, unknown, None).record_indirect(backend)
@@ -54,7 +54,10 @@ def has_missed_state(backend: ServerState, reported: dict[bytes, bytes]) -> bool
         return False
     if history.dropped_at > catalog.external_ddl_since or history.first > history.checked:
         return True
-    for request in history.since(history.first, history.checked) or []:
+    requests = distinct(history.since(history.first, history.checked))
+    if requests is None:
+        return True
+    for request in requests:
         if request.text and not request.whole:
             return True
         now = _indirect(catalog.analyser, request, reported)

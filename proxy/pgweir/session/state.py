@@ -17,8 +17,9 @@ from pgweir.session.server_state import ServerState
 from pgweir.session.settings import Reported, Settings, settings_of
 from pgweir.session.signal_state import Signals
 from pgweir.session.stats import ClientStats
-from pgweir.sql.analyser import Analyser
-from pgweir.sql.effects import EVERY, NEEDS_RECONNECT, SLOTS, UNTRACKED
+from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE, Analyser
+from pgweir.sql.effects import EVERY, NEEDS_RECONNECT, SLOTS, UNTRACKED, Effects
+from pgweir.sql.sliced import SlicedAnalysis
 from pgweir.sql.stored import StoredEffects
 from pgweir.wire.backend import IDLE, parameter_status
 
@@ -28,7 +29,7 @@ LEFTOVER: Final = ClientStatement(b"", b"", {})  # a server's unnamed statement 
 STOCK_ANALYSER: Final = Analyser(StoredEffects())
 DDL_IN_FLIGHT: Final = 1.0  # seconds for which DDL counts as committing, after a request that may commit it is sent
 MAX_UNDESCRIBED: Final = 1000
-MAX_ANALYSED_AT_ONCE: Final = 1 << 16  # bytes of a client's statements; beyond that, each is reanalysed on use
+MIN_DROPPABLE: Final = 1 << 16  # bytes of an unnamed statement; `History` may still refer to a shorter one
 
 
 class Session:
@@ -63,9 +64,12 @@ class Session:
         self.reported = reported
         self.accounted = reported  # `reported` as of the last time that its changes were marked dirty
         self.statements = StatementTable()
-        self.undescribed: list[ClientStatement] = []  # made by SQL PREPARE on the current server connection
+        self.undescribed: dict[bytes, ClientStatement] | None = (
+            None  # made by SQL PREPARE on the current server connection
+        )
         self.unnamed: ClientStatement | None = None  # as last acknowledged
         self.unnamed_too_large = False  # the unnamed statement was too large to keep, and has yet to be bound
+        self.analysis: SlicedAnalysis | None = None  # of the long text that is about to be sent
         self.parse_settings_dirty = False  # a setting that affects parsing may differ from `settings`
         self.dirty: DirtyState | None = None
         self.pin: Pin | None = None
@@ -113,24 +117,67 @@ class Session:
             statement.analyse(self.analyser)
         return statement
 
+    def analyse_named(self, names: list[bytes]) -> None:
+        """Bring these statements' effects up to date, in a time that does not grow with their texts."""
+        allowance: i64 = MAX_ANALYSED_AT_ONCE
+        for name in names:
+            statement = self.statements.by_name.get(name)
+            if statement is not None and statement.analysed != self.analyser.version:
+                statement.analyse(self.analyser, allowance)
+                allowance = max(allowance - len(statement.source) - 100, 0)
+
+    def analyse_slice(self, data: bytes, start: i64, end: i64) -> bool:
+        """Go on analysing the long text at data[start:end]. Returns whether `effects_of` now has its result."""
+        analysis, last = self.analysis_of(data, start, end), self.unnamed
+        if analysis is None:
+            analysis = self.analysis = SlicedAnalysis(self.analyser, data[start:end], self.reported)
+            current = last is not None and last.reported is self.reported and last.analysed == self.analyser.version
+            if last is not None and current and last.source == analysis.source:
+                analysis.skip(last.effects)
+        return analysis.advance()
+
+    def analysis_of(self, data: bytes, start: i64, end: i64) -> SlicedAnalysis | None:
+        analysis = self.analysis
+        return (
+            analysis
+            if analysis is not None and analysis.is_of(self.analyser, data, start, end, self.reported)
+            else None
+        )
+
+    def drop_analysis(self) -> None:
+        self.analysis = None
+
+    def effects_of(self, data: bytes, start: i64, end: i64) -> Effects | None:
+        if self.analysis is not None and (analysis := self.analysis_of(data, start, end)) is not None:
+            return analysis.effects
+        return self.analyser.effects(data, start, end, self.reported)
+
     def note_effects(self, any_effects: bool = True) -> None:
         self.has_effects = self.has_effects or any_effects
 
     def set_unnamed(self, statement: ClientStatement | None) -> None:
-        self.unnamed = statement
+        old, self.unnamed = self.unnamed, statement
+        if old is not None and old.long_text is not None and old is not statement:
+            old.forget_text()  # a server connection may refer to it for a long time yet
+
+    def forget_unnamed_text(self) -> None:
+        if self.unnamed is not None and self.unnamed.size >= MIN_DROPPABLE:
+            self.unnamed.forget_text()
 
     def set_unnamed_too_large(self, too_large: bool) -> None:
         self.unnamed_too_large = too_large
 
     def describe_later(self, statement: ClientStatement) -> None:
         """Queue a statement made by SQL PREPARE, to be described when its transaction ends."""
-        self.undescribed = [each for each in self.undescribed[-MAX_UNDESCRIBED:] if each.name != statement.name]
-        self.undescribed.append(statement)
+        self.undescribed = self.undescribed or {}
+        self.undescribed[statement.name] = statement
+        if len(self.undescribed) > MAX_UNDESCRIBED:
+            del self.undescribed[next(iter(self.undescribed))]
         self.mark_dirty()
 
     def take_undescribed(self) -> list[ClientStatement]:
-        undescribed, self.undescribed = self.undescribed, []
-        return [each for each in undescribed if self.statements.by_name.get(each.name) is each]
+        undescribed, self.undescribed = self.undescribed or {}, None
+        return [each for each in undescribed.values() if self.statements.by_name.get(each.name) is each]
 
     # DDL
 
@@ -273,10 +320,12 @@ class Session:
         self.dirty = after
 
     def close(self) -> None:
-        """Free statements now: they can be large, and reference cycles would leave them to the garbage collector."""
         self.pool_context.pins.remove(self)
         self.statements.clear()
-        self.unnamed = None
+        self.forget_unnamed_text()
+        self.unnamed = self.analysis = self.undescribed = None
+        if self.listen_state is not None:
+            self.listen_state.drop_waiting()
 
 
 def defaults_time(times: SharedTimes, name: bytes) -> SharedTime:

@@ -26,7 +26,9 @@ PER_TRANSACTION: Final = (b"transaction_isolation", b"transaction_read_only", b"
 
 # Each part gives rows of a kind, a name and a value. Names and values come in hex, in the server's own encoding.
 _HEX: Final = b"pg_catalog.encode(pg_catalog.convert_to(%b, pg_catalog.getdatabaseencoding()), 'hex')"
-_NAME_AND_VALUE: Final = _HEX % b"name" + b", " + _HEX % b"pg_catalog.current_setting(name, true)"
+# A longer value cannot be carried anyway.
+_VALUE: Final = b"pg_catalog.left(pg_catalog.current_setting(name, true), %d)" % (MAX_SETTINGS_BYTES + 1)
+_NAME_AND_VALUE: Final = _HEX % b"name" + b", " + _HEX % _VALUE
 _SETTING: Final = b"SELECT 's', " + _NAME_AND_VALUE
 _READABLE: Final = b"SELECT 'r', " + _NAME_AND_VALUE
 # An extension's setting looks like a custom one. Kind x says that the client has not set it.

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 from pgweir.sql import ddl
 from pgweir.sql.call_sites import call_sites
 from pgweir.sql.database_ddl import DATABASE_VERBS
-from pgweir.sql.effects import READS_SEQUENCES, SIGNALS, Effects
+from pgweir.sql.effects import READS_SEQUENCES, SIGNALS, UNTRACKED, Effects
 from pgweir.sql.effects_parser import ANYWHERE_WORDS, OPENING_WORDS, EffectParser
 from pgweir.sql.lexer import dialect_of
 from pgweir.sql.prefilter import KeywordFilter
@@ -15,6 +15,9 @@ from pgweir.sql.stored import StoredEffects
 
 MAX_CACHED: Final = 1024
 MAX_CACHED_TEXT: Final = 1024
+# Bytes of text, which bound the time for which other clients are held up:
+MAX_ANALYSED_AT_ONCE: Final = 32 << 10
+MAX_WRAPPED_TEXT: Final = 64 << 10  # in a longer text, calls such as currval are not wrapped
 
 
 class Analyser:
@@ -33,22 +36,38 @@ class Analyser:
 
     def effects(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
         """The query starts at `start`, and its NUL lies before `end`. The result may be cached, so do not modify it."""
-        if not self.keyword_filter.matches(data, start, end) and not self._parses_all:
+        if not self.may_have_effects(data, start, end):
             return None
+        if end - start > MAX_ANALYSED_AT_ONCE:  # `SlicedAnalysis` reads such texts
+            return Effects(UNTRACKED)
         text = data[start:end].partition(b"\0")[0]
         # Only backslashes and non-ASCII bytes are lexed differently under different client settings.
         cacheable = len(text) <= MAX_CACHED_TEXT and text.isascii() and b"\\" not in text
         if cacheable and text in self._cache:
             return self._cache[text]
-        found = self.parser(reported, True).finish(text)
-        if found.flags & (READS_SEQUENCES | SIGNALS):
-            found.sites = call_sites(text, dialect_of(reported), self.stored.overloaded)
-        effects = found if found else None
+        effects = self.conclude(self.parser(reported, True).finish(text), text, reported)
         if cacheable:
             if len(self._cache) >= MAX_CACHED:
                 self._cache.clear()
             self._cache[text] = effects
         return effects
+
+    def may_have_effects(self, data: bytes, start: i64, end: i64) -> bool:
+        return self.keyword_filter.matches(data, start, end) or self._parses_all
+
+    def conclude(self, found: Effects, text: bytes, reported: dict[bytes, bytes]) -> Effects | None:
+        """Complete what a parser has found in `text`."""
+        if found.flags & (READS_SEQUENCES | SIGNALS) and len(text) <= MAX_WRAPPED_TEXT:
+            found.sites = call_sites(text, dialect_of(reported), self.stored.overloaded)
+        return found if found else None
+
+    def widened(self, effects: Effects | None) -> Effects | None:
+        """The effects of a text that is not read again: its own, and those of every stored object."""
+        if not self.stored.everything:
+            return effects
+        wide = Effects() if effects is None else effects.copy()
+        wide.indirect = self.stored.everything
+        return wide
 
     def parser(self, reported: dict[bytes, bytes], editable: bool) -> EffectParser:
         return EffectParser(dialect_of(reported), self.stored, editable)

@@ -10,7 +10,6 @@ from pgweir.sql.set_forms import Token
 UNKNOWN: Final = b"pgweir_unknown"  # the placeholder, which is lexed as an identifier
 MAX_ALTERNATIVES: Final = 16  # of one expression
 MAX_DEPTH: Final = 4
-MAX_BYTES: Final = 4 << 20  # of SQL built for one block; past that, the SQL counts as unknown
 _UNKNOWN_VALUE: Final = b"'" + UNKNOWN + b"'"
 _UNKNOWN_STATEMENT: Final = re.compile(rb"(?:^|;)\s*+" + UNKNOWN)
 _ONE_SETTING: Final = re.compile(rb"\s*+(?:set|reset)\s[^(;]*+;?", re.I)
@@ -31,7 +30,9 @@ class DynamicSql:
     Branches and loops are not followed: a variable may have any value that an earlier statement gave it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        """Past `max_bytes` of built text, the block's SQL counts as unknown."""
+        self._max_bytes = max_bytes
         self.texts: dict[bytes, None] = {}
         self.exact = True  # `texts` show everything that is run
         self.has_unknown = False  # even the first word of some executed statement is unknown
@@ -69,7 +70,7 @@ class DynamicSql:
 
     def _add_passed_sql(self, tokens: list[Token]) -> None:
         named = [value for kind, text in tokens if kind == WORD for value in self._variables.get(text, [])]
-        texts = [text for text in _strings(tokens) + named if is_sql(text)]
+        texts = [text for text in dict.fromkeys(_strings(tokens) + named) if is_sql(text)]
         self.texts.update(dict.fromkeys(texts))
         self.exact, self.has_unknown = False, self.has_unknown or not texts
 
@@ -118,6 +119,9 @@ class DynamicSql:
                 continue
             used = int(found[1]) if found[1] else used + 1
             values = arguments[used - 1] if 0 < used <= len(arguments) else [UNKNOWN]
+            self._bytes += sum([len(each) + 20 for each in values])
+            if self._bytes > self._max_bytes:
+                return [UNKNOWN]
             parts.append([_quoted(each) for each in values] if found[2] == b"L" else values)
         return self._joined([*parts, [template[at:]]])
 
@@ -126,7 +130,7 @@ class DynamicSql:
         size = sum(max(len(each) for each in part) for part in parts)
         count = max(len(part) for part in parts)
         self._bytes += size * count
-        if self._bytes > MAX_BYTES:
+        if self._bytes > self._max_bytes:
             return [UNKNOWN]
         return [b"".join([part[min(index, len(part) - 1)] for part in parts]) for index in range(count)]
 

@@ -10,6 +10,7 @@ from typing import Final
 
 EVERY: Final = b""  # in place of a name: RESET ALL, UNLISTEN *
 MAX_STEPS: Final = 10_000  # per text
+MAX_MERGED_STEPS: Final = 200  # merging more, for each name in a text, would take quadratic time
 MAX_SETTINGS: Final = 1000  # per client
 
 # The bits of `Effects.flags`. Each says that the text may:
@@ -100,6 +101,15 @@ class Effects:
         """Whether what it does depends on the values that it is given."""
         return len(self.bound_names) > 0 or self.flags & RUNS_ARGUMENTS != 0
 
+    def copy(self) -> Effects:
+        """A copy that shares its sets and lists, so neither may change them."""
+        copy = Effects(self.flags)
+        copy.names, copy.local_names, copy.possible_names = self.names, self.local_names, self.possible_names
+        copy.bound_names, copy.listen_count, copy.defaults = self.bound_names, self.listen_count, self.defaults
+        copy.needs_no_sessions, copy.steps, copy.sites = self.needs_no_sessions, self.steps, self.sites
+        copy.statements, copy.indirect = self.statements, self.indirect
+        return copy
+
     def include(self, other: Effects, without: int = 0) -> None:
         """Merge in `other`, except for the flags in `without` and its `bound_names`, which depend on its arguments."""
         self.flags |= other.flags & ~without
@@ -113,7 +123,9 @@ class Effects:
                 own.update(others)
         if len(self.names) > MAX_SETTINGS:
             self.flags |= UNTRACKED
-        if other.steps and len(self.steps) <= MAX_STEPS:
+        if other.steps and len(self.steps) + len(other.steps) > MAX_MERGED_STEPS:
+            self.flags |= UNTRACKED
+        elif other.steps:
             known = {(step.action, step.name) for step in self.steps}
             fresh = {(step.action, step.name) for step in other.steps} - known
             self.steps += [Step(action, name, -1, -1) for action, name in fresh]

@@ -24,7 +24,11 @@ from pgweir.sql.stored import MAX_NAME, PG_SETTINGS, StoredEffects, look_up
 HEAD: Final = 24  # tokens kept of each statement
 MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its own arguments
 MAX_DATABASES: Final = 16  # recorded per query, in `needs_no_sessions` and in `defaults`
-MAX_STRING_BYTES: Final = 1 << 20  # kept of a client's statement, in case it passes them to a function that runs SQL
+MAX_STRING_BYTES: Final = 128 << 10  # kept of a client's statement, in case it passes them to a function that runs SQL
+MAX_NESTED_BYTES: Final = (
+    128 << 10
+)  # of SQL inside one statement's strings; the client is pinned instead of reading more
+MAX_BOUND_NAMES: Final = 100
 STRING_OVERHEAD: Final = 100
 MAX_TOKENS: Final = 4000  # kept of each statement of a block
 
@@ -51,6 +55,13 @@ class Place(Enum):
     FRAGMENT = 4  # the same, but appended to something else with ||
 
 
+class _Spent:
+    """The bytes of nested SQL that have been read for one statement, shared by its nested parsers."""
+
+    def __init__(self) -> None:
+        self.bytes: i64 = 0
+
+
 class EffectParser(Lexer):
     """A lexer that accumulates `Effects`, statement by statement.
 
@@ -67,6 +78,9 @@ class EffectParser(Lexer):
         self._place = Place.TOP
         self._base: i64 = 0 if editable else -1  # this text's offset in the query; -1 if it cannot be edited
         self._nesting = 0
+        self._spent = _Spent()
+        self._allowed: i64 = MAX_NESTED_BYTES  # unless this is the client's query itself
+        self._statement_start: i64 = 0
         self._end: i64 = 0
         self._parentheses = 0
         self._executes = False  # any of `_strings` may be run as SQL
@@ -291,7 +305,7 @@ class EffectParser(Lexer):
         """Record a change of the setting named `prefix` + `token`. Returns False if the name is computed."""
         if token[0] == STRING and b"%" not in token[1]:
             _record_setting(effects, setting_name(prefix + token[1]))
-        elif position := self._parameter(token):
+        elif (position := self._parameter(token)) and len(effects.bound_names) < MAX_BOUND_NAMES:
             effects.bound_names.add((position, prefix))
         else:
             return False
@@ -359,7 +373,10 @@ class EffectParser(Lexer):
         self._indirect.possible_names.update(filter(bytes.isascii, possible_names(b" ".join(strings))))
 
     def _read_nested(self, effects: Effects, kind: i64, text: bytes, place: Place, base: i64) -> None:
-        if kind == LONG_STRING or self._nesting == MAX_NESTING:
+        if self._place is Place.TOP:  # a short statement can build much SQL, and a text can have many such statements
+            self._allowed = min(16 * (self._end - self._statement_start) + 4096, MAX_NESTED_BYTES)
+        self._spent.bytes += len(text) + STRING_OVERHEAD
+        if kind == LONG_STRING or self._nesting == MAX_NESTING or self._spent.bytes > self._allowed:
             effects.flags |= fx.UNTRACKED
             return
         inner = EffectParser(self.dialect, self._stored)
@@ -368,6 +385,7 @@ class EffectParser(Lexer):
         inner._place = place
         inner._nesting = self._nesting + 1
         inner._base = base
+        inner._spent, inner._allowed = self._spent, self._allowed
         inner.finish(text)
 
     def _end_statement(self) -> None:
@@ -375,6 +393,8 @@ class EffectParser(Lexer):
             self._on_function(self._previous, False)
         if self._head:
             self._record_statement()
+        if self._place is Place.TOP:
+            self._spent.bytes, self._statement_start = 0, self._end
         self._head.clear()
         self._tokens.clear()
         self._calls.clear()
@@ -407,7 +427,7 @@ class EffectParser(Lexer):
             self._record_strings()
             self.effects.statements += 1
         elif self._place is Place.BLOCK:
-            self._dynamic = self._dynamic or DynamicSql()
+            self._dynamic = self._dynamic or DynamicSql(8 * self._allowed)
             self._dynamic.add_statement(self._tokens, b"execute" in self._seen, self._executes)
             self._executes = False
 
@@ -450,6 +470,7 @@ class EffectParser(Lexer):
         for kind, text, _ in self._strings:
             body = EffectParser(self.dialect, self._stored)
             body.read_as_body({})
+            body._spent, body._allowed = self._spent, min(16 * len(text) + 4096, MAX_NESTED_BYTES)
             if kind == LONG_STRING or body.finish(text):
                 return True
         return self._string_bytes > MAX_STRING_BYTES

@@ -16,7 +16,7 @@ PARAMETER: Final = 5  # its text is the number
 SYMBOL: Final = 6  # any other character, or a run of digits
 LONG_STRING: Final = 7  # too long to keep, so its text is empty
 
-MAX_STRING: Final = 1 << 20
+MAX_STRING: Final = 64 << 10
 LOOKAHEAD: Final = 1024  # bytes held back until more is fed, so that a word or delimiter is not split between pieces
 
 _OUTSIDE: Final = 0

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 
 from pgweir.sql.lexer import DOLLAR_STRING, LONG_STRING, STRING, Dialect, Lexer
 
+MAX_SEARCHED: Final = 64 << 10  # bytes; a longer statement is assumed to have a time literal
 MAX_POSSIBLE_NAMES: Final = 200  # taken from one text
 _DOTTED_NAME: Final = re.compile(rb"(?<![\w$\x80-\xff])[a-z_\x80-\xff][\w$\x80-\xff]*+(?:\.[\w$\x80-\xff]++)++", re.I)
 _SQL: Final = re.compile(
@@ -44,6 +45,8 @@ def opens_with_time_word(text: bytes) -> bool:
 
 def has_time_literal(text: bytes, dialect: Dialect) -> bool:
     """Whether any string in a statement might hold a word such as 'now'."""
+    if len(text) > MAX_SEARCHED:
+        return True
     if _MAY_HOLD_TIME_WORD.search(text) is None:
         return False
     finder = _TimeWordFinder(dialect)

@@ -5,6 +5,8 @@ from typing import Final
 from librt.strings import read_i32_be
 from mypy_extensions import i64
 
+from pgweir.memory.budget import MEMORY
+
 HEADER: Final = 5  # a type byte and a length
 MAX_LENGTH: Final = 0x3FFFFFFF  # PostgreSQL's own limit: one allocation
 
@@ -13,6 +15,9 @@ PASS: Final = 0  # forward it, streaming whatever part has not arrived
 DROP: Final = 1  # discard it, including whatever part has not arrived
 MORE: Final = 2  # come back when more of it has arrived; say so with `Scanner.need`
 STALL: Final = 3  # come back at the next scan, and touch nothing behind it until then
+TAP: Final = 4  # like PASS, and show its body to `tapped`; say so with `Scanner.tap`
+
+UNLIMITED: Final = 1 << 62
 
 
 class ProtocolError(Exception):
@@ -53,7 +58,14 @@ class Scanner:
         self._needed: i64 = 0  # the backlog at which another scan is worth it
         self._rest: i64 = 0  # bytes still to come of a message that is streaming
         self._dropping = False
-        self.tapping = False  # pass the rest of the streaming message to `tapped` too
+        self.yielded = False  # it has stalled only to let other clients be served, and must be scanned again soon
+        self.work: i64 = 0  # for `handle`: a measure of what this scan has done
+        self.checked_clock = False  # likewise, in this scan
+        self.long_output: list[bytes] | None = None  # to be forwarded ahead of what `scan` has returned
+        self._needed_below: i64 = UNLIMITED  # the memory use above which the backlog is scanned as it is
+        self._tapping = False
+        self._tap_from: i64 = 0
+        self._after_tap = b""
         self._data = b""
         self._at: i64 = 0  # the start of the message being handled
         self._run: i64 = 0  # the start of the input that is neither in `_parts` nor left out
@@ -63,7 +75,8 @@ class Scanner:
         """Decide about the message at data[start:end]. `end` may lie past the end of `data`."""
         raise NotImplementedError
 
-    def tapped(self, piece: bytes, last: bool) -> None:
+    def tapped(self, data: bytes, start: i64, end: i64, last: bool) -> i64:
+        """Take data[start:end], which ends its message if `last`. Returns how far it got, and gets the rest later."""
         raise NotImplementedError
 
     @property
@@ -81,13 +94,33 @@ class Scanner:
 
     def need(self, size: i64) -> i64:
         """For `handle`: wait until `size` bytes of this message are here."""
-        self._needed = size
+        return self.prefer(size, UNLIMITED)
+
+    def prefer(self, size: i64, memory_below: i64) -> i64:
+        """Like `need`, but come back sooner if the memory in use passes that."""
+        self._needed, self._needed_below = size, memory_below
         return MORE
+
+    def pause(self) -> i64:
+        """For `handle`: come back to this message once other clients have been served."""
+        self.yielded = True
+        return STALL
+
+    def tap(self, start: i64, after: bytes = b"") -> i64:
+        """For `handle`: show this message to `tapped` from position `start`, and forward `after` behind it."""
+        self._tap_from, self._after_tap = start, after
+        return TAP
 
     def insert(self, data: bytes) -> None:
         """For `handle`: forward `data` ahead of this message."""
         self._cut(self._at, self._at)
         self._parts.append(data)
+
+    def insert_long(self, pieces: list[bytes]) -> None:
+        """Like `insert`, for too many bytes to join. The scan's whole output is then in `long_output`."""
+        self._cut(self._at, self._at)
+        self._parts += pieces
+        self.long_output = []
 
     def replace_start(self, upto: i64, data: bytes) -> None:
         """For `handle`: forward `data` in place of this message's bytes before position `upto`."""
@@ -100,32 +133,30 @@ class Scanner:
     def put_back(self, messages: bytes) -> None:
         """Between messages: have the next scan begin with these."""
         self._held.insert(0, messages)
-        self.backlog += len(messages)
+        self._set_backlog(self.backlog + len(messages))
         self._needed = 0
 
     def drop_backlog(self) -> None:
         self._held.clear()
-        self.backlog = 0
+        self._set_backlog(0)
 
     def scan(self, data: bytes) -> bytes:
         if self.backlog:
             if len(data) > 0:
                 self._held.append(data)
-                self.backlog += len(data)
-            if self.backlog < self._needed:
+                self._set_backlog(self.backlog + len(data))
+            if self.backlog < self._needed and MEMORY.used <= self._needed_below:
                 return b""
             data = self._held.pop() if len(self._held) == 1 else b"".join(self._held)
-            self._held.clear()
-            self.backlog = 0
+            self.drop_backlog()
         size: i64 = len(data)
-        self.stalled = False
-        self._needed = 0
+        self.stalled = self.yielded = self.checked_clock = False
+        self._needed = self.work = 0
         self._data = data
         at = self._rest
-        if self.tapping:
-            self.tapping = at > size
-            self.tapped(data[:at], at <= size)
         self._run = at if self._dropping else 0
+        if self._tapping and (at := self._run_tap(data, 0, at)) < 0:
+            return self._output(data, -1 - at)
         plain_kind: i64 = -1
         while size - at >= HEADER:
             length = i64(read_i32_be(data, at + 1))
@@ -143,22 +174,53 @@ class Scanner:
             plain_kind = self.plain_kind
             if decision == DROP:
                 self._cut(at, end)
+            elif decision == TAP:
+                self._dropping = False
+                if (end := self._run_tap(data, self._tap_from, end)) < 0:
+                    return self._output(data, -1 - end)
             elif decision != PASS:
                 self.stalled = decision == STALL
                 break
             self._dropping = decision == DROP
             at = end
-        self._data = b""
         self._rest = at - size if at > size else 0
+        return self._output(data, at)
+
+    def _run_tap(self, data: bytes, start: i64, end: i64) -> i64:
+        """Returns `end`, or -1 less the position reached if `tapped` has stopped short."""
+        limit = min(end, len(data))
+        reached = self.tapped(data, start, limit, end <= len(data))
+        self._tapping = reached < end
+        if reached < limit:
+            self.stalled = self.yielded = True
+            self._rest = end - reached
+            return -1 - reached
+        if reached == end and self._after_tap:
+            self._cut(end, end)
+            self._parts.append(self._after_tap)
+        return end
+
+    def _output(self, data: bytes, at: i64) -> bytes:
+        """End a scan that has dealt with `data` up to `at`."""
+        size: i64 = len(data)
+        self._data = b""
         if at < size:
             self._held.append(data[at:])
-            self.backlog = size - at
-        if len(self._parts) == 0:
+            self._set_backlog(size - at)
+        parts = self._parts
+        if len(parts) == 0:
             return data if self._run == 0 and at >= size else data[self._run : at]
-        self._parts.append(data[self._run : at])
-        output = b"".join(self._parts)
-        self._parts.clear()
+        parts.append(data[self._run : at])
+        if self.long_output is not None:
+            self.long_output, self._parts = parts, []
+            return b""
+        output = b"".join(parts)
+        parts.clear()
         return output
+
+    def _set_backlog(self, size: i64) -> None:
+        MEMORY.charge(size - self.backlog)
+        self.backlog = size
 
     def _cut(self, start: i64, end: i64) -> None:
         if self._run < start:

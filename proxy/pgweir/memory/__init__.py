@@ -1,0 +1,1 @@
+"""Counting the memory that is held for clients. No I/O."""

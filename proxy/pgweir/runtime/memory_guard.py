@@ -1,0 +1,90 @@
+"""Keeping one process within `memory_budget`, and returning freed memory to the system."""
+
+import asyncio
+import ctypes
+import logging
+from pathlib import Path
+from typing import Final
+
+from pgweir.client.connection import ClientConnection
+from pgweir.client.registry import ClientRegistry
+from pgweir.config.model import Config
+from pgweir.memory.budget import DEFAULT_LIMIT, MEMORY
+from pgweir.net.poller import poller_of
+from pgweir.net.tasks import soon
+from pgweir.runtime.cgroup import cgroup_limits
+from pgweir.wire.errors import OUT_OF_MEMORY, OUTCOME_UNKNOWN, own_error
+
+log: Final = logging.getLogger("pgweir")
+
+SMALL_CLIENT: Final = 128 << 10  # bytes; a client that holds less is never disconnected
+MIN_PER_WORKER: Final = 16 << 20  # of the default budget, unless the cgroup allows less
+PERIOD: Final = 1.0
+TRIM_AFTER_BYTES: Final = 1 << 20
+TRIM_AFTER_CLIENTS: Final = 200
+
+
+def budget_per_worker(config: Config, workers: int, root: Path = Path("/")) -> int:
+    if config.memory_budget != "auto":
+        return config.memory_budget // workers
+    limits = cgroup_limits("memory", ["memory.limit_in_bytes"], "memory.max", root)
+    return min([max(DEFAULT_LIMIT // workers, MIN_PER_WORKER), *(limit // 4 // workers for limit, *_ in limits)])
+
+
+class MemoryGuard:
+    """When memory is tight it drops caches. When the limit is passed it disconnects the clients that hold the most."""
+
+    def __init__(self, clients: ClientRegistry) -> None:
+        self.disconnects = 0
+        self._clients = clients
+        self._poller = poller_of(asyncio.get_running_loop())
+        self._peak_bytes = self._peak_clients = 0  # since memory was last returned to the system
+        # glibc keeps freed memory until it is told otherwise. Other C libraries have no such call.
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        MEMORY.on_pressure, MEMORY.drop_caches = self._on_pressure, self._drop_caches
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(PERIOD)
+            self._relieve()
+            clients = len(self._clients.by_key)
+            self._peak_clients = max(self._peak_clients, clients)
+            if self._peak_bytes - MEMORY.used > TRIM_AFTER_BYTES or self._peak_clients - clients > TRIM_AFTER_CLIENTS:
+                self._peak_bytes, self._peak_clients = MEMORY.used, clients
+                if self._trim is not None:
+                    self._trim(0)
+
+    def _on_pressure(self) -> None:
+        self._poller.read_sparingly(True)
+        soon(self._relieve)
+
+    def _relieve(self) -> None:
+        self._peak_bytes = max(self._peak_bytes, MEMORY.peak)
+        if MEMORY.tight:
+            self._drop_caches(MEMORY.limit // 2)
+        if MEMORY.used > MEMORY.limit:
+            self._disconnect_largest()
+        self._poller.read_sparingly(MEMORY.tight)
+        MEMORY.watch()
+
+    def _drop_caches(self, target: int) -> None:
+        caching = [(size, client) for client in self._clients.all() if (size := client.droppable_bytes())]
+        for _, client in sorted(caching, key=lambda each: each[0], reverse=True):
+            if MEMORY.used <= target:
+                break
+            client.session.forget_unnamed_text()
+
+    def _disconnect_largest(self) -> None:
+        large = [client for client in self._clients.all() if client.held_bytes() >= SMALL_CLIENT]
+        for client in sorted(large, key=ClientConnection.held_bytes, reverse=True):
+            if MEMORY.used <= MEMORY.limit:
+                return
+            text = (
+                f"terminating connection because pgweir's memory_budget ({MEMORY.limit >> 20} MB) is used up, "
+                f"and this client holds the most of it ({client.held_bytes() >> 10} kB)"
+            )
+            hint = "Close prepared statements and read replies promptly, or raise memory_budget. "
+            self.disconnects += 1
+            client.evict(own_error(OUT_OF_MEMORY, text, hint + ("" if client.server is None else OUTCOME_UNKNOWN)))
+        if MEMORY.used > MEMORY.limit:
+            log.warning("memory_budget is exceeded by many small clients, which are left alone. Raise it")
