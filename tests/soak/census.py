@@ -1,18 +1,21 @@
 """Counting pgweir's connections as each PostgreSQL server sees them.
 
 docs/scaling.md lists the cases in which the cap may be passed. Two can arise here, and `_excused` allows for just
-those. The others need an instance that dies, is frozen or never arrives, a cancel that is lost, or a cap that is
-lowered, and no fault of the soak does that.
+those. Beyond them it allows only for a backend that the soak has frozen for longer than the grace period, since pgweir
+writes it off. The death of an instance, or of the whole fleet, excuses nothing.
 """
 
 import collections
+import math
 import threading
+import time
 
 from soak.fleet import CAP, WORKERS
 from soak.servers import OBSERVER
 from support.wire import ServerError
 
 INTERVAL = 0.025
+GRACE = 10  # seconds for which a server connection that will not close keeps its slot
 SPARE = 2  # kept for a newcomer's control connection and probe, so a full fleet has this many less than its cap
 JOIN_TIME = 2  # seconds for the leader to learn of a new member, and for one of the soak's transactions to end
 BACKENDS = f"""
@@ -28,6 +31,7 @@ class ConnectionCounter:
         self.peak = 0
         self._servers, self._record = servers, record
         self._orphans = {}  # for each host, the ports from which the last worker to be killed was connected
+        self._written_off_at = {}  # the earliest time, for each frozen backend's host, pid and port
         self._done = threading.Event()
         self._threads = [threading.Thread(target=self._watch, args=[host], daemon=True) for host in servers.hosts]
 
@@ -48,6 +52,11 @@ class ConnectionCounter:
             host: {str(link.far_port) for link in host.forwarder.links.copy() if link.near_port in ports}
             for host in self._servers.hosts
         }
+
+    def note_frozen(self, transactions, closed_after):
+        """pgweir closes their connections in `closed_after` seconds at the earliest, and the grace period follows."""
+        due = time.monotonic() + closed_after + GRACE
+        self._written_off_at = {(each.host, each.pid, each.port): due for each in transactions}
 
     def _watch(self, host):
         with self._record.catching():
@@ -70,12 +79,16 @@ class ConnectionCounter:
             pids = {row[0] for row in direct.rows(BACKENDS)}
             backends = [each for each in backends if each.pid in pids]
         self.peak = max(self.peak, len(backends))
-        excused = self._excused(host, backends)
+        excused = self._excused(host, backends) + self._written_off(host, backends)
         if CAP < len(backends) <= CAP + excused:
             self._record.count("cap passed as documented", "readings")
         who = collections.Counter(f"{each.application.partition('-')[0]} {each.state}" for each in backends)
         complaint = f"a server has {len(backends)} connections, under a cap of {CAP}: {dict(who)}"
         self._record.check("cap", len(backends) <= CAP + excused, complaint)
+
+    def _written_off(self, host, backends):
+        now = time.monotonic()
+        return sum(self._written_off_at.get((host, each.pid, each.port), math.inf) <= now for each in backends)
 
     def _excused(self, host, backends):
         if host is self._servers.primary:

@@ -5,6 +5,7 @@ import itertools
 import random
 import socket
 import time
+import traceback
 
 from support.wire import PATIENCE, TERMINATE, ServerError, Wire, values_of
 
@@ -100,8 +101,9 @@ class Client:
                     self.wire.transcript.clear()
                     self.wire.errors.clear()
                 self.wire.send(TERMINATE)
-        except TimeoutError:
-            self.record.fail("hangs", f"{self.name} heard nothing for {PATIENCE} s")
+        except TimeoutError as error:
+            where = " > ".join(f"{each.name}:{each.lineno}" for each in traceback.extract_tb(error.__traceback__))
+            self.record.fail("hangs", f"{self.name} heard nothing for {PATIENCE} s, in {where}")
         except ServerError as error:
             self._check_error(error)
         except OSError:

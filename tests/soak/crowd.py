@@ -6,6 +6,7 @@ import threading
 import time
 
 from soak.kinds import ON_EACH_INSTANCE
+from soak.large import Loader
 from support.rig import eventually
 from support.wire import PATIENCE
 
@@ -19,6 +20,7 @@ class Crowd:
             for kind, count in ON_EACH_INSTANCE.items()
             for _ in range(count)
         ]
+        self.loaders = [Loader(next(numbers), each.url, seed, record, bank) for each in fleet]  # a fault runs them
 
     @contextlib.contextmanager
     def working(self):

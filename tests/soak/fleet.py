@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from pgweir.demo.process import Pgweir
 from soak.forwarder import Forwarder
+from soak.piped import PipedPgweir
 from soak.servers import DATABASE
 from support import logins
 from support.rig import eventually
@@ -15,6 +15,7 @@ from support.wire import PATIENCE, Wire
 
 WORKERS = (2, 1)  # of each instance
 CAP = 16
+NOWHERE = 0  # a port that refuses connections; a dead instance's own could become another program's
 ENTRY = {
     "read_routing": "selects",
     "pool_size": CAP,  # so that the fleet's cap is what limits each instance
@@ -34,9 +35,24 @@ class Instance:
         self.workers, self._servers = workers, servers
         self._file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pgweir-"))) / "pgweir.yaml"
         self.write_config()
-        self.pgweir = stack.enter_context(Pgweir("--config", str(self._file), "--workers", str(workers)))
-        self.forwarder = stack.enter_context(Forwarder(self.pgweir.port))
+        self._stack, self._lives = stack, []
+        self.forwarder = stack.enter_context(Forwarder(NOWHERE))
         self.url = url_of(self.forwarder.port)
+        self.start()
+
+    @property
+    def log(self):
+        """Since its first start."""
+        return "\n".join(each.log for each in self._lives)
+
+    def start(self):
+        self.pgweir = PipedPgweir("--config", str(self._file), "--workers", str(self.workers))
+        self._lives.append(self._stack.enter_context(self.pgweir))
+        self.forwarder.target = self.pgweir.port
+
+    def kill(self):
+        self.forwarder.target = NOWHERE
+        self.pgweir.kill()
 
     def write_config(self, **changes):
         settings = {
@@ -59,12 +75,16 @@ class Instance:
         return sorted(children, key=lambda each: (each.create_time(), each.pid))
 
     def lasting_processes(self):
-        """Those that no fault kills, in which a leak has the whole run to show."""
+        """Those that die only with their instance, in which a leak has the rest of the run to show."""
         main = psutil.Process(self.pgweir.process.pid)
         return {"lone process": main} if self.workers == 1 else {"parent": main, "worker": self.worker_processes()[0]}
 
 
 def start_fleet(stack, servers):
     fleet = [Instance(stack, servers, workers) for workers in WORKERS]
-    eventually(lambda: all(each.metric("pgweir_fleet_members") == len(fleet) for each in fleet))
+    wait_for_members(fleet)
     return fleet
+
+
+def wait_for_members(fleet):
+    eventually(lambda: all(each.metric("pgweir_fleet_members") == len(fleet) for each in fleet))

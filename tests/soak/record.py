@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 
-CHECKS = ("money", "commits", "isolation", "cap", "hangs", "resources", "errors", "coverage")
+CHECKS = ("money", "commits", "isolation", "cap", "hangs", "memory", "resources", "errors", "coverage")
 SHOWN = 3  # failures of each check
 
 

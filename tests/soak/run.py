@@ -10,11 +10,15 @@ from soak.crowd import Crowd
 from soak.faults import Faults
 from soak.fleet import CAP, start_fleet
 from soak.kinds import FUNCTIONS, ON_EACH_INSTANCE, ROLES
+from soak.large import FORMS
+from soak.memory import MemoryWatch
 from soak.record import Record
 from soak.resources import check_flat, usage_at_rest
 from soak.servers import Servers
 
+KILLING = 0.125  # of the run, after which no instance is killed, since its leaks would die with it
 WARM_UP = 0.25  # of the run, after which memory must be flat
+LONG_RUN = 120  # seconds; a shorter run has no time for freeze_in_rollback
 
 
 def soak(seconds, seed, plant=None):
@@ -25,14 +29,19 @@ def soak(seconds, seed, plant=None):
             direct.rows("; ".join([SCHEMA, FUNCTIONS, *(f"create role {role}" for role in ROLES)]))
         fleet = start_fleet(stack, servers)
         crowd = Crowd(fleet, seed, record, bank)
-        with record.catching(), ConnectionCounter(servers, record) as counter:
-            faults = Faults(dice, servers, fleet, crowd, counter).all
-            schedule = _rounds(faults, dice)
+        with record.catching(), ConnectionCounter(servers, record) as counter, MemoryWatch(fleet, record):
+            faults = Faults(dice, servers, fleet, crowd, counter, record)
+            if seconds < LONG_RUN:
+                faults.lasting.remove(faults.freeze_in_rollback)
+            kills = _kills_among(faults.fatal, faults.lasting, dice)
+            _inject(faults, kills, crowd, record, at_least=len(faults.fatal), until=seconds * KILLING)
+            schedule = _rounds(faults.lasting, dice)
             # However slow the machine, there is one whole round before the first reading and a fault after it.
-            _inject(schedule, crowd, record, at_least=len(faults), until=seconds * WARM_UP)
+            _inject(faults, schedule, crowd, record, at_least=len(faults.lasting), until=seconds * WARM_UP)
             if not record.failures:
                 early = usage_at_rest(fleet)
-                _inject(schedule, crowd, record, at_least=1, until=seconds)
+                in_time = (each for each in schedule if faults.seconds.get(each, 0) <= max(seconds - record.elapsed, 0))
+                _inject(faults, in_time, crowd, record, at_least=1, until=seconds)
             if not record.failures:
                 check_flat(early, usage_at_rest(fleet), record)
                 _check_coverage(faults, counter, record)
@@ -40,7 +49,7 @@ def soak(seconds, seed, plant=None):
         with servers.primary.connect() as direct:
             bank.audit(direct, record)
         for instance in fleet:
-            _check_log(instance.pgweir.log, record)
+            _check_log(instance.log, record)
     return record
 
 
@@ -49,23 +58,27 @@ def _rounds(faults, dice):
         yield from dice.sample(faults, len(faults))
 
 
-def _inject(schedule, crowd, record, at_least, until):
+def _kills_among(fatal, lasting, dice):
+    """Every kind of kill, then one other fault, and so on."""
+    for other in _rounds(lasting, dice):
+        yield from dice.sample(fatal, len(fatal))
+        yield other
+
+
+def _inject(faults, schedule, crowd, record, at_least, until):
     """It stops at the first failure, whose cause would be lost among its effects."""
     with crowd.working():
         done = 0
         while not record.failures and (done < at_least or record.elapsed < until):
-            fault = next(schedule)
-            record.doing = fault.__name__
-            fault()
-            record.count("faults", fault.__name__)
-            crowd.check_all_are_served()
+            faults.inject(next(schedule))
             done += 1
 
 
 def _check_coverage(faults, counter, record):
     """A run in which something never happened has shown nothing about it."""
     wanted = {
-        "faults": [each.__name__ for each in faults],
+        "faults": [each.__name__ for each in (*faults.lasting, *faults.fatal, *faults.while_frozen)],
+        "large statements": FORMS,
         "steps": [kind.__name__.lower() for kind in ON_EACH_INSTANCE],
         "cancels": ["in time", "too late"],
         "sessions checked on": ["primary", "standby"],
