@@ -14,9 +14,9 @@ def logged_in(port: int, database: bytes = b"postgres") -> socket.socket:
     return client
 
 
-def ask(client: socket.socket, request: bytes) -> None:
+def ask(client: socket.socket, request: bytes, ending: bytes = READY_AND_IDLE) -> None:
     client.sendall(request)
-    read_until(client, READY_AND_IDLE)
+    read_until(client, ending)
 
 
 def read_until(client: socket.socket, ending: bytes) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 import copying
 from catalog import cost_of_catalog
 from growth import growth
+from long_input import long_input
 from measure import Route, Workload, in_turns, print_ratios, print_table
 from memory import memory
 from pgbouncer import PgBouncer, pgbouncer_version, supports_prepared
@@ -111,6 +112,7 @@ OTHERS: dict[str, Callable[[Postgres, argparse.Namespace, Scores], None]] = {
         server, WORKLOADS[:4], given.rounds, given.seconds, given.baseline
     ),
     "stalls": lambda server, given, _: stalls(server, given.rounds),
+    "long-input": lambda server, _, scores: long_input(server, scores),
     "sharing": lambda server, given, _: cost_of_sharing(server, WORKLOADS[0], given.rounds, given.seconds),
     "replicas": lambda server, given, _: cost_of_routing(server, WORKLOADS[:2], given.rounds, given.seconds),
 }

@@ -16,7 +16,7 @@ from pgweir.wire import startup
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import ProtocolError
 from support import wire
-from support.offline import Relay
+from support.offline import Relay, scan_fully
 
 CUT = b"\xfe\xfd"  # between the parts of one input
 KEYS = scram.derive_keys(b"pencil", b"salt", 1)
@@ -92,7 +92,7 @@ def relayed(parts, size):
     try:
         for index, part in enumerate(parts):
             scanner = relay.responses if index % 2 else relay.requests
-            output = b"".join(scanner.scan(part[at : at + size]) for at in range(0, len(part), size))
+            output = b"".join(scan_fully(scanner, part[at : at + size]) for at in range(0, len(part), size))
             outputs.append(None if scanner.mid_message or relay.requests.stalled else relay.anonymous(output))
             if outputs[-1] is None or relay.requests.terminated or relay.responses.fatal:
                 break

@@ -10,7 +10,7 @@ from pgweir.session.server_state import ServerState
 from pgweir.session.settings import NO_SETTINGS
 from pgweir.session.state import Session
 
-COMMONS = PoolContext(PoolSettings())
+POOL_CONTEXT = PoolContext(PoolSettings())
 
 
 class Alone(ServerSource):
@@ -20,7 +20,7 @@ class Alone(ServerSource):
 
 class Relay:
     def __init__(self):
-        self.session = Session(COMMONS, NO_SETTINGS, {})
+        self.session = Session(POOL_CONTEXT, NO_SETTINGS, {})
         self.backend = ServerState({}, 10)
         self.requests = FrontendScanner(self.session, Alone(b"", None))
         self.requests.attach(self.backend)
@@ -31,3 +31,11 @@ class Relay:
     def anonymous(data):
         """Without the serial numbers in pgweir's statement names."""
         return re.sub(rb"(pgweir_\w{8}_)\d+", rb"\1", data)
+
+
+def scan_fully(scanner, data):
+    """Goes on where a scan pauses to let other clients be served."""
+    output = [scanner.scan(data)]
+    while scanner.yielded:
+        output.append(scanner.scan(b""))
+    return b"".join(output)

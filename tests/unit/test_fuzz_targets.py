@@ -1,9 +1,11 @@
 """The properties that `make fuzz` searches, on seeded changes to its examples."""
 
+import contextlib
 import random
 
 import pytest
 
+from fuzz.growth import check_linear
 from fuzz.targets import TARGETS
 
 
@@ -22,3 +24,14 @@ def test_changed_examples(name):
     function, examples = TARGETS[name]
     dice = random.Random(name)
     assert {function(changed(examples, dice)) for _ in range(4000)} == {True, False}
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_quadratic_time_is_a_failure(power):
+    now = [0.0]
+
+    def function(data):
+        now[0] += len(data) ** power * 1e-6
+
+    with pytest.raises(AssertionError, match="times as long") if power == 2 else contextlib.nullcontext():
+        check_linear(function, b"select set_config('a', 'b', false), 1, 2, 3", lambda: now[0])

@@ -8,6 +8,7 @@ from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import CREATES, DEFINES
 from pgweir.sql.lexer import Dialect, Lexer
 from pgweir.sql.prefilter import _bucket
+from pgweir.sql.sliced import SlicedAnalysis
 from pgweir.sql.stored import StoredEffects
 
 HARMLESS = [
@@ -100,7 +101,11 @@ def test_pieces_give_the_same_tokens(seed):
 )
 def test_a_megabyte_of_any_one_thing_is_read(unit):
     """A quadratic pass would not end before the test's time limit."""
-    assert effects_of("set first = 1; " + unit * (1_000_000 // len(unit))).names >= {b"first"}
+    text = "set first = 1; " + unit * (1_000_000 // len(unit)) + "\0"
+    analysis = SlicedAnalysis(Analyser(StoredEffects()), text.encode(), {})
+    while not analysis.advance():
+        pass
+    assert analysis.effects.names >= {b"first"}
 
 
 def test_only_insert_makes_into_harmless():

@@ -62,7 +62,11 @@ class DynamicSql:
         expression = tokens[: ends[0]] if ends else tokens
         for text in self._values(expression, 0):
             self.texts[text] = None
-            self.has_unknown = self.has_unknown or _UNKNOWN_STATEMENT.search(text) is not None
+            self._bytes += len(text)
+            if self._bytes > self._max_bytes:
+                self.texts[UNKNOWN], self.exact, self.has_unknown = None, False, True
+                return
+            self.has_unknown = self.has_unknown or (UNKNOWN in text and _UNKNOWN_STATEMENT.search(text) is not None)
             # An object name concatenated from pieces would be missed by the search of function sources.
             plain = len(expression) == 1 or _ONE_SETTING.fullmatch(text) is not None
             self.exact = self.exact and plain and UNKNOWN not in text.replace(_UNKNOWN_VALUE, b"")

@@ -25,9 +25,7 @@ HEAD: Final = 24  # tokens kept of each statement
 MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its own arguments
 MAX_DATABASES: Final = 16  # recorded per query, in `needs_no_sessions` and in `defaults`
 MAX_STRING_BYTES: Final = 128 << 10  # kept of a client's statement, in case it passes them to a function that runs SQL
-MAX_NESTED_BYTES: Final = (
-    128 << 10
-)  # of SQL inside one statement's strings; the client is pinned instead of reading more
+MAX_NESTED_BYTES: Final = 80 << 10  # of SQL inside one statement's strings; past it, the client is pinned
 MAX_BOUND_NAMES: Final = 100
 STRING_OVERHEAD: Final = 100
 MAX_TOKENS: Final = 4000  # kept of each statement of a block
@@ -427,7 +425,7 @@ class EffectParser(Lexer):
             self._record_strings()
             self.effects.statements += 1
         elif self._place is Place.BLOCK:
-            self._dynamic = self._dynamic or DynamicSql(8 * self._allowed)
+            self._dynamic = self._dynamic or DynamicSql(4 * self._allowed)
             self._dynamic.add_statement(self._tokens, b"execute" in self._seen, self._executes)
             self._executes = False
 
