@@ -16,11 +16,11 @@ from support.wire import PATIENCE, Wire
 PRELOAD = {"LD_PRELOAD": os.environ.pop("LD_PRELOAD")} if "LD_PRELOAD" in os.environ else {}
 
 
-def eventually(condition, seconds=PATIENCE):
+def eventually(condition, seconds=PATIENCE, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(pause)
     return outcome
 
 

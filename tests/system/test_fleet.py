@@ -15,6 +15,7 @@ from support.wire import query
 
 SHORT = "select pg_sleep(0.005)"
 CONTROL = "application_name like 'pgweir fleet%'"
+OUTLIVING = "?options=-c%20client_connection_check_interval%3D0"  # so that queries survive their instance
 
 
 def join(rig, cap, url=None, **settings):
@@ -78,7 +79,7 @@ def test_one_may_use_nearly_all_until_another_waits(rig):
 def test_a_dead_instances_queries_keep_their_slots(rig):
     rig.admin.rows("select pg_advisory_lock(7)")
     with Sampler(rig) as sampler:
-        victim, survivor = join(rig, 6), join(rig, 6, pool_timeout=2.5)
+        victim, survivor = join(rig, 6, rig.url + OUTLIVING), join(rig, 6, pool_timeout=2.5)
         hold(victim, 3, "select pg_advisory_xact_lock_shared(7)")
         eventually(lambda: len(rig.backends("wait_event = 'advisory'")) == 3)
         victim.process.kill()
@@ -94,7 +95,7 @@ def test_a_dead_instances_queries_keep_their_slots(rig):
 def test_a_lone_instance_that_restarts_counts_what_it_left_running(rig):
     rig.admin.rows("select pg_advisory_lock(7)")
     with Sampler(rig) as sampler:
-        first = join(rig, 5)
+        first = join(rig, 5, rig.url + OUTLIVING)
         hold(first, 2, "select pg_advisory_xact_lock_shared(7)")
         eventually(lambda: len(rig.backends("wait_event = 'advisory'")) == 2)
         first.process.kill()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import struct
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from pgweir.client.info import ClientInfo
 from pgweir.console.actions import Actions
 from pgweir.console.grammar import ACTIONS, HELP, Command, read_commands
 from pgweir.console.table import CommandContext, Row
+from pgweir.login.failures import NO_PARENT
 from pgweir.net.peer import Peer
-from pgweir.net.rpc import RpcProxy
+from pgweir.net.rpc import NoAnswerError, RpcProxy
 from pgweir.net.stream import Stream
 from pgweir.runtime.escape import decoded
 from pgweir.runtime.instance import Instance
@@ -28,9 +30,12 @@ from pgweir.wire.framing import ProtocolError, message
 
 T = TypeVar("T")
 
+log: Final = logging.getLogger("pgweir")
+
 MAX_MESSAGE: Final = 10_000
 MAX_NAMED: Final = 200  # prepared statements in a session; portals have the same limit
 POLL_INTERVAL: Final = 0.02
+READ_DEADLINE: Final = 30.0  # seconds for which unread replies may keep a table in memory
 CANCELED: Final = own_error(errors.QUERY_CANCELED, "canceling the wait due to user request", "A PAUSE stays in force.")
 
 
@@ -77,6 +82,8 @@ class ConsoleSession:
             while (kind := (await self._stream.read(1))[0]) != fe.TERMINATE:
                 await self._handle_message(kind, await self._stream.read_sized(0, MAX_MESSAGE))
                 await self._flush()
+        except NoAnswerError:
+            self.end(NO_PARENT)
         except OSError:
             pass
         except (ValueError, struct.error) as error:
@@ -229,7 +236,13 @@ class ConsoleSession:
         if self._out:
             self._stream.link.write(b"".join(self._out))
             self._out.clear()
-        await self._stream.drain()
+        try:
+            async with asyncio.timeout(None if self._stream.link.writable else READ_DEADLINE):
+                await self._stream.drain()
+        except TimeoutError:
+            log.warning("console user %s has not read its replies for %g s", decoded(self.info.user), READ_DEADLINE)
+            self._stream.link.abort()
+            raise
         await self._time_slice.maybe_yield()
 
 

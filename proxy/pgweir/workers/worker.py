@@ -38,6 +38,7 @@ from pgweir.runtime.shutdown import STOP_DEADLINE
 from pgweir.workers.logins import LoginCoordinator, RemotePeers
 
 PARENT_DEADLINE: Final = 12.0  # seconds for calls that a client waits for; a cancel may take 10 of them
+CONSOLE_DEADLINE: Final = 30.0  # longer, since a command may wait until a hung worker has been killed
 PR_SET_PDEATHSIG: Final = 1
 GROUP_SIGNAL_GRACE: Final = 0.5
 NUMBERS_PER_GENERATION: Final = 10**9  # connection numbers set aside for each generation of replacement workers
@@ -88,7 +89,7 @@ class Worker:
             config, loaded, allocator_client, SharedState(self._shared_file, worker_config.number, worker_config.count)
         )
         self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(ClientLimits, PARENT_DEADLINE), worker_peers)
-        ConsoleServer(self._proxy, channel.proxy_for(Instance))
+        ConsoleServer(self._proxy, channel.proxy_for(Instance, CONSOLE_DEADLINE))
         channel.register(self._proxy, allocator_client)
         daemon.freeze_gc()
         loop = asyncio.get_running_loop()

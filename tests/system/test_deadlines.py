@@ -1,0 +1,279 @@
+"""Every wait for a peer ends. The peers are frozen side by side, each behind a database entry of its own."""
+
+import functools
+import socket
+
+import psutil
+import pytest
+
+from pgweir.credentials.passthrough import OWN_ROLE
+from support.freezing import Trap, side_by_side, stopped, with_prelude
+from support.rig import eventually
+from support.wire import PATIENCE, ServerError, Wire, query
+
+# Shortens the deadlines of 30 s, and stands in for a name server that never answers.
+PRELUDE = """
+import asyncio
+from pgweir.console import session
+from pgweir.credentials import secret_source
+from pgweir.metrics import http
+from pgweir.net import sockets
+from pgweir.workers import worker
+
+session.READ_DEADLINE = secret_source.COMMAND_DEADLINE = 2
+http.DEADLINE = worker.CONSOLE_DEADLINE = 10
+look_up = sockets.look_up
+sockets.look_up = lambda address: asyncio.Event().wait() if address.host == "frozen.invalid" else look_up(address)
+"""
+FREEZES = {}
+
+
+def freeze(url="postgresql://postgres:{password}@127.0.0.1:{port}/{database}?sslmode=disable", **settings):
+    """Registers a scenario, with the settings of its database entry."""
+    return lambda scenario: FREEZES.setdefault(scenario, (url, {"pool_size": 2, "max_overflow": 0, **settings}))
+
+
+class Entry:
+    def __init__(self, proxy, name, trap):
+        self.proxy, self.name, self.trap = proxy, name, trap
+
+    def connect(self, **parameters):
+        return self.proxy.connect(self.name, **parameters)
+
+    def refusal(self, **parameters):
+        with pytest.raises(ServerError) as refused:
+            self.connect(**parameters)
+        return refused.value
+
+    def switching_client(self):
+        """A client whose request is held up by the query that applies its settings."""
+        client = self.connect(application_name="needs_a_switch")
+        self.trap.freeze_at("needs_a_switch")
+        client.send(query("select 1"))
+        eventually(lambda: self.trap.sprung)
+        return client
+
+    def until_given_up(self):
+        eventually(lambda: self.trap.sprung)
+        eventually(lambda: self.proxy.metric("pgweir_server_closes_total", database=self.name, reason="lost"), pause=1)
+
+
+@freeze()
+def settings_are_applied_on_another_connection(entry):
+    assert [kind for kind, _ in entry.switching_client().until("Z")] == list("TDCZ")
+
+
+@freeze(query_timeout=1)
+def query_timeout_covers_the_settings(entry):
+    assert "query_timeout" in entry.switching_client().last_words().text
+
+
+@freeze()
+def a_cancel_ends_the_wait_for_the_settings(entry):
+    client = entry.switching_client()
+    client.cancel()
+    client.until("Z")
+    assert client.errors[-1].code == "57014" and client.value("select 2") == "2"
+
+
+@freeze()
+def a_state_check(entry):
+    client = entry.connect()
+    entry.trap.freeze_after("set work_mem")
+    client.send(query("set work_mem = '3MB'"))
+    assert "has not answered" in client.last_words().text
+
+
+@freeze()
+def a_cancel_ends_the_wait_for_a_state_check(entry):
+    client = entry.connect()
+    entry.trap.freeze_after("set work_mem")
+    client.sql("set work_mem = '3MB'")
+    eventually(lambda: entry.trap.sprung)
+    client.send(query("select 1"))
+    eventually(lambda: client.cancel() or client.has_reply(), pause=0.2)
+    client.until("Z")
+    assert client.errors[-1].code == "57014"
+
+
+@freeze()
+def a_rollback(entry):
+    with entry.connect() as client:
+        client.sql("begin")
+        entry.trap.freeze_at("ROLLBACK")
+    entry.until_given_up()
+
+
+@freeze(pool_mode="session")
+def a_reset(entry):
+    with entry.connect() as client:
+        client.sql("select 1")
+        entry.trap.freeze_at("DISCARD ALL")
+    entry.until_given_up()
+
+
+@freeze()
+def a_check_of_startup_parameters(entry):
+    entry.trap.freeze_at("7777")
+    assert entry.connect(work_mem="7777").value("show work_mem") == "7777kB" and entry.trap.sprung
+
+
+@freeze()
+def a_catalog_read(entry):
+    entry.trap.freeze_at("pg_trigger")
+    assert entry.connect().value("select 1") == "1" and entry.trap.sprung
+
+
+@freeze()
+def the_shared_listener(entry):
+    client = entry.connect()
+    entry.trap.freeze_at("pgweir listener")
+    client.sql("listen news")
+    entry.until_given_up()
+    entry.connect().sql("notify news, 'late'")
+    assert client.wait_for_notifications(1) == [(b"news", b"late")] and client.value("select 1") == "1"
+
+
+@freeze()
+def a_cancel_request(entry):
+    client = entry.connect()
+    client.sql("begin")
+    entry.trap.freeze_at("select 'lost'")
+    client.send(query("select 'lost'"))
+    eventually(lambda: entry.trap.sprung)
+    entry.trap.passing.clear()
+    client.cancel()
+
+
+@freeze("postgresql://postgres:{password}@127.0.0.1:{port}/{database}?connect_timeout=1", pool_timeout=3)
+def a_server_that_only_accepts(entry):
+    entry.trap.passing.clear()
+    assert "no answer within 1 s" in entry.refusal().text
+
+
+@freeze("postgresql://postgres:{password}@frozen.invalid/{database}?connect_timeout=1", pool_timeout=3)
+def a_name_lookup(entry):
+    assert "no answer within 1 s" in entry.refusal().text
+
+
+@freeze(
+    "postgresql://postgres:{password}@127.0.0.1:{port}/{database}?sslmode=disable&connect_timeout=3",
+    connect_query="select 'on connect'",
+    pool_size=1,
+    pool_timeout=5,
+)
+def a_connect_query(entry):
+    entry.trap.freeze_at("on connect")
+    assert "no answer within 3 s" in entry.refusal().text
+
+
+@freeze(auth_query="select usename, passwd from pg_shadow where usename = $1")
+def an_auth_query(entry):
+    entry.trap.freeze_at("pg_shadow")
+    entry.refusal(user="unlisted")
+    assert "auth_query has failed: no answer within 10 s" in entry.proxy.log
+
+
+@freeze("postgresql://127.0.0.1:{port}/{database}?sslmode=disable")
+def a_passed_through_password(entry):
+    entry.trap.freeze_at(OWN_ROLE.decode())
+    assert "lost during the login" in entry.refusal().text
+
+
+@freeze("postgresql://commanded@127.0.0.1:{port}/{database}", password_command="sleep 60")
+def a_password_command(entry):
+    entry.refusal(user="commanded")
+    assert "did not end within 2 s" in entry.proxy.log
+
+
+@freeze(pool_size=1, query_timeout=2)
+def a_client_that_does_not_read(entry):
+    deaf, other = entry.connect(), entry.connect()
+    deaf.send(query("select repeat('x', 8000), generate_series(1, 100000)"))
+    eventually(deaf.has_reply)
+    assert other.value("select 1") == "1"
+
+
+@freeze(pool_size=1, query_timeout=2, idle_transaction_timeout=2)
+def a_client_that_stops_inside_a_message(entry):
+    client = entry.connect()
+    client.sql("begin")
+    client.send(query("select 1")[:-3])
+    assert "timeout" in client.last_words().text and entry.connect().value("select 1") == "1"
+
+
+@freeze()
+def a_metrics_client(entry):
+    with socket.create_connection(("127.0.0.1", entry.proxy.metrics_port), PATIENCE) as silent:
+        assert silent.recv(1) == b""
+
+
+@freeze()
+def a_console_client_that_does_not_read(entry):
+    deaf = entry.proxy.console()
+    deaf.send(query("show help;" * 900) * 30)
+    eventually(lambda: "has not read its replies" in entry.proxy.log, pause=0.2)
+
+
+def a_frozen_parent(proxy):
+    client, console = proxy.connect(), proxy.console()
+    client.sql("begin")
+    with Wire(proxy.url, login=False) as newcomer:
+        eventually(lambda: proxy.metric("pgweir_pending_logins"))
+        with stopped(proxy.process.pid):
+            console.send(query("show pools"))
+            with pytest.raises(ServerError, match="parent process does not answer"):
+                newcomer.log_in()
+            assert "parent process does not answer" in console.last_words().text
+            assert client.value("select 1") == "1"
+    assert proxy.connect().value("select 1") == "1"
+
+
+def a_frozen_worker(proxy):
+    worker = psutil.Process(proxy.process.pid).children()[0]
+    with stopped(worker.pid):
+        eventually(lambda: f"worker {worker.pid} has ended" in proxy.log, 2 * PATIENCE, 0.2)
+    assert proxy.connect().value("select 1") == "1"
+
+
+def test_every_wait_ends(rig):
+    environment, databases, traps = with_prelude(rig, PRELUDE), {}, {}
+    for scenario, (template, settings) in FREEZES.items():
+        trap = traps[scenario] = rig.stack.enter_context(Trap(rig.postgres.port))
+        url = template.format(password=rig.postgres.password, port=trap.port, database=rig.name)
+        databases[scenario.__name__] = {"url": url, **settings}
+    proxy = rig.configure(environment, databases=databases, admin_users=["postgres"])
+    jobs = [functools.partial(each, Entry(proxy, each.__name__, trap)) for each, trap in traps.items()]
+    for scenario in (a_frozen_parent, a_frozen_worker):
+        family = rig.start(rig.url, "--workers", "2", "--admin-users", "postgres", environment=environment)
+        jobs.append(functools.partial(scenario, family))
+    try:
+        side_by_side(jobs)
+    finally:
+        for trap in traps.values():
+            trap.passing.set()
+            trap.cut()
+    assert "the server has not answered pgweir's query within 10 s" in proxy.log
+
+
+def test_a_failed_internal_query_is_logged(rig):
+    rig.admin.rows(f"create role {rig.name}_guest")
+    databases = {
+        "reset": {"url": rig.url, "pool_mode": "session", "server_reset_query": "select 1/0"},
+        "ping": {"url": rig.url, "pre_ping_query": "select 'x'::int", "pre_ping_delay": 0.01},
+        "settings": {"url": rig.url, "pool_size": 1, "max_overflow": 0},
+    }
+    proxy = rig.configure(databases=databases)
+    with proxy.connect("reset") as client:
+        client.sql("select 1")
+    eventually(lambda: "its reset failed with SQLSTATE 22012" in proxy.log)
+
+    client = proxy.connect("ping")
+    eventually(lambda: client.value("select 1") and "a ping has failed: 22P02" in proxy.log, pause=0.1)
+
+    client = proxy.connect("settings")
+    client.sql(f"set role {rig.name}_guest")
+    proxy.connect("settings").sql(f"drop role {rig.name}_guest")
+    client.send(query("select 1"))
+    client.last_words()
+    eventually(lambda: "settings could not be applied to a server connection: SQLSTATE 22023" in proxy.log)
