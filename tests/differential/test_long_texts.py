@@ -89,3 +89,17 @@ def test_another_client_is_served_while_a_text_is_analysed(rig, text):
         served += other.value("select 1") == "1"
     assert served == 3
     assert sender.until("Z") and sender.errors[-1].code == "42601"
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_currval_is_never_another_clients(rig, size):
+    rig.admin.rows("create sequence s")
+    proxy = rig.serve(pool_size=1)
+    a, b = proxy.connect(), proxy.connect()
+    a.rows("select nextval('s')")
+    replies = dict(b.talk(query(padded("select currval('s')", size)))) if size < SIZES[-1] else None
+    if replies is None:  # it has been forwarded before the call is found, so only disconnecting can hide the value
+        b.send(query(padded("select currval('s')", size)))
+        assert b.last_words().severity == "FATAL"
+    else:
+        assert "D" not in replies and b.errors[-1].code == "55000"
