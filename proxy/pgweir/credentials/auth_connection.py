@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import math
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -11,9 +12,20 @@ from typing import Final, TypeVar
 from pgweir.config.address import Address
 from pgweir.net.tasks import spawn
 from pgweir.server.dialer import Dialer
-from pgweir.server.login import HOST_ERRORS, UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.server.login import (
+    CLOSE_GRACE,
+    HANG_UP_DEADLINE,
+    HOST_ERRORS,
+    UNANNOUNCED,
+    ConnectParams,
+    LoginAttempt,
+    ServerLogin,
+    log_in,
+)
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError, as_pg_error, own_error
 from pgweir.wire.startup import Pairs
+
+log: Final = logging.getLogger("pgweir")
 
 T = TypeVar("T")
 
@@ -39,7 +51,7 @@ class AuthPermit:
         raise NotImplementedError
 
     def detach(self) -> Callable[[], None]:
-        """Leave the permit with a stalled login, so that another can be acquired. Returns what releases it."""
+        """Leave the permit with a stalled backend, so that another can be acquired. Returns what releases it."""
         raise NotImplementedError
 
     async def announce(self, login: ServerLogin) -> bool:
@@ -109,8 +121,14 @@ class AuthConnection:
             self._timer.cancel()
         if self._open is not None:
             (_, login), self._open = self._open, None
-            await login.hang_up()
-            self._permit.release()
+            closing = spawn(login.hang_up(deadline=CLOSE_GRACE))
+            await asyncio.wait([closing], timeout=HANG_UP_DEADLINE)
+            if closing.done():
+                self._permit.release()
+            else:  # so that logins can go on, if the cap has room
+                log.warning("the backend that checked logins has not closed, and counts for up to %g s", CLOSE_GRACE)
+                release_permit = self._permit.detach()
+                closing.add_done_callback(lambda _: release_permit())
 
     def _close_soon(self) -> None:
         if not self._close_queued:

@@ -21,13 +21,13 @@ from pgweir.pool.slot import Slot
 from pgweir.server.cancel import send_cancel
 from pgweir.server.connection import ServerConnection, server_of
 from pgweir.server.internal_query import InternalQuery
+from pgweir.server.login import CLOSE_GRACE
 from pgweir.session.settings import NO_SETTINGS, PLAIN_TRANSACTION
 
 log: Final = logging.getLogger("pgweir")
 
 FIRST_CANCEL: Final = 0.2  # seconds that abandoned work gets to end by itself
 CANCEL_INTERVAL: Final = 2.0
-GRACE: Final = 10.0
 MAX_WRITTEN_OFF: Final = 3  # for each server and process
 FIRST_RETRY: Final = 0.1  # seconds between attempts to terminate
 LONGEST_RETRY: Final = 10.0
@@ -61,7 +61,7 @@ class Closer:
             self._forget(server)
 
     async def await_close(self, server: ServerConnection, cap: Cap) -> None:
-        until, pause = time.monotonic() + GRACE, 0.0 if server.overdue else FIRST_CANCEL
+        until, pause = time.monotonic() + CLOSE_GRACE, 0.0 if server.overdue else FIRST_CANCEL
         while True:
             await asyncio.sleep(min(pause, until - time.monotonic()))
             if server.gone or time.monotonic() >= until:
@@ -76,7 +76,7 @@ class Closer:
         self._overdue[server] = None
         if self._terminating is None or self._terminating.done():
             self._terminating = spawn(self._terminate_overdue())
-        what = f"database {self._name}: backend {backend_of(server.login).pid} has not closed within {GRACE:g} s"
+        what = f"database {self._name}: backend {backend_of(server.login).pid} has not closed within {CLOSE_GRACE:g} s"
         if cap.written_off >= MAX_WRITTEN_OFF:
             log.warning("%s. It keeps its slot, since %d others are written off", what, cap.written_off)
         while cap.written_off >= MAX_WRITTEN_OFF and not server.gone:

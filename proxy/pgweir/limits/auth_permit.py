@@ -48,6 +48,7 @@ class AllocatedAuthPermit(AuthPermit):
         self._return_permit()
 
     def detach(self) -> Callable[[], None]:
+        self._backend = None
         return self._return_permit
 
     async def announce(self, login: ServerLogin) -> bool:

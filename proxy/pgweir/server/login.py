@@ -46,6 +46,7 @@ REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take
 CLIENT_CHECK: Final = b"client_connection_check_interval"
 CLIENT_CHECK_INTERVAL: Final = 0.25  # seconds
 HANG_UP_DEADLINE: Final = 2.0
+CLOSE_GRACE: Final = 10.0  # seconds for which a connection that will not close counts against the limits
 STALL_DEADLINE: Final = 120.0  # after which a server that neither answers nor closes is taken for dead
 
 Row = list[bytes | None]
