@@ -8,7 +8,7 @@ import pytest
 
 from support.cable import Cable
 from support.rig import eventually
-from support.wire import FLUSH, SYNC, ServerError, extended, query, run, values_of
+from support.wire import FLUSH, SYNC, ServerError, Wire, extended, query, run, values_of
 
 PID = "select pg_backend_pid()"
 
@@ -242,3 +242,16 @@ def test_no_timeout_while_the_automatic_cap_is_being_learnt(rig):
     with ThreadPoolExecutor(4) as threads:
         clients = threads.map(lambda n: proxy.connect(work_mem=f"{n}MB"), range(5, 9))
     assert [client.value("show work_mem") for client in clients] == ["5MB", "6MB", "7MB", "8MB"]
+
+
+@pytest.mark.one_process
+def test_a_blocked_pool_does_not_keep_another_below_its_minimum(rig):
+    blocked = {"url": rig.postgres.url(), "max_database_connections": 1}
+    proxy = rig.configure(databases={"blocked": blocked, rig.name: {"url": rig.url, "min_pool_size": 3}})
+    holder, waiter = (proxy.enter(Wire(rig.postgres.url("blocked", proxy.port))) for _ in range(2))
+    holder.rows("begin")
+    waiter.send(query("select 1"))
+    proxy.wait_for_waiters(1)
+    proxy.connect().rows("select 1")
+    eventually(lambda: len(rig.backends()) == 3)
+    assert not waiter.has_reply()

@@ -62,7 +62,7 @@ class Allocator:
         rebalance = Rebalance(shares, now)
         may_grant = external is None or external.may_grant(now)
         denied = rebalance.grant() if may_grant else [each for each in shares if each.shortfall > 0]
-        if may_grant and not denied:
+        if may_grant:
             rebalance.top_up()
         for cap in self._caps.values():
             rebalance.shrink(cap)

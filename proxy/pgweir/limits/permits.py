@@ -228,7 +228,9 @@ class PoolPermits(Permits):
     def _limits(self) -> dict[CapKey, int]:
         limits = {CapKey(each.setting, each.subject): each.limit for each in self.caps if each.limit < MAX_COUNT}
         if self._listens:  # listeners never release their connections, so they must leave one for transactions
-            limits |= {CapKey("listeners", key): limit - self.server.reserved - 1 for key, limit in limits.items()}
+            for cap in self.caps:
+                if (key := CapKey(cap.setting, cap.subject)) in limits:
+                    limits[CapKey("listeners", key)] = cap.limit - cap.reserved - 1
         if self.server.reserved and self.server.limit < MAX_COUNT:
             limits[CapKey(f"{self.server.setting}, less one for logins", self._address)] = self.server.limit - 1
         return limits
