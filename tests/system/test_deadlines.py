@@ -277,3 +277,21 @@ def test_a_failed_internal_query_is_logged(rig):
     client.send(query("select 1"))
     client.last_words()
     eventually(lambda: "settings could not be applied to a server connection: SQLSTATE 22023" in proxy.log)
+
+
+@pytest.mark.one_process
+def test_a_request_that_arrives_as_the_catalog_check_ends_is_not_forgotten(rig):
+    proxy = rig.serve(pool_size=2)
+    checking, waiting = proxy.connect(), proxy.connect()
+    pid, _ = (client.value("begin; select now(); select pg_backend_pid()") for client in (checking, waiting))
+    eventually(lambda: len(rig.backends("state_change < now() - interval '2.1 s'")) == 2)  # the catalog is stale
+    blocked = f"select cardinality(pg_blocking_pids({pid}))"
+    rig.admin.rows(f"{blocked}; begin; lock pg_catalog.pg_rewrite")
+    for client in (checking, waiting):
+        client.rows("commit")
+    eventually(lambda: rig.admin.value(blocked) == "1")
+    with stopped(proxy.process.pid):  # so that it finds the check's reply and the request in one turn of its loop
+        rig.admin.rows("commit")
+        eventually(lambda: pid in rig.backends("state = 'idle'"))
+        waiting.send(query("select 7"))
+    assert dict(waiting.until("Z"))["D"].endswith(b"7")

@@ -1,5 +1,8 @@
 """memory_budget: what is buffered or kept for clients stays within it, and goes back to the system."""
 
+import contextlib
+import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -137,3 +140,55 @@ def test_the_default_follows_the_container(tmp_path, limit, workers, given, expe
         (tmp_path / name).write_text(text)
     config = Config.model_validate({"memory_budget": given, "databases": {"a": {"url": "postgresql://u@h/a"}}})
     assert budget_per_worker(config, workers, tmp_path) == expected * MB
+
+
+@pytest.mark.one_process
+@pytest.mark.parametrize(
+    "hoard",
+    [
+        lambda number: [parse(f"s{each}", length_of(100_000, each + number // 2 * 100)) for each in range(30)] + [SYNC],
+        lambda _: [query("select length(set_config('app.x', repeat('y', 900000), false))"), query("select 1")],
+    ],
+    ids=["texts that two share", "settings"],
+)
+def test_a_modest_client_is_not_blamed_for_others(rig, hoard):
+    proxy = rig.serve(pool_size=2, memory_budget="8MB")
+    modest = proxy.connect()
+    modest.talk(parse("s", length_of(200_000)), SYNC)
+    for number in range(8):
+        with contextlib.suppress(ConnectionError):
+            proxy.connect().talk(*hoard(number))
+    eventually(lambda: proxy.metric(USED) <= 8 * MB)
+    assert proxy.metric(DISCONNECTS) > 0
+    assert answer(modest, run("s"), SYNC) == 200_000
+
+
+def test_replies_that_come_after_a_client_has_left_are_not_kept(rig):
+    proxy = rig.serve(pool_size=1)
+    client = proxy.connect()
+    rig.admin.rows("select pg_advisory_lock(1)")
+    client.send(query("select pg_advisory_xact_lock(1);" + "".join(f"prepare s{n} as select 1;" for n in range(3000))))
+    eventually(lambda: rig.backends("wait_event = 'advisory'"))
+    client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    client.socket.close()
+    eventually(lambda: proxy.metric("pgweir_clients") == 0)
+    rig.admin.rows("select pg_advisory_unlock(1)")
+    assert proxy.connect().value("select 1") == "1"
+    eventually(lambda: proxy.metric(USED) < 10_000)
+
+
+@pytest.mark.one_process
+def test_a_statement_gets_its_turn_on_a_busy_pool_while_memory_is_tight(rig):
+    """Each turn begins with DISCARD SEQUENCES, whose reply must not end the turn."""
+    rig.admin.rows("create table t (id serial)")
+    proxy = rig.serve(pool_size=1, memory_budget="8MB")
+    client = proxy.connect()
+    client.rows("insert into t default values; select lastval()")
+    for mark in range(7):
+        proxy.connect().talk(parse("s", length_of(950_000, mark)), SYNC)
+    assert proxy.metric(USED) > 6 * MB
+    pgbench = rig.pgbench(proxy.url, "insert into t select from pg_sleep(0.005);", "-c2", "-T60")
+    eventually(lambda: int(rig.admin.value("select count(*) from t")) > 3)
+    assert answer(client, extended(length_of(5000)), SYNC) == 5000
+    assert pgbench.poll() is None
+    pgbench.kill()

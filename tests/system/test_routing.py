@@ -482,3 +482,12 @@ def test_a_reload_adds_and_removes_hosts(rig):
         eventually(lambda: port_of(client) == expected.port)  # noqa: B023
     eventually(lambda: direct.value(probes) == before)
     assert [row["status"] for row in console.table("show hosts")] == ["not probed"]
+
+
+def test_a_long_text_is_read_once_though_the_standbys_report_different_values(replicas):
+    rig = replicas(2)
+    rig.on(rig.standbys[0]).sql("alter system set timezone = 'Asia/Tokyo'", "select pg_reload_conf()")
+    client = rig.follow(read_routing="read_only", read_your_writes="off", pool_size=3).connect()
+    numbers = ",".join(map(str, range(60_000)))
+    for _ in range(4):
+        assert client.rows(f"begin read only; set local work_mem = '5MB'; select 1 in ({numbers}); commit") == [["t"]]

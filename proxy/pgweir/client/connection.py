@@ -91,6 +91,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         step.
         """
         if self._advancing:
+            assert len(data) == 0
             self._advance_again = True
             return
         self._advancing = True
@@ -137,6 +138,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         elif server is not None:
             if server.pending.kind == NOTHING:
                 self._maybe_release(server)
+                # A request that was held up by the former state has no other event to wait for.
+                if requests.stalled and not requests.yielded and (self.server is not server or self.state is not state):
+                    self._advance_again = True
             self._apply_backpressure()
         elif self.state is ClientState.IDLE and self._close_when_idle is not None:
             self.disconnect(self._close_when_idle)
@@ -239,7 +243,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     def granted(self, slot: Slot) -> None:
         if not self._attach(slot):
-            self.state = ClientState.IDLE  # its request asks for a connection again
+            self._enter(ClientState.IDLE)  # its request asks for a connection again
         self.advance()
 
     def refused(self, error: Exception) -> None:
@@ -247,7 +251,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self.session.drop_signals()
         self.session.keep_server(False)
         if self.state is ClientState.WAITING:
-            self.state = ClientState.IDLE
+            self._enter(ClientState.IDLE)
         router = self._router
         # With `router.begin_sql` the client believes that it is in a transaction, so it cannot go on.
         if error.ends_client or (router is not None and router.begin_sql):
@@ -276,7 +280,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.redirect()
         slot = self._pool.acquire(self)
         if slot is None or not self._attach(slot):
-            self.state = ClientState.WAITING  # it joins the queue once the scan has ended
+            self._enter(ClientState.WAITING)  # it joins the queue once the scan has ended
         return self.requests.backend
 
     def must_queue(self) -> bool:
@@ -341,8 +345,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def detach_server(self) -> None:
         self.session.client_stats.record_hold(self.session.reported)
         self.server = None
-        if self.state is not ClientState.CLOSED:
-            self.state = ClientState.IDLE
+        self._enter(ClientState.IDLE)
         self._drain_error = None
         self.requests.detach()
         self._apply_backpressure()
@@ -379,7 +382,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self.disconnect(error)
 
     def held_bytes(self) -> int:
-        """The memory that disconnecting it would free."""
+        """The memory that is held for it alone."""
         session = self.session
         waiting = 0 if session.listen_state is None else session.listen_state.waiting_bytes
         return session.statements.held_bytes + self.requests.backlog + self._link.unsent_bytes + waiting
@@ -435,6 +438,11 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     # Changes of state
 
+    def _enter(self, state: ClientState) -> None:
+        """The one place where `state` changes. Nothing leads out of CLOSED."""
+        if self.state is not ClientState.CLOSED:
+            self.state = state
+
     def _attach(self, slot: Slot) -> bool:
         """Take a connection, and enter PREPARING or ACTIVE. Returns False if it was unfit and has been closed."""
         server, session = server_of(slot), self.session
@@ -456,7 +464,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if backend.settings is session.settings and (self._router is None or not self._router.begin_sql):
             self._begin(server)
         else:
-            self.state = ClientState.PREPARING
+            self._enter(ClientState.PREPARING)
             self._preparer = self._preparer or ServerPreparer(self.requests, self.group.startup_cache, self)
             self._preparer.begin(server)
         return True
@@ -465,7 +473,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         """Enter CHECKING if pgweir's own work must hold the client's requests up, and otherwise ACTIVE."""
         check = self.release_check
         busy = server.internal_query is not None or (check is not None and check.catalog.holds_requests)
-        self.state = ClientState.CHECKING if busy else ClientState.ACTIVE
+        self._enter(ClientState.CHECKING if busy else ClientState.ACTIVE)
 
     def _held_server(self) -> ServerConnection:
         assert self.server is not None
@@ -475,7 +483,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         return self.session.reported.get(IN_HOT_STANDBY) == b"off"
 
     def _begin(self, server: ServerConnection) -> None:
-        self.state = ClientState.ACTIVE
+        self._enter(ClientState.ACTIVE)
         self._preparer = None
         self.requests.attach(server.backend)
         server.backend.notification_filter = self.session.listen_state
@@ -629,7 +637,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def _close(self, fatal_message: bytes, partial_write: bool) -> None:
         if self.state is ClientState.CLOSED:
             return
-        self.state = ClientState.CLOSED
+        self._enter(ClientState.CLOSED)
         self.send_ready()  # its transaction has committed, so send any withheld ReadyForQuery first
         if self._timer is not None:
             self._timer.stop()

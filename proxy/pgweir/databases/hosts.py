@@ -117,7 +117,7 @@ class HostSelector:
             host_pool.connector.stop()
 
     def hold_writers(self, obstacle: str) -> None:
-        """With one host: clients that expect a primary wait while `unavailable_reason` is not empty."""
+        """With one host: clients that expect a primary wait while `obstacle` is not empty."""
         if self._settings.url.is_multi_host:  # a reload has added hosts
             return
         self._unexpected_standby = obstacle != ""

@@ -29,6 +29,7 @@ class MemoryBudget:
         self.tight_above: i64 = DEFAULT_LIMIT * 3 // 4
         self.on_pressure: Callable[[], None] | None = None  # called from inside `charge`, so it must only schedule work
         self.drop_caches: Callable[[int], None] | None = None  # until `used` is at most the given number
+        self.free_in_slices: Callable[[list[object]], None] | None = None  # too many objects to free in one step
         self._alarm_at: i64 = self.tight_above
 
     def set_limit(self, limit: int) -> None:

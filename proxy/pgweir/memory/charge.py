@@ -5,6 +5,8 @@ from weakref import WeakValueDictionary
 
 from pgweir.memory.budget import MEMORY, Account
 
+SHARED: Final = Account()  # of the bytes that more than one client has used
+
 
 class Charge:
     """Counts `size` bytes against the budget until the last reference to it has gone."""
@@ -22,16 +24,18 @@ class Charge:
     def share_with(self, account: Account) -> None:
         """Bytes that two clients use are neither's own, since disconnecting one would not free them."""
         if account is not self._account:
-            self._disown()
+            self._move_to(SHARED)
 
-    def _disown(self) -> None:
+    def _move_to(self, account: Account | None) -> None:
         if self._account is not None:
             self._account.own_bytes -= self._size
-            self._account = None
+        if account is not None:
+            account.own_bytes += self._size
+        self._account = account
 
     def __del__(self) -> None:
         MEMORY.charge(-self._size)
-        self._disown()
+        self._move_to(None)
 
 
 _shared: Final[WeakValueDictionary[bytes, Charge]] = WeakValueDictionary()

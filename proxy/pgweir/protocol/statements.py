@@ -169,7 +169,12 @@ class StatementTable(Account):
     def __init__(self) -> None:
         super().__init__()
         self.by_name: dict[bytes, ClientStatement] = {}
+        self.closed = False  # its client has left, and replies that are still on their way must not add to it
         self._bytes = 0
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self._bytes - self.own_bytes, 0)
 
     @property
     def size(self) -> int:
@@ -185,10 +190,12 @@ class StatementTable(Account):
         """Why a statement of this size cannot be added. A client that holds less than another is not refused."""
         if len(self.by_name) >= MAX_STATEMENTS or self._bytes + size > MAX_STATEMENT_BYTES:
             return TOO_MANY_STATEMENTS
-        holds_most = self.held_bytes + size > MEMORY.limit // 2
+        holds_most = self.held_bytes + self.shared_bytes + size > MEMORY.limit // 2
         return OVER_BUDGET if holds_most and not MEMORY.make_room(size, MEMORY.limit * 31 // 32) else None
 
     def add(self, statement: ClientStatement) -> None:
+        if self.closed:
+            return
         self.remove(statement.name)
         statement.charge_to(self)
         MEMORY.charge(STATEMENT_OVERHEAD)
@@ -204,6 +211,8 @@ class StatementTable(Account):
 
     def clear(self) -> None:
         MEMORY.charge(-STATEMENT_OVERHEAD * len(self.by_name))
+        if len(self.by_name) > USUAL_STATEMENTS and MEMORY.free_in_slices is not None:
+            MEMORY.free_in_slices(list(self.by_name.values()))
         self.by_name.clear()
         self._bytes = 0
 

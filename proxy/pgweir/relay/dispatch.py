@@ -70,6 +70,10 @@ class Dispatcher:
         if self._unclean:
             self._unclean = False
             self.rewriter.clean(backend)
+            cleaned = self.request(backend, kind, data, start, end)
+            if cleaned == STALL:  # once released, the connection could need cleaning again, for ever
+                self._session.keep_server(True)
+            return cleaned
         mapper = self._mapper
         if kind == fe.SYNC or kind == fe.FUNCTION_CALL:
             if kind == fe.FUNCTION_CALL:

@@ -235,18 +235,25 @@ class FrontendScanner(Scanner):
             self.session.keep_server(False)
         if size > MAX_WHOLE:
             return PASS
+        needed = MEMORY.used + 2 * size  # the analysis takes a copy
         if end <= len(data):
+            if backend is None and self.session.analysis is None and needed > MEMORY.tight_above:
+                return PASS  # it is analysed once the client has a server connection
             text = start + HEADER if kind == fe.QUERY else string_end(data, start + HEADER, end) + 1
-            return PASS if self.session.analyse_slice(data, text, end) else self.pause()
-        if MEMORY.used + size <= MEMORY.tight_above:
-            return self.prefer(size, MEMORY.tight_above)
+            if self.session.analyse_slice(data, text, end):
+                return PASS
+            if backend is not None and backend.pending.quiet:  # on another connection the analysis could start again
+                self.session.keep_server(True)
+            return self.pause()
+        if needed <= MEMORY.tight_above:
+            return self.prefer(size, MEMORY.tight_above - size)
         # While memory is tight, only the few clients that have a server connection gather their texts.
-        if backend is None or MEMORY.used + size > MEMORY.limit:
+        if backend is None or needed > MEMORY.limit:
             return PASS
         if backend.pending.quiet:
             self._gathering = True
             self.session.keep_server(True)
-        return self.prefer(size, MEMORY.limit)
+        return self.prefer(size, MEMORY.limit - size)
 
     def _answer_locally(self, kind: i64, data: bytes, start: i64, end: i64) -> bool:
         if kind == fe.SYNC:
@@ -257,9 +264,9 @@ class FrontendScanner(Scanner):
             return False
         # Answer this Parse here, or a thread that drives many clients could block on it while its other clients hold
         # every server connection.
-        if not self._source.must_queue() or end - start > MAX_WHOLE:
+        if not self._source.must_queue() or (end - start > MAX_SHORT_TEXT and self.session.analysis is None):
             return False
-        if self.session.statements.refusal(end - start) is not None:
+        if end - start > MAX_WHOLE or self.session.statements.refusal(end - start) is not None:
             return False
         statement = self._mapper.read(data, start, end)
         self.work += end - start

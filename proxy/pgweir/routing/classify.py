@@ -6,7 +6,7 @@ from librt.strings import read_i32_be
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import MAX_NAME, ClientStatement
-from pgweir.rewrite.prepared import StatementMapper
+from pgweir.rewrite.prepared import MAX_WHOLE, StatementMapper
 from pgweir.session.settings import Settings
 from pgweir.session.state import Session
 from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE
@@ -42,7 +42,7 @@ class BatchClassifier:
         run: list[StatementClass] = []
         parsed: dict[bytes, StatementClass] = {}
         size: i64 = len(data)
-        at, whole = start, False
+        at, whole, work = start, False, self._mapper.out.work
         for _ in range(MAX_LOOKAHEAD):
             end = at + 1 + i64(read_i32_be(data, at + 1)) if size - at >= HEADER else size + 1
             if end > size or end < at + HEADER:
@@ -61,7 +61,7 @@ class BatchClassifier:
                     parsed[data[at + HEADER : min(text - 1, at + HEADER + MAX_NAME)]] = statement_class
             elif kind == fe.BIND:
                 bound = self._bound(data, string_end(data, at + HEADER, end) + 1, end, parsed)
-                if bound is None:
+                if bound is None or (run and self._mapper.out.work - work > MAX_ANALYSED_AT_ONCE):
                     return PRIMARY
                 run.append(bound)
             elif kind == fe.FUNCTION_CALL:
@@ -82,6 +82,7 @@ class BatchClassifier:
         )
 
     def class_of_statement(self, statement: ClientStatement) -> StatementClass:
+        self._mapper.out.work += len(statement.definition) // 8
         return self._session.pool_context.statement_classifier.of(statement.definition, statement.reported)
 
     def effects_in(self, data: bytes, text: i64, end: i64) -> Effects | None:
@@ -93,11 +94,13 @@ class BatchClassifier:
             return statement_class.needs_primary
         if len(effects.steps) > MAX_LOOKAHEAD:
             return True
-        self._session.analyse_named([step.name for step in effects.steps if step.action is Action.EXECUTE])
-        for step in effects.steps:
-            executed = self._session.statement_named(step.name) if step.action is Action.EXECUTE else None
-            if executed is not None and self.class_of_statement(executed).needs_primary:
-                return True
+        names, size = list({step.name for step in effects.steps if step.action is Action.EXECUTE}), 0
+        self._session.analyse_named(names)
+        for name in names:
+            if (executed := self._session.statement_named(name)) is not None:
+                size += len(executed.definition)
+                if size > MAX_WHOLE or self.class_of_statement(executed).needs_primary:
+                    return True
         return effects.has(PINS | LISTENS | UNTRACKED | SLOTS) or any(
             site.function in SIGNALLERS for site in effects.sites
         )

@@ -6,10 +6,10 @@ import logging
 from pathlib import Path
 from typing import Final
 
-from pgweir.client.connection import ClientConnection
 from pgweir.client.registry import ClientRegistry
 from pgweir.config.model import Config
 from pgweir.memory.budget import DEFAULT_LIMIT, MEMORY
+from pgweir.memory.charge import SHARED
 from pgweir.net.poller import poller_of
 from pgweir.net.tasks import soon
 from pgweir.runtime.cgroup import cgroup_limits
@@ -19,6 +19,7 @@ log: Final = logging.getLogger("pgweir")
 
 SMALL_CLIENT: Final = 128 << 10  # bytes; a client that holds less is never disconnected
 MIN_PER_WORKER: Final = 16 << 20  # of the default budget, unless the cgroup allows less
+FREED_AT_ONCE: Final = 1000
 PERIOD: Final = 1.0
 TRIM_AFTER_BYTES: Final = 1 << 20
 TRIM_AFTER_CLIENTS: Final = 200
@@ -42,6 +43,8 @@ class MemoryGuard:
         # glibc keeps freed memory until it is told otherwise. Other C libraries have no such call.
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         MEMORY.on_pressure, MEMORY.drop_caches = self._on_pressure, self._drop_caches
+        MEMORY.free_in_slices = self._free_in_slices
+        self._freeing = 0  # lists that `_free_in_slices` has yet to empty
 
     async def run(self) -> None:
         while True:
@@ -57,6 +60,17 @@ class MemoryGuard:
     def _on_pressure(self) -> None:
         self._poller.read_sparingly(True)
         soon(self._relieve)
+
+    def _free_in_slices(self, objects: list[object]) -> None:
+        self._freeing += 1
+        soon(self._free_slice, objects)
+
+    def _free_slice(self, objects: list[object]) -> None:
+        del objects[-FREED_AT_ONCE:]
+        if objects:
+            soon(self._free_slice, objects)
+        else:
+            self._freeing -= 1
 
     def _relieve(self) -> None:
         self._peak_bytes = max(self._peak_bytes, MEMORY.peak)
@@ -75,16 +89,19 @@ class MemoryGuard:
             client.session.forget_unnamed_text()
 
     def _disconnect_largest(self) -> None:
-        large = [client for client in self._clients.all() if client.held_bytes() >= SMALL_CLIENT]
-        for client in sorted(large, key=ClientConnection.held_bytes, reverse=True):
-            if MEMORY.used <= MEMORY.limit:
+        clients = list(self._clients.all())
+        # Each client answers for a part of the shared texts, in proportion to how much of them it uses.
+        part = SHARED.own_bytes / max(sum(each.session.statements.shared_bytes for each in clients), 1)
+        held = {each: each.held_bytes() + int(part * each.session.statements.shared_bytes) for each in clients}
+        for client in sorted((each for each in clients if held[each] >= SMALL_CLIENT), key=lambda each: -held[each]):
+            if MEMORY.used <= MEMORY.limit or self._freeing:
                 return
             text = (
                 f"terminating connection because pgweir's memory_budget ({MEMORY.limit >> 20} MB) is used up, "
-                f"and this client holds the most of it ({client.held_bytes() >> 10} kB)"
+                f"and this client holds the most of it ({held[client] >> 10} kB)"
             )
             hint = "Close prepared statements and read replies promptly, or raise memory_budget. "
             self.disconnects += 1
             client.evict(own_error(OUT_OF_MEMORY, text, hint + ("" if client.server is None else OUTCOME_UNKNOWN)))
-        if MEMORY.used > MEMORY.limit:
+        if MEMORY.used > MEMORY.limit and not self._freeing:
             log.warning("memory_budget is exceeded by many small clients, which are left alone. Raise it")

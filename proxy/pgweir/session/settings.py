@@ -4,7 +4,6 @@ import hashlib
 from functools import lru_cache
 from typing import Final
 
-from pgweir.memory.charge import Charge
 from pgweir.sql.quoting import list_items, literal, may_create_in_temp
 from pgweir.sql.set_forms import IDENTITY
 from pgweir.wire.startup import Pairs, write_pairs
@@ -62,7 +61,7 @@ class Settings:
         others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
         self.sql = _sql_to_apply(others + identity)
         self.sql_as_role = _sql_to_apply(identity + others) if identity else b""
-        self._charge = Charge(3 * len(self.sql), None) if len(self.sql) > MAX_INTERNED_BYTES else None
+        self.held_bytes = 3 * len(self.sql) if len(self.sql) > MAX_INTERNED_BYTES else 0  # small ones are shared
 
 
 def affects_statements(name: bytes) -> bool:

@@ -7,6 +7,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.memory.charge import Charge
 from pgweir.net.shared_times import SharedTime, SharedTimes
 from pgweir.protocol.statements import ClientStatement, StatementTable
 from pgweir.session.context import PoolContext
@@ -64,6 +65,7 @@ class Session:
         self.reported = reported
         self.accounted = reported  # `reported` as of the last time that its changes were marked dirty
         self.statements = StatementTable()
+        self._settings_charge: Charge | None = None
         self.undescribed: dict[bytes, ClientStatement] | None = (
             None  # made by SQL PREPARE on the current server connection
         )
@@ -234,6 +236,7 @@ class Session:
 
     def set_settings(self, settings: Settings) -> None:
         self.settings = settings
+        self._settings_charge = Charge(settings.held_bytes, self.statements) if settings.held_bytes else None
 
     def set_has_slots(self, has_slots: bool) -> None:
         self.has_slots = has_slots
@@ -303,7 +306,7 @@ class Session:
     def discarded_all(self) -> None:
         """Record a completed DISCARD ALL. Only the start-up settings were sent after it, so little stays dirty."""
         emptied = {name: b"" for name, _ in self.settings.pairs if b"." in name}
-        self.settings = settings_of(emptied | dict(self.startup.pairs))
+        self.set_settings(settings_of(emptied | dict(self.startup.pairs)))
         self.statements.clear()
         self.untracked_state = False
         self.pin = None
@@ -321,9 +324,10 @@ class Session:
 
     def close(self) -> None:
         self.pool_context.pins.remove(self)
+        self.statements.closed = True
         self.statements.clear()
         self.forget_unnamed_text()
-        self.unnamed = self.analysis = self.undescribed = None
+        self.unnamed = self.analysis = self.undescribed = self._settings_charge = None
         if self.listen_state is not None:
             self.listen_state.drop_waiting()
 

@@ -39,8 +39,13 @@ _HINT: Final = re.compile(
 )
 # A standby would run these, but other clients look for the advisory lock or the exported snapshot on the primary.
 _NEEDS_PRIMARY: Final = re.compile(
-    rb'pg_(?:(?:try_)?advisory_(?:xact_)?lock(?:_shared)?|export_snapshot)"?\s*+\(|transaction\s++snapshot\s', re.I
+    rb'pg_(?:(?:try_)?advisory_(?:xact_)?lock(?:_shared)?|export_snapshot)"?\s*+\(|transaction\s++snapshot\s'
 )
+
+
+def _needs_primary(text: bytes) -> bool:
+    """The plain searches are many times faster than the pattern, and a text can be long."""
+    return (b"advisory_" in text or b"snapshot" in text) and _NEEDS_PRIMARY.search(text) is not None
 
 
 class Clause:
@@ -60,7 +65,7 @@ class StatementClass:
         hint = _HINT.match(text, 0, 1024)
         self.on_standby: i64 = UNSPECIFIED if hint is None else YES if hint[1] else NO
         self.clauses = clauses
-        self.needs_primary = _NEEDS_PRIMARY.search(text) is not None
+        self.needs_primary = _needs_primary(text.lower())
         only_opens = all(each.kind == BEGIN or each.kind == MODES for each in clauses)
         self.opening = text if only_opens else b""  # replayed on the primary if the transaction is retried
 

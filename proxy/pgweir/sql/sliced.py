@@ -5,6 +5,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.memory.charge import Charge
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import Effects
 from pgweir.sql.effects_parser import EffectParser
@@ -32,6 +33,7 @@ class SlicedAnalysis:
     def __init__(self, analyser: Analyser, source: bytes, reported: dict[bytes, bytes]) -> None:
         """`source` is the text and its terminator, with whatever follows that in its message."""
         self.source = source
+        self._charge = Charge(len(source), None)
         self.effects: Effects | None = None
         self._analyser = analyser
         self._reported = reported

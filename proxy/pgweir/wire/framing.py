@@ -17,6 +17,7 @@ MORE: Final = 2  # come back when more of it has arrived; say so with `Scanner.n
 STALL: Final = 3  # come back at the next scan, and touch nothing behind it until then
 TAP: Final = 4  # like PASS, and show its body to `tapped`; say so with `Scanner.tap`
 
+MIN_PIECE: Final = 1024  # shorter reads are joined, since each object costs dozens of bytes
 UNLIMITED: Final = 1 << 62
 
 
@@ -143,7 +144,10 @@ class Scanner:
     def scan(self, data: bytes) -> bytes:
         if self.backlog:
             if len(data) > 0:
-                self._held.append(data)
+                if len(self._held[-1]) < MIN_PIECE:
+                    self._held[-1] += data
+                else:
+                    self._held.append(data)
                 self._set_backlog(self.backlog + len(data))
             if self.backlog < self._needed and MEMORY.used <= self._needed_below:
                 return b""
