@@ -5,8 +5,8 @@ import re
 from pgweir.config.sections import PoolSettings
 from pgweir.relay.backend import BackendScanner
 from pgweir.relay.frontend import FrontendScanner, ServerSource
+from pgweir.session.backend_state import BackendState
 from pgweir.session.context import PoolContext
-from pgweir.session.server_state import ServerState
 from pgweir.session.settings import NO_SETTINGS
 from pgweir.session.state import Session
 
@@ -21,7 +21,7 @@ class Alone(ServerSource):
 class Relay:
     def __init__(self):
         self.session = Session(POOL_CONTEXT, NO_SETTINGS, {})
-        self.backend = ServerState({}, 10)
+        self.backend = BackendState({}, 10)
         self.requests = FrontendScanner(self.session, Alone(b"", None))
         self.requests.attach(self.backend)
         self.responses = BackendScanner(self.backend)

@@ -38,7 +38,7 @@ class Use(Enum):
     ALWAYS = "any statement"
 
 
-class Link(NamedTuple):
+class Dependency(NamedTuple):
     """How effects propagate from an object to a dependent object."""
 
     catalog: bytes  # the system catalog of the dependent
@@ -49,16 +49,16 @@ class Link(NamedTuple):
 
 
 LINKS: Final = {
-    b"call": Link(b"pg_proc", Use.CALL, Use.CALL, cached=True),
-    b"view": Link(b"pg_class", Use.READ, Use.WRITE),
-    b"read": Link(b"pg_class", Use.READ, None),
-    b"write": Link(b"pg_class", Use.WRITE, Use.WRITE),
-    b"cascade": Link(b"pg_class", None, Use.WRITE, cached=True),
-    b"check": Link(b"pg_class", Use.WRITE, None, fx.FOLDS),  # constraints and indexes are not part of a plan
-    b"type": Link(b"pg_type", Use.READ, None),
-    b"operator": Link(b"pg_operator", Use.OPERATOR, None),
-    b"ddl": Link(b"", Use.DDL, None),
-    b"always": Link(b"", Use.ALWAYS, None),
+    b"call": Dependency(b"pg_proc", Use.CALL, Use.CALL, cached=True),
+    b"view": Dependency(b"pg_class", Use.READ, Use.WRITE),
+    b"read": Dependency(b"pg_class", Use.READ, None),
+    b"write": Dependency(b"pg_class", Use.WRITE, Use.WRITE),
+    b"cascade": Dependency(b"pg_class", None, Use.WRITE, cached=True),
+    b"check": Dependency(b"pg_class", Use.WRITE, None, fx.FOLDS),  # constraints and indexes are not part of a plan
+    b"type": Dependency(b"pg_type", Use.READ, None),
+    b"operator": Dependency(b"pg_operator", Use.OPERATOR, None),
+    b"ddl": Dependency(b"", Use.DDL, None),
+    b"always": Dependency(b"", Use.ALWAYS, None),
 }
 _READ_AS: Final = {b"pg_proc": Use.CALL, b"pg_class": Use.READ, b"pg_type": Use.READ, b"pg_operator": Use.OPERATOR}
 

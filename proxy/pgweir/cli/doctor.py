@@ -31,7 +31,7 @@ URL_IS_POOLER: Final = "This URL leads to a pooler. pgweir's own URL should lead
 ONLY_MEASUREMENTS: Final = "To check its settings and its server too, give the doctor what `pgweir serve` was given."
 
 
-class Report:
+class Printer:
     """Prints findings under headings, and counts the problems among them."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ async def examine(
 
     `console` is the URL of a running pgweir. If `url` turns out to lead to a pooler, it is used in the same way.
     """
-    report, capacities, max_clients = Report(), [], None
+    report, capacities, max_clients = Printer(), [], None
     if settings is not None:
         config, loaded = settings
         views = await probe_hosts(config, loaded)
@@ -111,7 +111,7 @@ async def _inspect_all(config: Config, loaded: LoadedConfig, views: Views) -> li
     return infos
 
 
-def _report_servers(report: Report, config: Config, infos: list[ServerInfo], instances: int) -> list[int]:
+def _report_servers(report: Printer, config: Config, infos: list[ServerInfo], instances: int) -> list[int]:
     """Returns, for each server, how many connections one pgweir instance may use there."""
     by_server: dict[Address, list[ServerInfo]] = {}
     for info in infos:
@@ -132,7 +132,7 @@ def _report_servers(report: Report, config: Config, infos: list[ServerInfo], ins
     return capacities
 
 
-async def _report_running(report: Report, link: ConsoleLink) -> None:
+async def _report_running(report: Printer, link: ConsoleLink) -> None:
     pools, applications = await link.show("LOAD"), await link.show("APPLICATIONS")
     hosts = [each for each in await link.show("HOSTS") if each["status"] != UNPROBED]
     link.close()

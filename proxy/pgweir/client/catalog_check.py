@@ -13,8 +13,8 @@ from mypy_extensions import i64
 from pgweir.net.clock import CLOCK
 from pgweir.server.catalog_query import CatalogQuery
 from pgweir.server.connection import ServerConnection
+from pgweir.session.backend_state import BackendState
 from pgweir.session.recheck import may_have_called, recheck, suspect_everything
-from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 
 
@@ -52,7 +52,7 @@ class CatalogCheck:
             self._conclude(server, unverified, now)
         return not self.waiting
 
-    def end(self, backend: ServerState | None) -> bool:
+    def end(self, backend: BackendState | None) -> bool:
         """The client has gone. Returns whether it may have left state that the catalog has yet to show."""
         if backend is None:
             return False

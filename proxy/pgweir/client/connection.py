@@ -28,7 +28,7 @@ from pgweir.relay.frontend import FrontendScanner, Refused, ServerSource
 from pgweir.routing.classify import PRIMARY
 from pgweir.routing.router import Router
 from pgweir.server.connection import Holder, ServerConnection, server_of
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.state import IN_HOT_STANDBY, MIN_DROPPABLE, Session
 from pgweir.wire.backend import IDLE, READY_AND_IDLE, parameter_status
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
@@ -273,7 +273,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     # Called by the frontend scanner
 
-    def acquire(self) -> ServerState | None:
+    def acquire(self) -> BackendState | None:
         if self._router is None and self._hosts.plain:
             self._pool = self._hosts.default_pool
         else:

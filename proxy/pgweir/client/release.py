@@ -17,9 +17,9 @@ from pgweir.rewrite.reply_handlers import QuietlyDescribed
 from pgweir.rewrite.sequences import SequenceReading, needs_reading
 from pgweir.server.connection import ServerConnection
 from pgweir.server.internal_query import InternalQuery
+from pgweir.session.backend_state import BackendState
 from pgweir.session.listen import FENCE, MAX_WAITING_BYTES, ListenState, sender_mark, with_sender
 from pgweir.session.pins import Pin
-from pgweir.session.server_state import ServerState
 from pgweir.session.settings import PLAIN_TRANSACTION
 from pgweir.session.state import DISCARD_ALL, Session
 from pgweir.session.state_check import StateCheck
@@ -120,7 +120,7 @@ class ReleaseCheck(Subscriber):
             server.switch(session.settings, self._on_query_done)
         return False
 
-    def end(self, backend: ServerState | None) -> bytes:
+    def end(self, backend: BackendState | None) -> bytes:
         """The client has gone. Returns the query that resets its connection, if it may have left more than settings."""
         session, unverified = self._session, self.catalog.end(backend)
         if self._retry is not None:

@@ -36,7 +36,7 @@ def _load(context: WorkerContext) -> Iterator[Row]:
             next((state for state, applies in states.items() if applies), "ok"),
             settings.pool_size,
             settings.max_overflow,
-            main.connector.permits.server.limit,  # max_server_connections
+            main.connector.permits.server_cap.limit,  # max_server_connections
             group.clients,
             pool_clients.waiting(group),
             sum(slot.state is SlotState.ACTIVE for pool in pools for slot in pool.slots),

@@ -131,7 +131,7 @@ class ServerConnector(Connector):
         log.debug("database %s: closing a server connection: %s", self.name, reason.value)
         server = server_of(slot)
         server.close()
-        spawn(self.closer.await_close(server, self.permits.server))
+        spawn(self.closer.await_close(server, self.permits.server_cap))
         self._events.closing(reason)
 
     def timeout_error(self, waited: float) -> Exception:
@@ -141,7 +141,7 @@ class ServerConnector(Connector):
         return explain_timeout(self.name, host, self._settings, self.pool, self.permits, waited, self.now())
 
     async def _open(self, slot: Slot, params: ConnectParams, permits: PoolPermits) -> None:
-        url, cap = params.dialer.url, permits.server
+        url, cap = params.dialer.url, permits.server_cap
         parameters, attempt = read_pairs(slot.startup_key) if slot.startup_key else (), LoginAttempt()
         error: PgError | None = None
         try:

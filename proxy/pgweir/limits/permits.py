@@ -30,7 +30,7 @@ class PoolPermits(Permits):
         super().__init__()
         self.client = client
         self.caps = caps
-        self.server = caps[0]
+        self.server_cap = caps[0]
         self.former = False  # its database entry has gone, so a new pool of the same name has its own sizes
         self._address = address
         self._name = name
@@ -147,7 +147,7 @@ class PoolPermits(Permits):
             self._report()
         return math.inf if self._grant.learning_limit else since + ANSWER_TIMEOUT
 
-    def reclaim(self, slot: Slot, now: float) -> bool:
+    def close_if_revoked(self, slot: Slot, now: float) -> bool:
         pool, since = self._attached_pool(), self._grant.for_waiter_since
         self.revoked = pool.staying > self._grant.keep
         first = pool.waiters.first
@@ -209,8 +209,8 @@ class PoolPermits(Permits):
             pool=(self._name, self.former),
             sizes=Sizes(limits.min_size, limits.pool_size, limits.max_size, limits.overflow_delay),
             limits=self._limits(),
-            provisional=self.server.provisional,
-            reserved=self.server.reserved,
+            provisional=self.server_cap.provisional,
+            reserved=self.server_cap.reserved,
             returned=self._returned + self._permits - self._used,
             closing=self._used - staying,
             target=staying + more,
@@ -231,8 +231,8 @@ class PoolPermits(Permits):
             for cap in self.caps:
                 if (key := CapKey(cap.setting, cap.subject)) in limits:
                     limits[CapKey("listeners", key)] = cap.limit - cap.reserved - 1
-        if self.server.reserved and self.server.limit < MAX_COUNT:
-            limits[CapKey(f"{self.server.setting}, less one for logins", self._address)] = self.server.limit - 1
+        if self.server_cap.reserved and self.server_cap.limit < MAX_COUNT:
+            limits[CapKey(f"{self.server_cap.setting}, less one for logins", self._address)] = self.server_cap.limit - 1
         return limits
 
     def _close_revoked(self, pool: Pool) -> None:

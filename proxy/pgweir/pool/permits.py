@@ -36,6 +36,6 @@ class Permits:
         """For `pool_timeout: 0`: the time until which a permit may yet come for a waiter that arrived at `since`."""
         raise NotImplementedError
 
-    def reclaim(self, slot: Slot, now: float) -> bool:
+    def close_if_revoked(self, slot: Slot, now: float) -> bool:
         """While `revoked`: close a just-released connection if its permit must go back. Returns whether it did."""
         raise NotImplementedError

@@ -128,7 +128,7 @@ class Pool:
             slot.state is SlotState.ACTIVE
             and self.permits.revoked
             and not slot.retired
-            and self.permits.reclaim(slot, now)
+            and self.permits.close_if_revoked(slot, now)
         ):
             return
         if now >= slot.due_at:

@@ -9,8 +9,8 @@ from pgweir.protocol.pending import HIDDEN, NOTHING, PROBE, ReplyHandler
 from pgweir.protocol.statements import PREFIX
 from pgweir.rewrite.sequences import NOT_DEFINED, UNDEFINED
 from pgweir.rewrite.signals import DENIED, NOT_PERMITTED, send_signal
+from pgweir.session.backend_state import BackendState
 from pgweir.session.listen import sender_of, with_sender
-from pgweir.session.server_state import ServerState
 from pgweir.session.settings import reported_of
 from pgweir.session.state import IN_HOT_STANDBY, Session
 from pgweir.wire import backend as be
@@ -31,7 +31,7 @@ _OWN_NAME: Final = re.compile(PREFIX + rb"\d+")
 class BackendScanner(Scanner):
     """Scans one server connection's messages, pops its pending requests, and updates the session from the replies."""
 
-    def __init__(self, backend: ServerState) -> None:
+    def __init__(self, backend: BackendState) -> None:
         super().__init__()
         self.backend = backend
         self.pending = backend.pending

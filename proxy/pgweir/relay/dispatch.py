@@ -8,6 +8,7 @@ from pgweir.protocol.statements import MAX_NAME, ClientStatement
 from pgweir.rewrite.prepared import MAX_WHOLE, StatementMapper
 from pgweir.rewrite.session_sql import SessionSqlRewriter
 from pgweir.rewrite.wrapped_calls import wrappers_for_parse
+from pgweir.session.backend_state import BackendState
 from pgweir.session.effect_recorder import (
     Arguments,
     EffectRecorder,
@@ -15,7 +16,6 @@ from pgweir.session.effect_recorder import (
     function_call_effects,
     restorations_in_blocks,
 )
-from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 from pgweir.sql.effects_parser import EffectParser
 from pgweir.sql.sliced import feed_slice
@@ -44,7 +44,7 @@ class Dispatcher:
         self._parser: EffectParser | None = None  # of the text that is streaming through
         self._portal_bytes = 0  # of their arguments
 
-    def attach(self, backend: ServerState) -> None:
+    def attach(self, backend: BackendState) -> None:
         session = self._session
         if session.analyser is not backend.analyser:
             session.use_analyser(backend.analyser)
@@ -66,7 +66,7 @@ class Dispatcher:
         if self._session.signals is not None:
             self._session.signals.allowed.clear()
 
-    def request(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+    def request(self, backend: BackendState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if self._unclean:
             self._unclean = False
             self.rewriter.clean(backend)
@@ -102,7 +102,7 @@ class Dispatcher:
                 mapper.batch += 1
         return decision
 
-    def feed_streamed(self, backend: ServerState, data: bytes, start: i64, end: i64, last: bool) -> i64:
+    def feed_streamed(self, backend: BackendState, data: bytes, start: i64, end: i64, last: bool) -> i64:
         """Analyse a slice of the text that is streaming through. Returns the position reached."""
         parser, statement = self._parser, self._mapper.streaming
         assert parser is not None
@@ -121,7 +121,7 @@ class Dispatcher:
                 backend.history.add_too_large()
         return reached
 
-    def _query(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+    def _query(self, backend: BackendState, data: bytes, start: i64, end: i64) -> i64:
         session, rewriter = self._session, self.rewriter
         if rewriter.setup_failed:
             return rewriter.end_query(backend)
@@ -145,13 +145,13 @@ class Dispatcher:
             backend.history.add(data, start, end, None)
         return decision
 
-    def _function_call(self, backend: ServerState, start_of_message: bytes) -> None:
+    def _function_call(self, backend: BackendState, start_of_message: bytes) -> None:
         backend.history.add(start_of_message, 0, len(start_of_message), None)
         effects = function_call_effects(self._session.analyser, start_of_message)
         if effects is not None:
             EffectRecorder(self._session, effects, None).record(backend)
 
-    def _parse(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+    def _parse(self, backend: BackendState, data: bytes, start: i64, end: i64) -> i64:
         if end > len(data) or end - start > MAX_WHOLE:
             self._parser = self._session.analyser.parser(self._session.reported, False)
             return self._mapper.parse_streamed(backend, data, start, end)
@@ -171,7 +171,7 @@ class Dispatcher:
             self._mapper.out.replace_start(end, fe.parse(b"", statement.definition))
         return decision
 
-    def _plain(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+    def _plain(self, backend: BackendState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         if kind == fe.BIND:
             decision = self._mapper.bind(backend, data, start, end)
             if decision == PASS:
@@ -189,7 +189,7 @@ class Dispatcher:
             return self._mapper.describe(backend, data, start, end)
         return self._mapper.close(backend, data, start, end)
 
-    def _with_effects(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+    def _with_effects(self, backend: BackendState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         mapper = self._mapper
         limit = min(end, len(data))
         first_end = string_end(data, start + HEADER, limit)
@@ -220,7 +220,7 @@ class Dispatcher:
             self._add_portal(backend, portal, mapper.bound, data[start:limit])
         return decision
 
-    def _add_portal(self, backend: ServerState, portal: bytes, statement: ClientStatement | None, bind: bytes) -> None:
+    def _add_portal(self, backend: BackendState, portal: bytes, statement: ClientStatement | None, bind: bytes) -> None:
         effects = None if statement is None else statement.effects
         if statement is None or effects is None:
             self._portals.pop(portal, None)

@@ -12,7 +12,7 @@ from pgweir.protocol.pending import NOTHING
 from pgweir.relay.dispatch import Dispatcher
 from pgweir.rewrite.prepared import CLOSE_NOTHING, MAX_WHOLE, StatementMapper
 from pgweir.routing.router import Router
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.state import Session
 from pgweir.sql.sliced import MAX_SHORT_TEXT, SLICE
 from pgweir.wire import backend as be
@@ -36,7 +36,7 @@ PARSED_AND_IDLE: Final = message(be.PARSE_COMPLETE, b"") + be.READY_AND_IDLE
 class ServerSource(MovableWaiter):
     """The interface through which `FrontendScanner` acquires a server connection and replies to the client."""
 
-    def acquire(self) -> ServerState | None:
+    def acquire(self) -> BackendState | None:
         """A server connection that is ready for this client. After None, the source scans again once it has one."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ class FrontendScanner(Scanner):
     def __init__(self, session: Session, source: ServerSource) -> None:
         super().__init__()
         self.session = session
-        self.backend: ServerState | None = None
+        self.backend: BackendState | None = None
         self.paused = False  # stall every message, with or without a server connection
         self.lockstep = False  # one batch at a time, since the draining connection may be released after any
         self.refused = Refused.NO
@@ -155,7 +155,7 @@ class FrontendScanner(Scanner):
             return self._flush_if_stalled(backend, decision)
         return self._flush_if_stalled(backend, self._dispatcher.request(backend, kind, data, start, end))
 
-    def take_probe(self, backend: ServerState) -> bytes:
+    def take_probe(self, backend: BackendState) -> bytes:
         backend.pending.probe_due = False
         return PROBE_MESSAGES
 
@@ -166,7 +166,7 @@ class FrontendScanner(Scanner):
         if self.refused is Refused.ENDED or self.refused is Refused.FOLLOWED:
             self.refused = Refused.FOLLOWED if more_on_its_way else Refused.NO
 
-    def attach(self, backend: ServerState) -> None:
+    def attach(self, backend: BackendState) -> None:
         self.backend = backend
         self._dispatcher.attach(backend)
         if self.router is not None:
@@ -187,7 +187,7 @@ class FrontendScanner(Scanner):
     def tapped(self, data: bytes, start: i64, end: i64, last: bool) -> i64:
         return end if self.backend is None else self._dispatcher.feed_streamed(self.backend, data, start, end, last)
 
-    def _check_can_send(self, backend: ServerState, kind: i64) -> i64:
+    def _check_can_send(self, backend: BackendState, kind: i64) -> i64:
         """PASS if the server can be sent a request now."""
         pending = backend.pending
         if pending.kind != NOTHING:
@@ -208,14 +208,14 @@ class FrontendScanner(Scanner):
         skipped = pending.skipping and kind != fe.SYNC and kind != fe.TERMINATE
         return DROP if skipped and not self._dispatcher.rewriter.setup_failed else PASS
 
-    def _flush_if_stalled(self, backend: ServerState, decision: i64) -> i64:
+    def _flush_if_stalled(self, backend: BackendState, decision: i64) -> i64:
         """The server buffers replies until Flush or Sync, so a wait for them must begin with Flush."""
         if decision == STALL and not backend.pending.flushed:
             backend.pending.flushed = True
             self.insert(fe.FLUSH_MESSAGE)
         return decision
 
-    def _pass_copy_or_flush(self, backend: ServerState, kind: i64) -> i64:
+    def _pass_copy_or_flush(self, backend: BackendState, kind: i64) -> i64:
         pending = backend.pending
         if pending.kind == NOTHING:
             return DROP

@@ -28,7 +28,7 @@ from pgweir.protocol.statements import (
     fresh_name,
 )
 from pgweir.rewrite.reply_handlers import Collected, Described, Evicted, Unnamed
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.state import LEFTOVER, Session
 from pgweir.sql.prefilter import description_may_vary
 from pgweir.sql.quoting import identifier
@@ -114,7 +114,7 @@ class StatementMapper:
             statement.analyse(self.session.analyser)
         return statement
 
-    def parse(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
+    def parse(self, backend: BackendState, statement: ClientStatement, size: i64) -> i64:
         if len(statement.name) == 0:
             if size > MIN_CHARGED and MEMORY.tight and not backend.pending.quiet:
                 return self.wait(backend)  # each of a pipeline's statements is kept until its Parse is answered
@@ -128,7 +128,7 @@ class StatementMapper:
         self._prepare(backend, statement, replay=False)
         return DROP
 
-    def parse_streamed(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+    def parse_streamed(self, backend: BackendState, data: bytes, start: i64, end: i64) -> i64:
         """A Parse that is forwarded as it arrives. After TAP, `streaming` is its statement."""
         session = self.session
         name_end = string_end(data, start + HEADER, min(end, len(data)))
@@ -155,7 +155,7 @@ class StatementMapper:
         self.streaming = statement
         return self.out.tap(name_end + 1, after)
 
-    def _check_named(self, backend: ServerState, statement: ClientStatement, size: i64) -> i64:
+    def _check_named(self, backend: BackendState, statement: ClientStatement, size: i64) -> i64:
         """PASS if the client may prepare this statement now."""
         if self.awaits_earlier_batch():
             return self.wait(backend)
@@ -172,7 +172,7 @@ class StatementMapper:
         self.session.pool_stats.client_parses += 1
         return PASS
 
-    def bind(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+    def bind(self, backend: BackendState, data: bytes, start: i64, end: i64) -> i64:
         limit = min(end, len(data))
         name_start = string_end(data, start + HEADER, limit) + 1
         name_end = string_end(data, name_start, limit)
@@ -208,7 +208,7 @@ class StatementMapper:
         backend.pending.push(fe.BIND)
         return PASS
 
-    def describe(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+    def describe(self, backend: BackendState, data: bytes, start: i64, end: i64) -> i64:
         name_start = start + HEADER + 1
         name_end = string_end(data, name_start, end)
         if data[start + HEADER] != fe.STATEMENT:
@@ -236,7 +236,7 @@ class StatementMapper:
         self.send(backend, fe.describe_statement(entry.name), None)
         return DROP
 
-    def close(self, backend: ServerState, data: bytes, start: i64, end: i64) -> i64:
+    def close(self, backend: BackendState, data: bytes, start: i64, end: i64) -> i64:
         name_start = start + HEADER + 1
         name_end = string_end(data, name_start, end)
         if data[start + HEADER] != fe.STATEMENT:
@@ -251,12 +251,12 @@ class StatementMapper:
         self.send(backend, CLOSE_NOTHING, None if statement is None else Closed(self, statement))
         return DROP
 
-    def send(self, backend: ServerState, request: bytes, handler: ReplyHandler | None) -> None:
+    def send(self, backend: BackendState, request: bytes, handler: ReplyHandler | None) -> None:
         self.out.insert(request)
         backend.pending.push(request[0], handler)
 
     def run(
-        self, backend: ServerState, sql: bytes, handler: ReplyHandler | None, around: ReplyHandler = HIDDEN
+        self, backend: BackendState, sql: bytes, handler: ReplyHandler | None, around: ReplyHandler = HIDDEN
     ) -> None:
         """Execute one statement in the client's batch, and leave its unnamed statement and portal alone."""
         name = fresh_name()
@@ -267,7 +267,7 @@ class StatementMapper:
         self.send(backend, fe.close_statement(name), Evicted(backend, name))
 
     def run_ahead(
-        self, backend: ServerState, statements: list[bytes], handler: ReplyHandler | None, where: i64
+        self, backend: BackendState, statements: list[bytes], handler: ReplyHandler | None, where: i64
     ) -> bool:
         """Execute these ahead of the client's next request, if that can be done. `handler` is for the last.
 
@@ -284,7 +284,7 @@ class StatementMapper:
 
     def ask(
         self,
-        backend: ServerState,
+        backend: BackendState,
         statements: list[bytes],
         then: Callable[[list[list[bytes | None]] | None], None],
         where: i64,
@@ -292,7 +292,7 @@ class StatementMapper:
         """Like `run_ahead`. `then` is given the rows of the last statement, or None if one fails."""
         return self.run_ahead(backend, statements, Collected(then, where == OPENS_BATCH), where)
 
-    def load(self, backend: ServerState, name: bytes, statement: ClientStatement, handler: ReplyHandler) -> None:
+    def load(self, backend: BackendState, name: bytes, statement: ClientStatement, handler: ReplyHandler) -> None:
         if not statement.reads_the_same(self.session.reported):
             self.refuse(backend, LEXICAL_SETTINGS_CHANGED)
         if statement.from_sql:
@@ -303,18 +303,18 @@ class StatementMapper:
         else:
             self.send(backend, fe.parse(name, _typed_definition(statement)), handler)
 
-    def close_unnamed(self, backend: ServerState) -> None:
+    def close_unnamed(self, backend: BackendState) -> None:
         self.send(backend, fe.close_statement(b""), Unnamed(self.session, backend, None, hidden=True))
 
-    def refuse(self, backend: ServerState, error: PgError) -> i64:
+    def refuse(self, backend: BackendState, error: PgError) -> i64:
         self.send(backend, MUST_FAIL, InjectedError(error))
         return DROP
 
-    def wait(self, backend: ServerState) -> i64:
+    def wait(self, backend: BackendState) -> i64:
         backend.pending.barrier = True
         return STALL
 
-    def wait_for_set_up(self, backend: ServerState) -> i64:
+    def wait_for_set_up(self, backend: BackendState) -> i64:
         """Stall and keep the server connection, or two clients could undo each other's set-up for ever."""
         self.session.keep_server(True)
         return self.wait(backend)
@@ -335,7 +335,7 @@ class StatementMapper:
     def awaits_earlier_batch(self) -> bool:
         return self.unacknowledged > 0 and self._changed_in != self.batch
 
-    def _find(self, backend: ServerState, statement: ClientStatement) -> ServerStatement | None:
+    def _find(self, backend: BackendState, statement: ClientStatement) -> ServerStatement | None:
         entry = backend.statements.use(statement.key)
         if entry is None:
             return None
@@ -350,7 +350,7 @@ class StatementMapper:
         entry.alias = statement.name
         return entry
 
-    def _after_miss(self, backend: ServerState, statement: ClientStatement) -> i64:
+    def _after_miss(self, backend: BackendState, statement: ClientStatement) -> i64:
         entry = backend.statements.use(statement.key)
         if entry is not None and entry.is_for(statement):
             entry.parsed_for = None  # the next try looks again: the table may have been changed back
@@ -361,12 +361,12 @@ class StatementMapper:
         self._prepare(backend, statement, replay=True)
         return self.wait(backend)
 
-    def _prepare(self, backend: ServerState, statement: ClientStatement, replay: bool) -> None:
+    def _prepare(self, backend: BackendState, statement: ClientStatement, replay: bool) -> None:
         entry = self._add_entry(backend, statement)
         self.load(backend, entry.name, statement, Parsed(self, backend, statement, entry, replay))
         self.send(backend, fe.describe_statement(entry.name), Described(statement, entry, True))
 
-    def _add_entry(self, backend: ServerState, statement: ClientStatement) -> ServerStatement:
+    def _add_entry(self, backend: BackendState, statement: ClientStatement) -> ServerStatement:
         """Enter it in the connection's cache, and close the statements that this evicts."""
         entry = ServerStatement(statement)
         cache = backend.statements
@@ -377,7 +377,7 @@ class StatementMapper:
         cache.pending_close.clear()
         return entry
 
-    def _send_unnamed(self, backend: ServerState, statement: ClientStatement | None) -> None:
+    def _send_unnamed(self, backend: BackendState, statement: ClientStatement | None) -> None:
         self._unnamed = statement
         self._unnamed_in = self.batch
         self._unnamed_replayed = False
@@ -386,7 +386,7 @@ class StatementMapper:
             fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement, False)
         )
 
-    def _restore_unnamed(self, backend: ServerState) -> i64:
+    def _restore_unnamed(self, backend: BackendState) -> i64:
         """PASS once the server's unnamed statement is sure to be this client's, which is then `bound`."""
         if self._unnamed_in == self.batch:
             self.bound = self._unnamed
@@ -423,7 +423,7 @@ class Parsed(ReplyHandler):
     def __init__(
         self,
         mapper: StatementMapper,
-        backend: ServerState,
+        backend: BackendState,
         statement: ClientStatement,
         entry: ServerStatement,
         replay: bool,
@@ -466,7 +466,7 @@ class Closed(ReplyHandler):
 class Restored(ReplyHandler):
     """Handles the Describe of a re-parsed unnamed statement, and accepts it unless its result type has changed."""
 
-    def __init__(self, mapper: StatementMapper, backend: ServerState, statement: ClientStatement) -> None:
+    def __init__(self, mapper: StatementMapper, backend: BackendState, statement: ClientStatement) -> None:
         super().__init__(hidden=True)
         self._mapper = mapper
         self._backend = backend

@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from pgweir.protocol.pending import ReplyHandler, log_hidden_error
 from pgweir.protocol.statements import ClientStatement, Description
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.state import LEFTOVER, Session
 from pgweir.wire import backend as be
 
@@ -14,7 +14,7 @@ from pgweir.wire import backend as be
 class Evicted(ReplyHandler):
     """Handles the Close of a server's statement, and queues that Close again if it is skipped."""
 
-    def __init__(self, backend: ServerState, name: bytes) -> None:
+    def __init__(self, backend: BackendState, name: bytes) -> None:
         super().__init__(hidden=True)
         self._backend = backend
         self._name = name
@@ -72,7 +72,9 @@ class QuietlyDescribed(Described):
 class Unnamed(ReplyHandler):
     """Handles a Parse or Close of the unnamed statement, and records the outcome for both client and server."""
 
-    def __init__(self, session: Session, backend: ServerState, statement: ClientStatement | None, hidden: bool) -> None:
+    def __init__(
+        self, session: Session, backend: BackendState, statement: ClientStatement | None, hidden: bool
+    ) -> None:
         super().__init__(hidden, reads=hidden)
         self._session = session
         self._backend = backend

@@ -17,8 +17,8 @@ from mypy_extensions import i64
 from pgweir.protocol.history import Request, distinct
 from pgweir.protocol.statements import PREFIX
 from pgweir.rewrite.prepared import StatementMapper
+from pgweir.session.backend_state import BackendState
 from pgweir.session.listen import server_spelling
-from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE
 from pgweir.sql.classify import END, OTHER
@@ -98,7 +98,7 @@ def wrapper(site: CallSite, values: bytes) -> bytes:
     return b" CASE WHEN %b IS NOT NULL AND %b THEN %b::pg_catalog.int8 ELSE " % (value, unlocked, value)
 
 
-def has_foreign_values(session: Session, backend: ServerState) -> bool:
+def has_foreign_values(session: Session, backend: BackendState) -> bool:
     """Whether the connection may hold a value that is not this client's latest."""
     state = backend.sequences
     if state.discarded < state.own_since:
@@ -108,7 +108,7 @@ def has_foreign_values(session: Session, backend: ServerState) -> bool:
     return False
 
 
-def needs_reading(session: Session, backend: ServerState) -> bool:
+def needs_reading(session: Session, backend: BackendState) -> bool:
     """Between transactions: whether the client's values may have changed, in a pool that carries them."""
     state, carries = backend.sequences, session.pool_context.sequences.carries
     if backend.standby or not (carries or session.sequence_values):
@@ -124,7 +124,7 @@ def needs_reading(session: Session, backend: ServerState) -> bool:
 class SequenceReading:
     """One reading of a client's currval and lastval values from its server connection."""
 
-    def __init__(self, session: Session, backend: ServerState, at_release: bool) -> None:
+    def __init__(self, session: Session, backend: BackendState, at_release: bool) -> None:
         self._session = session
         self._state = backend.sequences
         self._end = backend.history.end
@@ -185,7 +185,7 @@ class SequenceCalls:
         self._mapper = mapper
         self._prepared_in: i64 = -1  # the latest batch that `prepare` has dealt with
 
-    def prepare(self, backend: ServerState, wrapped: bool, where: i64) -> i64:
+    def prepare(self, backend: BackendState, wrapped: bool, where: i64) -> i64:
         """Ahead of a request that calls currval or lastval. PASS once it can be sent."""
         session, state, mapper = self._session, backend.sequences, self._mapper
         session.pool_context.sequences.note_call(wrapped)
@@ -208,7 +208,7 @@ class SequenceCalls:
             if len(name) < 200 and RELATION_NAME.fullmatch(name):
                 self._session.pool_context.sequences.note_asked(name)
 
-    def values(self, backend: ServerState, text_before: bytes) -> bytes:
+    def values(self, backend: BackendState, text_before: bytes) -> bytes:
         """The carried values as JSON, for a call that follows `text_before` in its query."""
         session = self._session
         values = session.sequence_values or {}
@@ -220,7 +220,7 @@ class SequenceCalls:
             values = {oid: value for oid, value in values.items() if oid not in backend.sequences.defined}
         return json.dumps({key.decode(): value.decode() for key, value in values.items()}).encode() if values else b""
 
-    def _may_be_stale(self, backend: ServerState, text_before: bytes) -> bool:
+    def _may_be_stale(self, backend: BackendState, text_before: bytes) -> bool:
         """Whether a transaction that advanced a sequence may have ended since the values were read.
 
         Its lock on the sequence has then gone, so the wrapper cannot tell that the backend's value is newer.

@@ -26,9 +26,9 @@ from pgweir.rewrite.prepared import (
 from pgweir.rewrite.reply_handlers import Described
 from pgweir.rewrite.sequences import has_foreign_values
 from pgweir.rewrite.wrapped_calls import Insertion, WrappedCalls, reads_sequences
+from pgweir.session.backend_state import BackendState
 from pgweir.session.effect_recorder import Arguments, EffectRecorder, edited
 from pgweir.session.listen import sender_mark
-from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 from pgweir.sql.effects import EVERY, NOTIFIES, READS_SEQUENCES, Action, Effects, Step
 from pgweir.sql.encodings import count_characters
@@ -64,7 +64,7 @@ class SessionSqlRewriter:
             self._wrapped = WrappedCalls(self.session, self.mapper)
         return self._wrapped
 
-    def set_up(self, backend: ServerState, effects: Effects, simple: bool, between_batches: bool) -> i64:
+    def set_up(self, backend: BackendState, effects: Effects, simple: bool, between_batches: bool) -> i64:
         """Send the set-up that the request needs, such as the statements that it names. PASS once that is done."""
         session, mapper, where = self.session, self.mapper, _where(simple, between_batches)
         names = _names_used(effects)
@@ -95,7 +95,7 @@ class SessionSqlRewriter:
                 mapper.send(backend, fe.SYNC_MESSAGE, HIDDEN)
         return mapper.wait_for_set_up(backend)
 
-    def query(self, backend: ServerState, effects: Effects, request: bytes, end: i64, between_batches: bool) -> i64:
+    def query(self, backend: BackendState, effects: Effects, request: bytes, end: i64, between_batches: bool) -> i64:
         """`end` is where the request ends in the scanner's input."""
         text = request[HEADER:-1]
         if effects.sites:
@@ -135,7 +135,7 @@ class SessionSqlRewriter:
         self.mapper.out.replace_start(end, fe.query(text))
         return PASS
 
-    def end_query(self, backend: ServerState) -> i64:
+    def end_query(self, backend: BackendState) -> i64:
         """Send Sync in place of a simple query, so that the client gets only the ReadyForQuery."""
         self.setup_failed = False
         backend.pending.skipping = False
@@ -143,7 +143,7 @@ class SessionSqlRewriter:
         return DROP
 
     def execute(
-        self, backend: ServerState, statement: ClientStatement, arguments: Arguments, request: bytes, last: bool
+        self, backend: BackendState, statement: ClientStatement, arguments: Arguments, request: bytes, last: bool
     ) -> i64:
         """Send the Execute of a portal that has effects. `last`: Sync comes next."""
         effects = statement.effects or Effects()  # a newer catalog may have taken them away since the Bind
@@ -172,7 +172,7 @@ class SessionSqlRewriter:
                 recorder.additions(step)
         return DROP
 
-    def streamed(self, backend: ServerState, effects: Effects) -> None:
+    def streamed(self, backend: BackendState, effects: Effects) -> None:
         """Record the effects of a query so large that it was forwarded before they were known."""
         session, names = self.session, _names_used(effects)
         session.analyse_named(list(names))
@@ -185,7 +185,7 @@ class SessionSqlRewriter:
         for step in effects.steps:
             recorder.additions(step)
 
-    def clean(self, backend: ServerState) -> None:
+    def clean(self, backend: BackendState) -> None:
         """Before a client's first request, remove the sequence values and named statements of the previous client."""
         session, sequences = self.session, backend.sequences
         discards = session.pool_context.sequences.discards or session.session_mode
@@ -203,7 +203,7 @@ class SessionSqlRewriter:
         reached = [effects, *(statement.effects for statement in statements if statement is not None)]
         return any(each is not None and each.has(flag) for each in reached)
 
-    def _mark_sender(self, backend: ServerState, where: i64) -> None:
+    def _mark_sender(self, backend: BackendState, where: i64) -> None:
         """Send a sender mark (`session/listen.py`) in each batch, since the last may have been rolled back."""
         listen_state = self.session.listen_state
         if (
@@ -216,7 +216,7 @@ class SessionSqlRewriter:
             listen_state.marked = True
             self.mapper.run_ahead(backend, [sender_mark(self.session.login_id)], None, where)
 
-    def _reason_to_refuse(self, backend: ServerState, recorder: EffectRecorder) -> PgError | None:
+    def _reason_to_refuse(self, backend: BackendState, recorder: EffectRecorder) -> PgError | None:
         first = recorder.effects.steps[:1]
         entry = backend.by_name.get(first[0].name) if first and first[0].action is Action.EXECUTE else None
         statement = None if entry is None else self.session.statements.by_name.get(first[0].name)
@@ -227,13 +227,13 @@ class SessionSqlRewriter:
             return RESULT_TYPE_CHANGED
         return recorder.limit_error()
 
-    def _in_place(self, backend: ServerState, name: bytes, executed: bool) -> bool:
+    def _in_place(self, backend: BackendState, name: bytes, executed: bool) -> bool:
         wanted, entry = self.session.statements.by_name.get(name), backend.by_name.get(name)
         if entry is None or wanted is None:
             return entry is None and wanted is None
         return entry.is_for(wanted) and (entry.size > 0 or not executed)
 
-    def _put_in_place(self, backend: ServerState, name: bytes, executed: bool) -> None:
+    def _put_in_place(self, backend: BackendState, name: bytes, executed: bool) -> None:
         """Make `name` on the server match the client's statement of that name.
 
         Unless it is `executed`, an empty statement is enough for DEALLOCATE to succeed or a duplicate PREPARE to fail.
@@ -266,7 +266,7 @@ class SetUp(ReplyHandler):
 class Placed(ReplyHandler):
     """Records that the server now has a statement under the client's own name for it."""
 
-    def __init__(self, backend: ServerState, entry: ServerStatement) -> None:
+    def __init__(self, backend: BackendState, entry: ServerStatement) -> None:
         super().__init__(hidden=True)
         self._backend = backend
         self._entry = entry
@@ -278,7 +278,7 @@ class Placed(ReplyHandler):
 class Removed(ReplyHandler):
     """Records that the server no longer has a statement under a client's name."""
 
-    def __init__(self, backend: ServerState, name: bytes) -> None:
+    def __init__(self, backend: BackendState, name: bytes) -> None:
         super().__init__(hidden=True)
         self._backend = backend
         self._name = name
@@ -290,7 +290,7 @@ class Removed(ReplyHandler):
 class CompletionTracker(ReplyHandler):
     """Counts a text's CommandComplete replies, to record its PREPAREs and DEALLOCATEs and hide added statements."""
 
-    def __init__(self, session: Session, backend: ServerState, text: bytes, effects: Effects) -> None:
+    def __init__(self, session: Session, backend: BackendState, text: bytes, effects: Effects) -> None:
         super().__init__()
         self._session = session
         self._backend = backend

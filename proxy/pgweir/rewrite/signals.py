@@ -14,7 +14,7 @@ from mypy_extensions import i64
 
 from pgweir.protocol.statements import PREFIX
 from pgweir.rewrite.prepared import StatementMapper
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.signal_state import TERMINATE_OFFSET, Signals
 from pgweir.session.state import Session
 from pgweir.sql.call_sites import SIGNALLERS, is_login_id, login_ids_in
@@ -67,7 +67,7 @@ class SignalCalls:
         self._mapper = mapper
 
     def prepare(
-        self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
+        self, backend: BackendState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
     ) -> i64:
         """PASS once `take_values` can answer for this request. `where` is as for `StatementMapper.ask`."""
         session, port = self._session, self._session.pool_context.signal_port
@@ -114,7 +114,7 @@ class SignalCalls:
         return json.dumps(values).encode() if values else b""
 
 
-def send_signal(session: Session, backend: ServerState, notice: bytes) -> bool:
+def send_signal(session: Session, backend: BackendState, notice: bytes) -> bool:
     """Act on a notice if it is the warning of a wrapped call that the client was allowed to make."""
     found, signals, port = _WARNING.search(notice), session.signals, session.pool_context.signal_port
     if found is None or signals is None or port is None or int(found[1]) not in signals.allowed:

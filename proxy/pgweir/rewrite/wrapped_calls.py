@@ -14,7 +14,7 @@ from pgweir.rewrite import sequences, signals
 from pgweir.rewrite.prepared import StatementMapper
 from pgweir.rewrite.sequences import SequenceCalls
 from pgweir.rewrite.signals import SignalCalls
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.state import Session
 from pgweir.sql.call_sites import SEQUENCE_READERS, SIGNALLERS
 from pgweir.sql.effects import CallSite, Effects
@@ -49,19 +49,19 @@ class WrappedCalls:
         self._settings_sent: set[bytes] = set()  # the settings whose last value may still be in force
 
     def prepare(
-        self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
+        self, backend: BackendState, effects: Effects, text: bytes, arguments: list[bytes | None], where: i64
     ) -> i64:
         """PASS once the values for this request are known."""
         return self._signals.prepare(backend, effects, text, arguments, where) if _signals(effects) else PASS
 
-    def for_query(self, backend: ServerState, effects: Effects, text: bytes) -> list[Insertion]:
+    def for_query(self, backend: BackendState, effects: Effects, text: bytes) -> list[Insertion]:
         # As a subquery, a value is not folded, and so fails only where its call is evaluated.
         values = self._values(backend, effects, text, [])
         expressions = {name: b"(SELECT %b::pg_catalog.jsonb)" % literal(each) for name, each in values.items() if each}
         return _wrappers(effects.sites, expressions)
 
     def before_execute(
-        self, backend: ServerState, effects: Effects, text: bytes, arguments: list[bytes | None]
+        self, backend: BackendState, effects: Effects, text: bytes, arguments: list[bytes | None]
     ) -> None:
         for name, value in self._values(backend, effects, text, arguments).items():
             if value or name in self._settings_sent:
@@ -69,7 +69,7 @@ class WrappedCalls:
                 self._settings_sent.add(name)
 
     def _values(
-        self, backend: ServerState, effects: Effects, text: bytes, bound: list[bytes | None]
+        self, backend: BackendState, effects: Effects, text: bytes, bound: list[bytes | None]
     ) -> dict[bytes, bytes]:
         values = {}
         if _signals(effects):

@@ -8,7 +8,7 @@ which need no repeating.
 from typing import Final
 
 from pgweir.protocol.statements import ClientStatement
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.state import Session
 from pgweir.sql.classify import StatementClass
 from pgweir.wire import frontend as fe
@@ -26,7 +26,7 @@ TRANSIENT_CODES: Final = ("40001", "40P01", "3F000", "42P01", "42703", "42704", 
 class RetryBuffer:
     """The requests and withheld replies of one transaction on a standby."""
 
-    def __init__(self, session: Session, backend: ServerState) -> None:
+    def __init__(self, session: Session, backend: BackendState) -> None:
         self.open = True  # a retry is still possible
         self.retryable_error = False  # the standby gave an error that calls for a retry
         self.opening: list[bytes] = []  # the statements that began the transaction, whose replies have been shown

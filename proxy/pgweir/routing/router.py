@@ -12,7 +12,7 @@ from pgweir.rewrite.prepared import StatementMapper
 from pgweir.rewrite.session_sql import SessionSqlRewriter
 from pgweir.routing.classify import ANY_STANDBY, PRIMARY, BatchClassifier
 from pgweir.routing.retry import RetryBuffer
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.state import Session
 from pgweir.sql.classify import BEGIN, END, NO, OTHER, StatementClass
 from pgweir.sql.effects import Effects
@@ -66,7 +66,7 @@ class Router:
             return max(self._wrote_at, pool_context.last_write.latest())
         return self._wrote_at
 
-    def attach(self, backend: ServerState) -> None:
+    def attach(self, backend: BackendState) -> None:
         self.rerunning = False
         if self.on_standby:
             self.retry_buffer = RetryBuffer(self._session, backend)
@@ -89,14 +89,14 @@ class Router:
         self._session.pool_stats.reruns += 1
         return self.retry_buffer.rewind()
 
-    def record_write(self, backend: ServerState | None) -> None:
+    def record_write(self, backend: BackendState | None) -> None:
         """Record the time of a write. Called before the client sees each reply, since any may follow a commit."""
         self._wrote_at = time.monotonic()
         if self._session.pool_context.options.reads_pools_writes:
             self._session.pool_context.last_write.stamp(self._wrote_at)
         self.wrote = backend is not None and not (backend.pending.at_rest and backend.pending.status == be.IDLE)
 
-    def check(self, backend: ServerState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
+    def check(self, backend: BackendState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         """Check a request while on a standby. PASS if it may be sent there."""
         if kind == fe.SYNC:
             return PASS
@@ -165,7 +165,7 @@ class Router:
         if self.retry_buffer is not None and name < limit and data[name] != 0:
             self.retry_buffer.will_change(data[name : min(string_end(data, name, limit), name + MAX_NAME)])
 
-    def _release_standby(self, backend: ServerState) -> i64:
+    def _release_standby(self, backend: BackendState) -> i64:
         """Stall a new transaction until the standby's connection is at rest and released, so that it is routed anew."""
         pending, session = backend.pending, self._session
         if pending.quiet and not pending.synced:  # nothing is uncommitted, so the batch may end here
@@ -176,7 +176,7 @@ class Router:
         self._in_block = pending.status != be.IDLE
         return PASS
 
-    def _handle_primary_only(self, backend: ServerState, kind: i64) -> i64:
+    def _handle_primary_only(self, backend: BackendState, kind: i64) -> i64:
         if not backend.pending.quiet:
             return self._mapper.wait(backend)
         if self.retry_buffer is not None and self.retry_buffer.open:

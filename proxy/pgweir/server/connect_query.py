@@ -7,8 +7,8 @@ from typing import Final
 from pgweir.config.sections import PoolSettings
 from pgweir.config.values import as_sql
 from pgweir.net.stream import Stream
+from pgweir.session.backend_state import BackendState
 from pgweir.session.context import PoolContext
-from pgweir.session.server_state import ServerState
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings
 from pgweir.session.state import Session
 from pgweir.session.state_check import StateCheck
@@ -55,7 +55,7 @@ async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSe
     rows, failure = await run_query(stream, reported, state_check.sql)
     if failure is not None:
         raise failure
-    state_check.conclude(ServerState(reported, 1), rows)
+    state_check.conclude(BackendState(reported, 1), rows)
     return session.settings
 
 

@@ -21,7 +21,7 @@ from pgweir.server.cancel import send_cancel
 from pgweir.server.catalog_query import CatalogQuery
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ServerLogin
-from pgweir.session.server_state import ServerState
+from pgweir.session.backend_state import BackendState
 from pgweir.session.settings import Settings, reported_of
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
@@ -83,7 +83,7 @@ class ServerConnection(Receiver, PooledConnection):
     def __init__(self, login: ServerLogin, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
         self.link: Link = login.stream.link
         self.link.max_charge = MAX_UNSENT
-        self.backend = ServerState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
+        self.backend = BackendState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
         self.backend.settings = login.settings
         self.backend.standby = login.standby
         self.pending = self.backend.pending

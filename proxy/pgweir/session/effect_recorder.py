@@ -3,8 +3,8 @@
 from typing import Final
 
 from pgweir.protocol.statements import fresh_name
+from pgweir.session.backend_state import BackendState
 from pgweir.session.listen import MAX_CHANNELS, channel_named
-from pgweir.session.server_state import ServerState
 from pgweir.session.settings import VALUE_SETTINGS, affects_statements
 from pgweir.session.state import Session
 from pgweir.sql import effects as fx
@@ -78,7 +78,7 @@ class EffectRecorder:
             )
         return None
 
-    def record(self, backend: ServerState) -> None:
+    def record(self, backend: BackendState) -> None:
         """Mark the session dirty. Call as the request is sent."""
         session = self._session
         if self._may_pin():
@@ -91,11 +91,11 @@ class EffectRecorder:
         if any(step.action in _ON_STATEMENTS for step in self.effects.steps):
             backend.pending.barrier = True
 
-    def record_bind(self, backend: ServerState, named: bool) -> None:
+    def record_bind(self, backend: BackendState, named: bool) -> None:
         """Record effects at Bind: planning can call a function, and FETCH can run a named portal, with no Execute."""
         self._record(backend, self._direct | self._indirect if named else self._indirect)
 
-    def record_indirect(self, backend: ServerState) -> None:
+    def record_indirect(self, backend: BackendState) -> None:
         """For a request that has run already, once a newer reading of the catalog has shown what it reached."""
         self._record(backend, self._indirect)
         if any(each.flags & fx.FOLDS for each in self._indirect):  # its statement may be a shared one
@@ -150,7 +150,7 @@ class EffectRecorder:
         dirty.unlistens[marker] = name
         return [b"LISTEN " + marker]
 
-    def _record(self, backend: ServerState, reached: set[Effects]) -> None:
+    def _record(self, backend: BackendState, reached: set[Effects]) -> None:
         session, changed = self._session, self._names.copy()
         if self._names:
             session.mark_dirty().names |= self._names
@@ -170,7 +170,7 @@ class EffectRecorder:
         if session.has_open_ddl:
             session.announce_ddl(backend, True)
 
-    def _record_flags(self, effects: Effects, backend: ServerState) -> None:
+    def _record_flags(self, effects: Effects, backend: BackendState) -> None:
         session, flags = self._session, effects.flags
         if flags & fx.COMPUTED:  # with custom_settings, the operator has said what the name can be
             flags |= fx.UNREADABLE if session.pool_context.options.custom_settings else fx.UNTRACKED

@@ -1,21 +1,21 @@
 """Reanalysing requests that have already run, once a newer reading of the catalog is available."""
 
 from pgweir.protocol.history import Request, distinct
+from pgweir.session.backend_state import BackendState
 from pgweir.session.effect_recorder import EffectRecorder, function_call_effects
-from pgweir.session.server_state import ServerState
 from pgweir.session.state import Session
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.effects import CACHES_FOLDED, DEFINES, FOLDS, Effects
 from pgweir.wire import frontend as fe
 
 
-def may_have_called(backend: ServerState) -> bool:
+def may_have_called(backend: BackendState) -> bool:
     """Whether any request not yet checked against the catalog could have reached a stored object."""
     requests = backend.history.since(backend.history.checked)
     return requests is None or not all(each.calls_nothing for each in requests)
 
 
-def recheck(session: Session, backend: ServerState) -> None:
+def recheck(session: Session, backend: BackendState) -> None:
     """Between transactions: mark dirty what the client's latest requests may have changed, by the current catalog."""
     catalog = backend.catalog
     backend.must_close = backend.must_close or has_missed_state(backend, session.reported)
@@ -35,7 +35,7 @@ def recheck(session: Session, backend: ServerState) -> None:
     backend.catalog_generation, backend.analyser = catalog.generation, catalog.analyser
 
 
-def suspect_everything(session: Session, backend: ServerState) -> None:
+def suspect_everything(session: Session, backend: BackendState) -> None:
     """Mark all session state dirty, for requests whose effects the catalog cannot be relied on to show."""
     dirty = session.mark_dirty()
     dirty.suspect_everything()
@@ -44,7 +44,7 @@ def suspect_everything(session: Session, backend: ServerState) -> None:
         backend.plans_of = session.identity
 
 
-def has_missed_state(backend: ServerState, reported: dict[bytes, bytes]) -> bool:
+def has_missed_state(backend: BackendState, reported: dict[bytes, bytes]) -> bool:
     """Whether an earlier transaction may have reached an object changed by DDL that bypassed pgweir."""
     catalog, history = backend.catalog, backend.history
     if (
@@ -66,7 +66,7 @@ def has_missed_state(backend: ServerState, reported: dict[bytes, bytes]) -> bool
     return False
 
 
-def _recheck_request(session: Session, backend: ServerState, request: Request) -> None:
+def _recheck_request(session: Session, backend: BackendState, request: Request) -> None:
     effects = _effects(backend.catalog.analyser, request, session.reported)
     if effects is None:
         return

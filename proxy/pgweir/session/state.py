@@ -10,11 +10,11 @@ from mypy_extensions import i64
 from pgweir.memory.charge import Charge
 from pgweir.net.shared_times import SharedTime, SharedTimes
 from pgweir.protocol.statements import ClientStatement, StatementTable
+from pgweir.session.backend_state import BackendState
 from pgweir.session.context import PoolContext
 from pgweir.session.dirty import DirtyState
 from pgweir.session.listen import ListenState
 from pgweir.session.pins import Pin
-from pgweir.session.server_state import ServerState
 from pgweir.session.settings import Reported, Settings, settings_of
 from pgweir.session.signal_state import Signals
 from pgweir.session.stats import ClientStats
@@ -189,7 +189,7 @@ class Session:
     def note_altered_defaults(self, names: set[bytes]) -> None:
         self.altered_defaults = (self.altered_defaults or set()) | names
 
-    def announce_ddl(self, backend: ServerState, in_flight: bool) -> None:
+    def announce_ddl(self, backend: BackendState, in_flight: bool) -> None:
         """Tell all workers of the DDL. Called as each request is sent and answered, since any may commit it."""
         now = time.monotonic()
         if self.has_open_ddl:
@@ -222,7 +222,7 @@ class Session:
         self.untracked_state = self.untracked_state or flags & UNTRACKED != 0
         self.needs_reconnect = self.needs_reconnect or flags & NEEDS_RECONNECT != 0
 
-    def pass_on_reconnect(self, backend: ServerState) -> None:
+    def pass_on_reconnect(self, backend: BackendState) -> None:
         """At release: mark the server connection for closing if nothing else can clean it."""
         backend.must_close = backend.must_close or self.needs_reconnect
         self.needs_reconnect = False

@@ -3,9 +3,9 @@
 from typing import Final
 
 from pgweir.protocol.statements import PREFIX
+from pgweir.session.backend_state import BackendState
 from pgweir.session.dirty import DirtyState
 from pgweir.session.pins import Pin
-from pgweir.session.server_state import ServerState
 from pgweir.session.settings import PLAIN_TRANSACTION, settings_of
 from pgweir.session.state import Session
 from pgweir.sql.effects import EVERY, MAX_SETTINGS
@@ -76,7 +76,7 @@ class StateCheck:
             parts.append(_CHANNELS)
         self.sql = PLAIN_TRANSACTION + b";".join(parts) if parts else b""
 
-    def conclude(self, backend: ServerState, rows: list[list[bytes | None]]) -> None:
+    def conclude(self, backend: BackendState, rows: list[list[bytes | None]]) -> None:
         session = self._session
         values: dict[bytes, bytes] = {}
         channels: set[bytes] = set()
@@ -155,7 +155,7 @@ class StateCheck:
         encoding = literal(self._session.reported.get(b"client_encoding", b""))
         return b"pg_catalog.convert_from(pg_catalog.decode('%b', 'hex'), %b)" % (name.hex().encode(), encoding)
 
-    def _conclude_settings(self, backend: ServerState, found: dict[bytes, bytes]) -> None:
+    def _conclude_settings(self, backend: BackendState, found: dict[bytes, bytes]) -> None:
         session, dirty = self._session, self._dirty
         dirty.reset_unrestored |= backend.unrestored
         asked = self._names | found.keys() if dirty.any_setting or not self._listing else self._names

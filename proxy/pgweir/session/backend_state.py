@@ -14,7 +14,7 @@ from pgweir.session.settings import NO_SETTINGS, Reported, Settings
 from pgweir.wire.startup import Pairs
 
 
-class ServerState:
+class BackendState:
     """The state of one server connection: its pending requests, settings and prepared statements."""
 
     def __init__(
