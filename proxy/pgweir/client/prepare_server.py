@@ -8,7 +8,7 @@ from typing import Final, cast
 
 from mypy_extensions import trait
 
-from pgweir.client.release import ReleaseCallbacks
+from pgweir.client.release_callbacks import ReleaseCallbacks
 from pgweir.databases.startup import INTERRUPTED, StartupCache
 from pgweir.pool.slot import CloseReason
 from pgweir.relay.frontend import FrontendScanner

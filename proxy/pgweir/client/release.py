@@ -2,85 +2,53 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from typing import Final
 
-from mypy_extensions import trait
-
 from pgweir.client.catalog_check import CatalogCheck
-from pgweir.databases.listen import SharedListener, Subscriber
+from pgweir.client.listen_handover import ListenHandover
+from pgweir.client.release_callbacks import ReleaseCallbacks
+from pgweir.databases.listen import SharedListener
 from pgweir.net.clock import CLOCK
 from pgweir.protocol.pending import HIDDEN
-from pgweir.protocol.statements import fresh_name
 from pgweir.rewrite.reply_handlers import QuietlyDescribed
 from pgweir.rewrite.sequences import SequenceReading, needs_reading
 from pgweir.server.connection import ServerConnection
 from pgweir.server.internal_query import InternalQuery
 from pgweir.session.backend_state import BackendState
-from pgweir.session.listen import FENCE, MAX_WAITING_BYTES, ListenState, sender_mark, with_sender
+from pgweir.session.listen import ListenState, sender_mark
 from pgweir.session.pins import Pin
 from pgweir.session.settings import PLAIN_TRANSACTION
 from pgweir.session.state import DISCARD_ALL, Session
 from pgweir.session.state_check import StateCheck
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import LIMIT_EXCEEDED, PgError, own_error
 
 log: Final = logging.getLogger("pgweir")
 
-HANDOVER_RETRY: Final = 5.0
 BRIEF_TRANSACTION: Final = PLAIN_TRANSACTION + b"SET LOCAL lock_timeout = '1s';"
-TOO_SLOW: Final = own_error(
-    LIMIT_EXCEEDED,
-    f"over {MAX_WAITING_BYTES >> 20} MiB of notifications were waiting for this client",
-    "Read notifications promptly, and keep a listening client's transactions short.",
-)
 
 
-@trait
-class ReleaseCallbacks:
-    """What `ReleaseCheck` needs of the client."""
-
-    def resume(self) -> None:
-        """Try the release again if the connection is at rest, and go on with any request that is waiting."""
-        raise NotImplementedError
-
-    def deliver_notifications(self) -> None:
-        raise NotImplementedError
-
-    def send_ready(self) -> None:
-        raise NotImplementedError
-
-    def detach_server(self) -> None:
-        """Drop the client's hold on the connection. The caller releases, closes or keeps it."""
-        raise NotImplementedError
-
-    def disconnect(self, error: PgError) -> None:
-        raise NotImplementedError
-
-    def close_when_idle(self, error: PgError) -> None:
-        raise NotImplementedError
-
-
-class ReleaseCheck(Subscriber):
-    """Decides whether a client's connection is released or stays pinned, by running internal queries on it.
-
-    It also hands the client's LISTEN channels over to the shared listener: see `session/listen.py`.
-    """
+class ReleaseCheck:
+    """Decides whether a client's connection is released or stays pinned, by running internal queries on it."""
 
     def __init__(self, session: Session, listener: SharedListener, client: ReleaseCallbacks) -> None:
         self._session = session
         self._listener = listener
         self._client = client
         self.catalog = CatalogCheck(session, client.resume)
-        self._joined: set[bytes] = set()  # the channels that this client has joined at the shared listener
-        self.has_joined = False  # the shared listener may call this object, so the client must keep it
-        self._listening = False  # the server connection is listening on some channel
         self._misapplied = False
         self._counted_pin: Pin | None = None  # the pin that the statistics last counted
         self.pinned_at = 0.0
         self.failed = False  # an internal query failed, so none is tried until after the next transaction
-        self._retry: asyncio.TimerHandle | None = None
+        self._handover: ListenHandover | None = None  # made when the client may first have run LISTEN
+
+    @property
+    def has_joined(self) -> bool:
+        return self._handover is not None and self._handover.has_joined
+
+    @property
+    def _listening(self) -> bool:
+        return self._handover is not None and self._handover.listening
 
     def may_release(self, server: ServerConnection, has_request: bool) -> bool:
         """Whether the idle connection can be released now. If not, an internal query may have been started."""
@@ -93,7 +61,10 @@ class ReleaseCheck(Subscriber):
                 session.mark_dirty().may_pin = True
         if self.failed or (session.dirty is not None and self._check_state(server)):
             return False
-        if self._listening and self._stop_listening(server):
+        handover = self._handover
+        if handover is not None and handover.listening and handover.stop_listening(server, self._on_query_done):
+            if session.pin is None:
+                self._counted_pin = None
             return False
         if not self.catalog.passes(server, has_request):
             return False
@@ -123,10 +94,8 @@ class ReleaseCheck(Subscriber):
     def end(self, backend: BackendState | None) -> bytes:
         """The client has gone. Returns the query that resets its connection, if it may have left more than settings."""
         session, unverified = self._session, self.catalog.end(backend)
-        if self._retry is not None:
-            self._retry.cancel()
-        if session.listen_state is not None:
-            self._listener.forget(self, self._joined, session.listen_state.fence)
+        if self._handover is not None:
+            self._handover.end()
         if session.session_mode:
             return session.pool_context.options.reset_query
         dirty = session.dirty
@@ -158,26 +127,6 @@ class ReleaseCheck(Subscriber):
             listen_state is not None and len(listen_state.own) > 0 and len(listen_state.shared) > 0 and not self.failed
         )
 
-    def listener_ready(self) -> None:
-        self._client.resume()
-
-    def _retry_hand_over(self) -> None:
-        self._retry = None
-        self._client.send_ready()
-        self._client.resume()
-
-    def notified(self, channel: bytes, notification: bytes, login_id: int) -> None:
-        listen_state = self._session.listen_state
-        if listen_state is not None and login_id and login_id == self._session.login_id:
-            notification = with_sender(notification, listen_state.login_id)
-        if listen_state is not None and listen_state.hold(channel, notification):
-            self._client.deliver_notifications()
-        else:
-            self._client.disconnect(TOO_SLOW)
-
-    def listener_lost(self, error: PgError) -> None:
-        self._client.close_when_idle(error)  # not at once, or a write in flight would go unacknowledged
-
     def _check_state(self, server: ServerConnection) -> bool:
         """Read the dirty state back from the server. Returns whether that started a query."""
         session = self._session
@@ -192,8 +141,9 @@ class ReleaseCheck(Subscriber):
                 session.mark_dirty().may_pin = True
             self._misapplied = self._misapplied or state_check.misapplied
             if dirty.listens:
-                self._listening = state_check.left_listening
-                self._leave_unused_channels()
+                handover = self._handover = self._handover or ListenHandover(session, self._listener, self._client)
+                handover.listening = state_check.left_listening
+                handover.leave_unused_channels()
 
         def answered(internal_query: InternalQuery) -> None:
             if internal_query.failure is None:
@@ -248,60 +198,3 @@ class ReleaseCheck(Subscriber):
                 self._session.set_pin(Pin.UNTRACKED_STATE)
             self._session.mark_dirty().may_pin = True
         self._client.resume()
-
-    def _leave_unused_channels(self) -> None:
-        listen_state = self._session.listen_state
-        if listen_state is not None:
-            unused = self._joined - listen_state.shared - listen_state.own
-            self._joined -= unused
-            self._listener.leave(self, unused)
-
-    def _stop_listening(self, server: ServerConnection) -> bool:
-        """Take the next step towards ending the connection's own LISTENs. Returns whether one was taken."""
-        listen_state = self._session.listen_state
-        if listen_state is not None and listen_state.own:
-            return self._hand_over(server, listen_state)
-
-        def stopped(internal_query: InternalQuery) -> None:
-            if internal_query.failure is None:
-                self._listening = False
-                if listen_state is not None:
-                    listen_state.past_fence = False
-                if self._session.pin is Pin.LISTEN:
-                    self._session.set_pin(None)
-            self._on_query_done(internal_query)
-
-        server.run(b"UNLISTEN *", stopped)
-        return True
-
-    def _hand_over(self, server: ServerConnection, listen_state: ListenState) -> bool:
-        moving = listen_state.own
-        self._joined |= moving
-        self.has_joined = True
-        if not self._listener.join(self, moving):
-            if self._session.pin is Pin.LISTEN and self._give_to_listener(server, moving):
-                listen_state.shared |= moving
-                listen_state.own = set()
-                self._listening = False
-                self._session.set_pin(None)
-                self._counted_pin = None
-                self._session.pool_context.pins.remove(self._session)
-                self._client.detach_server()
-                return True
-            if self._retry is None:
-                self._retry = asyncio.get_running_loop().call_later(HANDOVER_RETRY, self._retry_hand_over)
-            return False
-        listen_state.fence = fresh_name()
-        self._listener.fence(self, moving, listen_state.fence)
-
-        def fenced(internal_query: InternalQuery) -> None:
-            if internal_query.failure is None:
-                listen_state.shared |= moving
-                listen_state.own = set()
-            self._on_query_done(internal_query)
-
-        server.run(b"LISTEN %b; NOTIFY %b, '%b'" % (FENCE, FENCE, listen_state.fence), fenced)
-        return True
-
-    def _give_to_listener(self, server: ServerConnection, moving: set[bytes]) -> bool:
-        return len(server.pool.slots) > 1 and self._listener.adopt(server, self, moving)

@@ -1,0 +1,32 @@
+"""The interface through which the release check and the LISTEN hand-over reach their client."""
+
+from __future__ import annotations
+
+from mypy_extensions import trait
+
+from pgweir.wire.errors import PgError
+
+
+@trait
+class ReleaseCallbacks:
+    """What `ReleaseCheck` needs of the client."""
+
+    def resume(self) -> None:
+        """Try the release again if the connection is at rest, and go on with any request that is waiting."""
+        raise NotImplementedError
+
+    def deliver_notifications(self) -> None:
+        raise NotImplementedError
+
+    def send_ready(self) -> None:
+        raise NotImplementedError
+
+    def detach_server(self) -> None:
+        """Drop the client's hold on the connection. The caller releases, closes or keeps it."""
+        raise NotImplementedError
+
+    def disconnect(self, error: PgError) -> None:
+        raise NotImplementedError
+
+    def close_when_idle(self, error: PgError) -> None:
+        raise NotImplementedError
