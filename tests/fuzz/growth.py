@@ -24,10 +24,10 @@ def check_linear(function, data, clock=time.process_time):
         function(text)
         return clock() - began
 
-    # The first ratio compares two paths if a limit lies between the sizes, so the growth must go on to count.
+    # A limit between the two sizes changes the path, and the time with it. So the growth must go on at a third size.
     for _ in range(ATTEMPTS):
         small, large = cost(SMALL), cost(SMALL * FACTOR)
-        if large < LEAST_TIME or large < MAX_GROWTH * small or large < MAX_GROWTH**0.5 * cost(SMALL * 3):
+        if large < LEAST_TIME or large < MAX_GROWTH * small or cost(SMALL * FACTOR * 4) < 8 * large:
             return
     raise AssertionError(f"{FACTOR} times the input takes {large / max(small, 1e-9):.0f} times as long")
 
