@@ -55,7 +55,7 @@ class CatalogCache:
         self.checks = 0
         self.reads = 0
         self.checked_at = -math.inf  # when the latest check that succeeded began
-        # The latest edition with new effects from DDL that bypassed pgweir, and when the check before it began.
+        # The latest generation with new effects from DDL that bypassed pgweir, and when the check before it began.
         self.external_ddl_generation = 0
         self.external_ddl_since = -math.inf
         self.former_settings: dict[bytes, None] = {}  # custom settings that only earlier readings showed
@@ -71,7 +71,7 @@ class CatalogCache:
         self._sent_at = 0.0
         self._cost = 0.0
         self._attempts = 0
-        self._changes: list[tuple[int, Effects]] = []  # each with the edition that brought it
+        self._changes: list[tuple[int, Effects]] = []  # each with the generation that brought it
         self._warned: set[str] = set()
 
     def is_fresh(self, now: float) -> bool:
@@ -87,13 +87,13 @@ class CatalogCache:
     def busy(self) -> bool:
         return self._work is not None
 
-    def changed_since(self, edition: int) -> Effects:
-        """The combined effects of all objects that have changed since that edition."""
-        if len(self._changes) == KEPT_CHANGES and self._changes[0][0] > edition:
+    def changed_since(self, generation: int) -> Effects:
+        """The combined effects of all objects that have changed since that generation."""
+        if len(self._changes) == KEPT_CHANGES and self._changes[0][0] > generation:
             return self.analyser.stored.everything
         effects = Effects()
         for brought_by, changed in self._changes:
-            if brought_by > edition:
+            if brought_by > generation:
                 effects.include(changed)
         return effects
 
@@ -213,7 +213,7 @@ class CatalogCache:
         self.is_large = count > FEW_RANGES
 
     def _install(self, catalog: Catalog) -> None:
-        # After DDL, an object may have been created and dropped since the last check, so the edition always grows.
+        # After DDL, an object may have been created and dropped since the last check, so the generation always grows.
         announced = self.checks > 0 and self.ddl.latest() > self._complete_until
         if announced or self.checks == 0 or catalog.analyser.version != self.analyser.version:
             self.generation += 1
