@@ -5,7 +5,7 @@ import random
 import pytest
 
 from pgweir.sql.analyser import Analyser
-from pgweir.sql.effects import CREATES, DEFINES
+from pgweir.sql.effects import CREATES, DEFINES, UNTRACKED
 from pgweir.sql.lexer import Dialect, Lexer
 from pgweir.sql.prefilter import _bucket
 from pgweir.sql.sliced import SlicedAnalysis
@@ -111,3 +111,11 @@ def test_a_megabyte_of_any_one_thing_is_read(unit):
 def test_only_insert_makes_into_harmless():
     name = next(f"t{number}" for number in range(1 << 20) if _bucket(b"t%d" % number) == _bucket(b"insert"))
     assert effects_of(f"select 1 as {name} into made").flags == CREATES
+
+
+def test_a_block_that_builds_too_much_sql_pins():
+    def block(count):
+        return effects_of("do $$ begin " + "x := x || 'set a.b = 1;'; execute x;" * count + "end $$")
+
+    assert not block(5).has(UNTRACKED) and block(5).names == {b"a.b"}
+    assert block(100).has(UNTRACKED)

@@ -118,7 +118,8 @@ class StatementMapper:
         if len(statement.name) == 0:
             if size > MIN_CHARGED and MEMORY.tight and not backend.pending.quiet:
                 return self.wait(backend)  # each of a pipeline's statements is kept until its Parse is answered
-            statement.charge_to(self.session.statements)
+            if size > MIN_CHARGED or statement.effects is not None:
+                statement.charge_to(self.session.statements)
             self._send_unnamed(backend, statement)
             return PASS
         decision = self._check_named(backend, statement, size)

@@ -26,6 +26,7 @@ MAX_NESTING: Final = 4  # of SQL inside strings, and of set_config inside its ow
 MAX_DATABASES: Final = 16  # recorded per query, in `needs_no_sessions` and in `defaults`
 MAX_STRING_BYTES: Final = 128 << 10  # kept of a client's statement, in case it passes them to a function that runs SQL
 MAX_NESTED_BYTES: Final = 80 << 10  # of SQL inside one statement's strings; past it, the client is pinned
+MAX_NESTED_TOKENS: Final = 12_000  # likewise, in a client's statement, since this reading is not done in slices
 MAX_BOUND_NAMES: Final = 100
 STRING_OVERHEAD: Final = 100
 MAX_TOKENS: Final = 4000  # kept of each statement of a block
@@ -34,6 +35,8 @@ OPENING_WORDS: Final = frozenset(b"set reset discard listen unlisten notify prep
 OTHER_WORDS: Final = frozenset(b"set_config execute temp temporary pg_temp pg_settings".split())
 ANYWHERE_WORDS: Final = OTHER_WORDS | frozenset(BUILT_IN)
 READABLE_LANGUAGES: Final = (b"sql", b"plpgsql")
+# Text that is not read may do what even DISCARD ALL cannot undo, such as LOAD.
+_UNREAD: Final = fx.UNTRACKED | fx.NEEDS_RECONNECT
 _BEFORE_TEMP: Final = frozenset(b"create replace local global into".split())
 _BLOCK_OPENERS: Final = frozenset(b"begin then else loop".split())
 _WRITING: Final = frozenset(b"insert update delete merge copy truncate refresh".split())
@@ -54,10 +57,11 @@ class Place(Enum):
 
 
 class _Spent:
-    """The bytes of nested SQL that have been read for one statement, shared by its nested parsers."""
+    """How much nested SQL has been read for one statement, shared by its nested parsers."""
 
     def __init__(self) -> None:
         self.bytes: i64 = 0
+        self.tokens_left: i64 = MAX_NESTED_TOKENS
 
 
 class EffectParser(Lexer):
@@ -115,6 +119,7 @@ class EffectParser(Lexer):
         self._parameters = parameters
         self._place = Place.BLOCK
         self._base = -1
+        self._spent.tokens_left = 1 << 60
 
     def finish(self, piece: bytes) -> Effects:
         self.feed(piece, True)
@@ -132,6 +137,11 @@ class EffectParser(Lexer):
         return effects
 
     def token(self, kind: i64, text: bytes, end: i64) -> None:
+        if self._place is not Place.TOP:
+            self._spent.tokens_left -= 1
+            if self._spent.tokens_left < 0:
+                self.effects.flags |= _UNREAD
+                return
         if self._second_last == b"." and not (kind == SYMBOL and (text == b"(" or text == b".")):
             self._on_function(self._previous, False)  # x.f can mean f(x)
         if kind == SYMBOL and text == b";" and self._parentheses == 0 and not self._atomic:
@@ -375,7 +385,10 @@ class EffectParser(Lexer):
             self._allowed = min(16 * (self._end - self._statement_start) + 4096, MAX_NESTED_BYTES)
         self._spent.bytes += len(text) + STRING_OVERHEAD
         if kind == LONG_STRING or self._nesting == MAX_NESTING or self._spent.bytes > self._allowed:
-            effects.flags |= fx.UNTRACKED
+            effects.flags |= _UNREAD if self._place is Place.TOP else fx.UNTRACKED
+            return
+        if self._spent.tokens_left < 0:
+            effects.flags |= _UNREAD
             return
         inner = EffectParser(self.dialect, self._stored)
         inner.effects = effects
@@ -392,7 +405,7 @@ class EffectParser(Lexer):
         if self._head:
             self._record_statement()
         if self._place is Place.TOP:
-            self._spent.bytes, self._statement_start = 0, self._end
+            self._spent.bytes, self._spent.tokens_left, self._statement_start = 0, MAX_NESTED_TOKENS, self._end
         self._head.clear()
         self._tokens.clear()
         self._calls.clear()
