@@ -164,8 +164,8 @@ def test_random_sessions_with_stored_objects_that_change(module_rig, proxy, seed
     [
         "closure.Closure._find_sources = lambda self: iter(())",
         "closure.Closure._search = lambda self, names: iter(())",
-        "closure.LINKS[b'view'] = closure.Link(b'', None, None)",
-        "closure.LINKS[b'write'] = closure.Link(b'', None, None)",
+        "closure.LINKS[b'view'] = closure.Dependency(b'', None, None)",
+        "closure.LINKS[b'write'] = closure.Dependency(b'', None, None)",
     ],
 )
 def test_the_model_notices_a_broken_closure(rig, planted):
