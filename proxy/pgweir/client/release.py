@@ -22,6 +22,7 @@ from pgweir.session.settings import PLAIN_TRANSACTION
 from pgweir.session.state import DISCARD_ALL, Session
 from pgweir.session.state_check import StateCheck
 from pgweir.wire import frontend as fe
+from pgweir.wire.errors import INTERNAL_ERROR
 
 log: Final = logging.getLogger("pgweir")
 
@@ -150,11 +151,19 @@ class ReleaseCheck:
                 conclude(internal_query.rows)
             self._on_query_done(internal_query)
 
+        def tried(internal_query: InternalQuery) -> None:
+            # After an Execute and a simple query in one batch, PostgreSQL 18 fails the next request, and only that.
+            failure = internal_query.failure
+            if failure is not None and failure.code == INTERNAL_ERROR and server.backend.must_close:
+                server.run(state_check.sql, answered)
+            else:
+                answered(internal_query)
+
         if not state_check.sql and not described:
             conclude([])
             return session.dirty is not None and not session.untracked_state and self._check_state(server)
         session.pool_stats.state_checks += 1
-        server.run(state_check.sql, answered)
+        server.run(state_check.sql, tried)
         return True
 
     def _read_sequences(self, server: ServerConnection) -> None:
