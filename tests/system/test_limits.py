@@ -132,6 +132,7 @@ def test_the_soft_limit_on_files_is_raised(rig):
     assert psutil.Process(proxy.process.pid).rlimit(resource.RLIMIT_NOFILE)[0] > 300
 
 
+@pytest.mark.one_process
 def test_running_out_of_descriptors_is_survived(rig):
     proxy = rig.serve(pool_size=2)
     client, process = proxy.connect(), psutil.Process(proxy.process.pid)
