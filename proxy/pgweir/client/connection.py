@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from typing import Final, cast
 
@@ -31,7 +30,6 @@ from pgweir.routing.router import Router
 from pgweir.server.connection import Holder, ServerConnection, server_of
 from pgweir.session.backend_state import BackendState
 from pgweir.session.state import IN_HOT_STANDBY, MIN_DROPPABLE, Session
-from pgweir.sql.sliced import SLICE
 from pgweir.wire.backend import IDLE, READY_AND_IDLE, parameter_status
 from pgweir.wire.errors import QUERY_CANCELED, PgError, as_pg_error
 from pgweir.wire.frontend import FLUSH_MESSAGE, TERMINATE_MESSAGE
@@ -41,7 +39,6 @@ log: Final = logging.getLogger("pgweir")
 MAX_BACKLOG: Final = 1 << 18  # bytes read ahead from a client whose requests have to wait
 MIN_BACKLOG: Final = 1 << 12  # the same while memory is tight; reading on shows when a client leaves
 MAX_DROPPED: Final = 1 << 18  # bytes of replies dropped for a client that sent Terminate before they came
-LONG_SLICE: Final = 3 * SLICE  # it held a step that cannot be divided, such as reading a DO block
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
@@ -155,16 +152,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self._observe(self._timer, len(data) > 0 and not requests.mid_message)
 
     def _resume_scan(self) -> None:
-        began = time.monotonic()
-        try:
-            self.advance()
-        finally:
-            self._resuming = self.requests.yielded and self.state is not ClientState.CLOSED
-        if self._resuming and time.monotonic() - began > LONG_SLICE:
-            # Another client's query takes several turns of the loop, and must not wait for such a slice in each.
-            asyncio.get_running_loop().call_later(SLICE, self._resume_scan)
-        elif self._resuming:
-            soon(self._resume_scan)
+        self._resuming = False
+        self.advance()
 
     # Called by the client's socket
 
