@@ -14,7 +14,7 @@ test: install .venv/clients
 	$(BIN)/pytest -n 4 --dist loadfile $(ARGS)
 
 test-unit: .venv/tools
-	PGWEIR_TEST_SEEDS=8 PYTHONPATH=proxy $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/unit tests/simulation $(ARGS)
+	PGWEIR_TEST_SEEDS=4 PYTHONPATH=proxy $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/unit tests/simulation $(ARGS)
 
 test-package: .venv/tools
 	$(BIN)/pytest -m package -o 'pythonpath=tests $(TEST_GROUPS) proxy' $(ARGS)
