@@ -6,7 +6,7 @@ Joining or hashing many megabytes at once would hold up the other clients.
 from pgweir.memory.budget import Account
 from pgweir.memory.charge import Charge
 from pgweir.wire import frontend as fe
-from pgweir.wire.framing import MIN_PIECE, int32
+from pgweir.wire.framing import append_piece, int32
 
 
 class LongText:
@@ -21,11 +21,11 @@ class LongText:
 
     def add(self, piece: bytes) -> None:
         if self._types is not None:
-            _append(self._types, piece)
+            append_piece(self._types, piece)
             return
         text, terminator, types = piece.partition(b"\0")
         self.plain = self.plain and text.isascii() and b"\\" not in text
-        _append(self._text, text)
+        append_piece(self._text, text)
         if terminator:
             self._types = [types]
 
@@ -33,10 +33,3 @@ class LongText:
         """In pieces. `types`, unless empty, replaces the client's count and list of parameter types."""
         body = [name + b"\0", *self._text, b"\0", *([types] if types else self._types or [])]
         return [bytes([fe.PARSE]) + int32(4 + sum([len(each) for each in body])), *body]
-
-
-def _append(pieces: list[bytes], piece: bytes) -> None:
-    if pieces and len(pieces[-1]) < MIN_PIECE:
-        pieces[-1] += piece
-    else:
-        pieces.append(piece)

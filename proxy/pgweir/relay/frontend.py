@@ -78,7 +78,6 @@ class FrontendScanner(Scanner):
         self._dispatcher = Dispatcher(session, self._mapper)
         self._answered_parse = False
         self._slice_ends = 0.0
-        self._gathering = False  # it keeps its server connection while a long text arrives
         self.router: Router | None = None
 
     def start_routing(self, has_worked: bool) -> Router:
@@ -230,9 +229,6 @@ class FrontendScanner(Scanner):
     def _read_long_text(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         """PASS once a Query or Parse has been gathered and analysed, or is to stream through instead."""
         size, backend = end - start, self.backend
-        if self._gathering:
-            self._gathering = False
-            self.session.keep_server(False)
         if size > MAX_WHOLE:
             return PASS
         needed = MEMORY.used + 2 * size  # the analysis takes a copy
@@ -250,8 +246,7 @@ class FrontendScanner(Scanner):
         # While memory is tight, only the few clients that have a server connection gather their texts.
         if backend is None or needed > MEMORY.limit:
             return PASS
-        if backend.pending.quiet:
-            self._gathering = True
+        if backend.pending.quiet:  # `_decide` ends this hold when it next sees the message
             self.session.keep_server(True)
         return self.prefer(size, MEMORY.limit - size)
 

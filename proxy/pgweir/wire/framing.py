@@ -43,6 +43,13 @@ def string_end(data: bytes, start: i64, limit: i64) -> i64:
     raise ProtocolError("invalid string in message")
 
 
+def append_piece(pieces: list[bytes], piece: bytes) -> None:
+    if pieces and len(pieces[-1]) < MIN_PIECE:
+        pieces[-1] += piece
+    else:
+        pieces.append(piece)
+
+
 class Scanner:
     """The base of both data paths: it calls `handle` at each message's start, and returns the bytes to forward.
 
@@ -144,10 +151,7 @@ class Scanner:
     def scan(self, data: bytes) -> bytes:
         if self.backlog:
             if len(data) > 0:
-                if len(self._held[-1]) < MIN_PIECE:
-                    self._held[-1] += data
-                else:
-                    self._held.append(data)
+                append_piece(self._held, data)
                 self._set_backlog(self.backlog + len(data))
             if self.backlog < self._needed and MEMORY.used <= self._needed_below:
                 return b""
