@@ -5,6 +5,7 @@ PGWEIR_NO_COMPILE=1 builds without either, and PGWEIR_OPT_LEVEL=0 builds a slowe
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -53,22 +54,33 @@ HOT = [
     "wire/frontend.py",
 ]
 # Without these, every call between two compiled functions goes through the dynamic linker's table.
-DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"] if sys.platform == "linux" else []
+DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt", "-fvisibility=hidden"] if sys.platform == "linux" else []
+# The generated C is one file. With this, GCC optimises its parts on every core.
+IN_PARALLEL = ["-flto=auto"] if "gcc" in os.environ.get("CC", sysconfig.get_config_var("CC") or "") else []
+# pip runs this file for these too, and generating the C takes most of a minute.
+METADATA_COMMANDS = {"dist_info", "egg_info", "sdist"}
 
 
-def extensions() -> list[Extension]:
+def compiled_modules() -> list[Extension]:
     from mypyc.build import mypycify  # noqa: PLC0415
 
     paths = [str(path) for pattern in HOT for path in sorted(Path("proxy/pgweir").glob(pattern))]
     paths = [path for path in paths if not path.endswith("__init__.py")]
     level = os.environ.get("PGWEIR_OPT_LEVEL", "2")
-    compiled = mypycify(paths, group_name="pgweir.native", opt_level=level, debug_level="0")
-    for each in compiled:
-        each.extra_compile_args += DIRECT_CALLS
-    epoll_loop = Extension(
-        "pgweir.net.epoll_loop", ["proxy/pgweir/net/epoll_loop.c"], depends=["proxy/pgweir/net/sender.h"]
-    )
+    library, *stubs = mypycify(paths, group_name="pgweir.native", opt_level=level, debug_level="0")
+    library.extra_compile_args = [*library.extra_compile_args, *DIRECT_CALLS, *IN_PARALLEL]
+    library.extra_link_args = [*library.extra_link_args, *IN_PARALLEL]
+    return [library, *stubs]
+
+
+def extensions() -> list[Extension]:
+    headers = [str(path) for path in Path("proxy/pgweir/net").glob("*.h")]
+    epoll_loop = Extension("pgweir.net.epoll_loop", ["proxy/pgweir/net/epoll_loop.c"], depends=headers)
+    compiled = compiled_modules() if METADATA_COMMANDS.isdisjoint(sys.argv) else []
     return [*compiled, epoll_loop] if sys.platform == "linux" else compiled
 
 
-setup(ext_modules=[] if os.environ.get("PGWEIR_NO_COMPILE") else extensions())
+setup(
+    ext_modules=[] if os.environ.get("PGWEIR_NO_COMPILE") else extensions(),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import random
 import socket
+import threading
 from pathlib import Path
 
 import pytest
+import uvloop
 
-from pgweir.net.poller import HAS_EPOLL_LOOP, poller_of, transport_name, watch_listener
+from pgweir.net.poller import HAS_EPOLL_LOOP, poller_of, stop_watching, transport_name, watch_readable
 from pgweir.net.socket_link import SocketLink
 from pgweir.net.stream import Stream
 from pgweir.runtime.instance import COMPILED
@@ -196,13 +198,54 @@ async def test_a_watched_listener_is_heard_and_leaves_its_descriptor_free_for_a_
     listener, outside = pair()
     heard = asyncio.Queue()
     for byte in (b"1", b"2"):
-        watch_listener(poller.loop, listener.fileno(), lambda: heard.put_nowait(listener.recv(1)))
+        watch_readable(poller.loop, listener.fileno(), lambda: heard.put_nowait(listener.recv(1)))
         outside.send(byte)
         assert await heard.get() == byte
-        watch_listener(poller.loop, listener.fileno(), None)
+        stop_watching(poller.loop, listener.fileno())
     with outside:
         outside.send(b"3")
     party = Party(listener, poller)
     await party.gone.wait()
     assert party.got == [b"3"]
     assert heard.empty()
+
+
+@needs_epoll_loop
+def test_the_native_transport_finds_libuv_in_uvloop():
+    from pgweir.net.epoll_loop import EpollLoop  # noqa: PLC0415
+
+    with contextlib.closing(uvloop.new_event_loop()) as loop:
+        uv_loop = uvloop.loop.libuv_get_loop_t_ptr(loop)
+        assert EpollLoop(print, print, print).embed(uv_loop, uvloop.loop.__file__.encode())
+        assert not EpollLoop(print, print, print).embed(uv_loop, b"no such library")
+
+
+@needs_epoll_loop
+@pytest.mark.parametrize("work", ["callback", "timer", "reader", "stream", "thread"])
+def test_the_wait_for_sockets_ends_for_each_kind_of_work_that_a_link_gives_the_event_loop(work):
+    """The loop has no other timer or traffic, so work that the wait overlooked would never be done."""
+
+    async def main():
+        loop, (near, far), (left, right) = asyncio.get_running_loop(), pair(), pair()
+        done, (reader, writer) = loop.create_future(), await asyncio.open_connection(sock=left)
+        ready, other = pair()
+        other.send(b"!")
+
+        def finish():
+            loop.remove_reader(ready)
+            done.set_result(work)
+
+        actions = {
+            "callback": lambda: loop.call_soon(finish),
+            "timer": lambda: loop.call_at(loop.time() + 0.01, finish),
+            "reader": lambda: loop.add_reader(ready, finish),
+            "stream": lambda: writer.write(b"!"),
+            "thread": threading.Thread(target=loop.call_soon_threadsafe, args=[finish]).start,
+        }
+        Party(far, poller_of(loop, "auto"), lambda *_: actions[work]())
+        Party(right, poller_of(loop), lambda *_: finish())
+        threading.Timer(0.02, near.send, [b"go"]).start()
+        with near, ready, other, contextlib.closing(writer):
+            return await done, reader.at_eof()
+
+    assert uvloop.run(main()) == (work, False)

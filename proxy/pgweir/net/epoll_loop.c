@@ -1,4 +1,4 @@
-/* One epoll set inside the event loop. It moves bytes, and knows nothing of what they mean.
+/* One epoll set beside the event loop's. It moves bytes, and knows nothing of what they mean.
  *
  * `run` reads each ready socket into a shared buffer and hands that to Python. What Python writes
  * meanwhile is kept, and sent when the whole batch has been read: a send runs so much kernel code
@@ -11,21 +11,14 @@
 
 #include <stdbool.h>
 #include <sys/epoll.h>
-#include <time.h>
 
+#include "embedding.h"
 #include "sender.h"
 
 #define BATCH 256
 #define BUFFER_SIZE (256 << 10)
 #define COPIED_UP_TO (32 << 10) /* a larger read is handed over in the buffer itself */
 #define KEPT_UP_TO (4 << 10)    /* a larger write is sent at once */
-
-/* Going back to the event loop costs a second epoll_wait, so while batches come close together `run`
- * waits for the next itself. That delays the event loop's timers and sockets by up to STAY_US, plus
- * WAIT_MS when the traffic ends. */
-#define CLOSE_TOGETHER_US 500
-#define STAY_US 2000
-#define WAIT_MS 4 /* a scheduler tick; a shorter wait would have the CPU's timer set again each time */
 
 typedef struct {
     PyObject *link;
@@ -39,6 +32,7 @@ typedef struct {
     PyObject_HEAD
     int epoll;
     Sender sender;
+    Embedded embedded;
     PyObject *on_data, *on_ready, *on_unsent;
     PyObject *buffer; /* bytes, with room for BUFFER_SIZE */
     Entry *entries;   /* by file descriptor; any call to Python may move them */
@@ -47,8 +41,6 @@ typedef struct {
     int writers[BATCH];
     int writer_count;
     bool in_batch;
-    bool leaving;
-    long long last_batch_at;
 } EpollLoop;
 
 static Entry *entry_of(EpollLoop *self, PyObject *descriptor, int *fd) {
@@ -205,38 +197,30 @@ static void serve(EpollLoop *self, int fd, unsigned events) {
         lose(fd);
 }
 
-static long long microseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
-}
-
 static PyObject *loop_run(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
     struct epoll_event ready[BATCH];
-    long long began_at = 0;
-    self->leaving = false;
-    for (int timeout = 0; !self->leaving; timeout = WAIT_MS) {
+    take_turn(&self->embedded);
+    update_clock(&self->embedded);
+    int timeout = idle_time(&self->embedded);
+    do {
         int count;
         Py_BEGIN_ALLOW_THREADS
         count = epoll_wait(self->epoll, ready, BATCH, timeout);
         Py_END_ALLOW_THREADS
-        if (count <= 0)
-            break;
+        bool leaving = count <= 0;
+        update_clock(&self->embedded);
         self->in_batch = true;
-        for (int index = 0; index < count; index++)
-            serve(self, ready[index].data.fd, ready[index].events);
+        for (int index = 0; index < count; index++) {
+            if (ready[index].data.fd == EVENT_LOOP)
+                leaving = true;
+            else
+                serve(self, ready[index].data.fd, ready[index].events);
+        }
         self->in_batch = false;
         send_batch(self);
-        long long now = microseconds();
-        began_at = began_at ? began_at : now;
-        self->leaving |= now - self->last_batch_at > CLOSE_TOGETHER_US || now - began_at > STAY_US;
-        self->last_batch_at = now;
-    }
-    Py_RETURN_NONE;
-}
-
-static PyObject *loop_leave(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
-    self->leaving = true;
+        timeout = leaving ? 0 : idle_time(&self->embedded);
+    } while (timeout != 0);
+    give_turn(&self->embedded);
     Py_RETURN_NONE;
 }
 
@@ -306,7 +290,14 @@ static PyObject *loop_remove(EpollLoop *self, PyObject *descriptor) {
 /* The type */
 
 static PyObject *loop_fileno(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
-    return PyLong_FromLong(self->epoll);
+    return PyLong_FromLong(self->embedded.loop ? self->embedded.turn : self->epoll);
+}
+
+static PyObject *loop_embed(EpollLoop *self, PyObject *arguments) {
+    PyObject *capsule;
+    const char *library;
+    void *loop = PyArg_ParseTuple(arguments, "Oy", &capsule, &library) ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    return loop ? PyBool_FromLong(embed(&self->embedded, self->epoll, loop, library)) : NULL;
 }
 
 static PyObject *loop_combine_sends(EpollLoop *self, PyObject *Py_UNUSED(ignored)) {
@@ -346,6 +337,7 @@ static void loop_dealloc(EpollLoop *self) {
     Py_DECREF(self->on_ready);
     Py_DECREF(self->on_unsent);
     close_sender(&self->sender);
+    close_embedded(&self->embedded);
     close(self->epoll);
     Py_TYPE(self)->tp_free(self);
 }
@@ -357,7 +349,7 @@ static PyMethodDef loop_methods[] = {
     {"send", (PyCFunction)(void (*)(void))loop_send, METH_FASTCALL},
     {"flush", (PyCFunction)loop_flush, METH_O},
     {"run", (PyCFunction)loop_run, METH_NOARGS},
-    {"leave", (PyCFunction)loop_leave, METH_NOARGS},
+    {"embed", (PyCFunction)loop_embed, METH_VARARGS},
     {"set_read_size", (PyCFunction)loop_set_read_size, METH_O},
     {"fileno", (PyCFunction)loop_fileno, METH_NOARGS},
     {"combine_sends", (PyCFunction)loop_combine_sends, METH_NOARGS},

@@ -28,10 +28,10 @@ class EpollLoop(Generic[T]):
 
     def flush(self, fd: int) -> None: ...
     def run(self) -> None:
-        """Call when `fileno` is readable. It serves batch after batch, for a few milliseconds at most."""
+        """Call when `fileno` is readable. It serves one batch or, after `embed`, all until the event loop has work."""
 
-    def leave(self) -> None:
-        """Have `run` return after this batch."""
+    def embed(self, uv_loop: object, library: bytes) -> bool:
+        """Wait on behalf of this libuv loop. Call before `fileno`. Returns whether `library` has libuv's functions."""
 
     def set_read_size(self, size: int) -> None:
         """The most bytes to read from a socket at once, up to the size of the buffer."""

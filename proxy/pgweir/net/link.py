@@ -29,6 +29,9 @@ class _NoReceiver(Receiver):
     def writable_changed(self) -> None:
         pass
 
+    def disconnected(self) -> None:
+        pass
+
 
 NO_RECEIVER: Final = _NoReceiver()
 

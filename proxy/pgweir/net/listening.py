@@ -14,7 +14,7 @@ from pgweir.config.address import Address, read_address
 from pgweir.config.model import Config
 from pgweir.net.descriptors import in_reserve
 from pgweir.net.peer import Peer, peer_of
-from pgweir.net.poller import watch_listener
+from pgweir.net.poller import stop_watching, watch_readable
 from pgweir.net.sockets import look_up, tune
 from pgweir.net.tasks import spawn
 
@@ -37,6 +37,7 @@ class Listener:
         self._file: Path | None = None
         self._serve = serve
         self._sockets: list[socket.socket] = []
+        self._watched: set[socket.socket] = set()
         self._loop = asyncio.get_running_loop()
 
     @staticmethod
@@ -74,7 +75,8 @@ class Listener:
 
     def close(self) -> None:
         for sock in self._sockets:
-            watch_listener(self._loop, sock.fileno(), None)
+            if sock in self._watched:
+                self._pause(sock)
             sock.close()
         self._sockets.clear()
         if self._file is not None:
@@ -112,7 +114,12 @@ class Listener:
 
     def _resume(self, listening: socket.socket) -> None:
         if listening.fileno() >= 0:
-            watch_listener(self._loop, listening.fileno(), lambda: self._accept(listening))
+            watch_readable(self._loop, listening.fileno(), lambda: self._accept(listening))
+            self._watched.add(listening)
+
+    def _pause(self, listening: socket.socket) -> None:
+        stop_watching(self._loop, listening.fileno())
+        self._watched.remove(listening)
 
     def _accept(self, listening: socket.socket) -> None:
         for _ in range(ACCEPT_BATCH):
@@ -123,7 +130,7 @@ class Listener:
                 return
             except OSError as error:  # out of file descriptors, most likely
                 log.warning("cannot accept a connection on %s: %s", self.address, error.strerror)
-                watch_listener(self._loop, listening.fileno(), None)
+                self._pause(listening)
                 self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
                 return
             spawn(self._serve(sock, peer_of(sock, sockaddr)))

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import importlib.util
 import logging
+import os
 from collections.abc import Callable
 from typing import Final
 
+import uvloop
+
 from pgweir.net.clock import CLOCK
-from pgweir.net.link import Link, Receiver
+from pgweir.net.link import NO_RECEIVER, Link
 
 log: Final = logging.getLogger("pgweir")
 
@@ -70,22 +73,19 @@ class Poller:
         """While memory is tight, since whatever is read from a client that must wait has to be kept."""
         self.read_size = SMALL_READ_SIZE if sparingly else READ_SIZE
 
-    def yield_to_loop(self) -> None:
-        """Return to the event loop after this batch, since it has been given work that should not wait."""
 
-    def watch_wake_up(self, fd: int, watching: bool) -> None:
-        """Start or stop yielding to the event loop whenever `fd`, which the event loop reads, is ready."""
+class Readable(Watcher):
+    """A watcher that leaves its socket's I/O to a callback."""
 
-
-class WakeUp(Watcher, Receiver):
-    """A watcher that only makes the poller yield to the event loop when its socket is ready."""
-
-    def __init__(self, poller: Poller) -> None:
-        super().__init__(self)
-        self._poller = poller
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__(NO_RECEIVER)
+        self._callback = callback
 
     def ready(self, events: int) -> None:
-        self._poller.yield_to_loop()
+        self._callback()
+
+    def abort(self) -> None:
+        pass
 
 
 class NativePoller(Poller):
@@ -96,9 +96,11 @@ class NativePoller(Poller):
 
         super().__init__(loop)
         self._epoll_loop = EpollLoop(_on_data, _on_ready, _on_unsent)
-        self._wake_up_fds: set[int] = set()
         self._send: Callable[[int, bytes], object] = self._epoll_loop.send
         self.name = "native transport" + (" with io_submit" if combining and self._epoll_loop.combine_sends() else "")
+        if isinstance(loop, uvloop.Loop):
+            extension = importlib.import_module("uvloop.loop")
+            self._epoll_loop.embed(extension.libuv_get_loop_t_ptr(loop), os.fsencode(extension.__file__ or ""))
         loop.add_reader(self._epoll_loop.fileno(), self._epoll_loop.run)
 
     def add(self, fd: int, watcher: Watcher, plain: bool) -> None:
@@ -119,18 +121,6 @@ class NativePoller(Poller):
     def read_sparingly(self, sparingly: bool) -> None:
         super().read_sparingly(sparingly)
         self._epoll_loop.set_read_size(SMALL_READ_SIZE if sparingly else NATIVE_READ_SIZE)
-
-    def yield_to_loop(self) -> None:
-        self._epoll_loop.leave()
-
-    def watch_wake_up(self, fd: int, watching: bool) -> None:
-        if watching:
-            self._epoll_loop.add(fd, WakeUp(self), False)
-            self._epoll_loop.watch(fd, READ)
-            self._wake_up_fds.add(fd)
-        elif fd in self._wake_up_fds:
-            self._wake_up_fds.remove(fd)
-            self._epoll_loop.remove(fd)
 
 
 def transport_name(transport: str) -> str:
@@ -153,19 +143,15 @@ def poller_of(loop: asyncio.AbstractEventLoop, transport: str = "epoll") -> Poll
     return _pollers[loop]
 
 
-def yield_to_loop(loop: asyncio.AbstractEventLoop) -> None:
-    if loop in _pollers:
-        _pollers[loop].yield_to_loop()
+def watch_readable(loop: asyncio.AbstractEventLoop, fd: int, callback: Callable[[], None]) -> None:
+    """Like the loop's `add_reader`, but served with the links, which saves a turn of the event loop."""
+    poller, watcher = poller_of(loop), Readable(callback)
+    poller.add(fd, watcher, False)
+    poller.watch(fd, watcher, READ)
 
 
-def watch_listener(loop: asyncio.AbstractEventLoop, fd: int, callback: Callable[[], None] | None) -> None:
-    """Watch a socket by which clients arrive, so that they need not wait for the relay to pause. None stops that."""
-    if callback is None:
-        loop.remove_reader(fd)
-    else:
-        loop.add_reader(fd, callback)
-    if loop in _pollers:
-        _pollers[loop].watch_wake_up(fd, callback is not None)
+def stop_watching(loop: asyncio.AbstractEventLoop, fd: int) -> None:
+    poller_of(loop).remove(fd)
 
 
 def _on_data(watcher: Watcher, data: bytes) -> None:

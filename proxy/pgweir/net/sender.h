@@ -23,6 +23,27 @@ typedef struct {
     size_t sent;
 } Send;
 
+/* A Sender is the address of this ring, in which the kernel puts results (fs/aio.c). */
+typedef struct {
+    unsigned id, size, head, tail, magic, compatible_features, incompatible_features, header_length;
+    struct io_event results[];
+} Ring;
+
+#define RING_MAGIC 0xa10a10a1
+
+/* Like io_getevents, but with no system call if the results are in the ring. A sandbox may not fill that. */
+static long collect(Sender sender, long owed, struct io_event *results) {
+    Ring *ring = (Ring *)sender;
+    long count = 0;
+    if (ring->magic == RING_MAGIC && !ring->incompatible_features) {
+        unsigned head = ring->head, tail = __atomic_load_n(&ring->tail, __ATOMIC_ACQUIRE);
+        for (; head != tail && count < owed; head = head + 1 < ring->size ? head + 1 : 0)
+            results[count++] = ring->results[head];
+        __atomic_store_n(&ring->head, head, __ATOMIC_RELEASE);
+    }
+    return count ? count : syscall(SYS_io_getevents, sender, owed, owed, results, NULL);
+}
+
 static void close_sender(Sender *sender) {
     if (*sender)
         syscall(SYS_io_destroy, *sender);
@@ -44,7 +65,7 @@ static void send_together(Sender *sender, Send *sends, long count) {
         listed[index] = &requests[index];
     }
     for (long owed = syscall(SYS_io_submit, *sender, count, listed); owed > 0;) {
-        long collected = syscall(SYS_io_getevents, *sender, owed, owed, results, NULL);
+        long collected = collect(*sender, owed, results);
         if (collected < 0 && errno != EINTR) {
             /* It is unknown what was sent, and a retry could send bytes twice. */
             for (long index = 0; index < count; index++)

@@ -124,8 +124,8 @@ class SocketLink(Watcher):
     def abort(self) -> None:
         if not self._closed:
             self._shut()
-            self._poller.loop.call_soon(self._ended)
-            self._poller.yield_to_loop()
+            if self.receiver is not NO_RECEIVER:
+                self._poller.loop.call_soon(self._ended)
 
     def detach(self) -> None:
         """Give the socket up without closing it."""
@@ -159,9 +159,9 @@ class SocketLink(Watcher):
             self.abort()
 
     def _undelivered(self) -> bool:
-        if self._unsent is not None or sys.platform != "linux" or self._socket.family == socket.AF_UNIX:
+        if self._unsent is not None or sys.platform != "linux":
             return self._unsent is not None
-        return fcntl.ioctl(self._fd, termios.TIOCOUTQ, bytes(4)) != bytes(4)
+        return fcntl.ioctl(self._fd, termios.TIOCOUTQ, bytes(4)) != bytes(4) and self._socket.family != socket.AF_UNIX
 
     def _receive(self, size: int) -> bytes:
         return self._socket.recv(size)

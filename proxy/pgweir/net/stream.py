@@ -53,7 +53,6 @@ class Stream(Receiver):
             if not waiter.done():
                 waiter.set_result(None)
         self._waiters.clear()
-        self._poller.yield_to_loop()
 
     def _change(self) -> asyncio.Future[None]:
         self._waiters = [*(each for each in self._waiters if not each.done()), self._poller.loop.create_future()]

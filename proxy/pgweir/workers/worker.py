@@ -26,7 +26,7 @@ from pgweir.net.descriptors import in_reserve
 from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.listening import ACCEPT_BATCH
 from pgweir.net.peer import peer_of
-from pgweir.net.poller import watch_listener
+from pgweir.net.poller import stop_watching, watch_readable
 from pgweir.net.rpc import RpcChannel
 from pgweir.net.shared_memory import SharedState
 from pgweir.net.tasks import spawn
@@ -93,7 +93,7 @@ class Worker:
         channel.register(self._proxy, allocator_client)
         daemon.freeze_gc()
         loop = asyncio.get_running_loop()
-        watch_listener(loop, self._handoff_socket.fileno(), self._receive_clients)
+        watch_readable(loop, self._handoff_socket.fileno(), self._receive_clients)
         loop.add_signal_handler(signal.SIGTERM, lambda: spawn(self._on_sigterm()))
 
     def ping(self) -> None:
@@ -106,7 +106,7 @@ class Worker:
             except BlockingIOError:
                 return
             if not data:
-                watch_listener(asyncio.get_running_loop(), self._handoff_socket.fileno(), None)
+                stop_watching(asyncio.get_running_loop(), self._handoff_socket.fileno())
                 return
             spawn(self._serve(descriptors))
             if any(map(in_reserve, descriptors)):  # so that it is dealt with before the next takes another
