@@ -22,7 +22,7 @@ from pgweir.databases.registry import PoolRegistry
 from pgweir.limits.service import AllocatorService
 from pgweir.metrics.http import HttpServer
 from pgweir.metrics.stats_log import log_stats
-from pgweir.net.listening import UNUSABLE, Listener, Serve
+from pgweir.net.listening import UNUSABLE, Listener, Serve, as_task
 from pgweir.net.rpc import RpcProxy
 from pgweir.net.sockets import describe_failure
 from pgweir.net.tasks import spawn
@@ -88,13 +88,13 @@ async def _assemble(
     stack.push_async_callback(instance.workers.call_all, ProxyServer.close_console, timeout=ANSWER_DEADLINE)
     if supervisor is not None:
         await supervisor.start(instance, allocator_service, loaded)
-        return supervisor.serve
+        return as_task(supervisor.serve)
     pool_registry = PoolRegistry(config, loaded, allocator_service.local_client(config.fleet is not None))
     proxy = ProxyServer(pool_registry, loaded, RpcProxy(instance.client_limits), WorkerPeers())
     ConsoleServer(proxy, RpcProxy(instance))
     proxy.on_hosts_changed(instance.monitor.views)
     instance.workers.proxies[0] = RpcProxy(proxy)
-    return proxy.login_handler.serve
+    return proxy.login_handler.accept
 
 
 async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_service: AllocatorService) -> "FleetAgent":
@@ -123,7 +123,7 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
             listeners += await _listen(address, serve, config, stack if address.is_unix else ports, bound)
         instance.shutdown.close_ports = ports.close
         if config.metrics is not None:  # last, so that no health check passes before clients can connect
-            for http in await _listen(config.metrics, HttpServer(instance).serve, config, stack, set()):
+            for http in await _listen(config.metrics, as_task(HttpServer(instance).serve), config, stack, set()):
                 log.info("metrics on http://%s/metrics", http.address)
         name = version() + f" with {instance.workers.count} workers" * (instance.workers.count > 1)
         log.info("%s listening on %s", name, ", ".join(str(listener.address) for listener in listeners))

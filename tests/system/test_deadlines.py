@@ -45,11 +45,11 @@ class Entry:
             self.connect(**parameters)
         return refused.value
 
-    def switching_client(self):
-        """A client whose request is held up by the query that applies its settings."""
+    def switching_client(self, sql="select set_config('work_mem', '3MB', false)"):
+        """A client whose settings get no answer. A request with effects waits for that, and any other is sent."""
         client = self.connect(application_name="needs_a_switch")
         self.trap.freeze_at("needs_a_switch")
-        client.send(query("select 1"))
+        client.send(query(sql))
         eventually(lambda: self.trap.sprung)
         return client
 
@@ -61,6 +61,16 @@ class Entry:
 @freeze()
 def settings_are_applied_on_another_connection(entry):
     assert [kind for kind, _ in entry.switching_client().until("Z")] == list("TDCZ")
+
+
+@freeze()
+def a_request_that_was_sent_behind_its_settings_is_not_sent_again(entry):
+    assert "has not answered" in entry.switching_client("select 1").last_words().text
+
+
+@freeze(query_timeout=1)
+def query_timeout_covers_a_request_behind_its_settings(entry):
+    assert "query_timeout" in entry.switching_client("select 1").last_words().text
 
 
 @freeze(query_timeout=1)

@@ -19,6 +19,7 @@ MECHANISM: Final = b"SCRAM-SHA-256"
 MECHANISM_PLUS: Final = b"SCRAM-SHA-256-PLUS"
 ITERATIONS: Final = 4096  # PostgreSQL's default
 SALT_SIZE: Final = 16
+MAX_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
 BOUND: Final = b"p=tls-server-end-point"
 _MALFORMED: Final = "malformed SCRAM message"
 _NONCE: Final = rb"r=(?P<nonce>[\x21-\x2b\x2d-\x7e]+)"

@@ -19,7 +19,7 @@ from pgweir.databases.group import PoolGroup
 from pgweir.databases.startup import StartupResult
 from pgweir.memory.budget import MEMORY
 from pgweir.net.clock import CLOCK
-from pgweir.net.link import Link, Receiver
+from pgweir.net.link import NO_RECEIVER, Link, Receiver
 from pgweir.net.tasks import soon, spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot
@@ -111,9 +111,11 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.send_ready()
         requests.paused = not self._link.writable if state is ClientState.IDLE else state is not ClientState.ACTIVE
         try:
-            output = requests.scan(data)
+            output = requests.scan_requests(data)
             if requests.refused is not Refused.NO and not requests.mid_message:
                 requests.finish_refusal(self._link.has_unread())
+            if self._preparer is not None and self.server is not None and self.server.internal_query is None:
+                output = self._preparer.begin(self.server, not self.session.session_mode)
         except Exception as error:  # whatever it is, it must not reach the pool, which may be the caller
             self.reject(as_pg_error(error))
             return
@@ -211,7 +213,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self._observe(self._timer, False)
 
     def notified_meanwhile(self, data: bytes) -> None:
-        self._write(data)
+        if self.state is not ClientState.PREPARING:  # or these answer requests that a failed switch has skipped
+            self._write(data)
 
     def server_writable_changed(self) -> None:
         self._apply_backpressure()
@@ -223,13 +226,14 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self._rerun(server)
             return
         survives = check is not None and check.survives_loss(server)
+        preparer = self._preparer if self._preparer is not None and self._preparer.survives_loss(server) else None
         self.detach_server()
         if survives:
             soon(self.advance)
-        elif self._preparer is None:
+        elif preparer is None:
             self._close(fatal_message, False)
         else:
-            self._preparer.failed(fatal_message)
+            preparer.failed(fatal_message)
 
     def drain(self, error: PgError) -> None:
         self._drain_error = error
@@ -302,6 +306,12 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._begin(server)
         self.advance()
 
+    def cancel_unsent(self, server: ServerConnection) -> None:
+        self._preparer = None
+        self.detach_server()
+        server.reclaim(False, b"")
+        self.refused(CANCELED)
+
     def try_again(self, fatal_message: bytes | None) -> None:
         if fatal_message is None:
             self.advance()
@@ -362,12 +372,12 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.send_ready()
             if self.requests.stalled:
                 self.refused(CANCELED)
+        elif server is not None and self._preparer is not None and self._sent_behind_switch():
+            self._preparer.cancelled = True
+            return server.cancel()
         elif server is not None and self.state is ClientState.PREPARING:
             if self._router is None or not self._router.begin_sql:  # or its transaction could not be opened again
-                self._preparer = None
-                self.detach_server()
-                server.reclaim(False, b"")
-                self.refused(CANCELED)
+                self.cancel_unsent(server)
         elif server is not None and server.pending.kind != NOTHING:
             return server.cancel()
         return None
@@ -444,7 +454,10 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self.state = state
 
     def _attach(self, slot: Slot) -> bool:
-        """Take a connection, and enter PREPARING or ACTIVE. Returns False if it was unfit and has been closed."""
+        """Take a connection, and enter PREPARING or ACTIVE. Returns False if it was unfit and has been closed.
+
+        In PREPARING, the step that is running or comes next begins the work.
+        """
         server, session = server_of(slot), self.session
         backend = server.backend
         if backend.unexpected_standby and self._expects_primary() and self.group.demotion_guard.should_hold():
@@ -466,7 +479,6 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         else:
             self._enter(ClientState.PREPARING)
             self._preparer = self._preparer or ServerPreparer(self.requests, self.group.startup_cache, self)
-            self._preparer.begin(server)
         return True
 
     def _enter_between_transactions(self, server: ServerConnection) -> None:
@@ -479,13 +491,17 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         assert self.server is not None
         return self.server
 
+    def _sent_behind_switch(self) -> bool:
+        return self._preparer is not None and len(self._preparer.sent) > 0
+
     def _expects_primary(self) -> bool:
         return self.session.reported.get(IN_HOT_STANDBY) == b"off"
 
     def _begin(self, server: ServerConnection) -> None:
         self._enter(ClientState.ACTIVE)
         self._preparer = None
-        self.requests.attach(server.backend)
+        if self.requests.backend is None:  # after a guarded switch it is attached already
+            self.requests.attach(server.backend)
         server.backend.notification_filter = self.session.listen_state
         self._route_replies(server)
 
@@ -587,7 +603,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def _awaits_replies(self) -> bool:
         """Once the input has ended: whether any whole request has yet to be sent or answered."""
         server = self.server
-        if self.requests.stalled:
+        if self.requests.stalled or self._sent_behind_switch():
             return True
         if server is None or self.state is not ClientState.ACTIVE or self.requests.half_sent or server.pending.quiet:
             return False
@@ -624,7 +640,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
 
     def _observe(self, timer: ClientTimer, got_message: bool) -> None:
         state = self.state
-        held = (state is ClientState.PREPARING or state is ClientState.CHECKING) and self.requests.stalled
+        held = state is ClientState.PREPARING or (state is ClientState.CHECKING and self.requests.stalled)
         check, session = self.release_check, self.session
         # The first reading of a large catalog takes longer than any query_timeout need allow.
         waiting = self.waiting or (held and check is not None and check.catalog.waiting)
@@ -645,6 +661,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         if fatal_message and (server is None or not server.scanner.half_sent):
             self._answers.append(fatal_message)
             self._send_answers()
+        self._link.receiver = NO_RECEIVER
         self._link.close()
         self._pool.withdraw(self)
         self._on_end(self)

@@ -1,7 +1,6 @@
 """The identity of a logged-in client, and the description of what it is doing."""
 
 import logging
-from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from pgweir.databases.group import Key
@@ -25,21 +24,25 @@ class ClientSlot(NamedTuple):
     exempt: bool = False  # no limit applies, as for an administrator
 
 
-@dataclass(slots=True)
 class ClientInfo:
     """A logged-in client's user, database, address and cancel key."""
 
-    user: bytes
-    database: bytes  # the name in its start-up packet
-    connection_info: ConnectionInfo
-    peer: Peer
-    cancel_key: bytes = field(repr=False)
-    slot: ClientSlot
-
-    @property
-    def login_id(self) -> int:
-        """The process id that the client was given in BackendKeyData. No real backend has it."""
-        return int.from_bytes(self.cancel_key[:4])
+    def __init__(
+        self,
+        user: bytes,
+        database: bytes,
+        connection_info: ConnectionInfo,
+        peer: Peer,
+        cancel_key: bytes,
+        slot: ClientSlot,
+    ) -> None:
+        self.user = user
+        self.database = database  # the name in its start-up packet
+        self.connection_info = connection_info
+        self.peer = peer
+        self.cancel_key = cancel_key
+        self.slot = slot
+        self.login_id = int.from_bytes(cancel_key[:4])  # its process id in BackendKeyData, which no real backend has
 
     def log(self, event: str) -> None:
         user, database = (name.decode(errors="backslashreplace") for name in (self.user, self.database))

@@ -1,12 +1,12 @@
 """Preparing a server connection for the client that has just acquired it.
 
-None of the client's requests has been sent yet, so after a failure it can try another connection.
+None of the client's requests can run unless that succeeds, so after a failure it can try another connection.
 """
 
 import logging
 from typing import Final, cast
 
-from mypy_extensions import trait
+from mypy_extensions import i64, trait
 
 from pgweir.client.release_callbacks import ReleaseCallbacks
 from pgweir.databases.startup import INTERRUPTED, StartupCache
@@ -14,14 +14,18 @@ from pgweir.pool.slot import CloseReason
 from pgweir.relay.frontend import FrontendScanner
 from pgweir.routing.router import Router
 from pgweir.server.connection import ServerConnection
+from pgweir.server.guarded_switch import GuardedSwitch
 from pgweir.session.recheck import has_missed_state
 from pgweir.session.settings import Reported
 from pgweir.session.state import Session
-from pgweir.wire.errors import PgError
+from pgweir.wire.errors import INTERNAL_ERROR, OUTCOME_UNKNOWN, PgError, own_error
 
 log: Final = logging.getLogger("pgweir")
 
 MISSED_STATE: Final = "closed a server connection that may have session state from DDL that pgweir had yet to see"
+RAN_WITHOUT_SETTINGS: Final = own_error(
+    INTERNAL_ERROR, "the server has accepted this session's settings, and then rolled them back", OUTCOME_UNKNOWN
+)
 ATTEMPTS: Final = 3
 DATE_SETTINGS: Final = (b"TimeZone", b"DateStyle", b"IntervalStyle")
 MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary tables have fixed their temp_buffers
@@ -41,6 +45,9 @@ class PrepareCallbacks(ReleaseCallbacks):
     def reject(self, error: PgError) -> None:
         raise NotImplementedError
 
+    def cancel_unsent(self, server: ServerConnection) -> None:
+        raise NotImplementedError
+
 
 class ServerPreparer:
     """Applies a client's settings to a server connection, as PgBouncer's varcache does.
@@ -53,21 +60,79 @@ class ServerPreparer:
         self._startup_cache = startup_cache
         self._client = client
         self._failures = 0
+        self._switch: GuardedSwitch | None = None
+        self.sent = b""  # the requests that have gone behind the switch, and may be running
+        self.cancelled = False  # the client has cancelled those
 
-    def begin(self, server: ServerConnection) -> None:
+    def begin(self, server: ServerConnection, guarded: bool = False) -> bytes:
+        """`guarded`: the first of the held requests may follow at once. Returns what is to be sent for them."""
         session, router = self._requests.session, self._requests.router
         if server.backend.settings is not session.settings:
             session.pool_stats.switches += 1
             backend = server.backend
             output, backend.output_context = backend.output_context, session.settings.output_context
-            differs = output != backend.output_context or _date_settings_differ(backend.reported, session.reported)
-            if differs and backend.analyser.stored.caches_dates:
+            if backend.analyser.stored.caches_dates and (
+                output != backend.output_context or _date_settings_differ(backend.reported, session.reported)
+            ):
                 backend.plans_of = backend.plans_of or session.identity
+            if guarded and router is None and not session.settings.needs_role_first:
+                size = self._requests.attach_behind_guard(backend)
+                if size > 0:
+                    return self._switch_ahead(server, size)
             server.switch(session.settings, lambda internal_query: self._switched(server, internal_query.failure))
         elif router is not None and router.begin_sql:  # a read is being run again, inside its transaction
             server.run(router.begin_sql, lambda internal_query: self._reopened(server, internal_query.failure))
         else:
             self._client.server_prepared(server)
+        return b""
+
+    def survives_loss(self, server: ServerConnection) -> bool:
+        """Whether none of the client's requests can have run on the lost connection. They are then held again."""
+        switch = self._switch
+        if switch is None:
+            return True
+        # The server sends its replies in order, and those to the client's requests have not been read.
+        if self.cancelled or switch.guard.passed or not (server.scanner.fatal or switch.guard.setting.failure):
+            return False
+        server.pending.fail_all()
+        self._take_back()
+        return True
+
+    def _switch_ahead(self, server: ServerConnection, size: i64) -> bytes:
+        switch = self._switch = server.switch_ahead(self._requests.session.settings, lambda _: self._answered(server))
+        self.sent, output = self._requests.scan_first(size)
+        if self.sent[:1] == b"Q":  # if the guard is cancelled, the server would skip the next request too
+            switch.guard.before_query = server.pending.barrier = True
+        return output
+
+    def _answered(self, server: ServerConnection) -> None:
+        switch = cast(GuardedSwitch, self._switch)
+        if switch.failure is None:
+            switch.guard.expected, self._switch = True, None
+            server.backend.note_switch(self._requests.session.settings)
+            self._client.server_prepared(server)
+        else:
+            server.sync(lambda _: self._skipped(server))
+        if server.scanner.stalled:
+            server.advance()
+
+    def _skipped(self, server: ServerConnection) -> None:
+        """The switch has failed. It is tried again by itself, which shows why."""
+        switch = cast(GuardedSwitch, self._switch)
+        if switch.guard.passed:  # it failed at its commit
+            server.backend.must_close = True
+            self._client.reject(RAN_WITHOUT_SETTINGS.copy())
+            return
+        self._take_back()
+        if self.cancelled:
+            self._client.cancel_unsent(server)
+        else:
+            self.begin(server)
+
+    def _take_back(self) -> None:
+        self._requests.detach()
+        self._requests.put_back(self.sent)
+        self._requests.stalled, self.sent, self._switch = True, b"", None
 
     def failed(self, fatal_message: bytes, more_attempts: int = 0) -> None:
         self._failures += 1

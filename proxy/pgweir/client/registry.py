@@ -1,7 +1,7 @@
 """The registry of logged-in clients, and their cancel keys."""
 
 import asyncio
-import secrets
+import os
 from collections.abc import Container, Iterable
 
 from pgweir.client.connection import ClientConnection
@@ -42,6 +42,8 @@ def disconnect_all(clients: Iterable[ClientConnection], error: PgError) -> None:
 def cancel_key(taken: Container[int], worker_index: int = 0, workers: int = 1) -> bytes:
     """A new cancel key. Clients read its first half as a process id, which each worker draws from its own series."""
     while True:
-        login_id = FIRST_LOGIN_ID + (secrets.randbelow(LOGIN_IDS // workers) * workers + worker_index) * LOGIN_ID_STEP
+        random = os.urandom(10)
+        drawn = int.from_bytes(random[4:]) % (LOGIN_IDS // workers)
+        login_id = FIRST_LOGIN_ID + (drawn * workers + worker_index) * LOGIN_ID_STEP
         if login_id not in taken:
-            return login_id.to_bytes(4) + secrets.token_bytes(4)
+            return login_id.to_bytes(4) + random[:4]

@@ -1,7 +1,8 @@
 """The states of a client that has logged in. docs/architecture.md has the diagram.
 
-A client's requests go to a server only while it is ACTIVE. In the other states they are held in its
-scanner, which `ClientConnection.advance` runs again after every event that may let them go on.
+A client's requests go to a server only while it is ACTIVE, but for a first batch that goes behind its settings. In the
+other states they are held in its scanner, which `ClientConnection.advance` runs again after every event that may let
+them go on.
 """
 
 from enum import Enum

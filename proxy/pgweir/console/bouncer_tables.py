@@ -140,7 +140,7 @@ def _worker_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
         "peer_pools": 0,
         "free_clients": 0,
         "used_clients": len(login_handler.client_registry.by_key) + len(context.console_clients),
-        "login_clients": len(login_handler.sockets.pending),
+        "login_clients": login_handler.pending_logins,
         "free_servers": 0,
         "used_servers": sum(len(group.slots) for group in groups),
         **dict.fromkeys(["dns_names", "dns_zones", "dns_queries", "dns_pending"], 0),

@@ -87,6 +87,10 @@ class AuthQuery:
         known_user = earlier is not None and earlier.secret is not None
         return cached() or await self._auth_connections.run(self._dialers, job, known_user)
 
+    def cached_secret_of(self, user: bytes, database: bytes) -> Secret | None:
+        result = self._results.get((self._params.database or database, user))
+        return result.secret if result is not None and time.monotonic() < result.good_until else None
+
     def invalidate(self, user: bytes, database: bytes) -> None:
         key = (self._params.database or database, user)
         if (result := self._results.get(key)) is not None:

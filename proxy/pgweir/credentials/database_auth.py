@@ -139,6 +139,16 @@ class DatabaseAuth(UserListAuth):
             secret, result.asked_at, result.secret is not None, result.role, result.may_log_in, result.found
         )
 
+    def cached_secret_of(self, user: bytes, database: bytes) -> Secret | None:
+        """The real secret that `secret_of` would return. None if there is none, or if finding it might take a wait."""
+        if self._directory.stale:
+            return None
+        if self._directory.lists(user):
+            return self._directory.cached_secret_of(user)
+        if user == self.url_user and self.settings.url_admits_clients and self._url_password is not None:
+            return self._url_password.cached()
+        return None if self.auth_query is None else self.auth_query.cached_secret_of(user, database)
+
     async def server_secret(self, user: bytes) -> Secret | None:
         if user == self.url_user and self._url_password is not None:
             return await self._url_password.get()

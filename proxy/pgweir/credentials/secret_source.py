@@ -36,6 +36,10 @@ class SecretSource:
     async def get(self) -> Secret | None:
         return self.latest
 
+    def cached(self) -> Secret | None:
+        """What `get` would return, or None if that would have to wait."""
+        return self.latest
+
     def invalidate(self) -> float:
         """Called when a login has failed with the secret. Returns the seconds until `get` looks for a newer one."""
         return math.inf
@@ -57,6 +61,9 @@ class FileSource(SecretSource):
     async def get(self) -> Secret:
         return await self._file.current()
 
+    def cached(self) -> Secret | None:
+        return None if self._file.stale() else self._file.value
+
 
 class CommandSource(SecretSource):
     """A secret from password_command, cached for password_command_ttl."""
@@ -77,6 +84,9 @@ class CommandSource(SecretSource):
         if self.latest is None:
             raise own_error(CONNECTION_FAILURE, "password_command has failed; see pgweir's log")
         return self.latest
+
+    def cached(self) -> Secret | None:
+        return self.latest if time.monotonic() < self._good_until else None
 
     def invalidate(self) -> float:
         self._good_until = min(self._good_until, self._ran_at + COMMAND_PAUSE)

@@ -37,6 +37,15 @@ class UserDirectory:
         source = self._sources.get(user)
         return listed.get(user) if source is None else await source.get()
 
+    @property
+    def stale(self) -> bool:
+        """Whether auth_file has to be read again."""
+        return self._listing.stale()
+
+    def cached_secret_of(self, user: bytes) -> Secret | None:
+        source = self._sources.get(user)
+        return self._listing.value[0].get(user) if source is None else source.cached()
+
     def lists(self, user: bytes) -> bool:
         """Whether the user is listed, with or without a password."""
         return user in self._listing.value[0] or user in self._sources

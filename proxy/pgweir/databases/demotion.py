@@ -77,6 +77,9 @@ class DemotionGuard:
         unchanged = pool.exhausted and len(self._standby_slots()) == len(pool.slots)
         return plain.reported[IN_HOT_STANDBY] == b"on" and age > CHECK_PAUSE and not unchanged
 
+    def must_check_role(self) -> bool:
+        return self._checking is not None or self.role_is_stale()
+
     async def check_role(self) -> None:
         """Refresh the server's role, if it may be stale, before a login reports it as in_hot_standby."""
         if self._checking is None and self.role_is_stale():

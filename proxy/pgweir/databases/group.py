@@ -151,6 +151,12 @@ class PoolGroup(HostPoolEvents):
             return replace(startup, reported=reported_of(startup.reported | {IN_HOT_STANDBY: b"on"}))
         return startup
 
+    def startup_epoch(self) -> object:
+        """The same object for as long as `check_startup` would repeat its results. None if it would have to wait."""
+        self.check_altered_defaults()
+        unsure = not self.settings.url.is_multi_host and self.demotion_guard.must_check_role()
+        return None if unsure or not self.hosts.has_default_pool else self.startup_cache.epoch
+
     def check_altered_defaults(self) -> None:
         """ALTER ROLE and ALTER DATABASE ... SET take effect only on new connections, and a login must see them."""
         if max(each.latest() for each in self._defaults_times) > self._defaults_as_of:

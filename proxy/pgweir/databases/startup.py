@@ -67,6 +67,7 @@ class StartupCache:
     """One pool group's checked start-up parameters, cached so that most logins need no server connection."""
 
     def __init__(self) -> None:
+        self.epoch = object()  # replaced whenever results are forgotten
         self._forgot_at = 0.0
         self._defaults_epoch = 0
         self._valid: dict[Pairs, StartupResult] = {}  # in LRU order; `()` has the server's defaults
@@ -80,7 +81,7 @@ class StartupCache:
         self._valid[()] = StartupResult(b"", defaults, reported)
 
     def forget(self, defaults_too: bool = False) -> None:
-        self._forgot_at = time.monotonic()
+        self.epoch, self._forgot_at = object(), time.monotonic()
         self._defaults_epoch += defaults_too
         self._valid = {key: startup for key, startup in self._valid.items() if not key and not defaults_too}
 

@@ -25,7 +25,6 @@ from pgweir.wire.errors import INVALID_AUTHORIZATION, INVALID_PASSWORD, TOO_MANY
 from pgweir.wire.framing import ProtocolError
 from pgweir.wire.startup import StartupMessage, read_sasl_opening
 
-MAX_SASL_MESSAGE: Final = 1024  # PostgreSQL's PG_MAX_SASL_MESSAGE_LENGTH
 MAX_PRECOMPUTED: Final = 5000  # at about 1 ms each
 ANYONE: Final = StoredSecret(Password(b""), 0.0)
 UNKNOWN_USER: Final = {
@@ -64,7 +63,8 @@ class ClientAuthenticator:
         self._user = request.user
         self._database = b"postgres" if console else request.database
         self._throttle = throttle
-        self._checked_against: StoredSecret | None = None
+        self.checked_against: StoredSecret | None = None
+        self.scram_keys: ScramSecret | None = None  # if that was by SCRAM
         self._sasl_final = b""  # held back until the throttle has passed, since it reveals success
 
     def abort_if_unneeded(self) -> None:
@@ -88,6 +88,7 @@ class ClientAuthenticator:
             if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION):
                 self._throttle.record(self._pending.peer.origin, self._user, False, time.monotonic())
             raise
+        self._pending.check_all_sent_again()
         await self._await_throttle()
         self._throttle.record(self._pending.peer.origin, self._user, True, time.monotonic())
         self._pending.auth_ok_messages = self._sasl_final + be.authentication(be.AUTH_OK)
@@ -95,12 +96,12 @@ class ClientAuthenticator:
 
     async def still_valid_for(self, auth: UserListAuth) -> bool:
         """After a reload: whether `auth` has the same secret that the client was checked against."""
-        if self._checked_against is ANYONE:
+        if self.checked_against is ANYONE:
             return True
-        if self._checked_against is None:
+        if self.checked_against is None:
             return auth.passthrough is not None
         stored = await auth.secret_of(self._user, self._database, self.abort_if_unneeded)
-        before = self._checked_against
+        before = self.checked_against
         same_kind = (stored.is_real, stored.exists) == (before.is_real, before.exists)
         return same_kind and (not stored.is_real or stored.secret == before.secret)
 
@@ -111,7 +112,7 @@ class ClientAuthenticator:
 
     async def _authenticate(self, auth: UserListAuth, method: str) -> AuthResult:
         if method == "any":
-            self._checked_against = ANYONE
+            self.checked_against = ANYONE
             return AuthResult(None, time.monotonic(), None)
         if auth.passthrough is not None:
             return await self._pass_through(auth, auth.passthrough, method)
@@ -119,7 +120,7 @@ class ClientAuthenticator:
         return AuthResult(await self._verify(auth, stored, method), stored.as_of, stored.role)
 
     async def _verify(self, auth: UserListAuth, stored: StoredSecret, method: str) -> Credential | None:
-        secret, self._checked_against = stored.secret, stored
+        secret, self.checked_against = stored.secret, stored
         if method in PASSWORDLESS and not stored.may_log_in:
             raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
         if method in PASSWORDLESS and auth.config.known_users_only and not stored.exists:
@@ -158,8 +159,9 @@ class ClientAuthenticator:
             first = await self._ask(be.AUTH_SASL_CONTINUE, b"")
         exchange = scram.ServerExchange(mechanism, first, pending.binding)
         salting = self._salt_and_iterations(secret)
-        final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*salting, scram.new_nonce()))
-        verified = exchange.verify(final, await _as_scram(secret, salting))
+        final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*salting, pending.nonce or scram.new_nonce()))
+        keys = self.scram_keys = await _as_scram(secret, salting)
+        verified = exchange.verify(final, keys)
         if verified is None:
             return None
         self._sasl_final = be.authentication(be.AUTH_SASL_FINAL, verified[0])
@@ -210,8 +212,8 @@ class ClientAuthenticator:
             raise PgError(INVALID_PASSWORD, b"empty password returned by client")
         return Password(answer[:-1])
 
-    async def _ask(self, code: int, payload: bytes, max_size: int = MAX_SASL_MESSAGE) -> bytes:
-        self._pending.stream.link.write(be.authentication(code, payload))
+    async def _ask(self, code: int, payload: bytes, max_size: int = scram.MAX_MESSAGE) -> bytes:
+        self._pending.send(be.authentication(code, payload))
         return await self._pending.read_password_message(max_size)
 
     def _salt_and_iterations(self, secret: Password | ScramSecret) -> tuple[bytes, int]:

@@ -11,17 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Final, Protocol
 
 from pgweir.auth.throttle import Throttle
-from pgweir.client.connection import ClientConnection
-from pgweir.client.info import ClientInfo, ClientSlot
+from pgweir.client.info import ClientSlot
 from pgweir.client.peers import WorkerPeers
-from pgweir.client.registry import ClientRegistry, cancel_key, disconnect_all
-from pgweir.client.signals import ClientSignals
+from pgweir.client.registry import disconnect_all
 from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.credentials.database_auth import AuthResult, DatabaseAuth, UserListAuth
 from pgweir.credentials.loaded_config import LoadedConfig
-from pgweir.databases.evict import IdleEvictor
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.registry import PoolRegistry
 from pgweir.databases.startup import APPLICATION_NAME, StartupResult
@@ -30,8 +27,10 @@ from pgweir.login.authenticate import ClientAuthenticator
 from pgweir.login.failures import LoginFailure, failure_for
 from pgweir.login.hba import HbaChecker, is_owner
 from pgweir.login.limits import ClientLimits
+from pgweir.login.repeat import MIN_LOGIN_TIMEOUT, Admission, KnownLogin, RepeatLogins
+from pgweir.login.sessions import ClientSessions
 from pgweir.login.sockets import ClientSockets
-from pgweir.login.startup import PendingLogin
+from pgweir.login.startup import Exchanged, PendingLogin
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.net.descriptors import among_the_last, in_reserve
 from pgweir.net.peer import Peer
@@ -87,18 +86,37 @@ class LoginHandler:
         self._admitting = 0  # logins that have authenticated, and wait for a slot or for a server
         self.worker_peers = worker_peers
         self.refusals: Counter[LoginFailure] = Counter()
-        self.client_registry = ClientRegistry()
+        self._sessions = ClientSessions(pool_registry, client_limits, worker_peers)
+        self.client_registry = self._sessions.registry
         self.sockets = ClientSockets(config, worker_peers.count)
         self.accepting = True  # cancels and the console are served regardless
         self._pool_registry = pool_registry
-        self.evictor = IdleEvictor(pool_registry, worker_peers.evict_idle)
+        self.evictor = self._sessions.evictor
         self.throttle = Throttle(config.max_failed_logins, worker_peers.share_login_outcome)
+        self._repeats: RepeatLogins | None = None
+        if (limits := client_limits.local_target) is not None:  # a worker has to wait for each client slot
+            self._repeats = RepeatLogins(
+                pool_registry, self._sessions, self.sockets, limits, self.throttle, self._spawn
+            )
         self._apply_config(config, loaded)
 
     def configure(self, config: Config, loaded: LoadedConfig) -> None:
         self.sockets.configure(config)
         self.throttle.set_limit(config.max_failed_logins)
         self._apply_config(config, loaded)
+        self._forget_logins()
+
+    def set_accepting(self, accepting: bool) -> None:
+        self.accepting = accepting
+        self._forget_logins()
+
+    def maintain(self) -> None:
+        if self._repeats is not None:
+            self._repeats.maintain()
+
+    @property
+    def pending_logins(self) -> int:
+        return len(self.sockets.pending) + (0 if self._repeats is None else len(self._repeats.running))
 
     @property
     def clients(self) -> int:
@@ -110,10 +128,28 @@ class LoginHandler:
         await self._client_limits.call(ClientLimits.acquire, self.worker_peers.number, slot, time.monotonic())
 
     def release_slot(self, slot: ClientSlot) -> None:
-        self._client_limits.cast(ClientLimits.release, self.worker_peers.number, slot)
+        self._sessions.release_slot(slot)
 
-    async def serve(self, sock: socket.socket, peer: Peer) -> None:
-        pending = PendingLogin(sock, peer, self._login_timeout)
+    def accept(self, sock: socket.socket, peer: Peer) -> None:
+        if self._repeats is None:
+            self._spawn(sock, peer, None)
+        else:
+            self._repeats.begin(sock, peer, self._listener_tls is not None and peer.address is not None, self.clients)
+
+    async def serve(self, sock: socket.socket, peer: Peer, exchanged: Exchanged | None = None) -> None:
+        await self._run(PendingLogin(sock, peer, self._login_timeout, exchanged))
+
+    def _spawn(self, sock: socket.socket, peer: Peer, exchanged: Exchanged | None) -> None:
+        if exchanged is None or exchanged.link is None:  # the socket must not be read before the task can peek at it
+            spawn(self.serve(sock, peer, exchanged))
+        else:
+            spawn(self._run(PendingLogin(sock, peer, self._login_timeout, exchanged)))
+
+    def _forget_logins(self) -> None:
+        if self._repeats is not None:
+            self._repeats.forget()
+
+    async def _run(self, pending: PendingLogin) -> None:
         try:
             await self._serve(pending)
         except TimeoutError:
@@ -255,7 +291,7 @@ class LoginHandler:
             slot = ClientSlot(request.user, database, auth.settings.max_database_clients, group.key, max_pools)
             await self.acquire_slot(slot)
             undo.callback(self.release_slot, slot)
-            pending.reason = LoginFailure.SERVER
+            pending.reason, epoch = LoginFailure.SERVER, group.startup_epoch()
             startup = await self._check_parameters(pending, request, group)
             pending.reason = None
             # A reload or a replaced role disconnects only registered clients, so a login must check for both itself.
@@ -264,7 +300,14 @@ class LoginHandler:
             if self._check_database(pending, request) is not auth:
                 return False
             undo.pop_all()
-        self._start_session(pending, request, slot, group, startup)
+        if epoch is not None and epoch is group.startup_epoch():
+            self._remember(pending, request, login, Admission(auth, slot, startup, epoch))
+        stream, messages = pending.stream, pending.auth_ok_messages
+        stream.hand_over(
+            self._sessions.start(
+                stream.link, stream.connection_info, pending.peer, request, slot, group, startup, messages
+            )
+        )
         return True
 
     async def _check_parameters(
@@ -297,36 +340,18 @@ class LoginHandler:
                 [client for client in self.client_registry.all() if client.group is group], failures.ROLE_REPLACED
             )
 
-    def _start_session(
-        self,
-        pending: PendingLogin,
-        request: StartupMessage,
-        slot: ClientSlot,
-        group: PoolGroup,
-        startup: StartupResult,
+    def _remember(
+        self, pending: PendingLogin, request: StartupMessage, login: Authenticated, admission: Admission
     ) -> None:
-        stream = pending.stream
-        key = cancel_key(self.client_registry.by_login_id, self.worker_peers.index, self.worker_peers.count)
-        info = ClientInfo(request.user, request.database, stream.connection_info, pending.peer, key, slot)
-        if self._pool_registry.config.log_connections:
-            info.log("has logged in")
-        if group.pool_context.evict_idle is None:
-            group.pool_context.evict_idle = functools.partial(self.evictor.evict, group)
-            group.pool_context.signal_port = ClientSignals(self.client_registry, self.worker_peers)
-        client = ClientConnection(stream.link, info, group, startup, self._on_client_closed)
-        self.client_registry.add(client)
-        group.clients += 1
-        stream.link.write(pending.auth_ok_messages + be.greeting(startup.statuses, key))
-        stream.hand_over(client)
-
-    def _on_client_closed(self, client: ClientConnection) -> None:
-        info = client.info
-        if self._pool_registry.config.log_disconnections:
-            info.log(f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s")
-        self.client_registry.remove(client)
-        client.group.clients -= 1
-        self.release_slot(info.slot)
-        self._pool_registry.release(client.group)
+        """Let the login be repeated, if it has depended only on its packet, its address and its user's secret."""
+        stored, keys = login.authenticator.checked_against, login.authenticator.scram_keys
+        if self._repeats is None or stored is None or not stored.is_real or (keys is None and login.method != "trust"):
+            return
+        if not pending.packet or pending.stream.tls is not None or admission.auth.settings.application_name_add_host:
+            return
+        if self.accepting and self._hba.is_constant and not 0 < self._login_timeout < MIN_LOGIN_TIMEOUT:
+            known = KnownLogin(pending.peer, request, stored.secret, keys, login.auth_result, admission)
+            self._repeats.remember(pending.packet, known)
 
     def _refuse(self, pending: PendingLogin, error: PgError) -> None:
         self.refusals[pending.reason or failure_for(error)] += 1

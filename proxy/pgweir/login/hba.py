@@ -29,6 +29,11 @@ class HbaChecker:
         self._rules = loaded.rules
         self._mappings = loaded.mappings
         self._tls_required = tls_required
+        # Whether a packet and an address always get the same answer, with no name or interface to look up.
+        self.is_constant = all(
+            rule.method != "peer" and (rule.place is Keyword.ALL or not isinstance(rule.place, str | Keyword))
+            for rule in self._rules
+        )
 
     async def rule_for(self, pending: PendingLogin, request: StartupMessage, names: Sequence[bytes]) -> Rule:
         """Returns the first matching rule, after any certificate or peer check. Raises if the login is rejected."""

@@ -1,8 +1,6 @@
 """The limits on clients, counted once for the whole instance."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Hashable
 from typing import Any, Final
 
 from pgweir.client.info import ClientSlot
@@ -23,11 +21,11 @@ class ClientLimits:
     """
 
     def __init__(self, config: Config) -> None:
-        self.of_worker: Counter[int] = Counter()  # without the console's clients
-        self._of_user: Counter[bytes] = Counter()
-        self._of_database: Counter[bytes] = Counter()
-        self._of_pool: Counter[Key] = Counter()
-        self._slots: defaultdict[int, Counter[ClientSlot]] = defaultdict(Counter)  # by worker, in case it dies
+        self.of_worker: dict[int, int] = {}  # without the console's clients
+        self._of_user: dict[bytes, int] = {}
+        self._of_database: dict[bytes, int] = {}
+        self._of_pool: dict[Key, int] = {}
+        self._slots: dict[tuple[int, ClientSlot], int] = {}  # by worker, in case it dies
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -39,12 +37,13 @@ class ClientLimits:
             raise NO_PARENT.copy()
         user, database = slot.user, slot.database
         if slot.pool is not None:
-            self._max_clients.check(self.of_worker.total())
+            self._max_clients.check(sum(self.of_worker.values()))
             if slot.pool not in self._of_pool and len(self._of_pool) >= slot.max_pools:
                 raise too_many_pools(self._config)
-        if not slot.exempt and 0 < (limit := self._config.limit_of(user, "max_user_clients")) <= self._of_user[user]:
+        limit = self._config.limit_of(user, "max_user_clients")
+        if not slot.exempt and 0 < limit <= self._of_user.get(user, 0):
             raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, limit), "user")
-        if not slot.exempt and 0 < (limit := slot.max_for_database) <= self._of_database[database]:
+        if not slot.exempt and 0 < (limit := slot.max_for_database) <= self._of_database.get(database, 0):
             raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, limit), "db")
         self._count(worker, slot, 1)
 
@@ -53,12 +52,12 @@ class ClientLimits:
 
     def forget(self, worker: int) -> None:
         """Free the slots of a worker that has died."""
-        for slot, count in list(self._slots[worker].items()):
-            self._count(worker, slot, -count)
-        del self._slots[worker]
+        for (owner, slot), count in list(self._slots.items()):
+            if owner == worker:
+                self._count(worker, slot, -count)
 
     def _count(self, worker: int, slot: ClientSlot, change: int) -> None:
-        _add(self._slots[worker], slot, change)
+        _add(self._slots, (worker, slot), change)
         _add(self._of_user, slot.user, change)
         _add(self._of_database, slot.database, change)
         if slot.pool is not None:
@@ -66,10 +65,10 @@ class ClientLimits:
             _add(self._of_pool, slot.pool, change)
 
 
-def _add(counts: Counter[Any], key: Hashable, change: int) -> None:
-    counts[key] += change
-    if not counts[key]:
-        del counts[key]
+def _add(counts: dict[Any, int], key: object, change: int) -> None:
+    count = counts.pop(key, 0) + change
+    if count != 0:
+        counts[key] = count
 
 
 def _too_many(whose: bytes, kind: str) -> PgError:

@@ -48,6 +48,10 @@ class ClientSockets:
         if self.max_clients.limit < config.max_client_connections:
             log.warning("%s clients, not for max_client_connections. Raise it (ulimit -Hn)", self.max_clients.cause)
 
+    def is_half_full(self, others: int, clients: int) -> bool:
+        """`others`: unfinished logins that are not in `pending`."""
+        return 2 * (len(self.pending) + others + 1) > min(self._max_pending, self.max_clients.sockets - clients)
+
     def begin_login(self, pending: PendingLogin, clients: int) -> None:
         """At the limit, evicts the oldest login. Refusing the newest would let stalled peers keep everyone out."""
         limit = min(self._max_pending, self.max_clients.sockets - clients)

@@ -2,10 +2,12 @@
 
 import asyncio
 import socket
-from typing import Final
+import time
+from typing import Final, NamedTuple
 
-from pgweir.login.failures import LoginFailure
+from pgweir.login.failures import RELOADED, LoginFailure
 from pgweir.net.peer import Peer
+from pgweir.net.socket_link import SocketLink
 from pgweir.net.stream import Stream
 from pgweir.net.tls import ALPN, HANDSHAKE, ListenerTls
 from pgweir.net.watched_files import WatchedFiles
@@ -18,13 +20,29 @@ from pgweir.wire.startup import StartupMessage
 MAX_CANCEL_KEY: Final = 4 + 256  # a process id, and the longest key that protocol 3.2 allows
 
 
+class Exchanged(NamedTuple):
+    """How far a login had got in `login/repeat.py`."""
+
+    link: SocketLink | None  # None if nothing has been read
+    began_at: float
+    declined_tls: bool  # an SSLRequest has had its answer, and neither is in the next two
+    received: bytes
+    sent: bytes
+    nonce: bytes  # the server's part, in a SCRAM challenge that was sent
+
+
 class PendingLogin:
     """A client connection that has not finished logging in."""
 
-    def __init__(self, sock: socket.socket, peer: Peer, timeout: float) -> None:
-        self.stream = Stream(sock, True)
+    def __init__(self, sock: socket.socket, peer: Peer, timeout: float, exchanged: Exchanged | None) -> None:
+        before = self._before = exchanged or Exchanged(None, time.monotonic(), False, b"", b"", b"")
+        self.stream = Stream(sock, True, before.link)
+        self.stream.received(before.received)
         self.peer = peer
-        self.deadline = asyncio.timeout(timeout or None)
+        self.deadline = asyncio.timeout(before.began_at + timeout - time.monotonic() if timeout else None)
+        self.packet = b""  # the StartupMessage as it was sent, unless it needed NegotiateProtocolVersion
+        self.nonce = before.nonce  # for SCRAM, if one has been chosen
+        self._sent = before.sent  # what the client already has of the messages that are yet to be made
         self.evicted = False  # by a newer login, at max_pending_logins
         self.binding = b""  # SCRAM channel binding data; empty without TLS
         self.auth_ok_messages = b""  # the final authentication messages, held back to share the next write
@@ -36,12 +54,25 @@ class PendingLogin:
         self.reason = reason
         return error.copy()
 
+    def send(self, message: bytes) -> None:
+        if not self._sent:
+            self.stream.link.write(message)
+        elif self._sent.startswith(message):
+            self._sent = self._sent[len(message) :]
+        else:
+            raise self.refusal(LoginFailure.NOT_ALLOWED, RELOADED)
+
+    def check_all_sent_again(self) -> None:
+        """Once the client has authenticated: it must not have been asked for more than its rule now asks."""
+        if self._sent:
+            raise self.refusal(LoginFailure.NOT_ALLOWED, RELOADED)
+
     async def read_startup_packet(self, listener_tls: WatchedFiles[ListenerTls] | None) -> StartupMessage | bytes:
         """Negotiate TLS if asked to. Returns the StartupMessage, or the key of a CancelRequest."""
         stream = self.stream
-        if self.peer.address is None:
-            listener_tls = None  # as in PostgreSQL, a Unix socket has no TLS
-        open_requests = {startup.SSL_REQUEST, startup.GSSENC_REQUEST}
+        if self.peer.address is None or self._before.link is not None:
+            listener_tls = None  # as in PostgreSQL, a Unix socket has no TLS; nor does one that has been read
+        open_requests = {startup.GSSENC_REQUEST, *([] if self._before.declined_tls else [startup.SSL_REQUEST])}
         if listener_tls is not None and await stream.peek() == HANDSHAKE:
             stream.link.set_reading(False)
             await self._start_tls(await listener_tls.current())
@@ -75,9 +106,12 @@ class PendingLogin:
         major, minor = divmod(version, 1 << 16)
         if major != 3:
             raise own_error(errors.FEATURE_NOT_SUPPORTED, f"unsupported frontend protocol {major}.{minor}: use 3.0")
-        request = startup.read_startup(await self.stream.read(size))
+        body = await self.stream.read(size)
+        request = startup.read_startup(body)
         if minor or request.extensions:
             self.stream.link.write(startup.negotiate_version(request.extensions))
+        else:
+            self.packet = startup.packet(version, body)
         if not request.user:
             raise PgError(errors.INVALID_AUTHORIZATION, b"no PostgreSQL user name specified in startup packet")
         if request.replication:

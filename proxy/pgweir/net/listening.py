@@ -25,7 +25,14 @@ ACCEPT_PAUSE: Final = 0.5
 WILDCARD: Final[dict[int, str]] = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
 UNUSABLE: Final = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
-Serve = Callable[[socket.socket, Peer], Coroutine[None, None, None]]
+Serve = Callable[[socket.socket, Peer], None]
+
+
+def as_task(serve: Callable[[socket.socket, Peer], Coroutine[None, None, None]]) -> Serve:
+    def start(sock: socket.socket, peer: Peer) -> None:
+        spawn(serve(sock, peer))
+
+    return start
 
 
 class Listener:
@@ -133,8 +140,9 @@ class Listener:
                 self._pause(listening)
                 self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
                 return
-            spawn(self._serve(sock, peer_of(sock, sockaddr)))
-            if in_reserve(sock.fileno()):  # so that it is dealt with before the next takes another
+            descriptor = sock.fileno()
+            self._serve(sock, peer_of(sock, sockaddr))
+            if in_reserve(descriptor):  # so that it is dealt with before the next takes another
                 return
 
 

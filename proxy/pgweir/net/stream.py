@@ -19,12 +19,13 @@ READ_AHEAD: Final = 1 << 12
 class Stream(Receiver):
     """A socket with awaitable reads, for logins and the console. `hand_over` passes its link on to the relay."""
 
-    def __init__(self, sock: socket.socket, of_client: bool = False) -> None:
+    def __init__(self, sock: socket.socket, of_client: bool = False, link: SocketLink | None = None) -> None:
         self.socket = sock
         self.connection_info = ConnectionInfo(sock)
         self.tls: ssl.SSLSocket | None = None
         self._poller = poller_of(asyncio.get_running_loop())
-        self.link = SocketLink(sock, self._poller, self)
+        self.link = link or SocketLink(sock, self._poller, self)
+        self.link.receiver = self
         self.ended = False  # nothing more will be received
         self._of_client = of_client  # so it gets its replies even if it closes its sending side
         self._closed = False

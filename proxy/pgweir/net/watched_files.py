@@ -32,13 +32,13 @@ class WatchedFiles(Generic[T]):
         self.value = make()
 
     async def current(self) -> T:
-        if self._stale():
+        if self.stale():
             async with self._lock:
-                if self._stale():
+                if self.stale():
                     await self._remake()
         return self.value
 
-    def _stale(self) -> bool:
+    def stale(self) -> bool:
         return self._signatures() != self._seen or time.monotonic() >= self._retry_at
 
     async def _remake(self) -> None:

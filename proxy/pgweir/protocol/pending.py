@@ -146,6 +146,24 @@ class PendingRequests:
             ended = ended or kind in (frontend.SYNC, frontend.QUERY, frontend.FUNCTION_CALL)
         return False
 
+    @property
+    def length(self) -> i64:
+        return 0 if self.kind == NOTHING else 1 + self._end - self._first
+
+    def set_handler(self, index: i64, handler: ReplyHandler) -> None:
+        """`index` counts from the oldest request."""
+        if index == 0:
+            self.handler = handler
+        else:
+            self._handlers[self._first + index - 1] = handler
+
+    def skip_to_last(self) -> None:
+        """All but the newest request have been answered. None may have a handler."""
+        if self._first < self._end:
+            self.answered += self._end - self._first
+            self.kind = self._kinds[self._end - 1]
+            self._first = self._end = 0
+
     def push(self, kind: i64, handler: ReplyHandler | None = None) -> None:
         self.flushed = kind == frontend.SYNC or kind == frontend.QUERY or kind == frontend.FUNCTION_CALL
         if self.kind == NOTHING:
@@ -178,6 +196,11 @@ class PendingRequests:
             handler = handlers[index]
             if handler is not None:
                 handler.undo(index > 0)
+
+    def fail_all(self) -> None:
+        """The server has ended without running any of the requests."""
+        while self.kind != NOTHING:
+            self.pop() if self.kind == frontend.SYNC else self.fail_batch()
 
     def begin_copy_in(self) -> None:
         self.copy_in = True

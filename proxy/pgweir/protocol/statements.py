@@ -7,7 +7,7 @@ import itertools
 import secrets
 from typing import Final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from pgweir.memory.budget import MEMORY, Account
 from pgweir.memory.charge import Charge, shared_charge
@@ -52,6 +52,7 @@ def fresh_name() -> bytes:
     return PREFIX + f"{next(_serials):08}".encode()
 
 
+@mypyc_attr(acyclic=True)
 class Description:
     """What Describe said of a statement. Either part is empty until it is known."""
 
@@ -76,6 +77,8 @@ class Description:
         return self.rows == other.rows or read_columns(self.rows) == read_columns(other.rows)
 
 
+# One is made for each Parse. Its only cycle is through its table, which its client clears when it leaves.
+@mypyc_attr(acyclic=True, free_list_len=1)
 class ClientStatement(Description):
     """A prepared statement as its client knows it, whichever server connections have it."""
 

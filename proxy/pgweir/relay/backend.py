@@ -6,13 +6,15 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.protocol.pending import HIDDEN, NOTHING, PROBE, ReplyHandler
-from pgweir.protocol.statements import PREFIX
+from pgweir.protocol.statements import PREFIX, ClientStatement
+from pgweir.relay.short_lane import DESCRIBES, READY_SIZE, completion_at, description_at, message_end
+from pgweir.rewrite.reply_handlers import Described, Unnamed
 from pgweir.rewrite.sequences import NOT_DEFINED, UNDEFINED
 from pgweir.rewrite.signals import DENIED, NOT_PERMITTED, send_signal
 from pgweir.session.backend_state import BackendState
 from pgweir.session.listen import sender_of, with_sender
-from pgweir.session.settings import reported_of
-from pgweir.session.state import IN_HOT_STANDBY, Session
+from pgweir.session.settings import with_status
+from pgweir.session.state import IN_HOT_STANDBY, LEFTOVER, Session
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, NO_SUCH_STATEMENT, PgError, is_fatal, own_error
@@ -37,15 +39,63 @@ class BackendScanner(Scanner):
         self.pending = backend.pending
         self.session: Session | None = None  # whose requests are being answered; None during pgweir's own
         self.fatal = b""  # the error that ends the connection
+        self.stalls_at: ReplyHandler | None = None  # the replies from this request on have to wait
         self._worked = False
         self._only_prepared = True  # nothing else has run in this batch
         self._probe_answers = 0
         self._probe_in_batch = False
 
+    def scan_replies(self, data: bytes) -> bytes:
+        """Like `scan`, but the usual replies to a batch that took the short lane take it too."""
+        backend = self.backend
+        shape, statement = backend.lane_shape, backend.lane_statement
+        if shape == 0:
+            return self.scan(data)
+        backend.lane_shape, backend.lane_statement = 0, None
+        if self._usual_replies(data, shape, statement):
+            return data
+        if statement is not None and self.session is None:
+            backend.unnamed = LEFTOVER
+        elif statement is not None and self.session is not None:  # the handlers that the lane has left out
+            self.pending.set_handler(0, Unnamed(self.session, backend, statement, False))
+            if shape & DESCRIBES:
+                self.pending.set_handler(2, Described(statement, None, False))
+        return self.scan(data)
+
+    def _usual_replies(self, data: bytes, shape: i64, statement: ClientStatement | None) -> bool:
+        """Record what `handle` would of each message, if it would forward them all as they are."""
+        backend, pending, session = self.backend, self.pending, self.session
+        if session is None or session.dirty is not None or session.statement_mode or backend.signals_in_flight:
+            return False
+        if pending.length != backend.lane_requests or self.mid_message:
+            return False
+        if session.listen_state is not None and session.listen_state.waiting:
+            return False
+        at = completion_at(data, shape)
+        if at < 0:
+            return False
+        size: i64 = len(data)
+        if statement is not None:
+            session.set_unnamed(statement)
+            backend.unnamed = statement
+            if shape & DESCRIBES:
+                start = description_at(shape)
+                statement.rows = data[start : message_end(data, start)]
+        self._worked = True
+        if data[at] == be.COMMAND_COMPLETE:
+            self._command_complete(data, at + HEADER, size - READY_SIZE)
+        pending.skip_to_last()
+        self._ready(pending.kind, data[size - 1])
+        self._only_prepared = pending.synced = True
+        pending.pop()
+        return True
+
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         pending = self.pending
         request = pending.kind
         handler = pending.handler
+        if handler is not None and handler is self.stalls_at:
+            return STALL
         if kind == be.DATA_ROW or kind == be.COPY_DATA:
             if request != fe.EXECUTE and request != fe.QUERY:
                 raise _unexpected(kind)
@@ -236,7 +286,7 @@ class BackendScanner(Scanner):
     def _parameter_status(self, body: bytes) -> i64:
         name, value = be.read_parameter_status(body)
         self.backend.unexpected_standby = self.backend.unexpected_standby and name != IN_HOT_STANDBY
-        self.backend.reported = reported_of({**self.backend.reported, name: value})
+        self.backend.reported = with_status(self.backend.reported, name, value)
         if self.session is None:
             return DROP
         self.session.set_reported(self.backend.reported)

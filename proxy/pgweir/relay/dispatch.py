@@ -5,6 +5,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import MAX_NAME, ClientStatement
+from pgweir.relay.short_lane import DESCRIBES, PARSES, QUERIES, message_end
 from pgweir.rewrite.prepared import MAX_WHOLE, StatementMapper
 from pgweir.rewrite.session_sql import SessionSqlRewriter
 from pgweir.rewrite.wrapped_calls import wrappers_for_parse
@@ -102,6 +103,51 @@ class Dispatcher:
                 mapper.batch += 1
         return decision
 
+    def usual_batch(self, backend: BackendState, data: bytes, shape: i64) -> bytes:
+        """The short lane: what `request` records of each message of a usual batch. Returns the bytes to send.
+
+        Empty if the batch needs any more than that, and nothing has then been recorded.
+        """
+        session, mapper, pending = self._session, self._mapper, backend.pending
+        if self._unclean or not self.between_batches or self.rewriter.setup_failed or len(self._portals) > 0:
+            return b""
+        if not pending.at_rest or session.has_open_ddl or session.analysis is not None:
+            return b""
+        output, end = data, message_end(data, 0)
+        if shape == QUERIES:
+            if session.analyser.effects(data, HEADER, end, session.reported) is not None:
+                return b""
+            backend.history.add(data, 0, end, None)
+            pending.push(fe.QUERY)
+        else:
+            start: i64 = 0
+            if shape & PARSES:
+                statement = mapper.read(data, 0, end)
+                if statement.effects is not None:
+                    return b""
+                mapper.note_parse_and_bind(statement)
+                backend.lane_statement, start, end = statement, end, message_end(data, end)
+                pending.push(fe.PARSE)
+            elif len(output := mapper.bind_if_ready(backend, data, end)) == 0:
+                return b""
+            self._add_to_history(backend, data, start, end)
+            pending.push(fe.BIND)
+            if shape & DESCRIBES:
+                pending.push(fe.DESCRIBE)
+            pending.push(fe.EXECUTE)
+            pending.push(fe.SYNC)
+        backend.lane_shape, backend.lane_requests, pending.barrier = shape, pending.length, False
+        session.pool_stats.queries += 1
+        mapper.batch += 1
+        return output
+
+    def follow_guard(self, backend: BackendState) -> bool:
+        """Let the next requests join the batch that a switch's guard opens. False if others must precede them."""
+        if self._unclean and not self.rewriter.is_clean(backend):
+            return False
+        self._unclean = self.between_batches = False
+        return True
+
     def feed_streamed(self, backend: BackendState, data: bytes, start: i64, end: i64, last: bool) -> i64:
         """Analyse a slice of the text that is streaming through. Returns the position reached."""
         parser, statement = self._parser, self._mapper.streaming
@@ -175,11 +221,7 @@ class Dispatcher:
         if kind == fe.BIND:
             decision = self._mapper.bind(backend, data, start, end)
             if decision == PASS:
-                bound = self._mapper.bound
-                if bound is not None and len(bound.source) > 0:
-                    backend.history.add(data, start, end, bound)
-                else:
-                    backend.history.add_too_large()
+                self._add_to_history(backend, data, start, end)
             return decision
         if kind == fe.EXECUTE:
             self._executed_in = self._mapper.batch
@@ -188,6 +230,13 @@ class Dispatcher:
         if kind == fe.DESCRIBE:
             return self._mapper.describe(backend, data, start, end)
         return self._mapper.close(backend, data, start, end)
+
+    def _add_to_history(self, backend: BackendState, data: bytes, start: i64, end: i64) -> None:
+        bound = self._mapper.bound
+        if bound is not None and len(bound.source) > 0:
+            backend.history.add(data, start, end, bound)
+        else:
+            backend.history.add_too_large()
 
     def _with_effects(self, backend: BackendState, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         mapper = self._mapper

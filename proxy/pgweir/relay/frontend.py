@@ -10,6 +10,8 @@ from pgweir.memory.budget import MEMORY
 from pgweir.pool.pool import MovableWaiter
 from pgweir.protocol.pending import NOTHING
 from pgweir.relay.dispatch import Dispatcher
+from pgweir.relay.first_batch import first_batch_size
+from pgweir.relay.short_lane import QUERIES, shape_of
 from pgweir.rewrite.prepared import CLOSE_NOTHING, MAX_WHOLE, StatementMapper
 from pgweir.routing.router import Router
 from pgweir.session.backend_state import BackendState
@@ -85,6 +87,49 @@ class FrontendScanner(Scanner):
         if has_worked:  # a reload has turned routing on, so its earlier writes were not recorded
             self.router.record_write(self.backend)
         return self.router
+
+    def scan_requests(self, data: bytes) -> bytes:
+        """Like `scan`, but a usual batch takes the short lane."""
+        session = self.session
+        if self.paused or self.refused is not Refused.NO or self.router is not None or session.keeps_server:
+            return self.scan(data)
+        batch = self.whole_input(data)
+        shape: i64 = shape_of(batch) if self.short_lane else 0
+        if shape == 0 or (shape == QUERIES and not session.pool_context.options.simple_queries):
+            return self.scan(data)
+        backend = self.backend
+        if backend is None and (backend := self._source.acquire()) is None:
+            self.hold_whole(batch)
+            return b""
+        output = self._dispatcher.usual_batch(backend, batch, shape)
+        if len(output) == 0:
+            return self.scan(data)
+        self.take_whole()
+        return output
+
+    def attach_behind_guard(self, backend: BackendState) -> i64:
+        """Attach a connection that has yet to be given the client's settings, if any held requests may follow those.
+
+        Returns their size. `scan_first` must come next, unless that is 0.
+        """
+        self.attach(backend)
+        size = first_batch_size(self.session, self.held())
+        if size == 0 or not self._dispatcher.follow_guard(backend):
+            self.detach()
+            return 0
+        return size
+
+    def scan_first(self, size: i64) -> tuple[bytes, bytes]:
+        """Scan up to `size` of the held bytes. Returns those that it has got through, and what to send for them."""
+        held, self.paused = self.held(), False
+        self.drop_backlog()
+        output = self.scan(held[:size])
+        size -= self.backlog
+        self.drop_backlog()
+        if size < len(held):
+            self.put_back(held[size:])
+            self.stalled = True
+        return held[:size], output
 
     def handle(self, kind: i64, data: bytes, start: i64, end: i64) -> i64:
         self.work += MESSAGE_WORK

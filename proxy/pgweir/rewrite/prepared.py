@@ -13,7 +13,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final
 
-from mypy_extensions import i64
+from librt.strings import BytesWriter, read_i32_be, write_i32_be
+from mypy_extensions import i32, i64
 
 from pgweir.memory.budget import MEMORY
 from pgweir.protocol.long_text import LongText
@@ -195,6 +196,33 @@ class StatementMapper:
         if entry is None:
             self._missed = True
             return self._after_miss(backend, statement)
+        self._note_bind(backend, statement)
+        self.out.replace_start(name_end, _bind_up_to_name(data, start, name_start, name_end, entry.name))
+        backend.pending.push(fe.BIND)
+        return PASS
+
+    def note_parse_and_bind(self, statement: ClientStatement) -> None:
+        """For the short lane: what `parse` and `bind` record of the unnamed statement."""
+        self._note_unnamed(statement)
+        self.bound, statement.was_bound, self._unnamed_portal = statement, True, True
+
+    def bind_if_ready(self, backend: BackendState, batch: bytes, end: i64) -> bytes:
+        """For the short lane: `batch` with its first message, a Bind, under the server's name for its statement.
+
+        Empty unless the statement is described, has no effects, and is on the connection.
+        """
+        name_end = string_end(batch, HEADER + 1, end)
+        statement = self.session.statements.by_name.get(_name(batch, HEADER + 1, name_end))
+        if statement is None or statement.effects is not None or statement.analysed != self.session.analyser.version:
+            return b""
+        entry = self._find(backend, statement) if len(statement.rows) > 0 and len(statement.source) > 0 else None
+        if entry is None:
+            return b""
+        self._note_bind(backend, statement)
+        self._unnamed_portal = True
+        return _bind_up_to_name(batch, 0, HEADER + 1, name_end, entry.name) + batch[name_end:]
+
+    def _note_bind(self, backend: BackendState, statement: ClientStatement) -> None:
         pool_stats = self.session.pool_stats
         pool_stats.binds += 1
         if not self._missed:
@@ -204,10 +232,6 @@ class StatementMapper:
         if statement.value_context != self.session.settings.value_context and len(statement.context) > 0:
             # The server may parse the shared statement's literals again, under this client's settings.
             backend.plans_of = self.session.identity
-        length = end - start - 1 + len(entry.name) - (name_end - name_start)
-        self.out.replace_start(name_end, b"".join([b"B", int32(length), data[start + HEADER : name_start], entry.name]))
-        backend.pending.push(fe.BIND)
-        return PASS
 
     def describe(self, backend: BackendState, data: bytes, start: i64, end: i64) -> i64:
         name_start = start + HEADER + 1
@@ -378,11 +402,14 @@ class StatementMapper:
         cache.pending_close.clear()
         return entry
 
-    def _send_unnamed(self, backend: BackendState, statement: ClientStatement | None) -> None:
+    def _note_unnamed(self, statement: ClientStatement | None) -> None:
         self._unnamed = statement
         self._unnamed_in = self.batch
         self._unnamed_replayed = False
         self.session.set_unnamed_too_large(False)
+
+    def _send_unnamed(self, backend: BackendState, statement: ClientStatement | None) -> None:
+        self._note_unnamed(statement)
         backend.pending.push(
             fe.CLOSE if statement is None else fe.PARSE, Unnamed(self.session, backend, statement, False)
         )
@@ -494,6 +521,17 @@ def _typed_definition(statement: ClientStatement) -> bytes:
     if not statement.parameters:
         return statement.definition
     return statement.definition[: statement.definition.index(0) + 1] + statement.parameters[HEADER:]
+
+
+def _bind_up_to_name(data: bytes, start: i64, name_start: i64, name_end: i64, name: bytes) -> bytes:
+    """The start of the Bind at `start`, with `name` for its statement."""
+    out = BytesWriter()
+    out.append(fe.BIND)
+    write_i32_be(out, i32(i64(read_i32_be(data, start + 1)) + len(name) - (name_end - name_start)))
+    for at in range(start + HEADER, name_start):
+        out.append(data[at])
+    out.write(name)
+    return out.getvalue()
 
 
 def _name(data: bytes, start: i64, end: i64) -> bytes:

@@ -188,14 +188,23 @@ class SessionSqlRewriter:
     def clean(self, backend: BackendState) -> None:
         """Before a client's first request, remove the sequence values and named statements of the previous client."""
         session, sequences = self.session, backend.sequences
-        discards = session.pool_context.sequences.discards or session.session_mode
-        if discards and sequences.own_since == backend.history.end and has_foreign_values(session, backend):
+        if self._must_discard_sequences(backend):
             self.mapper.run_ahead(backend, [b"DISCARD SEQUENCES"], None, OPENS_BATCH)
             sequences.discarded = sequences.own_since
         if backend.by_name_owner is not session.identity:
             for name in backend.by_name:
                 self.mapper.send(backend, fe.close_statement(name), HIDDEN)
             backend.by_name.clear()
+
+    def is_clean(self, backend: BackendState) -> bool:
+        """Whether `clean` would send nothing."""
+        others_names = len(backend.by_name) > 0 and backend.by_name_owner is not self.session.identity
+        return not others_names and not self._must_discard_sequences(backend)
+
+    def _must_discard_sequences(self, backend: BackendState) -> bool:
+        session = self.session
+        discards = session.pool_context.sequences.discards or session.session_mode
+        return discards and backend.sequences.own_since == backend.history.end and has_foreign_values(session, backend)
 
     def _has_flag(self, effects: Effects, names: dict[bytes, bool], flag: int) -> bool:
         """Whether the text, or a prepared statement that it names, has this effect flag."""

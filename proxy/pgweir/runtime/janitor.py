@@ -1,4 +1,4 @@
-"""Periodic pool maintenance, run a few times a second so that no transaction needs a timer for it."""
+"""Periodic maintenance, run a few times a second so that no transaction needs a timer for it."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from pgweir.client import pool_clients
 from pgweir.client.signals import cancel_early
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.registry import PoolRegistry
+from pgweir.login.handler import LoginHandler
 from pgweir.pool.slot import CloseReason
 from pgweir.runtime.timeslice import TimeSlice
 from pgweir.server.connection import servers_in
@@ -24,11 +25,12 @@ REPLACED: Final = own_error(
 ).or_for_pgbouncer("database configuration changed")
 
 
-async def run_janitor(pool_registry: PoolRegistry) -> None:
+async def run_janitor(pool_registry: PoolRegistry, login_handler: LoginHandler) -> None:
     last = time.monotonic()
     while True:
         await asyncio.sleep(PERIOD)
         now, time_slice = time.monotonic(), TimeSlice()
+        login_handler.maintain()
         for group in pool_registry.with_connections():
             for server in servers_in(group.slots):
                 server.check_deadline(now)

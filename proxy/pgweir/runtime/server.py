@@ -80,7 +80,7 @@ class ProxyServer:
             precompute_scram_keys(loaded.plain_passwords()),
             measure_lag(self.lags),
             self.statistics.roll_periods(),
-            run_janitor(pool_registry),
+            run_janitor(pool_registry, self.login_handler),
             self.memory_guard.run(),
         ):
             spawn(work)
@@ -140,13 +140,15 @@ class ProxyServer:
 
     def drain(self, accepting: bool, close_idle: bool, for_servers: bool) -> bool:
         """One step of a graceful shutdown. Returns whether any client or closing socket is left to wait for."""
-        self.draining, self.login_handler.accepting = True, accepting
+        self.draining = True
+        self.login_handler.set_accepting(accepting)
         for client in self.login_handler.client_registry.all() if close_idle else ():
             client.close_when_idle(SHUTTING_DOWN)
         return bool((self._stop_granting() if for_servers else self.count_clients()) or self._poller.lingering)
 
     async def close_everything(self) -> None:
-        self.draining, self.login_handler.accepting = True, False
+        self.draining = True
+        self.login_handler.set_accepting(False)
         while True:
             disconnect_all(self.login_handler.client_registry.all(), SHUTTING_DOWN)
             groups = self.pool_registry.with_connections()

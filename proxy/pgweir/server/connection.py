@@ -19,6 +19,7 @@ from pgweir.protocol.pending import NOTHING, ReplyHandler
 from pgweir.relay.backend import BackendScanner
 from pgweir.server.cancel import send_cancel
 from pgweir.server.catalog_query import CatalogQuery
+from pgweir.server.guarded_switch import GuardedSwitch
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ServerLogin
 from pgweir.session.backend_state import BackendState
@@ -128,7 +129,7 @@ class ServerConnection(Receiver, PooledConnection):
             self._scan_while_closing(data)
             return
         try:
-            output = self.scanner.scan(data)
+            output = self.scanner.scan_replies(data)
         except Exception as error:
             self._desynced = True
             self._on_lost(as_pg_error(error))
@@ -142,7 +143,7 @@ class ServerConnection(Receiver, PooledConnection):
             if output and self.holder is not None:
                 self.holder.notified_meanwhile(output)
             if internal_query.finished and self.cancels == 0:  # or the cancel could hit what runs next
-                self.internal_query = None
+                self.internal_query = self.scanner.stalls_at = None
                 internal_query.then(internal_query)
         elif self.holder is not None:
             self.holder.replied(output)
@@ -168,11 +169,27 @@ class ServerConnection(Receiver, PooledConnection):
         self.start(sql, InternalQuery(then))
 
     def start(self, sql: bytes, internal_query: InternalQuery) -> None:
+        self.pending.push(fe.QUERY, internal_query)
+        self._send_internal(fe.query(sql), internal_query)
+
+    def switch_ahead(self, settings: Settings, then: Callable[[InternalQuery], None]) -> GuardedSwitch:
+        """Like `switch`, but the holder's first requests may follow at once. Their replies wait for `then`."""
+        switch = GuardedSwitch(self.backend, self.link, then)
+        self.scanner.stalls_at = switch.guard
+        self._send_internal(switch.request(settings), switch)
+        return switch
+
+    def sync(self, then: Callable[[InternalQuery], None]) -> None:
+        """End the open batch, if there is one, and call `then` once everything has been answered."""
+        internal_query = InternalQuery(then)
+        self.pending.push(fe.SYNC, internal_query)
+        self._send_internal(fe.SYNC_MESSAGE, internal_query)
+
+    def _send_internal(self, request: bytes, internal_query: InternalQuery) -> None:
         self.internal_query = internal_query
         self.scanner.session = None
-        self.pending.push(fe.QUERY, internal_query)
         self.link.set_reading(True)
-        self.link.write(fe.query(sql))
+        self.link.write(request)
 
     def send_hidden(self, request: bytes, handler: ReplyHandler) -> None:
         """Send a request whose replies `handler` hides. An internal query must follow."""
@@ -184,10 +201,10 @@ class ServerConnection(Receiver, PooledConnection):
         plans = b"" if self.backend.plans_of is None else b";DISCARD PLANS"
 
         def switched(internal_query: InternalQuery) -> None:
-            self.backend.settings = settings if internal_query.failure is None else None
+            self.backend.settings = None
             if internal_query.failure is None:
                 self.backend.plans_of = None
-                self.backend.needs_switch, self.backend.unrestored = False, frozenset()
+                self.backend.note_switch(settings)
             then(internal_query)
 
         def tried(internal_query: InternalQuery) -> None:
@@ -196,6 +213,7 @@ class ServerConnection(Receiver, PooledConnection):
                 and internal_query.failure.code == NO_PRIVILEGE
                 and settings.sql_as_role
             ):
+                settings.needs_role_first = True
                 self.run(settings.sql_as_role + plans, switched)
             else:
                 switched(internal_query)
@@ -327,7 +345,8 @@ class ServerConnection(Receiver, PooledConnection):
         """While closing, keep count of what is still running."""
         if not self._desynced:
             try:
-                self.scanner.scan(data)
+                self.scanner.stalls_at = None
+                self.scanner.scan_replies(data)
             except ProtocolError:
                 self._desynced = True
 

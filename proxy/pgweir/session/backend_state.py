@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from mypy_extensions import i64
 
 from pgweir.catalog.cache import NO_CATALOG, CatalogCache
@@ -12,6 +14,8 @@ from pgweir.session.listen import NotificationFilter
 from pgweir.session.sequence_state import BackendSequences
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings
 from pgweir.wire.startup import Pairs
+
+_NO_NAMES: Final[frozenset[bytes]] = frozenset()
 
 
 class BackendState:
@@ -34,7 +38,7 @@ class BackendState:
         self.settings: Settings | None = NO_SETTINGS  # None: unknown
         # What a state check has found and only a switch mends. A later check reads less, and would not find it again.
         self.needs_switch = False
-        self.unrestored: frozenset[bytes] = frozenset()  # start-up settings that a RESET has left at the default
+        self.unrestored: frozenset[bytes] = _NO_NAMES  # start-up settings that a RESET has left at the default
         self.reported = reported
         self.statements = StatementCache(max_statements)
         self.by_name: dict[bytes, ServerStatement] = {}  # statements under the names that a client gave them
@@ -46,3 +50,10 @@ class BackendState:
         self.first_error = b""
         self.saw_notice = False
         self.unnamed: ClientStatement | None = None
+        # A batch that has taken the short lane, and has had no reply yet. Its requests are pending, without handlers.
+        self.lane_shape: i64 = 0
+        self.lane_requests: i64 = 0
+        self.lane_statement: ClientStatement | None = None  # of its Parse
+
+    def note_switch(self, settings: Settings) -> None:
+        self.settings, self.needs_switch, self.unrestored = settings, False, _NO_NAMES

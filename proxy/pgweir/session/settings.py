@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Final
 
 from pgweir.sql.quoting import list_items, literal, may_create_in_temp
-from pgweir.sql.set_forms import IDENTITY
+from pgweir.sql.set_forms import IDENTITY, affects_statements
 from pgweir.wire.startup import Pairs, write_pairs
 
 INTERNED: Final = 4096  # past this, equal sets may be distinct objects, which costs time but is not wrong
@@ -21,18 +21,14 @@ VALUE_SETTINGS: Final = (
     )
     | OUTPUT_SETTINGS
 )
-# These never affect a plan, and clients often differ in them, so they do not prevent sharing a statement.
-_RUN_TIME_SETTINGS: Final = frozenset(
-    b"application_name client_min_messages deadlock_timeout default_transaction_deferrable "
-    b"default_transaction_isolation default_transaction_read_only idle_in_transaction_session_timeout "
-    b"idle_session_timeout lock_timeout statement_timeout synchronous_commit transaction_deferrable "
-    b"transaction_isolation transaction_read_only transaction_timeout".split()
-)
 
 # Under a client's own defaults, a serializable and deferrable transaction could wait for a long time.
 PLAIN_TRANSACTION: Final = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
 # RESET ALL leaves session_authorization and role alone. The role comes second, since the first statement clears it.
 RESET_SETTINGS: Final = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL"
+_BEFORE_CALLS: Final = PLAIN_TRANSACTION + RESET_SETTINGS
+# SET TRANSACTION draws a warning as the first statement of an extended-protocol batch.
+_READ_COMMITTED: Final = b"SET transaction_isolation = 'read committed'"
 # Empties a custom setting. An extension's setting reads as empty after a reset if its library is not loaded, but where
 # the library is loaded, '' is not a valid value unless the setting is a string.
 _EMPTYING: Final = (
@@ -61,15 +57,15 @@ class Settings:
         others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
         self.sql = _sql_to_apply(others + identity)
         self.sql_as_role = _sql_to_apply(identity + others) if identity else b""
+        self.needs_role_first = False  # `sql` has failed for lack of a privilege
+        self._sets_transactions = any(name.startswith(b"default_transaction_") for name, _ in pairs)
         self.held_bytes = 3 * len(self.sql) if len(self.sql) > MAX_INTERNED_BYTES else 0  # small ones are shared
 
-
-def affects_statements(name: bytes) -> bool:
-    """Whether a setting can change how a text is parsed or planned.
-
-    A custom one can only through a function that is falsely IMMUTABLE, and the catalog shows those.
-    """
-    return name not in _RUN_TIME_SETTINGS and b"." not in name
+    def statements_after(self, before: "Settings | None") -> list[bytes]:
+        """`sql` as single statements, without those that a connection with the settings `before` does not need."""
+        statements = [_READ_COMMITTED] if before is None or before._sets_transactions else []
+        statements += RESET_SETTINGS.split(b";") if before is None or before.sql_as_role else [b"RESET ALL"]
+        return [*statements, self.sql[len(_BEFORE_CALLS) + 1 :]] if self.pairs else statements
 
 
 def _digest(pairs: Pairs) -> bytes:
@@ -78,7 +74,7 @@ def _digest(pairs: Pairs) -> bytes:
 
 def _sql_to_apply(pairs: Pairs) -> bytes:
     calls = [_setting(name, value) for name, value in pairs]
-    return PLAIN_TRANSACTION + RESET_SETTINGS + (b";SELECT " + b",".join(calls) if calls else b"")
+    return _BEFORE_CALLS + (b";SELECT " + b",".join(calls) if calls else b"")
 
 
 def _setting(name: bytes, value: bytes) -> bytes:
@@ -98,6 +94,23 @@ def reported_of(values: Reported) -> Reported:
     if sum([len(value) for value in values.values()]) > MAX_INTERNED_BYTES:
         return dict(sorted(values.items()))
     return _intern_reported(tuple(sorted(values.items())))
+
+
+def with_status(reported: Reported, name: bytes, value: bytes) -> Reported:
+    """`reported` after a ParameterStatus. Clients that take turns on a connection cause the same ones each time."""
+    key = (id(reported), name, value)
+    known = _after_status.get(key)
+    if known is not None:
+        return known[1]
+    after = reported_of({**reported, name: value})
+    if sum([len(each) for each in reported.values()]) + len(value) <= MAX_INTERNED_BYTES:
+        if len(_after_status) >= INTERNED:
+            _after_status.clear()
+        _after_status[key] = (reported, after)  # `reported` is kept, so that no other object gets its id
+    return after
+
+
+_after_status: Final[dict[tuple[int, bytes, bytes], tuple[Reported, Reported]]] = {}
 
 
 @lru_cache(maxsize=INTERNED)

@@ -11,6 +11,7 @@ from pgweir.sql.effects import READS_SEQUENCES, SIGNALS, UNTRACKED, Effects
 from pgweir.sql.effects_parser import ANYWHERE_WORDS, OPENING_WORDS, EffectParser
 from pgweir.sql.lexer import dialect_of
 from pgweir.sql.prefilter import KeywordFilter
+from pgweir.sql.set_forms import affects_statements
 from pgweir.sql.stored import StoredEffects
 
 MAX_CACHED: Final = 1024
@@ -59,7 +60,7 @@ class Analyser:
         """Complete what a parser has found in `text`."""
         if found.flags & (READS_SEQUENCES | SIGNALS) and len(text) <= MAX_WRAPPED_TEXT:
             found.sites = call_sites(text, dialect_of(reported), self.stored.overloaded)
-        return found if found else None
+        return found if _must_be_followed(found) else None
 
     def widened(self, effects: Effects | None) -> Effects | None:
         """The effects of a text that is not read again: its own, and those of every stored object."""
@@ -71,6 +72,14 @@ class Analyser:
 
     def parser(self, reported: dict[bytes, bytes], editable: bool) -> EffectParser:
         return EffectParser(dialect_of(reported), self.stored, editable)
+
+
+def _must_be_followed(effects: Effects | None) -> bool:
+    """A setting that ends with its transaction, as a tenant's often does, matters only if it affects statements."""
+    if effects is None:
+        return False
+    own = effects.has_more_than_local_names() or any(affects_statements(name) for name in effects.local_names)
+    return own or _must_be_followed(effects.indirect)
 
 
 def last_names(functions: list[str]) -> frozenset[bytes]:

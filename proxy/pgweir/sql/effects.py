@@ -88,9 +88,13 @@ class Effects:
         self.indirect: Effects | None = None  # of the stored objects that it names, and of SQL that it passes to them
 
     def __bool__(self) -> bool:
-        named = len(self.names) + len(self.local_names) + len(self.possible_names) + len(self.bound_names)
+        return len(self.local_names) > 0 or self.has_more_than_local_names() or bool(self.indirect)
+
+    def has_more_than_local_names(self) -> bool:
+        """Leaving `indirect` aside."""
+        named = len(self.names) + len(self.possible_names) + len(self.bound_names)
         others = len(self.steps) + len(self.needs_no_sessions) + len(self.defaults)
-        return named + others > 0 or self.flags & ~CATCHES_ERRORS != 0 or bool(self.indirect)
+        return named + others > 0 or self.flags & ~CATCHES_ERRORS != 0
 
     def has(self, flags: int) -> bool:
         """Whether it has any of them, directly or not."""

@@ -13,6 +13,13 @@ _DEFAULTS: Final = (
     b"default_transaction_read_only",
     b"default_transaction_deferrable",
 )
+# These never affect a plan, and clients often differ in them, so they do not prevent sharing a statement.
+_RUN_TIME_SETTINGS: Final = frozenset(
+    b"application_name client_min_messages deadlock_timeout default_transaction_deferrable "
+    b"default_transaction_isolation default_transaction_read_only idle_in_transaction_session_timeout "
+    b"idle_session_timeout lock_timeout statement_timeout synchronous_commit transaction_deferrable "
+    b"transaction_isolation transaction_read_only transaction_timeout".split()
+)
 _PHRASES: Final[dict[tuple[bytes, ...], tuple[bytes, ...]]] = {
     (b"time", b"zone"): (b"timezone",),
     (b"names",): (b"client_encoding",),
@@ -39,6 +46,14 @@ class Change(NamedTuple):
 def setting_name(name: bytes) -> bytes:
     """In lower case, unless that could change the second byte of a character. The server ignores the case anyway."""
     return name.lower() if name.isascii() else name
+
+
+def affects_statements(name: bytes) -> bool:
+    """Whether a setting can change how a text is parsed or planned.
+
+    A custom one can only through a function that is falsely IMMUTABLE, and the catalog shows those.
+    """
+    return name not in _RUN_TIME_SETTINGS and b"." not in name
 
 
 def read_set(tokens: list[Token]) -> Change | None:

@@ -59,6 +59,7 @@ class Scanner:
 
     def __init__(self) -> None:
         self.stalled = False
+        self.short_lane = True  # tests turn it off, to compare the two paths
         self.backlog: i64 = 0  # bytes held for a later scan
         self.plain_kind: i64 = -1  # for `handle`: messages of this kind that come right behind this one pass too
         self._longest: i64 = MAX_LENGTH
@@ -147,6 +148,28 @@ class Scanner:
     def drop_backlog(self) -> None:
         self._held.clear()
         self._set_backlog(0)
+
+    def whole_input(self, data: bytes) -> bytes:
+        """What `scan(data)` would begin on, if that is one read, starts at a message and is short. Else empty."""
+        if self._rest > 0 or len(data) + self.backlog > self._longest:
+            return b""
+        if self.backlog == 0:
+            return data
+        return self._held[0] if len(data) == 0 and len(self._held) == 1 else b""
+
+    def take_whole(self) -> None:
+        """In place of a scan that forwards all of `whole_input`."""
+        self.stalled = self.yielded = False
+        if self.backlog:
+            self._held.pop()
+            self._set_backlog(0)
+
+    def hold_whole(self, data: bytes) -> None:
+        """In place of a scan that stalls at the start of `whole_input`."""
+        self.stalled, self.yielded, self._needed = True, False, 0
+        if self.backlog == 0:
+            self._held.append(data)
+            self._set_backlog(len(data))
 
     def scan(self, data: bytes) -> bytes:
         if self.backlog:

@@ -24,7 +24,8 @@ QUERY: Final = 0x51  # Q
 SYNC: Final = 0x53  # S
 TERMINATE: Final = 0x58  # X
 
-# The first byte of a Describe or Close that is about a statement, not a portal.
+# The first byte of a Describe or Close says what it is about.
+PORTAL: Final = 0x50  # P
 STATEMENT: Final = 0x53  # S
 
 FLUSH_MESSAGE: Final = message(FLUSH, b"")

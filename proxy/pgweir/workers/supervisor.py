@@ -117,7 +117,7 @@ class Supervisor:
         logins, clients = self._login_coordinator.logins, self._instance.client_limits.of_worker
         workers = self._instance.workers
         responsive = [number for number in workers.proxies if number not in workers.unresponsive]
-        responsive.sort(key=lambda number: (logins[number] + clients[number], (number - turn) % workers.count))
+        responsive.sort(key=lambda number: (logins[number] + clients.get(number, 0), (number - turn) % workers.count))
         for number in responsive:
             with contextlib.suppress(OSError):  # its socket's buffer is full, or it has just died
                 socket.send_fds(self._processes[number].handoff_socket, [b"+"], [sock.fileno()])

@@ -1,0 +1,72 @@
+"""The last step of a login, which makes its `ClientConnection`, and the reverse when that closes."""
+
+import functools
+import time
+
+from pgweir.client.connection import ClientConnection
+from pgweir.client.info import ClientInfo, ClientSlot
+from pgweir.client.peers import WorkerPeers
+from pgweir.client.registry import ClientRegistry, cancel_key
+from pgweir.client.signals import ClientSignals
+from pgweir.databases.evict import IdleEvictor
+from pgweir.databases.group import PoolGroup
+from pgweir.databases.registry import PoolRegistry
+from pgweir.databases.startup import StartupResult
+from pgweir.login.limits import ClientLimits
+from pgweir.net.connection_info import ConnectionInfo
+from pgweir.net.link import Link
+from pgweir.net.peer import Peer
+from pgweir.net.rpc import RpcProxy
+from pgweir.wire import backend as be
+from pgweir.wire.startup import StartupMessage
+
+
+class ClientSessions:
+    """Registers each client that has been admitted, and gives back its slot and its pool group when it leaves."""
+
+    def __init__(
+        self, pool_registry: PoolRegistry, client_limits: RpcProxy[ClientLimits], worker_peers: WorkerPeers
+    ) -> None:
+        self.registry = ClientRegistry()
+        self.evictor = IdleEvictor(pool_registry, worker_peers.evict_idle)
+        self._pool_registry = pool_registry
+        self._client_limits = client_limits
+        self._worker_peers = worker_peers
+        self._on_end = self._end
+
+    def start(
+        self,
+        link: Link,
+        connection_info: ConnectionInfo,
+        peer: Peer,
+        request: StartupMessage,
+        slot: ClientSlot,
+        group: PoolGroup,
+        startup: StartupResult,
+        auth_ok_messages: bytes,
+    ) -> ClientConnection:
+        """The caller has acquired `slot` and `group`, and must then make the client the link's receiver."""
+        key = cancel_key(self.registry.by_login_id, self._worker_peers.index, self._worker_peers.count)
+        info = ClientInfo(request.user, request.database, connection_info, peer, key, slot)
+        if self._pool_registry.config.log_connections:
+            info.log("has logged in")
+        if group.pool_context.evict_idle is None:
+            group.pool_context.evict_idle = functools.partial(self.evictor.evict, group)
+            group.pool_context.signal_port = ClientSignals(self.registry, self._worker_peers)
+        client = ClientConnection(link, info, group, startup, self._on_end)
+        self.registry.add(client)
+        group.clients += 1
+        link.write(auth_ok_messages + be.greeting(startup.statuses, key))
+        return client
+
+    def release_slot(self, slot: ClientSlot) -> None:
+        self._client_limits.cast(ClientLimits.release, self._worker_peers.number, slot)
+
+    def _end(self, client: ClientConnection) -> None:
+        info = client.info
+        if self._pool_registry.config.log_disconnections:
+            info.log(f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s")
+        self.registry.remove(client)
+        client.group.clients -= 1
+        self.release_slot(info.slot)
+        self._pool_registry.release(client.group)

@@ -1,0 +1,53 @@
+"""Which of a client's first requests may follow a switch of its settings before that is known to have succeeded.
+
+If it fails, the server skips them and they are sent again. So they must end at the first Sync or simple query, and have
+no effects, for which pgweir could add a Sync of its own.
+"""
+
+from typing import Final
+
+from mypy_extensions import i64
+
+from pgweir.protocol.statements import MAX_NAME
+from pgweir.relay.short_lane import message_end
+from pgweir.session.state import Session
+from pgweir.sql.sliced import MAX_SHORT_TEXT
+from pgweir.wire import frontend as fe
+from pgweir.wire.framing import HEADER, string_end
+
+MAX_BYTES: Final = 1 << 14
+
+
+def first_batch_size(session: Session, requests: bytes) -> i64:
+    """The size of the leading messages that may."""
+    start: i64 = 0
+    parsed = False
+    while start + HEADER <= len(requests):
+        kind: i64 = requests[start]
+        end = message_end(requests, start)
+        if not start + HEADER <= end <= min(len(requests), MAX_BYTES):
+            break
+        if not _is_harmless(session, requests, start, end, parsed):
+            break
+        if kind == fe.SYNC or kind == fe.QUERY:
+            return end
+        parsed = parsed or (kind == fe.PARSE and requests[start + HEADER] == 0)
+        start = end
+    return start
+
+
+def _is_harmless(session: Session, data: bytes, start: i64, end: i64, parsed: bool) -> bool:
+    """`parsed`: the batch has parsed the unnamed statement, which would otherwise have to be restored first."""
+    kind: i64 = data[start]
+    body = start + HEADER
+    if body == end:
+        return kind == fe.SYNC or kind == fe.FLUSH
+    if kind == fe.QUERY or kind == fe.PARSE:
+        text = body if kind == fe.QUERY else string_end(data, body, end) + 1
+        return end - start <= MAX_SHORT_TEXT and session.effects_of(data, text, end) is None
+    if kind == fe.BIND or (kind == fe.DESCRIBE and data[body] == fe.STATEMENT):
+        at = string_end(data, body, end) + 1 if kind == fe.BIND else body + 1
+        name = data[at : min(string_end(data, at, end), at + MAX_NAME)]
+        statement = session.statement_named(name)
+        return parsed if len(name) == 0 else statement is None or statement.effects is None
+    return kind == fe.DESCRIBE or kind == fe.EXECUTE or kind == fe.CLOSE

@@ -1,0 +1,156 @@
+"""A client's settings go to the server in the same write as its first batch, which runs only if they succeed."""
+
+import contextlib
+
+import pytest
+
+from support.cable import Cable
+from support.freezing import stopped
+from support.rig import eventually
+from support.twin import SCHEMA, same_as_direct
+from support.wire import FLUSH, SYNC, describe, extended, parse, query, run
+
+pytestmark = pytest.mark.one_process  # with workers, two clients need not share a connection
+
+INSERT = "insert into log values (42)"
+WRITES = {
+    "simple": query(INSERT),
+    "extended": extended(INSERT) + SYNC,
+    "named": parse("new", INSERT) + describe("new") + FLUSH + run("new") + SYNC,
+    "pipelined": extended("begin") + extended(INSERT) + SYNC + query("commit"),
+}
+each_write = pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+
+
+class Editor(Cable):
+    """Replaces `old` with `new` in the next request that has it."""
+
+    old = new = b""
+
+    def _carry(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if self.old and self.old in data:
+                    data, self.old = data.replace(self.old, self.new, 1), b""
+                self.sent += data[:2000]
+                sink.sendall(data)
+
+
+@pytest.fixture
+def watched(rig):
+    """A pool of one, and the cable to its server."""
+    rig.admin.rows(SCHEMA)
+    cable = rig.stack.enter_context(Editor(rig.postgres.port))
+    return rig.serve(rig.postgres.url(rig.name, cable.port), pool_size=1, pool_pre_ping="off"), cable
+
+
+def last_on_the_connection(proxy):
+    """Another client leaves its settings there. Returns the connection's process id."""
+    return proxy.connect(application_name="other", work_mem="3MB").value("select pg_backend_pid()")
+
+
+def written(rig):
+    return rig.admin.value("select count(*) from log")
+
+
+@pytest.mark.parametrize("write", [*WRITES.values(), run("old") + SYNC], ids=[*WRITES, "prepared"])
+def test_a_request_does_not_wait_for_its_settings(rig, watched, write):
+    proxy, cable = watched
+    client = proxy.connect(application_name="mine", search_path="public")
+    client.talk(parse("old", INSERT), SYNC)
+    pid = last_on_the_connection(proxy)
+    eventually(lambda: proxy.metric("pgweir_server_connections", state="idle") == 1)
+    with stopped(pid):
+        cable.sent.clear()
+        client.send(write)
+        eventually(lambda: b"mine" in cable.sent and cable.sent.count(b"S\0\0\0\4") >= 1 + (SYNC in write))
+        assert INSERT.encode() in cable.sent or write == run("old") + SYNC
+        assert b"commit\0" not in cable.sent
+    eventually(lambda: written(rig) == "1")
+    assert "WARNING" not in "".join(each for each in rig.postgres.log.read_text().splitlines() if f"[{pid}]" in each)
+
+
+@each_write
+def test_nothing_runs_if_the_settings_fail(rig, watched, write):
+    proxy, _ = watched
+    rig.admin.rows("create text search configuration gone (copy = simple)")
+    client = proxy.connect(default_text_search_config="public.gone")
+    last_on_the_connection(proxy)
+    rig.admin.rows("drop text search configuration gone")
+    client.send(write)
+    assert "can no longer be applied" in client.last_words().text and len(client.errors) == 1
+    assert proxy.connect().value("select count(*) from log") == "0"
+
+
+@each_write
+def test_a_skipped_request_runs_once_when_the_settings_succeed(rig, watched, write):
+    proxy, cable = watched
+    client, direct = proxy.connect(application_name="mine"), rig.connect()
+    last_on_the_connection(proxy)
+    cable.old, cable.new = b"'mine',false)", b"'mine',fails)"
+    for each in (client, direct):
+        each.talk(write)
+    assert not cable.old and client.transcript == direct.transcript
+    assert written(rig) == "2" and client.value("show application_name") == "mine"
+
+
+@each_write
+def test_a_request_runs_once_if_the_server_ends_before_the_settings(rig, watched, write):
+    proxy, cable = watched
+    client = proxy.connect(application_name="mine")
+    pid = last_on_the_connection(proxy)
+    with stopped(pid):
+        client.send(write)
+        eventually(lambda: INSERT.encode() in cable.sent)
+        rig.admin.rows(f"select pg_terminate_backend({pid})")
+    client.until("Z")
+    eventually(lambda: written(rig) == "1")
+    assert not client.errors
+
+
+def test_a_request_that_may_have_run_is_not_sent_again(rig, watched):
+    proxy, cable = watched
+    client = proxy.connect(application_name="mine")
+    with stopped(last_on_the_connection(proxy)):
+        client.send(query(INSERT))
+        eventually(lambda: INSERT.encode() in cable.sent)
+        cable.cut()
+        assert client.last_words().code == "08006"
+    assert cable.sent.count(INSERT.encode()) == 1
+
+
+@pytest.mark.parametrize("write", [WRITES["simple"], WRITES["extended"]], ids=["simple", "extended"])
+def test_an_error_at_the_guard_itself_ends_only_the_first_request(rig, watched, write):
+    """As when a cancel arrives at that moment."""
+    proxy, cable = watched
+    client = proxy.connect(application_name="mine")
+    last_on_the_connection(proxy)
+    cable.old, cable.new = b"Spgweir_", b"Snobody_"
+    client.send(write + query("select 7"))
+    assert [kind for kind, _ in client.until("Z") + client.until("Z")] == list("EZTDCZ")
+    assert written(rig) == "0" and client.value("show application_name") == "mine"
+
+
+def test_a_cancel_reaches_the_request_behind_the_settings(rig, watched):
+    proxy, _ = watched
+    client = proxy.connect(application_name="mine")
+    last_on_the_connection(proxy)
+    client.send(query("select pg_sleep(60)"))
+    rig.wait_for_sleeper()
+    client.cancel()
+    client.until("Z")
+    assert [each.code for each in client.errors] == ["57014"] and client.value("select 1") == "1"
+
+
+@same_as_direct
+def test_requests_that_must_be_first_in_their_transaction(stage):
+    strict = stage.client(application_name="strict", default_transaction_isolation="serializable")
+    plain = stage.client(application_name="plain", search_path="east,public")
+    texts = ["vacuum log", "begin isolation level repeatable read", "do $$ begin commit; end $$", "table city"]
+    for text in [*texts, "show transaction_isolation", "select current_setting('application_name')"]:
+        for request in (query(text), extended(text) + SYNC):
+            for client in (strict, plain):
+                stage.move()
+                client.talk(request)
+                client.sql("show transaction_isolation", "rollback")
+                stage.note(client.reported["application_name"])
