@@ -138,7 +138,7 @@ def test_the_default_follows_the_container(tmp_path, limit, workers, given, expe
     for name, text in {"proc/self/cgroup": "0::/pod/box\n", "sys/fs/cgroup/pod/memory.max": f"{limit}\n"}.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    config = Config.model_validate({"memory_budget": given, "databases": {"a": {"url": "postgresql://u@h/a"}}})
+    config = Config(memory_budget=given, databases={"a": {"url": "postgresql://u@h/a"}})
     assert budget_per_worker(config, workers, tmp_path) == expected * MB
 
 

@@ -251,10 +251,6 @@ def test_no_key_that_restricts_access_is_without_effect():
     assert len(restricting) > 35 and not [key for key in restricting if KEYS[key].support is Support.NO_EFFECT]
 
 
-def plain(config):
-    return config.model_dump(warnings=False)
-
-
 @pytest.mark.parametrize("seed", range(150))
 def test_a_converted_file_gives_the_same_settings(seed):
     dice = random.Random(seed)
@@ -270,4 +266,4 @@ def test_a_converted_file_gives_the_same_settings(seed):
     passwords = [each.url.password.decode() for each in ini.config.databases.values() if each.url.password]
     variables = dict(zip(re.findall(r"export (\w+)", text), passwords, strict=True))
     assert not any(f":{quote(password, safe='')}@" in text for password in passwords)
-    assert plain(source(text, "converted.yaml", **variables).config) == plain(ini.config)
+    assert source(text, "converted.yaml", **variables).config == ini.config

@@ -29,9 +29,9 @@ def settings_options(command: Command) -> Command:
     """Add a flag for each setting. Values stay text, so that the model parses them as it does a file's."""
     for name in reversed(FLAGGED):
         field = field_of(name)
-        default = "" if field.default is None or field.is_required() else f"default: {str(field.default).lower()}; "
+        default = "" if field.default is None or field.is_required else f"default: {str(field.default).lower()}; "
         text = f"{field.description}  [{default}{variable_of(name)}]"
-        if field.annotation is bool:
+        if field.type is bool:
             option = click.option(f"{flag_of(name)}/{flag_of('no_' + name)}", default=None, help=text)
         else:
             option = click.option(flag_of(name), metavar="VALUE", multiple=name == "listen", help=text)

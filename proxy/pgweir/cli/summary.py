@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from pgweir.config.fields import Section
 from pgweir.config.load import TOP_LEVEL
 from pgweir.config.model import Config
-from pgweir.config.sections import PoolSettings, Section
+from pgweir.config.sections import PoolSettings
 
 
 def summary(config: Config) -> Iterator[str]:
@@ -26,7 +27,7 @@ def summary(config: Config) -> Iterator[str]:
         yield f"database {name}: {target} on {url.host_list} as {who}{passthrough} (sslmode={url.tls.mode})"
         for address in url.addresses if url.is_multi_host else ():
             yield f"  host {database.host_name(address)}: weight {database.host(address).weight:g}"
-        yield from _settings(database, PoolSettings.model_fields, "  ")
+        yield from _settings(database, PoolSettings.fields, "  ")
 
 
 def _settings(section: Section, keys: Iterable[str], indent: str) -> Iterator[str]:

@@ -6,22 +6,20 @@ import re
 from collections.abc import Mapping
 from typing import Any, Final
 
-from pydantic import ValidationError
-from pydantic.fields import FieldInfo
-from pydantic_core import ErrorDetails
-
 from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, ConfigProblem, Document, KeyPath, Origin
+from pgweir.config.fields import Fault, Field, InvalidSettingsError, Mistake, Section
 from pgweir.config.model import Config, FleetSettings
-from pgweir.config.sections import ANY_DATABASE, Database, HostSettings, PoolSettings, Section, User
+from pgweir.config.sections import ANY_DATABASE, Database, HostSettings, PoolSettings, User
 from pgweir.config.url import EXAMPLE, read_url
+from pgweir.config.values import read_switch
 
-TOP_LEVEL: Final = [name for name in Config.model_fields if name not in ("fleet", "defaults", "databases", "users")]
+TOP_LEVEL: Final = [name for name in Config.fields if name not in ("fleet", "defaults", "databases", "users")]
 # The settings that have a flag and an environment variable, each with its key path in a file.
 FLAGGED: Final[dict[str, tuple[str, ...]]] = {
     **{name: (name,) for name in TOP_LEVEL},
-    **{f"fleet_{name}": ("fleet", name) for name in FleetSettings.model_fields},
-    **{name: ("defaults", name) for name in PoolSettings.model_fields},
+    **{f"fleet_{name}": ("fleet", name) for name in FleetSettings.fields},
+    **{name: ("defaults", name) for name in PoolSettings.fields},
 }
 _SECTIONS: Final[dict[object, type[Section]]] = {
     "fleet": FleetSettings,
@@ -34,9 +32,9 @@ NO_PRE_PING: Final = "PGWEIR_NO_POOL_PRE_PING"
 Given = dict[str, tuple[object, Origin]]  # settings from outside the file, by name
 
 
-def field_of(name: str) -> FieldInfo:
+def field_of(name: str) -> Field:
     *section, key = FLAGGED[name]
-    return (_SECTIONS[section[0]] if section else Config).model_fields[key]
+    return (_SECTIONS[section[0]] if section else Config).fields[key]
 
 
 def shown(config: Config, name: str) -> str:
@@ -70,11 +68,11 @@ def build_config(document: Document | None, given: Given, changed: Given) -> Con
         _put(document, FLAGGED[name], value, origin)
     _normalize_names(document)
     try:
-        config = Config.model_validate(document.data)
-    except ValidationError as error:
-        for detail in error.errors():
-            if detail["loc"] not in document.unreadable:
-                document.report(detail["loc"], _explain(detail) + _comment_hint(detail))
+        config = Config(**document.data)
+    except InvalidSettingsError as error:
+        for mistake in error.mistakes:
+            if mistake.path not in document.unreadable:
+                document.report(mistake.path, _explain(mistake) + _comment_hint(mistake.given))
         raise ConfigError(document.problems) from None
     for path, problem in conflicts(config):
         document.report(path, problem)
@@ -88,8 +86,8 @@ def given_in(flags: Mapping[str, object], environment: Mapping[str, str]) -> Giv
     given: Given = {}
     if negated := environment.get(NO_PRE_PING):
         try:
-            given["pool_pre_ping"] = (not _read_switch(negated), Origin(NO_PRE_PING))
-        except ValidationError:
+            given["pool_pre_ping"] = (not read_switch(negated), Origin(NO_PRE_PING))
+        except ValueError:
             given["pool_pre_ping"] = (negated, Origin(NO_PRE_PING))  # reported along with the rest
     for name in ["url", "config", *FLAGGED]:
         if flags.get(name) is not None:
@@ -97,10 +95,6 @@ def given_in(flags: Mapping[str, object], environment: Mapping[str, str]) -> Giv
         elif environment.get(variable_of(name)):  # templates often leave a variable empty to mean unset
             given[name] = (environment[variable_of(name)], Origin(variable_of(name)))
     return given
-
-
-def _read_switch(text: str) -> bool:
-    return PoolSettings.model_validate({"pool_pre_ping": text}).pool_pre_ping
 
 
 def _override(document: Document, given: Given) -> None:
@@ -138,7 +132,7 @@ def _normalize_names(document: Document) -> None:
 
 
 def _has_empty_value(document: Document, name: str, user: dict[str, object]) -> bool:
-    needed = [key for key in user if key == "password" or key not in User.model_fields]
+    needed = [key for key in user if key == "password" or key not in User.fields]
     return any(user[key] is None and ("users", name, key) not in document.unreadable for key in needed)
 
 
@@ -168,19 +162,17 @@ def _put(document: Document, path: tuple[str, ...], value: object, origin: Origi
         document.problems = [problem for problem in document.problems if problem.key != ".".join(path)]
 
 
-def _explain(detail: ErrorDetails) -> str:
-    kind, path = detail["type"], detail["loc"]
-    if kind == "value_error":
-        return str(detail["ctx"]["error"])
-    if kind == "extra_forbidden":
+def _explain(mistake: Mistake) -> str:
+    fault, path = mistake.fault, mistake.path
+    if fault is Fault.BAD_VALUE:
+        return mistake.problem
+    if fault is Fault.UNKNOWN_KEY:
         return _explain_unknown(path)
-    if kind == "literal_error":
-        return f"not one of the choices. Write {detail['ctx']['expected']}"
     if path == ("databases",):
         return 'needs at least one database. Under "databases:", write its name, and under that "url: ..."'
-    if kind == "missing" and path[0] == "fleet":
+    if fault is Fault.MISSING and path[0] == "fleet":
         return "is missing. A fleet needs a name and max_server_connections"
-    if kind == "missing":
+    if fault is Fault.MISSING:
         return 'is missing. Add "url: postgresql://..." under the database\'s name'
     if path[2:3] == ("hosts",):
         return 'must be a mapping. Under "hosts:", put indented lines such as "db2: {name: east, weight: 2}"'
@@ -189,17 +181,17 @@ def _explain(detail: ErrorDetails) -> str:
     return f'must be a mapping. Put indented lines such as "{example}" under it'
 
 
-def _comment_hint(detail: ErrorDetails) -> str:
-    commented = isinstance(detail["input"], str) and re.search(r"\s[;#]", detail["input"])
+def _comment_hint(given: object) -> str:
+    commented = isinstance(given, str) and re.search(r"\s[;#]", given)
     return ". A comment needs a line of its own" if commented else ""
 
 
 def _explain_unknown(path: KeyPath) -> str:
     key = str(path[-1])
-    known = list((Config if len(path) == 1 else HostSettings if len(path) > 3 else _SECTIONS[path[0]]).model_fields)
-    if key in Config.model_fields:
+    known = list((Config if len(path) == 1 else HostSettings if len(path) > 3 else _SECTIONS[path[0]]).fields)
+    if key in Config.fields:
         return "does not belong here. Move it to the top level"
-    if key in Database.model_fields:
+    if key in Database.fields:
         return "does not belong here. Move it under a database's name" + ("" if key == "url" else ', or "defaults:"')
     close = difflib.get_close_matches(key[:100], known, n=1)
     return f"unknown key. Write {close[0]}" if close else f"unknown key. Remove it, or use one of: {', '.join(known)}"

@@ -5,15 +5,16 @@ import re
 import sys
 from pathlib import Path
 
+from pgweir.config.fields import Section
 from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Support
 from pgweir.config.load import FLAGGED, flag_of, variable_of
 from pgweir.config.model import Config, FleetSettings
-from pgweir.config.sections import Database, HostSettings, Section, User
+from pgweir.config.schema import schema_of
+from pgweir.config.sections import Database, HostSettings, User
 
 
 def json_schema() -> str:
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Config.model_json_schema()}
-    return json.dumps(schema, indent=2) + "\n"
+    return json.dumps(schema_of(Config), indent=2) + "\n"
 
 
 def with_tables(page: str) -> str:
@@ -35,8 +36,8 @@ def with_tables(page: str) -> str:
 
 def _table(section: type[Section]) -> str:
     rows = ["| key | default | flag and variable | meaning |", "|---|---|---|---|"]
-    for name, field in section.model_fields.items():
-        default = "" if field.is_required() or field.default_factory else f"`{json.dumps(field.default, default=str)}`"
+    for name, field in section.fields.items():
+        default = "" if field.is_required or field.default == {} else f"`{json.dumps(field.default, default=str)}`"
         full_name = f"fleet_{name}" if section is FleetSettings else name
         has_flag = full_name in FLAGGED and section is not User
         flagged = f"`{flag_of(full_name)}`, `{variable_of(full_name)}`" if has_flag else ""

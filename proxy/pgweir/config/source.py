@@ -17,12 +17,10 @@ from pgweir.config.ini.main_section import MainSection
 from pgweir.config.ini.syntax import Entry, Sections, read_sections
 from pgweir.config.ini.translate import translate
 from pgweir.config.load import FLAGGED, Given, build_config, field_of, given_in, shown
-from pgweir.config.model import Config
+from pgweir.config.model import NEED_A_RESTART, Config
 from pgweir.config.text_file import read_text
 from pgweir.config.yaml_file import read_yaml
 
-NEED_A_RESTART: Final = """listen metrics workers transport listen_backlog so_reuseport unix_socket_mode
-    unix_socket_group pid_file run_as""".split()
 CONSOLE: Final = Origin("SET", 1)
 _FIXED_KEYS: Final = ("listen_addr", "listen_port", "unix_socket_dir", "conffile", "fleet_name", "fleet_url")
 _NEVER_SET: Final = ("password_command", "password_file")  # a console user could run commands or read any file
@@ -133,4 +131,4 @@ def _changeable(key: str) -> bool:
 
 def _row(config: Config, key: str) -> tuple[str, str]:
     field = field_of(key)
-    return shown(config, key), "" if field.is_required() else values.as_text(field.default)
+    return shown(config, key), "" if field.is_required else values.as_text(field.default)

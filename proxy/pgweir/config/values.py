@@ -3,11 +3,8 @@
 import re
 import ssl
 from collections.abc import Callable
-from logging.handlers import SysLogHandler
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, TypeVar
-
-from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 
 from pgweir.config.address import Address, read_address, read_host
 from pgweir.config.secrets import Secret, read_secret
@@ -30,6 +27,14 @@ UNITS: Final = {
         ("d day days", 86400),
     ]
     for name in names.split()
+}
+# Syslog's facilities, with their numbers from RFC 5424.
+FACILITIES: Final = {
+    name: number
+    for number, name in enumerate(
+        """kern user mail daemon auth syslog lpr news uucp cron authpriv ftp ntp security console solaris-cron
+        local0 local1 local2 local3 local4 local5 local6 local7""".split()
+    )
 }
 _AMOUNT: Final = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *"
 _WITH_UNIT: Final = re.compile(_AMOUNT + "([a-z]+) *")
@@ -80,7 +85,10 @@ def _whole_number(minimum: int, also: str = "", maximum: int = MAX_COUNT) -> Cal
     return read
 
 
-def _duration(value: object) -> float:
+read_size: Final = _whole_number(0, maximum=(1 << 31) - 1)
+
+
+def read_duration(value: object) -> float:
     text = _word(value).removeprefix("+")
     if re.fullmatch(_AMOUNT, text):
         text += "s"
@@ -94,13 +102,13 @@ def _duration(value: object) -> float:
 
 
 def _positive_duration(value: object) -> float:
-    if (seconds := _duration(value)) < 1:
+    if (seconds := read_duration(value)) < 1:
         raise ValueError("too short. Write 1s or more")
     return seconds
 
 
 def _interval(value: object) -> float:
-    if not 0.01 <= (seconds := _duration(value)) <= 3600:
+    if not 0.01 <= (seconds := read_duration(value)) <= 3600:
         raise ValueError("out of range. Write from 10ms to 1h")
     return seconds
 
@@ -118,10 +126,10 @@ def _scope(value: object) -> str:
 
 
 def _lifetime(value: object) -> float:
-    return -1 if re.fullmatch(r"-1(\.0*)?", _text(value)) else _duration(value)
+    return -1 if re.fullmatch(r"-1(\.0*)?", _text(value)) else read_duration(value)
 
 
-def _switch(value: object) -> bool:
+def read_switch(value: object) -> bool:
     word = _word(value)
     if word not in _ON + _OFF:
         raise ValueError("not a switch. Write true or false")
@@ -151,7 +159,7 @@ def _required_text(value: object) -> str:
 
 
 def _switch_or_auto(value: object) -> bool | Literal["auto"]:
-    return "auto" if _word(value) == "auto" else _switch(value)
+    return "auto" if _word(value) == "auto" else read_switch(value)
 
 
 def _optional_text(value: object) -> str | None:
@@ -208,7 +216,7 @@ def _mode(value: object) -> str:
 
 def _facility(value: object) -> str | None:
     name = (_optional_text(value) or "").lower() or None
-    if name is not None and name not in SysLogHandler.facility_names:
+    if name is not None and name not in FACILITIES:
         raise ValueError("not a facility. Write one such as daemon, user, auth or local0")
     return name
 
@@ -242,50 +250,58 @@ def _tcp_address(value: object) -> Address | None:
     return address
 
 
-def _or_text(*schemas: dict[str, Any]) -> WithJsonSchema:
+class Syntax:
+    """How a value is written. `parse` raises ValueError with what is wrong, then what to do."""
+
+    def __init__(self, parse: Callable[[object], object], schema: dict[str, Any] | None = None) -> None:
+        self.parse = parse
+        self.schema = schema  # None: the choices of the Literal that it annotates
+
+
+def _or_text(*schemas: dict[str, Any]) -> dict[str, Any]:
     """A schema that also allows a string, since any value may be quoted or be a ${VARIABLE}."""
-    return WithJsonSchema({"anyOf": [*schemas, {"type": "string"}]})
+    return {"anyOf": [*schemas, {"type": "string"}]}
 
 
 def _integer(minimum: int) -> dict[str, Any]:
     return {"type": "integer", "minimum": minimum, "maximum": MAX_COUNT}
 
 
-Count = Annotated[int, PlainValidator(_whole_number(0)), _or_text(_integer(0))]
-PositiveCount = Annotated[int, PlainValidator(_whole_number(1)), _or_text(_integer(1))]
-CountOrUnlimited = Annotated[int, PlainValidator(_whole_number(-1)), _or_text(_integer(-1))]
-Cap = Annotated[int | Literal["auto"], PlainValidator(_cap), _or_text(_integer(0))]
-Duration = Annotated[float, PlainValidator(_duration), _or_text({"type": "number", "minimum": 0})]
-Lifetime = Annotated[float, PlainValidator(_lifetime), _or_text({"type": "number", "minimum": 0}, {"const": -1})]
-Switch = Annotated[bool, PlainValidator(_switch), _or_text({"type": "boolean"})]
-Choice = Annotated[T, BeforeValidator(_word)]
-Url = Annotated[ServerUrl, PlainValidator(_url), WithJsonSchema({"type": "string"})]
+Count = Annotated[int, Syntax(_whole_number(0), _or_text(_integer(0)))]
+PositiveCount = Annotated[int, Syntax(_whole_number(1), _or_text(_integer(1)))]
+CountOrUnlimited = Annotated[int, Syntax(_whole_number(-1), _or_text(_integer(-1)))]
+Cap = Annotated[int | Literal["auto"], Syntax(_cap, _or_text(_integer(0)))]
+Duration = Annotated[float, Syntax(read_duration, _or_text({"type": "number", "minimum": 0}))]
+Lifetime = Annotated[float, Syntax(_lifetime, _or_text({"type": "number", "minimum": 0}, {"const": -1}))]
+Switch = Annotated[bool, Syntax(read_switch, _or_text({"type": "boolean"}))]
+Choice = Annotated[T, Syntax(_word)]
+Url = Annotated[ServerUrl, Syntax(_url, {"type": "string"})]
 Addresses = Annotated[
     list[Address],
-    PlainValidator(_addresses),
-    _or_text({"type": "integer"}, {"type": "array", "minItems": 1, "items": {"type": ["string", "integer"]}}),
+    Syntax(
+        _addresses,
+        _or_text({"type": "integer"}, {"type": "array", "minItems": 1, "items": {"type": ["string", "integer"]}}),
+    ),
 ]
-TcpAddress = Annotated[Address | None, PlainValidator(_tcp_address), _or_text({"type": ["integer", "null"]})]
-Names = Annotated[list[str], PlainValidator(_names), _or_text({"type": "array", "items": {"type": "string"}})]
-UserNames = Annotated[list[str], PlainValidator(_user_names), _or_text({"type": ["array", "null"]})]
-SwitchOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_switch_or_auto), _or_text({"type": "boolean"})]
-Text = Annotated[str | None, PlainValidator(_optional_text), _or_text({"type": "null"})]
-File = Annotated[Path | None, PlainValidator(_path), _or_text({"type": "null"})]
-StoredSecret = Annotated[Secret | None, PlainValidator(_secret), _or_text({"type": ["number", "null"]})]
-Size = Annotated[
-    int, PlainValidator(_whole_number(0, maximum=(1 << 31) - 1)), _or_text({"type": "integer", "minimum": 0})
-]
-KeepaliveTime = Annotated[int, PlainValidator(_whole_number(0, maximum=32767)), _or_text(_integer(0))]  # Linux's limits
-KeepaliveCount = Annotated[int, PlainValidator(_whole_number(0, maximum=127)), _or_text(_integer(0))]
-PositiveDuration = Annotated[float, PlainValidator(_positive_duration), _or_text({"type": "number", "minimum": 1})]
-Interval = Annotated[float, PlainValidator(_interval), _or_text({"type": "number", "minimum": 0.01})]
-Weight = Annotated[float, PlainValidator(_weight), _or_text({"type": "number", "minimum": 0})]
-Scope = Annotated[Literal["client", "pool", "off"], BeforeValidator(_scope), _or_text({"type": "boolean"})]
-Hosts = Annotated[list[str], PlainValidator(_hosts), _or_text({"type": ["array", "null"]})]
-Mode = Annotated[str, PlainValidator(_mode), _or_text({"type": "integer"})]
-Facility = Annotated[str | None, PlainValidator(_facility), _or_text({"type": "null"})]
-Ciphers = Annotated[str | None, PlainValidator(_ciphers), _or_text({"type": "null"})]
-Curve = Annotated[str | None, PlainValidator(_curve), _or_text({"type": "null"})]
-Memory = Annotated[int | Literal["auto"], PlainValidator(_memory), _or_text({"type": "integer", "minimum": MIN_MEMORY})]
-Workers = Annotated[int | Literal["auto"], PlainValidator(_workers), _or_text(_integer(1))]
-RequiredText = Annotated[str, PlainValidator(_required_text), WithJsonSchema({"type": "string"})]
+TcpAddress = Annotated[Address | None, Syntax(_tcp_address, _or_text({"type": ["integer", "null"]}))]
+Names = Annotated[list[str], Syntax(_names, _or_text({"type": "array", "items": {"type": "string"}}))]
+UserNames = Annotated[list[str], Syntax(_user_names, _or_text({"type": ["array", "null"]}))]
+SwitchOrAuto = Annotated[bool | Literal["auto"], Syntax(_switch_or_auto, _or_text({"type": "boolean"}))]
+Text = Annotated[str | None, Syntax(_optional_text, _or_text({"type": "null"}))]
+File = Annotated[Path | None, Syntax(_path, _or_text({"type": "null"}))]
+StoredSecret = Annotated[Secret | None, Syntax(_secret, _or_text({"type": ["number", "null"]}))]
+Size = Annotated[int, Syntax(read_size, _or_text({"type": "integer", "minimum": 0}))]
+KeepaliveTime = Annotated[int, Syntax(_whole_number(0, maximum=32767), _or_text(_integer(0)))]  # Linux's limits
+KeepaliveCount = Annotated[int, Syntax(_whole_number(0, maximum=127), _or_text(_integer(0)))]
+PositiveDuration = Annotated[float, Syntax(_positive_duration, _or_text({"type": "number", "minimum": 1}))]
+Interval = Annotated[float, Syntax(_interval, _or_text({"type": "number", "minimum": 0.01}))]
+Weight = Annotated[float, Syntax(_weight, _or_text({"type": "number", "minimum": 0}))]
+Scope = Annotated[Literal["client", "pool", "off"], Syntax(_scope, _or_text({"type": "boolean"}))]
+Hosts = Annotated[list[str], Syntax(_hosts, _or_text({"type": ["array", "null"]}))]
+Mode = Annotated[str, Syntax(_mode, _or_text({"type": "integer"}))]
+Facility = Annotated[str | None, Syntax(_facility, _or_text({"type": "null"}))]
+Ciphers = Annotated[str | None, Syntax(_ciphers, _or_text({"type": "null"}))]
+Curve = Annotated[str | None, Syntax(_curve, _or_text({"type": "null"}))]
+Memory = Annotated[int | Literal["auto"], Syntax(_memory, _or_text({"type": "integer", "minimum": MIN_MEMORY}))]
+Workers = Annotated[int | Literal["auto"], Syntax(_workers, _or_text(_integer(1)))]
+RequiredText = Annotated[str, Syntax(_required_text, {"type": "string"})]

@@ -245,4 +245,4 @@ class SharedListener(Waiter, Holder):
 
 
 def _pool_of_one(settings: Database) -> Database:
-    return settings.model_copy(update={"pool_size": 1, "max_overflow": 0, "pool_timeout": 30.0, "query_timeout": 0.0})
+    return settings.replaced(pool_size=1, max_overflow=0, pool_timeout=30.0, query_timeout=0.0)

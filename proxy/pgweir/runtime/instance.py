@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Final
 from pgweir import __version__
 from pgweir.client import connection
 from pgweir.config.address import Address
-from pgweir.config.source import ConfigSource
 from pgweir.databases.pause import PauseState
 from pgweir.health.monitor import HostMonitor
 from pgweir.health.view import Views
@@ -21,7 +20,8 @@ from pgweir.runtime.shutdown import Shutdown
 from pgweir.runtime.statistics import COUNTS, Period, Totals
 from pgweir.runtime.worker_set import WorkerSet
 
-if TYPE_CHECKING:  # the fleet needs asyncpg, which is imported only if a fleet is configured
+if TYPE_CHECKING:  # a worker needs neither, and only a fleet needs asyncpg
+    from pgweir.config.source import ConfigSource
     from pgweir.fleet.agent import FleetAgent
 
 COMPILED: Final = not connection.__file__.endswith(".py")

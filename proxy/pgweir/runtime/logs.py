@@ -9,12 +9,12 @@ import os
 import syslog
 import threading
 from collections import Counter
-from logging.handlers import SysLogHandler
 from typing import Final, TextIO
 
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.config.text_file import file_error
+from pgweir.config.values import FACILITIES
 from pgweir.runtime.escape import MAX_LINE, escape_controls
 from pgweir.runtime.log_writer import LogWriter
 
@@ -22,6 +22,12 @@ STDERR: Final = 2
 PERIOD: Final = 10.0
 SAME_LINE: Final = 10  # in each period
 SAME_KIND: Final = 100
+PRIORITIES: Final = {
+    "DEBUG": syslog.LOG_DEBUG,
+    "WARNING": syslog.LOG_WARNING,
+    "ERROR": syslog.LOG_ERR,
+    "CRITICAL": syslog.LOG_CRIT,
+}
 
 # Exempt from the rate limit: operators' actions, and the lines that log_connections and its like ask for.
 audit: Final = logging.getLogger("pgweir.audit")
@@ -107,7 +113,7 @@ class _Destinations(logging.Handler):
         if self.file is not None:
             self.writers["file"].submit(functools.partial(_write_all, self.file.fileno(), data), len(data))
         if self.to_syslog:
-            priority = SysLogHandler.priority_names.get(record.levelname.lower(), syslog.LOG_INFO)
+            priority = PRIORITIES.get(record.levelname, syslog.LOG_INFO)
             self.writers["syslog"].submit(functools.partial(syslog.syslog, priority, line), len(data))
 
     def close(self) -> None:
@@ -166,7 +172,7 @@ def configure_logging(config: Config, file: TextIO | None) -> None:
     _destinations.to_syslog = config.syslog_facility is not None
     if config.syslog_facility is not None:
         # libc holds a lock while syslog() blocks, so even this goes through the thread.
-        facility = SysLogHandler.facility_names[config.syslog_facility] << 3
+        facility = FACILITIES[config.syslog_facility] << 3
         opening = functools.partial(syslog.openlog, config.syslog_ident or "", syslog.LOG_PID, facility)
         _destinations.writers["syslog"].submit(opening)
     logging.basicConfig(handlers=[_handler])

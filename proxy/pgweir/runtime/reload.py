@@ -6,12 +6,11 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, ConfigProblem, Origin
-from pgweir.config.model import Config, FleetSettings
-from pgweir.config.source import NEED_A_RESTART, ConfigSource
+from pgweir.config.model import NEED_A_RESTART, Config, FleetSettings
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.health.monitor import HostMonitor
 from pgweir.login.limits import ClientLimits
@@ -19,6 +18,9 @@ from pgweir.runtime.logs import audit, open_log_file, reopen_log
 from pgweir.runtime.server import ProxyServer, configure_process
 from pgweir.runtime.systemd import notify
 from pgweir.runtime.worker_set import WorkerSet
+
+if TYPE_CHECKING:  # workers import this module, and read no configuration file
+    from pgweir.config.source import ConfigSource
 
 FOR_NEW_CLIENTS: Final = (
     "pool_mode",
@@ -110,7 +112,7 @@ def _without_restart_changes(old: Config, new: Config) -> tuple[Config, list[str
     if _fleet_identity(old.fleet) != _fleet_identity(new.fleet):
         kept["fleet"] = old.fleet
         warnings.append("fleet has changed in more than its cap, which needs a restart. It stays as it was")
-    config = new.model_copy(update=kept)
+    config = new.replaced(**kept)
     problems = [(".".join(map(str, path)), problem) for path, problem in conflicts(config)]
     if all(each.is_local for each in new.listen) and not all(each.is_local for each in old.listen):
         problems.append(("listen", "would stay open to the network, under rules written for this machine. Restart"))

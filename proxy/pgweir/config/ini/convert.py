@@ -9,8 +9,9 @@ from typing import Any, Final
 import yaml
 
 from pgweir.config.document import Document, KeyPath
+from pgweir.config.fields import Section
 from pgweir.config.model import Config
-from pgweir.config.sections import PoolSettings, Section
+from pgweir.config.sections import PoolSettings
 from pgweir.config.url import read_url
 
 ADVICE: Final = {
@@ -45,7 +46,7 @@ def _section(
     written: Any = document.data
     for key in path:
         written = written[key]
-    for key in [key for key in type(section).model_fields if key in written and not isinstance(written[key], dict)]:
+    for key in [key for key in section.fields if key in written and not isinstance(written[key], dict)]:
         value, comment = getattr(section, key), document.source_keys.get((*path, key), "").rpartition(": ")[2]
         if defaults is not None and value == getattr(defaults, key):
             continue

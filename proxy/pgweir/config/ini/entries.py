@@ -13,10 +13,11 @@ from pgweir.config.ini.keys import (
     SERVER_SETTINGS,
     ZERO_IS_UNSET,
 )
-from pgweir.config.ini.main_section import DURATION, MainSection, problem_of, wait_limit
+from pgweir.config.ini.main_section import MainSection, wait_limit
 from pgweir.config.ini.syntax import Entry, read_pairs, unquoted
 from pgweir.config.sections import ANY_DATABASE
 from pgweir.config.url import CONNECT_TIMEOUT, SSL_MODES, SYSTEM_ROOTS, TLS_VERSIONS
+from pgweir.config.values import read_duration
 
 
 def socket_directory(main: MainSection) -> str:
@@ -65,12 +66,12 @@ def _put_limits(main: MainSection, path: KeyPath, entry: Entry, pairs: dict[str,
     for key, setting in limits.items():
         value: object = pairs.get(key, "-1")
         unset = value == "-1" or (key in ZERO_IS_UNSET and re.fullmatch(r"0+(\.0*)?", pairs[key]))
-        if unset or (setting == "max_overflow" and not main.read("reserve_pool_timeout", DURATION)):
+        if unset or (setting == "max_overflow" and not main.read("reserve_pool_timeout", read_duration)):
             continue
         try:
             value = wait_limit(pairs[key]) if setting == "pool_timeout" else value
         except ValueError as error:
-            main.document.problems.append(ConfigProblem(entry.origin, f"{path[-1]}: {key}", problem_of(error)))
+            main.document.problems.append(ConfigProblem(entry.origin, f"{path[-1]}: {key}", str(error)))
         else:
             main.put((*path, setting), value, f"{path[-1]}: {key}", entry.origin)
 
@@ -113,7 +114,7 @@ def _escaped(value: str) -> str:
 def _parameters_of_every_url(main: MainSection) -> dict[str, str]:
     """The URL parameters that [pgbouncer] sets for all databases. A value is empty if it is the URL's default."""
     mode, versions = main.choice("server_tls_sslmode", SSL_MODES), main.protocols("server_tls_protocols")
-    timeout = main.read("server_connect_timeout", DURATION)
+    timeout = main.read("server_connect_timeout", read_duration)
     parameters = {
         "connect_timeout": "" if timeout == CONNECT_TIMEOUT else f"{timeout:.3f}".rstrip("0").rstrip("."),
         "sslmode": "" if mode == "prefer" else mode,

@@ -5,18 +5,13 @@ import os
 from collections.abc import Callable, Collection
 from typing import Any, Final, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
-
-from pgweir.config import values
 from pgweir.config.document import ConfigProblem, Document, KeyPath, Origin
 from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS, Support
 from pgweir.config.ini.syntax import Entry, unquoted
+from pgweir.config.values import read_duration
 
 T = TypeVar("T")
 
-SWITCH: Final[Callable[[str], bool]] = TypeAdapter(values.Switch).validate_python
-DURATION: Final[Callable[[str], float]] = TypeAdapter(values.Duration).validate_python
-SIZE: Final[Callable[[str], int]] = TypeAdapter(values.Size).validate_python
 _PROTOCOLS: Final = {"tlsv1.0": [], "tlsv1.1": [], "tlsv1.2": ["tlsv1.2"], "tlsv1.3": ["tlsv1.3"]}
 _PROTOCOLS.update(dict.fromkeys(["all", "secure", "default", "legacy"], ["tlsv1.2", "tlsv1.3"]))  # noqa: RUF024
 
@@ -46,7 +41,7 @@ class MainSection:
         try:
             return reader(self.text(key))
         except ValueError as error:
-            self.refuse(key, problem_of(error))
+            self.refuse(key, str(error))
             return reader(KEYS[key].default)
 
     def choice(self, key: str, choices: Collection[str]) -> str:
@@ -94,10 +89,6 @@ class MainSection:
             self.document.remarks.append(ConfigProblem(self.origin(key), key, f"has no effect: {KEYS[key].note}"))
 
 
-def problem_of(error: ValueError) -> str:
-    return str(error.errors()[0]["ctx"]["error"] if isinstance(error, ValidationError) else error)
-
-
 def wait_limit(text: str) -> float:
     """Convert query_wait_timeout to pool_timeout. No limit is 0 in PgBouncer and -1 in pgweir."""
-    return DURATION(text) or -1
+    return read_duration(text) or -1

@@ -7,11 +7,11 @@ from typing import Final
 from pgweir.config.document import ConfigProblem, Document, Origin
 from pgweir.config.ini.entries import put_databases, put_users, socket_directory
 from pgweir.config.ini.keys import KEYS
-from pgweir.config.ini.main_section import DURATION, SIZE, SWITCH, MainSection, wait_limit
+from pgweir.config.ini.main_section import MainSection, wait_limit
 from pgweir.config.ini.syntax import Sections
 from pgweir.config.model import Config
 from pgweir.config.url import SSL_MODES
-from pgweir.config.values import MAX_COUNT
+from pgweir.config.values import MAX_COUNT, read_duration, read_size, read_switch
 
 # Settings that have no ini key, with the values that give PgBouncer's behaviour.
 ALWAYS: Final = {
@@ -52,7 +52,7 @@ def translate(sections: Sections, path: Path) -> Document:
 
 
 def _set(main: MainSection, setting: str, value: object, key: str) -> None:
-    main.put((setting,) if setting in Config.model_fields else ("defaults", setting), value, key)
+    main.put((setting,) if setting in Config.fields else ("defaults", setting), value, key)
 
 
 def _listening(main: MainSection) -> None:
@@ -128,24 +128,24 @@ def _tls_to_clients(main: MainSection) -> None:
 
 
 def _pools(main: MainSection) -> None:
-    delay, ping = main.read("reserve_pool_timeout", DURATION), main.text("server_check_query")
-    longest = main.read("max_packet_size", SIZE)
+    delay, ping = main.read("reserve_pool_timeout", read_duration), main.text("server_check_query")
+    longest = main.read("max_packet_size", read_size)
     for setting, value, key in [
-        ("max_overflow", main.read("reserve_pool_size", SIZE) if delay else 0, "reserve_pool_size"),
+        ("max_overflow", main.read("reserve_pool_size", read_size) if delay else 0, "reserve_pool_size"),
         ("overflow_delay", delay, "reserve_pool_timeout"),
         ("pool_timeout", main.read("query_wait_timeout", wait_limit), "query_wait_timeout"),
         ("pool_pre_ping", ping != "", "server_check_query"),
         ("pre_ping_query", "" if ping == "<empty>" else ping, "server_check_query"),
-        ("max_prepared_statements", main.read("max_prepared_statements", SIZE) or 200, "max_prepared_statements"),
-        ("allow_simple_queries", not main.read("disable_pqexec", SWITCH), "disable_pqexec"),
+        ("max_prepared_statements", main.read("max_prepared_statements", read_size) or 200, "max_prepared_statements"),
+        ("allow_simple_queries", not main.read("disable_pqexec", read_switch), "disable_pqexec"),
         ("max_message_size", 0 if longest >= 1 << 30 else longest, "max_packet_size"),
     ]:
         _set(main, setting, value, key)
 
 
 def _process(main: MainSection) -> None:
-    _set(main, "tcp_user_timeout", main.read("tcp_user_timeout", SIZE) / 1000, "tcp_user_timeout")
-    _set(main, "log_level", "debug" if main.read("verbose", SIZE) else "info", "verbose")
-    if main.read("syslog", SWITCH):
+    _set(main, "tcp_user_timeout", main.read("tcp_user_timeout", read_size) / 1000, "tcp_user_timeout")
+    _set(main, "log_level", "debug" if main.read("verbose", read_size) else "info", "verbose")
+    if main.read("syslog", read_switch):
         for key in ("syslog_facility", "syslog_ident"):
             _set(main, key, main.text(key), key)
