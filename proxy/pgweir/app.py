@@ -1,5 +1,7 @@
 """The entry point of a running pgweir: it wires the parts together, listens, and handles signals."""
 
+# ruff: noqa: PLC0415  # workers and a fleet are imported only if the settings ask for them
+
 import asyncio
 import contextlib
 import importlib
@@ -34,10 +36,10 @@ from pgweir.runtime.server import ProxyServer, configure_process
 from pgweir.runtime.shutdown import ANSWER_DEADLINE
 from pgweir.runtime.systemd import inherited_sockets, notify
 from pgweir.workers.count import usable_cores
-from pgweir.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from pgweir.fleet.agent import FleetAgent
+    from pgweir.workers.supervisor import Supervisor
 
 log: Final = logging.getLogger("pgweir")
 
@@ -50,7 +52,11 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, si
     config, inherited = source.config, inherited_sockets()
     workers = usable_cores() if config.workers == "auto" else config.workers
     started = daemon.go_to_background() if background else lambda: None
-    supervisor = Supervisor(workers, background) if workers > 1 else None
+    supervisor = None
+    if workers > 1:
+        from pgweir.workers.supervisor import Supervisor
+
+        supervisor = Supervisor(workers, background)
     if config.fleet is not None:
         importlib.import_module("pgweir.fleet.agent")  # only for a fleet, since asyncpg takes memory
     if config.run_as is not None:
@@ -68,7 +74,7 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, si
 
 
 async def _assemble(
-    instance: Instance, loaded: LoadedConfig, supervisor: Supervisor | None, stack: contextlib.AsyncExitStack
+    instance: Instance, loaded: LoadedConfig, supervisor: "Supervisor | None", stack: contextlib.AsyncExitStack
 ) -> Serve:
     """Start the host monitor, the fleet agent and the workers. Returns the handler for accepted client sockets."""
     config = instance.reloader.config
@@ -98,8 +104,8 @@ async def _assemble(
 
 
 async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_service: AllocatorService) -> "FleetAgent":
-    from pgweir.fleet.agent import FleetAgent  # noqa: PLC0415
-    from pgweir.fleet.control import UnusableServerError  # noqa: PLC0415
+    from pgweir.fleet.agent import FleetAgent
+    from pgweir.fleet.control import UnusableServerError
 
     fleet = instance.fleet = FleetAgent(instance.reloader.config, loaded, allocator_service)
     instance.reloader.callbacks.append(fleet.configure)

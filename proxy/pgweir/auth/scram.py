@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final
 
-from scramp.utils import ScramException, saslprep
-
+from pgweir.auth.saslprep import saslprep
 from pgweir.config.secrets import MAX_ITERATIONS, ScramSecret
 from pgweir.wire.framing import ProtocolError
 
@@ -48,11 +47,7 @@ class Keys:
 
 def derive_keys(password: bytes, salt: bytes, iterations: int) -> Keys:
     """PBKDF2, which is slow by design."""
-    try:
-        prepared = password if password.isascii() else saslprep(password.decode()).encode() or password
-    except (UnicodeDecodeError, ScramException):
-        prepared = password  # as PostgreSQL does
-    salted = hashlib.pbkdf2_hmac("sha256", prepared, salt, iterations)
+    salted = hashlib.pbkdf2_hmac("sha256", saslprep(password), salt, iterations)
     return Keys(salt, iterations, _mac(salted, b"Client Key"), _mac(salted, b"Server Key"))
 
 

@@ -8,9 +8,9 @@ from pgweir import app
 from pgweir.cli.failure import fail, run_command
 from pgweir.cli.version import version_option
 from pgweir.config.source import ConfigSource
-from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.runtime.instance import AS_PGBOUNCER
 from pgweir.runtime.logs import keep_off_stderr
+from pgweir.runtime.preload import load
 
 
 @click.command("pgweir-bouncer", context_settings={"help_option_names": ["-h", "--help"]})
@@ -31,7 +31,7 @@ def bouncer(daemon: bool, quiet: bool, verbose: int, user: str | None, reboot: b
         fail("pgweir: -R (online restart) is not supported. Start a second process with so_reuseport, then stop this")
     flags = {"config": file, "run_as": user, "log_level": "debug" if verbose else None}
     source = ConfigSource.open(flags, os.environ, always_ini=True)
-    loaded = LoadedConfig(source.config)
+    loaded = load(source.config)
     if daemon and source.config.pid_file is None:
         fail("pgweir: -d needs a pid file. Set pidfile")
     if quiet:

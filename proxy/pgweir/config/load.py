@@ -1,7 +1,6 @@
 """Merges the file, the environment variables and the flags into one validated Config, and reports every error."""
 
 import copy
-import difflib
 import re
 from collections.abc import Mapping
 from typing import Any, Final
@@ -193,5 +192,7 @@ def _explain_unknown(path: KeyPath) -> str:
         return "does not belong here. Move it to the top level"
     if key in Database.fields:
         return "does not belong here. Move it under a database's name" + ("" if key == "url" else ', or "defaults:"')
+    import difflib  # noqa: PLC0415  # only a misspelt key needs it
+
     close = difflib.get_close_matches(key[:100], known, n=1)
     return f"unknown key. Write {close[0]}" if close else f"unknown key. Remove it, or use one of: {', '.join(known)}"

@@ -1,5 +1,7 @@
 """The source of the configuration, YAML or ini, behind start-up, RELOAD, SET and SHOW CONFIG."""
 
+# ruff: noqa: PLC0415  # a format's reader is imported with the first file of that format, which is read at start
+
 from __future__ import annotations
 
 import os
@@ -7,19 +9,17 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from pgweir.config import values
 from pgweir.config.document import ConfigError, ConfigProblem, Document, Origin
-from pgweir.config.ini.convert import as_yaml
 from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS
-from pgweir.config.ini.main_section import MainSection
-from pgweir.config.ini.syntax import Entry, Sections, read_sections
-from pgweir.config.ini.translate import translate
 from pgweir.config.load import FLAGGED, Given, build_config, field_of, given_in, shown
 from pgweir.config.model import NEED_A_RESTART, Config
 from pgweir.config.text_file import read_text
-from pgweir.config.yaml_file import read_yaml
+
+if TYPE_CHECKING:
+    from pgweir.config.ini.syntax import Sections
 
 CONSOLE: Final = Origin("SET", 1)
 _FIXED_KEYS: Final = ("listen_addr", "listen_port", "unix_socket_dir", "conffile", "fleet_name", "fleet_url")
@@ -81,6 +81,8 @@ class ConfigSource:
         """The rows of SHOW CONFIG, without secrets: key, value in `config`, default, and whether SET can change it."""
         rows = {key: _row(config, key) for key in FLAGGED}
         if self._ini is not None and self._path is not None:
+            from pgweir.config.ini.main_section import MainSection
+
             main = MainSection(self._ini["pgbouncer"], CONSOLE)
             for key, known in KEYS.items():
                 overridden = known.setting in self._given or known.setting in self._set
@@ -92,11 +94,16 @@ class ConfigSource:
             yield key, value, default, _changeable(key)
 
     def as_yaml(self) -> str:
+        from pgweir.config.ini.convert import as_yaml
+
         if self._ini is None or self._document is None or self._path is None:
             raise ConfigError([ConfigProblem(Origin(str(self._path)), "", "is not an ini file. Give a pgbouncer.ini")])
         return as_yaml(self._document, self.config, self._path)
 
     def _with_ini_key(self, ini: Sections, path: Path, key: str, value: str) -> ConfigSource:
+        from pgweir.config.ini.syntax import Entry
+        from pgweir.config.ini.translate import translate
+
         quoted = "'" + value.replace("'", "''") + "'"
         ini = ini | {"pgbouncer": ini["pgbouncer"] | {key: Entry(quoted, CONSOLE)}}
         document, overriding = translate(ini, path), dict(self._set)
@@ -112,9 +119,14 @@ class ConfigSource:
 def _read(path: Path | None, given: Given, environment: Mapping[str, str], is_ini: bool) -> ConfigSource:
     ini = document = None
     if path is not None and is_ini:
+        from pgweir.config.ini.syntax import read_sections
+        from pgweir.config.ini.translate import translate
+
         ini = read_sections(path)
         document = translate(ini, path)
     elif path is not None:
+        from pgweir.config.yaml_file import read_yaml
+
         document = read_yaml(path, environment)
     return ConfigSource(build_config(document, given, {}), path, given, environment, document, ini)
 

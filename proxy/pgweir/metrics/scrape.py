@@ -1,19 +1,17 @@
 """Builds the Prometheus /metrics page from the workers' plain counters, which are read only at scrape time."""
 
-import functools
 import itertools
-import platform
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+import sys
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Final
-
-from prometheus_client import Metric, ProcessCollector, generate_latest
-from prometheus_client.registry import Collector
 
 from pgweir import __version__
 from pgweir.login.failures import LoginFailure
 from pgweir.memory.budget import MEMORY
 from pgweir.metrics.hosts import of_hosts
 from pgweir.metrics.pools import POOL_METRICS, Value
+from pgweir.metrics.process import PROCESS_METRICS, read_process
+from pgweir.metrics.text_format import heading, sample_lines
 from pgweir.pool.histogram import BOUNDS, Histogram
 from pgweir.runtime.aggregate import Aggregation, Row
 from pgweir.runtime.instance import COMPILED, Instance
@@ -49,32 +47,14 @@ OF_PROXIES: Final = {
 }
 
 
-class _OneMetric(Collector):
-    """A collector of one given metric, so that a large family can be rendered in batches between other work."""
-
-    def __init__(self, metric: Metric) -> None:
-        self._metric = metric
-
-    def collect(self) -> Iterable[Metric]:
-        return [self._metric]
-
-
 async def scrape(instance: Instance) -> bytes:
     time_slice, parts = TimeSlice(), []
     async for name, kind, text, samples in _families(instance):
-        parts.append(heading := _heading(name, kind, text))
+        parts.append(heading(name, kind, text))
         for start in range(0, len(samples), SAMPLES_AT_ONCE):
-            metric = Metric(name, text, kind)
-            for suffix, labels, value in samples[start : start + SAMPLES_AT_ONCE]:
-                metric.add_sample(name + ("_total" if kind == "counter" else suffix), dict(labels), value)
-            parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
+            parts.append(sample_lines(name, kind, samples[start : start + SAMPLES_AT_ONCE]))
             await time_slice.maybe_yield()
     return b"".join(parts)
-
-
-@functools.cache
-def _heading(name: str, kind: str, text: str) -> bytes:
-    return generate_latest(_OneMetric(Metric(name, text, kind)))
 
 
 async def _families(instance: Instance) -> AsyncIterator[Family]:
@@ -89,10 +69,9 @@ async def _families(instance: Instance) -> AsyncIterator[Family]:
     of_workers: list[Row] = []
     if workers.count > 1:
         of_workers = await workers.aggregate_rows([Aggregation.KEY, *OF_EACH_PROCESS.values()], _process_usage)
-    for metric in _of_process():
-        value = metric.samples[0].value
-        value += sum(dict(zip(OF_EACH_PROCESS, row[1:], strict=True)).get(metric.name, 0) for row in of_workers)
-        yield metric.name, metric.type, metric.documentation, [("", (), value)]
+    for name, value in read_process().items():
+        of_others = sum(dict(zip(OF_EACH_PROCESS, row[1:], strict=True)).get(name, 0) for row in of_workers)
+        yield name, *PROCESS_METRICS[name], [("", (), value + of_others)]
     for index, each in enumerate(POOL_METRICS):
         aggregation = each.aggregation if each.kind == "gauge" else Aggregation.COUNTER
         rows = await workers.aggregate_rows(_aggregations(aggregation), _of_pools, index)
@@ -148,13 +127,8 @@ def _of_proxy(proxy: ProxyServer, name: str) -> list[Sample]:
     return list(_samples((), *values[name]))
 
 
-def _of_process() -> list[Metric]:
-    # Counting 10,000 open files takes 10 ms. A thread would wait for the GIL after each, for seconds under full load.
-    return list(ProcessCollector(registry=None).collect())
-
-
 def _process_usage(proxy: ProxyServer) -> list[Row]:
-    values = {each.name: each.samples[0].value for each in _of_process()}
+    values = read_process()
     return [["", *(values.get(name, 0) for name in OF_EACH_PROCESS)]]
 
 
@@ -163,7 +137,7 @@ def _of_instance(instance: Instance) -> Iterator[Family]:
         return [("", labels, value)]
 
     reloader = instance.reloader
-    build = {"version": __version__, "compiled": str(COMPILED).lower(), "python": platform.python_version()}
+    build = {"version": __version__, "compiled": str(COMPILED).lower(), "python": sys.version.split()[0]}
     reloads = {"success": reloader.successes, "failure": reloader.failures}
     yield "build_info", "gauge", "Always 1.", one(1, tuple(build.items()))
     yield "draining", "gauge", "1 from SIGTERM on.", one(instance.shutdown.begun)

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Final
 
-import ifaddr
-
 _CREDENTIALS: Final = struct.Struct("iII")  # struct ucred
 
 
@@ -49,6 +47,8 @@ class Peer:
 
     def is_near(self, whole_subnet: bool) -> bool:
         """Whether it is at one of this machine's addresses, or in one of its subnets."""
+        import ifaddr  # noqa: PLC0415  # it runs ldconfig, and few rules need it
+
         for own in (each for adapter in ifaddr.get_adapters() for each in adapter.ips):
             interface = ipaddress.ip_interface((own.ip if isinstance(own.ip, str) else own.ip[0], own.network_prefix))
             if self.address is not None and (

@@ -1,11 +1,11 @@
 """Calls between pgweir's own processes. A call is a function and its arguments, pickled, so both ends must be ours."""
 
+import _pickle as pickle  # without the 300 kB of the Python implementation
 import asyncio
 import contextlib
 import inspect
 import itertools
 import logging
-import pickle
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, Final, Generic, TypeVar, TypeVarTuple, overload

@@ -12,6 +12,7 @@ from pgweir.config.model import Config
 from pgweir.config.text_file import MAX_BYTES, file_error, read_bytes
 from pgweir.config.url import SYSTEM_ROOTS, TlsOptions
 from pgweir.net import certificates
+from pgweir.net.in_child import in_child
 from pgweir.net.watched_files import WatchedFiles
 
 ALPN: Final = "postgresql"
@@ -89,7 +90,7 @@ def context_for_server(options: TlsOptions, directory: Path | None) -> WatchedFi
 
 def _own_certificate() -> list[bytes]:
     if not OWN_CERTIFICATE:
-        OWN_CERTIFICATE.extend(certificates.self_signed())
+        OWN_CERTIFICATE.extend(in_child(certificates.self_signed))
     return OWN_CERTIFICATE
 
 

@@ -1,20 +1,14 @@
 """Running as a daemon: dropping privileges, the pid file, and detaching from the terminal."""
 
-import codecs
 import contextlib
 import gc
-import importlib
 import os
 import pwd
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Final
 
-from pgweir.sql.encodings import CODECS
-
-# Imported before privileges are dropped, since the new user may be unable to read Python's installation.
-LAZY_IMPORTS: Final = ("cryptography.x509", "cryptography.hazmat.primitives.serialization")
+from pgweir.runtime.preload import import_all
 
 
 class StartError(Exception):
@@ -22,13 +16,10 @@ class StartError(Exception):
 
 
 def drop_privileges(name: str) -> None:
-    for module in LAZY_IMPORTS:
-        importlib.import_module(module)
-    for codec in ("idna", "unicode_escape", "utf-8-sig", *CODECS.values()):
-        codecs.lookup(codec)
     try:
         user = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
         if os.getuid() != user.pw_uid:
+            import_all()  # the new user may be unable to read Python's installation
             os.initgroups(user.pw_name, user.pw_gid)
             os.setgid(user.pw_gid)
             os.setuid(user.pw_uid)

@@ -1,13 +1,13 @@
 """Logging: one line for each event, as text or JSON, with a rate limit on repeats."""
 
 import contextlib
-import datetime
 import functools
 import json
 import logging
 import os
 import syslog
 import threading
+import time
 from collections import Counter
 from typing import Final, TextIO
 
@@ -44,8 +44,9 @@ class _Text(logging.Formatter):
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
         fields = {
-            "time": datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds"),
+            "time": f"{second}.{int(record.msecs):03}+00:00",
             "level": record.levelname.lower(),
             "message": record.getMessage()[:MAX_LINE],
         }

@@ -1,7 +1,7 @@
 """Keeping one process within `memory_budget`, and returning freed memory to the system."""
 
 import asyncio
-import ctypes
+import contextlib
 import logging
 from pathlib import Path
 from typing import Final
@@ -32,6 +32,14 @@ def budget_per_worker(config: Config, workers: int, root: Path = Path("/")) -> i
     return min([max(DEFAULT_LIMIT // workers, MIN_PER_WORKER), *(limit // 4 // workers for limit, *_ in limits)])
 
 
+def _trim_heap() -> None:
+    """glibc keeps freed memory until it is told otherwise. Other C libraries have no such call."""
+    with contextlib.suppress(AttributeError, ImportError, OSError):
+        import ctypes  # noqa: PLC0415  # a process that is never busy does without it
+
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class MemoryGuard:
     """When memory is tight it drops caches. When the limit is passed it disconnects the clients that hold the most."""
 
@@ -40,8 +48,6 @@ class MemoryGuard:
         self._clients = clients
         self._poller = poller_of(asyncio.get_running_loop())
         self._peak_bytes = self._peak_clients = 0  # since memory was last returned to the system
-        # glibc keeps freed memory until it is told otherwise. Other C libraries have no such call.
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         MEMORY.on_pressure, MEMORY.drop_caches = self._on_pressure, self._drop_caches
         MEMORY.free_in_slices = self._free_in_slices
         self._freeing = 0  # lists that `_free_in_slices` has yet to empty
@@ -54,8 +60,7 @@ class MemoryGuard:
             self._peak_clients = max(self._peak_clients, clients)
             if self._peak_bytes - MEMORY.used > TRIM_AFTER_BYTES or self._peak_clients - clients > TRIM_AFTER_CLIENTS:
                 self._peak_bytes, self._peak_clients = MEMORY.used, clients
-                if self._trim is not None:
-                    self._trim(0)
+                _trim_heap()
 
     def _on_pressure(self) -> None:
         self._poller.read_sparingly(True)

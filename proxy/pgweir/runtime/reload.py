@@ -15,6 +15,7 @@ from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.health.monitor import HostMonitor
 from pgweir.login.limits import ClientLimits
 from pgweir.runtime.logs import audit, open_log_file, reopen_log
+from pgweir.runtime.preload import load
 from pgweir.runtime.server import ProxyServer, configure_process
 from pgweir.runtime.systemd import notify
 from pgweir.runtime.worker_set import WorkerSet
@@ -81,7 +82,7 @@ class Reloader:
         try:
             source = await asyncio.to_thread(read)
             config, kept = _without_restart_changes(self.config, source.config)
-            loaded = await asyncio.to_thread(LoadedConfig, config) if self.callbacks or config.probed_servers else None
+            loaded = await asyncio.to_thread(load, config) if self.callbacks or config.probed_servers else None
             await self._workers.call_all(ProxyServer.prepare, config)
             if self._workers.count > 1:
                 configure_process(config, open_log_file(config))

@@ -29,6 +29,7 @@ from pgweir.runtime.escape import decoded
 from pgweir.runtime.janitor import run_janitor
 from pgweir.runtime.logs import configure_logging, open_log_file, reopen_log
 from pgweir.runtime.memory_guard import MemoryGuard, budget_per_worker
+from pgweir.runtime.preload import load
 from pgweir.runtime.statistics import Statistics
 from pgweir.runtime.timeslice import measure_lag
 from pgweir.wire.errors import ADMIN_SHUTDOWN, PgError, Style, own_error
@@ -98,7 +99,7 @@ class ProxyServer:
 
     async def prepare(self, config: Config) -> None:
         """First phase of a reload: open every file, and change nothing. Raises ConfigError."""
-        self._prepared = await asyncio.to_thread(lambda: (config, LoadedConfig(config), open_log_file(config)))
+        self._prepared = await asyncio.to_thread(lambda: (config, load(config), open_log_file(config)))
 
     def commit(self, succeeded: bool) -> tuple[Counter[str], Counter[str]]:
         """Second phase of a reload: apply what `prepare` opened, or discard it.

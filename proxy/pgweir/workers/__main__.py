@@ -1,5 +1,11 @@
 """The entry point of a worker process, which the supervisor starts with `python -m pgweir.workers`."""
 
-from pgweir.workers.worker import main
+import gc
 
+gc.disable()  # imports make many objects and hardly any garbage, so none of them is ever scanned
+
+from pgweir.workers.worker import main  # noqa: E402
+
+gc.freeze()
+gc.enable()
 main()

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from typing import Final
 
@@ -225,5 +224,7 @@ class Supervisor:
 def _anonymous_file() -> int:
     if hasattr(os, "memfd_create"):  # which needs no writable directory
         return os.memfd_create("pgweir")
+    import tempfile  # noqa: PLC0415  # it brings three compression libraries
+
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -16,7 +16,7 @@ import uvloop
 from pgweir.auth import mock
 from pgweir.config.model import Config
 from pgweir.console.server import ConsoleServer
-from pgweir.credentials.loaded_config import LoadedConfig, Rules
+from pgweir.credentials.loaded_config import Rules
 from pgweir.databases.registry import PoolRegistry
 from pgweir.limits.service import AllocatorClient, AllocatorService
 from pgweir.login.limits import ClientLimits
@@ -33,6 +33,7 @@ from pgweir.net.tasks import spawn
 from pgweir.runtime import daemon
 from pgweir.runtime.instance import Instance
 from pgweir.runtime.logs import keep_off_stderr, open_log_file
+from pgweir.runtime.preload import load
 from pgweir.runtime.server import ProxyServer, configure_process
 from pgweir.runtime.shutdown import STOP_DEADLINE
 from pgweir.workers.logins import LoginCoordinator, RemotePeers
@@ -74,7 +75,7 @@ class Worker:
         ConnectionInfo.numbers = itertools.count(generation * NUMBERS_PER_GENERATION + index + 1, worker_config.count)
         if not worker_config.to_stderr:
             keep_off_stderr()
-        loaded = LoadedConfig(config, worker_config.rules)
+        loaded = load(config, worker_config.rules)
         if config.run_as is not None:
             daemon.drop_privileges(config.run_as)
         # Die with the parent, even if stuck. Set after dropping privileges, since a change of user clears it.

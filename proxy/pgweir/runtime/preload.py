@@ -1,0 +1,47 @@
+"""Importing, at start and at each reload, the modules that only some settings need.
+
+An import at first use would stall the relay, and can fail: by then the process may have no descriptor left, or no
+right to read its installation.
+"""
+
+import codecs
+import importlib
+from typing import Final
+
+from pgweir.config.document import ConfigError, ConfigProblem, Origin
+from pgweir.config.hba import Keyword
+from pgweir.config.model import Config
+from pgweir.credentials.loaded_config import LoadedConfig, Rules
+from pgweir.sql.encodings import CODECS
+
+CONSOLE: Final = "pgweir.console.session"
+SCRAPE: Final = "pgweir.metrics.scrape"  # a worker's part of a scrape is a function of this module
+INTERFACES: Final = "ifaddr"
+X509: Final = "cryptography.x509"
+
+
+def load(config: Config, rules: Rules | None = None) -> LoadedConfig:
+    """Open the files that `config` names, and import the modules that it needs. Raises ConfigError."""
+    loaded = LoadedConfig(config, rules)
+    has_console_users = config.admin_users or config.stats_users or config.auth_type == "any"
+    needed = {
+        CONSOLE: has_console_users or any(each.is_unix for each in config.listen),  # where the owner needs no listing
+        SCRAPE: config.metrics is not None,
+        INTERFACES: any(rule.place in (Keyword.SAME_HOST, Keyword.SAME_NET) for rule in loaded.rules),
+        X509: any(rule.clientname == "dn" for rule in loaded.rules),
+    }
+    for module in filter(needed.get, needed):
+        try:
+            importlib.import_module(module)
+        except (ImportError, OSError) as error:
+            problem = f"cannot load {module}, which these settings need: {error}. Restart, or install pgweir again"
+            raise ConfigError([ConfigProblem(Origin("pgweir"), "", problem)]) from None
+    return loaded
+
+
+def import_all() -> None:
+    """Import whatever a reload or a client could call for."""
+    for module in (CONSOLE, INTERFACES, X509, "cryptography.hazmat.primitives.serialization", "ctypes", "difflib"):
+        importlib.import_module(module)
+    for codec in ("idna", "unicode_escape", "utf-8-sig", *CODECS.values()):
+        codecs.lookup(codec)
