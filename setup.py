@@ -3,78 +3,120 @@
 PGWEIR_NO_COMPILE=1 builds without either, and PGWEIR_OPT_LEVEL=0 builds a slower pgweir sooner.
 """
 
+import copy
 import os
 import sys
-import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
-# A class that inherits from a compiled one must be compiled too.
-HOT = [
+# A class that inherits from a compiled one must be compiled too. The two lists are compiled side by side, and calls
+# within one can be inlined.
+PER_TRANSACTION = [
     "catalog/cache.py",
-    "client/catalog_check.py",
     "client/connection.py",
-    "client/info.py",
-    "client/listen_handover.py",
     "client/prepare_server.py",
-    "client/release.py",
-    "client/release_callbacks.py",
     "client/state.py",
     "client/timeouts.py",
     "databases/connector.py",
-    "databases/host_pool.py",
-    "databases/hosts.py",
-    "databases/listen.py",
-    "databases/settings_check.py",
-    "limits/allocator.py",
-    "limits/cap.py",
     "limits/permits.py",
-    "limits/rebalance.py",
-    "limits/shares.py",
-    "login/limits.py",
-    "login/repeat.py",
-    "login/sessions.py",
     "memory/budget.py",
     "net/clock.py",
     "net/link.py",
     "net/poller.py",
     "net/shared_times.py",
     "net/socket_link.py",
-    "net/stream.py",
     "net/tls_link.py",
     "pool/*.py",
     "protocol/*.py",
     "relay/*.py",
-    "rewrite/*.py",
-    "routing/*.py",
-    "server/catalog_query.py",
+    "rewrite/prepared.py",
+    "rewrite/reply_handlers.py",
     "server/connection.py",
     "server/guarded_switch.py",
     "server/internal_query.py",
-    "session/*.py",
-    "sql/*.py",
+    "session/backend_state.py",
+    "session/sequence_state.py",
+    "session/state.py",
+    "session/stats.py",
+    "sql/analyser.py",
+    "sql/prefilter.py",
     "wire/backend.py",
     "wire/framing.py",
     "wire/frontend.py",
 ]
+OTHERS = [
+    "client/catalog_check.py",
+    "client/info.py",
+    "client/listen_handover.py",
+    "client/release.py",
+    "client/release_callbacks.py",
+    "databases/host_pool.py",
+    "databases/hosts.py",
+    "databases/listen.py",
+    "databases/settings_check.py",
+    "limits/allocator.py",
+    "limits/cap.py",
+    "limits/rebalance.py",
+    "limits/shares.py",
+    "login/limits.py",
+    "login/repeat.py",
+    "login/sessions.py",
+    "net/stream.py",
+    "rewrite/*.py",
+    "routing/*.py",
+    "server/catalog_query.py",
+    "session/*.py",
+    "sql/*.py",
+]
 # Without these, every call between two compiled functions goes through the dynamic linker's table.
-DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt", "-fvisibility=hidden"] if sys.platform == "linux" else []
-# The generated C is one file. With this, GCC optimises its parts on every core.
-IN_PARALLEL = ["-flto=auto"] if "gcc" in os.environ.get("CC", sysconfig.get_config_var("CC") or "") else []
+DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"] if sys.platform == "linux" else []
 # pip runs this file for these too, and generating the C takes most of a minute.
 METADATA_COMMANDS = {"dist_info", "egg_info", "sdist"}
+
+
+class BuildExtensions(build_ext):
+    """Compiles an extension's sources at the same time."""
+
+    def build_extension(self, ext: Extension) -> None:
+        def compiled(source: str) -> list[str]:
+            options = {"include_dirs": ext.include_dirs, "extra_postargs": ext.extra_compile_args}
+            return self.compiler.compile([source], self.build_temp, **options)
+
+        built = copy.copy(ext)
+        with ThreadPoolExecutor() as threads:
+            built.sources, built.extra_objects = [], [name for (name,) in threads.map(compiled, ext.sources)]
+        built.depends = ext.depends + built.extra_objects
+        super().build_extension(built)
+
+
+def modules(patterns: list[str]) -> list[Path]:
+    paths = [path for pattern in patterns for path in sorted(Path("proxy/pgweir").glob(pattern))]
+    return [path for path in paths if path.name != "__init__.py"]
 
 
 def compiled_modules() -> list[Extension]:
     from mypyc.build import mypycify  # noqa: PLC0415
 
-    paths = [str(path) for pattern in HOT for path in sorted(Path("proxy/pgweir").glob(pattern))]
-    paths = [path for path in paths if not path.endswith("__init__.py")]
-    level = os.environ.get("PGWEIR_OPT_LEVEL", "2")
-    library, *stubs = mypycify(paths, group_name="pgweir.native", opt_level=level, debug_level="0")
-    library.extra_compile_args = [*library.extra_compile_args, *DIRECT_CALLS, *IN_PARALLEL]
-    library.extra_link_args = [*library.extra_link_args, *IN_PARALLEL]
+    first = modules(PER_TRANSACTION)
+    second = [path for path in modules(OTHERS) if path not in first]
+    library, *stubs = mypycify(
+        [str(path) for path in first + second],
+        group_name="pgweir.native",
+        opt_level=os.environ.get("PGWEIR_OPT_LEVEL", "2"),
+        debug_level="0",
+        multi_file=True,
+        include_runtime_files=True,
+    )
+    apart = {"__native_" + "___".join(path.with_suffix("").parts[1:]) + ".c" for path in second}
+    parts = {Path("build/per_transaction.c"): False, Path("build/others.c"): True}
+    for part, is_apart in parts.items():
+        sources = [Path(source) for source in reversed(library.sources) if (Path(source).name in apart) == is_apart]
+        part.write_text("".join(f'#include "{source.resolve()}"\n' for source in sources))
+    library.sources = [str(part) for part in parts]
+    library.extra_compile_args = [*library.extra_compile_args, *DIRECT_CALLS]
     return [library, *stubs]
 
 
@@ -87,5 +129,6 @@ def extensions() -> list[Extension]:
 
 setup(
     ext_modules=[] if os.environ.get("PGWEIR_NO_COMPILE") else extensions(),
+    cmdclass={"build_ext": BuildExtensions},
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

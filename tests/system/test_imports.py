@@ -22,11 +22,18 @@ class Recorder:
 sys.meta_path.insert(0, Recorder)
 """
 UNUSED = {
-    *"asyncpg click cryptography difflib ifaddr importlib.metadata prometheus_client pydantic rich scramp".split(),
-    *"datetime decimal http logging.handlers tempfile yaml".split(),
+    *"asyncpg cryptography difflib ifaddr importlib.metadata prometheus_client pydantic rich scramp".split(),
+    *"decimal logging.handlers tempfile yaml".split(),
     *"pgweir.config.ini.syntax pgweir.console.session pgweir.fleet".split(),
 }
-UNUSED_BY_WORKERS = UNUSED | {"pgweir.cli", "pgweir.config.load", "pgweir.metrics.http", "pgweir.workers.supervisor"}
+UNUSED_BY_WORKERS = UNUSED | {
+    "click",
+    "h11",
+    "pgweir.cli",
+    "pgweir.config.load",
+    "pgweir.metrics.http",
+    "pgweir.workers.supervisor",
+}
 
 
 @pytest.fixture
@@ -61,7 +68,7 @@ def test_workers_with_a_file_and_a_self_signed_certificate(rig, recording):
             client.execute("select 1")
     assert proxy.scrape()
     parent, *workers = imports(rig, proxy)
-    assert parent & UNUSED <= {"yaml", "datetime"} and len(workers) == 2
+    assert parent & UNUSED <= {"yaml"} and len(workers) == 2
     assert [each & UNUSED_BY_WORKERS for each in workers] == [set(), set()]
 
 

@@ -1,13 +1,10 @@
 """The test vector of RFC 7677, section 3, from both ends."""
 
 import base64
-import itertools
 
 import pytest
-from scramp import utils
 
 from pgweir.auth import scram
-from pgweir.auth.saslprep import saslprep
 from pgweir.wire.framing import ProtocolError
 
 CLIENT_NONCE, SERVER_NONCE = b"rOprNGfwEbeRWgbNEkqO", b"%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0"
@@ -45,14 +42,3 @@ def test_as_the_client():
     for forged in (SERVER_FINAL.replace(b"6rri", b"7rri"), b"v=", b"e=other-error"):
         with pytest.raises(ProtocolError):
             exchange.verify(forged)
-
-
-def test_saslprep_agrees_with_another_implementation():
-    letters = "a \u00a0\u00ad\u00aa\u2168\u200b\u0007\u0627\u05d01\u0301\u0340\ue000\ufffd\U0001f600\U000e0001"
-    for text in map("".join, itertools.product(letters, repeat=3)):
-        try:
-            expected = utils.saslprep(text) or text
-        except utils.ScramException:
-            expected = text
-        assert saslprep(text.encode()) == expected.encode()
-    assert saslprep(b"\xff\xc2\xad") == b"\xff\xc2\xad"

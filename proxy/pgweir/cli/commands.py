@@ -11,8 +11,8 @@ from typing import Any
 import click
 import uvloop
 
+from pgweir import app
 from pgweir.cli.failure import fail
-from pgweir.cli.serve import open_source, run
 from pgweir.cli.summary import summary
 from pgweir.cli.version import Command, version_option
 from pgweir.config.load import FLAGGED, field_of, flag_of, variable_of
@@ -21,6 +21,7 @@ from pgweir.config.source import ConfigSource
 from pgweir.config.values import MAX_COUNT
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.runtime.escape import escape_controls
+from pgweir.runtime.preload import load
 
 COUNT = click.IntRange(1, MAX_COUNT)
 
@@ -57,14 +58,15 @@ def serve(**flags: Any) -> None:
     password is passed to PostgreSQL to check. A flag overrides its environment variable, which overrides the file.
     Durations are in seconds, or take a unit: 500ms, 5m, 1h.
     """
-    run(flags)
+    source = _open(flags)
+    app.run(source, load(source.config))
 
 
 @pgweir.command()
 @settings_options
 def check(**flags: Any) -> None:
     """Validate the settings that `serve` would use, without connecting. Prints every error, or else a summary."""
-    source = open_source(flags)
+    source = _open(flags)
     LoadedConfig(source.config)
     lines = [*summary(source.config), *map(str, source.remarks), "The configuration is valid."]
     click.echo("\n".join(map(escape_controls, lines)))
@@ -166,6 +168,10 @@ def _has_settings(flags: dict[str, Any]) -> bool:
     return any(flags[key] or os.environ.get(variable_of(key)) for key in ("url", "config"))
 
 
+def _open(flags: dict[str, Any]) -> ConfigSource:
+    return ConfigSource.open({**flags, "listen": ",".join(flags["listen"]) or None}, os.environ)
+
+
 def _load(flags: dict[str, Any]) -> tuple[Config, LoadedConfig]:
-    config = open_source(flags).config
+    config = _open(flags).config
     return config, LoadedConfig(config)

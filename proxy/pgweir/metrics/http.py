@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import socket
+from http import HTTPStatus
 from typing import Final
 
-from pgweir.metrics.request import RequestError, read_request
+import h11
+
 from pgweir.metrics.scrape import scrape
 from pgweir.net.peer import Peer
 from pgweir.net.stream import Stream
@@ -13,13 +15,12 @@ from pgweir.runtime.instance import Instance
 from pgweir.runtime.server import ProxyServer
 
 MAX_CONNECTIONS: Final = 64
+MAX_REQUEST: Final = 1 << 14
 DEADLINE: Final = 30.0
 SCRAPE_PAUSE: Final = 4  # times a scrape's length is waited before the next, so scrapes take at most 20% of the time
 PROBE_DEADLINE: Final = 0.8
 CHUNK_SIZE: Final = 1 << 16
 PLAIN: Final = "text/plain; version=0.0.4; charset=utf-8"
-OK: Final = "200 OK"
-UNAVAILABLE: Final = "503 Service Unavailable"
 
 
 class HttpServer:
@@ -54,33 +55,35 @@ class HttpServer:
                 oldest.reschedule(0)
 
     async def _answer(self, stream: Stream) -> None:
-        method = b""
+        http, method = h11.Connection(h11.SERVER, MAX_REQUEST), b""
         try:
-            method, path = await read_request(stream)
-            status, body = await self._route(method, path)
-        except RequestError as error:
-            status, body = str(error), b"not a valid HTTP request\n"
-        headers = f"Content-Type: {PLAIN}\r\nContent-Length: {len(body)}\r\nConnection: close\r\nAllow: GET, HEAD\r\n"
-        stream.link.write(f"HTTP/1.1 {status}\r\n{headers}\r\n".encode())
+            while not isinstance(request := http.next_event(), h11.Request):
+                http.receive_data(await stream.read_some())
+            method = request.method
+            status, body = await self._route(method, request.target.partition(b"?")[0])
+        except h11.RemoteProtocolError as error:
+            status, body = HTTPStatus(error.error_status_hint), b"not a valid HTTP request\n"
+        headers = {"Content-Type": PLAIN, "Content-Length": str(len(body)), "Connection": "close", "Allow": "GET, HEAD"}
+        stream.link.write(http.send(h11.Response(status_code=status, reason=status.phrase, headers=[*headers.items()])))
         for at in range(0, 0 if method == b"HEAD" else len(body), CHUNK_SIZE):
             await stream.drain()
             stream.link.write(body[at : at + CHUNK_SIZE])
 
-    async def _route(self, method: bytes, path: bytes) -> tuple[str, bytes]:
+    async def _route(self, method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
         if method not in (b"GET", b"HEAD"):
-            return "405 Method Not Allowed", b"use GET\n"
+            return HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n"
         if path == b"/metrics":
             self._next_scrape = self._next_scrape or asyncio.create_task(self._scrape())
-            return OK, await asyncio.shield(self._next_scrape)
+            return HTTPStatus.OK, await asyncio.shield(self._next_scrape)
         if path == b"/readyz" and self._instance.shutdown.begun:
-            return UNAVAILABLE, b"draining\n"
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"draining\n"
         if path in (b"/healthz", b"/readyz"):
             workers = self._instance.workers
             answers = workers.call_all(ProxyServer.count_clients, timeout=PROBE_DEADLINE, skipping=workers.unresponsive)
             if not await answers:
-                return UNAVAILABLE, b"no worker answers\n"
-            return OK, b"ok\n"
-        return "404 Not Found", b"there are /metrics, /healthz and /readyz\n"
+                return HTTPStatus.SERVICE_UNAVAILABLE, b"no worker answers\n"
+            return HTTPStatus.OK, b"ok\n"
+        return HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n"
 
     async def _scrape(self) -> bytes:
         """Scrapes run one at a time, and each is shared by all the requests that arrived before it began."""

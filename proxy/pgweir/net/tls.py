@@ -17,7 +17,7 @@ from pgweir.net.watched_files import WatchedFiles
 
 ALPN: Final = "postgresql"
 VERSIONS: Final = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
-# The self-signed certificate and its key, once made: the same after a reload, and in every worker.
+# The self-signed certificate, its key and its hash, once made: the same after a reload, and in every worker.
 OWN_CERTIFICATE: Final[list[bytes]] = []
 HANDSHAKE: Final = b"\x16"  # a TLS connection's first byte, which no valid start-up packet has
 
@@ -52,7 +52,7 @@ def tls_for_clients(config: Config) -> WatchedFiles[ListenerTls]:
         if certificate is None:
             with _as_file(made[0]) as chain, _as_file(made[1]) as private:
                 context.load_cert_chain(chain, private)
-            return ListenerTls(context, certificates.end_point_hash(certificates.first_certificate(made[0])))
+            return ListenerTls(context, made[2])
         pem = _load_certificate(context, certificate, key or certificate, b"")
         with _loading(certificate, "a certificate in PEM"):
             return ListenerTls(context, certificates.end_point_hash(certificates.first_certificate(pem)))
@@ -90,8 +90,13 @@ def context_for_server(options: TlsOptions, directory: Path | None) -> WatchedFi
 
 def _own_certificate() -> list[bytes]:
     if not OWN_CERTIFICATE:
-        OWN_CERTIFICATE.extend(in_child(certificates.self_signed))
+        OWN_CERTIFICATE.extend(in_child(_make_certificate))
     return OWN_CERTIFICATE
+
+
+def _make_certificate() -> list[bytes]:
+    pem, key = certificates.self_signed()
+    return [pem, key, certificates.end_point_hash(certificates.first_certificate(pem))]
 
 
 def _context(protocol: int, oldest: str, newest: str, ciphers: str | None) -> ssl.SSLContext:

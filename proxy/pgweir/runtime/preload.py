@@ -41,7 +41,15 @@ def load(config: Config, rules: Rules | None = None) -> LoadedConfig:
 
 def import_all() -> None:
     """Import whatever a reload or a client could call for."""
-    for module in (CONSOLE, INTERFACES, X509, "cryptography.hazmat.primitives.serialization", "ctypes", "difflib"):
+    for module in (
+        CONSOLE,
+        INTERFACES,
+        X509,
+        "cryptography.hazmat.primitives.serialization",
+        "ctypes",
+        "difflib",
+        "scramp",
+    ):
         importlib.import_module(module)
     for codec in ("idna", "unicode_escape", "utf-8-sig", *CODECS.values()):
         codecs.lookup(codec)
