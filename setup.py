@@ -71,19 +71,26 @@ OTHERS = [
     "session/*.py",
     "sql/*.py",
 ]
+PARTS = (Path("build/per_transaction.c"), Path("build/others.c"))
+INLINING = ["--param=max-inline-insns-auto=60", "--param=early-inlining-insns=14"]  # Clang ignores these
 # Without these, every call between two compiled functions goes through the dynamic linker's table.
 DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"] if sys.platform == "linux" else []
+# Every operation has an error path. Unless these are known to be rare, they keep small functions from being inlined.
+PREFACE = "#include <Python.h>\n#include <CPy.h>\n" + "".join(
+    f"__attribute__((cold)) __typeof__({name}) {name};\n"
+    for name in ("CPy_AddTraceback", "CPy_AttributeError", "PyErr_SetString", "PyErr_Occurred")
+)
 # pip runs this file for these too, and generating the C takes most of a minute.
 METADATA_COMMANDS = {"dist_info", "egg_info", "sdist"}
 
 
 class BuildExtensions(build_ext):
-    """Compiles an extension's sources at the same time."""
+    """Compiles an extension's sources at the same time, and the one for transactions with more inlining."""
 
     def build_extension(self, ext: Extension) -> None:
         def compiled(source: str) -> list[str]:
-            options = {"include_dirs": ext.include_dirs, "extra_postargs": ext.extra_compile_args}
-            return self.compiler.compile([source], self.build_temp, **options)
+            flags = ext.extra_compile_args + (INLINING if source == str(PARTS[0]) else [])
+            return self.compiler.compile([source], self.build_temp, include_dirs=ext.include_dirs, extra_postargs=flags)
 
         built = copy.copy(ext)
         with ThreadPoolExecutor() as threads:
@@ -111,11 +118,10 @@ def compiled_modules() -> list[Extension]:
         include_runtime_files=True,
     )
     apart = {"__native_" + "___".join(path.with_suffix("").parts[1:]) + ".c" for path in second}
-    parts = {Path("build/per_transaction.c"): False, Path("build/others.c"): True}
-    for part, is_apart in parts.items():
+    for part, is_apart in zip(PARTS, (False, True), strict=True):
         sources = [Path(source) for source in reversed(library.sources) if (Path(source).name in apart) == is_apart]
-        part.write_text("".join(f'#include "{source.resolve()}"\n' for source in sources))
-    library.sources = [str(part) for part in parts]
+        part.write_text(PREFACE + "".join(f'#include "{source.resolve()}"\n' for source in sources))
+    library.sources = [str(part) for part in PARTS]
     library.extra_compile_args = [*library.extra_compile_args, *DIRECT_CALLS]
     return [library, *stubs]
 
@@ -124,7 +130,8 @@ def extensions() -> list[Extension]:
     headers = [str(path) for path in Path("proxy/pgweir/net").glob("*.h")]
     epoll_loop = Extension("pgweir.net.epoll_loop", ["proxy/pgweir/net/epoll_loop.c"], depends=headers)
     compiled = compiled_modules() if METADATA_COMMANDS.isdisjoint(sys.argv) else []
-    return [*compiled, epoll_loop] if sys.platform == "linux" else compiled
+    word_scan = Extension("pgweir.sql.word_scan", ["proxy/pgweir/sql/word_scan.c"])
+    return [*compiled, word_scan, epoll_loop] if sys.platform == "linux" else [*compiled, word_scan]
 
 
 setup(

@@ -24,7 +24,7 @@ def as_server(nonce=SERVER_NONCE):
 def test_as_the_server():
     exchange, challenge = as_server()
     assert challenge == SERVER_FIRST
-    assert exchange.verify(CLIENT_FINAL, KEYS.secret) == (SERVER_FINAL, KEYS)
+    assert exchange.verify(CLIENT_FINAL, KEYS.secret) == (SERVER_FINAL, KEYS.client_key)
     assert exchange.verify(CLIENT_FINAL, scram.derive_keys(b"pen", SALT, 4096).secret) is None
 
 

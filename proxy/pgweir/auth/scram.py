@@ -1,13 +1,12 @@
 """SCRAM-SHA-256 (RFC 5802 and 7677) from both ends, with tls-server-end-point channel binding (RFC 5929)."""
 
-import base64
 import binascii
 import hashlib
 import hmac
+import os
 import re
-import secrets
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Final
 
 from pgweir.config.secrets import MAX_ITERATIONS, ScramSecret
@@ -28,6 +27,7 @@ _CLIENT_FINAL: Final = re.compile(
     rb"(?P<unproven>c=(?P<bound>[^,]*)," + _NONCE + _EXTENSIONS + rb"),p=(?P<proof>[^,]*)"
 )
 _SERVER_FINAL: Final = re.compile(rb"v=(?P<signature>[^,]*)" + _EXTENSIONS)
+_encode: Final = partial(binascii.b2a_base64, newline=False)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _prepared(password: bytes) -> bytes:
 
 
 def new_nonce() -> bytes:
-    return base64.b64encode(secrets.token_bytes(18))
+    return _encode(os.urandom(18))
 
 
 class ServerExchange:
@@ -83,12 +83,12 @@ class ServerExchange:
 
     def challenge(self, salt: bytes, iterations: int, nonce: bytes) -> bytes:
         self._nonce += nonce
-        challenge = b"r=%b,s=%b,i=%d" % (self._nonce, base64.b64encode(salt), iterations)
+        challenge = b"r=%b,s=%b,i=%d" % (self._nonce, _encode(salt), iterations)
         self._auth_message += b"," + challenge
         return challenge
 
-    def verify(self, client_final: bytes, secret: ScramSecret) -> tuple[bytes, Keys] | None:
-        """The server's final message and the keys that the client proved, or None if the password is wrong."""
+    def verify(self, client_final: bytes, secret: ScramSecret) -> tuple[bytes, bytes] | None:
+        """The server's final message and the ClientKey that the client proved, or None if the password is wrong."""
         final = _match(_CLIENT_FINAL, client_final)
         if final["nonce"] != self._nonce:
             raise ProtocolError(_MALFORMED)
@@ -98,8 +98,7 @@ class ServerExchange:
         client_key = _xor(_decode(final["proof"]), _mac(secret.stored_key, auth_message))
         if not hmac.compare_digest(hashlib.sha256(client_key).digest(), secret.stored_key):
             return None
-        keys = Keys(secret.salt, secret.iterations, client_key, secret.server_key)
-        return b"v=" + base64.b64encode(_mac(secret.server_key, auth_message)), keys
+        return b"v=" + _encode(_mac(secret.server_key, auth_message)), client_key
 
 
 class ClientExchange:
@@ -125,10 +124,10 @@ class ClientExchange:
         return _decode(first["salt"]), int(first["iterations"])
 
     def answer(self, keys: Keys) -> bytes:
-        unproven = b"c=%b,r=%b" % (base64.b64encode(self._bound), self._nonce)
+        unproven = b"c=%b,r=%b" % (_encode(self._bound), self._nonce)
         auth_message = self._auth_message + b"," + unproven
         self._signature = _mac(keys.server_key, auth_message)
-        return unproven + b",p=" + base64.b64encode(_xor(keys.client_key, _mac(keys.secret.stored_key, auth_message)))
+        return unproven + b",p=" + _encode(_xor(keys.client_key, _mac(keys.secret.stored_key, auth_message)))
 
     def verify(self, server_final: bytes) -> None:
         signature = _decode(_match(_SERVER_FINAL, server_final)["signature"])
@@ -155,6 +154,6 @@ def _match(pattern: re.Pattern[bytes], text: bytes) -> re.Match[bytes]:
 
 def _decode(text: bytes) -> bytes:
     try:
-        return base64.b64decode(text, validate=True)
+        return binascii.a2b_base64(text, strict_mode=True)
     except binascii.Error:
         raise ProtocolError(_MALFORMED) from None

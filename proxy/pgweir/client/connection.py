@@ -54,23 +54,23 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         on_end: Callable[[ClientConnection], None],
     ) -> None:
         super().__init__(startup.startup_key, startup.settings)
-        self._link = link
+        self._link: Final = link
         self.info = info
         self.group = group
-        self._hosts = group.hosts
+        self._hosts: Final = group.hosts
         self._pool = group.hosts.default_pool  # the pool that it waits in, or last acquired from
         self._router: Router | None = None
         self._on_end = on_end
-        self.session = Session(
+        self.session: Final = Session(
             group.pool_context, startup.settings, startup.reported, info.login_id, group.hosts.main.catalog.analyser
         )
-        self.requests = FrontendScanner(self.session, self)
+        self.requests: Final = FrontendScanner(self.session, self)
         self.state = ClientState.IDLE
         self.server: ServerConnection | None = None
         self.release_check: ReleaseCheck | None = None  # made when first needed
         options = group.pool_context.options
         self._always_checked = options.strict or options.always_reset or startup.settings.makes_temporary
-        self._answers: list[bytes] = []  # replies of pgweir's own, which go out once the scan has ended
+        self._answers: Final[list[bytes]] = []  # replies of pgweir's own, which go out once the scan has ended
         self._preparer: ServerPreparer | None = None  # kept until a connection is ready, to count failed attempts
         self._timer: ClientTimer | None = None
         self._advancing = False

@@ -18,6 +18,7 @@ from pgweir.databases.startup import AskPeers, StartupCache, StartupResult
 from pgweir.health.view import RoutingState, Views
 from pgweir.limits.permits import PoolPermits
 from pgweir.net.shared_memory import SharedState
+from pgweir.net.shared_times import SharedTime
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot
 from pgweir.server.connection import ServerConnection
@@ -159,7 +160,7 @@ class PoolGroup(HostPoolEvents):
 
     def check_altered_defaults(self) -> None:
         """ALTER ROLE and ALTER DATABASE ... SET take effect only on new connections, and a login must see them."""
-        if max(each.latest() for each in self._defaults_times) > self._defaults_as_of:
+        if max(map(SharedTime.latest, self._defaults_times)) > self._defaults_as_of:
             self._defaults_as_of = time.monotonic()
             self.startup_cache.forget(True)
             for pool in self.client_pools:

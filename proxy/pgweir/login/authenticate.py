@@ -165,7 +165,7 @@ class ClientAuthenticator:
         if verified is None:
             return None
         self._sasl_final = be.authentication(be.AUTH_SASL_FINAL, verified[0])
-        return secret if isinstance(secret, Password) else verified[1]
+        return secret if isinstance(secret, Password) else scram.Keys(*salting, verified[1], keys.server_key)
 
     async def _by_md5(self, secret: Password | Md5Secret) -> Credential | None:
         salt = secrets.token_bytes(4)

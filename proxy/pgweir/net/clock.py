@@ -1,4 +1,4 @@
-"""A monotonic clock that is read at most once for each socket event."""
+"""A monotonic clock that is read once for each socket event."""
 
 import time
 from collections.abc import Callable
@@ -14,19 +14,14 @@ class Clock:
         self._frozen = False
         self._reading = 0.0
 
-    def freeze(self) -> None:
-        self._frozen = True
+    def freeze(self, now: float) -> None:
+        self._frozen, self._reading = True, now
 
     def unfreeze(self) -> None:
         self._frozen = False
-        self._reading = 0.0
 
     def now(self) -> float:
-        if not self._frozen:
-            return _monotonic()
-        if self._reading == 0:
-            self._reading = _monotonic()
-        return self._reading
+        return self._reading if self._frozen else _monotonic()
 
 
 CLOCK: Final = Clock()

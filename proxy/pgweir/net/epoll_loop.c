@@ -11,6 +11,7 @@
 
 #include <stdbool.h>
 #include <sys/epoll.h>
+#include <time.h>
 
 #include "embedding.h"
 #include "sender.h"
@@ -60,12 +61,16 @@ static bool has_arguments(Py_ssize_t given, Py_ssize_t wanted) {
 
 /* Steals the reference to `argument`, which is NULL if it could not be allocated. */
 static void call(PyObject *function, PyObject *link, PyObject *argument) {
-    PyObject *arguments[] = {Py_NewRef(link), argument};
-    PyObject *result = argument ? PyObject_Vectorcall(function, arguments, 2, NULL) : NULL;
+    struct timespec now; /* Python's time.monotonic, at a third of its cost */
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    PyObject *time = PyFloat_FromDouble((now.tv_sec * 1000000000LL + now.tv_nsec) / 1e9);
+    PyObject *arguments[] = {Py_NewRef(link), argument, time};
+    PyObject *result = argument && time ? PyObject_Vectorcall(function, arguments, 3, NULL) : NULL;
     if (!result)
         PyErr_WriteUnraisable(function);
     Py_XDECREF(result);
     Py_XDECREF(argument);
+    Py_XDECREF(time);
     Py_DECREF(link);
 }
 

@@ -10,11 +10,14 @@ class EpollLoop(Generic[T]):
 
     def __new__(
         cls,
-        on_data: Callable[[T, bytes], None],
-        on_ready: Callable[[T, int], None],
-        on_unsent: Callable[[T, bytes], None],
+        on_data: Callable[[T, bytes, float], None],
+        on_ready: Callable[[T, int, float], None],
+        on_unsent: Callable[[T, bytes, float], None],
     ) -> EpollLoop[T]:
-        """`on_data` gets empty bytes at end of file. `on_ready` and `on_unsent` must do their own socket I/O."""
+        """`on_data` gets empty bytes at end of file. `on_ready` and `on_unsent` must do their own socket I/O.
+
+        The last argument of each is the monotonic time.
+        """
 
     def add(self, fd: int, link: T, plain: bool) -> None:
         """The socket must be non-blocking. Only a `plain` one, without TLS, is read and written by the loop."""

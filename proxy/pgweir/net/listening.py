@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import grp
 import logging
 import os
@@ -121,17 +122,19 @@ class Listener:
 
     def _resume(self, listening: socket.socket) -> None:
         if listening.fileno() >= 0:
-            watch_readable(self._loop, listening.fileno(), lambda: self._accept(listening))
+            watch_readable(self._loop, listening.fileno(), functools.partial(self._accept, listening, listening.family))
             self._watched.add(listening)
 
     def _pause(self, listening: socket.socket) -> None:
         stop_watching(self._loop, listening.fileno())
         self._watched.remove(listening)
 
-    def _accept(self, listening: socket.socket) -> None:
+    def _accept(self, listening: socket.socket, family: int) -> None:
         for _ in range(ACCEPT_BATCH):
             try:
-                sock, sockaddr = listening.accept()
+                # `accept` would look up two enumerations, which costs a tenth of a login.
+                descriptor, sockaddr = listening._accept()  # type: ignore[attr-defined]
+                sock = socket.socket(family, socket.SOCK_STREAM, 0, descriptor)
                 tune(sock, isinstance(sockaddr, tuple))
             except (BlockingIOError, ConnectionError):
                 return
@@ -140,7 +143,6 @@ class Listener:
                 self._pause(listening)
                 self._loop.call_later(ACCEPT_PAUSE, self._resume, listening)
                 return
-            descriptor = sock.fileno()
             self._serve(sock, peer_of(sock, sockaddr))
             if in_reserve(descriptor):  # so that it is dealt with before the next takes another
                 return

@@ -154,8 +154,8 @@ def stop_watching(loop: asyncio.AbstractEventLoop, fd: int) -> None:
     poller_of(loop).remove(fd)
 
 
-def _on_data(watcher: Watcher, data: bytes) -> None:
-    CLOCK.freeze()
+def _on_data(watcher: Watcher, data: bytes, now: float) -> None:
+    CLOCK.freeze(now)
     try:
         watcher.take(data)
     except Exception:
@@ -163,8 +163,8 @@ def _on_data(watcher: Watcher, data: bytes) -> None:
     CLOCK.unfreeze()
 
 
-def _on_ready(watcher: Watcher, events: int) -> None:
-    CLOCK.freeze()
+def _on_ready(watcher: Watcher, events: int, now: float = 0.0) -> None:
+    CLOCK.freeze(now or CLOCK.now())
     try:
         watcher.ready(events)
     except Exception:
@@ -172,7 +172,7 @@ def _on_ready(watcher: Watcher, events: int) -> None:
     CLOCK.unfreeze()
 
 
-def _on_unsent(watcher: Watcher, data: bytes) -> None:
+def _on_unsent(watcher: Watcher, data: bytes, now: float) -> None:
     try:
         watcher.transmit(data)
     except Exception:

@@ -24,7 +24,7 @@ class SocketLink(Watcher):
         super().__init__(receiver)
         self._socket = sock
         self._fd = sock.fileno()
-        self._poller = poller
+        self._poller: Final = poller
         self._events = 0
         self._unsent: deque[memoryview] | None = None
         self._charged = 0

@@ -39,7 +39,7 @@ class WatchedFiles(Generic[T]):
         return self.value
 
     def stale(self) -> bool:
-        return self._signatures() != self._seen or time.monotonic() >= self._retry_at
+        return bool(self._paths) and (self._signatures() != self._seen or time.monotonic() >= self._retry_at)
 
     async def _remake(self) -> None:
         signatures = self._signatures()

@@ -39,9 +39,9 @@ class Pool:
 
     def __init__(self, limits: Limits, connector: Connector, permits: Permits) -> None:
         self.limits = limits
-        self.slots: list[Slot] = []
-        self.idle: list[Slot] = []  # most recently used last, so that surplus connections stay idle and time out
-        self.waiters = WaitQueue()
+        self.slots: Final[list[Slot]] = []
+        self.idle: Final[list[Slot]] = []  # most recently used last, so that surplus connections stay idle and time out
+        self.waiters: Final = WaitQueue()
         self.last_failure: Exception | None = None
         self.paused = False
         self.waits = Histogram()
@@ -49,7 +49,7 @@ class Pool:
         self.peak_active = 0
         self.peak_demand = 0  # the most active connections plus waiters at one time
         self._active = 0
-        self._connector = connector
+        self._connector: Final = connector
         self.permits = permits
         self._backoff = Backoff()
         self._arriving: list[Slot] = []  # opening, or being pinged

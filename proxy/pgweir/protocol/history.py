@@ -90,7 +90,9 @@ class History:
             data, start = data[start : min(end, start + MAX_BIND) if data[start] == fe.BIND else end], 0
         size: i64 = len(data) + (0 if statement is None else len(statement.source))
         at = self.end & (self._size - 1)
-        self._reads[at], self._starts[at], self._statements[at] = data, start, statement
+        self._reads[at] = data
+        self._starts[at] = start
+        self._statements[at] = statement
         self.end += 1
         if size > 2 * SMALL:
             self._large_bytes += size

@@ -114,7 +114,7 @@ class PendingRequests:
         self.answered: i64 = 0  # requests so far
         self.idles: i64 = 0  # times that the server has said that it is outside a transaction
         self._kinds = vec[i64]()
-        self._handlers: list[ReplyHandler | None] = []
+        self._handlers: Final[list[ReplyHandler | None]] = []
         self._first: i64 = 0
         self._end: i64 = 0
 

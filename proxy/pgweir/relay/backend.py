@@ -35,8 +35,8 @@ class BackendScanner(Scanner):
 
     def __init__(self, backend: BackendState) -> None:
         super().__init__()
-        self.backend = backend
-        self.pending = backend.pending
+        self.backend: Final = backend
+        self.pending: Final = backend.pending
         self.session: Session | None = None  # whose requests are being answered; None during pgweir's own
         self.fatal = b""  # the error that ends the connection
         self.stalls_at: ReplyHandler | None = None  # the replies from this request on have to wait

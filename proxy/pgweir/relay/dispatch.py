@@ -36,12 +36,12 @@ class Dispatcher:
 
     def __init__(self, session: Session, mapper: StatementMapper) -> None:
         self.between_batches = True
-        self.rewriter = SessionSqlRewriter(session, mapper)
-        self._session = session
-        self._mapper = mapper
+        self.rewriter: Final = SessionSqlRewriter(session, mapper)
+        self._session: Final = session
+        self._mapper: Final = mapper
         self._executed_in: i64 = -1  # the latest batch with an Execute
         self._unclean = False  # something must be cleared from the connection before the first request
-        self._portals: dict[bytes, tuple[ClientStatement, Arguments]] = {}  # those with effects
+        self._portals: Final[dict[bytes, tuple[ClientStatement, Arguments]]] = {}  # those with effects
         self._parser: EffectParser | None = None  # of the text that is streaming through
         self._portal_bytes = 0  # of their arguments
 

@@ -69,17 +69,18 @@ class FrontendScanner(Scanner):
 
     def __init__(self, session: Session, source: ServerSource) -> None:
         super().__init__()
-        self.session = session
+        self.session: Final = session
         self.backend: BackendState | None = None
         self.paused = False  # stall every message, with or without a server connection
         self.lockstep = False  # one batch at a time, since the draining connection may be released after any
         self.refused = Refused.NO
         self.terminated = False
         self._source = source
-        self._mapper = StatementMapper(session, self)
-        self._dispatcher = Dispatcher(session, self._mapper)
+        self._mapper: Final = StatementMapper(session, self)
+        self._dispatcher: Final = Dispatcher(session, self._mapper)
         self._answered_parse = False
         self._slice_ends = 0.0
+        self._held_shape: i64 = 0  # of the usual batch that the latest scan has held for want of a connection
         self.router: Router | None = None
 
     def start_routing(self, has_worked: bool) -> Router:
@@ -92,14 +93,19 @@ class FrontendScanner(Scanner):
         """Like `scan`, but a usual batch takes the short lane."""
         session = self.session
         if self.paused or self.refused is not Refused.NO or self.router is not None or session.keeps_server:
+            self._held_shape = 0
             return self.scan(data)
         batch = self.whole_input(data)
-        shape: i64 = shape_of(batch) if self.short_lane else 0
+        shape: i64 = self._held_shape if len(data) == 0 and len(batch) > 0 else 0
+        if shape == 0 and self.short_lane:
+            shape = shape_of(batch)
+        self._held_shape = 0
         if shape == 0 or (shape == QUERIES and not session.pool_context.options.simple_queries):
             return self.scan(data)
         backend = self.backend
         if backend is None and (backend := self._source.acquire()) is None:
             self.hold_whole(batch)
+            self._held_shape = shape
             return b""
         output = self._dispatcher.usual_batch(backend, batch, shape)
         if len(output) == 0:

@@ -89,10 +89,10 @@ def completion_at(data: bytes, shape: i64) -> i64:
         end = message_end(data, at)
         if end < at + HEADER or end + HEADER > ready:
             return -1
-        at, kind, described = end, data[end], False
+        at, kind, described = end, i64(data[end]), False
     completes = kind == be.COMMAND_COMPLETE or kind == be.EMPTY_QUERY_RESPONSE or kind == be.PORTAL_SUSPENDED
     return at if completes and message_end(data, at) == ready else -1
 
 
 def _is(data: bytes, start: i64, kind: i64, size: i64) -> bool:
-    return data[start] == kind and message_end(data, start) == start + size
+    return i64(data[start]) == kind and message_end(data, start) == start + size

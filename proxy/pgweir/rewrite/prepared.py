@@ -75,7 +75,7 @@ class StatementMapper:
     """
 
     def __init__(self, session: Session, out: Scanner) -> None:
-        self.session = session
+        self.session: Final = session
         self.out = out
         self.batch: i64 = 0  # a serial number, which grows at each Sync or simple query
         self.bound: ClientStatement | None = None  # the statement of the latest Bind

@@ -82,19 +82,19 @@ class ServerConnection(Receiver, PooledConnection):
     """A pooled connection to PostgreSQL: it passes replies to its holder, runs internal queries, resets and closes."""
 
     def __init__(self, login: ServerLogin, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
-        self.link: Link = login.stream.link
+        self.link: Final[Link] = login.stream.link
         self.link.max_charge = MAX_UNSENT
-        self.backend = BackendState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
+        self.backend: Final = BackendState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
         self.backend.settings = login.settings
         self.backend.standby = login.standby
-        self.pending = self.backend.pending
-        self.scanner = BackendScanner(self.backend)
-        self.slot = slot
+        self.pending: Final = self.backend.pending
+        self.scanner: Final = BackendScanner(self.backend)
+        self.slot: Final = slot
         self.holder: Holder | None = None
         self.internal_query: InternalQuery | None = None
         self.state = ServerConnectionState.IDLE
         self.login = login
-        self.pool = pool
+        self.pool: Final = pool
         self.cancels = 0  # cancel requests in flight
         self._partial_write = False  # a message was left half-written
         self._desynced = False  # a scan failed, so `pending` no longer shows what is running

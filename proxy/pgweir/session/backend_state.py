@@ -24,12 +24,12 @@ class BackendState:
     def __init__(
         self, reported: Reported, max_statements: int, catalog: CatalogCache = NO_CATALOG, pid: bytes = b""
     ) -> None:
-        self.pending = PendingRequests()
+        self.pending: Final = PendingRequests()
         self.pid = pid  # as it is on the wire
         self.standby = False
-        self.history = History()
-        self.sequences = BackendSequences()
-        self.catalog = catalog
+        self.history: Final = History()
+        self.sequences: Final = BackendSequences()
+        self.catalog: Final = catalog
         self.analyser = catalog.analyser  # the analyser that its history was checked with
         self.catalog_generation = catalog.generation  # the catalog edition that its history was checked with
         self.signals_in_flight: i64 = 0  # cancels and terminations by its client that are not yet delivered
@@ -40,8 +40,8 @@ class BackendState:
         self.needs_switch = False
         self.unrestored: frozenset[bytes] = _NO_NAMES  # start-up settings that a RESET has left at the default
         self.reported = reported
-        self.statements = StatementCache(max_statements)
-        self.by_name: dict[bytes, ServerStatement] = {}  # statements under the names that a client gave them
+        self.statements: Final = StatementCache(max_statements)
+        self.by_name: Final[dict[bytes, ServerStatement]] = {}  # statements under the names that a client gave them
         self.must_close = False  # close it at release, instead of reusing it
         self.by_name_owner: object = None
         self.notification_filter: NotificationFilter | None = None  # with none, notifications are dropped

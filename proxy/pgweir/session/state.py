@@ -48,9 +48,9 @@ class Session:
         login_id: int = 0,
         analyser: Analyser = STOCK_ANALYSER,
     ) -> None:
-        self.pool_context = pool_context
-        self.pool_stats = pool_context.stats
-        self.client_stats = ClientStats(pool_context.stats)
+        self.pool_context: Final = pool_context
+        self.pool_stats: Final = pool_context.stats
+        self.client_stats: Final = ClientStats(pool_context.stats)
         # The state tracked so far depends on these options, so a reload does not change them for this session.
         self.session_mode = pool_context.options.session_mode
         self.statement_mode = pool_context.options.statement_mode
@@ -58,13 +58,13 @@ class Session:
         self.analyser = analyser
         self.has_effects = False  # some statement of this client's has had effects, or may have by a newer catalog
         self.login_id = login_id  # the process id that the client was given in BackendKeyData
-        self.identity = object()  # lets a server connection refer to the session without keeping it alive
+        self.identity: Final = object()  # lets a server connection refer to the session without keeping it alive
         self.startup = settings
         self.startup_reported = reported
         self.settings = settings
         self.reported = reported
         self.accounted = reported  # `reported` as of the last time that its changes were marked dirty
-        self.statements = StatementTable()
+        self.statements: Final = StatementTable()
         self._settings_charge: Charge | None = None
         self.undescribed: dict[bytes, ClientStatement] | None = (
             None  # made by SQL PREPARE on the current server connection

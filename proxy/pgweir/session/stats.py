@@ -25,7 +25,7 @@ class PoolStats:
     """One pool's counters, for the metrics and the console."""
 
     def __init__(self) -> None:
-        self.transactions = Histogram()
+        self.transactions: Final = Histogram()
         self.acquisitions = 0
         self.queries = 0
         self.query_seconds = 0.0
@@ -66,7 +66,7 @@ class ClientStats:
     def __init__(self, pool_stats: PoolStats) -> None:
         self.asked_at = 0.0  # when it last sent a request with none outstanding
         self.transaction_since = 0.0
-        self._pool_stats = pool_stats
+        self._pool_stats: Final = pool_stats
         self._busy_since = 0.0
         self.held_since = 0.0  # start of the time holding a server connection that is not yet in the pool's counters
         self._usage = _NO_USAGE

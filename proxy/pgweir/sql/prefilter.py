@@ -1,6 +1,8 @@
 """The fast keyword scan that every query goes through, so that most queries are never parsed."""
 
+import importlib.util
 import re
+from collections.abc import Callable
 from typing import Final
 
 from mypy_extensions import i64
@@ -18,11 +20,25 @@ _AMPERSAND: Final = 0x26
 _FOLDED: Final = re.sub(rb"[^a-z0-9_\x80-\xff]", b"\0", bytes(range(256)).lower())
 _VARYING: Final = re.compile(rb"\s*(fetch|execute)\b", re.IGNORECASE)
 
+FirstPass = Callable[[bytes, int, int, bytes, bytes, int], int]
+
+
+def _load_first_pass() -> FirstPass | None:
+    if importlib.util.find_spec("pgweir.sql.word_scan") is None:  # pgweir was installed with no compiler
+        return None
+    from pgweir.sql.word_scan import last_candidate  # noqa: PLC0415
+
+    return last_candidate
+
+
+FIRST_PASS: Final = _load_first_pass()
+
 
 class KeywordFilter:
     """Tests whether a text has a word that may change the session. Words in strings and comments count too."""
 
     def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes], select_into: bool = True) -> None:
+        self.first_pass = FIRST_PASS  # tests leave it out, to compare the results
         self._select_into = select_into
         self._words: set[bytes] = set()
         self._opening_words = opening_words  # these count only at the start of a statement
@@ -59,8 +75,10 @@ class KeywordFilter:
         word = last_word = last_end = start
         opening = True  # a statement may begin here, so SET is not UPDATE's
         maybe_opening = False  # a comment may hide where statements begin
-        at = start
-        while at < end:
+        at, first_pass, limit = start, self.first_pass, end
+        if first_pass is not None:
+            limit = first_pass(data, start, end, folded, buckets, longest)
+        while at < limit:
             byte: i64 = data[at]
             at += 1
             letter: i64 = byte | 0x20
@@ -88,7 +106,10 @@ class KeywordFilter:
             elif opening and byte > 32:
                 maybe_opening = True
             word = at
-        return len(self._fragments) > 0 and any(data.find(each, start, at) >= 0 for each in self._fragments)
+        return len(self._fragments) > 0 and self._has_fragment(data[start:end].partition(b"\0")[0])
+
+    def _has_fragment(self, text: bytes) -> bool:
+        return any(each in text for each in self._fragments)
 
 
 def _bucket(word: bytes) -> int:

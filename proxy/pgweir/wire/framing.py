@@ -63,7 +63,7 @@ class Scanner:
         self.backlog: i64 = 0  # bytes held for a later scan
         self.plain_kind: i64 = -1  # for `handle`: messages of this kind that come right behind this one pass too
         self._longest: i64 = MAX_LENGTH
-        self._held: list[bytes] = []
+        self._held: Final = [b""]  # never empty, since resizing a list costs more than the rest of holding a request
         self._needed: i64 = 0  # the backlog at which another scan is worth it
         self._rest: i64 = 0  # bytes still to come of a message that is streaming
         self._dropping = False
@@ -146,7 +146,9 @@ class Scanner:
         self._needed = 0
 
     def drop_backlog(self) -> None:
-        self._held.clear()
+        if len(self._held) > 1:
+            del self._held[1:]
+        self._held[0] = b""
         self._set_backlog(0)
 
     def whole_input(self, data: bytes) -> bytes:
@@ -161,14 +163,14 @@ class Scanner:
         """In place of a scan that forwards all of `whole_input`."""
         self.stalled = self.yielded = False
         if self.backlog:
-            self._held.pop()
+            self._held[0] = b""
             self._set_backlog(0)
 
     def hold_whole(self, data: bytes) -> None:
         """In place of a scan that stalls at the start of `whole_input`."""
         self.stalled, self.yielded, self._needed = True, False, 0
         if self.backlog == 0:
-            self._held.append(data)
+            self._held[0] = data
             self._set_backlog(len(data))
 
     def scan(self, data: bytes) -> bytes:
@@ -178,7 +180,7 @@ class Scanner:
                 self._set_backlog(self.backlog + len(data))
             if self.backlog < self._needed and MEMORY.used <= self._needed_below:
                 return b""
-            data = self._held.pop() if len(self._held) == 1 else b"".join(self._held)
+            data = self._held[0] if len(self._held) == 1 else b"".join(self._held)
             self.drop_backlog()
         size: i64 = len(data)
         self.stalled = self.yielded = self.checked_clock = False
@@ -236,7 +238,7 @@ class Scanner:
         size: i64 = len(data)
         self._data = b""
         if at < size:
-            self._held.append(data[at:])
+            self._held[0] = data[at:]
             self._set_backlog(size - at)
         parts = self._parts
         if len(parts) == 0:
