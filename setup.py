@@ -115,12 +115,14 @@ def compiled_modules() -> list[Extension]:
         opt_level=os.environ.get("PGWEIR_OPT_LEVEL", "2"),
         debug_level="0",
         multi_file=True,
-        include_runtime_files=True,
     )
+    sources = [Path(source).resolve() for source in library.sources]
     apart = {"__native_" + "___".join(path.with_suffix("").parts[1:]) + ".c" for path in second}
     for part, is_apart in zip(PARTS, (False, True), strict=True):
-        sources = [Path(source) for source in reversed(library.sources) if (Path(source).name in apart) == is_apart]
-        part.write_text(PREFACE + "".join(f'#include "{source.resolve()}"\n' for source in sources))
+        part.write_text(
+            PREFACE + "".join(f'#include "{each}"\n' for each in sources if (each.name in apart) == is_apart)
+        )
+    library.include_dirs = [*library.include_dirs, "build/pgweir"]  # for the generated headers
     library.sources = [str(part) for part in PARTS]
     library.extra_compile_args = [*library.extra_compile_args, *DIRECT_CALLS]
     return [library, *stubs]
