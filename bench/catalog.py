@@ -7,8 +7,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from measure import Route, Workload, measure, resident_bytes, side_by_side, with_spread
+from measure import Route, measure, resident_bytes, side_by_side, with_spread
 from raw import ask, logged_in
+from workloads import Workload
 
 from pgweir.demo.postgres import Postgres, PostgresError
 from pgweir.demo.process import Pgweir
@@ -39,7 +40,7 @@ END LOOP; END $do$"""
 
 
 def cost_of_catalog(
-    postgres: Postgres, workloads: list[Workload], rounds: int, seconds: int, baseline: str | None
+    postgres: Postgres, workloads: list[Workload], rounds: int, seconds: float, baseline: str | None
 ) -> None:
     print("\ncatalog: with no stored function, this build and the baseline at the same time")
     for workload in workloads if baseline else ():
@@ -51,14 +52,14 @@ def cost_of_catalog(
         _large(own, min(rounds, 3))
 
 
-def _paired(postgres: Postgres, workload: Workload, seconds: int, baseline: str, in_order: bool) -> float:
+def _paired(postgres: Postgres, workload: Workload, seconds: float, baseline: str, in_order: bool) -> float:
     with Pgweir(postgres.url(), *POOL) as ours, Pgweir(postgres.url(), *POOL, python=baseline) as theirs:
         routes = [Route("", each.port, each.process.pid, workload) for each in (ours, theirs)]
         first, second = side_by_side(postgres, routes, seconds, not in_order)
     return first.cpu_us / second.cpu_us
 
 
-def _postgis(postgres: Postgres, workload: Workload, seconds: int) -> None:
+def _postgis(postgres: Postgres, workload: Workload, seconds: float) -> None:
     try:
         postgres.sql(PLACES)
     except PostgresError:

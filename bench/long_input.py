@@ -96,7 +96,7 @@ def long_input(postgres: Postgres, scores: Scores) -> None:
             # Session mode, so that the pipelines cannot be split over its server connections.
             with PgBouncer(postgres, 10, None, TRUST_SETTINGS + "pool_mode = session\n") as pgbouncer:
                 print(f"{name:22} {slowest[-1]:6.1f} {_slowest_reply(pgbouncer.port, data) * 1e3:10.1f}", flush=True)
-    scores.add("slowest reply beside long input, ms", max(slowest), 50, is_ratio=False)
+    scores.add("slowest reply beside long input, ms", max(slowest), 50)
     with Pgweir(postgres.url(), *flags[:-1], "1", "--max-overflow", "0") as pgweir:
         _large_statements("pgweir", pgweir.port, pgweir.process.pid)
     with PgBouncer(postgres, 1, None, TRUST_SETTINGS) as pgbouncer:

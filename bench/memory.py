@@ -24,9 +24,9 @@ def memory(postgres: Postgres, scores: Scores) -> None:
     with Pgweir(postgres.url(), "--auth-type", "trust", "--metrics", "0") as pgweir:
         unread, idle = _measure("pgweir", pgweir.port, pgweir.process.pid)
     with PgBouncer(postgres, 10, None, TRUST_SETTINGS) as pgbouncer:
-        _measure("PgBouncer", pgbouncer.port, pgbouncer.process.pid)
-    scores.add("memory per idle client, kB", idle, 3, is_ratio=False)
-    scores.add("memory for an unread result, MB", unread, 8, is_ratio=False)
+        peer_unread, peer_idle = _measure("PgBouncer", pgbouncer.port, pgbouncer.process.pid)
+    scores.add("memory per idle client, kB", idle, 3, peer_idle)
+    scores.add("memory for an unread result, MB", unread, 8, peer_unread)
 
 
 def _measure(name: str, port: int, pid: int) -> tuple[float, float]:

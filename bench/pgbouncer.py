@@ -46,7 +46,7 @@ def find_pgbouncer() -> str:
         sys.exit(
             "PgBouncer is not installed. Run `sudo apt-get install pgbouncer`, or set PGWEIR_PGBOUNCER to its path"
         )
-    return program
+    return os.path.abspath(program)
 
 
 def pgbouncer_version() -> str:
@@ -61,12 +61,20 @@ def supports_prepared() -> bool:
 class PgBouncer:
     """A context manager for a PgBouncer process in transaction mode."""
 
-    def __init__(self, postgres: Postgres, pool_size: int, cert_file: Path | None, extra_settings: str = "") -> None:
+    def __init__(
+        self,
+        postgres: Postgres,
+        pool_size: int,
+        cert_file: Path | None,
+        extra_settings: str = "",
+        server_port: int = 0,
+        program: str = "",
+    ) -> None:
         self.port = free_port()
         self._directory = Path(tempfile.mkdtemp(prefix="pgbouncer-", dir="/tmp"))
         settings = self._directory / "pgbouncer.ini"
         text = SETTINGS.format(
-            server_port=postgres.port, port=self.port, directory=self._directory, pool_size=pool_size
+            server_port=server_port or postgres.port, port=self.port, directory=self._directory, pool_size=pool_size
         )
         text += "max_prepared_statements = 200\n" * supports_prepared()
         text += extra_settings
@@ -79,11 +87,10 @@ class PgBouncer:
         if "auth_type = trust" in extra_settings:  # without a client's SCRAM proof, it needs the password
             secret = postgres.password
         (self._directory / "users.txt").write_text(f'"postgres" "{secret}"\n')
-        command = [find_pgbouncer(), "--quiet", str(settings)]
+        command = [program or find_pgbouncer(), "--quiet", str(settings)]
         if os.geteuid() == 0:  # it refuses to run as root
             shutil.chown(self._directory, "nobody")
-            command += ["--user", "nobody"]
-        self.process = subprocess.Popen(command)
+        self.process = subprocess.Popen(command, user="nobody" if os.geteuid() == 0 else None, cwd=self._directory)
 
     def __enter__(self) -> Self:
         while self.process.poll() is None:

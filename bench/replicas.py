@@ -2,8 +2,9 @@
 
 import contextlib
 
-from measure import Route, Workload, in_turns, print_ratios, print_table
+from measure import Route, in_turns, print_ratios, print_table
 from pgpool import Pgpool, find_pgpool, pgpool_version
+from workloads import Workload
 
 from pgweir.demo.postgres import Postgres
 from pgweir.demo.process import Pgweir
@@ -11,7 +12,7 @@ from pgweir.demo.process import Pgweir
 POOL = ("--pool-size", "10", "--max-overflow", "0", "--metrics", "0")
 
 
-def cost_of_routing(primary: Postgres, workloads: list[Workload], rounds: int, seconds: int) -> None:
+def cost_of_routing(primary: Postgres, workloads: list[Workload], rounds: int, seconds: float) -> None:
     program = find_pgpool()
     print(f"\nreplicas: a primary and two standbys, and {pgpool_version(program) if program else 'no Pgpool-II'}")
     if program is None:

@@ -3,7 +3,8 @@
 import contextlib
 from dataclasses import replace
 
-from measure import Route, Workload, side_by_side, with_spread
+from measure import Route, side_by_side, with_spread
+from workloads import Workload
 
 from pgweir.demo.postgres import Postgres
 from pgweir.demo.process import Pgweir
@@ -26,14 +27,14 @@ COMPARISONS = {
 }
 
 
-def cost_of_sharing(postgres: Postgres, workload: Workload, rounds: int, seconds: int) -> None:
+def cost_of_sharing(postgres: Postgres, workload: Workload, rounds: int, seconds: float) -> None:
     print(f"\nsharing: {workload.name}, {workload.clients} clients on 10 connections on each side")
     for name, sides in COMPARISONS.items():
         ratios = [_ratio(postgres, workload, seconds, sides, turn % 2 == 0) for turn in range(rounds)]
         print(f"CPU per transaction, {name}: {with_spread(ratios, 3)}", flush=True)
 
 
-def _ratio(postgres: Postgres, workload: Workload, seconds: int, sides: tuple[Setup, Setup], in_order: bool) -> float:
+def _ratio(postgres: Postgres, workload: Workload, seconds: float, sides: tuple[Setup, Setup], in_order: bool) -> float:
     with contextlib.ExitStack() as stack:
         started = [[stack.enter_context(Pgweir(postgres.url(), *flags)) for flags in side] for side in sides]
         routes = [

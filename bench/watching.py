@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from measure import Route, Workload, side_by_side, with_spread
+from measure import Route, side_by_side, with_spread
 from pgbouncer import TRUST_SETTINGS, PgBouncer
 from raw import ask, logged_in
+from workloads import Workload
 
 from pgweir.demo.postgres import Postgres
 from pgweir.demo.process import Pgweir
@@ -23,7 +24,7 @@ CLIENTS = 10_000
 PROBE_PAUSE = 0.0005
 
 
-def cost_of_metrics(postgres: Postgres, workload: Workload, rounds: int, seconds: int, baseline: str | None) -> None:
+def cost_of_metrics(postgres: Postgres, workload: Workload, rounds: int, seconds: float, baseline: str | None) -> None:
     print(
         f"\nmetrics: {workload.name}, scraped every {SCRAPE_PAUSE:g} s, and at the same time one with no metrics port"
     )
@@ -33,7 +34,7 @@ def cost_of_metrics(postgres: Postgres, workload: Workload, rounds: int, seconds
             print(f"CPU per transaction, scraped / {name} unscraped: {with_spread(ratios, 3)}", flush=True)
 
 
-def _paired(postgres: Postgres, workload: Workload, seconds: int, python: str, scraped_first: bool) -> float:
+def _paired(postgres: Postgres, workload: Workload, seconds: float, python: str, scraped_first: bool) -> float:
     with (
         Pgweir(postgres.url(), *POOL, "--metrics", "0") as scraped,
         Pgweir(postgres.url(), *POOL, python=python) as plain,

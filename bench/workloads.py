@@ -1,0 +1,109 @@
+"""The workloads, their targets, and the tables that they read."""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import copying
+import orm
+
+from pgweir.demo.postgres import Postgres
+
+HERE = Path(__file__).parent
+SCALE = 10
+TENANTS = 50
+TENANT_SCHEMA = """
+    CREATE SCHEMA t{n};
+    CREATE TABLE t{n}.item AS SELECT id, {n} AS tenant FROM generate_series(1, 1000) AS id;
+    ALTER TABLE t{n}.item ADD PRIMARY KEY (id);
+"""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the poolers are started."""
+
+    pool_size: int = 10
+    away: bool = False  # the server is 1 ms away
+    tls: bool = False
+    through_pgbouncer: bool = True
+    flags: tuple[str, ...] = ()  # for pgweir
+    tuning: str = ""  # for PgBouncer
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One benchmark: pgbench's arguments, the poolers' settings and the targets."""
+
+    name: str
+    arguments: tuple[str, ...]
+    target: float = 0  # the greatest ratio to PgBouncer that is aimed for
+    setup: Setup = Setup()
+    metric: str = "cpu_us"  # the field of `Sample` that the target applies to
+    as_fast: bool = False  # a second target: throughput no lower than PgBouncer's
+    one_round_trip: bool = False  # a second target: each transaction waits for the server once
+    clients: int = 64
+    scripts: tuple[str, ...] = ()  # each transaction is one of these, at random
+    copy: str = ""  # in or out, in place of pgbench
+    direct: bool = False
+    flood: bool = False  # each round is run again under a flood of logins
+
+
+def _script(name: str, **variables: int) -> tuple[str, ...]:
+    defined = [f"--define={key}={value}" for key, value in {"scale": SCALE, "begun": 0, **variables}.items()]
+    return f"--file={HERE / name}", "--protocol=extended", *defined
+
+
+SELECT = ("--select-only", "--protocol=extended")
+ROWS = (f"--file={HERE / 'rows.sql'}",)
+NAMES = _script("application_name.sql")
+MANY_TENANTS = _script("tenant.sql", tenants=TENANTS)
+AWAY = Setup(pool_size=5, away=True)
+# PgBouncer does not carry a search_path, so tenants would read each other's tables through it.
+ALONE = Setup(through_pgbouncer=False)
+ALONE_AWAY = Setup(pool_size=5, away=True, through_pgbouncer=False)
+STRICT = Setup(pool_size=5, away=True, through_pgbouncer=False, flags=("--strict-state",))
+
+MAIN = [
+    Workload("select-extended", SELECT, 0.75, as_fast=True),
+    Workload("select-simple", ("--select-only", "--protocol=simple"), 0.75, as_fast=True),
+    Workload("select-prepared", ("--select-only", "--protocol=prepared"), 0.75, as_fast=True),
+    Workload("8-clients", SELECT, 0.9, as_fast=True, clients=8),
+    Workload("1ms-away", SELECT, 0.9, AWAY, as_fast=True),
+    Workload("tls-clients", SELECT, 0.9, Setup(tls=True), as_fast=True),
+    Workload("orm-extended", ("--protocol=extended",), 0.9, as_fast=True, scripts=orm.scripts(inlined=False)),
+    Workload("orm-simple", ("--protocol=simple",), 0.9, as_fast=True, scripts=orm.scripts(inlined=True)),
+    Workload("local-tenant", _script("local_tenant.sql"), 0.9, as_fast=True),
+    Workload("light-load", (*SELECT, "--rate=500"), clients=8),
+    Workload("one-client", SELECT, 1.0, metric="p50_ms", clients=1, direct=True),
+    Workload("new-connections", (*SELECT, "--connect"), 1.5, clients=8),
+    Workload("application-names-away", NAMES, setup=AWAY, one_round_trip=True),
+    Workload("50-tenants-away", MANY_TENANTS, setup=ALONE_AWAY, one_round_trip=True),
+    Workload("10000-rows", ROWS, 0.5, clients=8),
+    Workload("copy-out", (), 0.5, clients=4, copy="out"),
+    Workload("copy-in", (), 0.5, clients=4, copy="in"),
+    # Last, since it leaves the server with work to do.
+    Workload("tpcb-like", ("--builtin=tpcb-like", "--protocol=extended"), 0.9, as_fast=True),
+]
+FURTHER = [
+    Workload("5000-clients", SELECT, 0.9, clients=5000),
+    Workload("fixed-rate", (*SELECT, "--rate=5000"), 1.0, metric="p99_ms"),
+    Workload("10000-rows-big-pkt_buf", ROWS, setup=Setup(tuning="pkt_buf = 65536\n"), clients=8),
+    Workload("select-without-io_submit", SELECT, setup=Setup(flags=("--transport", "epoll"))),
+    Workload("select-on-uvloop", SELECT, setup=Setup(flags=("--transport", "uvloop"))),
+    Workload("login-flood", SELECT, flood=True),
+    Workload("application-names", NAMES),
+    Workload("1-tenant", _script("tenant.sql", tenants=1), setup=ALONE),
+    Workload("50-tenants", MANY_TENANTS, setup=ALONE),
+    Workload("strict-state-away", SELECT, setup=STRICT),
+]
+WORKLOADS = {each.name: each for each in MAIN + FURTHER}
+
+
+def fill(postgres: Postgres) -> None:
+    command = [str(postgres.programs / "pgbench"), "--initialize", f"--scale={SCALE}", postgres.url()]
+    subprocess.run(command, check=True, capture_output=True)
+    postgres.sql("".join(TENANT_SCHEMA.format(n=n) for n in range(TENANTS)) + f"{orm.SCHEMA} {copying.SCHEMA}")
+    # Otherwise the server would do these by itself, in the middle of some round.
+    postgres.sql("VACUUM ANALYZE")
+    postgres.sql("CHECKPOINT")
