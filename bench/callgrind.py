@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 DEADLINE = 30
 
 
@@ -37,7 +39,10 @@ class Callgrind:
         return script.name
 
     def command(self, pid: int, *words: str) -> None:
-        subprocess.run(["vgdb", self._pipes, f"--pid={pid}", *words], check=True, capture_output=True, timeout=DEADLINE)
+        # vgdb hangs unless it runs as the process's own user.
+        user = psutil.Process(pid).uids().real if os.geteuid() == 0 else None
+        command = ["vgdb", self._pipes, f"--pid={pid}", *words]
+        subprocess.run(command, check=True, capture_output=True, timeout=DEADLINE, user=user)
 
     def dump(self, pid: int, keep_as: Path | None) -> int:
         """The instructions since the last `zero` command."""
