@@ -72,6 +72,8 @@ class Keepalive:
             await asyncio.sleep(pause)
 
     def _check(self, sock: socket.socket, lifted: bool) -> None:
+        if sys.platform != "linux":  # never called there, but the type checker must be told
+            return
         probes, backoff, unacked = _TCP_INFO.unpack(
             sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         )
