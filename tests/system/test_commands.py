@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -65,6 +66,7 @@ def test_the_demo():
     assert table["refused"][0] > 0 == table["refused"][1]
     assert table["server"][1] <= 15 < table["server"][0]
     assert table["left"][1] <= 5 < table["left"][0]
+    assert pgweir("--version").stdout.strip() in done.stdout
 
 
 @pytest.mark.package
@@ -73,10 +75,14 @@ def test_a_wheel_built_from_git_serves_outside_the_checkout(rig, tmp_path):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
+    run("git", "clone", "--quiet", ROOT, "checkout")
+    run("make", "--directory=checkout", "dist", f"PYTHON={sys.executable}")
+    (wheel,) = tmp_path.glob("checkout/dist/*")
+    assert "-manylinux" in wheel.name
     run(sys.executable, "-m", "venv", "env")
     programs, port = tmp_path / "env/bin", free_port()
-    run(programs / "pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
-    run(programs / "pip", "install", *tmp_path.glob("*.whl"))
+    run(programs / "pip", "install", "--only-binary=:all:", wheel)  # so nothing is compiled
+    shutil.rmtree(tmp_path / "checkout")
     assert " (compiled, native transport" in run(programs / "pgweir", "--version")
     command = [programs / "pgweir", "serve", rig.url, "--listen", str(port)]
     with (tmp_path / "log").open("w") as log, subprocess.Popen(command, cwd=tmp_path, stderr=log) as process:

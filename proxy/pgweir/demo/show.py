@@ -19,6 +19,7 @@ from pgweir.demo import worker
 from pgweir.demo.postgres import Postgres
 from pgweir.demo.process import Pgweir
 from pgweir.pool.pool import OVERFLOW_GRACE
+from pgweir.runtime.instance import COMPILED, version
 
 MAX_CONNECTIONS: Final = 40
 IDLE_SECONDS: Final = OVERFLOW_GRACE + 1
@@ -50,7 +51,10 @@ def show(processes: int, seconds: float) -> None:
     table.add_row("transactions per second", *(f"{each.transactions / seconds:.0f}" for each in (direct, pooled)))
     table.add_row(f"left open after {IDLE_SECONDS:g} s idle", str(direct.left_open), str(pooled.left_open))
     console.print(table)
-    console.print("pgweir ran with its defaults: pool_size 5, max_overflow 10.")
+    console.print(f"This was {version('auto')}.")
+    console.print("It ran with its defaults: pool_size 5, max_overflow 10.")
+    if not COMPILED:
+        console.print("A compiled pgweir uses less CPU. `make install` builds one, in a few minutes.")
 
 
 async def _compare(postgres: Postgres, processes: int, seconds: float, console: Console) -> tuple[Result, Result]:

@@ -222,7 +222,7 @@ class Supervisor:
 
 
 def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):  # which needs no writable directory
+    if sys.platform != "darwin" and hasattr(os, "memfd_create"):  # which needs no writable directory
         return os.memfd_create("pgweir")
     import tempfile  # noqa: PLC0415  # it brings three compression libraries
 
