@@ -76,7 +76,10 @@ def _profile(postgres: Postgres, pooler: Pooler, workload: Workload, callgrind: 
                 end = time.time()
                 instructions = callgrind.dump(pid, keep)
         if len(pgbench.latencies(0, start)) >= workload.clients * 4:  # every client is past its first transactions
-            return instructions / len(pgbench.latencies(start, end))
+            transactions = len(pgbench.latencies(start, end))
+            if keep:
+                print(f"{keep} has {transactions} transactions")
+            return instructions / transactions
     raise RuntimeError(f"{workload.name} is too slow under callgrind")
 
 

@@ -18,6 +18,7 @@ from pgweir.demo.postgres import Postgres
 
 SETTLE = 0.1  # seconds between the last login and the measured span
 WARM_UP = 0.5  # the same in a pooler's first run, in which it opens its server connections and fills its caches
+SETTLED_CLIENTS = 500  # with more clients than this, both are longer in proportion
 
 
 @dataclass(frozen=True)
@@ -99,14 +100,15 @@ def measure(
         elapsed, cpu = time.monotonic() - began, _cpu(processes) - cpu
         return Sample(count / elapsed, 0, 0, cpu * 1e6 / count, _memory(processes))
     with Pgbench(postgres, port, workload) as pgbench:
-        time.sleep(settle)
+        time.sleep(settle * max(workload.clients / SETTLED_CLIENTS, 1))
         before = forwarder.totals() if forwarder else Totals()
         cpu, start = _cpu(processes), time.time()
         time.sleep(seconds)
         cpu, end = _cpu(processes) - cpu, time.time()
         after = forwarder.totals() if forwarder else Totals()
         memory = _memory(processes)
-    if len(pgbench.latencies(0, start)) < workload.clients:  # some were still logging in
+    too_early = len(pgbench.latencies(0, start)) < workload.clients
+    if too_early and "--connect" not in workload.arguments:
         return measure(postgres, port, pid, workload, seconds, forwarder, settle * 2)
     latencies = pgbench.latencies(start, end)
     percentiles = statistics.quantiles(latencies, n=100)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -68,7 +69,7 @@ class PgBouncer:
         cert_file: Path | None,
         extra_settings: str = "",
         server_port: int = 0,
-        program: str = "",
+        wrap: Callable[[str], str] | None = None,
     ) -> None:
         self.port = free_port()
         self._directory = Path(tempfile.mkdtemp(prefix="pgbouncer-", dir="/tmp"))
@@ -87,10 +88,15 @@ class PgBouncer:
         if "auth_type = trust" in extra_settings:  # without a client's SCRAM proof, it needs the password
             secret = postgres.password
         (self._directory / "users.txt").write_text(f'"postgres" "{secret}"\n')
-        command = [program or find_pgbouncer(), "--quiet", str(settings)]
+        command = [wrap(find_pgbouncer()) if wrap else find_pgbouncer(), "--quiet", str(settings)]
+        user = None
         if os.geteuid() == 0:  # it refuses to run as root
             shutil.chown(self._directory, "nobody")
-        self.process = subprocess.Popen(command, user="nobody" if os.geteuid() == 0 else None, cwd=self._directory)
+            if wrap:  # after a change of user, valgrind could not open its own pipes
+                user = "nobody"
+            else:
+                command += ["--user", "nobody"]
+        self.process = subprocess.Popen(command, user=user, cwd=self._directory)
 
     def __enter__(self) -> Self:
         while self.process.poll() is None:

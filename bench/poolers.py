@@ -29,7 +29,7 @@ def pgweir_flags(setup: Setup) -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def poolers(
-    postgres: Postgres, setup: Setup, baseline: str | None, wrap: Callable[[str], str] = str
+    postgres: Postgres, setup: Setup, baseline: str | None, wrap: Callable[[str], str] | None = None
 ) -> Iterator[dict[str, Pooler]]:
     """`wrap` is given the path of each pooler's program, and returns what to run in its place."""
     flags, cert_file = pgweir_flags(setup), None
@@ -47,9 +47,9 @@ def poolers(
             port = forwarder.port if forwarder else postgres.port
             running: Pgweir | PgBouncer
             if name == "PgBouncer":
-                running = PgBouncer(postgres, setup.pool_size, cert_file, setup.tuning, port, wrap(program))
+                running = PgBouncer(postgres, setup.pool_size, cert_file, setup.tuning, port, wrap)
             else:
-                running = Pgweir(postgres.url(port=port), *flags, python=wrap(program))
+                running = Pgweir(postgres.url(port=port), *flags, python=wrap(program) if wrap else program)
             stack.enter_context(running)
             started[name] = Pooler(running, forwarder)
         yield started

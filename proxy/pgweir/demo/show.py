@@ -78,6 +78,7 @@ async def _compare(postgres: Postgres, processes: int, seconds: float, console: 
         return counts
 
     async def run(progress: Progress, label: str, port: int) -> Result:
+        console.print(f"{label}: starting {processes} processes...")
         async with _application(url(port), processes, seconds) as workers:
             result = Result(peak=max(await watch(progress, f"{label}: busy", seconds)))
             for process in workers:
@@ -89,6 +90,7 @@ async def _compare(postgres: Postgres, processes: int, seconds: float, console: 
 
     with Progress(console=console, disable=not console.is_terminal) as progress:
         direct = await run(progress, "direct", postgres.port)
+        console.print("Starting pgweir...")
         with Pgweir(environment={"PGWEIR_URL": url(postgres.port)}) as pgweir:
             pooled = await run(progress, "through pgweir", pgweir.port)
     await admin.close()
