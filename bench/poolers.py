@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +51,9 @@ def poolers(
                 running = PgBouncer(postgres, setup.pool_size, cert_file, setup.tuning, port, wrap)
             else:
                 running = Pgweir(postgres.url(port=port), *flags, python=wrap(program) if wrap else program)
+                # Under callgrind on a busy machine, starting takes longer than `Pgweir` would wait.
+                while wrap and running.process.poll() is None and "listening on" not in running.log:
+                    time.sleep(0.1)
             stack.enter_context(running)
             started[name] = Pooler(running, forwarder)
         yield started

@@ -90,7 +90,8 @@ def main() -> None:
                 if name in chosen:
                     run(postgres, options, scores)
     minutes = (time.monotonic() - began) / 60
-    print(f"\n{title} Medians of {options.rounds} rounds of {options.seconds:g} s, in {minutes:.1f} minutes.")
+    method = "" if options.count else f" Medians of {options.rounds} rounds of {options.seconds:g} s."
+    print(f"\n{title}{method} The run took {minutes:.1f} minutes.")
     scores.show()
     if chosen >= set(GROUPS["targets"]) and not options.count:
         scores.draw(CHART, f"pgweir's CPU per transaction as a share of {peer}'s: shorter is better")
