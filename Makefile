@@ -43,14 +43,15 @@ test-python:
 	$(TRIAL)/env/bin/pip install $(PIP_FLAGS) "$$(echo $(TRIAL)/dist/*.whl)[dev]"
 	$(TRIAL)/env/bin/pytest -n 2 --dist loadfile $(or $(ARGS),$(TRIAL_TESTS))
 
-# The source, with the native transport built beside it. Python's own allocator would hide an overrun.
+# The source, with the C extensions built beside it. Python's own allocator would hide an overrun.
 SANITIZED := $(CURDIR)/build/sanitized
 test-sanitized: .venv/tools
-	rm -rf $(SANITIZED) && mkdir -p build && cp -r proxy $(SANITIZED) && rm -f $(SANITIZED)/pgweir/net/*.so
-	$(CC) -shared -fPIC -g -O1 -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
-		$(INCLUDE) proxy/pgweir/net/epoll_loop.c -o $(SANITIZED)/pgweir/net/epoll_loop.so
+	rm -rf $(SANITIZED) && mkdir -p build && cp -r proxy $(SANITIZED) && rm -f $(SANITIZED)/pgweir/*/*.so
+	for each in net/epoll_loop sql/word_scan; do \
+		$(CC) -shared -fPIC -g -O1 -Wall -Werror -fsanitize=address,undefined -fno-sanitize-recover=all \
+		$(INCLUDE) proxy/pgweir/$$each.c -o $(SANITIZED)/pgweir/$$each.so || exit; done
 	PYTHONPATH=$(SANITIZED) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
-		$(BIN)/pytest tests/unit/test_links.py tests/differential/test_protocol.py $(ARGS)
+		$(BIN)/pytest tests/unit/test_links.py tests/unit/test_keyword_filter.py tests/differential/test_protocol.py $(ARGS)
 
 test-deployment: install
 	$(BIN)/pytest -m deployment $(ARGS)

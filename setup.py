@@ -5,6 +5,7 @@ PGWEIR_NO_COMPILE=1 builds without either, and PGWEIR_OPT_LEVEL=0 builds a slowe
 
 import copy
 import os
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -75,11 +76,20 @@ PARTS = (Path("build/per_transaction.c"), Path("build/others.c"))
 INLINING = ["--param=max-inline-insns-auto=60", "--param=early-inlining-insns=14"]  # Clang ignores these
 # Without these, every call between two compiled functions goes through the dynamic linker's table.
 DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"] if sys.platform == "linux" else []
-# Every operation has an error path. Unless these are known to be rare, they keep small functions from being inlined.
-PREFACE = "#include <Python.h>\n#include <CPy.h>\n" + "".join(
-    f"__attribute__((cold)) __typeof__({name}) {name};\n"
-    for name in ("CPy_AddTraceback", "CPy_AttributeError", "PyErr_SetString", "PyErr_Occurred")
-)
+# A transaction's time goes mostly on cache misses, so the C compiler is told which functions it runs, to put them side
+# by side, and which are rare. The list only affects speed. `make bench ARGS="--only counts --keep DIR"` profiles them.
+HOT_FUNCTIONS = """
+    _activate _add_to_history _advance _apply_backpressure _attach _begin _best_idle _bind_up_to_name
+    _command_complete _end_wait _find _grant _leave_idle _leave_lists _maybe_release _needs_release_check _note_bind
+    _note_unnamed _offer _on_data _ready _route_replies _step _too_large _usual_replies _wake_by _wake_for_surplus
+    _write ClientStatement_____init__ __mypyc__ClientStatement_setup ClientStatement acquire add advance analyse
+    append at_rest attach bind_if_ready completion_at detach detach_server effects enqueue granted hold_whole is_fresh
+    latest mark_checked matches may_have_effects note_parse_and_bind now pass_to pop push read ready received
+    record_hold release remove replied scan_replies scan_requests send sending set_reading set_unnamed shape_of
+    skip_to_last take take_whole use usual_batch whole_input write
+""".split()
+ERROR_PATHS = ["CPy_AddTraceback", "CPy_AttributeError", "PyErr_Occurred", "PyErr_SetString"]
+GENERATED_HEADER = Path("build/pgweir/__native_internal_native.h")
 # pip runs this file for these too, and generating the C takes most of a minute.
 METADATA_COMMANDS = {"dist_info", "egg_info", "sdist"}
 
@@ -104,6 +114,17 @@ def modules(patterns: list[str]) -> list[Path]:
     return [path for path in paths if path.name != "__init__.py"]
 
 
+def preface(hot: bool) -> str:
+    """Declarations that mark functions. CPyDef_ names a compiled one, and CPyPy_ its entry from the interpreter."""
+    names = re.findall(r"\b(CPy(?:Def|Py)_\w+)\(", GENERATED_HEADER.read_text())
+    usual = [name for name in names if name.endswith(tuple(f"___{each}" for each in HOT_FUNCTIONS))]
+    marks = {name: "cold" for name in names if name.startswith("CPyPy_") or name.endswith("__top_level__")}
+    marks |= dict.fromkeys(ERROR_PATHS, "cold")
+    marks |= {name: "hot" for name in usual if hot and (name not in marks or name.endswith("_on_data"))}
+    lines = [f"__attribute__(({mark})) __typeof__({name}) {name};\n" for name, mark in marks.items()]
+    return f'#include "{GENERATED_HEADER.name}"\n' + "".join(lines)
+
+
 def compiled_modules() -> list[Extension]:
     from mypyc.build import mypycify  # noqa: PLC0415
 
@@ -119,10 +140,9 @@ def compiled_modules() -> list[Extension]:
     sources = [Path(source).resolve() for source in library.sources]
     apart = {"__native_" + "___".join(path.with_suffix("").parts[1:]) + ".c" for path in second}
     for part, is_apart in zip(PARTS, (False, True), strict=True):
-        part.write_text(
-            PREFACE + "".join(f'#include "{each}"\n' for each in sources if (each.name in apart) == is_apart)
-        )
-    library.include_dirs = [*library.include_dirs, "build/pgweir"]  # for the generated headers
+        includes = [f'#include "{each}"\n' for each in sources if (each.name in apart) == is_apart]
+        part.write_text(preface(not is_apart) + "".join(includes))
+    library.include_dirs = [*library.include_dirs, str(GENERATED_HEADER.parent)]
     library.sources = [str(part) for part in PARTS]
     library.extra_compile_args = [*library.extra_compile_args, *DIRECT_CALLS]
     return [library, *stubs]

@@ -17,6 +17,8 @@ PIECES = [
     b"n" * 59,
     b"n" * 70,
 ]
+# Long enough to be remembered, and alike in their first bytes.
+STARTS = [b""] * 4 + [b"select " + b"column, " * 40 + each + b" WHERE " for each in (b"a", b"t1", b"set_config")]
 
 
 @pytest.mark.parametrize("names", [[], [b"set_tenant", b"t1"], [b"<+>", b"n" * 62]])
@@ -24,10 +26,15 @@ def test_the_first_pass_changes_no_answer(names):
     dice, found = random.Random(0), 0
     with_it, without = (Analyser(StoredEffects()).keyword_filter for _ in range(2))
     without.first_pass = None
+    assert not with_it.matches(STARTS[-2] + b"\0", 0, len(STARTS[-2]) + 1)
     for name in names:
         with_it.add(name), without.add(name)
     for _ in range(4000):
-        text = b"".join(dice.choices(PIECES, k=dice.randint(0, 9))) + dice.choice([b"\0", b"\0set ", b""])
+        text = (
+            dice.choice(STARTS)
+            + b"".join(dice.choices(PIECES, k=dice.randint(0, 9)))
+            + dice.choice([b"\0", b"\0set ", b""])
+        )
         start, end = dice.choice([0, 0, min(2, len(text))]), dice.choice([len(text), len(text), max(len(text) - 3, 0)])
         expected = without.matches(text, start, max(start, end))
         assert with_it.matches(text, start, max(start, end)) == expected, text

@@ -11,6 +11,12 @@ from pgweir.sql.stored import MAX_NAME
 
 _BUCKETS: Final = 1 << 14
 _NO_LIMIT: Final = 1 << 40
+# The starts of texts that are remembered: how many, and their sizes in bytes.
+_MAX_STARTS: Final = 64
+_KEY: Final = 128
+_MIN_START: Final = 256
+_MAX_START: Final = 4096
+_WHERE: Final = b"WHERE "
 _INTO: Final = b"into"
 _WORD: Final = re.compile(rb"[a-z_\x80-\xff][a-z0-9_\x80-\xff]*+")
 _NINE: Final = 0x39
@@ -40,6 +46,7 @@ class KeywordFilter:
     def __init__(self, words: frozenset[bytes], opening_words: frozenset[bytes], select_into: bool = True) -> None:
         self.first_pass = FIRST_PASS  # tests leave it out, to compare the results
         self._select_into = select_into
+        self._clean_starts: dict[bytes, bytes] = {}  # of long texts that had no keyword, by their first bytes
         self._words: set[bytes] = set()
         self._opening_words = opening_words  # these count only at the start of a statement
         self._fragments: list[bytes] = []  # operators, and names that have no word in them
@@ -52,6 +59,7 @@ class KeywordFilter:
 
     def add(self, name: bytes) -> None:
         """Add a name to look for. It may be one that SQL must quote."""
+        self._clean_starts.clear()
         word = max(_WORD.findall(name.lower()), key=len, default=b"")
         if word:
             self._words.add(word)
@@ -77,7 +85,12 @@ class KeywordFilter:
         maybe_opening = False  # a comment may hide where statements begin
         at, first_pass, limit = start, self.first_pass, end
         if first_pass is not None:
-            limit = first_pass(data, start, end, folded, buckets, longest)
+            known = self._clean_start(data, start, end)
+            limit = first_pass(data, start + known, end, folded, buckets, longest)
+            if limit == start + known:
+                limit = start
+                if known == 0 and end - start > _MIN_START:
+                    self._note_clean(data, start, end)
         while at < limit:
             byte: i64 = data[at]
             at += 1
@@ -107,6 +120,21 @@ class KeywordFilter:
                 maybe_opening = True
             word = at
         return len(self._fragments) > 0 and self._has_fragment(data[start:end].partition(b"\0")[0])
+
+    def _clean_start(self, data: bytes, start: i64, end: i64) -> i64:
+        """How much of the text is known to have no keyword. An ORM's long texts differ mostly after WHERE."""
+        known = self._clean_starts.get(data[start : start + _KEY]) if end - start > _MIN_START else None
+        if known is None or len(known) > end - start or not data.startswith(known, start):
+            return 0
+        return len(known)
+
+    def _note_clean(self, data: bytes, start: i64, end: i64) -> None:
+        text = data[start : min(end, start + _MAX_START)].partition(b"\0")[0]
+        size = text.find(_WHERE)
+        if size >= _MIN_START:
+            if len(self._clean_starts) >= _MAX_STARTS:
+                self._clean_starts.clear()
+            self._clean_starts[text[:_KEY]] = text[: size + len(_WHERE)]
 
     def _has_fragment(self, text: bytes) -> bool:
         return any(each in text for each in self._fragments)
