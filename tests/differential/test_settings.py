@@ -324,7 +324,7 @@ def test_the_limit_on_settings(pair):
 
 
 @pytest.mark.one_process
-def test_switching_costs_two_statements_and_a_match_none(rig):
+def test_switching_costs_four_statements_and_a_match_none(rig):
     rig.admin.rows(f"alter database {rig.name} set log_statement = 'all'")
     proxy = rig.serve(pool_size=1, pool_pre_ping="off")
     a, b = (proxy.connect(search_path=schema) for schema in "ab")
@@ -338,9 +338,9 @@ def test_switching_costs_two_statements_and_a_match_none(rig):
     b.sql("select 1", "update pg_class set relname = relname where false")
     assert logged() == before + 2
     a.sql("select 1")
-    assert logged() == before + 5
-    a.sql("SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL;", "select 1")
     assert logged() == before + 7
+    a.sql("SELECT pg_advisory_unlock_all(); CLOSE ALL; UNLISTEN *; RESET ALL;", "select 1")
+    assert logged() == before + 9
 
 
 @same_as_direct

@@ -1,6 +1,9 @@
 """A client's settings go to the server in the same write as its first batch, which runs only if they succeed."""
 
 import contextlib
+import re
+import socket
+import time
 
 import pytest
 
@@ -23,9 +26,10 @@ each_write = pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
 
 
 class Editor(Cable):
-    """Replaces `old` with `new` in the next request that has it."""
+    """Replaces `old` with `new` in the next request that has it, or delays what follows the next match of `delayed`."""
 
     old = new = b""
+    delayed = None
 
     def _carry(self, source, sink):
         with contextlib.suppress(OSError):
@@ -33,7 +37,13 @@ class Editor(Cable):
                 if self.old and self.old in data:
                     data, self.old = data.replace(self.old, self.new, 1), b""
                 self.sent += data[:2000]
+                if self.delayed is not None and (found := self.delayed.search(data)):
+                    self.delayed = None
+                    sink.sendall(data[: found.end()])
+                    time.sleep(0.4)
+                    data = data[found.end() :]
                 sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
 
 
 @pytest.fixture
@@ -94,20 +104,6 @@ def test_a_skipped_request_runs_once_when_the_settings_succeed(rig, watched, wri
     assert written(rig) == "2" and client.value("show application_name") == "mine"
 
 
-@each_write
-def test_a_request_runs_once_if_the_server_ends_before_the_settings(rig, watched, write):
-    proxy, cable = watched
-    client = proxy.connect(application_name="mine")
-    pid = last_on_the_connection(proxy)
-    with stopped(pid):
-        client.send(write)
-        eventually(lambda: INSERT.encode() in cable.sent)
-        rig.admin.rows(f"select pg_terminate_backend({pid})")
-    client.until("Z")
-    eventually(lambda: written(rig) == "1")
-    assert not client.errors
-
-
 def test_a_request_that_may_have_run_is_not_sent_again(rig, watched):
     proxy, cable = watched
     client = proxy.connect(application_name="mine")
@@ -120,15 +116,33 @@ def test_a_request_that_may_have_run_is_not_sent_again(rig, watched):
 
 
 @pytest.mark.parametrize("write", [WRITES["simple"], WRITES["extended"]], ids=["simple", "extended"])
-def test_an_error_at_the_guard_itself_ends_only_the_first_request(rig, watched, write):
-    """As when a cancel arrives at that moment."""
+@pytest.mark.parametrize("before", [rb"P\0\0\0.pgweir_", rb"S\0\0\0\x04", rb"C\0\0\0.Spgweir_", rb"[PQ].{4,5}insert"])
+def test_a_timeout_around_the_guard_runs_nothing_under_other_settings(rig, watched, write, before):
+    """The client's statement_timeout passes while a part of the write is delayed, as by a lost packet."""
     proxy, cable = watched
-    client = proxy.connect(application_name="mine")
+    rig.admin.rows("alter table log add column name text default current_setting('application_name')")
+    client = proxy.connect(application_name="mine", statement_timeout="200")
     last_on_the_connection(proxy)
-    cable.old, cable.new = b"Spgweir_", b"Snobody_"
+    cable.delayed = re.compile(rb"'mine'.*?(?=" + before + b")", re.DOTALL)
     client.send(write + query("select 7"))
-    assert [kind for kind, _ in client.until("Z") + client.until("Z")] == list("EZTDCZ")
-    assert written(rig) == "0" and client.value("show application_name") == "mine"
+    first, second = client.until("Z"), client.until("Z")
+    assert cable.delayed is None and [kind for kind, _ in second] == list("TDCZ")
+    failed = [each.code for each in client.errors] == ["57014"]
+    assert failed == ("C" not in dict(first)) and len(client.errors) == failed
+    assert rig.admin.rows("select name from log") == ([] if failed else [["mine"]])
+    assert proxy.connect().value("show application_name") == ""
+
+
+def test_a_switch_does_not_wait_for_a_serializable_writer(rig, watched):
+    proxy, _ = watched
+    writer = rig.connect()
+    settings = ("isolation = serializable", "read_only = on", "deferrable = on")
+    proxy.connect().rows(";".join(f"alter database {rig.name} set default_transaction_{each}" for each in settings))
+    client = proxy.connect(default_transaction_deferrable="off")
+    pid = last_on_the_connection(proxy)
+    writer.rows(f"begin isolation level serializable; {INSERT}")
+    assert client.value("select pg_backend_pid()") == pid
+    assert f"[{pid}] ERROR" not in rig.postgres.log.read_text()
 
 
 def test_a_cancel_reaches_the_request_behind_the_settings(rig, watched):

@@ -226,7 +226,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self._rerun(server)
             return
         survives = check is not None and check.survives_loss(server)
-        preparer = self._preparer if self._preparer is not None and self._preparer.survives_loss(server) else None
+        preparer = None if self._sent_behind_switch() else self._preparer
         self.detach_server()
         if survives:
             soon(self.advance)
@@ -492,7 +492,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         return self.server
 
     def _sent_behind_switch(self) -> bool:
-        return self._preparer is not None and len(self._preparer.sent) > 0
+        return self._preparer is not None and self._preparer.has_sent
 
     def _expects_primary(self) -> bool:
         return self.session.reported.get(IN_HOT_STANDBY) == b"off"

@@ -18,13 +18,14 @@ from pgweir.server.guarded_switch import GuardedSwitch
 from pgweir.session.recheck import has_missed_state
 from pgweir.session.settings import Reported
 from pgweir.session.state import Session
+from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import INTERNAL_ERROR, OUTCOME_UNKNOWN, PgError, own_error
 
 log: Final = logging.getLogger("pgweir")
 
 MISSED_STATE: Final = "closed a server connection that may have session state from DDL that pgweir had yet to see"
-RAN_WITHOUT_SETTINGS: Final = own_error(
-    INTERNAL_ERROR, "the server has accepted this session's settings, and then rolled them back", OUTCOME_UNKNOWN
+NOT_SKIPPED: Final = own_error(
+    INTERNAL_ERROR, "the server has not skipped a request whose settings failed", OUTCOME_UNKNOWN
 )
 ATTEMPTS: Final = 3
 DATE_SETTINGS: Final = (b"TimeZone", b"DateStyle", b"IntervalStyle")
@@ -61,7 +62,7 @@ class ServerPreparer:
         self._client = client
         self._failures = 0
         self._switch: GuardedSwitch | None = None
-        self.sent = b""  # the requests that have gone behind the switch, and may be running
+        self._sent = b""  # the requests that have gone behind it
         self.cancelled = False  # the client has cancelled those
 
     def begin(self, server: ServerConnection, guarded: bool = False) -> bytes:
@@ -86,29 +87,21 @@ class ServerPreparer:
             self._client.server_prepared(server)
         return b""
 
-    def survives_loss(self, server: ServerConnection) -> bool:
-        """Whether none of the client's requests can have run on the lost connection. They are then held again."""
-        switch = self._switch
-        if switch is None:
-            return True
-        # The server sends its replies in order, and those to the client's requests have not been read.
-        if self.cancelled or switch.guard.passed or not (server.scanner.fatal or switch.guard.setting.failure):
-            return False
-        server.pending.fail_all()
-        self._take_back()
-        return True
+    @property
+    def has_sent(self) -> bool:
+        """Whether requests have gone behind a switch, and so may be running."""
+        return self._switch is not None
 
     def _switch_ahead(self, server: ServerConnection, size: i64) -> bytes:
         switch = self._switch = server.switch_ahead(self._requests.session.settings, lambda _: self._answered(server))
-        self.sent, output = self._requests.scan_first(size)
-        if self.sent[:1] == b"Q":  # if the guard is cancelled, the server would skip the next request too
+        self._sent, output = self._requests.scan_first(size)
+        if self._sent[:1] == b"Q":  # if the guard is cancelled, the server would skip the next request too
             switch.guard.before_query = server.pending.barrier = True
         return output
 
     def _answered(self, server: ServerConnection) -> None:
-        switch = cast(GuardedSwitch, self._switch)
-        if switch.failure is None:
-            switch.guard.expected, self._switch = True, None
+        if cast(GuardedSwitch, self._switch).guard.steps.committed:
+            self._switch = None
             server.backend.note_switch(self._requests.session.settings)
             self._client.server_prepared(server)
         else:
@@ -118,21 +111,26 @@ class ServerPreparer:
 
     def _skipped(self, server: ServerConnection) -> None:
         """The switch has failed. It is tried again by itself, which shows why."""
-        switch = cast(GuardedSwitch, self._switch)
-        if switch.guard.passed:  # it failed at its commit
+        if cast(GuardedSwitch, self._switch).guard.passed:  # no PostgreSQL server does this
             server.backend.must_close = True
-            self._client.reject(RAN_WITHOUT_SETTINGS.copy())
+            self._client.reject(NOT_SKIPPED.copy())
             return
-        self._take_back()
+        self._requests.take_back(self._sent)
+        self._sent, self._switch = b"", None
         if self.cancelled:
             self._client.cancel_unsent(server)
-        else:
+        elif server.pending.status == IDLE:
             self.begin(server)
+        else:
+            server.run(b"ROLLBACK", lambda internal_query: self._rolled_back(server, internal_query.failure))
 
-    def _take_back(self) -> None:
-        self._requests.detach()
-        self._requests.put_back(self.sent)
-        self._requests.stalled, self.sent, self._switch = True, b"", None
+    def _rolled_back(self, server: ServerConnection, failure: PgError | None) -> None:
+        if failure is None:
+            self.begin(server)
+            return
+        self._client.detach_server()
+        server.discard(CloseReason.UNUSABLE)
+        self.failed(failure.fatal())
 
     def failed(self, fatal_message: bytes, more_attempts: int = 0) -> None:
         self._failures += 1

@@ -205,6 +205,8 @@ class RepeatLogin(Receiver):
             continues = False
         if not continues:
             self.hand_over()
+            if self._exchange is not None:  # a wrong proof has to be counted before the next is judged
+                self._logins.hand_over(0.0)
 
     def writable_changed(self) -> None:
         pass

@@ -197,11 +197,6 @@ class PendingRequests:
             if handler is not None:
                 handler.undo(index > 0)
 
-    def fail_all(self) -> None:
-        """The server has ended without running any of the requests."""
-        while self.kind != NOTHING:
-            self.pop() if self.kind == frontend.SYNC else self.fail_batch()
-
     def begin_copy_in(self) -> None:
         self.copy_in = True
         for index in range(self._first, self._end):

@@ -121,9 +121,16 @@ class FrontendScanner(Scanner):
         self.attach(backend)
         size = first_batch_size(self.session, self.held())
         if size == 0 or not self._dispatcher.follow_guard(backend):
-            self.detach()
+            self.take_back(b"")
             return 0
         return size
+
+    def take_back(self, requests: bytes) -> None:
+        """Undo `attach_behind_guard`, and hold again the requests that the server has skipped."""
+        lockstep = self.lockstep
+        self.detach()
+        self.put_back(requests)
+        self.lockstep, self.stalled = lockstep, True
 
     def scan_first(self, size: i64) -> tuple[bytes, bytes]:
         """Scan up to `size` of the held bytes. Returns those that it has got through, and what to send for them."""

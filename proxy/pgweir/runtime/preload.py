@@ -1,7 +1,7 @@
 """Importing, at start and at each reload, the modules that only some settings need.
 
 An import at first use would stall the relay, and can fail: by then the process may have no descriptor left, or no
-right to read its installation.
+right to read its installation. SASLprep alone waits for its first non-ASCII password, in the thread that derives keys.
 """
 
 import codecs

@@ -1,10 +1,11 @@
 """Applying a client's settings in the same write as its first requests.
 
-    Parse, Bind and Execute for each statement of the switch;  Parse guard;  Sync
+    BEGIN, the switch's statements and COMMIT, each as Parse, Bind and Execute;  Parse guard;  Sync
     Describe guard;  Close guard;  the client's first batch
 
-The switch commits by itself, so no ROLLBACK of the client's can undo it. If it fails, the guard statement is never
-made. Describe then fails too, and the server skips all up to the next Sync, even a simple query.
+If the switch fails, the server skips the guard's Parse. Describe then fails too, and the server skips all up to the
+next Sync, even a simple query. A prepared statement outlives a rollback, so the guard is made only after COMMIT.
+Otherwise a statement_timeout just before Sync would undo the settings and leave the guard.
 """
 
 from __future__ import annotations
@@ -12,25 +13,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final
 
+from mypy_extensions import i64
+
 from pgweir.net.link import Link
 from pgweir.protocol.pending import HIDDEN, ReplyHandler
 from pgweir.protocol.statements import fresh_name
 from pgweir.rewrite.prepared import NO_PARAMETERS
-from pgweir.rewrite.reply_handlers import Evicted
 from pgweir.server.internal_query import InternalQuery
 from pgweir.session.backend_state import BackendState
 from pgweir.session.settings import Settings
 from pgweir.session.state import LEFTOVER
 from pgweir.wire import frontend as fe
-from pgweir.wire.backend import READY_AND_IDLE
-from pgweir.wire.errors import PgError
-from pgweir.wire.framing import HEADER
+from pgweir.wire.backend import COMMAND_COMPLETE, READY_AND_IDLE
+from pgweir.wire.framing import message
 
+# Under other defaults, a serializable and deferrable transaction could wait for a long time.
+BEGIN: Final = b"BEGIN ISOLATION LEVEL READ COMMITTED"
+COMMITTED: Final = message(COMMAND_COMPLETE, b"COMMIT\0")
 BIND_AND_EXECUTE: Final = fe.bind(b"", b"") + fe.execute(b"")
 
 
 class GuardedSwitch(InternalQuery):
-    """One switch of settings, as an internal query that ends at its own Sync."""
+    """One switch of settings, as an internal query that ends at its own Sync. `guard.steps` has its outcome."""
 
     def __init__(self, backend: BackendState, link: Link, then: Callable[[InternalQuery], None]) -> None:
         super().__init__(then)
@@ -40,48 +44,55 @@ class GuardedSwitch(InternalQuery):
 
     def request(self, settings: Settings) -> bytes:
         """Queue the switch and its guard as unanswered, and return their messages."""
-        backend, name = self._backend, fresh_name()
+        backend, name, steps = self._backend, self.guard.name, self.guard.steps
         pending, parts = backend.pending, []
         statements = settings.statements_after(None if backend.needs_switch else backend.settings)
-        for sql in statements if backend.plans_of is None else [*statements, b"DISCARD PLANS"]:
+        for sql in [BEGIN, *statements, *([] if backend.plans_of is None else [b"DISCARD PLANS"]), b"COMMIT"]:
             parts += [fe.parse(b"", sql + NO_PARAMETERS), BIND_AND_EXECUTE]
-            pending.push(fe.PARSE, self.guard.setting)
-            pending.push(fe.BIND, self.guard.setting)
-            pending.push(fe.EXECUTE, self.guard.setting)
+            pending.push(fe.PARSE, steps)
+            pending.push(fe.BIND, steps)
+            pending.push(fe.EXECUTE, steps)
         parts += [fe.parse(name, NO_PARAMETERS), fe.SYNC_MESSAGE, fe.describe_statement(name), fe.close_statement(name)]
-        pending.push(fe.PARSE, self.guard.setting)
+        pending.push(fe.PARSE, steps)
         pending.push(fe.SYNC, self)
         pending.push(fe.DESCRIBE, self.guard)
-        pending.push(fe.CLOSE, Evicted(backend, name))
+        pending.push(fe.CLOSE, self.guard)
         backend.settings, backend.plans_of, backend.unnamed = None, None, LEFTOVER
         return b"".join(parts)
 
     def done(self) -> None:
         super().done()
-        self.failure = self.failure or self.guard.setting.failure
-        if self.failure is not None:
+        if not self.guard.steps.committed:
             self._backend.plans_of = self._backend.plans_of or self._plans_of
 
 
-class Setting(ReplyHandler):
-    """Hides the replies to the switch's statements, and keeps their error."""
+class Steps(ReplyHandler):
+    """Hides the replies to the switch's statements and to the guard's Parse, and keeps their outcome."""
 
     def __init__(self) -> None:
         super().__init__(hidden=True)
-        self.failure: PgError | None = None
+        self.committed = False
+        self.error_message = b""
+
+    def reply(self, kind: i64, message: bytes) -> bytes:
+        self.committed = self.committed or message == COMMITTED
+        return b""
 
     def error(self, message: bytes) -> bytes:
-        self.failure = PgError.read(message[HEADER:])
+        self.error_message = message
         return b""
 
 
 class Guard(ReplyHandler):
-    """Handles the Describe of the guard statement."""
+    """Handles the Describe and the Close of the guard statement.
+
+    Once the switch has committed, an error can only be the client's own cancel or timeout, and ends its first request.
+    """
 
     def __init__(self, backend: BackendState, link: Link) -> None:
         super().__init__(hidden=True)
-        self.setting = Setting()
-        self.expected = False  # the switch has succeeded, so an error here is a cancel or a timeout of the client's
+        self.name = fresh_name()
+        self.steps = Steps()
         self.passed = False
         self.before_query = False  # the client's first request is a simple query
         self._backend = backend
@@ -91,11 +102,14 @@ class Guard(ReplyHandler):
         self.passed = True
 
     def error(self, message: bytes) -> bytes:
-        return b"" if not self.expected else message + READY_AND_IDLE if self.before_query else message
+        if not self.steps.committed:
+            return b""
+        self._backend.statements.pending_close.append(self.name)
+        return (self.steps.error_message or message) + (READY_AND_IDLE if self.before_query else b"")
 
     def undo(self, skipped: bool) -> None:
         pending = self._backend.pending
-        if self.expected and self.before_query and pending.skipping:  # its client knows of no batch to end
+        if self.steps.committed and self.before_query and pending.skipping:  # its client knows of no batch to end
             pending.skipping = False
             pending.push(fe.SYNC, HIDDEN)
             self._link.write(fe.SYNC_MESSAGE)

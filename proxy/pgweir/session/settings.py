@@ -27,8 +27,6 @@ PLAIN_TRANSACTION: Final = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
 # RESET ALL leaves session_authorization and role alone. The role comes second, since the first statement clears it.
 RESET_SETTINGS: Final = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL"
 _BEFORE_CALLS: Final = PLAIN_TRANSACTION + RESET_SETTINGS
-# SET TRANSACTION draws a warning as the first statement of an extended-protocol batch.
-_READ_COMMITTED: Final = b"SET transaction_isolation = 'read committed'"
 # Empties a custom setting. An extension's setting reads as empty after a reset if its library is not loaded, but where
 # the library is loaded, '' is not a valid value unless the setting is a string.
 _EMPTYING: Final = (
@@ -58,13 +56,11 @@ class Settings:
         self.sql = _sql_to_apply(others + identity)
         self.sql_as_role = _sql_to_apply(identity + others) if identity else b""
         self.needs_role_first = False  # `sql` has failed for lack of a privilege
-        self._sets_transactions = any(name.startswith(b"default_transaction_") for name, _ in pairs)
         self.held_bytes = 3 * len(self.sql) if len(self.sql) > MAX_INTERNED_BYTES else 0  # small ones are shared
 
     def statements_after(self, before: "Settings | None") -> list[bytes]:
-        """`sql` as single statements, without those that a connection with the settings `before` does not need."""
-        statements = [_READ_COMMITTED] if before is None or before._sets_transactions else []
-        statements += RESET_SETTINGS.split(b";") if before is None or before.sql_as_role else [b"RESET ALL"]
+        """The resets and calls of `sql` as single statements. The role is reset only if `before` may have had one."""
+        statements = RESET_SETTINGS.split(b";") if before is None or before.sql_as_role else [b"RESET ALL"]
         return [*statements, self.sql[len(_BEFORE_CALLS) + 1 :]] if self.pairs else statements
 
 
