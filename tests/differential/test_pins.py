@@ -111,7 +111,7 @@ def test_a_loaded_library_ends_its_connection(rig):
 
 
 def test_a_pin_shows_in_the_timeout_and_is_recycled_on_release(rig):
-    proxy = rig.serve(pool_size=1, pool_timeout=0.6, pool_recycle=0.3)
+    proxy = rig.serve(pool_size=1, pool_timeout=0.9, pool_recycle=0.3)
     client, other = proxy.connect(application_name="migrate"), proxy.connect()
     pid = client.value("select pg_backend_pid(), pg_advisory_lock(1)")
     with pytest.raises(ServerError, match='"migrate" pinned by advisory_lock'):

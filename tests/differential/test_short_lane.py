@@ -6,6 +6,7 @@ The first set's requests go to PostgreSQL, and both sets are given its replies, 
 import os
 import random
 import re
+import struct
 from collections import Counter
 
 import pytest
@@ -22,7 +23,7 @@ from pgweir.session.state import Session
 from pgweir.wire.framing import ProtocolError
 from support.offline import Relay
 from support.twin import SCHEMA
-from support.wire import FLUSH, SYNC, bind, close, describe, execute, parse, query
+from support.wire import FLUSH, SYNC, bind, close, describe, execute, frame, parse, query
 
 CLIENTS = SERVERS = 3
 SEEDS = range(int(os.environ.get("PGWEIR_TEST_SEEDS", "12")))
@@ -184,6 +185,18 @@ def test_the_lane_changes_no_byte(module_rig, seed):
             server.socket.close()
     shapes = {shape for shape, _ in both.taken if shape}
     assert len(shapes) == 5 and all(both.taken[shape, True] for shape in shapes), both.taken
+
+
+@pytest.mark.parametrize("short_lane", [True, False])
+def test_max_message_size_holds_both_ways(short_lane):
+    relay, row = Relay(), frame(b"D", b"\0\1", struct.pack("!i", 200), bytes(200))
+    relay.requests.short_lane = short_lane
+    relay.requests.limit_size(100), relay.responses.limit_size(100)
+    assert relay.requests.scan_requests(query("select 1")) == query("select 1")
+    with pytest.raises(ProtocolError, match="max_message_size"):
+        relay.responses.scan_replies(row + frame(b"C", "SELECT 1") + frame(b"Z", b"I"))
+    with pytest.raises(ProtocolError, match="max_message_size"):
+        relay.requests.scan_requests(query(f"select '{'x' * 100}'"))
 
 
 @pytest.mark.parametrize("seed", range(4))

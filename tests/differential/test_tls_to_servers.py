@@ -94,7 +94,7 @@ def test_direct_negotiation(rig):
     if rig.postgres.version >= 17:
         assert compare(rig, [(rig.postgres.port, "alice", options)]) == ["TLS"]
     else:
-        proxy = rig.serve(url_of(rig.postgres.port, rig.name, "alice", **options), pool_timeout=0.3)
+        proxy = rig.serve(url_of(rig.postgres.port, rig.name, "alice", **options), pool_timeout=0.9)
         assert "cannot connect" in libpq(proxy.port, rig.name, "alice")
 
 

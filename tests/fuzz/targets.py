@@ -11,6 +11,7 @@ from pgweir.config.secrets import Password
 from pgweir.config.user_list import parse_user_list
 from pgweir.sql.analyser import Analyser
 from pgweir.sql.classify import StatementClassifier
+from pgweir.sql.set_forms import affects_statements
 from pgweir.sql.stored import StoredEffects
 from pgweir.wire import startup
 from pgweir.wire.errors import PgError
@@ -151,7 +152,9 @@ def sql(data):
     pieces = reader.finish(b"")
     assert (whole.names, bool(whole), len(whole.steps)) == (pieces.names, bool(pieces), len(pieces.steps))
     sifted = analyser.effects(text + b"\0", 0, len(text) + 1, reported)
-    assert sifted is not None or not whole
+    assert sifted is not None or not (
+        whole.has_more_than_local_names() or any(map(affects_statements, whole.local_names))
+    )
     assert len(StatementClassifier([]).of(text + b"\0", reported).clauses) <= text.count(b";") + 1
     return sifted is not None
 

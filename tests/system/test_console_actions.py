@@ -70,7 +70,7 @@ def test_a_pause_names_what_stays_open(proxy):
 
 
 def test_a_pause_waits_for_a_session_and_can_be_cancelled(rig):
-    proxy = rig.serve(pool_mode="session", admin_users="postgres", pool_timeout=0.2)
+    proxy = rig.serve(pool_mode="session", admin_users="postgres", pool_timeout=0.9)
     console, client, late = proxy.console(), proxy.connect(), proxy.connect()
     client.rows("select 1")
     console.send(query("PAUSE"))

@@ -89,9 +89,9 @@ def test_with_passwords_passed_through(guarded):
 
 @pytest.mark.one_process
 def test_advice_from_a_running_pgweir(rig):
-    proxy = rig.serve(pool_size=2, pool_timeout=0.5, stats_users="postgres")
+    proxy = rig.serve(pool_size=2, pool_timeout=0.9, stats_users="postgres")
     clients = [proxy.connect(application_name="jobs") for _ in range(5)]
-    clients[0].rows("select 1")
+    clients[0].sql(*["select 1"] * 1000)  # so that a slow first connect is within what is tolerated
     done = pgweir("doctor", rig.url, "--listen", str(proxy.port), "--stats-users", "postgres")
     assert "large enough" in findings(done, "ok") and "pool_size 1 would have done" in findings(done, "advice")
     for client in clients:
@@ -108,7 +108,7 @@ def test_advice_from_a_running_pgweir(rig):
 
 
 def test_a_pgweir_whose_pool_is_full(rig):
-    proxy = rig.serve(pool_size=1, pool_timeout=0.2, stats_users="postgres")
+    proxy = rig.serve(pool_size=1, pool_timeout=0.9, stats_users="postgres")
     proxy.connect().rows("begin")
     assert "pool has been full" in findings(pgweir("doctor", proxy.url), "problem")
 

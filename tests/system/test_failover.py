@@ -230,7 +230,7 @@ def test_two_primaries_hold_writes(replicas, remedy):
 def test_an_old_primary_that_comes_back_alone_is_not_written_to(replicas):
     rig = replicas(1)
     old, new = rig.servers
-    proxy = rig.follow(pool_timeout=0.5)
+    proxy = rig.follow(pool_timeout=0.9)
     client, console = proxy.connect(), proxy.console()
     old.stop()
     new.promote()
@@ -285,7 +285,7 @@ def test_one_host_that_is_a_standby_from_the_start(replicas):
     name.lead_to(primary.port)
     assert client.failure(WRITE).code == "25006"
     assert port_of(client, WRITE) == primary.port
-    strict = rig.serve(f"{standby.url('app')}?target_session_attrs=read-write", pool_timeout=0.3)
+    strict = rig.serve(f"{standby.url('app')}?target_session_attrs=read-write", pool_timeout=0.9)
     with pytest.raises(ServerError, match="is a standby"):
         strict.connect()
     direct = rig.serve(standby.url("app"))

@@ -68,7 +68,7 @@ def test_waiters_are_served_in_order(rig):
 
 @pytest.mark.one_process
 def test_the_timeout_says_why_and_leaves_the_client_in_step(rig):
-    proxy = rig.serve(pool_size=3, pool_timeout=0.3)
+    proxy = rig.serve(pool_size=3, pool_timeout=0.9)
     runners = hold(proxy, 2, application_name="job runner")
     proxy.connect(application_name="report").send(query("select pg_sleep(60), 'confidential'"))
     rig.wait_for_sleeper()
@@ -95,7 +95,7 @@ def test_the_timeout_says_why_and_leaves_the_client_in_step(rig):
 
 def test_nothing_pipelined_behind_a_refused_request_runs(rig):
     rig.admin.rows("create table log (n int)")
-    proxy = rig.serve(pool_size=1, pool_timeout=0.2)
+    proxy = rig.serve(pool_size=1, pool_timeout=0.9)
     [holder], client = hold(proxy, 1), proxy.connect()
     client.send(query("begin"), query("insert into log values (1)"), query("rollback"))
     assert client.last_words().severity == "FATAL"

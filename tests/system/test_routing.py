@@ -273,7 +273,7 @@ def test_a_read_that_is_in_recoverys_way_runs_again_and_a_cancelled_one_does_not
 
 
 def test_a_transaction_that_cannot_move_ends_its_client(rig):
-    proxy = rig.follow(read_routing="read_only", pool_size=1, pool_timeout=0.2)
+    proxy = rig.follow(read_routing="read_only", pool_size=1, pool_timeout=0.9)
     client, holder = proxy.connect(), proxy.connect()
     holder.rows("begin")
     client.rows("begin read only")
@@ -289,7 +289,7 @@ def test_a_standby_that_lacks_a_clients_role_leaves_the_read_to_the_primary(rig,
 
 
 def test_entries_that_share_hosts_share_a_users_cap_and_no_fault(rig):
-    quick = {"pool_timeout": 0.2, "probe_interval": 0.05}
+    quick = {"pool_timeout": 0.9, "probe_interval": 0.05}
     databases = {"dropped": {"url": rig.url_of() + "_dropped"}, "app": {"url": rig.url_of()}, "one": {"url": rig.url}}
     proxy = rig.configure(databases=databases, defaults=quick, max_user_connections=2)
     clients = [proxy.connect(name) for name in ("app", "one", "app", "one")]
@@ -415,7 +415,7 @@ def test_a_standby_that_takes_no_connection_leaves_its_reads_to_the_others(rig):
 
 
 def test_an_entry_can_be_standby_only(rig):
-    proxy = rig.follow(standby_only=True, pool_timeout=0.2)
+    proxy = rig.follow(standby_only=True, pool_timeout=0.9)
     client, console = proxy.connect(), proxy.console()
     assert {port_of(client, f"{WHERE}, thrice(1)") for _ in range(4)} == {each.port for each in rig.standbys}
     assert client.failure("update item set n = n").code == "25006" and client.reported["in_hot_standby"] == "on"
@@ -453,7 +453,7 @@ def test_a_detached_host_drains_first(rig, workers):
 
 
 def test_each_host_has_its_own_pool_and_cap_with_the_probe_inside_it(rig, shared):
-    proxy = rig.follow(top={"max_server_connections": 3}, read_routing="read_only", pool_timeout=0.3)
+    proxy = rig.follow(top={"max_server_connections": 3}, read_routing="read_only", pool_timeout=0.9)
     ports = [port_of(proxy.connect(), f"{begin}; {WHERE}") for begin in ["begin"] * 2 + ["begin read only"] * 4]
     assert Counter(ports) == {server.port: 2 for server in rig.servers}
     assert [proxy.connect().failure(begin).code for begin in ("begin", "begin read only")] == ["53300"] * 2

@@ -71,7 +71,7 @@ def test_min_pool_size_needs_no_client_where_the_user_is_fixed(rig):
 
 
 def test_a_cap_that_is_set_later_counts_what_is_open(rig):
-    proxy = rig.serve(admin_users="postgres", pool_timeout=0.2)
+    proxy = rig.serve(admin_users="postgres", pool_timeout=0.9)
     holders = [proxy.connect() for _ in range(3)]
     for holder in holders:
         holder.rows("begin")

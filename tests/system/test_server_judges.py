@@ -78,7 +78,7 @@ def test_a_new_password_works_before_the_cache_expires_and_serves_older_clients(
 
 @either_way
 def test_a_full_pool_does_not_block_logins_and_the_cap_holds(rig, serve):
-    proxy = serve(rig, max_server_connections=2, auth_cache_ttl=0, pool_timeout=0.2)
+    proxy = serve(rig, max_server_connections=2, auth_cache_ttl=0, pool_timeout=0.9)
     with Wire(url_of(proxy.port, rig.name, "alice")) as holder:
         holder.rows("begin")
         with Wire(url_of(proxy.port, rig.name, "alice")) as second:

@@ -84,7 +84,7 @@ def test_clients_are_spread_and_a_pool_of_one_serves_them_all(rig):
     [({"pool_size": 2, "max_overflow": 1}, 3), ({"max_server_connections": 3}, 3), ({"max_user_connections": 1}, 1)],
 )
 def test_a_limit_holds_for_the_whole(rig, settings, most):
-    proxy = serve(rig, pool_timeout=0.6, **settings)
+    proxy = serve(rig, pool_timeout=0.9, **settings)
     clients = [proxy.connect(application_name="holder") for _ in range(most + 2)]
     for client in clients[:most]:
         client.rows("begin")

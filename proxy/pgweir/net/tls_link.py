@@ -2,6 +2,7 @@
 
 import contextlib
 import ssl
+from collections.abc import Callable
 
 from pgweir.net.link import Receiver
 from pgweir.net.poller import Poller
@@ -19,8 +20,10 @@ class TlsLink(SocketLink):
         super().__init__(sock, poller, receiver, False)
         self.alert = ""  # why TLS ended the connection
         self._tls = sock
-        self._decrypt = sock.read
-        self._encrypt = sock.write
+        # The socket's own `read` and `write` are interpreted wrappers of these, and cost a twentieth of a transaction.
+        connection = sock._sslobj  # type: ignore[attr-defined]
+        self._decrypt: Callable[[int], bytes] = connection.read
+        self._encrypt: Callable[[bytes | memoryview], int] = connection.write
 
     def _receive(self, size: int) -> bytes:
         try:

@@ -82,8 +82,8 @@ class Pool:
 
     @property
     def may_be_exhausted(self) -> bool:
-        """Like `exhausted`, but also true when other workers may hold all the permits."""
-        return self.exhausted or (not self.idle and self.permits.unknown())
+        """Like `exhausted`, but also true when earlier waiters or other workers may take all that can be opened."""
+        return self.exhausted or self.waiters.first is not None or (not self.idle and self.permits.unknown())
 
     def wants_back(self, slot: Slot) -> bool:
         """Whether a client that pipelines without pause should release this connection at the end of a batch."""

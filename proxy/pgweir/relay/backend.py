@@ -67,7 +67,7 @@ class BackendScanner(Scanner):
         backend, pending, session = self.backend, self.pending, self.session
         if session is None or session.dirty is not None or session.statement_mode or backend.signals_in_flight:
             return False
-        if pending.length != backend.lane_requests or self.mid_message:
+        if pending.length != backend.lane_requests or self.whole_input(data) is not data:
             return False
         if session.listen_state is not None and session.listen_state.waiting:
             return False

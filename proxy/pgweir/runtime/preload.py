@@ -30,6 +30,7 @@ def load(config: Config, rules: Rules | None = None) -> LoadedConfig:
         INTERFACES: any(rule.place in (Keyword.SAME_HOST, Keyword.SAME_NET) for rule in loaded.rules),
         X509: any(rule.clientname == "dn" for rule in loaded.rules),
     }
+    codecs.lookup("idna")  # for every look-up of a host
     for module in filter(needed.get, needed):
         try:
             importlib.import_module(module)
@@ -51,5 +52,5 @@ def import_all() -> None:
         "scramp",
     ):
         importlib.import_module(module)
-    for codec in ("idna", "unicode_escape", "utf-8-sig", *CODECS.values()):
+    for codec in ("unicode_escape", "utf-8-sig", *CODECS.values()):
         codecs.lookup(codec)
