@@ -1,6 +1,6 @@
-"""Compiles the modules that every transaction runs through, and on Linux the native transport.
+"""Compiles the modules that every transaction runs through, and the C extensions.
 
-PGWEIR_NO_COMPILE=1 builds without either, and PGWEIR_OPT_LEVEL=0 builds a slower pgweir sooner.
+PGWEIR_NO_COMPILE=1 builds without any of them, and PGWEIR_OPT_LEVEL=0 builds a slower pgweir sooner.
 """
 
 import copy
@@ -90,7 +90,7 @@ HOT_FUNCTIONS = """
 """.split()
 ERROR_PATHS = ["CPy_AddTraceback", "CPy_AttributeError", "PyErr_Occurred", "PyErr_SetString"]
 GENERATED_HEADER = Path("build/pgweir/__native_internal_native.h")
-# pip runs this file for these too, and generating the C takes most of a minute.
+# pip runs this file for these commands too, which need no generated C.
 METADATA_COMMANDS = {"dist_info", "egg_info", "sdist"}
 
 

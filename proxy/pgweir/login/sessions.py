@@ -32,7 +32,7 @@ class ClientSessions:
         self._pool_registry = pool_registry
         self._client_limits = client_limits
         self._worker_peers = worker_peers
-        self._on_end = self._end
+        self._on_end = self._end  # one bound method for all clients, to save memory
 
     def start(
         self,

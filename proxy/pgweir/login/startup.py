@@ -70,8 +70,9 @@ class PendingLogin:
     async def read_startup_packet(self, listener_tls: WatchedFiles[ListenerTls] | None) -> StartupMessage | bytes:
         """Negotiate TLS if asked to. Returns the StartupMessage, or the key of a CancelRequest."""
         stream = self.stream
+        # As in PostgreSQL, a Unix socket has no TLS. `login/repeat.py` reads a socket only if it will not begin TLS.
         if self.peer.address is None or self._before.link is not None:
-            listener_tls = None  # as in PostgreSQL, a Unix socket has no TLS; nor does one that has been read
+            listener_tls = None
         open_requests = {startup.GSSENC_REQUEST, *([] if self._before.declined_tls else [startup.SSL_REQUEST])}
         if listener_tls is not None and await stream.peek() == HANDSHAKE:
             stream.link.set_reading(False)

@@ -8,14 +8,13 @@ import math
 import re
 from typing import Final
 
-from librt.strings import read_i32_be
 from librt.vecs import vec
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import ClientStatement
 from pgweir.sql.analyser import MAX_ANALYSED_AT_ONCE
 from pgweir.wire import frontend as fe
-from pgweir.wire.framing import HEADER
+from pgweir.wire.framing import HEADER, message_end
 
 KEPT: Final = 32  # requests kept after a release; a power of two
 MAX_RING_SIZE: Final = 2048  # requests kept while one client holds the connection
@@ -121,7 +120,7 @@ class History:
         for each in range(position, self.end if end < 0 else end):
             at = each & (self._size - 1)
             data, start, statement = self._reads[at], self._starts[at], self._statements[at]
-            message = data[start : start + 1 + i64(read_i32_be(data, start + 1))]
+            message = data[start : message_end(data, start)]
             text = message[HEADER:] if message[0] == fe.QUERY else b"" if statement is None else statement.source
             requests.append(Request(text, message))
         return requests

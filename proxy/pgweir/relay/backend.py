@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from pgweir.protocol.pending import HIDDEN, NOTHING, PROBE, ReplyHandler
 from pgweir.protocol.statements import PREFIX, ClientStatement
-from pgweir.relay.short_lane import DESCRIBES, READY_SIZE, completion_at, description_at, message_end
+from pgweir.relay.short_lane import DESCRIBES, READY_SIZE, completion_at, description_at
 from pgweir.rewrite.reply_handlers import Described, Unnamed
 from pgweir.rewrite.sequences import NOT_DEFINED, UNDEFINED
 from pgweir.rewrite.signals import DENIED, NOT_PERMITTED, send_signal
@@ -18,7 +18,7 @@ from pgweir.session.state import IN_HOT_STANDBY, LEFTOVER, Session
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, NO_SUCH_STATEMENT, PgError, is_fatal, own_error
-from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message
+from pgweir.wire.framing import DROP, HEADER, PASS, STALL, ProtocolError, Scanner, message, message_end
 
 LARGE_ERROR: Final = 1 << 16  # an error can quote a whole value, so past this it streams
 MAX_WHOLE: Final = 1 << 20  # bytes of one error or ParameterStatus that may be buffered

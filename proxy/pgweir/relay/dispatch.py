@@ -5,7 +5,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import MAX_NAME, ClientStatement
-from pgweir.relay.short_lane import DESCRIBES, PARSES, QUERIES, message_end
+from pgweir.relay.short_lane import DESCRIBES, PARSES, QUERIES
 from pgweir.rewrite.prepared import MAX_WHOLE, StatementMapper
 from pgweir.rewrite.session_sql import SessionSqlRewriter
 from pgweir.rewrite.wrapped_calls import wrappers_for_parse
@@ -22,7 +22,7 @@ from pgweir.sql.effects_parser import EffectParser
 from pgweir.sql.sliced import feed_slice
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import LIMIT_EXCEEDED, own_error
-from pgweir.wire.framing import HEADER, PASS, STALL, string_end
+from pgweir.wire.framing import HEADER, PASS, STALL, message_end, string_end
 
 MAX_PORTALS: Final = 10_000
 MAX_PORTAL_BYTES: Final = 1 << 20

@@ -9,17 +9,16 @@ from typing import Final
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import MAX_NAME
-from pgweir.relay.short_lane import message_end
 from pgweir.session.state import Session
 from pgweir.sql.sliced import MAX_SHORT_TEXT
 from pgweir.wire import frontend as fe
-from pgweir.wire.framing import HEADER, string_end
+from pgweir.wire.framing import HEADER, message_end, string_end
 
 MAX_BYTES: Final = 1 << 14
 
 
 def first_batch_size(session: Session, requests: bytes) -> i64:
-    """The size of the leading messages that may."""
+    """How many bytes at the start of `requests` may be sent along with the switch. They are whole messages."""
     start: i64 = 0
     parsed = False
     while start + HEADER <= len(requests):

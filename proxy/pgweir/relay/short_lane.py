@@ -12,13 +12,12 @@ message, so the lane changes no byte that is sent. `tests/differential/test_shor
 
 from typing import Final
 
-from librt.strings import read_i32_be
 from mypy_extensions import i64
 
 from pgweir.sql.sliced import MAX_SHORT_TEXT
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
-from pgweir.wire.framing import HEADER
+from pgweir.wire.framing import HEADER, message_end
 
 # The bits of a batch's shape. A batch that is not a usual one has the shape 0.
 QUERIES: Final = 1
@@ -30,10 +29,6 @@ DESCRIBES: Final = 8
 DESCRIBE_SIZE: Final = HEADER + 2
 EXECUTE_SIZE: Final = HEADER + 5
 READY_SIZE: Final = HEADER + 1
-
-
-def message_end(data: bytes, start: i64) -> i64:
-    return start + 1 + i64(read_i32_be(data, start + 1))
 
 
 def shape_of(data: bytes) -> i64:

@@ -2,7 +2,6 @@
 
 from typing import Final
 
-from librt.strings import read_i32_be
 from mypy_extensions import i64
 
 from pgweir.protocol.statements import MAX_NAME, ClientStatement
@@ -14,7 +13,7 @@ from pgweir.sql.call_sites import SIGNALLERS
 from pgweir.sql.classify import BEGIN, END, MODES, NO, PASSIVE, READ, UNSPECIFIED, YES, StatementClass
 from pgweir.sql.effects import LISTENS, PINS, SLOTS, UNTRACKED, Action, Effects
 from pgweir.wire import frontend as fe
-from pgweir.wire.framing import HEADER, string_end
+from pgweir.wire.framing import HEADER, message_end, string_end
 
 # Where a transaction should go.
 PRIMARY: Final = 0
@@ -44,7 +43,7 @@ class BatchClassifier:
         size: i64 = len(data)
         at, whole, work = start, False, self._mapper.out.work
         for _ in range(MAX_LOOKAHEAD):
-            end = at + 1 + i64(read_i32_be(data, at + 1)) if size - at >= HEADER else size + 1
+            end = message_end(data, at) if size - at >= HEADER else size + 1
             if end > size or end < at + HEADER:
                 break
             kind: i64 = data[at]

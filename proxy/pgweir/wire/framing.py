@@ -33,6 +33,11 @@ def message(kind: i64, body: bytes) -> bytes:
     return bytes([kind]) + int32(len(body) + 4) + body
 
 
+def message_end(data: bytes, start: i64) -> i64:
+    """Where the message at `start` ends, by its length field, which is not checked."""
+    return start + 1 + i64(read_i32_be(data, start + 1))
+
+
 def string_end(data: bytes, start: i64, limit: i64) -> i64:
     """The position of the terminator of the string at `start`."""
     at = start
