@@ -13,6 +13,8 @@ from support.wire import Wire
 
 SETTINGS = {"max_connections": 60, "autovacuum": "off", "wal_keep_size": "256MB", "shared_buffers": "16MB"}
 SETTINGS |= {"wal_retrieve_retry_interval": "100ms", "listen_addresses": "127.0.0.1"}
+# With the default of 30 s, a standby that a slow test has paused for longer cancels queries as soon as it resumes.
+NO_CONFLICTS = "alter system set max_standby_streaming_delay = '1h'"
 WHERE = "select inet_server_port()"
 QUICK = {"probe_interval": "50ms", "max_overflow": 0, "pool_timeout": 15}
 
@@ -21,6 +23,7 @@ class Replicas(Rig):
     def __init__(self, stack, standbys=2, **settings):
         self.primary = stack.enter_context(Postgres(logins.SECRET, SETTINGS | settings))
         super().__init__(self.primary, "app")
+        self.admin.rows(NO_CONFLICTS)
         self.standbys = [stack.enter_context(self.primary.standby()) for _ in range(standbys)]
         self.servers = [self.primary, *self.standbys]
         self.cables = {}

@@ -14,7 +14,7 @@ import pytest
 
 from support.command import pgweir
 from support.listeners import settled_listener
-from support.replicas import WHERE, Replicas, port_of
+from support.replicas import NO_CONFLICTS, WHERE, Replicas, port_of
 from support.rig import eventually
 from support.wire import FLUSH, SYNC, bind, close, describe, execute, extended, parse, query, run, values_of
 
@@ -262,11 +262,11 @@ def test_a_read_that_is_in_recoverys_way_runs_again_and_a_cancelled_one_does_not
     assert client.errors[-1].code == "57014"
     client.send(query(slow))
     running_on(rig, "case")
-    for change in ("set max_standby_streaming_delay = 0", "reset max_standby_streaming_delay"):
+    for change in ("alter system set max_standby_streaming_delay = 0", NO_CONFLICTS):
         for standby in rig.standbys:
-            standby.sql(f"alter system {change}")
+            standby.sql(change)
             standby.sql("select pg_reload_conf()")
-        if change.startswith("set"):
+        if change != NO_CONFLICTS:
             rig.admin.rows("begin; lock item; update item set n = n; commit")
             replies = client.until("Z")
     assert roles(rig, replies) == ["primary"]
