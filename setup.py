@@ -17,6 +17,7 @@ from setuptools.command.build_ext import build_ext
 # within one can be inlined.
 PER_TRANSACTION = [
     "catalog/cache.py",
+    "catalog/volatility.py",
     "client/connection.py",
     "client/prepare_server.py",
     "client/state.py",
@@ -30,6 +31,7 @@ PER_TRANSACTION = [
     "net/shared_times.py",
     "net/socket_link.py",
     "net/tls_link.py",
+    "pipeline/*.py",
     "pool/*.py",
     "protocol/*.py",
     "relay/*.py",
@@ -43,6 +45,7 @@ PER_TRANSACTION = [
     "session/state.py",
     "session/stats.py",
     "sql/analyser.py",
+    "sql/fingerprint.py",
     "sql/prefilter.py",
     "wire/backend.py",
     "wire/framing.py",

@@ -54,7 +54,7 @@ def _score(workload: Workload, samples: Samples, scores: Scores) -> None:
         return Ratio(ours, theirs, print_ratios(samples, "pgweir", "PgBouncer", field), target, field == "tps")
 
     name, latency = label(workload), LATENCIES.get(workload.metric)
-    scores.add_workload(name, ratio("cpu_us", 0 if latency else workload.target), ratio("tps", int(workload.as_fast)))
+    scores.add_workload(name, ratio("cpu_us", 0 if latency else workload.target), ratio("tps", workload.throughput))
     if latency:
         scores.add_ratio(f"{name}: {latency}, ms", ratio(workload.metric, workload.target))
     if workload.setup.away:

@@ -16,6 +16,7 @@ from growth import growth
 from long_input import long_input
 from memory import memory
 from pgbouncer import pgbouncer_version
+from pipelines import cost_of_pipelining, throughput_by_pool_size
 from replicas import cost_of_routing
 from sharing import cost_of_sharing
 from targets import Scores
@@ -38,6 +39,10 @@ MAIN_STUDIES: dict[str, Study] = {
 }
 STUDIES: dict[str, Study] = {
     **MAIN_STUDIES,
+    "pipelines": lambda server, given, scores: cost_of_pipelining(
+        server, given.rounds, given.seconds, given.baseline, scores
+    ),
+    "pool-sizes": lambda server, given, _: throughput_by_pool_size(server, given.rounds, given.seconds),
     "growth": lambda server, given, _: growth(server, min(given.rounds, 3)),
     "metrics": lambda server, given, _: cost_of_metrics(server, EXTENDED, given.rounds, given.seconds, given.baseline),
     "catalog": lambda server, given, _: cost_of_catalog(

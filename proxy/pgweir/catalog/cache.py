@@ -19,6 +19,7 @@ from pgweir.catalog.closure import Catalog, Closure, empty_catalog
 from pgweir.catalog.fingerprints import NO_FINGERPRINTS, take_fingerprints
 from pgweir.catalog.queries import PAUSE, PREAMBLE, LockedError, Queries, Row
 from pgweir.catalog.report import warnings
+from pgweir.catalog.volatility import Volatility
 from pgweir.net.shared_times import SharedTime
 from pgweir.sql.effects import COMPUTED, Effects
 
@@ -26,6 +27,7 @@ log: Final = logging.getLogger("pgweir")
 
 INTERVAL: Final = 1.0  # seconds between checks; a check's result is trusted for twice that
 COST_FACTOR: Final = 20  # the interval is at least this many times what a check takes
+LOOK_UPS_PER_INTERVAL: Final = 8  # at most, while pipelined reads bring new names
 RETRY_AFTER: Final = 5.0
 POSSIBLE_DDL_INTERVAL: Final = 2.0
 QUERY_DEADLINE: Final = 6.0  # just past the queries' statement_timeout
@@ -59,6 +61,9 @@ class CatalogCache:
         self.external_ddl_generation = 0
         self.external_ddl_since = -math.inf
         self.former_settings: dict[bytes, None] = {}  # custom settings that only earlier readings showed
+        self.round_trip = 0.0  # seconds to the server and back; 0 until that is measured
+        self._volatility: Final = Volatility()
+        self._interval = INTERVAL
         self._suspects = suspects
         self._safe = safe
         self._fingerprints = NO_FINGERPRINTS
@@ -82,6 +87,23 @@ class CatalogCache:
         """Whether `analyser` is recent enough for a transaction that ended at that time."""
         recent = ended_at < self._valid_until and self.ddl.latest() <= self._complete_until
         return recent or self.checked_at >= ended_at
+
+    def has_changed_since(self, generation: int) -> bool:
+        """Whether a later reading differs, or DDL has come through that no check has seen yet."""
+        return generation != self.generation or self.ddl.latest() > self._complete_until
+
+    def is_harmless(self, fingerprint: bytes) -> bool:
+        """Whether a statement is known to be a read that may run twice. A new one brings the next check forward."""
+        if self._volatility.is_harmless(fingerprint):
+            return True
+        if len(self._volatility.wanted) > 0 and not self.failure:
+            self._due_at = min(self._due_at, self.checked_at + self._interval / LOOK_UPS_PER_INTERVAL)
+        return False
+
+    def note_round_trip(self, seconds: float) -> None:
+        """A long one is more often a busy machine than a longer way, so the figure rises only slowly."""
+        known = self.round_trip
+        self.round_trip = seconds if known == 0 or seconds < known else known + (seconds - known) / 8
 
     @property
     def busy(self) -> bool:
@@ -189,9 +211,10 @@ class CatalogCache:
         began = time.monotonic()
         complete_until = min(began, max(self.replayed_until, began - MAX_STANDBY_LAG))
         fingerprints = yield from take_fingerprints(self._fingerprints, self._note_ranges)
-        interval = max(INTERVAL, COST_FACTOR * self._cost)
+        interval = self._interval = max(INTERVAL, COST_FACTOR * self._cost)
         catalog = self.catalog
         if fingerprints.ranges != self._fingerprints.ranges or not catalog.complete:
+            self._volatility.forget()
             catalog = yield from Closure(fingerprints, catalog.memo, self._suspects, self._safe).read()
         changed = Effects()
         for found in catalog.found if catalog is not self.catalog else ():
@@ -207,7 +230,10 @@ class CatalogCache:
         self.checks += 1
         self.failure, self._fingerprints, self._attempts = "", fingerprints, 0
         self.checked_at, self._complete_until = began, complete_until
-        self._due_at, self._valid_until = began + interval, began + 2 * interval
+        self._valid_until = began + 2 * interval
+        if self._volatility.wanted:  # no client waits for this, but the check stays due so that its queries are run
+            yield from self._volatility.look_up(catalog.server_version)
+        self._due_at = began + interval
 
     def _note_ranges(self, count: int) -> None:
         self.is_large = count > FEW_RANGES

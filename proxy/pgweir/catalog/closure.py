@@ -92,6 +92,7 @@ class Catalog(NamedTuple):
     hashes: set[int]  # the keys of `found`
     unmatched: frozenset[bytes]  # names in suspect_functions that no function has
     memo: Memo
+    server_version: int = 0
     complete: bool = True  # False after a lock timeout, so that the next check reads it again
 
 
@@ -355,7 +356,7 @@ class Closure:
             yield PAUSE
         self._functions.finish()
         memo = Memo(self._functions, self._scans)
-        return Catalog(analyser, found, hashes, frozenset(self._unmatched), memo, self._complete)
+        return Catalog(analyser, found, hashes, frozenset(self._unmatched), memo, self._version, self._complete)
 
 
 def _is_signaller(name: bytes) -> bool:

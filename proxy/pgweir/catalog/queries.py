@@ -51,13 +51,13 @@ _NODE_TREES: Final = {
 _SNAPSHOT: Final = (
     b"concat(timestamptz_send(pg_postmaster_start_time()), txid_current_snapshot(), pg_last_wal_replay_lsn())"
 )
-_NOT_CALLED_BY_SQL: Final = (
+NOT_CALLED_BY_SQL: Final = (
     b"'{internal,cstring,language_handler,fdw_handler,index_am_handler,table_am_handler,tsm_handler}'::regtype[]::oid[]"
 )
 _NEXTVAL_AND_SETVAL: Final = [1574, 1576, 1765]  # the OIDs of built-in functions never change
 _DATE: Final = rb"\d[-/.]\d+[-/.]\d|\d:\d\d|\m(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[^']{0,16}\d{4}"
 # These operators can be spelt as keywords, such as IN, BETWEEN, DISTINCT and LIKE.
-_KEYWORD_OPERATORS: Final = b"'=', '<>', '<', '>', '<=', '>=', '~~', '~~*', '!~~', '!~~*', '~', '!~'"
+KEYWORD_OPERATORS: Final = b"'=', '<>', '<', '>', '<=', '>=', '~~', '~~*', '!~~', '!~~*', '~', '!~'"
 
 
 class LockedError(Exception):
@@ -82,7 +82,7 @@ def _oids(oids: Iterable[int]) -> bytes:
     return b"'{%b}'::oid[]" % b",".join(b"%d" % oid for oid in oids)
 
 
-_IS_KNOWN: Final = (
+IS_KNOWN: Final = (
     b"EXISTS (SELECT FROM pg_depend JOIN pg_extension e ON e.oid = refobjid WHERE classid = 'pg_proc'::regclass"
     b" AND objid = p.oid AND deptype = 'e' AND extname = ANY (%b))" % _names(KNOWN_EXTENSIONS)
 )
@@ -155,11 +155,11 @@ def functions(
           ELSE true END""" % (
             _names(suspects),
             _names(OF_EXTENSIONS),
-            _IS_KNOWN,
+            IS_KNOWN,
             _oids(stock_oids),
             matches,
             _calls(stock_oids),
-            _IS_KNOWN,
+            IS_KNOWN,
         )
     return b"""SELECT proname, lanname, provolatile, %b, array_to_string(parameters, E'\\n'),
         CASE WHEN lanname = 'internal'
@@ -172,12 +172,12 @@ def functions(
           min(oid) AS oid, array_agg(oid) AS oids
         FROM pg_proc WHERE %b GROUP BY 1, 2, 3, 4, 5, 6 OFFSET 0) AS p
       JOIN pg_language l ON l.oid = prolang WHERE %b""" % (
-        _IS_KNOWN,
+        IS_KNOWN,
         _oids(stock_oids or []),
         deparsed,
         standard,
-        _NOT_CALLED_BY_SQL,
-        _NOT_CALLED_BY_SQL,
+        NOT_CALLED_BY_SQL,
+        NOT_CALLED_BY_SQL,
         span.holds(),
         wanted,
     )
@@ -207,7 +207,7 @@ def scan_range(span: Range, setting_oids: list[int], stock_oids: list[int]) -> b
         span.holds(b"p.oid"),
         literal(rb"current_setting\s*\(\s*'+([^']+)'"),
         literal(rb"'[^']*(%b)" % _DATE),
-        _IS_KNOWN,
+        IS_KNOWN,
         in_nodes,
         _calls(stock_oids),
         span.holds(),
@@ -226,10 +226,10 @@ def mutable(names: set[bytes]) -> bytes:
         _names(names),
         LAST_STOCK_OID,
         _names(names & FUNCTIONS),
-        _IS_KNOWN,
+        IS_KNOWN,
         _names(names),
         LAST_STOCK_OID,
-        _IS_KNOWN,
+        IS_KNOWN,
         _names(names),
     )
 
@@ -331,9 +331,9 @@ def _described(source: bytes, version: int) -> bytes:
       ) AS found (link, owner, via, definition)""" % (
         source,
         body,
-        _KEYWORD_OPERATORS,
+        KEYWORD_OPERATORS,
         LAST_STOCK_OID,
-        _KEYWORD_OPERATORS,
+        KEYWORD_OPERATORS,
         LAST_STOCK_OID,
     )
 

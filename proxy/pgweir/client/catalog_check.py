@@ -11,7 +11,6 @@ from collections.abc import Callable
 from mypy_extensions import i64
 
 from pgweir.net.clock import CLOCK
-from pgweir.server.catalog_query import CatalogQuery
 from pgweir.server.connection import ServerConnection
 from pgweir.session.backend_state import BackendState
 from pgweir.session.recheck import may_have_called, recheck, suspect_everything
@@ -44,8 +43,7 @@ class CatalogCheck:
         self.waiting = unverified and catalog.busy and not catalog.failure
         self.holds_requests = self.waiting and self._must_hold(server)
         if self.waiting and catalog.query and (self.holds_requests or not has_request):
-            query = CatalogQuery(catalog, lambda _: self._resume())
-            server.start(query.sql, query)
+            server.run_catalog_query(lambda _: self._resume())
         elif self.waiting:
             catalog.waiters[self._resume] = None
         else:

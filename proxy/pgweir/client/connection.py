@@ -21,10 +21,13 @@ from pgweir.memory.budget import MEMORY
 from pgweir.net.clock import CLOCK
 from pgweir.net.link import NO_RECEIVER, Link, Receiver
 from pgweir.net.tasks import soon, spawn
+from pgweir.pipeline.pipeline import Pipeline
+from pgweir.pipeline.profiles import Profiles
+from pgweir.pipeline.read import PipelineClient, Read, read_of
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, Slot
 from pgweir.protocol.pending import NOTHING
-from pgweir.relay.frontend import FrontendScanner, Refused, ServerSource
+from pgweir.relay.frontend import FrontendScanner, Refused
 from pgweir.routing.classify import PRIMARY
 from pgweir.routing.router import Router
 from pgweir.server.connection import Holder, ServerConnection, server_of
@@ -42,7 +45,7 @@ MAX_DROPPED: Final = 1 << 18  # bytes of replies dropped for a client that sent 
 CANCELED: Final = PgError(QUERY_CANCELED, b"canceling statement due to user request")
 
 
-class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
+class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
     """One logged-in client. Callbacks from its socket, pool and server move it through the states of `ClientState`."""
 
     def __init__(
@@ -59,6 +62,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self.group = group
         self._hosts: Final = group.hosts
         self._pool = group.hosts.default_pool  # the pool that it waits in, or last acquired from
+        self._pipeliner: Final = group.pipeliner
         self._router: Router | None = None
         self._on_end = on_end
         self.session: Final = Session(
@@ -67,6 +71,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self.requests: Final = FrontendScanner(self.session, self)
         self.state = ClientState.IDLE
         self.server: ServerConnection | None = None
+        self.shared_server: ServerConnection | None = None  # while PIPELINED
         self.release_check: ReleaseCheck | None = None  # made when first needed
         options = group.pool_context.options
         self._always_checked = options.strict or options.always_reset or startup.settings.makes_temporary
@@ -206,6 +211,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             self._write(data)
         pending = server.pending
         if (pending.quiet or pending.probe_due) and not server.scanner.fatal:
+            if self.session.pool_context.options.pipeline_reads and pending.status == IDLE and pending.at_rest:
+                self._pipeliner.note_transaction(server, self.session.client_stats)
             self._maybe_release(server)
             if self.requests.stalled or pending.probe_due or self._input_ended:
                 self.advance()
@@ -241,11 +248,16 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self.resume()
 
     def describe(self) -> tuple[bytes, str]:
+        if self.shared_server is not None:
+            return _pipeline_on(self.shared_server).describe()
         return self.session.application, describe_activity(self.session, self._held_server().pending)
 
     # Called by the pool
 
     def granted(self, slot: Slot) -> None:
+        shares = self.session.pool_context.options.pipeline_reads and self._pool.waiters.first is not None
+        if shares and self._pipeliner.start(server_of(slot), self):
+            return
         if not self._attach(slot):
             self._enter(ClientState.IDLE)  # its request asks for a connection again
         self.advance()
@@ -254,7 +266,8 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         assert isinstance(error, PgError)
         self.session.drop_signals()
         self.session.keep_server(False)
-        if self.state is ClientState.WAITING:
+        self._forget_read()
+        if self.state is ClientState.WAITING or self.state is ClientState.PIPELINED:
             self._enter(ClientState.IDLE)
         router = self._router
         # With `router.begin_sql` the client believes that it is in a transaction, so it cannot go on.
@@ -274,6 +287,38 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
             router.on_standby = pool is not None
         self._pool = pool or self._hosts.pool_for(self._expects_primary())
         return self._pool
+
+    # Called by the pipeliner and its pipelines
+
+    def examine(self, profiles: Profiles) -> Read | None:
+        session = self.session
+        if self._always_checked or session.session_mode or session.dirty is not None or self._input_ended:
+            return None
+        return read_of(self, self.requests, profiles)
+
+    def read_sent(self, server: ServerConnection) -> None:
+        self.shared_server = server
+        self._enter(ClientState.PIPELINED)
+        if self._timer is not None:
+            self._observe(self._timer, False)
+
+    def read_answered(self, read: Read, replies: bytes) -> None:
+        self.shared_server = None
+        self._forget_read()
+        self._enter(ClientState.IDLE)
+        self.requests.skip_answered(len(read.batch))
+        self._write(replies)
+        if self.requests.stalled or self._input_ended or self._close_when_idle is not None or self._timer is not None:
+            self.advance()
+        else:
+            self._apply_backpressure()
+
+    def read_returned(self) -> None:
+        self.shared_server = self.read = None  # it stays `examined`, and so goes alone
+        self._enter(ClientState.WAITING)
+        self.redirect().requeue(self)
+        if self._timer is not None:
+            self._observe(self._timer, False)
 
     # Called by the frontend scanner
 
@@ -365,7 +410,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def cancel(self) -> asyncio.Task[None] | None:
         """Cancel the client's request. Returns the task that sends the cancel to a server, if one is needed."""
         server = self.server
-        if self.waiting:
+        if self.waiting or self.state is ClientState.PIPELINED:
             self._pool.withdraw(self)
             self.refused(CANCELED)
         elif self.state is ClientState.CHECKING:
@@ -426,7 +471,9 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     @property
     def between_transactions(self) -> bool:
         server = self.server
-        return server is None or (server.pending.status == IDLE and server.at_rest and not self.requests.half_sent)
+        if server is None:
+            return self.state is not ClientState.PIPELINED
+        return server.pending.status == IDLE and server.at_rest and not self.requests.half_sent
 
     def notify(self, notice: bytes) -> None:
         """Send a notice. Call this only while the client waits in a pool, or it could land inside a reply."""
@@ -500,10 +547,19 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def _begin(self, server: ServerConnection) -> None:
         self._enter(ClientState.ACTIVE)
         self._preparer = None
+        if self.examined:
+            self._forget_read()
         if self.requests.backend is None:  # after a guarded switch it is attached already
             self.requests.attach(server.backend)
         server.backend.notification_filter = self.session.listen_state
         self._route_replies(server)
+
+    def _forget_read(self) -> None:
+        """The request that was waiting has been dealt with. If it is in a pipeline, its replies will be dropped."""
+        read, server = self.read, self.shared_server
+        self.read, self.shared_server, self.examined = None, None, False
+        if read is not None and server is not None:
+            _pipeline_on(server).abandon(read)
 
     def _pass_routed(self, router: Router, server: ServerConnection, replies: bytes) -> bool:
         """Pass replies on through the retry buffer. False if the requests are to be rerun on the primary instead."""
@@ -641,6 +697,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
     def _observe(self, timer: ClientTimer, got_message: bool) -> None:
         state = self.state
         held = state is ClientState.PREPARING or (state is ClientState.CHECKING and self.requests.stalled)
+        held = held or state is ClientState.PIPELINED
         check, session = self.release_check, self.session
         # The first reading of a large catalog takes longer than any query_timeout need allow.
         waiting = self.waiting or (held and check is not None and check.catalog.waiting)
@@ -664,6 +721,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
         self._link.receiver = NO_RECEIVER
         self._link.close()
         self._pool.withdraw(self)
+        self._forget_read()
         self._on_end(self)
         session = self.session
         self.requests.close()
@@ -678,3 +736,7 @@ class ClientConnection(ServerSource, Receiver, Holder, PrepareCallbacks):
                 server.backend.settings = None
             server.backend.must_close = server.backend.must_close or session.needs_reconnect or session.has_slots
             server.reclaim(partial_write or self.requests.half_sent, reset)
+
+
+def _pipeline_on(server: ServerConnection) -> Pipeline:
+    return cast(Pipeline, server.holder)

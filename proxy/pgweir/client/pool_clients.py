@@ -3,13 +3,26 @@
 from pgweir.client.connection import ClientConnection
 from pgweir.databases.group import PoolGroup
 from pgweir.limits.messages import backend_of
+from pgweir.pipeline.pipeline import Pipeline
 from pgweir.pool.slot import Slot
-from pgweir.server.connection import ServerConnection, server_of
+from pgweir.server.connection import Holder, ServerConnection, server_of
 
 
 def holder_of(slot: Slot) -> ClientConnection | None:
-    holder = None if slot.connection is None else server_of(slot).holder
-    return holder if isinstance(holder, ClientConnection) else None
+    """Of a pipeline's clients, this is the next to get its replies."""
+    holder = _any_holder(slot)
+    client = holder.first_client if isinstance(holder, Pipeline) else holder
+    return client if isinstance(client, ClientConnection) else None
+
+
+def _any_holder(slot: Slot) -> Holder | None:
+    return None if slot.connection is None else server_of(slot).holder
+
+
+def active(group: PoolGroup) -> int:
+    """The number of clients that hold a server connection, or have a read in a pipeline."""
+    found = [_any_holder(slot) for slot in group.slots]
+    return sum(each.clients if isinstance(each, Pipeline) else isinstance(each, ClientConnection) for each in found)
 
 
 def holders(group: PoolGroup) -> list[tuple[Slot, ClientConnection]]:

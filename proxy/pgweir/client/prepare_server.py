@@ -16,7 +16,6 @@ from pgweir.routing.router import Router
 from pgweir.server.connection import ServerConnection
 from pgweir.server.guarded_switch import GuardedSwitch
 from pgweir.session.recheck import has_missed_state
-from pgweir.session.settings import Reported
 from pgweir.session.state import Session
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import INTERNAL_ERROR, OUTCOME_UNKNOWN, PgError, own_error
@@ -28,7 +27,6 @@ NOT_SKIPPED: Final = own_error(
     INTERNAL_ERROR, "the server has not skipped a request whose settings failed", OUTCOME_UNKNOWN
 )
 ATTEMPTS: Final = 3
-DATE_SETTINGS: Final = (b"TimeZone", b"DateStyle", b"IntervalStyle")
 MAX_USED_BUFFERS: Final = 100  # connections passed over because temporary tables have fixed their temp_buffers
 
 
@@ -71,11 +69,7 @@ class ServerPreparer:
         if server.backend.settings is not session.settings:
             session.pool_stats.switches += 1
             backend = server.backend
-            output, backend.output_context = backend.output_context, session.settings.output_context
-            if backend.analyser.stored.caches_dates and (
-                output != backend.output_context or _date_settings_differ(backend.reported, session.reported)
-            ):
-                backend.plans_of = backend.plans_of or session.identity
+            backend.note_date_settings(session.settings, session.reported, session.identity)
             if guarded and router is None and not session.settings.needs_role_first:
                 size = self._requests.attach_behind_guard(backend)
                 if size > 0:
@@ -175,8 +169,3 @@ def catch_up_with_catalog(server: ServerConnection, session: Session, database: 
         return False
     backend.catalog_generation, backend.analyser = backend.catalog.generation, backend.catalog.analyser
     return True
-
-
-def _date_settings_differ(one: Reported, other: Reported) -> bool:
-    """This matters because a function's cached plans keep date literals as they were first parsed."""
-    return any(one.get(name) != other.get(name) for name in DATE_SETTINGS)

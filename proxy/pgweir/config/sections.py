@@ -84,6 +84,12 @@ class PoolSettings(Section):
         description="Give a client the server connection that has been idle longest, instead of the most recently "
         "used one.",
     )
+    pipeline_reads: values.Switch = field(
+        default=False,
+        description="While clients are waiting, send several of their quick SELECTs to one server connection in one "
+        "write, so that a small pool carries more. Only reads that are harmless to run twice take part, since a few "
+        "will be run twice.",
+    )
     load_balance_hosts: values.Choice[Literal["round-robin", "disable"]] = field(
         default="round-robin",
         description="How new server connections are spread over the URL's host and more_hosts. round-robin: each "

@@ -9,9 +9,11 @@ from pgweir.catalog.report import action_for, state_of
 from pgweir.client import pool_clients
 from pgweir.client.connection import ClientConnection
 from pgweir.console.table import Row, Table, WorkerContext
+from pgweir.pipeline.policy import RerunCause
 from pgweir.pool.slot import Slot, SlotState
 from pgweir.runtime.instance import Instance
 from pgweir.server.connection import server_of
+from pgweir.session.stats import PIPELINE_SIZES
 
 SLOW_WAIT: Final = 0.1
 CLIENT_COLUMNS: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
@@ -50,11 +52,13 @@ def _load(context: WorkerContext) -> Iterator[Row]:
             pool_stats.acquisitions,  # loans
             waits.count,
             waits.count_above(SLOW_WAIT),
-            waits.seconds,
+            waits.total,
             pool_clients.timeouts(group),
             max(pool.peak_active for pool in pools),
             max(max(pool.peak_demand, pool.peak_active) for pool in pools),  # peak_wanted
             len(group.hosts.active()),
+            main.catalog.round_trip,
+            "on" if settings.pipeline_reads else "off" if settings.pool_mode != "session" else "",
         )
 
 
@@ -97,6 +101,13 @@ def _applications(context: WorkerContext) -> Iterator[Row]:
             yield group.name, group.user, name, usage.seconds
 
 
+def _pipelines(context: WorkerContext) -> Iterator[Row]:
+    for group in context.proxy.pool_registry.in_use():
+        stats = group.pool_context.stats
+        sizes, reruns = stats.pipeline_sizes, [stats.pipeline_reruns[cause.value] for cause in RerunCause]
+        yield group.name, group.user, stats.pipelined_reads, sizes.count, *sizes.counts()[:-1], *reruns
+
+
 def _catalog(context: WorkerContext) -> Iterator[Row]:
     """SHOW CATALOG uses the cache of each database's primary, or else of the first host that has been read."""
     groups = {group.name: group for group in context.proxy.pool_registry.in_use()}
@@ -135,7 +146,7 @@ OWN_TABLES: Final = {
         """*database *user <state pool_size:int4 max_overflow:int4 ^max_server_connections:int4 +clients:int4
         +waiting:int4 +active:int4 +idle:int4 +pinned:int4 ^longest_wait:float8 ^age:float8 #transactions:int8
         #query_seconds:float8 #held_seconds:float8 #loans:int8 #waits:int8 #slow_waits:int8 #wait_seconds:float8
-        #timeouts:int8 +peak_active:int4 +peak_wanted:int4 ^hosts:int4""",
+        #timeouts:int8 +peak_active:int4 +peak_wanted:int4 ^hosts:int4 <round_trip:float8 pipeline_reads""",
         _load,
         True,
     ),
@@ -146,6 +157,15 @@ OWN_TABLES: Final = {
     "WAITERS": Table("*database *user *application_name +clients:int4 ^longest_wait:float8", _waiters, True),
     "APPLICATIONS": Table(
         "*database *user *application_name #held_seconds:float8", _applications, True, "held_seconds"
+    ),
+    "PIPELINES": Table(
+        " ".join(
+            ["*database *user #pipelined_reads:int8 #pipelines:int8"]
+            + [f"#up_to_{size:g}:int8" for size in PIPELINE_SIZES]
+            + [f"#{cause.value}:int8" for cause in RerunCause]
+        ),
+        _pipelines,
+        True,
     ),
     "CATALOG": Table("*database *kind *name state action reason", _catalog, True),
     "WORKERS": Table("pid:int4 clients:int4 server_connections:int4", _worker, True),

@@ -28,7 +28,7 @@ STATE_COLUMN: Final = 4
 
 def _clients(context: WorkerContext) -> Iterator[Row]:
     for client in context.proxy.login_handler.client_registry.all():
-        info, session, server = client.info, client.session, client.server
+        info, session, server = client.info, client.session, client.server or client.shared_server
         state = "waiting" if client.waiting else "idle" if server is None else "active"
         connection_info = info.connection_info
         yield (

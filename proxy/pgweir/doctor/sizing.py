@@ -10,6 +10,8 @@ from pgweir.doctor.finding import Finding, span
 
 BUSY_SHARE: Final = 4  # without measurements, one thread in this many is assumed to be in a transaction
 SLOW_WAITS_TOLERATED: Final = 0.01  # as a fraction of a pool's acquisitions
+FREQUENT_WAITS: Final = 0.2  # likewise, for waits of any length
+FEW_ROUND_TRIPS: Final = 3  # a transaction that takes longer is not a single quick statement
 
 Record = Mapping[str, Any]
 
@@ -58,6 +60,7 @@ def from_load(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]
         f"connections on average and {peak} at the peak. Up to {pool['peak_wanted']} clients wanted one at once; "
         f"{pool['slow_waits']} waits took over {span(SLOW_WAIT)}, and {pool['timeouts']} timed out.",
     )
+    yield from _pipelining(pool)
     max_size = min(
         size + pool["max_overflow"] if size and pool["max_overflow"] >= 0 else math.inf, pool["max_server_connections"]
     )
@@ -72,6 +75,20 @@ def from_load(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]
         yield Finding("warning", text)
     else:
         yield from _too_small(pool, applications)
+
+
+def _pipelining(pool: Record) -> Iterator[Finding]:
+    """A pool whose connections mostly wait for the network, while clients wait for them."""
+    if pool.get("pipeline_reads") != "off" or pool["waits"] <= FREQUENT_WAITS * pool["loans"]:
+        return
+    hold, round_trip = pool["held_seconds"] / max(pool["loans"], 1), pool["round_trip"]
+    if pool["wait_seconds"] >= pool["held_seconds"] / 2 and 0 < hold <= FEW_ROUND_TRIPS * round_trip:
+        yield Finding(
+            "advice",
+            f"Turn on pipeline_reads, if much of this pool's work is single SELECTs. Clients waited for "
+            f"{min(pool['waits'] / pool['loans'], 1):.0%} of their transactions, and a round trip to the server takes "
+            f"{round_trip * 1000:.1f} ms of the {hold * 1000:.1f} ms for which each holds a connection.",
+        )
 
 
 def _too_small(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]:

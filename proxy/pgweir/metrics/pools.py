@@ -13,6 +13,7 @@ from pgweir.client import pool_clients
 from pgweir.databases.connector import ServerConnector
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.host_pool import HostPool
+from pgweir.pipeline.policy import RerunCause
 from pgweir.pool.connector import UNLIMITED
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.slot import CloseReason, SlotState
@@ -36,7 +37,7 @@ class PoolMetric:
 
 
 def _clients(group: PoolGroup) -> dict[str, int]:
-    active, waiting = len(pool_clients.holders(group)), len(pool_clients.waiters(group))
+    active, waiting = pool_clients.active(group), len(pool_clients.waiters(group))
     return {"idle": group.clients - active - waiting, "active": active, "waiting": waiting}
 
 
@@ -164,6 +165,20 @@ POOL_METRICS: Final = [
         "counter", "host_reads", "Those given to each standby.", lambda g: _by_host(g, lambda h: h.reads), "host"
     ),
     PoolMetric("counter", "read_retries", "Those run again on the primary.", lambda g: g.pool_context.stats.reruns),
+    PoolMetric(
+        "counter",
+        "pipelined_reads",
+        "Reads that were answered in a pipeline.",
+        lambda g: g.pool_context.stats.pipelined_reads,
+    ),
+    PoolMetric("histogram", "pipeline_size", "Reads in each pipeline.", lambda g: g.pool_context.stats.pipeline_sizes),
+    PoolMetric(
+        "counter",
+        "pipeline_reruns",
+        "Reads that were sent in a pipeline, and then queued to run again alone.",
+        lambda g: {cause.value: g.pool_context.stats.pipeline_reruns[cause.value] for cause in RerunCause},
+        "cause",
+    ),
     PoolMetric(
         "counter", "switches", "Times a connection got other settings.", lambda g: g.pool_context.stats.switches
     ),

@@ -12,7 +12,7 @@ from pgweir.metrics.hosts import of_hosts
 from pgweir.metrics.pools import POOL_METRICS, Value
 from pgweir.metrics.process import PROCESS_METRICS, read_process
 from pgweir.metrics.text_format import heading, sample_lines
-from pgweir.pool.histogram import BOUNDS, Histogram
+from pgweir.pool.histogram import Histogram
 from pgweir.runtime.aggregate import Aggregation, Row
 from pgweir.runtime.instance import COMPILED, Instance
 from pgweir.runtime.logs import dropped_lines
@@ -20,7 +20,6 @@ from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.timeslice import TimeSlice
 
 SAMPLES_AT_ONCE: Final = 200
-BUCKETS: Final = [*map(str, BOUNDS), "+Inf"]
 OF_EACH_PROCESS: Final = {
     "process_cpu_seconds": Aggregation.COUNTER,
     "process_resident_memory_bytes": Aggregation.SUM,
@@ -88,10 +87,10 @@ def _samples(labels: Labels, label: str, value: Value | Mapping[str, Value]) -> 
         for key, part in value.items():
             yield from _samples((*labels, (label, key)), "", part)
     elif isinstance(value, Histogram):
-        for bound, count in zip(BUCKETS, itertools.accumulate(value.counts()), strict=True):
+        for bound, count in zip([*map(str, value.bounds), "+Inf"], itertools.accumulate(value.counts()), strict=True):
             yield "_bucket", (*labels, ("le", bound)), count
         yield "_count", labels, value.count
-        yield "_sum", labels, value.seconds
+        yield "_sum", labels, value.total
     else:
         yield "", labels, value
 

@@ -94,6 +94,14 @@ class Pool:
     def enqueue(self, waiter: Waiter) -> None:
         waiter.since = self._connector.now()
         self.waiters.append(waiter)
+        self._on_queued(waiter)
+
+    def requeue(self, waiter: Waiter) -> None:
+        """Give a former waiter its place back, with the time that it has waited."""
+        self.waiters.insert(waiter)
+        self._on_queued(waiter)
+
+    def _on_queued(self, waiter: Waiter) -> None:
         self.peak_demand = max(self.peak_demand, self._active + self.waiters.length)
         if self.limits.timeout:
             self._wake_by(waiter.since + self.limits.timeout)

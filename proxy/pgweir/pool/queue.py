@@ -44,6 +44,22 @@ class WaitQueue:
         self.last = waiter
         self.length += 1
 
+    def insert(self, waiter: Waiter) -> None:
+        """Put a waiter back ahead of all that came later. That is near the front, where the search begins."""
+        behind = self.first
+        while behind is not None and behind.since <= waiter.since:
+            behind = behind.behind
+        if behind is None:
+            self.append(waiter)
+            return
+        waiter.waiting, waiter.ahead, waiter.behind = True, behind.ahead, behind
+        if behind.ahead is None:
+            self.first = waiter
+        else:
+            behind.ahead.behind = waiter
+        behind.ahead = waiter
+        self.length += 1
+
     def merge(self, waiters: list[Waiter]) -> None:
         """Insert waiters from another queue, keeping the order by how long each has waited."""
         waiting = self.to_list()

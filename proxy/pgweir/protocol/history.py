@@ -125,6 +125,11 @@ class History:
             requests.append(Request(text, message))
         return requests
 
+    def latest_text(self) -> bytes:
+        """Empty if that request is not kept."""
+        requests = self.since(self.end - 1)
+        return b"" if requests is None else requests[0].text
+
     def _shorten(self) -> None:
         """Truncate large requests to save memory. The start of an INSERT is enough to show its table."""
         self._large_bytes = 0

@@ -178,6 +178,14 @@ class PendingRequests:
             self._handlers[self._end] = handler
         self._end += 1
 
+    def push_execution(self, describes: bool) -> None:
+        """Bind, an optional Describe, Execute and Sync."""
+        self.push(frontend.BIND)
+        if describes:
+            self.push(frontend.DESCRIBE)
+        self.push(frontend.EXECUTE)
+        self.push(frontend.SYNC)
+
     def pop(self) -> None:
         handler = self.handler
         self._advance()

@@ -40,6 +40,7 @@ class BackendScanner(Scanner):
         self.session: Session | None = None  # whose requests are being answered; None during pgweir's own
         self.fatal = b""  # the error that ends the connection
         self.stalls_at: ReplyHandler | None = None  # the replies from this request on have to wait
+        self.failed = False  # a request of the connection's present holder has failed
         self._worked = False
         self._only_prepared = True  # nothing else has run in this batch
         self._probe_answers = 0
@@ -313,7 +314,7 @@ class BackendScanner(Scanner):
         elif handler is not None and handler.hidden:  # the handler must see it, so it is cut short
             self.insert(handler.error(message(be.ERROR_RESPONSE, error[HEADER:].rstrip(b"\0") + b"\0\0")))
             decision = DROP
-        self._worked = True
+        self._worked = self.failed = True
         self._only_prepared = False
         backend.sequences.succeeded_since = backend.history.end
         if self.session is not None and self.session.dirty is not None:

@@ -131,11 +131,7 @@ class Dispatcher:
             elif len(output := mapper.bind_if_ready(backend, data, end)) == 0:
                 return b""
             self._add_to_history(backend, data, start, end)
-            pending.push(fe.BIND)
-            if shape & DESCRIBES:
-                pending.push(fe.DESCRIBE)
-            pending.push(fe.EXECUTE)
-            pending.push(fe.SYNC)
+            pending.push_execution(shape & DESCRIBES != 0)
         backend.lane_shape, backend.lane_requests, pending.barrier = shape, pending.length, False
         session.pool_stats.queries += 1
         mapper.batch += 1

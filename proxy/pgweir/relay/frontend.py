@@ -76,15 +76,15 @@ class FrontendScanner(Scanner):
         self.refused = Refused.NO
         self.terminated = False
         self._source = source
-        self._mapper: Final = StatementMapper(session, self)
-        self._dispatcher: Final = Dispatcher(session, self._mapper)
+        self.mapper: Final = StatementMapper(session, self)
+        self._dispatcher: Final = Dispatcher(session, self.mapper)
         self._answered_parse = False
         self._slice_ends = 0.0
         self._held_shape: i64 = 0  # of the usual batch that the latest scan has held for want of a connection
         self.router: Router | None = None
 
     def start_routing(self, has_worked: bool) -> Router:
-        self.router = Router(self.session, self._mapper, self._dispatcher.rewriter)
+        self.router = Router(self.session, self.mapper, self._dispatcher.rewriter)
         if has_worked:  # a reload has turned routing on, so its earlier writes were not recorded
             self.router.record_write(self.backend)
         return self.router
@@ -112,6 +112,24 @@ class FrontendScanner(Scanner):
             return self.scan(data)
         self.take_whole()
         return output
+
+    def waiting_input(self) -> bytes:
+        """While it has no server connection: the bytes that it holds, if they begin a transaction afresh."""
+        router = self.router
+        if self.refused is not Refused.NO or self.session.keeps_server or self.session.analysis is not None:
+            return b""
+        return b"" if router is not None and (router.rerunning or router.begin_sql) else self.whole_held()
+
+    def skip_answered(self, size: i64) -> None:
+        """Forget the first of the held bytes, a batch that was answered on a connection that it never held."""
+        rest = self.held()[size:] if self.backlog > size else b""
+        self.drop_backlog()
+        self.stalled, self._held_shape = len(rest) > 0, 0
+        if len(rest) > 0:
+            self.put_back(rest)
+        if self.router is not None:
+            self.router.count_read()
+        self.detach()
 
     def attach_behind_guard(self, backend: BackendState) -> i64:
         """Attach a connection that has yet to be given the client's settings, if any held requests may follow those.
@@ -239,7 +257,7 @@ class FrontendScanner(Scanner):
     def close(self) -> None:
         """Free what it holds, and break the reference cycles that would leave the rest to the garbage collector."""
         self.drop_backlog()
-        self._source, self._mapper.out = _NO_SOURCE, _NO_SCANNER
+        self._source, self.mapper.out = _NO_SOURCE, _NO_SCANNER
 
     def tapped(self, data: bytes, start: i64, end: i64, last: bool) -> i64:
         return end if self.backend is None else self._dispatcher.feed_streamed(self.backend, data, start, end, last)
@@ -321,7 +339,7 @@ class FrontendScanner(Scanner):
             return False
         if end - start > MAX_WHOLE or self.session.statements.refusal(end - start) is not None:
             return False
-        statement = self._mapper.read(data, start, end)
+        statement = self.mapper.read(data, start, end)
         self.work += end - start
         if statement.name in self.session.statements.by_name or not self.session.pool_context.known.has(statement):
             return False

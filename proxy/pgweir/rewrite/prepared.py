@@ -209,18 +209,21 @@ class StatementMapper:
     def bind_if_ready(self, backend: BackendState, batch: bytes, end: i64) -> bytes:
         """For the short lane: `batch` with its first message, a Bind, under the server's name for its statement.
 
-        Empty unless the statement is described, has no effects, and is on the connection.
+        Empty unless `ready_entry` finds the statement.
         """
         name_end = string_end(batch, HEADER + 1, end)
         statement = self.session.statements.by_name.get(_name(batch, HEADER + 1, name_end))
-        if statement is None or statement.effects is not None or statement.analysed != self.session.analyser.version:
-            return b""
-        entry = self._find(backend, statement) if len(statement.rows) > 0 and len(statement.source) > 0 else None
-        if entry is None:
+        if statement is None or (entry := self.ready_entry(backend, statement)) is None:
             return b""
         self._note_bind(backend, statement)
         self._unnamed_portal = True
         return _bind_up_to_name(batch, 0, HEADER + 1, name_end, entry.name) + batch[name_end:]
+
+    def ready_entry(self, backend: BackendState, statement: ClientStatement) -> ServerStatement | None:
+        """The connection's copy of a named statement, if that is described and has no effects."""
+        if statement.effects is not None or statement.analysed != self.session.analyser.version:
+            return None
+        return self._find(backend, statement) if len(statement.rows) > 0 and len(statement.source) > 0 else None
 
     def _note_bind(self, backend: BackendState, statement: ClientStatement) -> None:
         pool_stats = self.session.pool_stats

@@ -70,6 +70,10 @@ class Router:
         self.rerunning = False
         if self.on_standby:
             self.retry_buffer = RetryBuffer(self._session, backend)
+        self.count_read()
+
+    def count_read(self) -> None:
+        if self.on_standby:
             self._session.pool_stats.standby_reads += 1
         elif self.target != PRIMARY:
             self._session.pool_stats.fallback_reads += 1

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 from pgweir.catalog.cache import CatalogCache
+from pgweir.protocol.pending import ReplyHandler
 from pgweir.server.internal_query import InternalQuery
 from pgweir.wire.errors import LOCK_NOT_AVAILABLE, PgError
 from pgweir.wire.framing import MAX_LENGTH
+
+
+class RoundTrip(ReplyHandler):
+    """Times a Sync ahead of a catalog query. The server answers it at once, so that is the time of the network."""
+
+    def __init__(self, catalog: CatalogCache) -> None:
+        super().__init__(hidden=True)
+        self._catalog = catalog
+        self._sent_at = time.monotonic()
+
+    def done(self) -> None:
+        self._catalog.note_round_trip(time.monotonic() - self._sent_at)
 
 
 class CatalogQuery(InternalQuery):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Final
 
-from mypy_extensions import trait
+from mypy_extensions import i64, trait
 
 from pgweir.catalog.cache import QUERY_DEADLINE, CatalogCache
 from pgweir.net.link import Link, Receiver
@@ -18,7 +18,7 @@ from pgweir.pool.slot import CloseReason, PooledConnection, Slot, SlotState
 from pgweir.protocol.pending import NOTHING, ReplyHandler
 from pgweir.relay.backend import BackendScanner
 from pgweir.server.cancel import send_cancel
-from pgweir.server.catalog_query import CatalogQuery
+from pgweir.server.catalog_query import CatalogQuery, RoundTrip
 from pgweir.server.guarded_switch import GuardedSwitch
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ServerLogin
@@ -47,14 +47,14 @@ class ServerConnectionState(Enum):
     """Who has a server connection. In any state but CLOSING, an internal query may be running too."""
 
     IDLE = "idle"  # the pool has it
-    ACTIVE = "active"  # a client or the shared listener holds it, and gets its replies
+    ACTIVE = "active"  # a client, a pipeline or the shared listener holds it, and gets its replies
     RESETTING = "resetting"  # its holder has released it, and pgweir rolls back and resets what was left
     CLOSING = "closing"  # it counts against the limits until the server hangs up
 
 
 @trait
 class Holder:
-    """Whatever holds a server connection and gets its replies: a client or the shared listener."""
+    """Whatever holds a server connection and gets its replies: a client, a pipeline or the shared listener."""
 
     def replied(self, data: bytes) -> None:
         """Take replies. `data` may be empty, when only the connection's state may have changed."""
@@ -102,6 +102,8 @@ class ServerConnection(Receiver, PooledConnection):
         self._reset = b""
         self.serves_catalog = False  # run the catalog's pending query at the next release
         self.overdue = False  # it has passed a time limit, so all that it runs is to be cancelled
+        self.runs_only_reads = False  # pipelined reads, so no cancel can lose a write
+        self.reply_bytes: i64 = 0  # for its present holder
 
     @property
     def at_rest(self) -> bool:
@@ -118,9 +120,10 @@ class ServerConnection(Receiver, PooledConnection):
     @property
     def may_cancel(self) -> bool:
         """While closing. Cancelling one batch of several would lose its writes, and still commit those behind it."""
-        return self._busy() and (self.overdue or self._desynced or not self.pending.more_batches_follow())
+        return self._busy() and (self.overdue or self._desynced or not self._writes_may_follow())
 
     def received(self, data: bytes) -> None:
+        self.reply_bytes += len(data)
         self.advance(data)
 
     def advance(self, data: bytes = b"") -> None:
@@ -159,7 +162,7 @@ class ServerConnection(Receiver, PooledConnection):
         cut_off = self._busy() and (self.alive or self.pending.flushed)
         self._on_lost(LOST)
         self.scanner.drop_backlog()
-        if cut_off and not (self._aborted or self._desynced or self.pending.more_batches_follow()):
+        if cut_off and not (self._aborted or self._desynced or self._writes_may_follow()):
             spawn(self._stop_orphan())
         else:
             self.pool.closed(self.slot)
@@ -198,7 +201,7 @@ class ServerConnection(Receiver, PooledConnection):
 
     def switch(self, settings: Settings, then: Callable[[InternalQuery], None]) -> None:
         """Apply `settings` in a transaction of their own, which no ROLLBACK of a client's can undo."""
-        plans = b"" if self.backend.plans_of is None else b";DISCARD PLANS"
+        plans = self.backend.plans_reset()
 
         def switched(internal_query: InternalQuery) -> None:
             self.backend.settings = None
@@ -222,6 +225,7 @@ class ServerConnection(Receiver, PooledConnection):
 
     def attach(self, holder: Holder) -> None:
         self._enter(ServerConnectionState.ACTIVE, holder)
+        self.reply_bytes, self.scanner.failed = 0, False
 
     def release(self) -> None:
         self._enter(ServerConnectionState.IDLE, None)
@@ -255,10 +259,14 @@ class ServerConnection(Receiver, PooledConnection):
                 deadline.cancel()
                 self.read_catalog(keep_going, then)
 
-            query = CatalogQuery(catalog, answered)
-            self.start(query.sql, query)
+            self.run_catalog_query(answered)
         else:
             catalog.waiters[lambda: self.read_catalog(keep_going, then)] = None
+
+    def run_catalog_query(self, then: Callable[[InternalQuery], None]) -> None:
+        query = CatalogQuery(self.backend.catalog, then)
+        self.send_hidden(fe.SYNC_MESSAGE, RoundTrip(self.backend.catalog))
+        self.start(query.sql, query)
 
     def reclaim(self, partial_write: bool, reset: bytes) -> None:
         """Take the connection from its holder, roll back, run `reset` if there is one, and release it."""
@@ -357,6 +365,9 @@ class ServerConnection(Receiver, PooledConnection):
                 await asyncio.sleep(ORPHAN_EXIT)
         finally:
             self.pool.closed(self.slot)
+
+    def _writes_may_follow(self) -> bool:
+        return not self.runs_only_reads and self.pending.more_batches_follow()
 
     def _busy(self) -> bool:
         return self.pending.kind != NOTHING and not self.scanner.fatal

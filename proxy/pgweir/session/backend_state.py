@@ -15,6 +15,7 @@ from pgweir.session.sequence_state import BackendSequences
 from pgweir.session.settings import NO_SETTINGS, Reported, Settings
 from pgweir.wire.startup import Pairs
 
+_DATE_SETTINGS: Final = (b"TimeZone", b"DateStyle", b"IntervalStyle")
 _NO_NAMES: Final[frozenset[bytes]] = frozenset()
 
 
@@ -54,6 +55,19 @@ class BackendState:
         self.lane_shape: i64 = 0
         self.lane_requests: i64 = 0
         self.lane_statement: ClientStatement | None = None  # of its Parse
+
+    def note_date_settings(self, settings: Settings, reported: Reported, client: object) -> None:
+        """Before a switch. A function's cached plans keep date literals as they were first parsed."""
+        output, self.output_context = self.output_context, settings.output_context
+        if self.analyser.stored.caches_dates and (
+            output != self.output_context
+            or any(self.reported.get(name) != reported.get(name) for name in _DATE_SETTINGS)
+        ):
+            self.plans_of = self.plans_of or client
+
+    def plans_reset(self) -> bytes:
+        """What a switch must add to its SQL."""
+        return b"" if self.plans_of is None else b";DISCARD PLANS"
 
     def note_switch(self, settings: Settings) -> None:
         self.settings, self.needs_switch, self.unrestored = settings, False, _NO_NAMES

@@ -16,6 +16,7 @@ class SessionOptions:
         self.reset_query = as_sql(settings.server_reset_query)
         self.always_reset = settings.server_reset_query_always
         self.strict = settings.strict_state
+        self.pipeline_reads = settings.pipeline_reads
         self.routes_reads = isinstance(settings, Database) and settings.routes_reads
         self.routes_selects = settings.read_routing == "selects"
         self.reads_own_writes = settings.read_your_writes != "off"

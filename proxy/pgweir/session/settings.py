@@ -4,8 +4,9 @@ import hashlib
 from functools import lru_cache
 from typing import Final
 
-from pgweir.sql.quoting import list_items, literal, may_create_in_temp
+from pgweir.sql.quoting import list_items, literal, may_create_in_temp, set_statement
 from pgweir.sql.set_forms import IDENTITY, affects_statements
+from pgweir.wire.frontend import query
 from pgweir.wire.startup import Pairs, write_pairs
 
 INTERNED: Final = 4096  # past this, equal sets may be distinct objects, which costs time but is not wrong
@@ -55,6 +56,9 @@ class Settings:
         others = tuple(pair for pair in pairs if pair[0] not in IDENTITY)
         self.sql = _sql_to_apply(others + identity)
         self.sql_as_role = _sql_to_apply(identity + others) if identity else b""
+        # For pipelined reads, which run with default_transaction_read_only on:
+        self.restores_read_only = _query_to_restore(b"default_transaction_read_only", dict(pairs))
+        self.may_defer = b"default_transaction_deferrable" in dict(pairs)
         self.needs_role_first = False  # `sql` has failed for lack of a privilege
         self.held_bytes = 3 * len(self.sql) if len(self.sql) > MAX_INTERNED_BYTES else 0  # small ones are shared
 
@@ -71,6 +75,11 @@ def _digest(pairs: Pairs) -> bytes:
 def _sql_to_apply(pairs: Pairs) -> bytes:
     calls = [_setting(name, value) for name, value in pairs]
     return _BEFORE_CALLS + (b";SELECT " + b",".join(calls) if calls else b"")
+
+
+def _query_to_restore(name: bytes, values: dict[bytes, bytes]) -> bytes:
+    sql = set_statement(name, values[name], False) if name in values else b"RESET " + name
+    return query(sql + b" /* pgweir: pipelined reads */")
 
 
 def _setting(name: bytes, value: bytes) -> bytes:

@@ -7,6 +7,7 @@ from pgweir.net.clock import CLOCK
 from pgweir.pool.histogram import Histogram
 
 OTHER: Final = b"(other)"
+PIPELINE_SIZES: Final = [2.0, 4.0, 8.0, 12.0, 16.0]
 FORGOTTEN_AFTER: Final = 3600.0  # seconds; names often hold a process id, and would fill the table for good
 
 
@@ -42,6 +43,9 @@ class PoolStats:
         self.standby_reads = 0
         self.fallback_reads = 0
         self.reruns = 0
+        self.pipelined_reads = 0  # those whose clients got the replies
+        self.pipeline_sizes: Final = Histogram(PIPELINE_SIZES)
+        self.pipeline_reruns: Counter[str] = Counter()
         self.pins: Counter[str] = Counter()
         self.held_seconds = 0.0
         self.usage: dict[bytes, Usage] = {}
@@ -89,6 +93,14 @@ class ClientStats:
             if worked:
                 self._pool_stats.transactions.add(0.0 if self.transaction_since == 0 else at - self.transaction_since)
             self.transaction_since = self._busy_since
+
+    def ran_pipelined(self, sent_at: float) -> None:
+        pool_stats, seconds = self._pool_stats, CLOCK.now() - sent_at
+        self.asked_at = sent_at
+        pool_stats.pipelined_reads += 1
+        pool_stats.queries += 1
+        pool_stats.query_seconds += seconds
+        pool_stats.transactions.add(seconds)
 
     def record_hold(self, reported: dict[bytes, bytes]) -> None:
         pool_stats, until = self._pool_stats, CLOCK.now()

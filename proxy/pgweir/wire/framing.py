@@ -164,6 +164,10 @@ class Scanner:
             return data
         return self._held[0] if len(data) == 0 and len(self._held) == 1 else b""
 
+    def whole_held(self) -> bytes:
+        """Like `whole_input`, for bytes that may have come in several reads."""
+        return b"" if self._rest > 0 or self.backlog > self._longest else self.held()
+
     def take_whole(self) -> None:
         """In place of a scan that forwards all of `whole_input`."""
         self.stalled = self.yielded = False

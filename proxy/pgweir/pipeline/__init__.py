@@ -1,0 +1,1 @@
+"""Pipelined reads: several waiting clients' reads go to one server connection in one write."""

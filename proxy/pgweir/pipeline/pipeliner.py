@@ -1,0 +1,64 @@
+"""Starting a pool group's pipelines, and keeping their deadlines with one timer."""
+
+import asyncio
+import math
+from typing import Final
+
+from pgweir.net.clock import CLOCK
+from pgweir.pipeline.pipeline import Deadlines, Pipeline
+from pgweir.pipeline.policy import PipelinePolicy
+from pgweir.pipeline.read import PipelineClient
+from pgweir.server.connection import ServerConnection
+from pgweir.session.stats import ClientStats
+
+
+class Pipeliner(Deadlines):
+    """Applies `PipelinePolicy` to the connections of one database and user, on all of its hosts."""
+
+    def __init__(self) -> None:
+        self._policy: Final = PipelinePolicy()
+        self._running: Final[set[Pipeline]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._wake_at = math.inf
+
+    def start(self, server: ServerConnection, first: PipelineClient) -> bool:
+        """Start a pipeline on a connection that the pool has granted to `first`, if other waiters can share it."""
+        pool = server.pool
+        reads = self._policy.choose(server.backend, first, pool.waiters.first, CLOCK.now())
+        if len(reads) < 2:
+            return False
+        for read in reads:
+            if read.client is not None:
+                pool.withdraw(read.client)
+        pipeline = Pipeline(server, reads, self)
+        self._running.add(pipeline)
+        pipeline.send()
+        return True
+
+    def note_transaction(self, server: ServerConnection, client_stats: ClientStats) -> None:
+        """Time a transaction that has just ended on a connection of its own, if it was a single statement."""
+        backend, now = server.backend, CLOCK.now()
+        single = backend.history.end == backend.history.checked + 1
+        if single and self._policy.wants_sample(now, server.pool.waiters.first is not None):
+            self._policy.note_run(backend, now - client_stats.asked_at, server.reply_bytes, server.scanner.failed)
+
+    def wake_by(self, when: float) -> None:
+        if when < self._wake_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._wake_at = when
+            # The event loop counts in milliseconds.
+            self._timer = asyncio.get_running_loop().call_later(when - CLOCK.now() + 0.001, self._wake)
+
+    def ended(self, pipeline: Pipeline) -> None:
+        self._running.discard(pipeline)
+
+    def _wake(self) -> None:
+        self._wake_at, now = -math.inf, CLOCK.now()
+        try:
+            for pipeline in list(self._running):
+                if pipeline.due <= now and pipeline in self._running:
+                    pipeline.check_deadline(now)
+        finally:
+            self._wake_at = math.inf
+            self.wake_by(min([pipeline.due for pipeline in self._running], default=math.inf))

@@ -1,0 +1,108 @@
+"""The policy of pipelined reads, with no I/O: which reads share a connection, and which replies their clients get."""
+
+from enum import Enum
+from typing import Final
+
+from pgweir.pipeline.profiles import Profiles
+from pgweir.pipeline.read import PipelineClient, Read
+from pgweir.pool.queue import Waiter
+from pgweir.session.backend_state import BackendState
+from pgweir.session.settings import Settings
+from pgweir.session.state import IN_HOT_STANDBY
+from pgweir.wire.errors import LOCK_NOT_AVAILABLE, QUERY_CANCELED
+from pgweir.wire.framing import ProtocolError
+
+MAX_READS: Final = 16
+LOOKAHEAD: Final = 64  # waiters that are looked at
+MAX_WORK: Final = 0.003  # seconds that a pipeline's reads are expected to take on the server, together
+# The reads behind the running one are returned to the queue after this many seconds:
+MAX_DELAY: Final = 0.008  # from when the server has begun on the pipeline
+MAX_SILENCE: Final = 0.05  # from when it should have
+MAX_REPLY: Final = 64 << 10  # bytes of one read's replies that are held until its ReadyForQuery
+SAMPLE_INTERVAL: Final = 0.002  # seconds between the requests that are timed while nobody waits
+
+
+class RerunCause(Enum):
+    """Why a read's replies were dropped, so that it runs again alone."""
+
+    SLOW = "behind_slow_read"
+    LARGE = "large_result"  # its own, or one ahead of it
+    ERROR = "error"
+    LOST = "connection_lost"
+    CHANGED = "state_changed"  # DDL, or settings that were not as they should have been
+
+
+class PipelinePolicy:
+    """Learns which of a pool's statements are quick, and chooses the waiting reads that share a connection."""
+
+    def __init__(self) -> None:
+        self._profiles: Final = Profiles()
+        self._sample_at = 0.0
+
+    def wants_sample(self, now: float, has_waiters: bool) -> bool:
+        if not has_waiters and now < self._sample_at:
+            return False
+        self._sample_at = now + SAMPLE_INTERVAL
+        return True
+
+    def note_run(self, backend: BackendState, seconds: float, size: int, failed: bool) -> None:
+        """Learn from the latest request of a connection. It was a whole transaction, and took `seconds` to answer."""
+        text, catalog = backend.history.latest_text(), backend.catalog
+        profile = self._profiles.of_query(text, 0)
+        if profile is None or catalog.round_trip == 0:
+            return
+        if failed:
+            profile.penalise()
+        else:
+            profile.add_run(max(seconds - catalog.round_trip, 0.0), size)
+        if profile.is_quick:
+            catalog.is_harmless(profile.fingerprint)  # has its names looked up before they are needed
+
+    def choose(self, backend: BackendState, first: PipelineClient, waiter: Waiter | None, now: float) -> list[Read]:
+        """The reads to send on a connection that has come free for `first`. `waiter` is the next in the queue.
+
+        The connection always serves `first`. Reads may pass other waiters to join it, which takes no turn from those.
+        """
+        catalog = backend.catalog
+        current = catalog.covers(now) and not catalog.has_changed_since(backend.catalog_generation)
+        read = self._read_for(first, backend) if current and not catalog.failure else None
+        if read is None or not _allows_pipeline(read.session.settings):
+            return []
+        reads, settings, work = [read], read.session.settings, read.profile.seconds
+        for _ in range(LOOKAHEAD):
+            if waiter is None or len(reads) == MAX_READS or work > MAX_WORK:
+                break
+            if isinstance(waiter, PipelineClient) and waiter.startup_key == first.startup_key:
+                read = self._read_for(waiter, backend)
+                if read is not None and read.session.settings is settings:
+                    reads.append(read)
+                    work += read.profile.seconds
+            waiter = waiter.behind
+        return reads
+
+    def _read_for(self, client: PipelineClient, backend: BackendState) -> Read | None:
+        if not client.examined:
+            client.examined = True
+            try:
+                client.read = client.examine(self._profiles)
+            except ProtocolError:  # its client is told once it has a connection of its own
+                return None
+        read = client.read
+        if read is None or not read.profile.is_quick or not backend.catalog.is_harmless(read.profile.fingerprint):
+            return None
+        if backend.unexpected_standby and read.session.reported.get(IN_HOT_STANDBY) == b"off":
+            return None
+        return read if read.can_run_on(backend) else None
+
+
+def keeps_error(code: str, was_slow: bool) -> bool:
+    """Whether a client gets the error of its pipelined read, or the read runs again alone to give its own.
+
+    A timeout or an operator's cancel must take effect, unless it came so soon that it was meant for another read.
+    """
+    return was_slow and code in (QUERY_CANCELED, LOCK_NOT_AVAILABLE)
+
+
+def _allows_pipeline(settings: Settings) -> bool:
+    """A pipeline's transactions are read-only, and a deferrable one would then wait for a safe snapshot."""
+    return not settings.needs_role_first and not settings.may_defer

@@ -1,0 +1,124 @@
+"""A statement's fingerprint: its text without literals and comments, which is the same for each run of it."""
+
+import re
+from typing import Final
+
+from librt.strings import BytesWriter
+from mypy_extensions import i64
+
+# Classes of byte. Those from _LETTER to _DOLLAR continue a word.
+_PLAIN: Final = 0
+_LETTER: Final = 1
+_DIGIT: Final = 2
+_DOLLAR: Final = 3
+_QUOTE: Final = 4
+_DOUBLE_QUOTE: Final = 5
+_DASH: Final = 6
+_SLASH: Final = 7
+_END: Final = 8
+_NOT_ASCII: Final = 9
+_BACKSLASH: Final = 10
+_MEMBERS: Final = [rb"[A-Za-z_]", rb"\d", rb"\$", b"'", b'"', b"-", b"/", b"\0", rb"[\x80-\xff]", rb"\\"]
+_CLASSES: Final = bytes(
+    [next((at for at, each in enumerate(_MEMBERS, 1) if re.match(each, bytes([byte]))), 0) for byte in range(256)]
+)
+
+_SPACE: Final = 0x20
+_COMMA: Final = 0x2C
+_STAR: Final = 0x2A
+
+
+def fingerprint(data: bytes, start: i64) -> bytes:
+    """The fingerprint of the text that begins at `start`, and ends at a NUL. It is still valid to a lexer.
+
+    A number or parameter becomes 0, a string becomes '', and a list of literals becomes its first. Texts with one
+    fingerprint use the same names, so the result is empty for any text that not all clients' settings would read alike,
+    or that is unusual: one with a backslash, a dollar quote, a nested comment or a name that is not ASCII.
+    """
+    end: i64 = data.find(b"\0", start)
+    classes, out = _CLASSES, BytesWriter()
+    at = copied = start
+    listing = False  # what was last left out is a literal
+    while at < end:
+        kind: i64 = classes[data[at]]
+        if kind == _PLAIN:
+            at += 1
+        elif kind == _LETTER:
+            while _LETTER <= classes[data[at]] <= _DOLLAR:
+                at += 1
+        elif kind == _DOUBLE_QUOTE:
+            if (at > start and data[at - 1] == 0x26) or (at := _after_quoted(data, at, kind, _NOT_ASCII)) < 0:  # U&"
+                return b""
+        else:
+            after = _after_comment(data, at, end)
+            is_literal = after == at
+            if is_literal:
+                after = _after_literal(data, at, kind, start)
+            if after < 0:
+                return b""
+            if after == at:  # an operator
+                at += 1
+                continue
+            if not (is_literal and listing and _is_comma(data, copied, at)):
+                out.write(data[copied:at])
+                out.write(b" " if not is_literal else b"''" if kind == _QUOTE else b"0")
+            at = copied = after
+            listing = is_literal
+    out.write(data[copied:end] if end > copied else b"")
+    return out.getvalue()
+
+
+def _is_comma(data: bytes, start: i64, end: i64) -> bool:
+    return data[start] == _COMMA and (end == start + 1 or (end == start + 2 and data[start + 1] == _SPACE))
+
+
+def _after_comment(data: bytes, at: i64, end: i64) -> i64:
+    """`at` itself if no comment begins there, and -1 if it cannot be read."""
+    kind: i64 = _CLASSES[data[at]]
+    if kind == _DASH and data[at + 1] == data[at]:
+        while at < end and data[at] != 0x0A and data[at] != 0x0D:
+            at += 1
+    elif kind == _SLASH and data[at + 1] == _STAR:
+        closing: i64 = data.find(b"*/", at + 2, end)
+        return closing + 2 if closing >= 0 and data.find(b"/*", at + 2, closing + 1) < 0 else -1
+    return at
+
+
+def _after_literal(data: bytes, at: i64, kind: i64, start: i64) -> i64:
+    """`at` itself if no literal or parameter begins there, and -1 if it cannot be read."""
+    classes = _CLASSES
+    if kind == _QUOTE:
+        return _after_quoted(data, at, kind, _BACKSLASH)
+    digit_follows = classes[data[at + 1]] == _DIGIT
+    before: i64 = data[at - 1] if at > start else 0
+    negative = kind == _DASH and digit_follows and (before == _SPACE or before == _COMMA or before == 0x28)
+    if not (kind == _DIGIT or negative or (kind == _DOLLAR and digit_follows)):
+        return at if kind == _DASH or kind == _SLASH else -1
+    at = _after_digits(data, at + 1)
+    if kind != _DOLLAR and data[at] == 0x2E and classes[data[at + 1]] == _DIGIT:
+        at = _after_digits(data, at + 1)
+    if kind != _DOLLAR and data[at] | 0x20 == 0x65:  # an exponent
+        digits = at + 2 if data[at + 1] == 0x2B or classes[data[at + 1]] == _DASH else at + 1
+        if classes[data[digits]] == _DIGIT:
+            at = _after_digits(data, digits)
+    return -1 if _LETTER <= classes[data[at]] <= _DOLLAR else at  # versions differ on 1from, 1_000 and 0x1F
+
+
+def _after_digits(data: bytes, at: i64) -> i64:
+    while _CLASSES[data[at]] == _DIGIT:
+        at += 1
+    return at
+
+
+def _after_quoted(data: bytes, at: i64, quote: i64, refused: i64) -> i64:
+    """No client encoding has a quote inside a character, but some have a backslash."""
+    classes = _CLASSES
+    while True:
+        at += 1
+        kind: i64 = classes[data[at]]
+        if kind == _END or kind == refused:
+            return -1
+        if kind == quote:
+            at += 1
+            if i64(classes[data[at]]) != quote:
+                return at
