@@ -29,6 +29,8 @@ SESSION = {
 
 
 class Client:
+    alike = False  # all of its kind have the same settings
+
     def __init__(self, number, url, seed, record, bank):
         self.kind = type(self).__name__.lower()
         self.name = f"{self.kind}-{number}"
@@ -87,10 +89,11 @@ class Client:
 
     def _visit(self, done):
         self.wire = None
-        self.at_login = {"name": self.name, "role": "postgres", "work_mem": f"{1100 + self.number}kB"}
+        name, memory = (self.kind, 1099) if self.alike else (self.name, 1100 + self.number)
+        self.at_login = {"name": name, "role": "postgres", "work_mem": f"{memory}kB"}
         self.session = dict(self.at_login)
         try:
-            with Wire(self._url, application_name=self.name, work_mem=self.at_login["work_mem"]) as self.wire:
+            with Wire(self._url, application_name=name, work_mem=self.at_login["work_mem"]) as self.wire:
                 self.prepare()
                 while not done.wait(self.dice.uniform(0, PACE)):
                     began = time.monotonic()

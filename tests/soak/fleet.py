@@ -18,6 +18,7 @@ CAP = 16
 NOWHERE = 0  # a port that refuses connections; a dead instance's own could become another program's
 ENTRY = {
     "read_routing": "selects",
+    "pipeline_reads": True,
     "pool_size": CAP,  # so that the fleet's cap is what limits each instance
     "max_overflow": 0,
     "pool_timeout": PATIENCE - 5,  # longer than any fault, so a client that reaches it was lost from the queue

@@ -52,6 +52,29 @@ class Auditor(Client):
         self.record.check("money", total == TOTAL, f"{self.name} finds {total} in the accounts, and not {TOTAL}")
 
 
+class Reader(Client):
+    """Sends runs of quick reads. All of them have the same settings, so their reads are pipelined when they wait."""
+
+    alike = True
+    TEXT = "select {}::text, current_setting('application_name'), repeat('x', {}) from account where id = 1"
+
+    def prepare(self):
+        self.ask(parse("read", self.TEXT.format("$1", "$2")), SYNC)
+
+    def step(self):
+        hint = self.dice.choice(["", "/* pgweir: primary */"])
+        for _ in range(5):
+            token, size = self.token(), 100_000 if self.dice.random() < 0.01 else 1
+            request = self.dice.choice(
+                [
+                    query(hint + self.TEXT.format(f"'{token}'", size)),
+                    extended(hint + self.TEXT.format("$1", "$2"), token, size) + SYNC,
+                    run("read", token, size) + SYNC,
+                ]
+            )
+            self.expect("its reply", self.ask(request), [[token, self.kind, "x" * size]])
+
+
 class Tenant(Client):
     """Changes its settings and its role, for good or only for a transaction."""
 
@@ -175,6 +198,7 @@ class Sleeper(Client):
 ON_EACH_INSTANCE = {
     Teller: 4,
     Auditor: 2,
+    Reader: 8,
     Tenant: 2,
     Lodger: 2,
     Preparer: 2,

@@ -18,6 +18,7 @@ from soak.servers import Servers
 
 KILLING = 0.125  # of the run, after which no instance is killed, since its leaks would die with it
 WARM_UP = 0.25  # of the run, after which memory must be flat
+PIPELINE_METRICS = ("pipelined_reads", "pipeline_reruns")
 LONG_RUN = 120  # seconds; a shorter run has no time for freeze_in_rollback
 
 
@@ -44,7 +45,7 @@ def soak(seconds, seed, plant=None):
                 _inject(faults, in_time, crowd, record, at_least=1, until=seconds)
             if not record.failures:
                 check_flat(early, usage_at_rest(fleet), record)
-                _check_coverage(faults, counter, record)
+                _check_coverage(faults, counter, fleet, record)
         record.doing = "the last fault"
         with servers.primary.connect() as direct:
             bank.audit(direct, record)
@@ -74,7 +75,7 @@ def _inject(faults, schedule, crowd, record, at_least, until):
             done += 1
 
 
-def _check_coverage(faults, counter, record):
+def _check_coverage(faults, counter, fleet, record):
     """A run in which something never happened has shown nothing about it."""
     wanted = {
         "faults": [each.__name__ for each in (*faults.lasting, *faults.fatal, *faults.while_frozen)],
@@ -87,6 +88,9 @@ def _check_coverage(faults, counter, record):
         for name in names:
             record.check("coverage", record.counted(heading, name), f"there were no {heading}: {name}")
     record.check("coverage", counter.peak >= CAP - SPARE, "the fleet was never full")
+    reads, reruns = (sum(each.metric(f"pgweir_{name}_total") for each in fleet) for name in PIPELINE_METRICS)
+    record.remarks.append(f"pipelined reads: {reads:.0f} answered, {reruns:.0f} run again")
+    record.check("coverage", reads > 0, "no read was pipelined")
 
 
 def _check_log(log, record):

@@ -3,10 +3,13 @@
 import contextlib
 import socket
 import threading
+import time
 
 
 class Cable:
-    def __init__(self, port):
+    def __init__(self, port, delay=0, edit=None):
+        """Bytes for the server are held for `delay` seconds. Each read is replaced by what `edit` makes of it."""
+        self._delay, self._edit = delay, edit
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
@@ -66,8 +69,10 @@ class Cable:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 self.sent += data[:2000]
+                if self._delay and source.getsockname()[1] == self.port:
+                    time.sleep(self._delay)
                 if source not in self._silenced:
-                    sink.sendall(data)
+                    sink.sendall(self._edit(data) if self._edit else data)
         if source not in self._silenced:
             with contextlib.suppress(OSError):
                 sink.shutdown(socket.SHUT_WR)

@@ -14,7 +14,7 @@ from typing import Final
 from mypy_extensions import i64, trait
 
 from pgweir.net.clock import CLOCK
-from pgweir.pipeline.policy import MAX_DELAY, MAX_REPLY, MAX_SILENCE, RerunCause, keeps_error
+from pgweir.pipeline.policy import MAX_REPLY, MAX_SILENCE, RerunCause, deadline, keeps_error
 from pgweir.pipeline.read import PipelineClient, Read
 from pgweir.protocol.pending import NOTHING, ReplyHandler
 from pgweir.server.connection import GIVE_UP_AFTER, Holder, ServerConnection
@@ -86,7 +86,7 @@ class Pipeline(Holder):
         self._held = b""  # the running read's replies so far
         self._scanned: i64 = 0  # where the next message begins in those
         self._error_at: i64 = -1  # and where its error does
-        self._begun = False
+        self._begun_at = 0.0  # when the server answered the queries ahead of the reads
         self._overdue = False  # the reads behind the running one have been returned
         self._unclean = False  # the connection may have state that must not be passed on
         self._sent_at = self._progress_at = CLOCK.now()
@@ -145,11 +145,13 @@ class Pipeline(Holder):
             if server.cancels == 0 and server.pending.length > 1:
                 server.cancel()
             self._set_due(now + CANCEL_INTERVAL)
+        elif self._begun_at and now < (due := deadline(self._begun_at, self._progress_at)):
+            self._set_due(due)
         elif server.link.has_unread():  # it is this process that is behind
             self._set_due(now)
         else:
             self._overdue, self.due = True, math.inf
-            if self._begun:
+            if self._begun_at:
                 self._reads[self._running].profile.add_run(now - self._progress_at, 0)
             self._return_reads(self._running + 1, RerunCause.SLOW)
 
@@ -158,12 +160,12 @@ class Pipeline(Holder):
     def replied(self, data: bytes) -> None:
         server, own, now = self._server, self._own, CLOCK.now()
         backend = server.backend
-        if not self._begun and own.opening == 0:
-            self._begun = True
+        if self._begun_at == 0 and own.opening == 0:
+            self._begun_at = now
             backend.catalog.note_round_trip(now - self._sent_at)
             if self._awaited:
                 self._progress_at = now
-                self._set_due(math.inf if self._overdue else now + MAX_DELAY)
+                self._set_due(math.inf if self._overdue else deadline(now, now))
         if own.failure or not own.settings_hold() or backend.catalog.has_changed_since(backend.catalog_generation):
             self._unclean = True
             self._return_reads(self._running, RerunCause.CHANGED)

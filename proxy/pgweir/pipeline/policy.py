@@ -1,5 +1,6 @@
 """The policy of pipelined reads, with no I/O: which reads share a connection, and which replies their clients get."""
 
+import math
 from enum import Enum
 from typing import Final
 
@@ -16,10 +17,13 @@ MAX_READS: Final = 16
 LOOKAHEAD: Final = 64  # waiters that are looked at
 MAX_WORK: Final = 0.003  # seconds that a pipeline's reads are expected to take on the server, together
 # The reads behind the running one are returned to the queue after this many seconds:
-MAX_DELAY: Final = 0.008  # from when the server has begun on the pipeline
+MAX_BLOCKED: Final = 0.004  # from when the running one began
+MAX_DELAY: Final = 0.008  # from when the server began on the pipeline
 MAX_SILENCE: Final = 0.05  # from when it should have
 MAX_REPLY: Final = 64 << 10  # bytes of one read's replies that are held until its ReadyForQuery
-SAMPLE_INTERVAL: Final = 0.002  # seconds between the requests that are timed while nobody waits
+# While nobody waits, only this many requests a second are timed, and the second figure after a quiet spell.
+SAMPLE_RATE: Final = 10
+SAMPLE_BURST: Final = 200
 
 
 class RerunCause(Enum):
@@ -37,12 +41,12 @@ class PipelinePolicy:
 
     def __init__(self) -> None:
         self._profiles: Final = Profiles()
-        self._sample_at = 0.0
+        self._sample_at = -math.inf
 
     def wants_sample(self, now: float, has_waiters: bool) -> bool:
-        if not has_waiters and now < self._sample_at:
-            return False
-        self._sample_at = now + SAMPLE_INTERVAL
+        if has_waiters or now < self._sample_at:
+            return has_waiters
+        self._sample_at = max(self._sample_at, now - SAMPLE_BURST / SAMPLE_RATE) + 1 / SAMPLE_RATE
         return True
 
     def note_run(self, backend: BackendState, seconds: float, size: int, failed: bool) -> None:
@@ -93,6 +97,11 @@ class PipelinePolicy:
         if backend.unexpected_standby and read.session.reported.get(IN_HOT_STANDBY) == b"off":
             return None
         return read if read.can_run_on(backend) else None
+
+
+def deadline(begun_at: float, running_since: float) -> float:
+    """When the reads behind the running one are returned to the queue."""
+    return min(begun_at + MAX_DELAY, running_since + MAX_BLOCKED)
 
 
 def keeps_error(code: str, was_slow: bool) -> bool:
