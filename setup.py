@@ -82,14 +82,16 @@ DIRECT_CALLS = ["-fno-semantic-interposition", "-fno-plt"] if sys.platform == "l
 # A transaction's time goes mostly on cache misses, so the C compiler is told which functions it runs, to put them side
 # by side, and which are rare. The list only affects speed. `make bench ARGS="--only counts --keep DIR"` profiles them.
 HOT_FUNCTIONS = """
-    _activate _add_to_history _advance _apply_backpressure _attach _begin _best_idle _bind_up_to_name
-    _command_complete _end_wait _find _grant _leave_idle _leave_lists _maybe_release _needs_release_check _note_bind
-    _note_unnamed _offer _on_data _ready _route_replies _step _too_large _usual_replies _wake_by _wake_for_surplus
-    _write ClientStatement_____init__ __mypyc__ClientStatement_setup ClientStatement acquire add advance analyse
-    append at_rest attach bind_if_ready completion_at detach detach_server effects enqueue granted hold_whole is_fresh
-    latest mark_checked matches may_have_effects note_parse_and_bind now pass_to pop push read ready received
-    record_hold release remove replied scan_replies scan_requests send sending set_reading set_unnamed shape_of
-    skip_to_last take take_whole use usual_batch whole_input write
+    __mypyc__ClientStatement_setup _activate _add_to_history _advance _apply_backpressure _attach _begin _best_idle
+    _bind_up_to_name _command_complete _end_wait _find _finish_read _grant _leave_idle _leave_lists _maybe_release
+    _needs_release_check _note_bind _note_unnamed _offer _on_data _read_for _ready _route_replies _split _step
+    _take_client _too_large _usual_replies _wake_by _wake_for_surplus _write ClientStatement
+    ClientStatement_____init__ acquire add add_run advance analyse append at_rest attach bind_if_ready can_run_on
+    choose completion_at detach detach_server effects enqueue examine granted hold_whole is_fresh is_harmless latest
+    mark_checked matches may_have_effects note_parse_and_bind now of_source pass_to pop push ran_pipelined read
+    read_answered read_of read_sent ready received record record_hold release remove replied scan_replies
+    scan_requests send send_on sending set_reading set_unnamed shape_of skip_answered skip_to_last take take_whole use
+    usual_batch whole_input withdraw write
 """.split()
 ERROR_PATHS = ["CPy_AddTraceback", "CPy_AttributeError", "PyErr_Occurred", "PyErr_SetString"]
 GENERATED_HEADER = Path("build/pgweir/__native_internal_native.h")
