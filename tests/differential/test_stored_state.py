@@ -507,3 +507,15 @@ def test_a_long_body_is_read_in_linear_time(rig, unit):
     proxy = rig.serve()
     proxy.connect().rows("select now()")
     eventually(lambda: proxy.metric("pgweir_catalog_reads_total") == 1)
+
+
+@pytest.mark.parametrize(("kind", "value"), [("marked", "mine"), ("marked[]", "{mine}")])
+def test_a_domain_that_is_given_by_its_oid_leaves_nothing_to_another_client(rig, kind, value):
+    rig.admin.rows(
+        """create function mark(t text) returns bool language sql as $$ select set_config('app.who', t, false) > '' $$;
+        create domain marked as text check (mark(value))"""
+    )
+    proxy, who = rig.serve(pool_size=1), "select coalesce(current_setting('app.who', true), '')"
+    client, other = proxy.connect(), proxy.connect()
+    client.talk(parse("", "select $1", int(rig.admin.value(f"select '{kind}'::regtype::oid"))), run("", value), SYNC)
+    assert (other.value(who), client.value(who)) == ("", "mine")

@@ -49,6 +49,13 @@ class Cable:
                 sock.shutdown(socket.SHUT_RDWR)
             sock.close()
 
+    def cut_near_ends(self):
+        """Close the connections in such a way that the server does not notice."""
+        self.silence()
+        for sock in self._sockets[::2]:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:

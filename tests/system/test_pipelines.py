@@ -11,7 +11,7 @@ from support.cable import Cable
 from support.command import pgweir
 from support.pipelines import PROTOCOLS, SCHEMA, Queue, outcome, prepare, request
 from support.rig import eventually
-from support.wire import SYNC, describe, query, run
+from support.wire import SYNC, describe, parse, query, run
 
 pytestmark = pytest.mark.one_process
 
@@ -146,6 +146,11 @@ OBJECTS = """
     create operator <+> (leftarg = int, rightarg = int, function = joined);
     create function judge(int) returns bool language sql as 'select true';
     create domain judged as int check (judge(value)); create domain inherits_it as judged;
+    create function gives(int) returns judged stable language plpgsql as 'begin return $1; end';
+    create type boxed as (n judged); create view unboxed as select ('(' || n || ')')::boxed from item;
+    create table typed (n judged); create type mood as enum ('calm');
+    create function moods(int) returns mood[] language sql as 'select null::mood[]';
+    create cast (int as mood[]) with function moods;
     create view timed as select clock_timestamp(); create view on_timed as table timed;
     create view locking as select * from item for share;
     create view "Mode" as select current_setting('transaction_read_only');
@@ -176,6 +181,10 @@ HARMFUL = {
     "select stepped(n) from item": "step",
     "select 1<+>-2": "joined",
     "select 1::inherits_it": "judge",
+    "select gives(1)": "judge",
+    "table unboxed": "judge",
+    "select json_populate_record(null::typed, '{}')": "judge",
+    "select 1::mood[]": "moods",
     "table on_timed": "clock_timestamp",
     "table locking": "locking",
     'table "Mode"': "Mode",
@@ -204,7 +213,13 @@ def test_what_the_catalog_shows_to_be_harmful_goes_alone(rig):
         assert [type(outcome(each)) for each in clients] == [list, list]
 
     for sql, name in HARMFUL.items():
-        eventually(lambda: run_twice(sql) or f"not pipelined, since {name} " in proxy.log, 60)  # noqa: B023
+        before = proxy.log.count(reason := f"not pipelined, since {name} ")
+        eventually(lambda: run_twice(sql) or proxy.log.count(reason) > before, 60)  # noqa: B023
+    by_oid = parse("", "select $1", int(rig.admin.value("select 'judged'::regtype::oid"))) + run("", 1) + SYNC
+    for _ in range(3):
+        queue.warm_up(by_oid)
+        queue.send(*[(each, by_oid) for each in clients])
+        assert [outcome(each) for each in clients] == [[["1"]]] * 2
     for sql in HARMFUL_BY_TEXT * 2:
         run_twice(sql)
     assert queue.counts()["sent"] == 0
@@ -241,6 +256,67 @@ def test_a_read_that_has_become_a_write_is_not_repeated(rig, proxy, queue, clien
         assert [outcome(each) for each in clients] == [[["0"]]] * 4
 
     queue.repeat_until(scenario, error=1)
+
+
+def test_ddl_through_pgweir_takes_a_read_out_of_pipelines_at_once(rig, proxy, queue, clients):
+    define = "create or replace function f() returns int {} language plpgsql as 'begin {} end'"
+    rig.admin.rows("create table log (n int);" + define.format("stable", "return 1;"))
+
+    def call():
+        queue.send(*[(each, query("select f()")) for each in clients])
+        assert [outcome(each) for each in clients] == [[["1"]]] * 4
+
+    queue.repeat_until(lambda: queue.warm_up(query("select f()")) or call(), answered=4)
+    writes = "insert into log values (1); return 1; exception when others then return 1;"
+    proxy.connect().rows(define.format("volatile", writes))
+    call()
+    assert rig.admin.value("select count(*) from log") == "4"
+
+
+def test_a_reads_own_run_does_not_count_towards_pool_timeout(rig):
+    proxy = serve(rig, pool_timeout=1)
+    queue, clients = Queue(proxy), [proxy.connect() for _ in range(2)]
+
+    def scenario():
+        send_reads(queue, clients, sleep=1.1, size=1_000_000)
+        assert [outcome(each) for each in clients] == [row(0), row(1, 1_000_000)]
+
+    queue.repeat_until(scenario, large_result=1)
+
+
+def test_every_read_is_cancelled_on_a_backend_whose_socket_was_cut(rig):
+    with Cable(rig.postgres.port) as cable:
+        proxy, sql = serve(rig, rig.postgres.url(rig.name, cable.port)), request("simple", OF_OTHER, "x")
+        queue, clients, locker = Queue(proxy), [proxy.connect() for _ in range(3)], rig.connect()
+
+        def scenario():
+            queue.warm_up(sql)
+            locker.rows("begin; lock other")
+            queue.send(*[(each, sql) for each in clients])
+            (first,) = wait_for_lock(rig)
+            if is_pipelined(proxy.console()):
+                cable.cut_near_ends()
+                eventually(lambda: set(rig.backends("wait_event_type = 'Lock'")) - {first})
+                assert first not in rig.backends("wait_event_type = 'Lock'")
+            locker.rows("commit")
+            assert [outcome(each) for each in clients] == [[["x"]]] * 3
+
+        queue.repeat_until(scenario, connection_lost=1)
+
+
+def test_a_databases_deferrable_default_holds_up_no_pipeline(rig):
+    for setting in ("isolation = serializable", "deferrable = on"):
+        rig.admin.rows(f"alter database {rig.name} set default_transaction_{setting}")
+    proxy, writer = serve(rig), rig.connect()
+    queue, clients = Queue(proxy), [proxy.connect() for _ in range(2)]
+    writer.rows("begin; update other set n = 1")
+
+    def scenario():
+        send_reads(queue, clients)
+        assert [outcome(each) for each in clients] == [row(0), row(1)]
+
+    queue.repeat_until(scenario, answered=2)
+    assert clients[0].value("show default_transaction_deferrable") == "on"
 
 
 def test_state_that_a_read_has_begun_to_set_reaches_no_other_client(rig, proxy, queue, clients):

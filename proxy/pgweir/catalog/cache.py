@@ -92,6 +92,9 @@ class CatalogCache:
         """Whether a later reading differs, or DDL has come through that no check has seen yet."""
         return generation != self.generation or self.ddl.latest() > self._complete_until
 
+    def has_seen(self, committed_at: float) -> bool:
+        return committed_at <= self._complete_until
+
     def is_harmless(self, fingerprint: bytes) -> bool:
         """Whether a statement is known to be a read that may run twice. A new one brings the next check forward."""
         if self._volatility.is_harmless(fingerprint):

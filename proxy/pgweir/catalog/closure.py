@@ -354,6 +354,9 @@ class Closure:
         for oid, name in self._names[b"pg_proc"].items():
             stored.by_oid[oid] = self._on_read(b"pg_proc", name)
             yield PAUSE
+        for oid, name in self._names[b"pg_type"].items():
+            stored.types[oid] = self._on_read(b"pg_type", name)
+            yield PAUSE
         self._functions.finish()
         memo = Memo(self._functions, self._scans)
         return Catalog(analyser, found, hashes, frozenset(self._unmatched), memo, self._version, self._complete)

@@ -42,6 +42,8 @@ _QUERY: Final = b"""WITH RECURSIVE asked (number, kind, name) AS (VALUES %(asked
               SELECT 'unreadable', '' WHERE lanname NOT IN ('c', 'internal', 'sql', 'plpgsql')
               UNION ALL SELECT 'source', prosrc WHERE lanname IN ('sql', 'plpgsql')
               UNION ALL SELECT 'tree', concat(proargdefaults, %(body)b)
+              UNION ALL SELECT 'uses', 'r' || typname FROM pg_type t WHERE t.oid > %(stock)d
+                AND t.oid = ANY (coalesce(proallargtypes, proargtypes::oid[]) || prorettype)
               UNION ALL SELECT 'uses', 'f' || part.proname FROM pg_depend JOIN pg_proc part ON part.oid = refobjid
                 WHERE classid = 'pg_proc'::regclass AND objid = p.oid AND refclassid = 'pg_proc'::regclass
             ) AS definition WHERE provolatile <> 'v' AND p.oid > %(stock)d AND NOT %(known)b
@@ -58,15 +60,18 @@ _QUERY: Final = b"""WITH RECURSIVE asked (number, kind, name) AS (VALUES %(asked
       UNION ALL SELECT stated.* FROM pg_type t, LATERAL (
           SELECT 'tree', conbin::text FROM pg_constraint WHERE contypid = t.oid
           UNION ALL SELECT 'uses', 'r' || typname FROM pg_type WHERE oid IN (t.typbasetype, t.typelem)
+          UNION ALL SELECT DISTINCT 'uses', 'r' || part.typname FROM pg_type part WHERE part.oid > %(stock)d
+            AND part.oid = ANY (ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0
+              UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, %(multirange)b)))
           UNION ALL SELECT 'uses', 'f' || proname FROM pg_cast JOIN pg_proc p ON p.oid = castfunc
-            WHERE casttarget = t.oid
-        ) AS stated WHERE kind = 'r' AND typname = name AND t.oid > %(stock)d AND typtype <> 'c'
+            WHERE casttarget IN (t.oid, t.typarray)
+        ) AS stated WHERE kind = 'r' AND typname = name AND t.oid > %(stock)d
       UNION ALL SELECT DISTINCT 'uses', 'f' || proname FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
         WHERE kind = 'o' AND oprname = name AND o.oid > %(stock)d AND NOT %(known)b
       UNION ALL SELECT 'uses', 'o' || symbol FROM unnest(ARRAY[%(operators)b, '+', '-']) AS symbol WHERE kind = '*'
       UNION ALL SELECT DISTINCT 'uses', 'f' || proname
         FROM pg_cast c JOIN pg_proc p ON p.oid = castfunc JOIN pg_type t ON t.oid = casttarget
-        WHERE kind = '*' AND c.oid > %(stock)d AND (castcontext = 'i' OR t.oid <= %(stock)d OR typtype = 'c')
+        WHERE kind = '*' AND c.oid > %(stock)d AND (castcontext = 'i' OR t.oid <= %(stock)d)
           AND NOT %(known)b
       LIMIT %(objects)d + 1) AS of_name (fact, value)),
   nodes AS (
@@ -76,8 +81,8 @@ _QUERY: Final = b"""WITH RECURSIVE asked (number, kind, name) AS (VALUES %(asked
   UNION SELECT number, 'unsafe', NULL FROM objects WHERE fact = 'tree' AND value ~ %(unsafe)b
   UNION SELECT number, 'uses', name FROM nodes, LATERAL (
       SELECT 'r' || relname FROM pg_class WHERE field = 'relid' AND oid = id
-      UNION ALL SELECT 'r' || typname FROM pg_type WHERE field = 'resulttype' AND oid = id AND id > %(stock)d
-      UNION ALL SELECT 'f' || proname FROM pg_proc WHERE field NOT IN ('relid', 'resulttype') AND oid = id
+      UNION ALL SELECT 'r' || typname FROM pg_type WHERE field LIKE '%%type%%' AND oid = id AND id > %(stock)d
+      UNION ALL SELECT 'f' || proname FROM pg_proc WHERE field LIKE '%%f%%' AND field NOT LIKE '%%type%%' AND oid = id
     ) AS named (name)"""
 
 
@@ -94,6 +99,7 @@ def query(names: list[bytes], version: int) -> bytes:
         b"not_called": NOT_CALLED_BY_SQL,
         b"operators": KEYWORD_OPERATORS,
         b"body": b"prosqlbody" if version >= 140000 else b"NULL",
-        b"fields": literal(rb":(funcid|opfuncid|aggfnoid|winfnoid|relid|resulttype) (\d+)"),
+        b"multirange": b"rngmultitypid" if version >= 140000 else b"0",
+        b"fields": literal(rb":(funcid|opfuncid|aggfnoid|winfnoid|relid|resulttype|funcresulttype|row_typeid) (\d+)"),
         b"unsafe": literal(_UNSAFE_NODES),
     }

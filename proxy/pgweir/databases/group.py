@@ -58,7 +58,7 @@ class PoolGroup(HostPoolEvents):
         self.startup_cache = StartupCache()
         pin_locks = None if shared_state is None else shared_state.pin_locks(key)
         self.pool_context = PoolContext(self.settings, catalogs.times, key, pin_locks)
-        self.pipeliner = Pipeliner()
+        self.pipeliner = Pipeliner(catalogs.times)
         self.hosts = HostSelector(self, self.name, self.settings, self._host_targets(permits_for))
         self.demotion_guard = DemotionGuard(self.hosts, self.startup_cache, self.settings)
         self.listener = SharedListener(self.name, self.settings, self.params, self.hosts.main.connector.permits)

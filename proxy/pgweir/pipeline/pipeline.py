@@ -28,7 +28,10 @@ from pgweir.wire.framing import HEADER, message_end
 
 log: Final = logging.getLogger("pgweir")
 
-READ_ONLY: Final = fe.query(b"SET default_transaction_read_only = on /* pgweir: pipelined reads */")
+# A serializable transaction that is both read-only and deferrable would wait for a safe snapshot.
+READ_ONLY: Final = fe.query(
+    b"SET default_transaction_deferrable = off; SET default_transaction_read_only = on /* pgweir: pipelined reads */"
+)
 CANCEL_INTERVAL: Final = 0.02  # seconds that reads for which nobody waits get to end by themselves
 
 
@@ -218,7 +221,7 @@ class Pipeline(Holder):
             read.profile.penalise()
             error = PgError.read(replies[error_at + HEADER : message_end(replies, error_at)])
             if not keeps_error(error.code, self._overdue):
-                self._return_read(read, RerunCause.ERROR)
+                self._return_read(read, RerunCause.ERROR, True)
                 return
         else:
             read.profile.add_run(now - self._progress_at, len(replies))
@@ -246,12 +249,14 @@ class Pipeline(Holder):
             self._set_due(now + CANCEL_INTERVAL)
 
     def _return_reads(self, first: i64, cause: RerunCause) -> None:
-        for read in self._reads[first:]:
-            self._return_read(read, cause)
+        for at in range(first, len(self._reads)):
+            self._return_read(self._reads[at], cause, at == self._running)
 
-    def _return_read(self, read: Read, cause: RerunCause) -> None:
+    def _return_read(self, read: Read, cause: RerunCause, was_running: bool) -> None:
         client = read.client
         if client is not None:
+            if was_running and (ran := CLOCK.now() - self._progress_at) > MAX_SILENCE:
+                client.since += ran  # which must not count towards pool_timeout
             self._take_client(read)
             self._stats.pipeline_reruns[cause.value] += 1
             client.read_returned()

@@ -5,18 +5,21 @@ import math
 from typing import Final
 
 from pgweir.net.clock import CLOCK
+from pgweir.net.shared_times import SharedTimes
 from pgweir.pipeline.pipeline import Deadlines, Pipeline
 from pgweir.pipeline.policy import PipelinePolicy
 from pgweir.pipeline.read import PipelineClient
 from pgweir.server.connection import ServerConnection
+from pgweir.session.state import defaults_time
 from pgweir.session.stats import ClientStats
+from pgweir.sql.effects import DEFINITIONS
 
 
 class Pipeliner(Deadlines):
     """Applies `PipelinePolicy` to the connections of one database and user, on all of its hosts."""
 
-    def __init__(self) -> None:
-        self._policy: Final = PipelinePolicy()
+    def __init__(self, times: SharedTimes) -> None:
+        self._policy: Final = PipelinePolicy(defaults_time(times, DEFINITIONS))
         self._running: Final[set[Pipeline]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at = math.inf

@@ -4,11 +4,11 @@ import math
 from enum import Enum
 from typing import Final
 
+from pgweir.net.shared_times import SharedTime
 from pgweir.pipeline.profiles import Profiles
 from pgweir.pipeline.read import PipelineClient, Read
 from pgweir.pool.queue import Waiter
 from pgweir.session.backend_state import BackendState
-from pgweir.session.settings import Settings
 from pgweir.session.state import IN_HOT_STANDBY
 from pgweir.wire.errors import LOCK_NOT_AVAILABLE, QUERY_CANCELED
 from pgweir.wire.framing import ProtocolError
@@ -39,7 +39,9 @@ class RerunCause(Enum):
 class PipelinePolicy:
     """Learns which of a pool's statements are quick, and chooses the waiting reads that share a connection."""
 
-    def __init__(self) -> None:
+    def __init__(self, redefined: SharedTime) -> None:
+        """`redefined` is when DDL that can change what a read does last came through any worker."""
+        self._redefined: Final = redefined
         self._profiles: Final = Profiles()
         self._sample_at = -math.inf
 
@@ -69,16 +71,17 @@ class PipelinePolicy:
         """
         catalog = backend.catalog
         current = catalog.covers(now) and not catalog.has_changed_since(backend.catalog_generation)
-        read = self._read_for(first, backend) if current and not catalog.failure else None
-        if read is None or not _allows_pipeline(read.session.settings):
+        current = current and catalog.has_seen(self._redefined.latest()) and not catalog.failure
+        read = self._read_for(first, backend) if current else None
+        if read is None or read.session.settings.needs_role_first:
             return []
         reads, settings, work = [read], read.session.settings, read.profile.seconds
         for _ in range(LOOKAHEAD):
-            if waiter is None or len(reads) == MAX_READS or work > MAX_WORK:
+            if waiter is None or len(reads) == MAX_READS:
                 break
             if isinstance(waiter, PipelineClient) and waiter.startup_key == first.startup_key:
                 read = self._read_for(waiter, backend)
-                if read is not None and read.session.settings is settings:
+                if read is not None and read.session.settings is settings and work + read.profile.seconds <= MAX_WORK:
                     reads.append(read)
                     work += read.profile.seconds
             waiter = waiter.behind
@@ -110,8 +113,3 @@ def keeps_error(code: str, was_slow: bool) -> bool:
     A timeout or an operator's cancel must take effect, unless it came so soon that it was meant for another read.
     """
     return was_slow and code in (QUERY_CANCELED, LOCK_NOT_AVAILABLE)
-
-
-def _allows_pipeline(settings: Settings) -> bool:
-    """A pipeline's transactions are read-only, and a deferrable one would then wait for a safe snapshot."""
-    return not settings.needs_role_first and not settings.may_defer

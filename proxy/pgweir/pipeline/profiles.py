@@ -4,7 +4,9 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from pgweir.catalog.queries import LAST_STOCK_OID
 from pgweir.catalog.volatility_query import READ_ONLY_SETTING
+from pgweir.sql.analyser import parameter_types
 from pgweir.sql.fingerprint import fingerprint
 
 MAX_TEXT: Final = 8 << 10
@@ -64,7 +66,7 @@ class Profiles:
     def of_source(self, source: bytes) -> Profile | None:
         """The same for the text of a Parse, which usually has no literals that vary, and so is looked up as it is."""
         profile = self._by_source.get(source) if len(source) <= MAX_TEXT else None
-        if profile is None and (profile := self.of_query(source, 0)) is not None:
+        if profile is None and _has_stock_types(source) and (profile := self.of_query(source, 0)) is not None:
             self._make_room(len(source))
             self._by_source[source] = profile
         return profile
@@ -81,6 +83,11 @@ class Profiles:
 
 def names_read_only_setting(request: bytes) -> bool:
     return READ_ONLY_SETTING in request.lower()
+
+
+def _has_stock_types(source: bytes) -> bool:
+    """A parameter's type may be a domain, whose constraints no name in the text leads to."""
+    return len(source) <= MAX_TEXT and all(oid <= LAST_STOCK_OID for oid in parameter_types(source))
 
 
 def _may_be_read(data: bytes, start: i64) -> bool:

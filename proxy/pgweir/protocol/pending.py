@@ -137,6 +137,11 @@ class PendingRequests:
         queued = [self.kind, *self._kinds[self._first : self._end]] if self._end < SPARE else [frontend.QUERY]
         return self.synced and self.status == IDLE and frontend.EXECUTE not in queued and frontend.QUERY not in queued
 
+    def batches(self) -> int:
+        """The number of unanswered batches."""
+        kinds = [self.kind, *self._kinds[self._first : self._end]]
+        return len([kind for kind in kinds if kind in (frontend.SYNC, frontend.QUERY)])
+
     def more_batches_follow(self) -> bool:
         """Whether work is queued that would run even if the oldest request failed."""
         ended = False

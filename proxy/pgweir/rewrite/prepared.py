@@ -97,7 +97,8 @@ class StatementMapper:
         source, last = data[name_end + 1 : end] if analysis is None else analysis.source, session.unnamed
         statement = ClientStatement(name, source, session.reported)
         if analysis is not None:
-            statement.effects, statement.analysed = analysis.effects, session.analyser.version
+            statement.effects = session.analyser.with_parameter_types(analysis.effects, source)
+            statement.analysed = session.analyser.version
         elif last is not None and last.reported is session.reported and last.source == source:
             statement.effects, statement.analysed = last.effects, last.analysed  # drivers send one text again and again
         statement.analyse(session.analyser)

@@ -361,7 +361,10 @@ class ServerConnection(Receiver, PooledConnection):
     async def _stop_orphan(self) -> None:
         """Cancel the query of a backend whose socket was cut. It would not notice, and still counts under the caps."""
         try:
-            if await send_cancel(self.login.endpoint, self.login.cancel_key, ORPHAN_CANCEL_DEADLINE):
+            # A cancel ends one statement, and the backend goes on to a pipeline's next read.
+            for _ in range(self.pending.batches() if self.runs_only_reads else 1):
+                if not await send_cancel(self.login.endpoint, self.login.cancel_key, ORPHAN_CANCEL_DEADLINE):
+                    break
                 await asyncio.sleep(ORPHAN_EXIT)
         finally:
             self.pool.closed(self.slot)

@@ -57,8 +57,7 @@ class Settings:
         self.sql = _sql_to_apply(others + identity)
         self.sql_as_role = _sql_to_apply(identity + others) if identity else b""
         # For pipelined reads, which run with default_transaction_read_only on:
-        self.restores_read_only = _query_to_restore(b"default_transaction_read_only", dict(pairs))
-        self.may_defer = b"default_transaction_deferrable" in dict(pairs)
+        self.restores_read_only = _query_to_restore(dict(pairs))
         self.needs_role_first = False  # `sql` has failed for lack of a privilege
         self.held_bytes = 3 * len(self.sql) if len(self.sql) > MAX_INTERNED_BYTES else 0  # small ones are shared
 
@@ -77,8 +76,11 @@ def _sql_to_apply(pairs: Pairs) -> bytes:
     return _BEFORE_CALLS + (b";SELECT " + b",".join(calls) if calls else b"")
 
 
-def _query_to_restore(name: bytes, values: dict[bytes, bytes]) -> bytes:
-    sql = set_statement(name, values[name], False) if name in values else b"RESET " + name
+def _query_to_restore(values: dict[bytes, bytes]) -> bytes:
+    names = (b"default_transaction_deferrable", b"default_transaction_read_only")
+    sql = b";".join(
+        [set_statement(name, values[name], False) if name in values else b"RESET " + name for name in names]
+    )
     return query(sql + b" /* pgweir: pipelined reads */")
 
 

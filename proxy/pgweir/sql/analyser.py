@@ -33,10 +33,24 @@ class Analyser:
         opening = OPENING_WORDS | DATABASE_VERBS | {b"explain", b"truncate"} | (ddl.VERBS if stored.ddl else set())
         self.keyword_filter = KeywordFilter(ANYWHERE_WORDS | stored.suspects, opening)
         self._parses_all = bool(stored.always)
+        self._types = stored.types
         self._cache: dict[bytes, Effects | None] = {}
 
     def effects(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
         """The query starts at `start`, and its NUL lies before `end`. The result may be cached, so do not modify it."""
+        found = self._of_text(data, start, end, reported)
+        return found if len(self._types) == 0 else self.with_parameter_types(found, data[start:end])
+
+    def with_parameter_types(self, effects: Effects | None, source: bytes) -> Effects | None:
+        """A Parse can give a domain by its OID, and Bind then runs its constraints."""
+        for oid in set(parameter_types(source)) & self._types.keys():
+            effects, indirect = Effects() if effects is None else effects.copy(), self._types[oid].copy()
+            if effects.indirect is not None:
+                indirect.include(effects.indirect)
+            effects.indirect = indirect
+        return effects
+
+    def _of_text(self, data: bytes, start: i64, end: i64, reported: dict[bytes, bytes]) -> Effects | None:
         if not self.may_have_effects(data, start, end):
             return None
         if end - start > MAX_ANALYSED_AT_ONCE:  # `SlicedAnalysis` reads such texts
@@ -72,6 +86,11 @@ class Analyser:
 
     def parser(self, reported: dict[bytes, bytes], editable: bool) -> EffectParser:
         return EffectParser(dialect_of(reported), self.stored, editable)
+
+
+def parameter_types(source: bytes) -> list[int]:
+    """The OIDs that follow the text of a Parse."""
+    return [int.from_bytes(source[at : at + 4]) for at in range(source.find(b"\0") + 3, len(source) - 3, 4)]
 
 
 def _must_be_followed(effects: Effects | None) -> bool:

@@ -14,6 +14,9 @@ _MODIFIERS: Final = frozenset(b"or replace temp temporary constraint recursive u
 _ONLY_NAMING: Final = frozenset(b"drop grant revoke comment security lock".split())
 _OWNERS: Final = frozenset(b"role user database".split())
 _ONLY_DEFINED: Final = ROUTINES | _OWNERS | frozenset(b"aggregate operator cast trigger policy rule view event".split())
+_RUN_BY_READS: Final = ROUTINES | frozenset(
+    b"aggregate operator cast policy rule view domain type foreign extension schema".split()
+)
 _ANY_ROLE: Final = frozenset(b"all current_user current_role session_user".split())
 
 
@@ -22,6 +25,11 @@ def object_type(head: list[Token]) -> bytes:
     if not head or head[0][0] != WORD or not (head[0][1] == b"create" or head[0][1] == b"alter"):
         return b""
     return next((text for _, text in head[1:6] if text not in _MODIFIERS), b"")
+
+
+def may_change_reads(verb: bytes, kind: bytes) -> bool:
+    """Whether DDL of this `object_type` can change what a SELECT runs. Some applications create tables all day."""
+    return kind in _RUN_BY_READS or (kind == b"table" and verb == b"alter")
 
 
 def runs_nothing(verb: bytes, kind: bytes) -> bool:

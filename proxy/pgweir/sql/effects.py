@@ -9,6 +9,8 @@ from enum import Enum
 from typing import Final
 
 EVERY: Final = b""  # in place of a name: RESET ALL, UNLISTEN *
+# Announced like altered defaults: DDL that can make a read unfit for a pipeline, even if it leaves no session state.
+DEFINITIONS: Final = b"\0definitions"
 MAX_STEPS: Final = 10_000  # per text
 MAX_MERGED_STEPS: Final = 200  # merging more, for each name in a text, would take quadratic time
 MAX_SETTINGS: Final = 1000  # per client
@@ -81,7 +83,7 @@ class Effects:
         self.bound_names: set[tuple[int, bytes]] = set()
         self.listen_count = 0  # the number of its LISTEN statements
         self.needs_no_sessions: set[bytes] = set()  # databases that must have no other sessions for it to run
-        self.defaults: set[bytes] = set()  # roles and databases whose default settings it alters, or EVERY
+        self.defaults: set[bytes] = set()  # roles and databases whose default settings it alters, EVERY or DEFINITIONS
         self.steps: list[Step] = []
         self.sites: list[CallSite] = []
         self.statements = 0

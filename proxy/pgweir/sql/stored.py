@@ -24,6 +24,7 @@ class StoredEffects:
         self.ddl = Effects()  # of event triggers
         self.any_write = Effects()  # all of `writes`, since TRUNCATE CASCADE does not name its tables
         self.by_oid: dict[int, Effects] = {}  # for the protocol's FunctionCall
+        self.types: dict[int, Effects] = {}  # by OID, for the parameter types of a Parse
         self.settings: set[bytes] = set()  # every custom setting that a stored object sets or reads
         self.everything = Effects()  # of all objects together
         self.caches_dates = False  # a function's cached plan may hold a date parsed under one session's settings
