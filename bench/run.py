@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from applications import cost_beside_baseline, under_a_flood
 from catalog import cost_of_catalog
 from compare import compare
 from counts import count
@@ -43,6 +44,10 @@ STUDIES: dict[str, Study] = {
         server, given.rounds, given.seconds, given.baseline, scores
     ),
     "pool-sizes": lambda server, given, _: throughput_by_pool_size(server, given.rounds, given.seconds),
+    "applications": lambda server, _, scores: under_a_flood(server, scores),
+    "beside-baseline": lambda server, given, scores: cost_beside_baseline(
+        server, [EXTENDED, SIMPLE, WORKLOADS["orm-simple"], TPCB], given.rounds, given.seconds, given.baseline, scores
+    ),
     "growth": lambda server, given, _: growth(server, min(given.rounds, 3)),
     "metrics": lambda server, given, _: cost_of_metrics(server, EXTENDED, given.rounds, given.seconds, given.baseline),
     "catalog": lambda server, given, _: cost_of_catalog(

@@ -4,7 +4,7 @@
 listen: 127.0.0.1:6432  # where clients connect
 metrics: 127.0.0.1:9127  # serves /metrics, /healthz and /readyz
 max_server_connections: auto  # stay within the server's max_connections
-stats_users: [app]  # may run the console's SHOW commands, and so `pgweir top`
+stats_users: [app]  # may run the console's SHOW commands from anywhere
 
 # These apply to every database that does not set its own value.
 defaults:
@@ -22,3 +22,13 @@ databases:
     max_overflow: 0
     pool_timeout: 2m
     pool_pre_ping: true
+
+# Clients are matched by application_name or by user. Without this section, applications still take fair turns.
+applications:
+  web:
+    database: app
+    reserved_connections: 1
+  jobs:
+    application_name: [sidekiq*, worker-*]
+    max_connections: 4
+    idle_transaction_timeout: 1m

@@ -21,6 +21,30 @@ groups:
         annotations:
           summary: Clients of {{ $labels.database }} have reached pool_timeout. `pgweir top` shows the holders.
 
+      - alert: PgweirPoolSaturated
+        expr: pgweir_saturated == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The pool of {{ $labels.database }} is saturated by {{ $labels.cause }}. `pgweir top` has the cure.
+
+      - alert: PgweirApplicationTakesPool
+        expr: >-
+          pgweir_application_connections / ignoring (application) group_left pgweir_pool_limit > 0.8
+          and ignoring (application) max without (cause) (pgweir_saturated) == 1
+          and ignoring (application) count without (application) (pgweir_application_clients_waiting > 0) > 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.application }} holds most of the pool of {{ $labels.database }} while others wait."
+
+      - alert: PgweirLongHolder
+        expr: pgweir_longest_hold_seconds > 300 and pgweir_clients_waiting > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A client of {{ $labels.database }} has held a connection for 5 minutes while others wait.
+
       - alert: PgweirSlowWaits
         expr: rate(pgweir_wait_seconds_sum[5m]) / rate(pgweir_transactions_total[5m]) > 0.1
         for: 10m
@@ -76,6 +100,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: pgweir at {{ $labels.instance }} cannot reach its fleet, so it opens no connection.
+
+      - alert: PgweirFleetFull
+        expr: pgweir_fleet_slots_wanted{by="instance"} > pgweir_fleet_slots_held{by="instance"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: pgweir at {{ $labels.instance }} wants more connections than its fleet's limit leaves it.
 
       - alert: PgweirTwoPrimaries
         expr: pgweir_primaries > 1

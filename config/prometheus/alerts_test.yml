@@ -39,6 +39,46 @@ tests:
             exp_annotations: {summary: "Clients of ill have reached pool_timeout. `pgweir top` shows the holders."}
   - interval: 1m
     input_series:
+      - {series: 'pgweir_saturated{database="ill",cause="pins"}', values: 1x6}
+      - {series: 'pgweir_saturated{database="well",cause="pins"}', values: 1 0x5}
+    alert_rule_test:
+      - alertname: PgweirPoolSaturated
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, database: ill, cause: pins}
+            exp_annotations: {summary: "The pool of ill is saturated by pins. `pgweir top` has the cure."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_application_connections{database="ill",application="jobs"}', values: 9x6}
+      - {series: 'pgweir_pool_limit{database="ill"}', values: 10x6}
+      - {series: 'pgweir_saturated{database="ill",cause="load"}', values: 1x6}
+      - {series: 'pgweir_application_clients_waiting{database="ill",application="jobs"}', values: 50x6}
+      - {series: 'pgweir_application_clients_waiting{database="ill",application="web"}', values: 3x6}
+      - {series: 'pgweir_application_connections{database="well",application="jobs"}', values: 9x6}
+      - {series: 'pgweir_pool_limit{database="well"}', values: 10x6}
+      - {series: 'pgweir_saturated{database="well",cause="load"}', values: 1x6}
+      - {series: 'pgweir_application_clients_waiting{database="well",application="jobs"}', values: 50x6}
+      - {series: 'pgweir_application_clients_waiting{database="well",application="web"}', values: 0x6}
+    alert_rule_test:
+      - alertname: PgweirApplicationTakesPool
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, database: ill, application: jobs}
+            exp_annotations: {summary: "jobs holds most of the pool of ill while others wait."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_longest_hold_seconds{database="ill"}', values: 400x6}
+      - {series: 'pgweir_clients_waiting{database="ill"}', values: 3x6}
+      - {series: 'pgweir_longest_hold_seconds{database="well"}', values: 400x6}
+      - {series: 'pgweir_clients_waiting{database="well"}', values: 0x6}
+    alert_rule_test:
+      - alertname: PgweirLongHolder
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, database: ill}
+            exp_annotations: {summary: "A client of ill has held a connection for 5 minutes while others wait."}
+  - interval: 1m
+    input_series:
       - {series: 'pgweir_wait_seconds_sum{database="ill"}', values: 0+20x20}
       - {series: 'pgweir_transactions_total{database="ill"}', values: 0+100x20}
       - {series: 'pgweir_wait_seconds_sum{database="well"}', values: 0+5x20}
@@ -138,6 +178,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: ill}
             exp_annotations: {summary: "pgweir at ill cannot reach its fleet, so it opens no connection."}
+  - interval: 1m
+    input_series:
+      - {series: 'pgweir_fleet_slots_wanted{instance="ill",by="instance"}', values: 9x15}
+      - {series: 'pgweir_fleet_slots_held{instance="ill",by="instance"}', values: 4x15}
+      - {series: 'pgweir_fleet_slots_wanted{instance="well",by="instance"}', values: 4x15}
+      - {series: 'pgweir_fleet_slots_held{instance="well",by="instance"}', values: 4x15}
+    alert_rule_test:
+      - alertname: PgweirFleetFull
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: ill, by: instance}
+            exp_annotations: {summary: "pgweir at ill wants more connections than its fleet's limit leaves it."}
   - interval: 1m
     input_series:
       - {series: 'pgweir_primaries{database="ill"}', values: 1 2x5}

@@ -8,6 +8,7 @@ import importlib
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
@@ -24,7 +25,9 @@ from pgweir.databases.registry import PoolRegistry
 from pgweir.limits.service import AllocatorService
 from pgweir.metrics.http import HttpServer
 from pgweir.metrics.stats_log import log_stats
+from pgweir.net import owner_socket
 from pgweir.net.listening import UNUSABLE, Listener, Serve, as_task
+from pgweir.net.peer import Peer
 from pgweir.net.rpc import RpcProxy
 from pgweir.net.sockets import describe_failure
 from pgweir.net.tasks import spawn
@@ -84,6 +87,7 @@ async def _assemble(
             "TLS uses a self-signed certificate, which clients cannot verify. To replace it, set client_tls_cert_file"
         )
     spawn(log_stats(instance))
+    spawn(instance.saturation.run())
     if supervisor is not None:
         stack.push_async_callback(supervisor.stop)
     instance.monitor.configure(config, loaded)
@@ -128,8 +132,11 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
         for address in [] if inherited else config.listen_addresses():
             listeners += await _listen(address, serve, config, stack if address.is_unix else ports, bound)
         instance.shutdown.close_ports = ports.close
+        if sys.platform == "linux":
+            _listen_for_owner(listeners[0].address.port, serve, config, stack)
         if config.metrics is not None:  # last, so that no health check passes before clients can connect
-            for http in await _listen(config.metrics, as_task(HttpServer(instance).serve), config, stack, set()):
+            closed_with = ports if config.so_reuseport else stack  # or a scrape would reach either of two processes
+            for http in await _listen(config.metrics, as_task(HttpServer(instance).serve), config, closed_with, set()):
                 log.info("metrics on http://%s/metrics", http.address)
         name = version() + f" with {instance.workers.count} workers" * (instance.workers.count > 1)
         log.info("%s listening on %s", name, ", ".join(str(listener.address) for listener in listeners))
@@ -137,6 +144,22 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
         notify("READY=1")
         started()
         await instance.shutdown.run()
+
+
+def _listen_for_owner(port: int, serve: Serve, config: Config, stack: contextlib.ExitStack) -> None:
+    def serve_owner(sock: socket.socket, peer: Peer) -> None:
+        if owner_socket.is_from_owner(sock):
+            serve(sock, peer)
+        else:
+            log.warning(
+                "refused a login from %s on the socket that is for pgweir's own user and container", peer.origin
+            )
+            sock.close()
+
+    try:
+        stack.callback(Listener.from_socket(owner_socket.listen(port), serve_owner, config).close)
+    except OSError as error:  # a sandbox may forbid Unix sockets
+        log.warning("pgweir top and pgweir console will need a console user: %s", describe_failure(error))
 
 
 def _install_signal_handlers(instance: Instance, sigint_waits: bool) -> None:

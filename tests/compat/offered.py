@@ -123,6 +123,8 @@ def help_pages(build):
         pages[script] = build.output(*program, "--help")
         for command in re.findall(r"(?m)^  (\w\S*)", pages[script].partition("\nCommands:\n")[2]):
             pages[f"{script} {command}"] = build.output(*program, command, "--help")
+            if "--help-topic" in pages[f"{script} {command}"]:
+                pages[f"{script} {command}"] += build.output(*program, command, "--help-topic", "all")
     return pages
 
 

@@ -34,7 +34,8 @@ def loaded(rig):
     """pgweir, and a function that asks a Prometheus which has scraped it through 2,000 transactions."""
     needs(shutil.which("prometheus") and shutil.which("promtool"), "prometheus")
     port = free_port()
-    proxy = rig.serve(rig.url_of(), pool_size=3, fleet_name="shop", fleet_max_server_connections=9)
+    config = rig.write("applications.yaml", "applications: {pgbench: {weight: 2}}")
+    proxy = rig.serve(rig.url_of(), config=config, pool_size=3, fleet_name="shop", fleet_max_server_connections=9)
     job = {"job_name": "pgweir", "static_configs": [{"targets": [f"127.0.0.1:{proxy.metrics_port}"]}]}
     settings = {"global": {"scrape_interval": "1s"}, "rule_files": [str(ALERTS)], "scrape_configs": [job]}
     command = ["prometheus", f"--config.file={rig.write('prometheus.yml', json.dumps(settings))}", "--log.level=error"]

@@ -9,8 +9,10 @@ from pgweir.config.address import Address
 from pgweir.limits.cap import Cap
 from pgweir.limits.messages import BackendId
 from pgweir.limits.permits import PoolPermits
+from pgweir.limits.quotas import QuotaClient, QuotaService, SharedQuota
 from pgweir.limits.service import AllocatorClient, AllocatorService, Scheduler
 from pgweir.net.rpc import RpcProxy
+from pgweir.pool.application import Quota
 from pgweir.pool.connector import Connector
 from pgweir.pool.pool import Pool
 from pgweir.pool.queue import Waiter
@@ -45,6 +47,11 @@ class Worker:
             self.client = AllocatorClient(number, self.links[0], False, True, world)
             self.links.append(DelayedProxy(world, self.client))
             world.service.clients[number] = self.links[1]
+            self.quota_client = QuotaClient(number, DelayedProxy(world, world.quota_service), False, True, world)
+            world.quota_service.clients[number] = DelayedProxy(world, self.quota_client)
+
+    def quota(self, name, limit):
+        return SharedQuota(self.quota_client, name, limit, name) if self.links else Quota(limit, name)
 
 
 class World(Scheduler):
@@ -61,6 +68,7 @@ class World(Scheduler):
         self._events = []
         self._order = itertools.count()
         self.service = AllocatorService(self)
+        self.quota_service = QuotaService(self)
         self.workers = [Worker(self, number, workers == 1) for number in range(workers)]
 
     def now(self):
@@ -207,14 +215,15 @@ class Server(Connector):
         del self.real[slot]
         self.pool.closed(slot)
 
-    def timeout_error(self, waited):
+    def timeout_error(self, waited, obstacle):
         assert self.pool.limits.timeout <= waited + 1e-9
         return TimeoutError()
 
 
 class Request(Waiter):
-    def __init__(self, server, startup_key=b"", holding=0.01, then=None):
+    def __init__(self, server, startup_key=b"", holding=0.01, then=None, application=None):
         super().__init__(startup_key, None)
+        self.application = application or self.application
         self.server, self.holding, self.then = server, holding, then
         self.asked = server.now()
         self.waited = None
@@ -226,7 +235,10 @@ class Request(Waiter):
 
     def granted(self, slot):
         server = self.server
-        assert next(each for each in server.line if each.startup_key == self.startup_key) is self, "out of turn"
+        alike = (self.startup_key, self.application)
+        assert next(each for each in server.line if (each.startup_key, each.application) == alike) is self, (
+            "out of turn"
+        )
         assert slot.startup_key == self.startup_key and slot in server.real and slot not in server.lent
         assert server.now() <= slot.opened_at + server.pool.limits.recycle + 1e-3
         assert server.real[slot] == server.caps and not server.pool.paused

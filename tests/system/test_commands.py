@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from pgweir.config.load import FLAGGED, flag_of
 from pgweir.demo.postgres import free_port
 from support.command import pgweir
 from support.rig import eventually
@@ -29,8 +30,24 @@ def test_the_version_says_which_build_runs():
 def test_check_shows_the_settings_in_force():
     done = pgweir("check", URL, "--pool-recycle", "1h", "--no-pool-pre-ping", "--max-overflow", "-1")
     assert done.returncode == 0
-    for line in ("pool_recycle: 3600", "pool_pre_ping: false", "max_overflow: -1"):
+    for line in ("pool_pre_ping: false", "max_overflow: -1"):
         assert line in done.stdout
+    assert len(done.stdout.splitlines()) == 6 and "pool_recycle" not in done.stdout  # since 1h is the default
+    assert "pool_recycle: 3600" in pgweir("check", URL, "--all").stdout
+
+
+def test_the_help_is_short_and_has_every_flag_under_one_topic():
+    usual, everything = pgweir("serve", "--help").stdout, pgweir("serve", "--help-topic", "all").stdout
+    assert len(usual.splitlines()) < 60 and "--pool-size" in usual and "--tcp-keepcnt" not in usual
+    assert sorted(re.findall(r"(?m)^  (--[a-z-]+)", everything)) == sorted(map(flag_of, FLAGGED))
+    assert "--tcp-keepcnt" in (network := pgweir("serve", "--help-topic", "network").stdout) and network in everything
+
+
+def test_a_setting_of_postgresql_is_pointed_to_the_url(tmp_path):
+    (path := tmp_path / "pgweir.yaml").write_text("defaults: {statement_timeout: 5s}")
+    for arguments in ([URL, "--statement-timeout", "5"], [URL + "?statement_timeout=5"], [URL, "-c", str(path)]):
+        done = pgweir("check", *arguments)
+        assert done.returncode == 1 and "?options=-c%20statement_timeout%3D" in done.stderr
 
 
 @pytest.mark.parametrize(

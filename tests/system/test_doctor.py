@@ -104,13 +104,15 @@ def test_advice_from_a_running_pgweir(rig):
     for arguments in (["--console", proxy.url], [rig.postgres.url("pgweir", proxy.port)], [proxy.url]):
         done = pgweir("doctor", *arguments)
         assert "and 2 at the peak. Up to 5 clients wanted" in done.stdout and done.returncode == 1
-        assert re.search('"jobs" held them most.*pool_size 2 and max_overflow 3', findings(done, "advice"))
+        assert re.search('idle transactions: "jobs" h[eo]lds? 2 of 2', findings(done, "problem"))
+        assert "SET APPLICATION 'jobs' idle_transaction_timeout" in findings(done, "advice")
+        assert "Raise the pool" not in done.stdout
 
 
 def test_a_pgweir_whose_pool_is_full(rig):
     proxy = rig.serve(pool_size=1, pool_timeout=0.9, stats_users="postgres")
     proxy.connect().rows("begin")
-    assert "pool has been full" in findings(pgweir("doctor", proxy.url), "problem")
+    assert "idle transactions" in findings(pgweir("doctor", proxy.url), "problem")
 
 
 def test_sizes_need_no_server():

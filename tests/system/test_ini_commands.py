@@ -24,11 +24,22 @@ def test_check_names_idle_keys_and_broken_users():
     assert said.returncode == 1 and "users:2: not a user and a secret" in said.stderr
 
 
+def test_check_names_a_users_limits_that_pgbouncer_would_not_apply():
+    users = "[users]\nbob = max_user_connections=2\nshared = pool_size=3\n"
+    Path("pgbouncer.ini").write_text(
+        f"[databases]\nshop = host=db user=shared\n[pgbouncer]\nauth_type = trust\n{users}"
+    )
+    said = pgweir("check", "--config", "pgbouncer.ini").stdout
+    assert "bob: has max_user_connections, with no effect in shop" in said and "shared: has" not in said
+    assert len(said.splitlines()) < 12
+    assert "queue_order: arrival" in pgweir("check", "--config", "pgbouncer.ini", "--all").stdout
+
+
 def test_convert_says_what_can_go():
     source(CLEAN.replace("transaction", "session") + "ignore_startup_parameters = options\n")
     text = pgweir("convert", "pgbouncer.ini").stdout
     assert "No longer needed: ignore_startup_parameters" in text and "${PASSWORD_SHOP}" in text
-    assert re.search("pool_mode: session +# transaction keeps", text) and len(text.splitlines()) < 55
+    assert re.search("pool_mode: session +# transaction keeps", text) and len(text.splitlines()) < 57
     Path("pgweir.yaml").write_text(text)
     refused = pgweir("convert", "pgweir.yaml")
     assert refused.returncode == 1 and not refused.stdout

@@ -14,6 +14,7 @@ import pytest
 
 from support.command import COMMAND, environment, pgweir
 from support.logins import url_of
+from support.pipelines import outcome
 from support.rig import eventually
 from support.wire import query
 
@@ -50,8 +51,11 @@ class Terminal:
         shown = "\n".join(self.screen.display)
         return all(text in shown for text in texts) and shown
 
+    def press(self, keys):
+        os.write(self._master, keys.encode())
+
     def quit(self):
-        os.write(self._master, b"q")
+        self.press("q")
         eventually(lambda: self.shows() and self.process.poll() is not None)
         return self.process.returncode, bool(termios.tcgetattr(self._slave)[3] & termios.ECHO)
 
@@ -70,26 +74,51 @@ def proxy(rig):
 def test_one_reading_by_url_or_by_the_servers_own_variables(rig, proxy):
     variables = {"PGWEIR_URL": rig.url, "PGWEIR_LISTEN": f"*:{proxy.port}", "PGWEIR_STATS_USERS": "postgres"}
     for done in (pgweir("top", proxy.url), pgweir("top", **variables)):
-        assert done.stdout.count(MARKUP) == 29 and "30/30" in done.stdout and "\x1b" not in done.stdout
-        assert done.stdout.index("migrate") < done.stdout.index(MARKUP) < done.stdout.rindex("advisory_lock")
+        assert done.stdout.count(MARKUP) >= 29 and "30/30" in done.stdout and "\x1b" not in done.stdout
+        holders = done.stdout.partition("Longest holders")[2]
+        assert (
+            holders.index("migrate") < holders.index(MARKUP) < holders.index("Pins") < holders.rindex(" advisory_lock")
+        )
 
 
 def test_it_fits_the_terminal_and_outlives_pgweir(proxy):
     with Terminal("top", proxy.url, "--interval", "0.1") as terminal:
         terminal.resize(160, 50)
         eventually(lambda: terminal.shows("server pid", "mean wait", "Longest holders ", MARKUP, "Pins"))
-        terminal.resize(40, 20)
-        shown = eventually(lambda: terminal.shows("Pools", "30/30", "web", " of 30)", "advisory_lock"))
+        terminal.resize(40, 24)
+        shown = eventually(lambda: terminal.shows("Pools", "30/30", "saturated", " of 30)", "advisory_lock"))
         assert "server pid" not in shown
         proxy.stop()
         eventually(lambda: terminal.shows("cannot read the console"))
         assert terminal.quit() == (0, True)
 
 
+def test_an_incident_from_the_symptom_to_the_cure(rig):
+    proxy = rig.serve(pool_size=2, pool_timeout=600)
+    jobs = [proxy.connect(application_name=f"it's jobs-{n}") for n in range(100, 104)]
+    web = proxy.connect(application_name="web")
+    for client in jobs:
+        client.send(query("select pg_sleep(600), 'hunter2'"))
+    proxy.wait_for_waiters(2)
+    web.send(query("select 1"))
+    with Terminal("top", f"postgresql://127.0.0.1:{proxy.port}", "--interval", "0.1") as terminal:
+        terminal.resize(120, 30)
+        eventually(lambda: terminal.shows("saturated", "slow queries", "CANCEL APPLICATION", "select pg_sleep(?), ?"))
+        terminal.press("sk")
+        eventually(lambda: terminal.shows("Statements", "calls", 'Disconnect every client of "it\'s jobs"?'))
+        terminal.press("n\x1b[B\x1b[Ap")
+        eventually(lambda: terminal.shows('Hold back new transactions of "it\'s jobs"?'))
+        terminal.press("y")
+        eventually(lambda: terminal.shows("done: PAUSE APPLICATION", "paused"))
+        assert not any(each.has_reply() for each in [*jobs, web])
+        terminal.press("cy")
+        assert outcome(web) == [["1"]] and [outcome(each) for each in jobs] == ["57014"] * 4
+        assert terminal.quit() == (0, True)
+
+
 def test_mistakes(rig, proxy):
     for arguments, variables, said in [
-        ([], {}, "give pgweir's URL"),
-        ([], {"PGWEIR_URL": rig.url}, "Set stats_users or admin_users"),
+        (["--config", str(rig.write_config(listen=1))], {}, "runs no pgweir here on port 1"),
         (["postgresql://a:hunter2/b@c"], {}, "out of place"),
         ([url_of(proxy.port, "", "postgres", "hunter2")], {}, "password authentication failed"),
         ([f"postgresql://postgres:a?[hunter2]#b@127.0.0.1:{proxy.port}"], {}, "password authentication failed"),

@@ -6,41 +6,29 @@ import asyncio
 import logging
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import uvloop
 
 from pgweir import app
 from pgweir.cli.failure import fail
+from pgweir.cli.options import settings_options
 from pgweir.cli.summary import summary
-from pgweir.cli.version import Command, version_option
-from pgweir.config.load import FLAGGED, field_of, flag_of, variable_of
+from pgweir.cli.version import version_option
+from pgweir.config.load import variable_of
 from pgweir.config.model import Config
 from pgweir.config.source import ConfigSource
 from pgweir.config.values import MAX_COUNT
 from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.net import owner_socket
 from pgweir.runtime.escape import escape_controls
 from pgweir.runtime.preload import load
 
+if TYPE_CHECKING:
+    from pgweir.cli.console_link import ConsoleLink
+
 COUNT = click.IntRange(1, MAX_COUNT)
-
-
-def settings_options(command: Command) -> Command:
-    """Add a flag for each setting. Values stay text, so that the model parses them as it does a file's."""
-    for name in reversed(FLAGGED):
-        field = field_of(name)
-        default = "" if field.default is None or field.is_required else f"default: {str(field.default).lower()}; "
-        text = f"{field.description}  [{default}{variable_of(name)}]"
-        if field.type is bool:
-            option = click.option(f"{flag_of(name)}/{flag_of('no_' + name)}", default=None, help=text)
-        else:
-            option = click.option(flag_of(name), metavar="VALUE", multiple=name == "listen", help=text)
-        command = option(command)
-    command = click.option(
-        "--config", "-c", metavar="FILE", help="Configuration file: YAML or a pgbouncer.ini.  [PGWEIR_CONFIG]"
-    )(command)
-    return click.argument("url", required=False)(command)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -55,20 +43,28 @@ def serve(**flags: Any) -> None:
     """Run the pooler for the database at URL (or PGWEIR_URL), or for those in a --config file.
 
     Clients log in with the URL's user, password and database name. If the URL has no password, each client's own
-    password is passed to PostgreSQL to check. A flag overrides its environment variable, which overrides the file.
-    Durations are in seconds, or take a unit: 500ms, 5m, 1h.
+    password is passed to PostgreSQL to check. Each flag has a variable, as --pool-size has PGWEIR_POOL_SIZE. A flag
+    overrides its variable, which overrides the file. Durations are in seconds, or take a unit: 500ms, 5m, 1h.
     """
     source = _open(flags)
     app.run(source, load(source.config))
 
 
 @pgweir.command()
+@click.option("--all", "everything", is_flag=True, help="Also print the settings that have their default values.")
 @settings_options
-def check(**flags: Any) -> None:
-    """Validate the settings that `serve` would use, without connecting. Prints every error, or else a summary."""
+def check(everything: bool, **flags: Any) -> None:
+    """Validate the settings that `serve` would use, without connecting.
+
+    Prints every error, or else the settings that differ from the defaults.
+    """
     source = _open(flags)
     LoadedConfig(source.config)
-    lines = [*summary(source.config), *map(str, source.remarks), "The configuration is valid."]
+    lines = [
+        *summary(source.config, None if everything else source.defaults()),
+        *map(str, source.remarks),
+        "The configuration is valid.",
+    ]
     click.echo("\n".join(map(escape_controls, lines)))
 
 
@@ -102,15 +98,16 @@ def convert(file: str) -> None:
 def doctor(console: str | None, instances: int, **flags: Any) -> None:
     """Test the settings that `serve` would use against PostgreSQL, and report problems and what to change.
 
-    It checks that logins work and that the pools fit the server. If pgweir is running and the settings name a console
-    user, the sizing advice is based on measured waits and peak use. The exit status is 1 if there is a problem.
+    It checks that logins work and that the pools fit the server. If pgweir is running, it also says why a pool is
+    saturated, and bases its sizing advice on measured waits and peak use. The exit status is 1 if there is a problem.
     """
     from pgweir.cli.doctor import examine
     from pgweir.doctor.sizing import Application
 
     processes, threads, async_threads = counts = [flags.pop(key) for key in ("processes", "threads", "async_threads")]
     application = Application(processes or 1, threads or 1, async_threads or 0) if counts != [None] * 3 else None
-    settings = None if (console or application) and not _has_settings(flags) else _load(flags)
+    measures = console or application or owner_socket.running()
+    settings = None if measures and not _has_settings(flags) else _load(flags)
     logging.disable()  # log lines would only repeat the report
     sys.exit(min(uvloop.run(examine(settings, flags["url"], console, application, instances)), 1))
 
@@ -125,19 +122,35 @@ def doctor(console: str | None, instances: int, **flags: Any) -> None:
 def top(url: str | None, config: str | None, interval: float, once: bool) -> None:
     """Show a live view of a running pgweir.
 
-    It lists the pools, the waiting clients, the clients that have held a server connection longest, and pinned clients.
+    It lists the pools and why any is saturated, the applications, the clients that have held a server connection
+    longest, and the statements that have held connections most. It can cancel, kill, pause and resume an application.
 
-    URL is pgweir's own address, with a user from its stats_users or admin_users. Without a URL, the address and the
-    user are taken from the configuration file and environment variables that `serve` would use.
+    On pgweir's own machine or in its container, its system user needs no URL. Anyone else gives pgweir's address as
+    the URL, with a user from its stats_users or admin_users, or the configuration that `serve` was given.
     """
-    from pgweir.cli.console_link import ConsoleError, link_from_settings, link_to_url
+    from pgweir.cli.console_link import ConsoleError
     from pgweir.cli.top import watch
 
-    if not _has_settings({"url": url, "config": config}):
-        fail("pgweir: give pgweir's URL, such as postgresql://admin@127.0.0.1:6432, or its --config FILE")
     try:
-        link = link_to_url(url) if url else link_from_settings(*_load({"config": config, "listen": ()}))
-        asyncio.run(watch(link, interval, once))
+        asyncio.run(watch(_console_link(url, config), interval, once))
+    except ConsoleError as error:
+        fail(f"pgweir: {error}")
+
+
+@pgweir.command()
+@click.argument("commands", nargs=-1, required=True)
+@click.option("--url", metavar="URL", help="pgweir's address, with a user from its stats_users or admin_users.")
+@click.option("--config", "-c", metavar="FILE", help="Configuration file of the running pgweir.  [PGWEIR_CONFIG]")
+def console(commands: tuple[str, ...], url: str | None, config: str | None) -> None:
+    """Run commands in the console of a running pgweir, such as 'SHOW HOLDERS' or 'SHOW HELP'.
+
+    Put each command in quotes. It finds pgweir as `top` does.
+    """
+    from pgweir.cli.console_command import run_commands
+    from pgweir.cli.console_link import ConsoleError
+
+    try:
+        asyncio.run(run_commands(_console_link(url, config), commands))
     except ConsoleError as error:
         fail(f"pgweir: {error}")
 
@@ -162,6 +175,20 @@ def demo(processes: int, seconds: float) -> None:
         show(processes, seconds)
     except PostgresError as error:
         fail(*f"pgweir: {error}".splitlines())
+
+
+def _console_link(url: str | None, config: str | None) -> "ConsoleLink":
+    from pgweir.cli.console_link import link_from_settings, link_to_own, link_to_url, runs_own
+
+    if url:
+        return link_to_url(url)
+    if not _has_settings({"url": None, "config": config}):
+        return link_to_own()
+    settings = _open({"config": config, "listen": ()}).config
+    # Variables may be the only settings in sight, while `serve` was given its port by a flag.
+    if runs_own(settings) or not (config or settings.stats_users or settings.admin_users):
+        return link_to_own(settings.listen_addresses()[0].port)
+    return link_from_settings(settings, LoadedConfig(settings))
 
 
 def _has_settings(flags: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from typing import Final
 
 import click
 
-from pgweir.cli.console_link import ConsoleError, ConsoleLink, link_from_settings, link_to_url
+from pgweir.cli.console_link import ConsoleError, ConsoleLink, link_from_settings, link_to_own, link_to_url, runs_own
 from pgweir.config.address import Address
 from pgweir.config.model import Config
 from pgweir.console.host_tables import UNPROBED
@@ -82,10 +82,15 @@ async def examine(
     try:
         if console:
             await _report_running(report, link_to_url(console))
-        elif settings is not None and (config.stats_users or config.admin_users):
+        elif settings is not None and (config.stats_users or config.admin_users or runs_own(config)):
             await _report_running(report, link_from_settings(config, loaded))
+        elif settings is None and application is None:
+            await _report_running(report, link_to_own())
     except ConsoleError as error:
-        report.section("Running pgweir", [Finding("problem" if console else "note", f"No measurements: {error}.")])
+        report.section(
+            "Running pgweir",
+            [Finding("problem" if console or settings is None else "note", f"No measurements: {error}.")],
+        )
     click.echo(f"Problems found: {report.problems}." if report.problems else "No problem found.")
     return report.problems
 
@@ -135,10 +140,15 @@ def _report_servers(report: Printer, config: Config, infos: list[ServerInfo], in
 async def _report_running(report: Printer, link: ConsoleLink) -> None:
     pools, applications = await link.show("LOAD"), await link.show("APPLICATIONS")
     hosts = [each for each in await link.show("HOSTS") if each["status"] != UNPROBED]
+    saturations = await link.show("SATURATION")
     link.close()
     report.section("Running pgweir's hosts", map(check_running_host, hosts))
     if not pools:
         report.section("Running pgweir", [Finding("note", "It has no pool yet.")])
     for pool in pools:
-        own = [each for each in applications if (each["database"], each["user"]) == (pool["database"], pool["user"])]
-        report.section(f"Running pool {pool['database']} of {pool['user']}", sizing.from_load(pool, own))
+        own, spells = (
+            [each for each in rows if (each["database"], each["user"]) == (pool["database"], pool["user"])]
+            for rows in (applications, saturations)
+        )
+        findings = sizing.from_load(pool, own, spells[0] if spells else None)
+        report.section(f"Running pool {pool['database']} of {pool['user']}", findings)

@@ -7,6 +7,7 @@ from typing import NoReturn
 import click
 
 from pgweir.config.document import ConfigError
+from pgweir.config.postgresql_settings import postgresql_hint
 from pgweir.config.url import redact
 from pgweir.runtime.daemon import StartError
 from pgweir.runtime.escape import escape_controls
@@ -20,6 +21,8 @@ def run_command(command: click.Command) -> None:
     except StartError as error:
         fail(f"pgweir: {error}")
     except click.ClickException as error:
+        if isinstance(error, click.NoSuchOption) and (hint := postgresql_hint(error.option_name[2:].replace("-", "_"))):
+            fail(f"pgweir: {error.option_name} {hint}")
         shown = io.StringIO()
         error.show(shown)
         click.echo(redact(shown.getvalue()), err=True, nl=False)  # it may quote a misplaced URL

@@ -1,8 +1,8 @@
 """The screen layout of `pgweir top`."""
 
-import time
+import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from rich.cells import cell_len
@@ -10,13 +10,17 @@ from rich.console import Group
 from rich.text import Text
 
 from pgweir.cli.console_link import Records
+from pgweir.cli.top_controls import Controls
 from pgweir.console.host_tables import UNPROBED
 from pgweir.doctor.finding import span
+from pgweir.doctor.sizing import describe_saturation
 from pgweir.runtime.escape import escape_controls
 
 GAP: Final = 2
 NARROWEST_NAME: Final = 12
 LONG_HOLD: Final = 5.0
+SATURATIONS_SHOWN: Final = 2
+STATEMENTS_PRINTED: Final = 10
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,17 @@ class Snapshot:
     """The console's tables from one poll."""
 
     pools: Records
-    waiters: Records
+    saturations: Records
+    applications: Records
     holders: Records
     pins: Records
     fleet: Records
     hosts: Records
+    statements: Records  # empty unless they are on the screen
+
+    @property
+    def application_names(self) -> list[str]:
+        return list(dict.fromkeys(row["application"] for row in self.applications))
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Panel:
     columns: list[Column]
     records: Records
     alarming: Callable[[dict[str, Any]], bool] = lambda _: False
+    chosen: str | None = None  # the application to mark
 
 
 def _limit(pool: dict[str, Any]) -> int:
@@ -56,13 +67,24 @@ def _limit(pool: dict[str, Any]) -> int:
     return int(min(own, pool["max_server_connections"]) * max(pool["hosts"], 1))
 
 
-POOL: Final = Column("pool", 2, lambda row: f"{row['database']}/{row['user']}", True)
+def _limits(row: dict[str, Any]) -> str:
+    parts = {
+        "paused": row["paused"],
+        f"max {row['max_connections']}": row["max_connections"],
+        f"reserved {row['reserved_connections']}": row["reserved_connections"],
+        f"weight {row['weight']:g}": row["weight"] != 1,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies) or "-"
+
+
+POOL: Final = Column("pool", 3, lambda row: f"{row['database']}/{row['user']}", True)
 APPLICATION: Final = Column("application", 0, lambda row: row["application_name"] or "(no name)", True)
+STATEMENT: Final = Column("statement", 1, lambda row: row["statement"], True)
 WHERE: Final = [
-    Column("id", 1, lambda row: row["id"]),
+    Column("id", 2, lambda row: row["id"]),
     POOL,
-    Column("server pid", 3, lambda row: row["server_pid"]),
-    Column("from", 4, lambda row: f"{row['addr']}:{row['port']}".removesuffix(":0")),
+    Column("server pid", 4, lambda row: row["server_pid"]),
+    Column("from", 5, lambda row: f"{row['addr']}:{row['port']}".removesuffix(":0")),
 ]
 POOL_COLUMNS: Final = [
     Column("pool", 0, POOL.read, True),
@@ -76,18 +98,31 @@ POOL_COLUMNS: Final = [
     Column("mean wait", 8, lambda row: span(row["mean_wait"])),
     Column("timeouts", 5, lambda row: row["timeouts"]),
     Column("peak", 9, lambda row: row["peak_active"]),
-    Column("state", 1, lambda row: row["state"]),
+    Column("state", 0, lambda row: row["state"]),
 ]
-WAITER_COLUMNS: Final = [
-    APPLICATION,
-    Column("clients", 0, lambda row: row["clients"]),
-    Column("longest", 0, lambda row: span(row["longest_wait"])),
+APPLICATION_COLUMNS: Final = [
+    Column("application", 0, lambda row: row["application"], True),
+    Column("busy", 0, lambda row: row["active"]),
+    Column("waiting", 0, lambda row: row["waiting"]),
+    Column("longest", 1, lambda row: span(row["longest_wait"]) if row["waiting"] else "-"),
+    Column("clients", 4, lambda row: row["clients"]),
+    Column("timeouts", 3, lambda row: row["timeouts"]),
+    Column("limits", 2, _limits, True),
     POOL,
+]
+STATEMENT_COLUMNS: Final = [
+    Column("application", 0, lambda row: row["application"], True),
+    Column("held", 0, lambda row: span(row["held_seconds"])),
+    Column("idle", 1, lambda row: span(row["idle_seconds"])),
+    Column("calls", 2, lambda row: row["calls"]),
+    Column("errors", 3, lambda row: row["errors"]),
+    Column("statement", 0, STATEMENT.read, True),
 ]
 HOLDER_COLUMNS: Final = [
     APPLICATION,
     Column("held", 0, lambda row: span(row["held_seconds"])),
     Column("doing", 0, lambda row: row["state"], True),
+    STATEMENT,
     *WHERE,
 ]
 PIN_COLUMNS: Final = [
@@ -119,14 +154,53 @@ FLEET_COLUMNS: Final = [
 
 
 def screen(
-    address: str, before: Snapshot | None, latest: Snapshot, error_text: str, width: int, height: int | None
+    heading: str, before: Snapshot | None, latest: Snapshot, controls: Controls, width: int, height: int | None
 ) -> Group:
-    """Render `latest`, with rates since `before`. With no `height`, no row is left out."""
+    """Render `latest`, with rates since `before`. With no `height`, every view is printed."""
+    lines = [Text(escape_controls(heading), "bold"), *_saturation_lines(latest, width, height)]
+    panels = _panels(before, latest, controls.chosen)
+    statements = Panel("Statements", STATEMENT_COLUMNS, _recent_first(before, latest))
+    if height is None:
+        panels.append(replace(statements, records=statements.records[:STATEMENTS_PRINTED]))
+    else:
+        lines.insert(1, Text(escape_controls(controls.line), "bold reverse" if controls.asking else "dim"))
+        if controls.statements:
+            panels = [*(each for each in panels if each.columns is APPLICATION_COLUMNS), statements]
+    for panel, count in zip(panels, _share_rows(panels, height and height - len(lines)), strict=True):
+        lines += _panel(panel, count, width)
+    for line in lines:
+        line.truncate(width, overflow="ellipsis")
+    return Group(*lines)
+
+
+def _saturation_lines(latest: Snapshot, width: int, height: int | None) -> list[Text]:
+    lines = []
+    saturated = [row for row in latest.saturations if row["state"] == "saturated"]
+    for row in saturated[: height and SATURATIONS_SHOWN]:
+        for text, style in ((f"{POOL.read(row)}: {describe_saturation(row)}", "bold red"), (row["cure"], "red")):
+            lines += [Text(each, style) for each in textwrap.wrap(escape_controls(text), width)]
+    return lines[: height and height // 4]
+
+
+def _recent_first(before: Snapshot | None, latest: Snapshot) -> Records:
+    """By the time held since the previous snapshot, so that an incident is not hidden by days of totals."""
+
+    def key(row: dict[str, Any]) -> tuple[str, ...]:
+        return row["database"], row["user"], row["application"], row["statement"]
+
+    earlier = {key(row): row["held_seconds"] for row in before.statements} if before else {}
+    return sorted(latest.statements, key=lambda row: earlier.get(key(row), 0) - row["held_seconds"])
+
+
+def _panels(before: Snapshot | None, latest: Snapshot, chosen: str | None) -> list[Panel]:
     pools = sorted(_with_rates(before, latest), key=lambda pool: (-pool["waiting"], -pool["active"], -pool["clients"]))
+    saturated = {POOL.read(row) for row in latest.saturations if row["state"] == "saturated"}
+    for pool in pools:
+        pool["state"] = "saturated" if POOL.read(pool) in saturated else pool["state"]
     panels = [
         Panel("Pools", POOL_COLUMNS, pools, lambda pool: pool["waiting"] or pool["state"] != "ok"),
+        Panel("Applications", APPLICATION_COLUMNS, latest.applications, lambda row: row["waiting"], chosen),
         Panel("Longest holders", HOLDER_COLUMNS, latest.holders, lambda row: row["held_seconds"] > LONG_HOLD),
-        Panel("Waiters", WAITER_COLUMNS, sorted(latest.waiters, key=lambda row: -row["longest_wait"])),
         Panel("Pins", PIN_COLUMNS, latest.pins),
     ]
     if hosts := [host for host in latest.hosts if host["status"] != UNPROBED]:
@@ -134,13 +208,7 @@ def screen(
     if latest.fleet:
         members = sorted(latest.fleet, key=lambda row: (row["self"] != "yes", -row["held"]))
         panels.append(Panel("Fleet", FLEET_COLUMNS, members, lambda row: row["wanted"] > row["held"]))
-    heading = f"pgweir at {address}  {time.strftime('%H:%M:%S')}" + ("" if height is None else "  q quits")
-    lines = [Text(escape_controls(error_text), "bold red") if error_text else Text(escape_controls(heading), "bold")]
-    for panel, count in zip(panels, _share_rows(panels, height), strict=True):
-        lines += _panel(panel, count, width)
-    for line in lines:
-        line.truncate(width, overflow="ellipsis")
-    return Group(*lines)
+    return panels
 
 
 def _with_rates(before: Snapshot | None, latest: Snapshot) -> Records:
@@ -162,7 +230,7 @@ def _share_rows(panels: list[Panel], height: int | None) -> list[int]:
     """How many rows each panel shows. They get one at a time in turn, so a long panel cannot push others off."""
     if height is None:
         return [len(panel.records) for panel in panels]
-    counts, left = [0] * len(panels), height - 1 - sum(3 if panel.records else 2 for panel in panels)
+    counts, left = [0] * len(panels), height - sum(3 if panel.records else 2 for panel in panels)
     for row in range(height):
         for index, panel in enumerate(panels):
             if row < len(panel.records) and (left > 0 or row == 0):
@@ -172,10 +240,15 @@ def _share_rows(panels: list[Panel], height: int | None) -> list[int]:
 
 
 def _panel(panel: Panel, count: int, width: int) -> list[Text]:
-    records = panel.records[:count]
+    names = [record.get("application") for record in panel.records]
+    first = max(names.index(panel.chosen) - count + 1, 0) if panel.chosen in names else 0
+    records = panel.records[first : first + count]
     if not records:
         return [Text(), Text.assemble((panel.title, "bold"), (": none", "dim"))]
     cells = {column: [escape_controls(str(column.read(record))) for record in records] for column in panel.columns}
+    if panel.chosen is not None:
+        marks = ["> " if record["application"] == panel.chosen else "  " for record in records]
+        cells[panel.columns[0]] = [mark + text for mark, text in zip(marks, cells[panel.columns[0]], strict=True)]
     widths = _fit({column: max(map(cell_len, [column.title, *texts])) for column, texts in cells.items()}, width)
     shown = f" ({count} of {len(panel.records)})" if count < len(panel.records) else ""
     lines = [
@@ -185,6 +258,7 @@ def _panel(panel: Panel, count: int, width: int) -> list[Text]:
     ]
     for index, record in enumerate(records):
         style = "yellow" if panel.alarming(record) else ""
+        style += " bold underline" if panel.chosen is not None and record["application"] == panel.chosen else ""
         lines.append(_line({column: cells[column][index] for column in widths}, widths, style))
     return lines
 

@@ -71,7 +71,7 @@ class CatalogCheck:
         elsewhere = (
             server.slot.retired or self._session.pool_context.options.routes_reads or server.backend.unexpected_standby
         )
-        wanted = elsewhere or server.pool.waiters.first is not None
+        wanted = elsewhere or server.pool.waiters.length > 0
         return not self._session.session_mode and (wanted or not server.backend.catalog.is_large)
 
     def _conclude(self, server: ServerConnection, unverified: bool, now: float) -> None:

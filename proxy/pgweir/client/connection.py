@@ -15,8 +15,9 @@ from pgweir.client.prepare_server import PrepareCallbacks, ServerPreparer, catch
 from pgweir.client.release import ReleaseCheck
 from pgweir.client.state import ClientState
 from pgweir.client.timeouts import ClientTimer
+from pgweir.databases.applications import Membership
 from pgweir.databases.group import PoolGroup
-from pgweir.databases.startup import StartupResult
+from pgweir.databases.startup import APPLICATION_NAME, StartupResult
 from pgweir.memory.budget import MEMORY
 from pgweir.net.clock import CLOCK
 from pgweir.net.link import NO_RECEIVER, Link, Receiver
@@ -65,8 +66,11 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
         self._pipeliner: Final = group.pipeliner
         self._router: Router | None = None
         self._on_end = on_end
+        self.membership = group.applications.membership_of(info.user, info.first_name)
+        self.membership.clients += 1
+        analyser, pool_mode = group.hosts.main.catalog.analyser, self.membership.pool_mode
         self.session: Final = Session(
-            group.pool_context, startup.settings, startup.reported, info.login_id, group.hosts.main.catalog.analyser
+            group.pool_context, startup.settings, startup.reported, info.login_id, analyser, pool_mode
         )
         self.requests: Final = FrontendScanner(self.session, self)
         self.state = ClientState.IDLE
@@ -87,7 +91,7 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
         self._drain_error: PgError | None = None  # the error that closes it if it cannot release its connection
         # Bytes of replies dropped since the client left with requests queued ahead of its Terminate; -1 until then.
         self._dropped_bytes: i64 = -1
-        self.apply_limits()
+        self._apply(self.membership)
 
     def advance(self, data: bytes = b"") -> None:
         """Scan the buffered requests and then `data`, send what can be sent, and move to the next state.
@@ -255,7 +259,7 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
     # Called by the pool
 
     def granted(self, slot: Slot) -> None:
-        shares = self.session.pool_context.options.pipeline_reads and self._pool.waiters.first is not None
+        shares = self.session.pool_context.options.pipeline_reads and self._pool.waiters.length > 0
         if shares and self._pipeliner.start(server_of(slot), self):
             return
         if not self._attach(slot):
@@ -279,6 +283,16 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
         self._write(error.response())
         self.requests.refused = Refused.STARTING
         self.advance()
+
+    def timed_out(self, error: Exception) -> None:
+        self.group.applications.count_timeout(self.membership.label)
+        self.group.timeout_log.add(
+            self.who(),
+            str(error).removeprefix("pgweir: "),
+            self.application.room(1, self._pool.waiters) == 0,
+            CLOCK.now(),
+        )
+        self.refused(error)
 
     def redirect(self) -> Pool:
         router, pool = self._router, None
@@ -333,7 +347,7 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
         return self.requests.backend
 
     def must_queue(self) -> bool:
-        return self._hosts.default_pool.may_be_exhausted
+        return self._hosts.default_pool.may_be_exhausted or self.application.room(1, self._pool.waiters) == 0
 
     def should_yield(self) -> bool:
         server = self.server
@@ -364,8 +378,11 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
             self._close(fatal_message, False)
 
     def reject(self, error: PgError) -> None:
-        log.warning("database %s: ended a client's connection: %s", self.group.name, error)
+        log.warning("ended the connection of %s: %s", self.who(), error)
         self._close(error.fatal(), True)
+
+    def who(self) -> str:
+        return self.info.describe(self.session.application)
 
     def resume(self) -> None:
         server = self.server
@@ -398,7 +415,7 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
                 self._observe(self._timer, False)
 
     def detach_server(self) -> None:
-        self.session.client_stats.record_hold(self.session.reported)
+        self.session.client_stats.end_hold(self.session.reported)
         self.server = None
         self._enter(ClientState.IDLE)
         self._drain_error = None
@@ -481,10 +498,24 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
 
     def apply_limits(self) -> None:
         """Apply the current settings. If the time limits have changed, the client's timer starts again from now."""
+        membership = self.group.applications.membership_of(self.info.user, self.info.first_name)
+        self.membership.clients -= 1
+        membership.clients += 1
+        self.membership = membership
+        self._apply(membership)
+
+    def _apply(self, membership: Membership) -> None:
+        self.session.client_stats.owner = membership.owner
+        if membership.application is not self.application:
+            server = self.server
+            if server is None:
+                self._pool.reassign(self, membership.application, None)
+            else:
+                server.pool.reassign(self, membership.application, server.slot)
         self.requests.limit_size(self.group.settings.max_message_size)
         if self._router is None and self.session.pool_context.options.routes_reads:
             self._router = self.requests.start_routing(self.session.client_stats.asked_at > 0)
-        limits = self.session.pool_context.options.time_limits(self.group.auth.idle_limit_of(self.info.user))
+        limits = membership.time_limits
         if self._timer is not None:
             if self._timer.limits.seconds == limits.seconds:
                 return
@@ -517,7 +548,7 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
             return False
         if backend.plans_of is not None and backend.plans_of is not session.identity:
             backend.settings = None  # so that the settings are applied again, which discards the plans
-        session.client_stats.held_since = slot.since
+        session.client_stats.begin_hold(slot.since, backend.history)
         session.pool_stats.acquisitions += 1
         self.server = server
         server.attach(self)
@@ -606,6 +637,9 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
             return
         if session.reported is not session.accounted:
             session.account_for_reported()
+            if not self.info.first_name and session.application != session.startup_reported.get(APPLICATION_NAME):
+                self.info.first_name = session.application  # pgjdbc, for one, names itself only after its login
+                self.apply_limits()
         backend, now = server.backend, CLOCK.now()
         current = backend.catalog.is_fresh(now) and backend.catalog_generation == backend.catalog.generation
         if session.unnamed_too_large:
@@ -704,7 +738,7 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
         timer.observe(self.server, waiting, held or session.ready_withheld or session.keeps_server, got_message)
 
     def _expire(self, error: PgError, running: bool, level: int = logging.INFO) -> None:
-        log.log(level, "database %s: ended a client's connection: %s", self.group.name, error)
+        log.log(level, "ended the connection of %s: %s", self.who(), error)
         self.terminate(error) if running else self.disconnect(error)
 
     def _close(self, fatal_message: bytes, partial_write: bool) -> None:
@@ -722,6 +756,7 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
         self._link.close()
         self._pool.withdraw(self)
         self._forget_read()
+        self.membership.clients -= 1
         self._on_end(self)
         session = self.session
         self.requests.close()

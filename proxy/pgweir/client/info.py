@@ -3,6 +3,7 @@
 import logging
 from typing import Final, NamedTuple
 
+from pgweir.config.values import MAX_NAME, decoded
 from pgweir.databases.group import Key
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.net.peer import Peer
@@ -35,7 +36,9 @@ class ClientInfo:
         peer: Peer,
         cancel_key: bytes,
         slot: ClientSlot,
+        first_name: bytes = b"",
     ) -> None:
+        self.first_name = first_name  # the application_name at its login or, if it gave none, the first that it set
         self.user = user
         self.database = database  # the name in its start-up packet
         self.connection_info = connection_info
@@ -44,10 +47,19 @@ class ClientInfo:
         self.slot = slot
         self.login_id = int.from_bytes(cancel_key[:4])  # its process id in BackendKeyData, which no real backend has
 
-    def log(self, event: str) -> None:
-        user, database = (name.decode(errors="backslashreplace") for name in (self.user, self.database))
-        text = 'client %d from %s %s: user "%s", database "%s"'
-        _audit_log.info(text, self.connection_info.number, self.peer, event, user, database)
+    def describe(self, application: bytes) -> str:
+        who = describe_login(application or self.first_name, self.user, self.database)
+        return f"client {self.connection_info.number} from {self.peer} ({who})"
+
+    def log(self, event: str, application: bytes = b"") -> None:
+        text = 'client %d from %s %s: user "%s", database "%s", application "%s"'
+        names = map(decoded, (self.user, self.database, application or self.first_name))
+        _audit_log.info(text, self.connection_info.number, self.peer, event, *names)
+
+
+def describe_login(application: bytes, user: bytes, database: bytes) -> str:
+    names = (decoded(each[:MAX_NAME]) for each in (application, user, database))
+    return 'application "{}", user "{}", database "{}"'.format(*names)
 
 
 def describe_activity(session: Session, pending: PendingRequests) -> str:

@@ -6,6 +6,7 @@ from pgweir.limits.messages import backend_of
 from pgweir.pipeline.pipeline import Pipeline
 from pgweir.pool.slot import Slot
 from pgweir.server.connection import Holder, ServerConnection, server_of
+from pgweir.session.statement_stats import STATEMENTS
 
 
 def holder_of(slot: Slot) -> ClientConnection | None:
@@ -45,14 +46,19 @@ def timeouts(group: PoolGroup) -> int:
 
 
 def longest_wait(group: PoolGroup, now: float) -> float:
-    firsts = (pool.waiters.first for pool in group.client_pools)
-    return max((now - first.since for first in firsts if first is not None), default=0.0)
+    return max([0.0, *(now - pool.waiters.oldest(False) for pool in group.client_pools)])
 
 
 def record_holds(group: PoolGroup) -> None:
     """Add the holds in progress to the statistics, or a client that never releases would never show in them."""
     for _, client in holders(group):
         client.session.client_stats.record_hold(client.session.reported)
+
+
+def statement_of(client: ClientConnection) -> bytes:
+    """A holder's current or last statement, without literals."""
+    read = client.read if client.shared_server is not None else None
+    return client.session.client_stats.statement() if read is None else STATEMENTS.shown(read.profile.fingerprint)
 
 
 def backend_pid(server: ServerConnection) -> int:

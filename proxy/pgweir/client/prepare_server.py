@@ -135,7 +135,11 @@ class ServerPreparer:
         if failure is None:
             self.begin(server)
             return
-        log.warning("a client's settings could not be applied to a server connection: SQLSTATE %s", failure.code)
+        log.warning(
+            "the settings of %s could not be applied to a server connection: SQLSTATE %s",
+            self._client.who(),
+            failure.code,
+        )
         on_standby = router is not None and router.on_standby
         self._client.detach_server()
         if router is not None and on_standby:  # a standby may lack a role that the settings name

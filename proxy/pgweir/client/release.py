@@ -172,7 +172,9 @@ class ReleaseCheck:
         def answered(internal_query: InternalQuery) -> None:
             if internal_query.failure is not None:
                 log.warning(
-                    "a client's currval and lastval are lost, since they could not be read: %s", internal_query.failure
+                    "%s has lost currval and lastval, which could not be read: %s",
+                    self._client.who(),
+                    internal_query.failure,
                 )
             reading.conclude(internal_query.rows if internal_query.failure is None else None)
             self._client.resume()
@@ -201,7 +203,9 @@ class ReleaseCheck:
 
     def _on_query_done(self, internal_query: InternalQuery) -> None:
         if internal_query.failure is not None:
-            log.warning("a client stays pinned, since its session could not be read: %s", internal_query.failure)
+            log.warning(
+                "%s stays pinned, since its session could not be read: %s", self._client.who(), internal_query.failure
+            )
             self.failed = True
             if self._session.pin in (None, Pin.LISTEN):
                 self._session.set_pin(Pin.UNTRACKED_STATE)

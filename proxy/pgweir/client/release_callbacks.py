@@ -15,6 +15,10 @@ class ReleaseCallbacks:
         """Try the release again if the connection is at rest, and go on with any request that is waiting."""
         raise NotImplementedError
 
+    def who(self) -> str:
+        """The client, for the log."""
+        raise NotImplementedError
+
     def deliver_notifications(self) -> None:
         raise NotImplementedError
 

@@ -20,6 +20,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     for name, user in config.users.items():
         if sum(map(bool, (user.password, user.password_file, user.password_command))) > 1:
             yield ("users", name), "has more than one of password, password_file and password_command. Keep one"
+    yield from _applications(config)
     for name, database in config.databases.items():
         if name != ANY_DATABASE and database.url.database == ANY_DATABASE.encode():
             yield ("databases", name, "url"), 'has * for its database. Name the entry "*", or name the database'
@@ -55,6 +56,30 @@ def _top_level(config: Config) -> Iterator[tuple[str, str]]:
         yield "max_server_connections", "leaves no room, since one connection is kept for logins. Write 2 or more"
     elif config.probed_servers and (config.server_cap or 3) < 2 + auth_connection:
         yield "max_server_connections", "leaves no room, since one connection is kept for each host's probe. Raise it"
+
+
+def _applications(config: Config) -> Iterator[Conflict]:
+    for name, entry in config.applications.items():
+        if 0 < entry.max_connections < entry.reserved_connections:
+            yield ("applications", name, "reserved_connections"), "is above its max_connections. Lower it"
+        for named in [] if ANY_DATABASE in config.databases else entry.database:
+            if named not in config.databases:
+                yield ("applications", name, "database"), f'names "{named}", which is not among the databases'
+    for name, database in config.databases.items():
+        size = database.pool_size + database.max_overflow if database.pool_size and database.max_overflow >= 0 else 0
+        # Entries for different users never share a pool, unless all clients do.
+        users = {user for entry in config.applications.values() for user in entry.user}
+        for user in [None] if database.server_user == "url" else [*sorted(users), ""]:
+            reserving = {
+                key: entry.reserved_connections
+                for key, entry in config.applications.items()
+                if entry.reserved_connections and name in (entry.database or [name])
+                if user is None or user in (entry.user or [user])
+            }
+            if 0 < size <= (total := sum(reserving.values())) and (user or "") not in config.users:
+                problem = f"leaves other clients nothing: {total} of the {size} connections of {name} are reserved"
+                yield ("applications", [*reserving][-1], "reserved_connections"), problem + ". Lower it"
+                break
 
 
 def _fleet(config: Config) -> Iterator[str]:

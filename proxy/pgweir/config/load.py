@@ -9,11 +9,12 @@ from pgweir.config.conflicts import conflicts
 from pgweir.config.document import ConfigError, ConfigProblem, Document, KeyPath, Origin
 from pgweir.config.fields import Fault, Field, InvalidSettingsError, Mistake, Section
 from pgweir.config.model import Config, FleetSettings
-from pgweir.config.sections import ANY_DATABASE, Database, HostSettings, PoolSettings, User
+from pgweir.config.postgresql_settings import postgresql_hint
+from pgweir.config.sections import ANY_DATABASE, ApplicationSettings, Database, HostSettings, PoolSettings, User
 from pgweir.config.url import EXAMPLE, read_url
 from pgweir.config.values import read_switch
 
-TOP_LEVEL: Final = [name for name in Config.fields if name not in ("fleet", "defaults", "databases", "users")]
+TOP_LEVEL: Final = [name for name, field in Config.fields.items() if field.section is None]
 # The settings that have a flag and an environment variable, each with its key path in a file.
 FLAGGED: Final[dict[str, tuple[str, ...]]] = {
     **{name: (name,) for name in TOP_LEVEL},
@@ -25,8 +26,11 @@ _SECTIONS: Final[dict[object, type[Section]]] = {
     "defaults": PoolSettings,
     "databases": Database,
     "users": User,
+    "applications": ApplicationSettings,
 }
 NO_PRE_PING: Final = "PGWEIR_NO_POOL_PRE_PING"
+
+APPLICATION: Final = "applications."  # begins the name of an application's setting that SET has changed
 
 Given = dict[str, tuple[object, Origin]]  # settings from outside the file, by name
 
@@ -64,7 +68,8 @@ def build_config(document: Document | None, given: Given, changed: Given) -> Con
         raise ConfigError([ConfigProblem(Origin("pgweir"), "", problem)])
     _override(document, given)
     for name, (value, origin) in changed.items():  # unlike a flag, SET leaves a database's own value alone
-        _put(document, FLAGGED[name], value, origin)
+        application, _, key = name.removeprefix(APPLICATION).rpartition(".")
+        _put(document, FLAGGED.get(name) or ("applications", application, key), value, origin)
     _normalize_names(document)
     try:
         config = Config(**document.data)
@@ -114,9 +119,12 @@ def _override(document: Document, given: Given) -> None:
 
 def _normalize_names(document: Document) -> None:
     """Report empty names and empty users, and expand the short form `user: password`."""
-    for section in ("databases", "users"):
+    for section in ("databases", "users", "applications"):
         if isinstance(named := document.data.get(section), dict) and "" in named:
             document.report((section, ""), "is not a name. Remove it")
+    applications = document.data["applications"] = document.data.get("applications") or {}
+    for name, entry in applications.items() if isinstance(applications, dict) else []:
+        applications[name] = {} if entry is None else entry
     users = document.data["users"] = document.data.get("users") or {}
     for name, user in users.items() if isinstance(users, dict) else []:
         if ("users", name) in document.unreadable:
@@ -176,6 +184,7 @@ def _explain(mistake: Mistake) -> str:
     if path[2:3] == ("hosts",):
         return 'must be a mapping. Under "hosts:", put indented lines such as "db2: {name: east, weight: 2}"'
     examples = {"defaults": "pool_size: 5", "users": "name: password", "fleet": "name: shop"}
+    examples["applications"] = "max_connections: 3" if path[1:] else "jobs: {max_connections: 3}"
     example = examples.get(str(path[0]), "url: postgresql://...")
     return f'must be a mapping. Put indented lines such as "{example}" under it'
 
@@ -188,10 +197,14 @@ def _comment_hint(given: object) -> str:
 def _explain_unknown(path: KeyPath) -> str:
     key = str(path[-1])
     known = list((Config if len(path) == 1 else HostSettings if len(path) > 3 else _SECTIONS[path[0]]).fields)
+    if hint := postgresql_hint(key):
+        return hint
     if key in Config.fields:
         return "does not belong here. Move it to the top level"
     if key in Database.fields:
         return "does not belong here. Move it under a database's name" + ("" if key == "url" else ', or "defaults:"')
+    if key in ApplicationSettings.fields and key not in ("user", "database", "application_name", "max_connections"):
+        return 'does not belong here. Move it under an application\'s name, in "applications:"'
     import difflib  # noqa: PLC0415  # only a misspelt key needs it
 
     close = difflib.get_close_matches(key[:100], known, n=1)

@@ -8,7 +8,7 @@ from typing import Final, Literal
 from pgweir.config import values
 from pgweir.config.address import DEFAULT_PORT, Address
 from pgweir.config.fields import Section, field
-from pgweir.config.sections import Database, PoolSettings, User
+from pgweir.config.sections import ApplicationSettings, Database, PoolSettings, User
 from pgweir.config.url import ServerUrl
 
 CONSOLE_NAMES: Final = (b"pgweir", b"pgbouncer")
@@ -280,6 +280,9 @@ class Config(Section):
         "name."
     )
     users: dict[str, User] = field(default={}, description="Passwords and per-user limits, keyed by user name.")
+    applications: dict[str, ApplicationSettings] = field(
+        default={}, description="Weights, limits and reserved connections for applications, keyed by a name for each."
+    )
 
     def __init__(self, /, **given: object) -> None:
         super().__init__(**given)

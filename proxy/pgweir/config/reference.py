@@ -10,7 +10,7 @@ from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Support
 from pgweir.config.load import FLAGGED, flag_of, variable_of
 from pgweir.config.model import Config, FleetSettings
 from pgweir.config.schema import schema_of
-from pgweir.config.sections import Database, HostSettings, User
+from pgweir.config.sections import ApplicationSettings, Database, HostSettings, User
 
 
 def json_schema() -> str:
@@ -25,6 +25,7 @@ def with_tables(page: str) -> str:
         "database": Database,
         "host": HostSettings,
         "user": User,
+        "application": ApplicationSettings,
     }
     tables = {f"{name} settings": _table(section) for name, section in sections.items()}
     tables |= {f"keys: {support.value}": _keys(support) for support in Support}
@@ -39,7 +40,7 @@ def _table(section: type[Section]) -> str:
     for name, field in section.fields.items():
         default = "" if field.is_required or field.default == {} else f"`{json.dumps(field.default, default=str)}`"
         full_name = f"fleet_{name}" if section is FleetSettings else name
-        has_flag = full_name in FLAGGED and section is not User
+        has_flag = full_name in FLAGGED and section not in (User, ApplicationSettings)
         flagged = f"`{flag_of(full_name)}`, `{variable_of(full_name)}`" if has_flag else ""
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {flagged} | {field.description} |")
     return "\n".join(rows) + "\n"

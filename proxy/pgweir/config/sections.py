@@ -1,4 +1,4 @@
-"""The parts of the settings model for a database, a host and a user."""
+"""The parts of the settings model for a database, a host, a user and an application."""
 
 from typing import Final, Literal
 
@@ -7,7 +7,10 @@ from pgweir.config.address import Address
 from pgweir.config.fields import Section, field
 
 ANY_DATABASE: Final = "*"
-USER_OVERRIDE: Final = "Overrides the database setting of this name in pools that log in to PostgreSQL as this user."
+USER_OVERRIDE: Final = "Overrides the database setting of this name for this user's pools and clients."
+APPLICATION_OVERRIDE: Final = (
+    "Overrides the database setting of this name. If the user has a shorter one, that applies."
+)
 
 PoolMode = Literal["transaction", "session", "statement"]
 
@@ -48,9 +51,13 @@ class PoolSettings(Section):
     )
     pool_timeout: values.Lifetime = field(
         default=30,
-        description="Seconds that a client may wait for a server connection. Clients are served in order of arrival. "
-        "On timeout the client gets ERROR 53300 and stays connected. 0: fail at once unless a connection is free or "
-        "can be opened. -1: no limit.",
+        description="Seconds that a client may wait for a server connection. On timeout the client gets ERROR "
+        "53300 and stays connected. 0: fail at once unless a connection is free or can be opened. -1: no limit.",
+    )
+    queue_order: values.Choice[Literal["fair", "arrival"]] = field(
+        default="fair",
+        description="Which waiting client gets the next server connection. fair: the longest waiter of the "
+        "application that has lately held connections least, for its weight. arrival: the longest waiter of all.",
     )
     pool_timeout_ends_client: values.Switch = field(
         default=False,
@@ -213,6 +220,11 @@ class PoolSettings(Section):
         description="Seconds that a request may run before it is cancelled and its client is disconnected. 0: no "
         "limit.",
     )
+    log_holders_after: values.Duration = field(
+        default=10,
+        description="Seconds after which a client is logged if its transaction is still open, or if it keeps its "
+        "server connection between transactions while others wait. 0: never.",
+    )
     max_database_clients: values.Count = field(
         default=0, description="Maximum client connections to this database. 0: no per-database limit."
     )
@@ -230,6 +242,11 @@ class PoolSettings(Section):
         default="client",
         description="Which role pgweir logs in to PostgreSQL as. client: each client's own user, with a pool for "
         "each user. url: the URL's user, with one pool for all clients.",
+    )
+    user_limits: values.Choice[Literal["client", "url"]] = field(
+        default="client",
+        description="Whose limits under users apply with server_user: url. client: the URL's user's to the pool, and "
+        "each other user's to that user's clients. url: only the URL's user's, as in PgBouncer.",
     )
     url_admits_clients: values.Switch = field(
         default=True,
@@ -399,3 +416,34 @@ class User(Section):
     @property
     def has_password(self) -> bool:
         return bool(self.password or self.password_file or self.password_command)
+
+
+class ApplicationSettings(Section):
+    """Clients that get a share of each pool as one application. A client belongs to the first entry that it matches."""
+
+    application_name: values.UserNames = field(
+        default=[],
+        description="Names that match, in which * stands for any text and ? for one character. If neither this nor "
+        "user is given, the entry's own name is used.",
+    )
+    user: values.UserNames = field(default=[], description="Users whose clients match. Unset: any user.")
+    database: values.UserNames = field(default=[], description="Databases whose clients match. Unset: any database.")
+    weight: values.ShareWeight = field(
+        default=1,
+        description="Its part of a full pool, beside the other entries' weights. One user's clients that match no "
+        "entry together have a weight of 1.",
+    )
+    max_connections: values.Count = field(
+        default=0,
+        description="Maximum server connections that its clients hold at once, over all pools and workers. 0: no "
+        "limit.",
+    )
+    reserved_connections: values.Count = field(
+        default=0,
+        description="Server connections that are kept for it alone, in each pool that its clients could use.",
+    )
+    pool_timeout: values.Lifetime | None = field(default=None, description=APPLICATION_OVERRIDE)
+    query_timeout: values.Duration | None = field(default=None, description=APPLICATION_OVERRIDE)
+    transaction_timeout: values.Duration | None = field(default=None, description=APPLICATION_OVERRIDE)
+    idle_transaction_timeout: values.Duration | None = field(default=None, description=APPLICATION_OVERRIDE)
+    client_idle_timeout: values.Duration | None = field(default=None, description=APPLICATION_OVERRIDE)

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Final
 from pgweir.config import values
 from pgweir.config.document import ConfigError, ConfigProblem, Document, Origin
 from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS
-from pgweir.config.load import FLAGGED, Given, build_config, field_of, given_in, shown
+from pgweir.config.load import APPLICATION, FLAGGED, Given, build_config, field_of, given_in, shown
 from pgweir.config.model import NEED_A_RESTART, Config
+from pgweir.config.sections import ApplicationSettings
 from pgweir.config.text_file import read_text
 
 if TYPE_CHECKING:
@@ -58,6 +59,14 @@ class ConfigSource:
     def remarks(self) -> list[ConfigProblem]:
         return [] if self._document is None else self._document.remarks
 
+    def defaults(self) -> Config:
+        """The settings of an empty file of the same format."""
+        if self._ini is None or self._path is None:
+            return Config(databases={})
+        from pgweir.config.ini.translate import translate
+
+        return Config(**translate({name: {} for name in self._ini}, self._path).data)
+
     def reread(self) -> ConfigSource:
         """Read the file again. Changes made by SET are dropped."""
         return _read(self._path, self._given, self._environment, self._ini is not None)
@@ -76,6 +85,14 @@ class ConfigSource:
         else:
             raise ConfigError([ConfigProblem(CONSOLE, key[:100], "unknown key. SHOW CONFIG lists them")])
         return replace(changed, config=build_config(changed._document, self._given, changed._set))
+
+    def with_application_setting(self, application: str, key: str, value: str) -> ConfigSource:
+        """Apply the console's SET APPLICATION. It makes the entry, if there is none."""
+        if (key := key.lower()) not in ApplicationSettings.fields:
+            problem = f"unknown key. Use one of: {', '.join(ApplicationSettings.fields)}"
+            raise ConfigError([ConfigProblem(CONSOLE, key[:100], problem)])
+        changes = self._set | {f"{APPLICATION}{application}.{key}": (value, CONSOLE)}
+        return replace(self, _set=changes, config=build_config(self._document, self._given, changes))
 
     def shown(self, config: Config) -> Iterator[tuple[str, str, str, bool]]:
         """The rows of SHOW CONFIG, without secrets: key, value in `config`, default, and whether SET can change it."""

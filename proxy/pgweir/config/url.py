@@ -7,6 +7,7 @@ from typing import Final, Literal
 from urllib.parse import unquote_to_bytes
 
 from pgweir.config.address import Address, read_host
+from pgweir.config.postgresql_settings import postgresql_hint
 
 EXAMPLE: Final = "postgresql://user:password@host:5432/database"
 PARAMETERS: Final = """host port user password dbname connect_timeout application_name options ssl sslmode sslrootcert
@@ -186,6 +187,8 @@ def _parts(text: str) -> dict[str, bytes]:
         name, equals, value = pair.partition("=")
         if not equals:
             raise ValueError("a URL parameter has no value. Write name=value, and & as %26 inside a value")
+        if hint := postgresql_hint(name):
+            raise ValueError(f'URL parameter "{name}" {hint}')
         if name not in PARAMETERS:
             raise ValueError(f'URL parameter "{name}" is not supported. Remove it; these are: {", ".join(PARAMETERS)}')
         parts[name] = value

@@ -51,6 +51,10 @@ def as_name(text: str) -> bytes:
     return text.encode(errors="surrogateescape")[:MAX_NAME]
 
 
+def decoded(name: bytes) -> str:
+    return name.decode(errors="backslashreplace")
+
+
 def as_sql(text: str | None) -> bytes:
     return (text or "").encode(errors="surrogateescape")
 
@@ -116,6 +120,12 @@ def _interval(value: object) -> float:
 def _weight(value: object) -> float:
     if not re.fullmatch(_AMOUNT, text := _text(value)) or float(text) > MAX_COUNT:
         raise ValueError("not a weight. Write a number such as 2 or 0.5, or 0 for no reads")
+    return float(text)
+
+
+def _share_weight(value: object) -> float:
+    if not re.fullmatch(_AMOUNT, text := _text(value)) or not 0.01 <= float(text) <= 100:
+        raise ValueError("not a weight. Write a number from 0.01 to 100")
     return float(text)
 
 
@@ -296,6 +306,7 @@ KeepaliveCount = Annotated[int, Syntax(_whole_number(0, maximum=127), _or_text(_
 PositiveDuration = Annotated[float, Syntax(_positive_duration, _or_text({"type": "number", "minimum": 1}))]
 Interval = Annotated[float, Syntax(_interval, _or_text({"type": "number", "minimum": 0.01}))]
 Weight = Annotated[float, Syntax(_weight, _or_text({"type": "number", "minimum": 0}))]
+ShareWeight = Annotated[float, Syntax(_share_weight, _or_text({"type": "number", "minimum": 0.01, "maximum": 100}))]
 Scope = Annotated[Literal["client", "pool", "off"], Syntax(_scope, _or_text({"type": "boolean"}))]
 Hosts = Annotated[list[str], Syntax(_hosts, _or_text({"type": ["array", "null"]}))]
 Mode = Annotated[str, Syntax(_mode, _or_text({"type": "integer"}))]

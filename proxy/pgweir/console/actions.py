@@ -8,13 +8,12 @@ from pgweir.client import pool_clients
 from pgweir.client.registry import disconnect_all
 from pgweir.config.address import Address
 from pgweir.config.document import ConfigError
-from pgweir.config.values import MAX_NAME
+from pgweir.config.values import MAX_NAME, decoded
 from pgweir.console.host_tables import nodes
 from pgweir.console.table import CommandContext
 from pgweir.databases.group import PoolGroup
 from pgweir.health.view import UNPROBED_VIEW
 from pgweir.pool.slot import CloseReason, Slot
-from pgweir.runtime.escape import decoded
 from pgweir.runtime.instance import Instance
 from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.shutdown import Shutdown
@@ -129,9 +128,9 @@ class Actions:
         for warning in warnings:
             self._operator.warn(warning)
 
-    async def set(self, key: str, value: bytes) -> None:
+    async def set(self, key: str, value: bytes, application: bytes | None) -> None:
         try:
-            warnings = await self._instance.call(_change, key, value.decode())
+            warnings = await self._instance.call(_change, key, value.decode(), (application or b"").decode())
         except UnicodeDecodeError:
             raise own_error(errors.INVALID_VALUE, "the value is not UTF-8 text") from None
         except ConfigError as error:
@@ -190,8 +189,9 @@ async def _reload(instance: Instance) -> list[str]:
     return await instance.reloader.reload()
 
 
-async def _change(instance: Instance, key: str, value: str) -> list[str]:
-    return await instance.reloader.change(key, value)
+async def _change(instance: Instance, key: str, value: str, application: str) -> list[str]:
+    reloader = instance.reloader
+    return await (reloader.change_application(application, key, value) if application else reloader.change(key, value))
 
 
 def _shut_down(instance: Instance, method: Callable[[Shutdown], None]) -> None:

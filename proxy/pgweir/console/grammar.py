@@ -4,13 +4,15 @@ import re
 from dataclasses import dataclass
 from typing import Final
 
+from pgweir.config.values import MAX_NAME
+from pgweir.console.application_tables import APPLICATION_TABLES
 from pgweir.console.bouncer_tables import BOUNCER_TABLES
 from pgweir.console.host_tables import HOST_TABLES
 from pgweir.console.own_tables import OWN_TABLES
 from pgweir.console.table import Table
 from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, SYNTAX_ERROR, PgError, own_error
 
-TABLES: Final = BOUNCER_TABLES | OWN_TABLES | HOST_TABLES
+TABLES: Final = BOUNCER_TABLES | OWN_TABLES | APPLICATION_TABLES | HOST_TABLES
 ACTIONS: Final = {  # an argument in brackets may be left out
     "PAUSE": "[database]",
     "RESUME": "[database]",
@@ -25,12 +27,15 @@ ACTIONS: Final = {  # an argument in brackets may be left out
     "RELOAD": "",
     "SHUTDOWN": "[WAIT_FOR_CLIENTS|WAIT_FOR_SERVERS]",
 }
+APPLICATION_ACTIONS: Final = ("PAUSE", "RESUME", "CANCEL", "KILL")
 HELP: Final = "\n".join(
     [
         f"SHOW {'|'.join(['HELP', *BOUNCER_TABLES])}",
-        f"SHOW {'|'.join([*OWN_TABLES, *HOST_TABLES])}",
+        f"SHOW {'|'.join([*OWN_TABLES, *APPLICATION_TABLES, *HOST_TABLES])}",
         *(f"{verb} {argument}".strip() for verb, argument in ACTIONS.items()),
         "SET key = value",
+        f"{'|'.join(APPLICATION_ACTIONS)} APPLICATION name",
+        "SET APPLICATION name key = value",
     ]
 )
 # Drivers send these statements and settings on their own, so the console accepts them.
@@ -53,6 +58,11 @@ class Command:
     argument: bytes | None = None
     table: Table | None = None
     value: bytes | None = None  # only for a SET of one of pgweir's settings
+    application: bytes | None = None
+
+    @property
+    def needs_admin(self) -> bool:
+        return self.verb in ACTIONS or self.value is not None or self.application is not None
 
 
 def read_commands(text: bytes) -> list[Command]:
@@ -77,6 +87,8 @@ def _command(words: list[bytes]) -> Command:
     name, subject = verb.decode("latin-1").upper(), b" ".join(rest).decode("latin-1").upper()
     if name == "SHOW" and (subject in TABLES or subject == "HELP"):
         return Command(name, table=TABLES.get(subject))
+    if name == "CANCEL" or (len(rest) > 1 and rest[0].upper() == b"APPLICATION"):
+        return _for_application(name, rest)
     if name in ACTIONS:
         usage = ACTIONS[name]
         if len(rest) > bool(usage) or (usage.isalpha() and not rest):
@@ -100,6 +112,16 @@ def _command(words: list[bytes]) -> Command:
     opening = b" ".join(words[: 2 if name == "SHOW" else 1]).decode(errors="replace")[:50]
     text = f"invalid command '{opening}', use SHOW HELP;"
     raise own_error(SYNTAX_ERROR, text).or_for_pgbouncer(text)
+
+
+def _for_application(verb: str, words: list[bytes]) -> Command:
+    name = words[1][:MAX_NAME] if len(words) > 1 and words[0].upper() == b"APPLICATION" else b""
+    if name and verb in APPLICATION_ACTIONS and len(words) == 2:
+        return Command(verb, application=name)
+    if name and verb == "SET" and len(words) == 5 and words[3].upper() in (b"=", b"TO"):
+        return Command(verb, words[2], value=words[4], application=name)
+    usage = "SET APPLICATION name key = value" if verb == "SET" else f"{'|'.join(APPLICATION_ACTIONS)} APPLICATION name"
+    raise own_error(SYNTAX_ERROR, f"write it like this: {usage}, with single quotes around a name with spaces")
 
 
 def _set(words: list[bytes], subject: str) -> Command:

@@ -63,7 +63,7 @@ def _unprobed(groups: list[PoolGroup]) -> Row:
 
 def _load(host_pools: list[HostPool]) -> Row:
     slots = [slot for host_pool in host_pools for slot in host_pool.pool.slots]
-    waiting = sum(host_pool.pool.waiters.length for host_pool in host_pools)
+    waiting = sum(int(host_pool.pool.waiters.length) for host_pool in host_pools)
     reads = sum(host_pool.reads for host_pool in host_pools)
     return len(slots), sum(slot.state is SlotState.ACTIVE for slot in slots), waiting, reads
 

@@ -12,10 +12,10 @@ from pgweir.console.table import Row, Table, WorkerContext
 from pgweir.pipeline.policy import RerunCause
 from pgweir.pool.slot import Slot, SlotState
 from pgweir.runtime.instance import Instance
+from pgweir.runtime.saturation import SLOW_WAIT
 from pgweir.server.connection import server_of
 from pgweir.session.stats import PIPELINE_SIZES
 
-SLOW_WAIT: Final = 0.1
 CLIENT_COLUMNS: Final = "database user application_name id:int8 addr port:int4 server_pid:int4"
 
 
@@ -31,6 +31,7 @@ def _load(context: WorkerContext) -> Iterator[Row]:
             "paused": group.paused,
             "disabled": group.key[0] in proxy.pool_registry.pause_control.disabled,
             "failing": main.pool.last_failure is not None or not group.hosts.has_default_pool,
+            "saturated": bool(group.saturation),
         }
         yield (
             group.name,
@@ -76,7 +77,8 @@ def _held(context: WorkerContext) -> Iterator[tuple[Slot, ClientConnection, Row]
 def _holders(context: WorkerContext) -> Iterator[Row]:
     for slot, client, who in _held(context):
         now, began = time.monotonic(), client.session.client_stats.transaction_since
-        yield *who, client.describe()[1], now - slot.since, now - began if began else None
+        times = now - slot.since, now - began if began else None
+        yield *who, client.describe()[1], *times, client.membership.label, pool_clients.statement_of(client)
 
 
 def _pins(context: WorkerContext) -> Iterator[Row]:
@@ -151,7 +153,10 @@ OWN_TABLES: Final = {
         True,
     ),
     "HOLDERS": Table(
-        f"{CLIENT_COLUMNS} state held_seconds:float8 transaction_seconds:float8", _holders, True, "held_seconds"
+        f"{CLIENT_COLUMNS} state held_seconds:float8 transaction_seconds:float8 application statement",
+        _holders,
+        True,
+        "held_seconds",
     ),
     "PINS": Table(f"{CLIENT_COLUMNS} reason pinned_seconds:float8", _pins, True, "pinned_seconds"),
     "WAITERS": Table("*database *user *application_name +clients:int4 ^longest_wait:float8", _waiters, True),

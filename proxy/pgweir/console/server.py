@@ -1,10 +1,11 @@
 """Access control for the admin console, and the registry of its sessions."""
 
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from pgweir.client.info import ClientInfo, ClientSlot
 from pgweir.client.registry import cancel_key
 from pgweir.config.values import as_name
+from pgweir.console.session import ConsoleSession
 from pgweir.login.hba import is_owner
 from pgweir.login.startup import PendingLogin
 from pgweir.net.peer import Peer
@@ -14,9 +15,6 @@ from pgweir.runtime.server import ProxyServer
 from pgweir.wire import backend as be
 from pgweir.wire.errors import INVALID_AUTHORIZATION, NO_PRIVILEGE, TOO_MANY_CONNECTIONS, PgError, own_error
 from pgweir.wire.startup import StartupMessage
-
-if TYPE_CHECKING:
-    from pgweir.console.session import ConsoleSession
 
 MAX_PER_USER: Final = 20  # in place of max_client_connections, so that an administrator always gets in
 REPORTED: Final = {
@@ -48,8 +46,6 @@ class ConsoleServer:
     async def serve(self, pending: PendingLogin, request: StartupMessage) -> None:
         user, peer = request.user, pending.peer
         self.check(user, peer, False)
-        from pgweir.console.session import ConsoleSession  # noqa: PLC0415  # preloaded if anyone may use the console
-
         if sum(each.info.user == user for each in self._sessions.values()) >= MAX_PER_USER:
             raise own_error(TOO_MANY_CONNECTIONS, f"a user may have {MAX_PER_USER} connections to the console")
         max_clients = self.proxy.pool_registry.config.defaults.max_database_clients

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from typing import Final, Protocol, TypeVar
 
 from pgweir.client.info import ClientInfo
+from pgweir.config.values import decoded
 from pgweir.console.actions import Actions
+from pgweir.console.application_actions import ApplicationActions
 from pgweir.console.grammar import ACTIONS, HELP, Command, read_commands
 from pgweir.console.table import CommandContext, Row
 from pgweir.login.failures import NO_PARENT
 from pgweir.net.peer import Peer
 from pgweir.net.rpc import NoAnswerError, RpcProxy
 from pgweir.net.stream import Stream
-from pgweir.runtime.escape import decoded
 from pgweir.runtime.instance import Instance
 from pgweir.runtime.logs import audit
 from pgweir.runtime.server import ProxyServer
@@ -199,15 +200,19 @@ class ConsoleSession:
 
     async def _run_command(self, command: Command) -> Iterator[Row]:
         verb, argument = command.verb, command.argument
-        self._access.check(self.info.user, self.info.peer, verb in ACTIONS or command.value is not None)
+        self._access.check(self.info.user, self.info.peer, command.needs_admin)
         if command.table is not None:
             return iter(await command.table.rows(self._context))
-        if verb in ACTIONS:
+        if (name := command.application) is not None and command.value is None:
+            audit.info("console user %s runs %s APPLICATION %s", decoded(self.info.user), verb, decoded(name))
+            await getattr(ApplicationActions(self._context, self), verb.lower())(name)
+        elif verb in ACTIONS:
             audit.info("console user %s runs %s", decoded(self.info.user), f"{verb} {decoded(argument or b'')}".strip())
             await getattr(Actions(self._context, self), verb.lower())(argument)
         elif command.value is not None:
             key = decoded(argument or b"")
-            await Actions(self._context, self).set(key, command.value)
+            await Actions(self._context, self).set(key, command.value, name)
+            key += "" if name is None else f" of application {decoded(name)}"
             audit.info("console user %s has set %s to %s", decoded(self.info.user), key, decoded(command.value))
         elif verb == "SHOW":
             self._out.append(PgError("00000", b"Console usage", b"D\n%b\0" % HELP.encode()).notice())

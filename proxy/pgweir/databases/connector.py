@@ -12,7 +12,7 @@ from pgweir.catalog.cache import NO_CATALOG
 from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
 from pgweir.databases.closing import Closer
-from pgweir.databases.timeout_message import describe_holders, explain_obstacle, explain_timeout
+from pgweir.databases.timeout_message import HOSTS_HINT, QUOTA_HINT, describe_holders, explain_obstacle, explain_timeout
 from pgweir.limits.messages import backend_of
 from pgweir.limits.permits import PoolPermits
 from pgweir.net.clock import CLOCK
@@ -134,9 +134,11 @@ class ServerConnector(Connector):
         spawn(self.closer.await_close(server, self.permits.server_cap))
         self._events.closing(reason)
 
-    def timeout_error(self, waited: float) -> Exception:
+    def timeout_error(self, waited: float, obstacle: str) -> Exception:
         if self.unavailable_reason:
-            return explain_obstacle(self.name, self._settings, self.unavailable_reason, waited)
+            return explain_obstacle(self.name, self._settings, self.unavailable_reason, HOSTS_HINT, waited)
+        if obstacle:
+            return explain_obstacle(self.name, self._settings, obstacle, QUOTA_HINT, waited)
         host = self._settings.host_name(self.params.dialer.url.address) if self._settings.url.is_multi_host else ""
         return explain_timeout(self.name, host, self._settings, self.pool, self.permits, waited, self.now())
 

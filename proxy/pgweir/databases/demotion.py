@@ -113,7 +113,7 @@ class DemotionGuard:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(until - time.monotonic()):
                 while True:
-                    if self._hosts.holding.pool.waiters.first is not None:
+                    if self._hosts.holding.pool.waiters.length > 0:
                         self._retire_standby_slots()
                         with contextlib.suppress(PgError):
                             await self._try_a_connection()

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pgweir.catalog.cache import CatalogCache
 from pgweir.config.address import Address
 from pgweir.credentials.database_auth import DatabaseAuth, PoolCredentials
+from pgweir.databases.application_rules import ApplicationRules
+from pgweir.databases.applications import PoolApplications
 from pgweir.databases.catalogs import Catalogs, CatalogUse
 from pgweir.databases.connector import ServerConnector
 from pgweir.databases.demotion import DemotionGuard
@@ -15,6 +17,7 @@ from pgweir.databases.hosts import HostSelector, HostTargets
 from pgweir.databases.listen import SharedListener
 from pgweir.databases.settings_check import SettingsCheck
 from pgweir.databases.startup import AskPeers, StartupCache, StartupResult
+from pgweir.databases.timeout_log import TimeoutLog
 from pgweir.health.view import RoutingState, Views
 from pgweir.limits.permits import PoolPermits
 from pgweir.net.shared_memory import SharedState
@@ -44,6 +47,7 @@ class PoolGroup(HostPoolEvents):
         permits_for: PermitsFactory,
         shared_state: SharedState | None,
         catalogs: Catalogs,
+        rules: ApplicationRules,
     ) -> None:
         self.key = key
         self._catalogs = catalogs
@@ -62,6 +66,9 @@ class PoolGroup(HostPoolEvents):
         self.hosts = HostSelector(self, self.name, self.settings, self._host_targets(permits_for))
         self.demotion_guard = DemotionGuard(self.hosts, self.startup_cache, self.settings)
         self.listener = SharedListener(self.name, self.settings, self.params, self.hosts.main.connector.permits)
+        self.applications = PoolApplications(rules, key)
+        self.timeout_log = TimeoutLog()
+        self.saturation = ""  # the cause, while the instance finds the pool saturated
         self.clients = 0
         self.references = 0  # its clients, and logins that are about to be
         self.permanent = False  # it is kept even while it has no references
@@ -194,7 +201,13 @@ class PoolGroup(HostPoolEvents):
             if pool.paused != stops:
                 pool.pause(stops)
 
+    def configure_applications(self) -> None:
+        self.applications.configure(self.auth, self.settings)
+        for host_pool in self.hosts.host_pools:
+            host_pool.pool.reserve(self.applications.reservations())
+
     def _on_params_changed(self) -> None:
+        self.configure_applications()
         names = (self.params.user, self.params.database, EVERY)
         self._defaults_times = [defaults_time(self.pool_context.times, name) for name in names]
         self._catalog_uses = {server: use for server, use in self._catalog_uses.items() if server in self.auth.dialers}

@@ -178,7 +178,7 @@ class HostSelector:
             )
         else:
             self._readable, self.default_pool, self.plain = [], self.main.pool, not self._unexpected_standby
-        held = self._holding is not None and self._holding.pool.waiters.first is not None
+        held = self._holding is not None and self._holding.pool.waiters.length > 0
         if before != (self.default_pool, self._readable) or (held and self._readable):  # a standby may have caught up
             self._redirect()
 

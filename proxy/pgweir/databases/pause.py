@@ -1,15 +1,16 @@
-"""Which databases an operator has paused or disabled. A reload leaves that as it is."""
+"""Which databases and applications an operator has paused or disabled. A reload leaves that as it is."""
 
 import asyncio
 from typing import NamedTuple
 
 
 class PauseState(NamedTuple):
-    """The databases that are paused or disabled, as a value that can be sent to workers."""
+    """What is paused or disabled, as a value that can be sent to workers."""
 
     all_paused: bool = False
     paused: frozenset[bytes] = frozenset()
     disabled: frozenset[bytes] = frozenset()
+    applications: frozenset[bytes] = frozenset()  # names or patterns
 
     def with_paused(self, database: bytes | None, paused: bool) -> "PauseState":
         """None stands for every database."""
@@ -20,6 +21,9 @@ class PauseState(NamedTuple):
     def with_disabled(self, database: bytes, disabled: bool) -> "PauseState":
         return self._replace(disabled=self.disabled | {database} if disabled else self.disabled - {database})
 
+    def with_application(self, name: bytes, paused: bool) -> "PauseState":
+        return self._replace(applications=self.applications | {name} if paused else self.applications - {name})
+
 
 class PauseControl:
     """This process's current `PauseState`, with a way to wait for RESUME."""
@@ -29,7 +33,7 @@ class PauseControl:
         self.set(PauseState())
 
     def set(self, pause_state: PauseState) -> None:
-        self.all_paused, self.paused, self.disabled = pause_state
+        self.all_paused, self.paused, self.disabled, self.applications = pause_state
         self._changed.set()
         self._changed.clear()
 

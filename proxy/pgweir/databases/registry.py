@@ -10,6 +10,7 @@ from pgweir.config.values import as_name
 from pgweir.credentials.auth_connection import AuthConnection, AuthConnections
 from pgweir.credentials.database_auth import DatabaseAuth, UserListAuth
 from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.databases.application_rules import ApplicationRules, QuotaFactory
 from pgweir.databases.catalogs import Catalogs
 from pgweir.databases.group import Key, PermitsFactory, PoolGroup
 from pgweir.databases.pause import PauseControl, PauseState
@@ -22,6 +23,7 @@ from pgweir.limits.service import AllocatorClient
 from pgweir.net.shared_memory import SharedState
 from pgweir.net.shared_times import SharedTimes
 from pgweir.net.tasks import spawn
+from pgweir.pool.application import Quota
 from pgweir.pool.slot import CloseReason
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
 
@@ -37,6 +39,7 @@ class PoolRegistry:
         loaded: LoadedConfig,
         allocator_client: AllocatorClient,
         shared_state: SharedState | None = None,
+        make_quota: QuotaFactory = lambda _, limit, obstacle: Quota(limit, obstacle),
     ) -> None:
         self._allocator_client = allocator_client
         self._shared_state = shared_state
@@ -47,6 +50,7 @@ class PoolRegistry:
         self.auths: dict[bytes, DatabaseAuth] = {}
         self.groups: dict[Key, PoolGroup] = {}
         self.pause_control = PauseControl()
+        self.application_rules = ApplicationRules(make_quota)
         self._database_caps = CapTable("max_database_connections", self._max_for_database)
         self._user_caps = CapTable(
             "max_user_connections", lambda user: self.config.limit_of(user, "max_user_connections")
@@ -61,6 +65,7 @@ class PoolRegistry:
         self.config = config
         self.directory = loaded.directory
         self._load_databases(config, loaded)
+        self.application_rules.configure(config)
         # Backwards, so that a former pool gets its key again only if no newer one has it.
         groups, self._former, self.groups = self.in_use(), [], {}
         for group in reversed(groups):
@@ -101,6 +106,7 @@ class PoolRegistry:
 
     def set_pause_state(self, pause_state: PauseState) -> None:
         self.pause_control.set(pause_state)
+        self.application_rules.paused = pause_state.applications
         for group in self.in_use():
             group.pause(self.pause_control.is_paused(group.key[0]))
 
@@ -180,6 +186,7 @@ class PoolRegistry:
         group.set_former(auth is None or not group.can_reconfigure(auth) or group.key in self.groups)
         if auth is None or group.former:
             self._former.append(group)
+            group.configure_applications()
         else:
             self.groups[group.key] = group
             self._reconfigure(group, auth)
@@ -202,7 +209,9 @@ class PoolRegistry:
         # Revive a group that is closing, since a new one beside it could exceed the pool's limit.
         group = next((each for each in self._closing if each.key == key and each.can_reconfigure(auth)), None)
         if group is None:
-            group = PoolGroup(key, auth, self._permits_factory(auth, key), self._shared_state, self._catalogs)
+            group = PoolGroup(
+                key, auth, self._permits_factory(auth, key), self._shared_state, self._catalogs, self.application_rules
+            )
             group.on_hosts_changed(self.views)
         else:
             self._closing.pop(group).cancel()
@@ -233,6 +242,7 @@ class PoolRegistry:
             group.retire_all(CloseReason.POOL_UNUSED)
             await asyncio.sleep(CLOSING_PAUSE)
         del self._closing[group]
+        group.applications.close()
         for connector in group.connectors:
             connector.stop()
         self._database_caps.remove_unused()

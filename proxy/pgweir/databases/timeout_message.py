@@ -11,6 +11,8 @@ from pgweir.server.connection import server_of
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError, own_error
 
 HOLDERS_SHOWN: Final = 5
+HOSTS_HINT: Final = "SHOW HOSTS in pgweir's console has the state of each host."
+QUOTA_HINT: Final = "SHOW SHARES in pgweir's console has each application's limits."
 
 
 def explain_timeout(
@@ -37,9 +39,9 @@ def explain_timeout(
     return _timeout(settings, "; ".join(parts), hint)
 
 
-def explain_obstacle(name: str, settings: Database, obstacle: str, waited: float) -> PgError:
+def explain_obstacle(name: str, settings: Database, obstacle: str, hint: str, waited: float) -> PgError:
     text = f'no server connection for database "{name}" after waiting {waited:.1f} s; {obstacle}'
-    return _timeout(settings, text, "SHOW HOSTS in pgweir's console has the state of each host.")
+    return _timeout(settings, text, hint)
 
 
 def _timeout(settings: Database, text: str, hint: str) -> PgError:

@@ -8,13 +8,13 @@ from typing import Any, Final
 
 from pgweir.config.secrets import Password
 from pgweir.config.url import ServerUrl
+from pgweir.config.values import decoded
 from pgweir.credentials.database_auth import DatabaseAuth, PoolCredentials
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.doctor.catalog import examine_catalog
 from pgweir.doctor.finding import Finding
 from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
-from pgweir.runtime.escape import decoded
 from pgweir.server.credentials import CredentialProvider
 from pgweir.server.dialer import Dialer
 from pgweir.server.login import ConnectParams, LoginAttempt, ServerLogin, log_in

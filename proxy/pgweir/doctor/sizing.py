@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from pgweir.console.own_tables import SLOW_WAIT
 from pgweir.doctor.finding import Finding, span
+from pgweir.runtime.saturation import SLOW_WAIT, Cause
 
 BUSY_SHARE: Final = 4  # without measurements, one thread in this many is assumed to be in a transaction
 SLOW_WAITS_TOLERATED: Final = 0.01  # as a fraction of a pool's acquisitions
@@ -48,10 +48,14 @@ def from_application(application: Application, max_clients: int | None, capacity
     )
 
 
-def from_load(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]:
-    """`pool` is a row of SHOW LOAD, and `applications` are its rows of SHOW APPLICATIONS."""
+def from_load(pool: Record, applications: Sequence[Record], saturation: Record | None) -> Iterator[Finding]:
+    """`pool` is a row of SHOW LOAD. The others are its rows of SHOW APPLICATIONS and SHOW SATURATION."""
+    if saturation is not None:
+        is_problem = saturation["state"] == "saturated" or saturation["timeouts"]
+        yield Finding("problem" if is_problem else "warning", describe_saturation(saturation))
+        yield Finding("advice", saturation["cure"])
     if not pool["transactions"] and not pool["timeouts"]:
-        yield Finding("note", "It has carried no transaction yet.")
+        yield Finding("note", "It has finished no transaction yet.")
         return
     peak, size = pool["peak_active"], pool["pool_size"]
     yield Finding(
@@ -61,20 +65,37 @@ def from_load(pool: Record, applications: Sequence[Record]) -> Iterator[Finding]
         f"{pool['slow_waits']} waits took over {span(SLOW_WAIT)}, and {pool['timeouts']} timed out.",
     )
     yield from _pipelining(pool)
+    if saturation is not None and saturation["cause"] != Cause.LOAD.value:  # a larger pool would be no cure
+        return
     max_size = min(
         size + pool["max_overflow"] if size and pool["max_overflow"] >= 0 else math.inf, pool["max_server_connections"]
     )
     if not pool["timeouts"] and pool["slow_waits"] <= SLOW_WAITS_TOLERATED * pool["loans"]:
+        if saturation is not None:
+            return
         yield Finding("ok", "The pool is large enough.")
         if peak < size:
             yield Finding("advice", f"pool_size {peak} would have done as well as {size}.")
     elif peak < max_size:
         text = (
-            "Clients waited though the pool never filled: the server was away or paused, or other pools had the room."
+            "Clients waited though the pool never filled: the server was away or paused, "
+            "other pools had the room, or an application was at its own limit."
         )
         yield Finding("warning", text)
     else:
         yield from _too_small(pool, applications)
+
+
+def describe_saturation(row: Record) -> str:
+    """`row` is of SHOW SATURATION."""
+    now = row["state"] == "saturated"
+    if now:
+        when = f"The pool has been saturated for {span(row['seconds'])}, with {row['waiting']} waiting and"
+    else:
+        when = f"The pool was saturated for {span(row['seconds'])} until {span(row['ended_seconds_ago'])} ago, with"
+    who = f'"{row["application"]}" {"holds" if now else "held"} {row["held"]} of {row["connections"]} connections'
+    cause = f"{row['cause']}: {who}" if row["connections"] else row["cause"]
+    return f"{when} {row['timeouts']} timed out. The cause is {cause}."
 
 
 def _pipelining(pool: Record) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from collections import Counter
 from typing import Final
 
 from pgweir.config.address import Address
+from pgweir.limits.applications import divide_between_workers
 from pgweir.limits.external import ExternalLimits
 from pgweir.limits.messages import CapKey, Demand, Grant
 from pgweir.limits.rebalance import Rebalance
@@ -55,10 +56,14 @@ class Allocator:
         share.pool = share.own_caps[0] = pool
         share.demand, share.updated_at, share.tops_up = demand, now, demand.tops_up
         share.held -= demand.returned
+        share.returned_at = now if demand.returned else share.returned_at
 
     def rebalance(self, now: float) -> dict[Key, Grant]:
         """Returns the grants that have changed."""
         shares, external = self._recount(now), self.external
+        for cap in self._caps.values():
+            if cap.key.setting == POOL and any(each.demand.applications for each in cap.shares):
+                divide_between_workers(cap, now)
         rebalance = Rebalance(shares, now)
         may_grant = external is None or external.may_grant(now)
         denied = rebalance.grant() if may_grant else [each for each in shares if each.shortfall > 0]
@@ -156,6 +161,7 @@ class Allocator:
             _part_of(demand.sizes.min_size, share),
             pool.held - share.held,
             len(full) > 0,
+            reservations=None if share.reservations is None else tuple(share.reservations.items()),
         )
         if share.shortfall <= 0:
             return grant

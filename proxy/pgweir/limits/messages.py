@@ -37,6 +37,18 @@ class BackendId(NamedTuple):
         return int.from_bytes(self.cancel_key[:4], signed=True)
 
 
+class ShareDemand(NamedTuple):
+    """What one share of applications has and wants in one worker's pool."""
+
+    name: bytes
+    weight: float
+    reserved: int  # over all workers
+    held: int
+    wanted: float
+    stalled: bool  # it has a waiter that has not been served for a while
+    present: bool  # it has used this worker lately
+
+
 class Demand(NamedTuple):
     """From one worker's pool to the allocator: what it has, and what it wants."""
 
@@ -58,6 +70,8 @@ class Demand(NamedTuple):
     backends: tuple[BackendId, ...] = ()
     holders: str = ""  # who has held a connection for long, for other workers' timeout messages
     listens: bool = False  # it is a shared listener, which never releases its connection
+    applications: tuple[ShareDemand, ...] = ()  # only if there are other workers, or reservations
+    reserved_idle: int = 0  # idle connections that are kept for reservations, and are not in `idle_since`
 
     @property
     def is_empty(self) -> bool:
@@ -82,6 +96,7 @@ class Grant(NamedTuple):
     reached: tuple[tuple[str, int, int], ...] = ()  # each full cap: its setting, its limit, other pools' connections
     holders: str = ""  # the pool's long-time holders in other workers, for timeout messages
     timeout_detail: str = ""  # the fleet's text for timeout messages
+    reservations: tuple[tuple[bytes, int], ...] | None = None  # this worker's part of each; None: all of it
 
 
 class PermitHolder(Protocol):

@@ -8,6 +8,7 @@ from typing import Final
 
 from pgweir.config.address import Address
 from pgweir.config.values import MAX_COUNT
+from pgweir.limits.applications import share_demands
 from pgweir.limits.cap import Cap
 from pgweir.limits.messages import BackendId, CapKey, Demand, Grant, Sizes
 from pgweir.limits.service import AllocatorClient
@@ -149,11 +150,12 @@ class PoolPermits(Permits):
 
     def close_if_revoked(self, slot: Slot, now: float) -> bool:
         pool, since = self._attached_pool(), self._grant.for_waiter_since
-        self.revoked = pool.staying > self._grant.keep
-        first = pool.waiters.first
+        self.revoked, oldest = pool.staying > self._grant.keep, pool.waiters.oldest(True)
         # A new connection first serves its own waiters for a while, or many pools would do nothing but reconnect.
         is_new = now - slot.opened_at < STARVED_AFTER
-        if not self.revoked or (first is not None and since > -math.inf and (first.since < since or is_new)):
+        if pool.is_needed_for_reserve(slot):
+            return False
+        if not self.revoked or (oldest < math.inf and since > -math.inf and (oldest < since or is_new)):
             return False
         self._close_for_allocator(pool, slot)
         return True
@@ -170,8 +172,10 @@ class PoolPermits(Permits):
         if self._detached:
             return
         pool.limits.local_pool_size, pool.limits.local_min_size = grant.pool_size, grant.min_size
+        self._apply_reservations(pool)
         self._close_revoked(pool)
-        if (grant.pool_size, grant.min_size) != (before.pool_size, before.min_size):
+        resized = (grant.pool_size, grant.min_size) != (before.pool_size, before.min_size)
+        if resized or grant.reservations != before.reservations:
             pool.wake()
         pool.serve()
         if self._used < self._permits:
@@ -183,6 +187,7 @@ class PoolPermits(Permits):
     def take_demand(self, now: float, surveyed: bool) -> Demand | None:
         pool = self._attached_pool()
         if surveyed and not self._detached:  # a connection may have opened since the grant that revoked it
+            self._apply_reservations(pool)
             self._close_revoked(pool)
         more = 0 if self._detached or now < self._quiet_until else pool.shortfall(now)
         self._asking = more > 0
@@ -199,7 +204,8 @@ class PoolPermits(Permits):
 
     def _demand(self, pool: Pool, more: int, now: float) -> Demand:
         self._backends = {slot: each for slot, each in self._backends.items() if slot.state is not SlotState.CLOSED}
-        limits, first, last = pool.limits, pool.waiters.first, pool.waiters.last
+        limits, waiters, idle = pool.limits, pool.waiters, pool.unreserved_idle()
+        may_wait = limits.timeout > 0 or waiters.servable() == 0
         staying = self._used if self._detached else pool.staying
         held_long = self.client.has_peers and any(
             slot.state is SlotState.ACTIVE and now - slot.since > STARVED_AFTER for slot in pool.slots
@@ -215,14 +221,16 @@ class PoolPermits(Permits):
             closing=self._used - staying,
             target=staying + more,
             tops_up=self._tops_up,
-            idle_since=() if self._detached else tuple([slot.since for slot in pool.idle]),
-            waiting_since=math.inf if first is None else first.since,
-            no_wait_since=math.inf if last is None or limits.timeout else max(last.since, self._released_at),
+            idle_since=() if self._detached else tuple([slot.since for slot in idle]),
+            waiting_since=waiters.oldest(True),
+            no_wait_since=math.inf if may_wait else max(waiters.newest(), self._released_at),
             served_at=pool.served_at(now),
             starving=pool.starving(now),
             backends=tuple(self._backends.values()),
             holders=self._describe_holders() if held_long else "",
             listens=self._listens,
+            applications=share_demands(pool, now) if self.client.has_peers or pool.reservations else (),
+            reserved_idle=len(pool.idle) - len(idle),
         )
 
     def _limits(self) -> dict[CapKey, int]:
@@ -235,8 +243,14 @@ class PoolPermits(Permits):
             limits[CapKey(f"{self.server_cap.setting}, less one for logins", self._address)] = self.server_cap.limit - 1
         return limits
 
+    def _apply_reservations(self, pool: Pool) -> None:
+        if pool.reservations:
+            parts = pool.reservations | dict(self._grant.reservations or ())
+            pool.waiters.reserve({name: min(parts[name], whole) for name, whole in pool.reservations.items()})
+
     def _close_revoked(self, pool: Pool) -> None:
-        while pool.idle and pool.staying > self._grant.keep:
+        # A reserved connection stays. Under a tight cap, the allocator cuts the reservation itself.
+        while len(pool.idle) > pool.waiters.unused_reserve and pool.staying > self._grant.keep:
             self._close_for_allocator(pool, pool.idle[0])
         self.revoked = pool.staying > self._grant.keep
 

@@ -1,8 +1,8 @@
 """The fairness rule: which pool gets a free permit, and which (the *donor*) gives one up.
 
-Free permits go to starving pools first, then to the smallest. Moving a permit costs a reconnect, so
-one is revoked only to use a connection that has long been idle, to even out pools whose sizes differ
-by more than one, or to serve a pool that is starving.
+Free permits go to reservations first, then to starving pools, then to the smallest. Moving a permit costs a
+reconnect, so one is revoked only to use a connection that has long been idle, to even out pools whose sizes
+differ by more than one, or to serve a pool that is starving.
 """
 
 import heapq
@@ -69,7 +69,7 @@ class Rebalance:
         starving = _is_starving(share)
         for _ in range(share.shortfall):
             full = share.full_caps(self._now, True)
-            case = (*full, share.size, starving, share.may_wait, unserved >= ASK_ALL_AFTER)
+            case = (*full, share.unreserved, share.level, starving, share.may_wait, unserved >= ASK_ALL_AFTER)
             if case in self._failed_searches:
                 return
             if not full or self._revoke_idle(share, full, starving):
@@ -85,20 +85,20 @@ class Rebalance:
         donors = _donors(share, full)
         if donors:
             donor = _best_donor(donors)
-            entitled = not share.size or starving or donor.size > share.size + 1
+            entitled = not share.unreserved or starving or donor.level > share.level + 1
             if not donor.idle or not (entitled or donor.idle[-1] >= LONG_IDLE):
                 return False
             donor.revoke_one()
             return True
         # No one pool is under all the full caps. A permit under only some is of no use, so each needs its own donor.
         for cap in full:
-            if not any(each.idle and each.size and each is not share for each in cap.shares):
+            if not any(each.idle and each.unreserved and each is not share for each in cap.shares):
                 return False
         for cap in full:
-            candidates = [each for each in cap.shares if each.idle and each.size and each is not share]
+            candidates = [each for each in cap.shares if each.idle and each.unreserved and each is not share]
             if candidates and cap.planned >= cap.limit:
                 donor = _best_donor(candidates)
-                if not share.size or starving or donor.idle[-1] >= LONG_IDLE:
+                if not share.unreserved or starving or donor.idle[-1] >= LONG_IDLE:
                     donor.revoke_one()
         return not share.full_caps(self._now, True)
 
@@ -110,14 +110,14 @@ def _revoke_busy(share: PoolShare, full: list[CapCount], starving: bool) -> bool
         return False
     largest = donors[0]
     for each in donors:
-        largest = each if each.size > largest.size else largest
+        largest = each if each.level > largest.level else largest
     since = share.demand.waiting_since
     ask_all = starving and share.unserved_for() >= ASK_ALL_AFTER
     if ask_all:
         for each in donors:
             if each.keep == UNLIMITED:
                 each.keep, each.for_waiter_since = each.size - 1, since
-    if largest.size > share.size + 1:
+    if largest.level > share.level + 1 and largest.unreserved > 1:
         largest.revoke_one()
     elif starving and not ask_all:
         largest.revoke_one(since if largest.keep == UNLIMITED else -math.inf)
@@ -128,7 +128,7 @@ def _revoke_busy(share: PoolShare, full: list[CapCount], starving: bool) -> bool
 
 def _donors(share: PoolShare, full: list[CapCount]) -> list[PoolShare]:
     """The other pools whose connections count under every one of the full caps."""
-    others = [each for each in full[0].shares if each is not share and each.size]
+    others = [each for each in full[0].shares if each is not share and each.unreserved]
     return others if len(full) == 1 else [each for each in others if all(cap in each.caps for cap in full)]
 
 
@@ -152,6 +152,6 @@ def _is_starving(share: PoolShare) -> bool:
     return (share.demand.starving and not share.granted) or share.unserved_for() >= STARVED_AFTER
 
 
-def _rank(share: PoolShare) -> tuple[float, int, float]:
-    since = share.demand.waiting_since
-    return since if _is_starving(share) else math.inf, share.size, since
+def _rank(share: PoolShare) -> tuple[bool, float, int, float]:
+    since, for_reservation = share.demand.waiting_since, share.missing_reserved > share.granted
+    return not for_reservation, since if _is_starving(share) else math.inf, share.level, since

@@ -21,6 +21,7 @@ class CapCount:
         self.external = external  # the limit is the fleet's lease, which grows on request
         self.limit_known = False  # a server's real limit is known, so no provisional one may replace it
         self.exceeded_since = math.inf
+        self.short_at = -math.inf  # when its pools last wanted more than it allows; kept only for reservations
         # Counted anew in each rebalance:
         self.shares: list[PoolShare] = []
         self.held = 0
@@ -36,6 +37,7 @@ class PoolShare:
         self.own_caps: list[CapCount] = []  # `pool`, and the instance's caps that the pool is under
         self.updated_at = 0.0
         self.held = 0
+        self.returned_at = -math.inf  # when it last gave a permit back
         self.tops_up = False
         self.sent = Grant()
         # Worked out anew in each rebalance:
@@ -47,6 +49,19 @@ class PoolShare:
         self.for_waiter_since = -math.inf
         self.cap_lowered = False
         self.expects_permit = False  # an idle or closing connection will free a permit for it
+        self.reservations: dict[bytes, int] | None = None  # this worker's part of each
+        self.missing_reserved = 0  # so many permits go to it before any other
+        self.entitlement = 0  # how many connections more than the pool's other workers its applications are due
+
+    @property
+    def unreserved(self) -> int:
+        """Its planned permits beyond those for reservations. Only these can go to another pool."""
+        return self.size if self.reservations is None else max(self.size - sum(self.reservations.values()), 0)
+
+    @property
+    def level(self) -> int:
+        """What the fairness rule evens out."""
+        return self.size - self.entitlement
 
     @property
     def staying(self) -> int:
@@ -72,6 +87,7 @@ class PoolShare:
     def begin_rebalance(self, caps: list[CapCount], now: float) -> None:
         self.caps, self.granted, self.size = caps, 0, self.staying
         self.keep, self.for_waiter_since, self.cap_lowered, self.expects_permit = UNLIMITED, -math.inf, False, False
+        self.reservations, self.missing_reserved, self.entitlement = None, 0, 0
         self.idle.clear()
         if now - self.updated_at <= IDLE_LIST_MAX_AGE:
             for since in reversed(self.demand.idle_since):

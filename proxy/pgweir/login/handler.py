@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Final, Protocol
 
 from pgweir.auth.throttle import Throttle
-from pgweir.client.info import ClientSlot
+from pgweir.client.info import ClientSlot, describe_login
 from pgweir.client.peers import WorkerPeers
 from pgweir.client.registry import disconnect_all
 from pgweir.config.address import Address
@@ -33,6 +33,7 @@ from pgweir.login.sockets import ClientSockets
 from pgweir.login.startup import Exchanged, PendingLogin
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.net.descriptors import among_the_last, in_reserve
+from pgweir.net.owner_socket import is_owner_socket
 from pgweir.net.peer import Peer
 from pgweir.net.rpc import NoAnswerError, RpcProxy
 from pgweir.net.tasks import spawn
@@ -186,7 +187,8 @@ class LoginHandler:
             self.sockets.begin_login(pending, self.clients)
             try:
                 request = await pending.read_startup_packet(self._listener_tls)
-                if isinstance(request, StartupMessage) and request.database in self._console_names:
+                of_owner = pending.peer.address is None and is_owner_socket(pending.stream.socket)
+                if isinstance(request, StartupMessage) and (of_owner or request.database in self._console_names):
                     await self._authenticate_for_console(pending, request)
                 elif isinstance(request, StartupMessage):
                     login = await self._authenticate(pending, request)
@@ -356,7 +358,11 @@ class LoginHandler:
     def _refuse(self, pending: PendingLogin, error: PgError) -> None:
         self.refusals[pending.reason or failure_for(error)] += 1
         detail = pending.log_detail and f": {pending.log_detail}"
-        log.warning("refused a login from %s: %s%s", pending.peer, error, detail)
+        who, request = "", pending.request
+        if request is not None:
+            name = dict(request.parameters).get(APPLICATION_NAME, b"")
+            who = f" ({describe_login(name, request.user, request.database)})"
+        log.warning("refused a login from %s%s: %s%s", pending.peer, who, error, detail)
         pending.stream.link.write(pending.auth_ok_messages + error.fatal())
         pending.stream.link.close()
 

@@ -8,17 +8,18 @@ from pgweir.client.info import ClientInfo, ClientSlot
 from pgweir.client.peers import WorkerPeers
 from pgweir.client.registry import ClientRegistry, cancel_key
 from pgweir.client.signals import ClientSignals
+from pgweir.config.values import MAX_NAME
 from pgweir.databases.evict import IdleEvictor
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.registry import PoolRegistry
-from pgweir.databases.startup import StartupResult
+from pgweir.databases.startup import APPLICATION_NAME, StartupResult
 from pgweir.login.limits import ClientLimits
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.net.link import Link
 from pgweir.net.peer import Peer
 from pgweir.net.rpc import RpcProxy
 from pgweir.wire import backend as be
-from pgweir.wire.startup import StartupMessage
+from pgweir.wire.startup import StartupMessage, read_options
 
 
 class ClientSessions:
@@ -47,7 +48,7 @@ class ClientSessions:
     ) -> ClientConnection:
         """The caller has acquired `slot` and `group`, and must then make the client the link's receiver."""
         key = cancel_key(self.registry.by_login_id, self._worker_peers.index, self._worker_peers.count)
-        info = ClientInfo(request.user, request.database, connection_info, peer, key, slot)
+        info = ClientInfo(request.user, request.database, connection_info, peer, key, slot, _first_name(request))
         if self._pool_registry.config.log_connections:
             info.log("has logged in")
         if group.pool_context.evict_idle is None:
@@ -65,8 +66,21 @@ class ClientSessions:
     def _end(self, client: ClientConnection) -> None:
         info = client.info
         if self._pool_registry.config.log_disconnections:
-            info.log(f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s")
+            info.log(
+                f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s", client.session.application
+            )
         self.registry.remove(client)
         client.group.clients -= 1
         self.release_slot(info.slot)
         self._pool_registry.release(client.group)
+
+
+def _first_name(request: StartupMessage) -> bytes:
+    """The client's own application_name, without what the URL or application_name_add_host would make of it."""
+    name = b""
+    for key, value in request.parameters:
+        if key.lower() == APPLICATION_NAME:
+            return value[:MAX_NAME]
+        for setting, given in (read_options(value) or ()) if key == b"options" else ():
+            name = given[:MAX_NAME] if setting.lower() == APPLICATION_NAME else name
+    return name

@@ -41,6 +41,7 @@ class PendingLogin:
         self.peer = peer
         self.deadline = asyncio.timeout(before.began_at + timeout - time.monotonic() if timeout else None)
         self.packet = b""  # the StartupMessage as it was sent, unless it needed NegotiateProtocolVersion
+        self.request: StartupMessage | None = None
         self.nonce = before.nonce  # for SCRAM, if one has been chosen
         self._sent = before.sent  # what the client already has of the messages that are yet to be made
         self.evicted = False  # by a newer login, at max_pending_logins
@@ -108,7 +109,7 @@ class PendingLogin:
         if major != 3:
             raise own_error(errors.FEATURE_NOT_SUPPORTED, f"unsupported frontend protocol {major}.{minor}: use 3.0")
         body = await self.stream.read(size)
-        request = startup.read_startup(body)
+        request = self.request = startup.read_startup(body)
         if minor or request.extensions:
             self.stream.link.write(startup.negotiate_version(request.extensions))
         else:

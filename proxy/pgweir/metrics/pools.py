@@ -10,6 +10,8 @@ from typing import Final, Literal
 
 from pgweir.catalog.cache import CatalogCache
 from pgweir.client import pool_clients
+from pgweir.client.connection import ClientConnection
+from pgweir.config.values import decoded
 from pgweir.databases.connector import ServerConnector
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.host_pool import HostPool
@@ -18,8 +20,9 @@ from pgweir.pool.connector import UNLIMITED
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.slot import CloseReason, SlotState
 from pgweir.runtime.aggregate import Aggregation
-from pgweir.runtime.escape import decoded
+from pgweir.runtime.saturation import Cause
 from pgweir.session.pins import Pin
+from pgweir.session.stats import OTHER
 
 Value = float | Histogram
 
@@ -62,6 +65,21 @@ def _count_by(members: Iterable[Enum], found: Iterable[Enum | None] | Mapping[Cl
 def _held(group: PoolGroup) -> dict[str, float]:
     pool_clients.record_holds(group)
     return {decoded(name): usage.seconds for name, usage in group.pool_context.stats.usage.items()}
+
+
+def _by_application(group: PoolGroup, clients: Iterable[ClientConnection]) -> dict[str, int]:
+    """Entries of `applications` are always there. Of the others, those beyond max_application_names count as one."""
+    found = Counter(client.membership.label for client in clients)
+    counts = {each.name: found.pop(each.name, 0) for each in group.applications.entries}
+    counts |= found.most_common(group.settings.max_application_names)
+    if rest := sum(count for label, count in found.items() if label not in counts):
+        counts[OTHER] = counts.get(OTHER, 0) + rest
+    return {decoded(label): count for label, count in counts.items()}
+
+
+def _application_timeouts(group: PoolGroup) -> dict[str, int]:
+    counts = {each.name: 0 for each in group.applications.entries} | group.applications.timeouts
+    return {decoded(label): count for label, count in counts.items()}
 
 
 def _longest_hold(group: PoolGroup) -> float:
@@ -134,6 +152,29 @@ POOL_METRICS: Final = [
         _longest_hold,
         aggregation=Aggregation.MAX,
     ),
+    PoolMetric(
+        "gauge",
+        "saturated",
+        "1 for the cause, while the pool is saturated.",
+        lambda g: {cause.name.lower(): g.saturation == cause.value for cause in Cause},
+        "cause",
+        Aggregation.MAX,
+    ),
+    PoolMetric(
+        "gauge",
+        "application_connections",
+        "Server connections that each application holds.",
+        lambda g: _by_application(g, (client for _, client in pool_clients.holders(g))),
+        "application",
+    ),
+    PoolMetric(
+        "gauge",
+        "application_clients_waiting",
+        "Each application's waiting clients.",
+        lambda g: _by_application(g, pool_clients.waiters(g)),
+        "application",
+    ),
+    PoolMetric("counter", "application_timeouts", "Each one's pool timeouts.", _application_timeouts, "application"),
     PoolMetric(
         "gauge",
         "pinned_connections",

@@ -83,6 +83,8 @@ class Listener:
 
     def close(self) -> None:
         for sock in self._sockets:
+            if self._config.so_reuseport and sock in self._watched:  # the close would reset those in the backlog
+                self._accept(sock, sock.family, self._config.listen_backlog)
             if sock in self._watched:
                 self._pause(sock)
             sock.close()
@@ -129,8 +131,8 @@ class Listener:
         stop_watching(self._loop, listening.fileno())
         self._watched.remove(listening)
 
-    def _accept(self, listening: socket.socket, family: int) -> None:
-        for _ in range(ACCEPT_BATCH):
+    def _accept(self, listening: socket.socket, family: int, most: int = ACCEPT_BATCH) -> None:
+        for _ in range(most):
             try:
                 # `accept` would look up two enumerations, which costs a tenth of a login.
                 descriptor, sockaddr = listening._accept()  # type: ignore[attr-defined]

@@ -4,13 +4,12 @@ import asyncio
 import ipaddress
 import pwd
 import socket
-import struct
 import sys
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any
 
-_CREDENTIALS: Final = struct.Struct("iII")  # struct ucred
+from pgweir.net.owner_socket import peer_credentials
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def peer_of(sock: socket.socket, sockaddr: Any) -> Peer:
         return _remote(sockaddr[0])
     if sys.platform != "linux":
         return Peer(None, "[local]")
-    _, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    uid = peer_credentials(sock)[1]
     return Peer(None, f"uid {uid}", uid)
 
 

@@ -225,10 +225,10 @@ class Pipeline(Holder):
                 return
         else:
             read.profile.add_run(now - self._progress_at, len(replies))
-        self._progress_at = now
+        own_seconds, self._progress_at = now - self._progress_at, now
         self._take_client(read)
         read.record(replies)
-        session.client_stats.ran_pipelined(self._sent_at)
+        session.client_stats.ran_pipelined(self._sent_at, own_seconds, read.profile.fingerprint, error_at >= 0)
         if session.reported is not self._own.clients_reported:
             replies = session.sync_reported(self._own.clients_reported) + replies
         client.read_answered(read, replies)

@@ -26,8 +26,8 @@ class Pipeliner(Deadlines):
 
     def start(self, server: ServerConnection, first: PipelineClient) -> bool:
         """Start a pipeline on a connection that the pool has granted to `first`, if other waiters can share it."""
-        pool = server.pool
-        reads = self._policy.choose(server.backend, first, pool.waiters.first, CLOCK.now())
+        pool, queue = server.pool, first.queue
+        reads = self._policy.choose(server.backend, first, None if queue is None else queue.first, CLOCK.now())
         if len(reads) < 2:
             return False
         for read in reads:
@@ -42,7 +42,7 @@ class Pipeliner(Deadlines):
         """Time a transaction that has just ended on a connection of its own, if it was a single statement."""
         backend, now = server.backend, CLOCK.now()
         single = backend.history.end == backend.history.checked + 1
-        if single and self._policy.wants_sample(now, server.pool.waiters.first is not None):
+        if single and self._policy.wants_sample(now, server.pool.waiters.length > 0):
             self._policy.note_run(backend, now - client_stats.asked_at, server.reply_bytes, server.scanner.failed)
 
     def wake_by(self, when: float) -> None:

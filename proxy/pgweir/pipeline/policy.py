@@ -65,7 +65,7 @@ class PipelinePolicy:
             catalog.is_harmless(profile.fingerprint)  # has its names looked up before they are needed
 
     def choose(self, backend: BackendState, first: PipelineClient, waiter: Waiter | None, now: float) -> list[Read]:
-        """The reads to send on a connection that has come free for `first`. `waiter` is the next in the queue.
+        """The reads to send on a connection that has come free for `first`. `waiter` is its application's next.
 
         The connection always serves `first`. Reads may pass other waiters to join it, which takes no turn from those.
         """

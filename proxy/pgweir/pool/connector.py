@@ -70,5 +70,6 @@ class Connector:
         """Answer with `Pool.closed` once the server has closed its end."""
         raise NotImplementedError
 
-    def timeout_error(self, waited: float) -> Exception:
+    def timeout_error(self, waited: float, obstacle: str) -> Exception:
+        """`obstacle` is the waiter's own, if a quota has held it back."""
         raise NotImplementedError

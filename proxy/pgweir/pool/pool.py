@@ -1,27 +1,30 @@
 """The pool: which waiter gets which connection, and when connections open and close.
 
 `acquire` and `release` are all that a transaction costs while connections are free or change hands
-directly. Everything else ends in `serve`, which walks the waiters from the oldest and gives each a
+directly. Everything else ends in `serve`, which walks the waiters in their turn and gives each a
 connection or something to wait for. One timer, set for the earliest deadline, drives `wake`.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Final
+from typing import Final, cast
 
 from mypy_extensions import mypyc_attr
 
+from pgweir.pool.application import Application
 from pgweir.pool.backoff import Backoff
 from pgweir.pool.connector import Connector, Limits
+from pgweir.pool.fair_queue import ApplicationQueue, FairQueue, Served
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.permits import Permits
-from pgweir.pool.queue import Waiter, WaitQueue
+from pgweir.pool.queue import Waiter
 from pgweir.pool.slot import CloseReason, Slot, SlotState
 
 OVERFLOW_GRACE: Final = 5.0  # seconds that a connection beyond pool_size may stay idle
 RECYCLE_JITTER: Final = 0.2  # lifetimes are cut by up to this fraction, so that they do not all end together
 STARVED_AFTER: Final = 0.1  # seconds that a pool goes unserved before it may take a permit from a busy one
+QUOTA_RECHECK: Final = 0.01  # seconds; for waiters with pool_timeout 0 whose quota is about to be used up
 AFFINITY_SEARCH: Final = 64  # idle connections looked at for a match
 
 
@@ -34,14 +37,31 @@ class MovableWaiter(Waiter):
         raise NotImplementedError
 
 
-class Pool:
+class Coming:
+    """The connections that are opening, being pinged or closing, while one step assigns them to waiters."""
+
+    def __init__(self, startup_keys: list[bytes], closing: int, for_reserve: int) -> None:
+        self.closing = closing
+        self._startup_keys = startup_keys
+        self._for_reserve = for_reserve  # so many will stay idle, unless their own applications want them
+
+    def take(self, startup_key: bytes, may_use_reserved: bool) -> bool:
+        keys = self._startup_keys
+        if startup_key not in keys or not (may_use_reserved or len(keys) > self._for_reserve):
+            return False
+        keys.remove(startup_key)
+        return True
+
+
+class Pool(Served):
     """A set of connections to one server, and the queue of waiters for them. Its `Connector` does all I/O."""
 
     def __init__(self, limits: Limits, connector: Connector, permits: Permits) -> None:
         self.limits = limits
         self.slots: Final[list[Slot]] = []
         self.idle: Final[list[Slot]] = []  # most recently used last, so that surplus connections stay idle and time out
-        self.waiters: Final = WaitQueue()
+        self.waiters: Final = FairQueue()
+        self.reservations: dict[bytes, int] = {}  # by share, over all workers
         self.last_failure: Exception | None = None
         self.paused = False
         self.waits = Histogram()
@@ -58,19 +78,24 @@ class Pool:
         self._served_at = 0.0  # when a connection was last acquired
         self._wake_at = math.inf
         self._serving = False
+        self.waiters.pool = self
 
     # Acquiring and releasing
 
     def acquire(self, waiter: Waiter) -> Slot | None:
         """An idle connection, if one can be had without queueing or a ping. It never calls `waiter` back."""
-        if self.waiters.first is not None or not self.idle:
+        waiters = self.waiters
+        if not self.idle or (waiters.length > 0 and waiters.servable() > 0):
             return None
         now = self._connector.now()
+        queue = waiters.queue_of(waiter, now)
+        if queue.room(1) == 0 or not self._may_use_idle(queue):
+            return None
         slot = self._best_idle(waiter, now)
         if slot is None or now - slot.since > self.limits.ping_after:
             return None
         self._leave_idle(slot)
-        self._activate(slot, now)
+        self._activate(slot, queue, now)
         return slot
 
     @property
@@ -83,30 +108,47 @@ class Pool:
     @property
     def may_be_exhausted(self) -> bool:
         """Like `exhausted`, but also true when earlier waiters or other workers may take all that can be opened."""
-        return self.exhausted or self.waiters.first is not None or (not self.idle and self.permits.unknown())
+        contended = self.waiters.length > 0 or 0 < self.waiters.unused_reserve >= len(self.idle)
+        return self.exhausted or contended or (not self.idle and self.permits.unknown())
 
     def wants_back(self, slot: Slot) -> bool:
         """Whether a client that pipelines without pause should release this connection at the end of a batch."""
         now = self._connector.now()
-        wanted = self.waiters.first is not None or self.permits.revoked or now >= slot.due_at
+        wanted = self.waiters.length > 0 or self.permits.revoked or now >= slot.due_at
         return slot.retired or ((wanted or self._too_large()) and now - slot.since > STARVED_AFTER)
 
     def enqueue(self, waiter: Waiter) -> None:
         waiter.since = self._connector.now()
-        self.waiters.append(waiter)
-        self._on_queued(waiter)
+        self._add(waiter, waiter.since)
 
     def requeue(self, waiter: Waiter) -> None:
         """Give a former waiter its place back, with the time that it has waited."""
-        self.waiters.insert(waiter)
-        self._on_queued(waiter)
+        self._add(waiter, self._connector.now())
 
-    def _on_queued(self, waiter: Waiter) -> None:
-        self.peak_demand = max(self.peak_demand, self._active + self.waiters.length)
-        if self.limits.timeout:
-            self._wake_by(waiter.since + self.limits.timeout)
-        if self.idle or len(self.slots) < self.limits.max_size or not self.limits.timeout:
+    def _add(self, waiter: Waiter, now: float) -> None:
+        self.waiters.add(waiter, now)
+        self.peak_demand = max(self.peak_demand, self._active + self.waiters.servable())
+        timeout = self._timeout_of(waiter.application)
+        if timeout or waiter.application.limited:
+            self._wake_by(waiter.since + timeout)
+        if self.idle or len(self.slots) < self.limits.max_size or not timeout:
             self.serve()
+
+    def reassign(self, waiter: Waiter, application: Application, slot: Slot | None) -> None:
+        """Move a waiter, and the connection that it holds if any, to another application."""
+        now, waiting = self._connector.now(), waiter.waiting
+        if waiting:
+            self.waiters.remove(waiter)
+        waiter.application, waiter.queue = application, None
+        if waiting:
+            self.waiters.add(waiter, now)
+        if slot is not None and slot.account is not None:
+            former, queue = cast(ApplicationQueue, slot.account), self.waiters.queue_of(waiter, now)
+            slot.account = queue
+            self.waiters.begin_hold(queue, now)  # first, so that no quota of both seems to have room
+            self.waiters.end_hold(former, now, now)
+        if self.waiters.length > 0:
+            self.serve_soon()
 
     def redirect_waiters(self) -> None:
         """Move each `MovableWaiter` to the pool that it now chooses. It keeps the time that it has waited."""
@@ -117,7 +159,7 @@ class Pool:
                 self.waiters.remove(waiter)
                 moving.setdefault(other, []).append(waiter)
         for other, waiters in moving.items():
-            other.waiters.merge(waiters)
+            other.waiters.merge(waiters, self._connector.now())
         for other in moving:
             other.wake()
 
@@ -144,12 +186,12 @@ class Pool:
         elif self._too_large():
             self.discard(slot, CloseReason.RESIZED)
         else:
-            self._leave_lists(slot)
+            self._leave_lists(slot, now)
             self._offer(slot, now)
 
     def set_aside(self, slot: Slot) -> None:
         """Keep an active connection for a brief query before its release. Waiters count on it, as during a ping."""
-        self._leave_lists(slot)
+        self._leave_lists(slot, self._connector.now())
         slot.state = SlotState.PINGING
         self._arriving.append(slot)
 
@@ -197,7 +239,7 @@ class Pool:
 
     def closed(self, slot: Slot) -> None:
         """The connection has ended, whether or not the pool asked for that."""
-        self._leave_lists(slot)
+        self._leave_lists(slot, self._connector.now())
         slot.state = SlotState.CLOSED
         self.slots.remove(slot)
         self._closing.discard(slot)
@@ -211,23 +253,37 @@ class Pool:
         for slot in self.idle.copy():
             if now >= slot.due_at:
                 self.close(slot, slot.due_reason)
-        for slot in self.idle.copy():
+        for slot in self.unreserved_idle():
             if self.size > self.limits.local_pool_size and now >= slot.since + OVERFLOW_GRACE:
                 self.close(slot, CloseReason.OVERFLOW_UNUSED)
             elif self.size > self.limits.local_min_size and now >= slot.since + self.limits.idle_timeout:
                 self.close(slot, CloseReason.IDLE)
         self._wake_for_idle()
-        while self.limits.timeout and (waiter := self.waiters.first) is not None:
-            if now < waiter.since + self.limits.timeout:
-                self._wake_by(waiter.since + self.limits.timeout)
-                break
-            self._time_out(waiter, now)
+        for queue in self.waiters.waiting.copy():
+            self._time_out_overdue(queue, now)
         self.serve()
 
+    def _time_out_overdue(self, queue: ApplicationQueue, now: float) -> None:
+        application = queue.application
+        timeout = self._timeout_of(application)
+        if not timeout:  # `_step` refuses such waiters, unless a quota holds them back
+            if not application.quotas:
+                return
+            timeout = max([quota.answer_time for quota in application.quotas])
+            if queue.room(1) > 0:
+                self._wake_by(now + QUOTA_RECHECK)
+                return
+        while (waiter := queue.first) is not None:
+            if now < waiter.since + timeout:
+                self._wake_by(waiter.since + timeout)
+                break
+            self._time_out(waiter, now)
+
     def top_up(self) -> None:
-        """Open connections up to min_pool_size, with permits that no other pool wants."""
-        while self.size < self.limits.local_min_size and not self.paused and not self.permits.revoked:
-            if not self._try_to_open(b"", self._connector.now()):
+        """Open connections up to min_pool_size, with permits that no other pool wants, and the reserved ones."""
+        while not self.paused and not self.permits.revoked:
+            wanted = self.size < self.limits.local_min_size or self._missing_reserve() > len(self._arriving)
+            if not wanted or not self._try_to_open(b"", self._connector.now()):
                 break
 
     # Called for console commands, reloads and failovers
@@ -270,6 +326,12 @@ class Pool:
             self.close(self.idle[0], CloseReason.RESIZED)
         self.wake()
 
+    def reserve(self, reservations: dict[bytes, int]) -> None:
+        if reservations != self.reservations:
+            self.reservations = reservations
+            self.waiters.reserve(reservations)
+            self.serve_soon()
+
     def move_to(self, permits: Permits) -> None:
         """Change to other permits. Existing connections still count under the old ones, so retire them all next."""
         for slot in self.slots:
@@ -288,13 +350,22 @@ class Pool:
         """The number of connections that are not closing."""
         return len(self.slots) - len(self._closing)
 
+    def unreserved_idle(self) -> list[Slot]:
+        """The idle connections that no reservation needs, the longest idle first."""
+        return self.idle[: max(len(self.idle) - self.waiters.unused_reserve, 0)]
+
+    def is_needed_for_reserve(self, slot: Slot) -> bool:
+        """Whether a reservation would be short without this active connection."""
+        share = cast(ApplicationQueue, slot.account).share
+        return share.use.held <= share.reserved or self.waiters.unused_reserve > len(self.idle)
+
     def shortfall(self, now: float) -> int:
-        """How many more connections the pool would open for its waiters, if it had the permits."""
-        first = self.waiters.first
-        if first is None or self.paused or self.backing_off(now):
+        """How many more connections the pool would open for its waiters and reservations, if it had the permits."""
+        wanted = self.waiters.servable() + self._missing_reserve()
+        if wanted == 0 or self.paused or self.backing_off(now):
             return 0
-        allowed = self.limits.max_size_after(now - first.since) - len(self.slots)
-        return max(min(self.waiters.length - len(self._arriving), allowed), 0)
+        allowed = self.limits.max_size_after(max(now - self.waiters.oldest(True), 0.0)) - len(self.slots)
+        return max(min(wanted - len(self._arriving), allowed), 0)
 
     def backing_off(self, now: float) -> bool:
         """While connects fail, try one at a time, with pauses."""
@@ -306,13 +377,11 @@ class Pool:
 
     def starving(self, now: float) -> bool:
         """Whether the pool has had waiters and served none for STARVED_AFTER, or half of pool_timeout if less."""
-        first = self.waiters.first
-        if first is None or self._arriving:
-            return False
-        return now >= max(first.since, self._served_at) + min(STARVED_AFTER, self.limits.timeout / 2)
+        since = max(self.waiters.oldest(True), self._served_at)
+        return not self._arriving and now >= since + min(STARVED_AFTER, self.limits.timeout / 2)
 
     def close(self, slot: Slot, reason: CloseReason) -> None:
-        self._leave_lists(slot)
+        self._leave_lists(slot, self._connector.now())
         slot.state = SlotState.CLOSING
         self._closing.add(slot)
         self._connector.close(slot, reason)
@@ -322,24 +391,48 @@ class Pool:
         if not self._serving:
             self._serving = True
             try:
-                while self.waiters.first is not None and self._step(self._connector.now()):
+                if self.waiters.limited > 0 and not self.can_serve():
+                    self.waiters.end_turns()
+                while self.waiters.length > 0 and self._step(self._connector.now()):
                     pass
+                if self.waiters.unused_reserve > len(self.idle):
+                    self.top_up()
             finally:
                 self._serving = False
 
+    def can_serve(self) -> bool:
+        return not self.paused and self.last_failure is None
+
+    def serve_soon(self) -> None:
+        self._wake_by(self._connector.now())
+
     def _step(self, now: float) -> bool:
-        """Take one action for the oldest waiter that has no connection on its way. False if there is none to take."""
-        arriving_keys = [slot.startup_key for slot in self._arriving]
-        freeing = len(self._closing)
-        waiter = self.waiters.first
-        while waiter is not None:
-            slot = self._best_idle(waiter, now)
+        """Take one action for the next waiter that has no connection on its way. False if there is none to take."""
+        waiters = self.waiters
+        first = waiters.next(now, False)
+        if first is None:
+            return False
+        coming = Coming([slot.startup_key for slot in self._arriving], len(self._closing), self._missing_reserve())
+        if self._step_for(first, coming, now):
+            return True
+        if self.idle or self.limits.overflow_delay or waiters.limited > 0 or not self.limits.timeout:
+            for queue in waiters.waiting:
+                if queue is not first and self._step_for(queue, coming, now):
+                    return True
+        return False
+
+    def _step_for(self, queue: ApplicationQueue, coming: Coming, now: float) -> bool:
+        waiter, timeout = queue.first, self._timeout_of(queue.application)
+        may_use_idle = self._may_use_idle(queue)
+        for _ in range(queue.room(queue.length)):
+            assert waiter is not None
+            slot = self._best_idle(waiter, now) if may_use_idle else None
             if slot is not None and now - slot.since <= self.limits.ping_after:
                 self._leave_idle(slot)
-                self._grant(waiter, slot, now)
+                self._grant(waiter, queue, slot, now)
                 return True
-            if waiter.startup_key in arriving_keys:
-                arriving_keys.remove(waiter.startup_key)
+            if coming.take(waiter.startup_key, queue.may_use_reserved):
+                pass
             elif slot is not None:
                 self._leave_idle(slot)
                 slot.state = SlotState.PINGING
@@ -347,23 +440,34 @@ class Pool:
                 self._connector.ping(slot)
                 return True
             elif self.paused:
-                if self.limits.timeout:
+                if timeout:
                     break
                 self._time_out(waiter, now)
                 return True
             elif len(self.slots) < self._max_size_for(waiter, now) and self._try_to_open(waiter.startup_key, now):
                 return True
-            elif freeing:
-                freeing -= 1
-            elif self._try_to_free_slot(self._max_size_for(waiter, now), now):
+            elif coming.closing > 0:
+                coming.closing -= 1
+            elif self._try_to_free_slot(self._max_size_for(waiter, now), may_use_idle, now):
                 return True
-            elif not self.limits.timeout and not self._awaits_answer(waiter, now):
+            elif not timeout and not self._awaits_answer(waiter, now):
                 self._time_out(waiter, now)
                 return True
-            elif not self.idle:
+            elif not self.idle or not may_use_idle:
                 break
             waiter = waiter.behind
         return False
+
+    def _timeout_of(self, application: Application) -> float:
+        return self.limits.timeout if application.timeout < 0 else application.timeout
+
+    def _may_use_idle(self, queue: ApplicationQueue) -> bool:
+        reserved = self.waiters.unused_reserve
+        return reserved == 0 or len(self.idle) > reserved or queue.may_use_reserved
+
+    def _missing_reserve(self) -> int:
+        """A pool with no connection keeps none, since it may have no password yet, or be closing."""
+        return max(self.waiters.unused_reserve - len(self.idle), 0) if self.size else 0
 
     def _max_size_for(self, waiter: Waiter, now: float) -> int:
         max_size = self.limits.max_size_after(now - waiter.since)
@@ -393,13 +497,13 @@ class Pool:
         self._wake_for_surplus()
         return True
 
-    def _try_to_free_slot(self, max_size: int, now: float) -> bool:
+    def _try_to_free_slot(self, max_size: int, may_use_idle: bool, now: float) -> bool:
         """Close an idle connection of another startup key, or else report the shortage. True if one was closed."""
         if self.backing_off(now):
             if now < self._backoff.until:
                 self._wake_by(self._backoff.until)
             return False
-        if self.idle and (len(self.slots) >= max_size or self.permits.denied):
+        if self.idle and may_use_idle and (len(self.slots) >= max_size or self.permits.denied):
             self.close(self.idle[0], CloseReason.REPLACED)
             return True
         if len(self.slots) < max_size:
@@ -428,16 +532,20 @@ class Pool:
         return best
 
     def _offer(self, slot: Slot, now: float) -> None:
-        first = self.waiters.first
-        if first is not None and first.startup_key == slot.startup_key:
-            self._grant(first, slot, now)
-            return
+        waiters = self.waiters
+        if waiters.length > 0:
+            queue = waiters.next(now, len(self.idle) < waiters.unused_reserve)
+            if queue is not None and (first := queue.first) is not None and first.startup_key == slot.startup_key:
+                self._grant(first, queue, slot, now)
+                if waiters.limited > 0:  # the release may have made room under a quota
+                    self.serve()
+                return
         slot.state = SlotState.IDLE
         slot.since = now
         self.idle.append(slot)
         self._wake_by(slot.due_at)
         self._wake_for_surplus()
-        if first is not None:
+        if waiters.length > 0:
             self.serve()
 
     def _wake_for_idle(self) -> None:
@@ -446,35 +554,40 @@ class Pool:
         self._wake_for_surplus()
 
     def _wake_for_surplus(self) -> None:
-        if self.idle and self.size > self.limits.local_min_size:
+        if len(self.idle) > self.waiters.unused_reserve and self.size > self.limits.local_min_size:
             grace = OVERFLOW_GRACE if self.size > self.limits.local_pool_size else math.inf
             self._wake_by(self.idle[0].since + min(grace, self.limits.idle_timeout))
 
-    def _activate(self, slot: Slot, now: float) -> None:
+    def _activate(self, slot: Slot, queue: ApplicationQueue, now: float) -> None:
+        if queue.share.use.held >= queue.share.reserved or self.waiters.length == queue.length:
+            self._served_at = now  # a reserved connection is no help to the other applications' waiters
+        self.waiters.begin_hold(queue, now)
+        slot.account = queue
         slot.state = SlotState.ACTIVE
         slot.since = now
-        self._served_at = now
         self._active += 1
         self.peak_active = max(self.peak_active, self._active)
 
-    def _grant(self, waiter: Waiter, slot: Slot, now: float) -> None:
+    def _grant(self, waiter: Waiter, queue: ApplicationQueue, slot: Slot, now: float) -> None:
         self._end_wait(waiter, now)
-        self._activate(slot, now)
+        self._activate(slot, queue, now)
         waiter.granted(slot)
 
     def _time_out(self, waiter: Waiter, now: float) -> None:
-        error = self._connector.timeout_error(now - waiter.since)
+        error = self._connector.timeout_error(now - waiter.since, waiter.application.obstacle(self.waiters))
         self._end_wait(waiter, now)
         self.timeouts += 1
-        waiter.refused(error)
+        waiter.timed_out(error)
 
     def _end_wait(self, waiter: Waiter, now: float) -> None:
         self.waiters.remove(waiter)
         self.waits.add(now - waiter.since)
 
-    def _leave_lists(self, slot: Slot) -> None:
+    def _leave_lists(self, slot: Slot, now: float) -> None:
         if slot.state is SlotState.ACTIVE:
             self._active -= 1
+            queue, slot.account = cast(ApplicationQueue, slot.account), None
+            self.waiters.end_hold(queue, slot.since, now)
         elif slot.state is SlotState.IDLE:
             self._leave_idle(slot)
         elif slot in self._arriving:

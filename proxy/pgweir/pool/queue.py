@@ -1,9 +1,10 @@
-"""A pool's waiters, and their queue."""
+"""A waiter, and a queue of waiters in order of arrival."""
 
 from __future__ import annotations
 
-from mypy_extensions import mypyc_attr
+from mypy_extensions import i64, mypyc_attr
 
+from pgweir.pool.application import INTERNAL, Application
 from pgweir.pool.slot import Slot
 
 
@@ -14,6 +15,8 @@ class Waiter:
     def __init__(self, startup_key: bytes, affinity: object) -> None:
         self.startup_key = startup_key
         self.affinity = affinity
+        self.application: Application = INTERNAL  # changed by `Pool.reassign`
+        self.queue: WaitQueue | None = None  # its application's, in the pool that it last asked
         self.waiting = False
         self.since = 0.0
         self.ahead: Waiter | None = None
@@ -25,6 +28,9 @@ class Waiter:
     def refused(self, error: Exception) -> None:
         raise NotImplementedError
 
+    def timed_out(self, error: Exception) -> None:
+        self.refused(error)
+
 
 class WaitQueue:
     """A FIFO queue, linked through the waiters so that adding and removing allocate nothing and take constant time."""
@@ -32,9 +38,9 @@ class WaitQueue:
     def __init__(self) -> None:
         self.first: Waiter | None = None
         self.last: Waiter | None = None
-        self.length = 0
+        self.length: i64 = 0
 
-    def append(self, waiter: Waiter) -> None:
+    def _append(self, waiter: Waiter) -> None:
         waiter.waiting = True
         waiter.ahead = self.last
         if self.last is None:
@@ -45,12 +51,12 @@ class WaitQueue:
         self.length += 1
 
     def insert(self, waiter: Waiter) -> None:
-        """Put a waiter back ahead of all that came later. That is near the front, where the search begins."""
-        behind = self.first
+        """Put a waiter ahead of all that came later. Unless it is the newest, its place is usually near the front."""
+        behind = None if self.last is None or self.last.since <= waiter.since else self.first
         while behind is not None and behind.since <= waiter.since:
             behind = behind.behind
         if behind is None:
-            self.append(waiter)
+            self._append(waiter)
             return
         waiter.waiting, waiter.ahead, waiter.behind = True, behind.ahead, behind
         if behind.ahead is None:
@@ -59,14 +65,6 @@ class WaitQueue:
             behind.ahead.behind = waiter
         behind.ahead = waiter
         self.length += 1
-
-    def merge(self, waiters: list[Waiter]) -> None:
-        """Insert waiters from another queue, keeping the order by how long each has waited."""
-        waiting = self.to_list()
-        for waiter in waiting:
-            self.remove(waiter)
-        for waiter in sorted(waiting + waiters, key=lambda each: each.since):
-            self.append(waiter)
 
     def remove(self, waiter: Waiter) -> None:
         ahead, behind = waiter.ahead, waiter.behind

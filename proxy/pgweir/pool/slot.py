@@ -46,6 +46,11 @@ class PooledConnection:
     """What a slot holds. The pool never looks inside, and `server_of` gives the layers above its real type."""
 
 
+@trait
+class Account:
+    """What the time for which a slot is held counts against: its holder's `ApplicationQueue`."""
+
+
 class Slot:
     """One connection's place in a pool, from before the connection opens until it has closed."""
 
@@ -53,12 +58,14 @@ class Slot:
         self.startup_key = startup_key  # fixed at opening; only a waiter with the same key can use the slot
         self.affinity: object = None  # its settings; a waiter with the same ones is cheaper to serve
         self.connection: PooledConnection | None = None
+        self.account: Account | None = None  # while it is active
         self.state = SlotState.OPENING
         self.opened_at = 0.0
         self.due_at = 0.0  # from then on it is closed rather than reused, for `due_reason`
         self.lifetime_factor = 1.0  # the fraction of pool_recycle that it may live
         self.due_reason = CloseReason.RECYCLED
         self.since = 0.0  # when it was last acquired or released
+        self.logged_hold = 0.0  # the start of the latest hold or transaction that has been logged as long
 
     @property
     def retired(self) -> bool:

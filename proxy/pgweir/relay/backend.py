@@ -317,8 +317,10 @@ class BackendScanner(Scanner):
         self._worked = self.failed = True
         self._only_prepared = False
         backend.sequences.succeeded_since = backend.history.end
-        if self.session is not None and self.session.dirty is not None:
-            self.session.dirty.failed = True
+        if self.session is not None:
+            self.session.client_stats.failed = True
+            if self.session.dirty is not None:
+                self.session.dirty.failed = True
         extended = request != fe.QUERY and request != fe.FUNCTION_CALL and request != fe.SYNC
         if extended:
             pending.fail_batch()

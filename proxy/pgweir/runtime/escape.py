@@ -8,7 +8,3 @@ MAX_LINE: Final = 4000
 def escape_controls(text: str) -> str:
     shown = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text[:MAX_LINE])
     return shown + "..." if len(text) > MAX_LINE else shown
-
-
-def decoded(name: bytes) -> str:
-    return name.decode(errors="backslashreplace")

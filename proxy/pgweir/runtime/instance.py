@@ -15,6 +15,7 @@ from pgweir.login.limits import ClientLimits
 from pgweir.net.poller import poller_of, transport_name
 from pgweir.runtime.aggregate import Aggregation, Row
 from pgweir.runtime.reload import Reloader
+from pgweir.runtime.saturation import SaturationWatch
 from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.shutdown import Shutdown
 from pgweir.runtime.statistics import COUNTS, Period, Totals
@@ -44,6 +45,7 @@ class Instance:
         self.workers = WorkerSet(workers)
         self.client_limits = ClientLimits(source.config)
         self.pause_state = PauseState()
+        self.saturation = SaturationWatch(self.workers)
         self.fleet: FleetAgent | None = None
         self.monitor = HostMonitor()
         self.monitor.callbacks.append(self._send_views)
@@ -69,6 +71,10 @@ class Instance:
 
     async def disable(self, database: bytes, disabled: bool) -> None:
         self.pause_state = self.pause_state.with_disabled(database, disabled)
+        await self._send_pause_state()
+
+    async def pause_application(self, name: bytes, paused: bool) -> None:
+        self.pause_state = self.pause_state.with_application(name, paused)
         await self._send_pause_state()
 
     async def detach(self, server: Address, detached: bool) -> None:

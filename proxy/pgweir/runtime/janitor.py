@@ -1,6 +1,7 @@
 """Periodic maintenance, run a few times a second so that no transaction needs a timer for it."""
 
 import asyncio
+import logging
 import time
 from typing import Final
 
@@ -13,6 +14,8 @@ from pgweir.pool.slot import CloseReason
 from pgweir.runtime.timeslice import TimeSlice
 from pgweir.server.connection import servers_in
 from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
+
+log: Final = logging.getLogger("pgweir")
 
 PERIOD: Final = 0.25
 # Seconds without a grant, after which a queued pg_cancel_backend() is carried out without waiting for a connection.
@@ -59,8 +62,20 @@ def _maintain(group: PoolGroup, last: float, now: float) -> None:
         for client in pool_clients.waiters(group):
             if last < client.since + after <= now:
                 client.notify(QUEUED.notice())
+    group.timeout_log.flush(now)
+    if settings.log_holders_after:
+        _log_long_holders(group, now)
     if settings.server_fast_close:
         for slot, client in pool_clients.holders(group):
             keeps_it = client.session.session_mode or client.session.pin is not None
             if keeps_it and slot.due_reason in (CloseReason.COMMANDED, CloseReason.RECONFIGURED):
                 client.close_when_idle(REPLACED)
+
+
+def _log_long_holders(group: PoolGroup, now: float) -> None:
+    for slot, client in pool_clients.holders(group):
+        since = client.session.client_stats.transaction_since or (slot.since if pool_clients.waiting(group) else now)
+        if now - since >= group.settings.log_holders_after and slot.logged_hold != since:
+            slot.logged_hold = since
+            text = "%s has held a server connection for %.1f s: %s"
+            log.warning(text, client.who(), now - max(since, slot.since), client.describe()[1])

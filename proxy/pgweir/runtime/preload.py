@@ -14,7 +14,6 @@ from pgweir.config.model import Config
 from pgweir.credentials.loaded_config import LoadedConfig, Rules
 from pgweir.sql.encodings import CODECS
 
-CONSOLE: Final = "pgweir.console.session"
 SCRAPE: Final = "pgweir.metrics.scrape"  # a worker's part of a scrape is a function of this module
 INTERFACES: Final = "ifaddr"
 X509: Final = "cryptography.x509"
@@ -23,9 +22,7 @@ X509: Final = "cryptography.x509"
 def load(config: Config, rules: Rules | None = None) -> LoadedConfig:
     """Open the files that `config` names, and import the modules that it needs. Raises ConfigError."""
     loaded = LoadedConfig(config, rules)
-    has_console_users = config.admin_users or config.stats_users or config.auth_type == "any"
     needed = {
-        CONSOLE: has_console_users or any(each.is_unix for each in config.listen),  # where the owner needs no listing
         SCRAPE: config.metrics is not None,
         INTERFACES: any(rule.place in (Keyword.SAME_HOST, Keyword.SAME_NET) for rule in loaded.rules),
         X509: any(rule.clientname == "dn" for rule in loaded.rules),
@@ -43,7 +40,6 @@ def load(config: Config, rules: Rules | None = None) -> LoadedConfig:
 def import_all() -> None:
     """Import whatever a reload or a client could call for."""
     for module in (
-        CONSOLE,
         INTERFACES,
         X509,
         "cryptography.hazmat.primitives.serialization",

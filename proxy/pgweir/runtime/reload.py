@@ -78,6 +78,10 @@ class Reloader:
         async with self.lock:
             return await self._apply(lambda: self._source.with_setting(key, value), False)
 
+    async def change_application(self, name: str, key: str, value: str) -> list[str]:
+        async with self.lock:
+            return await self._apply(lambda: self._source.with_application_setting(name, key, value), False)
+
     async def _apply(self, read: Callable[[], ConfigSource], warn_of_restart: bool) -> list[str]:
         try:
             source = await asyncio.to_thread(read)

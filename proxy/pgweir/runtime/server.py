@@ -7,10 +7,12 @@ from collections import Counter
 from typing import Final, Protocol, TextIO
 
 from pgweir.client import pool_clients
+from pgweir.client.connection import ClientConnection
 from pgweir.client.info import ClientInfo
 from pgweir.client.peers import WorkerPeers
 from pgweir.client.registry import disconnect_all
 from pgweir.config.model import Config
+from pgweir.config.values import decoded
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.databases.pause import PauseState
 from pgweir.databases.registry import PoolRegistry
@@ -25,7 +27,6 @@ from pgweir.net.rpc import RpcProxy
 from pgweir.net.tasks import spawn
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.slot import CloseReason
-from pgweir.runtime.escape import decoded
 from pgweir.runtime.janitor import run_janitor
 from pgweir.runtime.logs import configure_logging, open_log_file, reopen_log
 from pgweir.runtime.memory_guard import MemoryGuard, budget_per_worker
@@ -75,6 +76,7 @@ class ProxyServer:
         self.statistics = Statistics(pool_registry)
         self.lags = Histogram()
         self.draining = False
+        self._drained: set[ClientConnection] = set()  # clients that a drain has ended, or will once they are idle
         self._prepared: tuple[Config, LoadedConfig, TextIO | None] | None = None
         self._poller = poller_of(asyncio.get_running_loop())
         for work in (
@@ -90,7 +92,10 @@ class ProxyServer:
         return self.login_handler.clients
 
     def set_pause_state(self, pause_state: PauseState) -> None:
+        before = self.pool_registry.pause_control.applications
         self.pool_registry.set_pause_state(pause_state)
+        for client in self.login_handler.client_registry.all() if pause_state.applications != before else ():
+            client.apply_limits()
 
     def on_hosts_changed(self, views: Views) -> None:
         self.pool_registry.on_hosts_changed(views)
@@ -135,6 +140,9 @@ class ProxyServer:
                 client.close_when_idle(MOVED)
             elif group.former:
                 kept[decoded(database)] += 1
+        self.pool_registry.application_rules.quotas.end_reload()
+        for group in self.pool_registry.in_use():
+            group.applications.end_reload()
         return moved, kept
 
     # Stopping
@@ -144,8 +152,13 @@ class ProxyServer:
         self.draining = True
         self.login_handler.set_accepting(accepting)
         for client in self.login_handler.client_registry.all() if close_idle else ():
+            self._drained.add(client)
             client.close_when_idle(SHUTTING_DOWN)
         return bool((self._stop_granting() if for_servers else self.count_clients()) or self._poller.lingering)
+
+    def count_ended(self) -> int:
+        """The clients that the drain has ended, and those that are left to end."""
+        return len(self._drained.difference(self.login_handler.client_registry.all())) + self.count_clients()
 
     async def close_everything(self) -> None:
         self.draining = True
@@ -170,5 +183,7 @@ class ProxyServer:
         """Pause all pools, and disconnect their waiters. Returns how many clients still hold a server connection."""
         self.pool_registry.set_pause_state(PauseState(all_paused=True))
         groups = self.pool_registry.in_use()
-        disconnect_all([client for group in groups for client in pool_clients.waiters(group)], SHUTTING_DOWN)
+        waiters = [client for group in groups for client in pool_clients.waiters(group)]
+        self._drained.update(waiters)
+        disconnect_all(waiters, SHUTTING_DOWN)
         return sum(len(pool_clients.holders(group)) for group in groups)

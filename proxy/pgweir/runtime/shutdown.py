@@ -17,6 +17,7 @@ from pgweir.runtime.worker_set import WorkerSet
 CLOSE_IDLE_AFTER: Final = 0.8  # fraction of the time after shutdown_delay; the rest is for open transactions
 STOP_DEADLINE: Final = 3.0  # for abandoned queries to be cancelled
 ANSWER_DEADLINE: Final = 0.5
+LAST_LOGINS: Final = 1.0  # seconds
 
 
 class Shutdown:
@@ -59,18 +60,22 @@ class Shutdown:
         notify("STOPPING=1")
         if not self._at_once:
             await self._drain()
-        audit.info("shutting down, and ending %d clients", await self._count_clients())
+        audit.info("shutting down, and ending %d clients", await self._count(ProxyServer.count_ended))
         await self._workers.call_all(ProxyServer.close_everything, timeout=STOP_DEADLINE)
 
-    async def _count_clients(self) -> int:
-        return sum((await self._workers.call_all(ProxyServer.count_clients, timeout=ANSWER_DEADLINE)).values())
+    async def _count(self, job: Callable[[ProxyServer], int]) -> int:
+        return sum((await self._workers.call_all(job, timeout=ANSWER_DEADLINE)).values())
 
     async def _drain(self) -> None:
         workers, config, began = self._workers, self._reloader.config, time.monotonic()
         delay, timeout = config.shutdown_delay, math.inf if config.shutdown_timeout < 0 else config.shutdown_timeout
         logged = False
+        # A successor shares the ports, so close them first, and let the logins that have already arrived finish.
+        hands_over = config.shutdown_closes_ports and config.so_reuseport
         while not self._at_once and (elapsed := time.monotonic() - began) < timeout:
-            accepting = elapsed < delay and not self._for_servers
+            if hands_over and elapsed >= delay:
+                self.close_ports()
+            accepting = elapsed < delay + hands_over * LAST_LOGINS and not self._for_servers
             close_idle = elapsed >= delay + (timeout - delay) * CLOSE_IDLE_AFTER
             busy = await workers.call_all(
                 ProxyServer.drain, accepting, close_idle, self._for_servers, timeout=ANSWER_DEADLINE
@@ -79,7 +84,7 @@ class Shutdown:
                 self.close_ports()
             if not logged:
                 logged, limit = True, f" for up to {timeout:g} s" if timeout < math.inf else ""
-                audit.info("draining %d clients%s", await self._count_clients(), limit)
+                audit.info("draining %d clients%s", await self._count(ProxyServer.count_clients), limit)
             if not accepting and not any(busy.get(number, True) for number in workers.proxies):
                 return
             await asyncio.sleep(POLL_INTERVAL)

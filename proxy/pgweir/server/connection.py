@@ -341,7 +341,7 @@ class ServerConnection(Receiver, PooledConnection):
             pool.release(self.slot)
             return
         pool.set_aside(self.slot)
-        self.read_catalog(lambda: self.pending.answered == answered or pool.waiters.first is None, self.release)
+        self.read_catalog(lambda: self.pending.answered == answered or pool.waiters.length == 0, self.release)
 
     async def _cancel(self) -> None:
         if not await send_cancel(self.login.endpoint, self.login.cancel_key):

@@ -2,7 +2,6 @@
 
 from pgweir.config.sections import Database, PoolSettings
 from pgweir.config.values import as_sql
-from pgweir.session.time_limits import TimeLimits
 
 
 class SessionOptions:
@@ -10,8 +9,6 @@ class SessionOptions:
 
     def __init__(self, settings: PoolSettings) -> None:
         self.custom_settings = {name.encode().lower() for name in settings.custom_settings}
-        self.session_mode = settings.pool_mode == "session"
-        self.statement_mode = settings.pool_mode == "statement"
         self.simple_queries = settings.allow_simple_queries
         self.reset_query = as_sql(settings.server_reset_query)
         self.always_reset = settings.server_reset_query_always
@@ -21,11 +18,3 @@ class SessionOptions:
         self.routes_selects = settings.read_routing == "selects"
         self.reads_own_writes = settings.read_your_writes != "off"
         self.reads_pools_writes = self.routes_reads and settings.read_your_writes == "pool"
-        self._settings = settings
-        self._time_limits: dict[float, TimeLimits] = {}
-
-    def time_limits(self, idle: float) -> TimeLimits:
-        """Users who share a pool may each have an idle limit of their own."""
-        if idle not in self._time_limits:
-            self._time_limits[idle] = TimeLimits(self._settings, idle)
-        return self._time_limits[idle]

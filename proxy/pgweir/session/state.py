@@ -47,13 +47,14 @@ class Session:
         reported: Reported,
         login_id: int = 0,
         analyser: Analyser = STOCK_ANALYSER,
+        pool_mode: str = "transaction",
     ) -> None:
         self.pool_context: Final = pool_context
         self.pool_stats: Final = pool_context.stats
         self.client_stats: Final = ClientStats(pool_context.stats)
         # The state tracked so far depends on these options, so a reload does not change them for this session.
-        self.session_mode = pool_context.options.session_mode
-        self.statement_mode = pool_context.options.statement_mode
+        self.session_mode = pool_mode == "session"
+        self.statement_mode = pool_mode == "statement"
         self.strict = pool_context.options.strict
         self.analyser = analyser
         self.has_effects = False  # some statement of this client's has had effects, or may have by a newer catalog
@@ -79,7 +80,7 @@ class Session:
         self.needs_reconnect = False  # it holds state that even DISCARD ALL leaves, so it must be closed
         self.transaction_ended = False  # a transaction has ended since the last release check
         self.listen_state: ListenState | None = (
-            ListenState(login_id) if pool_context.options.strict or pool_context.options.session_mode else None
+            ListenState(login_id) if pool_context.options.strict or self.session_mode else None
         )
         self.ready_withheld = False  # ReadyForQuery is withheld from the client until the release check has run
         self.keeps_server = False  # the server connection is set up for a stalled request, so must not be released

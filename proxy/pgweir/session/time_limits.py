@@ -26,8 +26,10 @@ class TimeLimit:
 class TimeLimits:
     """The four timeouts that apply to a client."""
 
-    def __init__(self, settings: PoolSettings, idle: float) -> None:
-        self.idle = TimeLimit("client_idle_timeout", idle, errors.IDLE_SESSION_TIMEOUT, "client_idle_timeout")
+    def __init__(self, settings: PoolSettings) -> None:
+        self.idle = TimeLimit(
+            "client_idle_timeout", settings.client_idle_timeout, errors.IDLE_SESSION_TIMEOUT, "client_idle_timeout"
+        )
         self.idle_in_transaction = TimeLimit(
             "idle_transaction_timeout",
             settings.idle_transaction_timeout,

@@ -16,6 +16,7 @@ from pgweir.auth import mock
 from pgweir.config.document import ConfigError
 from pgweir.config.model import Config
 from pgweir.credentials.loaded_config import LoadedConfig
+from pgweir.limits.quotas import QuotaClient, QuotaService
 from pgweir.limits.service import AllocatorClient, AllocatorService
 from pgweir.net import tls
 from pgweir.net.peer import Peer
@@ -84,6 +85,7 @@ class Supervisor:
         self._in_background = in_background
         self._shared_file = _anonymous_file()
         self._processes = {number: WorkerProcess(self._shared_file, in_background) for number in range(count)}
+        self._quota_service = QuotaService()
         self._round_robin = itertools.count()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -132,6 +134,7 @@ class Supervisor:
         worker, instance = self._processes[number], self._instance
         channel = worker.channel = await RpcChannel.over(worker.rpc_socket)
         channel.register(instance, instance.client_limits, self._allocator_service, self._login_coordinator)
+        channel.register(self._quota_service)
         running = spawn(channel.run())
         watching = spawn(self._watch(number, worker, channel))
         running.add_done_callback(lambda _: watching.cancel())
@@ -143,6 +146,7 @@ class Supervisor:
                 number, instance.workers.count, instance.reloader.config, logs_to_stderr(), *shared
             )
             self._allocator_service.clients[number] = channel.proxy_for(AllocatorClient)
+            self._quota_service.clients[number] = channel.proxy_for(QuotaClient)
             await channel.proxy_for(Worker).call(Worker.start, worker_config)
             instance.workers.proxies[number] = channel.proxy_for(ProxyServer)
             instance.workers.proxies[number].cast(ProxyServer.set_pause_state, instance.pause_state)
@@ -193,6 +197,8 @@ class Supervisor:
         self._instance.workers.replacements += 1
         self._allocator_service.clients.pop(number, None)
         self._allocator_service.allocator.mark_dead(number)
+        self._quota_service.clients.pop(number, None)
+        self._quota_service.allocator.mark_dead(number)
         del self._login_coordinator.logins[number]
         self._instance.client_limits.forget(number)
         spawn(self._cancel_orphans(number))
@@ -215,6 +221,8 @@ class Supervisor:
             )
         )
         await asyncio.sleep(BACKEND_EXIT_WAIT)
+        self._quota_service.allocator.forget(number, set())
+        self._quota_service.rebalance_soon()
         while demands := [each.demand for each in allocator.of_worker(number) if each.held]:
             running = set() if allocator.external is None else await allocator.external.still_running(demands)
             allocator.forget(number, running)

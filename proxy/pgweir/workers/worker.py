@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import signal
@@ -18,6 +19,7 @@ from pgweir.config.model import Config
 from pgweir.console.server import ConsoleServer
 from pgweir.credentials.loaded_config import Rules
 from pgweir.databases.registry import PoolRegistry
+from pgweir.limits.quotas import QuotaClient, QuotaService, SharedQuota
 from pgweir.limits.service import AllocatorClient, AllocatorService
 from pgweir.login.limits import ClientLimits
 from pgweir.net import tls
@@ -86,12 +88,13 @@ class Worker:
             worker_config.number, channel.proxy_for(AllocatorService, PARENT_DEADLINE), config.fleet is not None, True
         )
         worker_peers = RemotePeers(worker_config.number, worker_config.count, self._login_coordinator)
-        pool_registry = PoolRegistry(
-            config, loaded, allocator_client, SharedState(self._shared_file, worker_config.number, worker_config.count)
-        )
+        quota_client = QuotaClient(worker_config.number, channel.proxy_for(QuotaService), False, True)
+        shared_state = SharedState(self._shared_file, worker_config.number, worker_config.count)
+        make_quota = functools.partial(SharedQuota, quota_client)
+        pool_registry = PoolRegistry(config, loaded, allocator_client, shared_state, make_quota)
         self._proxy = ProxyServer(pool_registry, loaded, channel.proxy_for(ClientLimits, PARENT_DEADLINE), worker_peers)
         ConsoleServer(self._proxy, channel.proxy_for(Instance, CONSOLE_DEADLINE))
-        channel.register(self._proxy, allocator_client)
+        channel.register(self._proxy, allocator_client, quota_client)
         daemon.freeze_gc()
         loop = asyncio.get_running_loop()
         watch_readable(loop, self._handoff_socket.fileno(), self._receive_clients)

@@ -19,6 +19,8 @@ ADVICE: Final = {
     ("server_reset_query_always", "True"): "needed only if functions or triggers change the session",
     ("server_reset_query", ""): "used only in session mode",
     ("max_server_connections", "0"): "as PgBouncer; auto would keep within the server's max_connections",
+    ("queue_order", "arrival"): "as PgBouncer; fair would keep one application from taking the pool",
+    ("user_limits", "url"): "as PgBouncer; client would apply each user's limits where the URL's user logs in",
     ("error_style", "pgbouncer"): "remove it once no script looks for PgBouncer's words",
 }
 _PASSWORD: Final = re.compile(r"(://[^:@/]*:)[^@/]*@")

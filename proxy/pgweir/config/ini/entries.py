@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from typing import Any
 from urllib.parse import quote, urlencode
 
 from pgweir.config.document import ConfigProblem, KeyPath
@@ -48,6 +49,19 @@ def put_users(main: MainSection, entries: dict[str, Entry]) -> None:
     for name, entry, pairs in _read(main, entries, LIMITS_OF_A_USER):
         main.put(("users", name), {}, name, entry.origin)
         _put_limits(main, ("users", name), entry, pairs, LIMITS_OF_A_USER)
+        ignored = [key for key in pairs if key not in ("max_user_client_connections", "client_idle_timeout")]
+        if ignored and (databases := _with_another_user(main, name)):
+            text = f"has {', '.join(ignored)}, with no effect in {', '.join(databases)}. As in PgBouncer, only the "
+            text += "limits of a database's user= apply there. Set PGWEIR_USER_LIMITS=client to apply each client's"
+            main.document.remarks.append(ConfigProblem(entry.origin, name, text))
+
+
+def _with_another_user(main: MainSection, user: str) -> list[str]:
+    """The databases whose clients all log in to PostgreSQL as one user, other than `user`."""
+    databases: Any = main.document.data["databases"]
+    own = f"postgresql://{quote(user, safe='')}"
+    forced = {name: each["url"] for name, each in databases.items() if each.get("server_user") == "url"}
+    return [name for name, url in forced.items() if not url.startswith((own + ":", own + "@"))]
 
 
 def _read(

@@ -28,6 +28,8 @@ ALWAYS: Final = {
     "password_passthrough": False,
     "url_admits_clients": False,
     "auth_cache_ttl": 0,
+    "queue_order": "arrival",
+    "user_limits": "url",
 }
 AUTH_TYPES: Final = ("md5", "scram-sha-256", "plain", "cert", "hba", "trust", "any")
 

@@ -1,0 +1,69 @@
+"""The console commands that act on all the clients of one application."""
+
+from typing import Final
+
+from pgweir.client.connection import ClientConnection
+from pgweir.client.registry import disconnect_all
+from pgweir.config.values import decoded
+from pgweir.console.actions import KILLED, Operator
+from pgweir.console.table import CommandContext
+from pgweir.databases.application_rules import is_named
+from pgweir.runtime.instance import Instance
+from pgweir.runtime.server import ProxyServer
+from pgweir.wire import errors
+from pgweir.wire.errors import own_error
+
+HINT: Final = "SHOW SHARES lists the applications."
+
+
+class ApplicationActions:
+    """Each public method is named after its command, and acts on all workers."""
+
+    def __init__(self, context: CommandContext, operator: Operator) -> None:
+        self._context = context
+        self._operator = operator
+
+    async def pause(self, name: bytes) -> None:
+        await self._context.instance.call(Instance.pause_application, name, True)
+        if not any(await self._context.call_all(_count, name)):
+            self._operator.warn(f'application "{decoded(name)}" has no client now. Any that comes will wait')
+
+    async def resume(self, name: bytes) -> None:
+        paused = self._context.proxy.pool_registry.pause_control.applications
+        if name not in paused:
+            hint = f"These are: {', '.join(sorted(map(decoded, paused)))}." if paused else ""
+            raise own_error(errors.WRONG_STATE, f'application "{decoded(name)}" is not paused', hint)
+        await self._context.instance.call(Instance.pause_application, name, False)
+
+    async def cancel(self, name: bytes) -> None:
+        _require_clients(name, await self._context.call_all(_cancel, name))
+
+    async def kill(self, name: bytes) -> None:
+        _require_clients(name, await self._context.call_all(_kill, name))
+
+
+def _require_clients(name: bytes, counts: list[int]) -> None:
+    if not any(counts):
+        raise own_error(errors.NO_SUCH_OBJECT, f'application "{decoded(name)}" has no client', HINT)
+
+
+def _clients(proxy: ProxyServer, name: bytes) -> list[ClientConnection]:
+    clients = proxy.login_handler.client_registry.all()
+    return [each for each in clients if is_named([name], each.membership.label, each.info.first_name)]
+
+
+def _count(proxy: ProxyServer, name: bytes) -> int:
+    return len(_clients(proxy, name))
+
+
+def _cancel(proxy: ProxyServer, name: bytes) -> int:
+    clients = _clients(proxy, name)
+    for client in sorted(clients, key=lambda client: not client.waiting):  # or they would get the others' connections
+        client.cancel()
+    return len(clients)
+
+
+def _kill(proxy: ProxyServer, name: bytes) -> int:
+    clients = _clients(proxy, name)
+    disconnect_all(clients, KILLED)
+    return len(clients)
