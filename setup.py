@@ -63,7 +63,6 @@ OTHERS = [
     "databases/listen.py",
     "databases/settings_check.py",
     "limits/allocator.py",
-    "limits/applications.py",
     "limits/cap.py",
     "limits/quotas.py",
     "limits/rebalance.py",
@@ -94,7 +93,7 @@ HOT_FUNCTIONS = """
     mark_checked matches may_have_effects note_parse_and_bind now of_source pass_to pop push ran_pipelined read
     read_answered read_of read_sent ready received record record_hold release remove replied scan_replies
     scan_requests send send_on sending set_reading set_unnamed shape_of skip_answered skip_to_last take take_whole use
-    _add _may_use_idle _record_answered begin_hold end_hold insert next queue_of weight
+    _add _may_use_idle _record_answered begin begin_hold end end_hold servable insert next queue_of weight
     usual_batch whole_input withdraw write
 """.split()
 ERROR_PATHS = ["CPy_AddTraceback", "CPy_AttributeError", "PyErr_Occurred", "PyErr_SetString"]

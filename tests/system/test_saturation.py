@@ -147,4 +147,4 @@ def test_many_statements_are_sampled_and_the_table_is_bounded(rig):
     assert "20000/20000" in rig.pgbench(proxy.url, "select 1", "-c4", "-t5000").communicate()[0]
     found = statements(console)
     assert len(found) <= 1000 and ("web", "select pg_sleep(?)") in found
-    assert 16_000 < int(found["pgbench", "select ?"]["calls"]) < 24_000
+    assert 15_000 < int(found["pgbench", "select ?"]["calls"]) < 25_000

@@ -172,7 +172,7 @@ class PoolPermits(Permits):
         if self._detached:
             return
         pool.limits.local_pool_size, pool.limits.local_min_size = grant.pool_size, grant.min_size
-        self._apply_reservations(pool)
+        self._apply_reservations(pool, now)
         self._close_revoked(pool)
         resized = (grant.pool_size, grant.min_size) != (before.pool_size, before.min_size)
         if resized or grant.reservations != before.reservations:
@@ -187,7 +187,7 @@ class PoolPermits(Permits):
     def take_demand(self, now: float, surveyed: bool) -> Demand | None:
         pool = self._attached_pool()
         if surveyed and not self._detached:  # a connection may have opened since the grant that revoked it
-            self._apply_reservations(pool)
+            self._apply_reservations(pool, now)
             self._close_revoked(pool)
         more = 0 if self._detached or now < self._quiet_until else pool.shortfall(now)
         self._asking = more > 0
@@ -243,10 +243,10 @@ class PoolPermits(Permits):
             limits[CapKey(f"{self.server_cap.setting}, less one for logins", self._address)] = self.server_cap.limit - 1
         return limits
 
-    def _apply_reservations(self, pool: Pool) -> None:
+    def _apply_reservations(self, pool: Pool, now: float) -> None:
         if pool.reservations:
             parts = pool.reservations | dict(self._grant.reservations or ())
-            pool.waiters.reserve({name: min(parts[name], whole) for name, whole in pool.reservations.items()})
+            pool.waiters.reserve({name: min(parts[name], whole) for name, whole in pool.reservations.items()}, now)
 
     def _close_revoked(self, pool: Pool) -> None:
         # A reserved connection stays. Under a tight cap, the allocator cuts the reservation itself.

@@ -36,10 +36,10 @@ class Served:
 class Share:
     """The use that one share (see `Application`) makes of one pool."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
         self.weight = 1.0
         self.reserved: i64 = 0  # in this worker
-        self.use: Final = RecentUse()
+        self.use: Final = RecentUse(0.0, now)
         self.used_at = -math.inf
         # A new name starts with the use of the last new name's first transaction, so that changing names gains nothing.
         self.first_use = RecentUse()
@@ -54,6 +54,7 @@ class ApplicationQueue(WaitQueue, QuotaWaiters, Account):
         self.application: Final = application
         self.share: Final = share
         self.use: Final = RecentUse(share.first_use.level(now), now)
+        self.limited: Final = application.limited
         self.is_new = True
 
     @property
@@ -61,7 +62,7 @@ class ApplicationQueue(WaitQueue, QuotaWaiters, Account):
         return self.share.use.held < self.share.reserved or self.application is INTERNAL
 
     def room(self, wanted: int) -> int:
-        return self.application.room(wanted, self.owner) if self.application.limited else wanted
+        return self.application.room(wanted, self.owner) if self.limited else wanted
 
     def can_be_served(self) -> bool:
         return self.owner is not None and self.owner.pool.can_serve()
@@ -103,7 +104,7 @@ class FairQueue:
         if found is None:
             if len(self._queues) >= self._max_queues:
                 self._forget_unused()
-            share = self._share(application.share)
+            share = self._share(application.share, now)
             share.weight = application.weight
             found = self._queues[application] = ApplicationQueue(self, application, share, now)
         waiter.queue = found
@@ -116,7 +117,7 @@ class FairQueue:
         self.length += 1
         if queue.length == 1:
             self.waiting.append(queue)
-        if queue.application.limited:
+        if queue.limited:
             self.limited += 1 if queue.length == 1 else 0
             for quota in queue.application.quotas:
                 quota.waiters[queue] = None
@@ -137,7 +138,7 @@ class FairQueue:
         self.length -= 1
         if queue.length == 0:
             self.waiting.pop() if self.waiting[-1] is queue else self.waiting.remove(queue)
-            if queue.application.limited:
+            if queue.limited:
                 self.limited -= 1
                 for quota in queue.application.quotas:
                     del quota.waiters[queue]
@@ -164,31 +165,31 @@ class FairQueue:
         share = queue.share
         if share.use.held < share.reserved:
             self.unused_reserve -= 1
-        share.use.add(1, now)
-        queue.use.add(1, now)
-        if queue.application.limited:
+        share.use.begin(now)
+        queue.use.begin(now)
+        if queue.limited:
             for quota in queue.application.quotas:
                 quota.acquire(now, self)
 
     def end_hold(self, queue: ApplicationQueue, since: float, now: float) -> None:
         share = queue.share
-        share.use.add(-1, now)
-        queue.use.add(-1, now)
+        share.use.end(now)
+        queue.use.end(now)
         share.used_at = now
         if share.use.held < share.reserved:
             self.unused_reserve += 1
         if queue.is_new:
             queue.is_new, share.first_use = False, RecentUse((now - since) / (MEMORY + now - since), now)
-        if queue.application.limited:
+        if queue.limited:
             for quota in queue.application.quotas:
                 quota.release(now, queue)
 
-    def reserve(self, counts: dict[bytes, int]) -> None:
+    def reserve(self, counts: dict[bytes, int], now: float) -> None:
         for share in self.shares.values():
             share.reserved = 0
         self.unused_reserve = 0
         for name, count in counts.items():
-            share = self._share(name)
+            share = self._share(name, now)
             share.reserved = count
             self.unused_reserve += max(share.reserved - share.use.held, 0)
 
@@ -223,9 +224,9 @@ class FairQueue:
         """In order of arrival."""
         return sorted([waiter for queue in self.waiting for waiter in queue.to_list()], key=_since)
 
-    def _share(self, name: bytes) -> Share:
+    def _share(self, name: bytes, now: float) -> Share:
         if name not in self.shares:
-            self.shares[name] = Share()
+            self.shares[name] = Share(now)
         return self.shares[name]
 
 

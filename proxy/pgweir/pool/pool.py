@@ -126,8 +126,10 @@ class Pool(Served):
         self._add(waiter, self._connector.now())
 
     def _add(self, waiter: Waiter, now: float) -> None:
-        self.waiters.add(waiter, now)
-        self.peak_demand = max(self.peak_demand, self._active + self.waiters.servable())
+        waiters = self.waiters
+        waiters.add(waiter, now)
+        if self._active + int(waiters.length) > self.peak_demand:
+            self.peak_demand = max(self.peak_demand, self._active + waiters.servable())
         timeout = self._timeout_of(waiter.application)
         if timeout or waiter.application.limited:
             self._wake_by(waiter.since + timeout)
@@ -329,7 +331,7 @@ class Pool(Served):
     def reserve(self, reservations: dict[bytes, int]) -> None:
         if reservations != self.reservations:
             self.reservations = reservations
-            self.waiters.reserve(reservations)
+            self.waiters.reserve(reservations, self._connector.now())
             self.serve_soon()
 
     def move_to(self, permits: Permits) -> None:

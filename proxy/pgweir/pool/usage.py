@@ -12,20 +12,25 @@ class RecentUse:
 
     def __init__(self, average: float = 0.0, now: float = 0.0) -> None:
         self.held: i64 = 0
-        self.average = average
-        self._at = now
+        self._average = average
+        self._averaged_at = now
+        # With `held` times the time added, the seconds for which connections have been held since `_averaged_at`.
+        self._balance = 0.0
 
-    def add(self, change: i64, now: float) -> None:
-        passed = (now - self._at) / MEMORY
-        self.average = (self.average + float(self.held) * passed) / (1 + passed)
-        self.held += change
-        self._at = now
+    def begin(self, now: float) -> None:
+        self.held += 1
+        self._balance -= now
+
+    def end(self, now: float) -> None:
+        self.held -= 1
+        self._balance += now
 
     def level(self, now: float) -> float:
         """The average, kept within one connection above the present count.
 
         With the average alone, a newcomer could take every connection for long transactions before its own had risen.
         """
-        self.add(0, now)
         held = float(self.held)
-        return held if self.average < held else held + 1 if self.average > held + 1 else self.average
+        average = (self._average * MEMORY + self._balance + held * now) / (MEMORY + now - self._averaged_at)
+        self._average, self._averaged_at, self._balance = average, now, -held * now
+        return held if average < held else held + 1 if average > held + 1 else average

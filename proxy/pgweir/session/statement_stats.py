@@ -17,7 +17,7 @@ MAX_CACHED_BYTES: Final = 1 << 19
 QUICK: Final = 0.02  # seconds; a longer time, or an error, is always recorded
 EXACT_RATE: Final = 20  # quick statements a second that are all recorded, and the number after a quiet spell
 EXACT_BURST: Final = 1000
-ONE_IN: Final = 64
+ONE_IN: Final = 100
 MAX_BATCH: Final = 16  # statements of one batch that are recorded
 NOT_KEPT: Final = b"(too long to keep)"
 
@@ -64,9 +64,12 @@ class StatementStats:
 
     def add_batch(self, owner: Owner, history: History, first: i64, seconds: float, calls: int, failed: bool) -> None:
         """The requests from `first` on were answered together, so they share the time. An error counts for the last."""
+        if first == history.end - 1:
+            self.add(owner, history.latest_text(), seconds, 0.0, calls, failed)
+            return
         requests = history.since(max(first, history.first, history.end - MAX_BATCH)) or []
         texts = [each.text for each in requests] or [b""]
-        working = [each.text for each in requests if not each.calls_nothing] or texts if len(texts) > 1 else texts
+        working = [each.text for each in requests if not each.calls_nothing] or texts
         for at, text in enumerate(texts, 1):
             part = seconds / len(working) if text in working else 0.0
             self.add(owner, text, part, 0.0, calls, failed and at == len(texts))
