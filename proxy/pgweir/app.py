@@ -133,7 +133,7 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
             listeners += await _listen(address, serve, config, stack if address.is_unix else ports, bound)
         instance.shutdown.close_ports = ports.close
         if sys.platform == "linux":
-            _listen_for_owner(listeners[0].address.port, serve, config, stack)
+            _listen_for_owner(listeners, serve, config, stack)
         if config.metrics is not None:  # last, so that no health check passes before clients can connect
             closed_with = ports if config.so_reuseport else stack  # or a scrape would reach either of two processes
             for http in await _listen(config.metrics, as_task(HttpServer(instance).serve), config, closed_with, set()):
@@ -146,7 +146,7 @@ async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket
         await instance.shutdown.run()
 
 
-def _listen_for_owner(port: int, serve: Serve, config: Config, stack: contextlib.ExitStack) -> None:
+def _listen_for_owner(listeners: list[Listener], serve: Serve, config: Config, stack: contextlib.ExitStack) -> None:
     def serve_owner(sock: socket.socket, peer: Peer) -> None:
         if owner_socket.is_from_owner(sock):
             serve(sock, peer)
@@ -157,7 +157,8 @@ def _listen_for_owner(port: int, serve: Serve, config: Config, stack: contextlib
             sock.close()
 
     try:
-        stack.callback(Listener.from_socket(owner_socket.listen(port), serve_owner, config).close)
+        for sock in owner_socket.listen(each.address for each in listeners):
+            stack.callback(Listener.from_socket(sock, serve_owner, config).close)
     except OSError as error:  # a sandbox may forbid Unix sockets
         log.warning("pgweir top and pgweir console will need a console user: %s", describe_failure(error))
 

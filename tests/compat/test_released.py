@@ -59,7 +59,7 @@ def test_the_settings_in_the_released_kubernetes_files_are_valid(release, name):
     pod = deployment["spec"]["template"]["spec"]
     container = pod.get("initContainers", pod["containers"])[0]
     variables = {each["name"]: each.get("value", "postgresql://app:hunter2@127.0.0.1/app") for each in container["env"]}
-    done = pgweir("check", **variables)
+    done = pgweir("check", "--all", **variables)
     assert done.returncode == 0, done.stderr
     assert f"pool_size: {variables['PGWEIR_POOL_SIZE']}\n" in done.stdout
 

@@ -196,6 +196,17 @@ def test_a_reserved_connection_follows_its_application_between_workers(workers, 
 
 
 @WORKERS
+@pytest.mark.parametrize(("cap", "reserved"), [(4, 2), (6, 1), (8, 1)])
+def test_a_reservation_holds_against_other_pools_under_a_cap(workers, cap, reserved):
+    world = World(0, cap, workers)
+    pools = [pool_of(world, 6, web=reserved) for _ in range(3)]
+    floods = [Clients(world, b"jobs").start(parts, 5, 0.5) for parts in pools]
+    web = Clients(world, b"web").start(pools[0], 1, 0.001, 0.2)
+    world.run(5)
+    assert min(held_by(world, web, *floods)[1:]) > 0.2 and max(web.waits) == 0
+
+
+@WORKERS
 def test_reservations_above_a_cap_leave_one_connection_to_the_others(workers):
     world = World(0, 2, workers)
     parts = pool_of(world, 10, web=5)

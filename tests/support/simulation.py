@@ -51,7 +51,7 @@ class Worker:
             world.quota_service.clients[number] = DelayedProxy(world, self.quota_client)
 
     def quota(self, name, limit):
-        return SharedQuota(self.quota_client, name, limit, name) if self.links else Quota(limit, name)
+        return SharedQuota(self.quota_client, name, limit, "") if self.links else Quota(limit, "")
 
 
 class World(Scheduler):

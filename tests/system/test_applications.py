@@ -231,3 +231,28 @@ def test_a_name_that_looks_like_a_pattern_stands_for_no_other(rig):
 def test_mistakes_in_the_file(rig, applications, said):
     done = pgweir("check", "--config", str(rig.write_config(applications=applications)))
     assert done.returncode == 1 and said in done.stderr
+
+
+@WORKERS
+def test_a_late_name_does_not_pass_the_limit_in_session_mode(rig, workers):
+    proxy = serve(rig, {"jobs": {"max_connections": 1}}, 4, workers, pool_mode="session")
+    first, second = proxy.connect(), proxy.connect()
+    first.rows("set application_name = 'jobs'")
+    second.rows("set application_name = 'jobs'")
+    assert "max_connections (1)" in second.last_words().text and first.value("select 1") == "1"
+
+
+def test_clients_that_an_entry_of_their_name_leaves_out_can_be_limited(rig):
+    proxy = serve(rig, {"jobs": {"application_name": ["cron"]}}, 4)
+    console = proxy.console()
+    console.rows("set application 'jobs (unlisted)' max_connections = 1")
+    begin_all(proxy, "jobs-{}", 3)
+    eventually(lambda: shares(proxy, "waiting") == {"jobs (unlisted)": 2})
+
+
+def test_the_doctor_names_a_paused_application(rig):
+    proxy = serve(rig)
+    proxy.connect(application_name="web")
+    proxy.console().rows("pause application web")
+    done = pgweir("doctor", "--console", proxy.url)
+    assert done.returncode == 1 and "RESUME APPLICATION" in " ".join(done.stdout.split())

@@ -286,7 +286,7 @@ def test_a_failed_internal_query_is_logged(rig):
     proxy.connect("settings").sql(f"drop role {rig.name}_guest")
     client.send(query("select 1"))
     client.last_words()
-    eventually(lambda: "settings could not be applied to a server connection: SQLSTATE 22023" in proxy.log)
+    eventually(lambda: "could not be applied to a server connection: SQLSTATE 22023" in proxy.log)
 
 
 @pytest.mark.one_process

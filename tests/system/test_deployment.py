@@ -28,7 +28,7 @@ def test_kubernetes_files_set_what_pgweir_reads_and_probe_what_it_serves(rig, na
     pod = next(yaml.safe_load_all((ROOT / f"config/kubernetes/{name}.yaml").read_text()))["spec"]["template"]["spec"]
     container = pod.get("initContainers", pod["containers"])[0]
     variables = {each["name"]: each.get("value", URL) for each in container["env"]}
-    shown = pgweir("check", **(IMAGE_VARIABLES | variables)).stdout
+    shown = pgweir("check", "--all", **(IMAGE_VARIABLES | variables)).stdout
     for variable in variables.keys() - {"PGWEIR_URL"}:
         assert f"{variable.removeprefix('PGWEIR_').lower()}: {variables[variable].removesuffix('s')}\n" in shown
     assert f"metrics: 0.0.0.0:{container['ports'][-1]['containerPort']}" in shown

@@ -24,7 +24,7 @@ with socket.socket(socket.AF_UNIX) as sock:
 
 
 def knock(proxy, uid, *launcher):
-    name = f"pgweir/{os.geteuid()}/{proxy.process.pid}/{proxy.port}"
+    name = f"pgweir/{os.geteuid()}/{proxy.process.pid}/{proxy.port}/localhost"
     command = [*launcher, sys.executable, "-c", KNOCK, name, str(uid)]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
@@ -53,6 +53,18 @@ def test_with_no_arguments_it_finds_pgweir_or_lists_the_ports(rig):
     assert str(first.port) in done.stdout + done.stderr
     second = rig.serve()
     assert all(str(each.port) in pgweir("top").stderr for each in (first, second))
+
+
+def test_it_never_guesses_between_instances_on_one_port(rig):
+    first = rig.serve(so_reuseport=True)
+    other = rig.serve(listen=f"127.0.0.2:{first.port}")
+    assert pgweir("console", "--url", f"postgresql://127.0.0.1:{first.port}", "set pool_size = 7").returncode == 0
+    assert pgweir("console", "--pid", str(other.process.pid), "set pool_size = 8").returncode == 0
+    for proxy, size in ((first, 7), (other, 8)):
+        assert f"| {size} " in pgweir("console", "--pid", str(proxy.process.pid), "show databases").stdout
+    second = rig.serve(so_reuseport=True, listen=f"127.0.0.1:{first.port}")
+    refused = pgweir("console", "--url", f"postgresql://127.0.0.1:{first.port}", "shutdown")
+    assert refused.returncode == 1 and all(f"{each.process.pid} (port" in refused.stderr for each in (first, second))
 
 
 def test_another_user_is_refused(rig):

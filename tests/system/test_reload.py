@@ -57,7 +57,8 @@ def test_twenty_reloads_under_load(rig):
     said = pgbench.communicate()[0]
     assert pgbench.returncode == 0 and "error" not in said, said
     assert re.search(r"actually processed: (\d+)", said)[1] == rig.admin.value("select count(*) from done")
-    assert proxy.log.count("reloaded the configuration") == 20 and "WARNING" not in proxy.log
+    assert proxy.log.count("reloaded the configuration") == 20
+    assert not [line for line in proxy.log.splitlines() if "WARNING" in line and "is saturated" not in line]
 
 
 @pytest.mark.parametrize("limit", [lambda n: {"defaults": sized(n)}, lambda n: {"max_server_connections": n}])

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from pgweir.sql.analyser import Analyser
-from pgweir.sql.effects import CREATES, DEFINES, UNTRACKED
+from pgweir.sql.effects import CREATES, DEFINES, DEFINITIONS, UNTRACKED
 from pgweir.sql.lexer import Dialect, Lexer
 from pgweir.sql.prefilter import _bucket
 from pgweir.sql.sliced import SlicedAnalysis
@@ -54,7 +54,7 @@ def test_a_keyword_out_of_place_changes_nothing(text):
 )
 def test_a_definition_runs_nothing_of_what_it_holds(text, flags, defaults):
     effects = effects_of(f"{text}\n; set after = 1")
-    assert (effects.flags & ~CREATES, effects.defaults) == (flags, set(defaults))
+    assert (effects.flags & ~CREATES, effects.defaults - {DEFINITIONS}) == (flags, set(defaults))
     assert (effects.names, effects.local_names, effects.steps) == ({b"after"}, set(), [])
 
 

@@ -119,7 +119,8 @@ def doctor(console: str | None, instances: int, **flags: Any) -> None:
     "--interval", type=click.FloatRange(0.1, 3600), default=1, show_default=True, help="Seconds between updates."
 )
 @click.option("--once", is_flag=True, help="Print one snapshot and exit. Implied if the output is not a terminal.")
-def top(url: str | None, config: str | None, interval: float, once: bool) -> None:
+@click.option("--pid", type=int, help="Process id of the pgweir, if this system user runs several.")
+def top(url: str | None, config: str | None, pid: int | None, interval: float, once: bool) -> None:
     """Show a live view of a running pgweir.
 
     It lists the pools and why any is saturated, the applications, the clients that have held a server connection
@@ -132,7 +133,7 @@ def top(url: str | None, config: str | None, interval: float, once: bool) -> Non
     from pgweir.cli.top import watch
 
     try:
-        asyncio.run(watch(_console_link(url, config), interval, once))
+        asyncio.run(watch(_console_link(url, config, pid), interval, once))
     except ConsoleError as error:
         fail(f"pgweir: {error}")
 
@@ -141,7 +142,8 @@ def top(url: str | None, config: str | None, interval: float, once: bool) -> Non
 @click.argument("commands", nargs=-1, required=True)
 @click.option("--url", metavar="URL", help="pgweir's address, with a user from its stats_users or admin_users.")
 @click.option("--config", "-c", metavar="FILE", help="Configuration file of the running pgweir.  [PGWEIR_CONFIG]")
-def console(commands: tuple[str, ...], url: str | None, config: str | None) -> None:
+@click.option("--pid", type=int, help="Process id of the pgweir, if this system user runs several.")
+def console(commands: tuple[str, ...], url: str | None, config: str | None, pid: int | None) -> None:
     """Run commands in the console of a running pgweir, such as 'SHOW HOLDERS' or 'SHOW HELP'.
 
     Put each command in quotes. It finds pgweir as `top` does.
@@ -150,7 +152,7 @@ def console(commands: tuple[str, ...], url: str | None, config: str | None) -> N
     from pgweir.cli.console_link import ConsoleError
 
     try:
-        asyncio.run(run_commands(_console_link(url, config), commands))
+        asyncio.run(run_commands(_console_link(url, config, pid), commands))
     except ConsoleError as error:
         fail(f"pgweir: {error}")
 
@@ -177,17 +179,19 @@ def demo(processes: int, seconds: float) -> None:
         fail(*f"pgweir: {error}".splitlines())
 
 
-def _console_link(url: str | None, config: str | None) -> "ConsoleLink":
+def _console_link(url: str | None, config: str | None, pid: int | None) -> "ConsoleLink":
     from pgweir.cli.console_link import link_from_settings, link_to_own, link_to_url, runs_own
 
+    if pid is not None:
+        return link_to_own(pid=pid)
     if url:
         return link_to_url(url)
     if not _has_settings({"url": None, "config": config}):
         return link_to_own()
     settings = _open({"config": config, "listen": ()}).config
     # Variables may be the only settings in sight, while `serve` was given its port by a flag.
-    if runs_own(settings) or not (config or settings.stats_users or settings.admin_users):
-        return link_to_own(settings.listen_addresses()[0].port)
+    if not (runs_own(settings) or config or settings.stats_users or settings.admin_users):
+        return link_to_own()
     return link_from_settings(settings, LoadedConfig(settings))
 
 

@@ -1,5 +1,7 @@
 """The `pgweir console` command, for where there is no psql."""
 
+import shutil
+import sys
 from collections.abc import Iterable
 
 import click
@@ -23,7 +25,13 @@ async def run_commands(link: ConsoleLink, commands: Iterable[str]) -> None:
 def _table(records: Records) -> list[str]:
     rows = [list(records[0]), *([_cell(value) for value in record.values()] for record in records)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [" | ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = [" | ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if not sys.stdout.isatty() or max(map(len, lines)) <= shutil.get_terminal_size().columns:
+        return lines
+    # Too wide for the terminal, so a line for each value, as psql's \x auto gives.
+    width = max(map(len, rows[0]))
+    blocks = [[f"{name:{width}} | {value}" for name, value in zip(rows[0], row, strict=True)] for row in rows[1:]]
+    return ["\n\n".join(map("\n".join, blocks))]
 
 
 def _cell(value: object) -> str:

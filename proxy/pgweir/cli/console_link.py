@@ -9,12 +9,14 @@ from typing import Any, Final
 import asyncpg
 
 from pgweir.cli.owner_link import OwnerConnection, full_text
+from pgweir.config.address import Address
 from pgweir.config.model import CONSOLE_NAMES, Config
 from pgweir.config.url import read_url
 from pgweir.config.values import as_name
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.net import owner_socket
 from pgweir.net.asyncpg_client import FAILURES, arguments_for, explain
+from pgweir.net.owner_socket import OwnerSocket
 from pgweir.wire.errors import PgError
 
 DEADLINE: Final = 10.0
@@ -36,7 +38,8 @@ class ConsoleLink:
 
     address: str
     arguments: dict[str, Any] = field(repr=False)
-    own_port: int | None = None  # where this user may run a pgweir, whose owner's socket then needs no `arguments`
+    own_address: Address | None = None  # where this user may run a pgweir, whose owner's socket needs no `arguments`
+    own_pid: int | None = None  # chooses among this user's instances
     notify: Callable[[str], None] = field(default=lambda _: None, repr=False)  # is given each notice
     _connection: "asyncpg.Connection[asyncpg.Record] | OwnerConnection | None" = None
     _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -60,18 +63,18 @@ class ConsoleLink:
                 raise ConsoleError(text if refused else f"cannot read the console at {self.address}: {text}") from None
 
     async def _connect(self) -> "asyncpg.Connection[asyncpg.Record] | OwnerConnection":
-        own = next((each for each in owner_socket.running() if each.port == self.own_port), None)
-        if own is None and not self.arguments:
+        own = _own_instances(self.own_address, self.own_pid) if self.own_address or self.own_pid else []
+        if not own and not self.arguments:
             raise ConnectionError("pgweir is not running")
         try:
-            if own is None or self.arguments.get("user"):
+            if not own or self.arguments.get("user"):
                 connection: asyncpg.Connection[asyncpg.Record] = await asyncpg.connect(**self.arguments)
                 connection.add_log_listener(lambda _, notice: self.notify(str(notice)))
                 return connection
         except asyncpg.PostgresError as error:
-            if own is None or "not allowed" not in str(error):  # an application's own URL names no console user
+            if not own or "not allowed" not in str(error):  # an application's own URL names no console user
                 raise
-        return await OwnerConnection.open(own, self.notify)
+        return await OwnerConnection.open(_only(own), self.notify)
 
     def close(self) -> None:
         if self._connection is not None:
@@ -86,24 +89,34 @@ def link_to_url(text: str) -> ConsoleLink:
     except ValueError as error:
         raise ConsoleError(str(error)) from None
     name = url.database if url.database in CONSOLE_NAMES else CONSOLE_NAMES[0]
-    own_port = url.address.port if url.address.is_local else None
-    return ConsoleLink(str(url.address), arguments_for(url) | {"database": name.decode()}, own_port)
+    own_address = url.address if url.address.is_local else None
+    return ConsoleLink(str(url.address), arguments_for(url) | {"database": name.decode()}, own_address)
 
 
-def link_to_own(port: int | None = None) -> ConsoleLink:
-    """To this system user's pgweir on `port`, or else to the only one that it runs."""
-    ports = sorted({each.port for each in owner_socket.running()})
-    if not ports:
-        raise ConsoleError(NOT_RUNNING.format(""))
-    if port not in ports and len(ports) > 1:
-        listed = ", ".join(map(str, ports))
-        raise ConsoleError(f"pgweir runs on ports {listed}. Choose one with a URL: postgresql://127.0.0.1:{ports[0]}")
-    port = port if port in ports else ports[0]
-    return ConsoleLink(f"port {port}", {}, port)
+def link_to_own(address: Address | None = None, pid: int | None = None) -> ConsoleLink:
+    """To this system user's pgweir with that listen address or process id, or else to the only one that it runs."""
+    found = _own_instances(address, pid)
+    if not found:
+        raise ConsoleError(NOT_RUNNING.format(f" as process {pid}" if pid else ""))
+    own = _only(found)
+    return ConsoleLink(f"port {own.port}", {}, address, None if address else own.pid)
 
 
 def runs_own(config: Config) -> bool:
-    return any(each.port == config.listen_addresses()[0].port for each in owner_socket.running())
+    return bool(_own_instances(config.listen_addresses()[0].for_connecting, None))
+
+
+def _own_instances(address: Address | None, pid: int | None) -> list[OwnerSocket]:
+    found = [each for each in owner_socket.running() if address is None or each.accepts(address)]
+    return list({each.pid: each for each in found if pid in (None, each.pid)}.values())
+
+
+def _only(instances: list[OwnerSocket]) -> OwnerSocket:
+    """Never a guess, since the command may be SHUTDOWN."""
+    if len(instances) > 1:
+        listed = ", ".join(f"{each.pid} (port {each.port})" for each in instances)
+        raise ConsoleError(f"pgweir runs as processes {listed}. Give top or console one of them with --pid")
+    return instances[0]
 
 
 def link_from_settings(config: Config, loaded: LoadedConfig) -> ConsoleLink:
@@ -113,7 +126,7 @@ def link_from_settings(config: Config, loaded: LoadedConfig) -> ConsoleLink:
     """
     users, address = config.stats_users + config.admin_users, config.listen_addresses()[0].for_connecting
     if runs_own(config):
-        return link_to_own(address.port)
+        return link_to_own(address)
     if not users:
         raise ConsoleError(NOT_RUNNING.format(f" on port {address.port}"))
     passwords = {user: password.text.decode(errors="replace") for user, password in reversed(loaded.plain_passwords())}

@@ -140,9 +140,10 @@ def _report_servers(report: Printer, config: Config, infos: list[ServerInfo], in
 async def _report_running(report: Printer, link: ConsoleLink) -> None:
     pools, applications = await link.show("LOAD"), await link.show("APPLICATIONS")
     hosts = [each for each in await link.show("HOSTS") if each["status"] != UNPROBED]
-    saturations = await link.show("SATURATION")
+    saturations, shares = await link.show("SATURATION"), await link.show("SHARES")
     link.close()
     report.section("Running pgweir's hosts", map(check_running_host, hosts))
+    report.section("Running pgweir's applications", sizing.held_back(shares))
     if not pools:
         report.section("Running pgweir", [Finding("note", "It has no pool yet.")])
     for pool in pools:

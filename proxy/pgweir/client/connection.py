@@ -11,6 +11,7 @@ from mypy_extensions import i64
 
 from pgweir.client.half_close import watch_half_closed
 from pgweir.client.info import ClientInfo, describe_activity
+from pgweir.client.late_name import close_if_over_quota
 from pgweir.client.prepare_server import PrepareCallbacks, ServerPreparer, catch_up_with_catalog
 from pgweir.client.release import ReleaseCheck
 from pgweir.client.state import ClientState
@@ -640,6 +641,8 @@ class ClientConnection(PipelineClient, Receiver, Holder, PrepareCallbacks):
             if not self.info.first_name and session.application != session.startup_reported.get(APPLICATION_NAME):
                 self.info.first_name = session.application  # pgjdbc, for one, names itself only after its login
                 self.apply_limits()
+                if session.session_mode and self.application.limited:
+                    spawn(close_if_over_quota(self.application, self.close_when_idle))
         backend, now = server.backend, CLOCK.now()
         current = backend.catalog.is_fresh(now) and backend.catalog_generation == backend.catalog.generation
         if session.unnamed_too_large:

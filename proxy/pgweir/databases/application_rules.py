@@ -12,6 +12,7 @@ from pgweir.config.values import MAX_NAME, as_name
 from pgweir.pool.application import Quota
 
 NO_NAME: Final = b"(no name)"
+UNLISTED: Final = b" (unlisted)"
 _NUMBERED_WORD: Final = re.compile(rb"(?<![a-z\d])(?:\d|[a-z]++\d[a-z]*+\d)", re.IGNORECASE)
 _LEADING_LETTERS: Final = re.compile(rb"(?![a-f]*\d)[a-z]*|", re.IGNORECASE)  # none of a hexadecimal number
 _NO_WILDCARDS: Final = bytes.maketrans(b"*?", b"__")
@@ -30,6 +31,10 @@ def stem_of(name: bytes) -> bytes:
         return name or NO_NAME
     letters = _LEADING_LETTERS.match(name, number.start())
     return name[: number.start()].rstrip(_SEPARATORS) or (letters and letters[0]) or NO_NAME
+
+
+def _unlisted(stem: bytes) -> bytes:
+    return stem[: MAX_NAME - len(UNLISTED)].decode(errors="ignore").encode() + UNLISTED
 
 
 def matches(patterns: Iterable[bytes], name: bytes) -> bool:
@@ -55,7 +60,7 @@ class Entry:
     def has_name(self, name: bytes) -> bool:
         if self._names or self._users:
             return not self._names or matches(self._names, name)
-        return stem_of(name) == self.name or matches([self.name], name)
+        return self.name in (stem_of(name), _unlisted(stem_of(name))) or matches([self.name], name)
 
 
 class Quotas:
@@ -97,6 +102,11 @@ class ApplicationRules:
 
     def entry_for(self, database: bytes, user: bytes, name: bytes) -> Entry | None:
         return next((each for each in self.entries if each.applies_to(database, user) and each.has_name(name)), None)
+
+    def label_of_unlisted(self, name: bytes) -> bytes:
+        """For a client that matches no entry. It differs from every entry's, or a command would miss the client."""
+        stem = stem_of(name)
+        return _unlisted(stem) if any(each.name == stem for each in self.entries) else stem
 
 
 def is_named(wanted: Iterable[bytes], label: bytes, name: bytes) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Final
 from pgweir.config.sections import ApplicationSettings, Database, User
 from pgweir.config.values import decoded
 from pgweir.credentials.database_auth import DatabaseAuth
-from pgweir.databases.application_rules import ApplicationRules, Entry, Quotas, is_named, stem_of
+from pgweir.databases.application_rules import ApplicationRules, Entry, Quotas, is_named
 from pgweir.pool.application import Application, Quota
 from pgweir.session.statement_stats import Owner
 from pgweir.session.stats import OTHER
@@ -81,7 +81,7 @@ class PoolApplications:
         """`name` is the client's first application_name, so that it cannot leave its limits behind with SET."""
         rules = self._rules
         entry = rules.entry_for(self._key[0], user, name) if rules.entries else None
-        label = stem_of(name) if entry is None else entry.name
+        label = rules.label_of_unlisted(name) if entry is None else entry.name
         paused = bool(rules.paused) and is_named(rules.paused, label, name)
         found = self._memberships.get((user, label, entry is None, paused))
         if found is not None:

@@ -1,5 +1,6 @@
 """The pool group: everything that belongs to one database and user."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -68,6 +69,7 @@ class PoolGroup(HostPoolEvents):
         self.listener = SharedListener(self.name, self.settings, self.params, self.hosts.main.connector.permits)
         self.applications = PoolApplications(rules, key)
         self.timeout_log = TimeoutLog()
+        self.holder_logged_at = -math.inf
         self.saturation = ""  # the cause, while the instance finds the pool saturated
         self.clients = 0
         self.references = 0  # its clients, and logins that are about to be

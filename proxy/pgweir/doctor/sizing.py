@@ -86,6 +86,17 @@ def from_load(pool: Record, applications: Sequence[Record], saturation: Record |
         yield from _too_small(pool, applications)
 
 
+def held_back(shares: Sequence[Record]) -> Iterator[Finding]:
+    """`shares` are the rows of SHOW SHARES."""
+    for row in shares:
+        name, limit = row["application"], row["max_connections"]
+        who = f'In {row["database"]}, "{name}" has {row["waiting"]} waiting and {row["timeouts"]} timed out, and is'
+        if row["paused"]:
+            yield Finding("problem", f"{who} paused. RESUME APPLICATION lets it go on.")
+        elif limit and row["waiting"] and row["active"] >= limit:
+            yield Finding("warning", f"{who} at its max_connections ({limit}).")
+
+
 def describe_saturation(row: Record) -> str:
     """`row` is of SHOW SATURATION."""
     now = row["state"] == "saturated"

@@ -13,6 +13,7 @@ from pgweir.pool.application import INTERNAL
 from pgweir.pool.pool import STARVED_AFTER, Pool
 
 STALLED_AFTER: Final = STARVED_AFTER / 2
+LOGIN_STALLED_AFTER: Final = 0.5
 PRESENT_FOR: Final = 300.0  # seconds after its last transaction for which a worker keeps an application's reservation
 
 ByWorker = dict[PoolShare, ShareDemand]
@@ -20,6 +21,10 @@ ByWorker = dict[PoolShare, ShareDemand]
 
 def share_demands(pool: Pool, now: float) -> tuple[ShareDemand, ...]:
     demands = []
+    # A login's application is not known yet, and only a reserved connection may ever come free for it.
+    login_stalled = any(
+        queue.application is INTERNAL and now - queue.oldest() > LOGIN_STALLED_AFTER for queue in pool.waiters.waiting
+    )
     for name, share in pool.waiters.shares.items():
         queues = [queue for queue in pool.waiters.waiting if queue.share is share and queue.room(1) > 0]
         waiting = sum([queue.room(queue.length) for queue in queues])
@@ -28,7 +33,7 @@ def share_demands(pool: Pool, now: float) -> tuple[ShareDemand, ...]:
         if name != INTERNAL.share and (present or reserved):
             # A single waiter comes and goes, and moving a permit for each would cost a reconnect.
             wanted = share.use.level(now) + (waiting if waiting > 1 else 0)
-            stalled = any(now - queue.oldest() > STALLED_AFTER for queue in queues)
+            stalled = any(now - queue.oldest() > STALLED_AFTER for queue in queues) or (login_stalled and reserved > 0)
             demands.append(ShareDemand(name, share.weight, reserved, held, wanted, stalled, present))
     return tuple(demands)
 
@@ -59,8 +64,15 @@ def _attainable_size(pool: CapCount, now: float) -> int:
         if sum([each.demand.target for each in cap.shares]) > cap.limit:
             cap.short_at = now
         if now - cap.short_at < LONG_IDLE:
-            size = min(size, pool.held + cap.limit - cap.held)
+            # Reservations that are in use may take half of the cap from the other pools.
+            in_use = {each.pool for each in cap.shares if _uses_reservation(each)}
+            claim = cap.limit // 2 // len(in_use) + 1 if pool in in_use else 0
+            size = min(size, max(pool.held + cap.limit - cap.held, min(claim, cap.limit)))
     return size
+
+
+def _uses_reservation(worker: PoolShare) -> bool:
+    return any(each.reserved and each.present for each in worker.demand.applications)
 
 
 def _reserved_parts(name: bytes, demands: ByWorker, size: int, at_most: int) -> dict[PoolShare, int]:

@@ -58,6 +58,8 @@ class SharedQuota(Quota):
     def acquire(self, now: float, place: object) -> None:
         super().acquire(now, place)
         self._served_at = now
+        if self.held > self.allowed:  # a holder has come under the quota, as after a reload
+            self.note_waiter()
 
     def release(self, now: float, own: QuotaWaiters) -> None:
         self._released_at = now

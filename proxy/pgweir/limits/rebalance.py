@@ -70,7 +70,7 @@ class Rebalance:
         for _ in range(share.shortfall):
             full = share.full_caps(self._now, True)
             case = (*full, share.unreserved, share.level, starving, share.may_wait, unserved >= ASK_ALL_AFTER)
-            if case in self._failed_searches:
+            if case in self._failed_searches and not share.below_reservations:
                 return
             if not full or self._revoke_idle(share, full, starving):
                 share.expects_permit = True
@@ -117,7 +117,7 @@ def _revoke_busy(share: PoolShare, full: list[CapCount], starving: bool) -> bool
         for each in donors:
             if each.keep == UNLIMITED:
                 each.keep, each.for_waiter_since = each.size - 1, since
-    if largest.level > share.level + 1 and largest.unreserved > 1:
+    if share.below_reservations or (largest.level > share.level + 1 and largest.unreserved > 1):
         largest.revoke_one()
     elif starving and not ask_all:
         largest.revoke_one(since if largest.keep == UNLIMITED else -math.inf)

@@ -59,6 +59,10 @@ class PoolShare:
         return self.size if self.reservations is None else max(self.size - sum(self.reservations.values()), 0)
 
     @property
+    def below_reservations(self) -> bool:
+        return self.reservations is not None and self.size < sum(self.reservations.values())
+
+    @property
     def level(self) -> int:
         """What the fairness rule evens out."""
         return self.size - self.entitlement

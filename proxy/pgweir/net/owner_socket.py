@@ -9,27 +9,43 @@ import os
 import re
 import socket
 import struct
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from pgweir.config.address import Address
+
 _CREDENTIALS: Final = struct.Struct("iII")  # struct ucred
-_LISTED: Final = re.compile(r" @pgweir/(\d+)/(\d+)/(\d+)$", re.MULTILINE)
+_LISTED: Final = re.compile(r" @pgweir/(\d+)/(\d+)/(\d+)/(.*)$", re.MULTILINE)
 
 
 class OwnerSocket(NamedTuple):
-    """The socket of one running instance."""
+    """The socket that stands for one listen address of one running instance."""
 
     uid: int
     pid: int
-    port: int  # the first that it listens on
+    port: int
+    host: str
 
     @property
     def name(self) -> str:
-        return f"\0pgweir/{self.uid}/{self.pid}/{self.port}"
+        return f"\0pgweir/{self.uid}/{self.pid}/{self.port}/{self.host}"
+
+    def accepts(self, address: Address) -> bool:
+        """Whether a connection to `address` on this machine would reach the listen address."""
+        is_wildcard = self.host in ("0.0.0.0", "::") and not address.is_unix
+        return self.port == address.port and (is_wildcard or self.host == _host_of(address))
 
 
-def listen(port: int) -> socket.socket:
-    return socket.create_server(OwnerSocket(os.geteuid(), os.getpid(), port).name, family=socket.AF_UNIX)
+def _host_of(address: Address) -> str:
+    """Short enough for a socket's name."""
+    return f"unix-{zlib.crc32(os.fsencode(address.socket_path))}" if address.is_unix else address.server.host[:64]
+
+
+def listen(addresses: Iterable[Address]) -> Iterator[socket.socket]:
+    for own in {OwnerSocket(os.geteuid(), os.getpid(), each.port, _host_of(each)) for each in addresses}:
+        yield socket.create_server(own.name, family=socket.AF_UNIX)
 
 
 def is_owner_socket(sock: socket.socket) -> bool:
@@ -50,8 +66,9 @@ def is_from_owner(sock: socket.socket) -> bool:
 
 
 def running() -> list[OwnerSocket]:
-    """This user's instances, the newest process first."""
+    """The sockets of this user's instances."""
     with contextlib.suppress(OSError):
-        listed = {OwnerSocket(*map(int, each)) for each in _LISTED.findall(Path("/proc/net/unix").read_text("latin-1"))}
-        return sorted((each for each in listed if each.uid == os.geteuid()), reverse=True)
+        found = _LISTED.findall(Path("/proc/net/unix").read_text("latin-1"))
+        listed = {OwnerSocket(int(uid), int(pid), int(port), host) for uid, pid, port, host in found}
+        return sorted(each for each in listed if each.uid == os.geteuid())
     return []

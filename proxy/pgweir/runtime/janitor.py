@@ -18,6 +18,7 @@ from pgweir.wire.errors import ADMIN_SHUTDOWN, own_error
 log: Final = logging.getLogger("pgweir")
 
 PERIOD: Final = 0.25
+HOLDER_LOG_INTERVAL: Final = 10.0  # seconds between two lines about one pool
 # Seconds without a grant, after which a queued pg_cancel_backend() is carried out without waiting for a connection.
 STALLED_AFTER: Final = 0.05
 QUEUED: Final = own_error("00000", "no server connection is available yet, so this request is queued").or_for_pgbouncer(
@@ -63,7 +64,7 @@ def _maintain(group: PoolGroup, last: float, now: float) -> None:
             if last < client.since + after <= now:
                 client.notify(QUEUED.notice())
     group.timeout_log.flush(now)
-    if settings.log_holders_after:
+    if settings.log_holders_after and now - group.holder_logged_at >= HOLDER_LOG_INTERVAL:
         _log_long_holders(group, now)
     if settings.server_fast_close:
         for slot, client in pool_clients.holders(group):
@@ -73,9 +74,16 @@ def _maintain(group: PoolGroup, last: float, now: float) -> None:
 
 
 def _log_long_holders(group: PoolGroup, now: float) -> None:
+    """One line names the longest of the holds that are new to the log, and counts the others."""
+    found = []
     for slot, client in pool_clients.holders(group):
         since = client.session.client_stats.transaction_since or (slot.since if pool_clients.waiting(group) else now)
         if now - since >= group.settings.log_holders_after and slot.logged_hold != since:
             slot.logged_hold = since
-            text = "%s has held a server connection for %.1f s: %s"
-            log.warning(text, client.who(), now - max(since, slot.since), client.describe()[1])
+            found.append((now - max(since, slot.since), client))
+    if found:
+        seconds, client = max(found, key=lambda each: each[0])
+        others = f" ({len(found) - 1} more have passed log_holders_after)" if len(found) > 1 else ""
+        text = "%s has held a server connection for %.1f s: %s%s"
+        log.warning(text, client.who(), seconds, client.describe()[1], others)
+        group.holder_logged_at = now

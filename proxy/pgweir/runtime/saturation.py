@@ -50,8 +50,8 @@ CURES: Final = {
     "SHOW STATEMENTS ranks them. A larger pool would only run more of them.",
     Cause.IDLE_TRANSACTIONS: "End them with SET APPLICATION {0} idle_transaction_timeout = 5s, and have it commit "
     "before it does other work. SHOW STATEMENTS has the statements that it waits after.",
-    Cause.PINS: f"SHOW PINS says what it keeps, unless it is in session mode. Limit it with {_LIMIT}, or disconnect it "
-    "with KILL APPLICATION {0}.",
+    Cause.PINS: f"SHOW PINS says what it keeps, unless it is in session mode. Limit it with {_LIMIT}, and then free "
+    "its connections with KILL APPLICATION {0}.",
     Cause.LOAD: f"Its queries are quick. If the server has CPU to spare, raise pool_size. If not, use {_LIMIT}.",
     Cause.OTHER_POOLS: "SHOW HOLDERS says who has them. Limit that application, or raise the limit that is reached.",
 }
@@ -90,6 +90,7 @@ class Saturation:
         holders = [holder for each in samples for holder in each.holders]
         waiting, timeouts = sum(each.waiting for each in samples), sum(each.timeouts for each in samples)
         if not (waiting or timeouts) or not (holders or any(each.denied for each in samples)):
+            self.timeouts += timeouts if self.saturated else 0  # their holders have left since
             self.waiting, self.ended = 0, not self.saturated or now - self.waited_at >= RECOVERED_AFTER
             return
         longest = max(each.longest_wait for each in samples)

@@ -7,8 +7,8 @@ MAX_READ: Final = 4096  # bytes of a text
 MAX_SHOWN: Final = 1024
 _TOKEN: Final = re.compile(
     rb"""(?P<space>\s++|--[^\r\n]*+|/\*(?:(?!/\*).)*?\*/)
-    |(?P<literal>(?:[benx]|u&)?'(?:[^'\\]|'')*+'|(?P<tag>\$(?:[a-z_\x80-\xff][\w\x80-\xff]*+)?\$).*?(?P=tag)
-        |\$\d++|\.?\d(?:e[+-]|[\w.])*+|(?:true|false)(?![\w$\x80-\xff]))
+    |(?P<literal>(?:[benx]|u&)?'(?:[^'\\]|'')*+'|(?P<tag>\$(?:[a-z_\x80-\xff][\w\x80-\xff]*+)?\$)
+        .*?(?-i:(?P=tag))|\$\d++|\.?\d(?:e[+-]|[\w.])*+|(?:true|false)(?![\w$\x80-\xff]))
     |(?P<unreadable>(?:[benx]|u&)?'|/\*|\$)
     |"[^"]*+"|[\w\x80-\xff][\w$\x80-\xff]*+|[^"]""",
     re.VERBOSE | re.DOTALL | re.IGNORECASE,
@@ -17,7 +17,8 @@ _NEGATIVE: Final = re.compile(rb"(?<=[(,=<>])( ?)-\?")
 _LIST: Final = re.compile(rb"\?(?: ?, ?\?)++|(\(\?\))(?: ?, ?\(\?\))++")
 # In these places a bare word or a quoted name is a value too.
 _BARE_VALUE: Final = re.compile(
-    rb"""((?:^|;) ?(?:alter\b[^;]*?\b)?set (?:session |local )?[\w."]++(?: to\b| ?=)|\bpassword(?= (?!from\b)[\w"]))"""
+    rb"""((?:^|;) ?(?:(?:alter|create)\b[^;]*?\b)?set (?:session |local )?"""
+    rb"""(?:time zone\b|(?:"[^"]*+"|[\w$\x80-\xff]++| ?\. ?)++(?: ?to\b| ?=))|\bpassword(?= (?!from\b)[\w"]))"""
     rb"""(?:"[^"]*+"|[^;])*+""",
     re.IGNORECASE,
 )
