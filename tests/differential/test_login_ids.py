@@ -9,6 +9,7 @@ from support.guarded import add_role
 from support.logins import password_of, url_of
 from support.rig import eventually
 from support.twin import compare, same_as_direct
+from support.versions import since
 from support.wire import SYNC, Wire, extended, frame, parse, query, run
 
 SLEEP = query("select pg_sleep(30)")
@@ -59,6 +60,7 @@ def test_a_running_query(pair, form, function):
 
 @same_as_direct
 def test_clients_that_run_nothing_or_have_gone(stage):
+    since(stage.rig, 14)
     idle, caller = stage.client(), stage.client()
     caller.sql(f"select pg_cancel_backend({id_of(idle)})", f"select pg_terminate_backend({id_of(idle)}) where false")
     idle.sql("select 1")

@@ -203,5 +203,5 @@ def test_a_carried_value_is_never_shown_once_it_is_overtaken(tables):
 
 
 def test_a_users_own_currval(tables):
-    tables.admin.rows("create function currval(name text) returns int return 7")
+    tables.admin.rows("create function currval(name text) returns int language sql as 'select 7'")
     assert outcome(tables.serve().connect(), extended("select currval('mine')") + SYNC) == "7"

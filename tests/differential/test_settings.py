@@ -3,6 +3,7 @@
 import pytest
 
 from support.twin import compare, same_as_direct
+from support.versions import since
 from support.wire import SYNC, extended, parse, query, run
 
 WATCHED = (
@@ -175,6 +176,7 @@ def test_a_setting_deep_in_a_query_that_streams(stage):
 
 @same_as_direct
 def test_a_change_that_only_parameter_status_shows(stage):
+    since(stage.rig, 14)
     a = stage.client()
     stage.admin.rows("create function travel() returns text return set_config('timezone', 'Asia/Tokyo', false)")
     stage.move()
@@ -252,6 +254,7 @@ def test_a_reset_by_sql_execute(stage):
 
 @same_as_direct
 def test_a_reported_change_beside_a_reset(stage):
+    since(stage.rig, 14)
     a = stage.client()
     stage.admin.rows("create function travel() returns text return set_config('timezone', 'Asia/Tokyo', false)")
     a.sql("reset work_mem; select travel()")

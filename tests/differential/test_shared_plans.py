@@ -3,6 +3,7 @@
 import pytest
 
 from support.twin import compare
+from support.versions import needs_for, since
 from support.wire import SYNC, parse, run
 
 SECRETS = "create table secrets (tenant text, secret text); insert into secrets values ('a', 'of a'), ('b', 'of b');"
@@ -63,6 +64,8 @@ def values(client, *requests):
 
 @pytest.mark.parametrize("case", FOLDED)
 def test_a_function_that_is_falsely_immutable(single, case):
+    needs_for(single[0], FOLDED[case][0])
+
     def scenario(stage):
         definitions, sql = FOLDED[case]
         a, b = stage.client(), stage.client()
@@ -149,6 +152,7 @@ def test_now_in_a_functions_plans(rig):
 
 @pytest.mark.one_process
 def test_tenants_still_share_what_holds_nothing_of_theirs(rig):
+    since(rig, 14)
     rig.admin.rows(
         SECRETS + TENANT.format(SETTING).replace("immutable", "stable") + "create extension unaccent;"
         "create function plain(t text) returns text immutable language sql as"

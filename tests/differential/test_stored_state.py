@@ -6,6 +6,7 @@ import pytest
 
 from support.rig import eventually
 from support.twin import compare, same_as_direct
+from support.versions import needs_for, since
 from support.wire import SYNC, Wire, bind, extended, frame, parse, query, run
 
 LOOK = (
@@ -249,6 +250,8 @@ def pins(proxy):
 
 @pytest.mark.parametrize("case", CARRIED)
 def test_settings_and_roles_are_carried(pair, case):
+    needs_for(pair[0], CARRIED[case][0])
+
     def scenario(stage):
         definitions, use = CARRIED[case]
         a, b, neither = stage.client(), stage.client(), stage.client()
@@ -269,6 +272,9 @@ def test_settings_and_roles_are_carried(pair, case):
 
 @pytest.mark.parametrize("case", PINNING)
 def test_what_cannot_be_carried_pins(pair, case):
+    if case == "lock as an operator":
+        since(pair[0], 14)  # before that, !! is a built-in prefix operator
+
     def scenario(stage):
         definitions, use = PINNING[case]
         a, b = stage.client(), stage.client()
@@ -348,6 +354,7 @@ def test_listen_in_a_function(stage):
 
 
 def test_names_in_another_encoding(rig):
+    since(rig, 14)
     rig.admin.rows("create function 表示(t text) returns text return set_config('app.表', t, false)")
     proxy = rig.serve(pool_size=1)
     a, b = (proxy.connect(client_encoding="SJIS") for _ in range(2))
@@ -357,6 +364,7 @@ def test_names_in_another_encoding(rig):
 
 
 def test_what_leaves_nothing_costs_nothing(rig):
+    since(rig, 14)
     rig.admin.rows(
         SET_TENANT + NOTED + "create extension pgcrypto; create extension pg_trgm; create extension citext;"
         "create function locally(t text) returns text return set_config('app.tenant', t, true);"
@@ -389,6 +397,8 @@ def test_what_leaves_nothing_costs_nothing(rig):
 )
 def test_stock_functions(own_rig, use, look):
     rig = own_rig
+    if "pg_backup_start" in use:
+        since(rig, 15)
     rig.admin.rows(
         "create extension dblink; create extension pg_trgm; create extension isn; create extension tablefunc;"
         "select pg_replication_origin_create('o');"

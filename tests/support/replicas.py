@@ -9,6 +9,7 @@ from pgweir.demo.postgres import Postgres
 from support import logins
 from support.cable import Cable
 from support.rig import Rig, eventually
+from support.versions import since
 from support.wire import Wire
 
 SETTINGS = {"max_connections": 60, "autovacuum": "off", "wal_keep_size": "256MB", "shared_buffers": "16MB"}
@@ -67,6 +68,7 @@ class Replicas(Rig):
 
     @contextlib.contextmanager
     def paused(self, *standbys):
+        since(self, 14)
         directs = [self.on(standby) for standby in standbys]
         for direct in directs:
             direct.rows("select pg_wal_replay_pause()")

@@ -21,7 +21,7 @@ SCHEMA = """
 
 class Stage:
     def __init__(self, rig, url, connections):
-        self.admin = rig.admin
+        self.rig, self.admin = rig, rig.admin
         self.pooled = url != rig.url
         self.transcript = []
         self.stack = contextlib.ExitStack()

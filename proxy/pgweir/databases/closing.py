@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import Final
 
 from pgweir.limits.cap import Cap
-from pgweir.limits.messages import backend_of
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.queue import Waiter
@@ -21,7 +20,7 @@ from pgweir.pool.slot import Slot
 from pgweir.server.cancel import send_cancel
 from pgweir.server.connection import ServerConnection, server_of
 from pgweir.server.internal_query import InternalQuery
-from pgweir.server.login import CLOSE_GRACE
+from pgweir.server.login import CLOSE_GRACE, ServerLogin
 from pgweir.session.settings import NO_SETTINGS, PLAIN_TRANSACTION
 
 log: Final = logging.getLogger("pgweir")
@@ -33,9 +32,10 @@ FIRST_RETRY: Final = 0.1  # seconds between attempts to terminate
 LONGEST_RETRY: Final = 10.0
 # A process id alone could be a later backend's, or one on another server that the host name now leads to.
 _BACKENDS: Final = (
-    b" FROM pg_catalog.pg_stat_activity JOIN (VALUES %b) AS closed (pid, age) USING (pid)"
+    b" FROM pg_catalog.pg_stat_activity JOIN (VALUES %b) AS closed (pid, age, quiet) USING (pid)"
     b" WHERE usename = session_user AND datname = pg_catalog.current_database()"
     b" AND pg_catalog.date_part('epoch', pg_catalog.clock_timestamp() - backend_start) BETWEEN age - 5 AND age + 30"
+    b" AND (quiet = 0 OR pg_catalog.date_part('epoch', pg_catalog.clock_timestamp() - query_start) > quiet)"
 )
 
 
@@ -76,7 +76,7 @@ class Closer:
         self._overdue[server] = None
         if self._terminating is None or self._terminating.done():
             self._terminating = spawn(self._terminate_overdue())
-        what = f"database {self._name}: backend {backend_of(server.login).pid} has not closed within {CLOSE_GRACE:g} s"
+        what = f"database {self._name}: backend {server.login.pid} has not closed within {CLOSE_GRACE:g} s"
         if cap.written_off >= MAX_WRITTEN_OFF:
             log.warning("%s. It keeps its slot, since %d others are written off", what, cap.written_off)
         while cap.written_off >= MAX_WRITTEN_OFF and not server.gone:
@@ -95,7 +95,7 @@ class Closer:
         while servers := list(self._overdue):
             running = await _Termination(self._pool, servers).run()
             for server in servers if running is not None else []:
-                if backend_of(server.login).pid not in (running or ()):
+                if server.login.pid not in (running or ()):
                     self._forget(server)
                     server.abort()
             await asyncio.sleep(pause if self._overdue else 0)
@@ -135,7 +135,8 @@ class _Termination(Waiter):
             now = time.monotonic()
             logins = [each.login for each in self._servers]
             rows = [
-                b"(%d, %f)" % (backend_of(each).pid, now - each.stream.connection_info.opened_at) for each in logins
+                b"(%d, %f, %f)" % (each.pid, now - each.stream.connection_info.opened_at, _quiet_time(each))
+                for each in logins
             ]
             server.run(PLAIN_TRANSACTION + b"SELECT " + columns + _BACKENDS % b",".join(rows), then)
 
@@ -154,3 +155,8 @@ class _Termination(Waiter):
             server.release()
 
         server.switch(NO_SETTINGS, switched)  # a client's role may be one that cannot signal them
+
+
+def _quiet_time(login: ServerLogin) -> float:
+    """For how long the backend must have begun no query. A pooler in between may have given it to someone else."""
+    return 0.0 if login.pid == int.from_bytes(login.cancel_key[:4]) else CLOSE_GRACE - 1

@@ -23,6 +23,7 @@ from pgweir.pool.slot import CloseReason, Slot, SlotState
 from pgweir.server.connection import ServerConnection, server_of
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import UNANNOUNCED, ConnectParams, LoginAttempt, ServerLogin, log_in, log_in_for_fleet
+from pgweir.session.settings import PLAIN_TRANSACTION
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
 from pgweir.wire.startup import read_pairs
@@ -124,7 +125,8 @@ class ServerConnector(Connector):
                 log.warning("database %s: a ping has failed: %s", self.name, cause)
                 server.discard(CloseReason.PING_FAILED)
 
-        server.run(as_sql(self._settings.pre_ping_query), answered)
+        opening = PLAIN_TRANSACTION if server.login.refuses_snapshots else b""
+        server.run(opening + as_sql(self._settings.pre_ping_query), answered)
 
     def close(self, slot: Slot, reason: CloseReason) -> None:
         self.closed[reason] += 1

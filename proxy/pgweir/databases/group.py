@@ -186,6 +186,7 @@ class PoolGroup(HostPoolEvents):
             self.demotion_guard.logged_in(server)
         if not server.slot.startup_key and (host_pool is self.hosts.main or self.startup_cache.known(()) is None):
             self.startup_cache.server_reports(server.backend.reported, server.login.settings)
+            self.pool_context.serializable_by_default = server.login.serializable
 
     def write_refused(self) -> None:
         self.demotion_guard.write_refused()

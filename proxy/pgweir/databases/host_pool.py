@@ -98,20 +98,18 @@ class HostPool(ConnectorEvents):
                 server.holder.drain(error)
 
     def check_login(self, login: ServerLogin) -> PgError | None:
-        url, standby = self._settings.url, login.reported.get(IN_HOT_STANDBY) == b"on"
+        url, standby = self._settings.url, login.standby
         if standby and (
             self.view.routing is RoutingState.WRITES if url.is_multi_host else url.wanted_role == "primary"
         ):
             return own_error(CONNECTION_FAILURE, f"{self.name} is a standby, and not the primary")
-        if standby and url.is_multi_host and not self._settings.standby_only:
+        if IN_HOT_STANDBY in login.reported and url.is_multi_host and not self._settings.standby_only:
             login.reported[IN_HOT_STANDBY] = b"off"  # its clients can write, whichever host answers a read
         return None
 
     def logged_in(self, server: ServerConnection) -> None:
         backend, self.lost_connection = server.backend, False
-        backend.unexpected_standby = (
-            not self._settings.url.is_multi_host and backend.reported.get(IN_HOT_STANDBY) == b"on"
-        )
+        backend.unexpected_standby = not self._settings.url.is_multi_host and backend.standby
         self._events.logged_in(self, server)
 
     def has_fallback(self) -> bool:

@@ -17,20 +17,24 @@ from pgweir.net.sockets import describe_failure
 from pgweir.net.stream import Stream
 from pgweir.server.credentials import CredentialProvider
 from pgweir.server.dialer import Dialer
+from pgweir.server.facts import started_as
 from pgweir.server.login import ConnectParams, LoginAttempt, ServerLogin, log_in
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import TOO_MANY_CONNECTIONS, PgError
 from pgweir.wire.framing import ProtocolError
 
 DEADLINE: Final = 10.0
-PARAMETERS: Final = ((b"application_name", b"pgweir doctor"), (b"client_encoding", b"UTF8"))
-FACTS: Final = b"""
+NAME: Final = "pgweir doctor"
+PARAMETERS: Final = ((b"application_name", NAME.encode()),)
+FACTS: Final = f"""
 BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY;
 SET LOCAL search_path = pg_catalog;
+SET LOCAL client_encoding = 'UTF8';
 WITH others AS (
   SELECT * FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND datname IS NOT NULL AND usename IS NOT NULL)
 SELECT json_build_object(
   'pid', pg_backend_pid(),
+  'own_backend', {started_as(NAME)},
   'max_connections', current_setting('max_connections')::int,
   'reserved', current_setting('superuser_reserved_connections')::int
     + coalesce(current_setting('reserved_connections', true)::int, 0),
@@ -44,7 +48,7 @@ SELECT json_build_object(
       date_part('epoch', greatest(now() - min(state_change), interval '0')) AS longest
     FROM others WHERE state LIKE 'idle%' GROUP BY 2, 3, 4, 5, 6 ORDER BY 1 DESC, 7 DESC LIMIT 10) grouped));
 COMMIT
-"""
+""".encode()
 
 Facts = dict[str, Any]
 
@@ -116,8 +120,7 @@ async def _log_in_and_inspect(info: ServerInfo, params: ConnectParams) -> None:
     try:
         if not info.through_a_pooler:
             info.facts = await _facts(login)
-            # A pooler makes up its own cancel key, so the pid in it is not the backend's.
-            info.through_a_pooler = info.facts["pid"] != int.from_bytes(login.cancel_key[:4])
+            info.through_a_pooler = info.facts["pid"] != login.pid and not info.facts["own_backend"]
         if not info.through_a_pooler and info.auth.target:
             info.findings += await examine_catalog(login, info.auth.settings)
     finally:

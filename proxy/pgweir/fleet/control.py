@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import logging
+import secrets
 import ssl
 from collections.abc import Callable, Collection
 from typing import Final
@@ -16,7 +17,8 @@ from pgweir.config.document import ConfigError
 from pgweir.config.url import ServerUrl
 from pgweir.fleet.messages import MESSAGE, Envelope, Message
 from pgweir.net import asyncpg_client
-from pgweir.server.login import START_TIME
+from pgweir.server.facts import START_TIME, started_as
+from pgweir.session.settings import PLAIN_TRANSACTION
 from pgweir.wire.errors import PgError
 
 log: Final = logging.getLogger("pgweir")
@@ -52,11 +54,15 @@ class UnusableServerError(Exception):
 class ControlConnection:
     """An asyncpg connection that carries a fleet's notifications, advisory locks and pg_stat_activity queries."""
 
-    def __init__(self, connection: asyncpg.Connection[asyncpg.Record], fleet: str) -> None:
+    def __init__(
+        self, connection: asyncpg.Connection[asyncpg.Record], fleet: str, login_name: str, as_member: bool
+    ) -> None:
         digest = hashlib.sha256(fleet.encode(errors="surrogateescape")).digest()
         self.start_time = 0
         self.title = f"pgweir fleet {digest[:6].hex()}"
         self._connection = connection
+        self._login_name = login_name  # the application_name of its start-up packet, which no other connection has
+        self._as_member = as_member
         self._lock_class = int.from_bytes(digest[:4], signed=True)
         self._numbers = itertools.count()
         self._chunks: list[str] = []
@@ -68,15 +74,17 @@ class ControlConnection:
         """Raises one of FAILURES, or UnfitError. Members recognise each other's connections by application_name."""
         arguments = asyncpg_client.arguments_for(url)
         arguments["password"] = password.decode() or None
+        login_name = f"pgweir fleet login {secrets.token_hex(4)}"
         connection = await asyncpg.connect(
             **arguments,
             database=(url.database or url.user).decode(),
             ssl=context,
             timeout=url.connect_timeout or 60,
             command_timeout=DEADLINE,
-            server_settings={"application_name": "pgweir fleet"},
+            server_settings={"application_name": login_name},
+            statement_cache_size=100 if as_member else 0,  # another server may be behind a pooler
         )
-        control = ControlConnection(connection, fleet)
+        control = ControlConnection(connection, fleet, login_name, as_member)
         try:
             if as_member:
                 await control.check_server(url)
@@ -93,13 +101,15 @@ class ControlConnection:
             )
         # A simple query, which leaves no prepared statement behind if this is a pooler.
         tag = await self._connection.execute(
-            f"SELECT WHERE pg_catalog.pg_backend_pid() = {self._connection.get_server_pid()}"
+            f"{PLAIN_TRANSACTION.decode()} SELECT WHERE {started_as(self._login_name)}"
+            f" OR pg_catalog.pg_backend_pid() = {self._connection.get_server_pid()}"
         )
         if tag != "SELECT 1":
             raise UnusableServerError(
-                f"{url.address} is a pooler, through which locks cannot be held. Name PostgreSQL itself"
+                f"{url.address} is a pooler, through which locks cannot be held. Name PostgreSQL itself, or a proxy"
+                " that passes each start-up packet on to a backend of its own"
             )
-        [(standby, self.start_time)] = await self._connection.fetch(
+        [(standby, self.start_time)] = await self._read_committed(
             f"SELECT pg_catalog.pg_is_in_recovery(), {START_TIME.decode()}"
         )
         if standby:
@@ -146,7 +156,8 @@ class ControlConnection:
 
     async def members_and_alive(self, pids: Collection[int]) -> tuple[set[int], set[int]]:
         """Returns the pids of the members' control connections, and those of `pids` that are still running."""
-        [(members, alive)] = await self._connection.fetch(_MEMBERS_AND_ALIVE, self.title, list(pids))
+        fetch = self._connection.fetch if self._as_member else self._read_committed
+        [(members, alive)] = await fetch(_MEMBERS_AND_ALIVE, self.title, list(pids))
         return set(members), set(alive)
 
     async def is_split(self) -> bool:
@@ -154,11 +165,16 @@ class ControlConnection:
         sql = (
             "SELECT true FROM pg_catalog.pg_stat_activity WHERE application_name = $1 AND datname <> current_database()"
         )
-        return bool(await self._connection.fetchval(sql, self.title))
+        return bool(await self._read_committed(sql, self.title))
 
     async def older_queries(self) -> set[int]:
         """The pids of this user's backends whose current query began before this connection was opened."""
         return {pid for (pid,) in await self._connection.fetch(_RUNNING_SINCE_BEFORE)}
+
+    async def _read_committed(self, sql: str, *arguments: object) -> list[asyncpg.Record]:
+        """For a session without a member's settings. Its default may be serializable, which a standby refuses."""
+        async with self._connection.transaction(isolation="read_committed"):
+            return await self._connection.fetch(sql, *arguments)
 
     def _channel(self, addressee: str) -> str:
         return f"{self.title} {addressee}"[:63]

@@ -8,7 +8,9 @@ from typing import Final, NamedTuple
 from pgweir.config.address import Address
 from pgweir.net.sockets import describe_failure, look_up
 from pgweir.net.tasks import spawn
-from pgweir.server.login import START_TIME, ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.server.facts import START_TIME
+from pgweir.server.login import ConnectParams, LoginAttempt, ServerLogin, log_in
+from pgweir.session.settings import PLAIN_TRANSACTION
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import UNABLE_TO_CONNECT, PgError
 from pgweir.wire.framing import ProtocolError
@@ -17,26 +19,22 @@ from pgweir.wire.startup import Pairs
 LOOK_UP_EVERY: Final = 5.0  # seconds between DNS look-ups, since the host's address may change
 # SQLSTATEs that fault one entry's user, database or TLS settings, so that the next candidate is tried.
 NOT_THE_HOSTS_FAULT: Final = ("28", "3D", "42", "55", UNABLE_TO_CONNECT)
-PARAMETERS: Final[Pairs] = (
-    (b"application_name", b"pgweir probe"),
-    (b"search_path", b"pg_catalog"),
-    (b"default_transaction_isolation", b"read committed"),
-    (b"statement_timeout", b"0"),
-)
+PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir probe"),)
 # Any user may run this. Without pg_read_all_stats, pg_stat_wal_receiver shows only that there is a receiver.
-PARSE_PROBE: Final = fe.parse(
-    b"",
-    b"""SELECT standby::int, %b,
+# The host may be a proxy, so the settings are neither start-up parameters nor left in the session.
+PROBE: Final = fe.query(
+    PLAIN_TRANSACTION
+    + b"""SET LOCAL statement_timeout = 0; SET LOCAL search_path = pg_catalog;
+SELECT standby::int, %b,
   CASE WHEN standby THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_insert_lsn() END - '0/0',
   CASE WHEN standby THEN pg_last_wal_receive_lsn() ELSE pg_current_wal_flush_lsn() END - '0/0',
   CASE WHEN standby THEN (SELECT received_tli FROM pg_stat_wal_receiver)
     ELSE ('x' || left(pg_walfile_name(pg_current_wal_flush_lsn()), 8))::bit(32)::int END,
   (SELECT count(*) FROM pg_stat_wal_receiver WHERE coalesce(status, 'streaming') = 'streaming'),
   date_part('epoch', now() - pg_last_xact_replay_timestamp())
-FROM pg_is_in_recovery() AS standby\0\0\0"""
-    % START_TIME,
+FROM pg_is_in_recovery() AS standby"""
+    % START_TIME
 )
-EXECUTE_PROBE: Final = fe.bind(b"", b"") + fe.execute(b"") + fe.SYNC_MESSAGE
 FAILURES: Final = (PgError, OSError, ProtocolError, ValueError)
 
 
@@ -80,7 +78,6 @@ class Probe:
                 if self._login is not None:
                     await self._login.hang_up(deadline=timeout / 4)
                 self._login = await self._log_in(attempt)
-                self._login.stream.link.write(PARSE_PROBE)
                 return await _run_query(self._login)
         except BaseException as error:
             self._login = attempt.login or self._login
@@ -120,7 +117,7 @@ class Probe:
 
 async def _run_query(login: ServerLogin) -> ProbeResult:
     asked_at = time.monotonic()
-    login.stream.link.write(EXECUTE_PROBE)
+    login.stream.link.write(PROBE)
     *numbers, age = await login.until_ready() or []
     standby, start_time, head_lsn, flushed_lsn, timeline, receivers = (int(each or 0) for each in numbers)
     replay_age = None if age is None else float(age)

@@ -305,11 +305,19 @@ class StatementMapper:
         if where == QUERY_IN_BATCH or (backend.pending.quiet and backend.pending.status == be.IN_FAILED_TRANSACTION):
             return False
         around = SILENT if where == OPENS_BATCH else HIDDEN
+        if where == OPENS_BATCH:
+            self.open_own_batch(backend, around)
         for index, sql in enumerate(statements, 1):
             self.run(backend, sql, handler if handler is not None and index == len(statements) else around, around)
         if where == OPENS_BATCH:
             self.send(backend, fe.SYNC_MESSAGE, SILENT)
         return True
+
+    def open_own_batch(self, backend: BackendState, handler: ReplyHandler) -> None:
+        """Begin a batch of pgweir's own. If it is a transaction too, its isolation level must be one that can run."""
+        if backend.refuses_snapshots and backend.pending.outside_transaction():
+            # Unlike SET TRANSACTION, this draws no warning outside a transaction block.
+            self.run(backend, b"SET transaction_isolation = 'read committed'", handler, handler)
 
     def ask(
         self,

@@ -82,6 +82,8 @@ class SessionSqlRewriter:
             self._mark_sender(backend, where)
         if not misplaced:
             return PASS
+        if simple and between_batches:
+            mapper.open_own_batch(backend, HIDDEN)
         sent = 0
         for name in misplaced:  # in rounds, since the request comes here again once these are answered
             self._put_in_place(backend, name, names[name])
@@ -120,7 +122,7 @@ class SessionSqlRewriter:
         ):
             backend.pending.push(fe.QUERY)
             return PASS
-        may_select = backend.pending.outside_transaction() and _TRANSACTION_WORD.search(text) is None
+        may_select = _may_take_snapshot(backend) and _TRANSACTION_WORD.search(text) is None
         added = [(step, recorder.additions(step, may_select)) for step in effects.steps]
         if discards and added[0][1]:
             # It may not share a query with other statements, but it may share a batch.
@@ -157,7 +159,7 @@ class SessionSqlRewriter:
         recorder.record(backend)
         if effects.sites:
             self.wrapped.before_execute(backend, effects, text, arguments)
-        may_select = last and backend.pending.outside_transaction()
+        may_select = last and _may_take_snapshot(backend)
         self.mapper.send(backend, request, CompletionTracker(self.session, backend, text, effects))
         for step in effects.steps:
             # DISCARD ALL commits at once, but what is added can be rolled back.
@@ -371,6 +373,10 @@ class CompletionTracker(ReplyHandler):
         self._backend.by_name[step.name] = _entry(statement)
         if not session.session_mode:
             session.describe_later(statement)
+
+
+def _may_take_snapshot(backend: BackendState) -> bool:
+    return backend.pending.outside_transaction() and not backend.refuses_snapshots
 
 
 def _where(simple: bool, between_batches: bool) -> i64:

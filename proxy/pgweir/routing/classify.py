@@ -34,7 +34,7 @@ class BatchClassifier:
         self._mapper = mapper
         self._settings: Settings | None = None
         self._read_only_by_default = False
-        self._serializable_by_default = False
+        self._default_isolation = b""  # empty if it is the server's
 
     def route_for(self, data: bytes, start: i64) -> i64:
         self.read_only = self.runs_nothing = False
@@ -114,7 +114,9 @@ class BatchClassifier:
 
     def _route_statements(self, statement_classes: list[StatementClass], alone: bool) -> i64:
         self._load_defaults()
-        read_only, serializable = self._read_only_by_default, self._serializable_by_default
+        read_only, serializable = self._read_only_by_default, self._session.pool_context.serializable_by_default
+        if self._default_isolation:
+            serializable = self._default_isolation == b"serializable"
         forced: i64 = UNSPECIFIED
         statements = reads = 0
         works = ended = False
@@ -151,4 +153,4 @@ class BatchClassifier:
             self._settings, values = session.settings, dict(session.settings.pairs)
             name = b"default_transaction_read_only"
             self._read_only_by_default = values.get(name, session.startup_reported.get(name, b"")).lower() in _TRUE
-            self._serializable_by_default = values.get(b"default_transaction_isolation", b"").lower() == b"serializable"
+            self._default_isolation = values.get(b"default_transaction_isolation", b"").lower()

@@ -9,7 +9,7 @@ from pgweir.config.values import as_sql
 from pgweir.net.stream import Stream
 from pgweir.session.backend_state import BackendState
 from pgweir.session.context import PoolContext
-from pgweir.session.settings import NO_SETTINGS, Reported, Settings
+from pgweir.session.settings import NO_SETTINGS, PLAIN_TRANSACTION, Reported, Settings
 from pgweir.session.state import Session
 from pgweir.session.state_check import StateCheck
 from pgweir.sql.effects import MAX_SETTINGS
@@ -24,22 +24,25 @@ from pgweir.wire.framing import MAX_LENGTH, message
 log: Final = logging.getLogger("pgweir")
 
 _CALL: Final = re.compile(rb"\b(\w++)\s*+\(")
-_SOURCES: Final = (
+_SOURCES: Final = PLAIN_TRANSACTION + (
     b"SELECT pg_catalog.pg_get_functiondef(oid) FROM pg_catalog.pg_proc WHERE proname IN (%b) AND prokind IN ('f', 'p')"
     b" AND pronamespace <> 'pg_catalog'::pg_catalog.regnamespace"
 )
 _HAS_LOGIN_TRIGGERS: Final = re.compile(rb"1[7-9]|[2-9]\d")  # the server's version
-_LOGIN_TRIGGERS: Final = (
+_LOGIN_TRIGGERS: Final = PLAIN_TRANSACTION + (
     b"SELECT pg_catalog.pg_get_functiondef(evtfoid) FROM pg_catalog.pg_event_trigger"
     b" WHERE evtevent = 'login' AND evtenabled <> 'D'"
 )
 MAX_DEPTH: Final = 3
 
 
-async def run_connect_query(stream: Stream, reported: Reported, settings: PoolSettings) -> Settings:
+async def run_connect_query(
+    stream: Stream, reported: Reported, settings: PoolSettings, refuses_snapshots: bool
+) -> Settings:
     """Returns the settings that were made, and updates `reported`. Raises if the connection cannot be used."""
     sql = as_sql(settings.connect_query)
-    if sql and (failure := (await run_query(stream, reported, sql))[1]) is not None:
+    opening = PLAIN_TRANSACTION if refuses_snapshots else b""
+    if sql and (failure := (await run_query(stream, reported, opening + sql))[1]) is not None:
         log.warning("connect_query has failed, with SQLSTATE %s", failure.code)  # its message may quote a secret
     if _HAS_LOGIN_TRIGGERS.match(reported.get(b"server_version", b"")):
         rows, _ = await run_query(stream, reported, _LOGIN_TRIGGERS)

@@ -15,7 +15,7 @@ from pgweir.net.link import Link, Receiver
 from pgweir.net.tasks import spawn
 from pgweir.pool.pool import Pool
 from pgweir.pool.slot import CloseReason, PooledConnection, Slot, SlotState
-from pgweir.protocol.pending import NOTHING, ReplyHandler
+from pgweir.protocol.pending import HIDDEN, NOTHING, ReplyHandler
 from pgweir.relay.backend import BackendScanner
 from pgweir.server.cancel import send_cancel
 from pgweir.server.catalog_query import CatalogQuery, RoundTrip
@@ -23,7 +23,8 @@ from pgweir.server.guarded_switch import GuardedSwitch
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ServerLogin
 from pgweir.session.backend_state import BackendState
-from pgweir.session.settings import Settings, reported_of
+from pgweir.session.settings import PLAIN_DEFAULT, Settings, reported_of
+from pgweir.session.state import DISCARD_ALL
 from pgweir.wire import frontend as fe
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, NO_PRIVILEGE, OUTCOME_UNKNOWN, PgError, as_pg_error, own_error
@@ -84,9 +85,10 @@ class ServerConnection(Receiver, PooledConnection):
     def __init__(self, login: ServerLogin, pool: Pool, slot: Slot, max_statements: int, catalog: CatalogCache) -> None:
         self.link: Final[Link] = login.stream.link
         self.link.max_charge = MAX_UNSENT
-        self.backend: Final = BackendState(reported_of(login.reported), max_statements, catalog, login.cancel_key[:4])
+        pid = login.pid.to_bytes(4, "big", signed=True)
+        self.backend: Final = BackendState(reported_of(login.reported), max_statements, catalog, pid)
         self.backend.settings = login.settings
-        self.backend.standby = login.standby
+        self.backend.standby, self.backend.refuses_snapshots = login.standby, login.refuses_snapshots
         self.pending: Final = self.backend.pending
         self.scanner: Final = BackendScanner(self.backend)
         self.slot: Final = slot
@@ -386,6 +388,8 @@ class ServerConnection(Receiver, PooledConnection):
         elif self._reset:
             reset, self._reset = self._reset, b""
             self.backend.settings = None
+            if reset == DISCARD_ALL and self.backend.standby:  # it takes a snapshot, and must be alone in its query
+                self.send_hidden(PLAIN_DEFAULT, HIDDEN)
             self.run(reset, self._on_cleanup_done)
         else:
             self.release()

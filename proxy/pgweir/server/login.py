@@ -18,13 +18,16 @@ from pgweir.server.authenticate import authenticate, read_message
 from pgweir.server.connect_query import run_connect_query
 from pgweir.server.credentials import Credential, CredentialProvider
 from pgweir.server.dialer import Dialer, Endpoint
+from pgweir.server.facts import BACKEND_FACTS, SERVER_FACTS, check_version
 from pgweir.session.settings import NO_SETTINGS, Settings
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
 from pgweir.wire.errors import (
     CONNECTION_FAILURE,
+    FEATURE_NOT_SUPPORTED,
     INVALID_AUTHORIZATION,
     INVALID_PASSWORD,
+    PROTOCOL_VIOLATION,
     UNABLE_TO_CONNECT,
     PgError,
     own_error,
@@ -32,13 +35,6 @@ from pgweir.wire.errors import (
 from pgweir.wire.framing import ProtocolError, message
 from pgweir.wire.startup import PROTOCOL_3_0, Pairs, packet, write_pairs
 
-# The postmaster's start time identifies a server, whatever address it is reached by.
-START_TIME: Final = b"(pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time()) * 1e6)::bigint"
-SERVER_FACTS: Final = (
-    b"SELECT pg_catalog.current_setting('max_connections')::int"
-    b" - pg_catalog.current_setting('superuser_reserved_connections')::int"
-    b" - coalesce(pg_catalog.current_setting('reserved_connections', true)::int, 0), " + START_TIME
-)
 UNANNOUNCED: Final = own_error(CONNECTION_FAILURE, "the fleet could not be told of a new connection")
 UNRELATED_TO_TLS: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
 HOST_ERRORS: Final = ("08", "53", "57")
@@ -75,6 +71,8 @@ class ServerLogin:
     unreserved_slots: int = 0  # max_connections less the reserved ones; read only with `ask_facts`, like `start_time`
     start_time: int = 0
     standby: bool = False  # the real in_hot_standby, whatever `reported` tells clients
+    pid: int = 0  # the backend's own if it was asked, or else the one in the cancel key
+    serializable: bool = False  # its default isolation level
     settings: Settings = NO_SETTINGS  # as connect_query and login triggers have left them
 
     async def until_ready(self) -> Row | None:
@@ -91,6 +89,18 @@ class ServerLogin:
                 self.cancel_key = body
             elif kind == be.DATA_ROW and row is None:
                 row = be.read_row(message(kind, body))
+
+    async def ask_facts(self, of_server: bool) -> None:
+        self.stream.link.write(fe.query(SERVER_FACTS if of_server else BACKEND_FACTS))
+        pid, standby, isolation, *more = await self.until_ready() or []
+        self.pid, self.standby, self.serializable = int(pid or 0), standby == b"t", isolation == b"serializable"
+        if of_server:
+            self.unreserved_slots, self.start_time = (int(each or 0) for each in more)
+
+    @property
+    def refuses_snapshots(self) -> bool:
+        """Whether a query fails here unless its transaction names an isolation level."""
+        return self.standby and self.serializable
 
     def reset_on_close(self) -> None:
         """Make a close send a TCP reset.
@@ -148,9 +158,12 @@ async def log_in_for_fleet(params: ConnectParams, parameters: Pairs, attempt: Lo
         try:
             return await log_in(params, (interval, *parameters), attempt, True)
         except PgError as error:
-            if CLIENT_CHECK not in error.text:
+            # A proxy may refuse a parameter without naming it.
+            if CLIENT_CHECK not in error.text and error.code not in (PROTOCOL_VIOLATION, FEATURE_NOT_SUPPORTED):
                 raise
-        dialer.may_check_client = False  # before PostgreSQL 14, on Windows, or through another pooler
+        login = await log_in(params, parameters, attempt, True)
+        dialer.may_check_client = False  # before PostgreSQL 14, on Windows, or through another proxy
+        return login
     return await log_in(params, parameters, attempt, True)
 
 
@@ -178,12 +191,14 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
             try:
                 await login.until_ready()
                 login.standby = login.reported.get(b"in_hot_standby") == b"on"
-                if ask_facts:
-                    login.stream.link.write(fe.query(SERVER_FACTS))
-                    row = await login.until_ready() or []
-                    login.unreserved_slots, login.start_time = (int(each or 0) for each in row)
+                login.pid = int.from_bytes(login.cancel_key[:4], signed=True)
+                check_version(login.reported, url.address)
+                if ask_facts or params.pool_settings is not None:
+                    await login.ask_facts(ask_facts)
                 if params.pool_settings is not None:
-                    login.settings = await run_connect_query(login.stream, login.reported, params.pool_settings)
+                    login.settings = await run_connect_query(
+                        login.stream, login.reported, params.pool_settings, login.refuses_snapshots
+                    )
             except BaseException as error:
                 await _close_failed(login, error)
                 raise

@@ -28,6 +28,7 @@ class BackendState:
         self.pending: Final = PendingRequests()
         self.pid = pid  # as it is on the wire
         self.standby = False
+        self.refuses_snapshots = False  # a standby whose default isolation level is serializable
         self.history: Final = History()
         self.sequences: Final = BackendSequences()
         self.catalog: Final = catalog

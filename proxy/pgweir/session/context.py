@@ -36,6 +36,7 @@ class PoolContext:
         self.sequences = PoolSequences(self.times, key)
         self.known = KnownTexts()
         self.statement_classifier = StatementClassifier(settings.safe_functions)
+        self.serializable_by_default = False  # on the primary, for a session that has no setting of its own
         # The login handler sets these two, since they reach other pools' connections and clients.
         self.evict_idle: Callable[[bytes, PendingRequests], None] | None = None
         self.signal_port: SignalPort | None = None

@@ -23,8 +23,9 @@ VALUE_SETTINGS: Final = (
     | OUTPUT_SETTINGS
 )
 
-# Under a client's own defaults, a serializable and deferrable transaction could wait for a long time.
+# By default a transaction may be serializable. A standby refuses that, and a deferrable one could wait for a long time.
 PLAIN_TRANSACTION: Final = b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+PLAIN_DEFAULT: Final = query(b"SET default_transaction_isolation = 'read committed'")
 # RESET ALL leaves session_authorization and role alone. The role comes second, since the first statement clears it.
 RESET_SETTINGS: Final = b"SET SESSION AUTHORIZATION DEFAULT;RESET ROLE;RESET ALL"
 _BEFORE_CALLS: Final = PLAIN_TRANSACTION + RESET_SETTINGS
