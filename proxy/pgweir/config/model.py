@@ -16,7 +16,7 @@ PASSWORDLESS: Final = ("cert", "peer", "trust", "any")
 NEED_A_RESTART: Final = """listen metrics workers transport listen_backlog so_reuseport unix_socket_mode
     unix_socket_group pid_file run_as""".split()
 
-AuthType = Literal["auto", "scram-sha-256", "md5", "password", "cert", "peer", "trust", "any"]
+AuthType = Literal["auto", "scram-sha-256", "md5", "password", "ldap", "cert", "peer", "trust", "any"]
 Transport = Literal["auto", "epoll", "uvloop"]
 TlsVersion = Literal["tlsv1.2", "tlsv1.3"]
 
@@ -142,6 +142,11 @@ class Config(Section):
         "cleartext password under password_passthrough. any: every user name is accepted, without a password, for "
         "databases with server_user: url and for the console's SHOW commands.",
     )
+    auth_ldap_options: values.Text = field(
+        default=None,
+        secret=True,
+        description="For auth_type ldap: the options of an ldap line of pg_hba.conf, such as ldapurl=....",
+    )
     known_users_only: values.Switch = field(
         default=False,
         description="With the trust, peer and cert methods, refuse users who are not listed in the configuration or "
@@ -222,6 +227,7 @@ class Config(Section):
     login_timeout: values.Duration = field(
         default=60, description="Seconds that a client has to authenticate. 0: no limit."
     )
+    login_notice: values.Text = field(default=None, description="Text of a NOTICE that each client gets at login.")
     max_failed_logins: values.Count = field(
         default=600,
         description="Failed logins allowed per minute from one client address. Beyond that, logins from the address "
