@@ -15,7 +15,7 @@ COPY proxy proxy
 RUN python3 -m venv /opt/build \
     && /opt/build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheel . \
     && python3 -m venv --without-pip /opt/pgweir \
-    && /opt/build/bin/pip --python /opt/pgweir install --no-cache-dir /wheel/*.whl
+    && /opt/build/bin/pip --python /opt/pgweir install --no-cache-dir "$(echo /wheel/*.whl)[ldap]"
 
 FROM base
 COPY --from=build /opt/pgweir /opt/pgweir

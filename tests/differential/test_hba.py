@@ -129,7 +129,15 @@ def test_includes_and_patterns(rig):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("host all all all ldap ldapbindpasswd=hush", 'the method "ldap" is not supported'),
+        ("host all all all radius radiussecrets=hush", 'the method "radius" is not supported'),
+        ("host all all all ldap ldapbindpasswd=hush", "no LDAP server is named"),
+        ("host all all all ldap ldapserver=a ldapbindpasswd=x,hush", "an option of ldap is unknown"),
+        ("host all all all ldap ldapserver=a", "Add ldapbasedn"),
+        ("host all all all ldap ldapserver=a ldapprefix=uid= ldapbindpasswd=hush", "cannot go with a search"),
+        ("host all all all ldap ldapurl=ldaps://a/o=b ldaptls=1", "already uses TLS"),
+        ("host all all all ldap ldapurl=ldap://a:hush/o=b", "ldapurl is not valid"),
+        ("host all all all ldap ldapurl=ldap://a/o=b?uid?sub?cn=x", "cannot go with ldapsearchfilter"),
+        ("host all all all ldap ldapurl=ldap://a/o=b ldaptls=yes", "Write 0 or 1"),
         ("host all all all ident", 'the method "ident" is not supported'),
         ("host all +staff all md5", "role membership"),
         ("host all all all peer", "only on a Unix socket"),

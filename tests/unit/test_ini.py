@@ -177,14 +177,15 @@ def test_a_mistake_has_its_file_and_line(line, said):
         "host all all localhost",
         "host all all samenet",
         "hostnogssenc all all all",
-        "host all /^a all",
+        "host all +staff all",
         "host all all 10.0.0.5/8",
     ],
 )
-def test_a_rule_that_pgbouncer_would_never_match_is_refused(rule):
+def test_a_rule_that_pgbouncer_skips_is_skipped(rule, caplog):
     Path("hba").write_text(f"host all all 10.0.0.0 255.0.0.0 md5\n{rule} trust\n")
-    with pytest.raises(ConfigError, match=r"^\S+hba:2: never matches in PgBouncer"):
-        LoadedConfig(source(CLEAN + "auth_type = hba\nauth_hba_file = hba").config)
+    loaded = LoadedConfig(source(CLEAN + "auth_type = hba\nauth_hba_file = hba").config)
+    assert [rule.method for rule in loaded.rules] == ["md5"]
+    assert "hba:2: this line is skipped" in caplog.text
 
 
 def test_libpqs_own_files_are_left_alone(monkeypatch):

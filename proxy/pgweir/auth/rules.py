@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Final
 
 from pgweir.config.hba import Keyword, Name, Rule, UserMapping
+
+_DOMAIN: Final = re.compile(rb"[^.]+\.(?!\.)")  # a wildcard needs two labels after it
 
 
 def candidates(rules: Iterable[Rule], unix: bool, tls: bool, names: Sequence[bytes], user: bytes) -> Iterator[Rule]:
@@ -13,7 +16,8 @@ def candidates(rules: Iterable[Rule], unix: bool, tls: bool, names: Sequence[byt
     """
     kinds = ("local",) if unix else ("host", "hostnogssenc", "hostssl" if tls else "hostnossl")
     for rule in rules:
-        if rule.kind in kinds and _any_matches(rule.users, user):
+        same_user = Keyword.SAME_USER in rule.users and user in names  # PgBouncer allows it among the users too
+        if rule.kind in kinds and (same_user or _any_matches(rule.users, user)):
             databases = [user if name is Keyword.SAME_USER else name for name in rule.databases]
             if any(_any_matches(databases, name) for name in names):
                 yield rule
@@ -28,6 +32,23 @@ def ident_allows(mappings: Iterable[UserMapping], user_map: str, system_user: st
     if not user_map:
         return system_user.encode(errors="surrogateescape") == user
     return any(_maps(each, system_user, user) for each in mappings if each.user_map == user_map)
+
+
+def ident_allows_hosts(mappings: Iterable[UserMapping], user_map: str, hosts: Sequence[str], user: bytes) -> bool:
+    """PgBouncer's `ident_allows` for a certificate: any of its names counts, in any case, and may be a wildcard."""
+    wanted = [user.decode(errors="surrogateescape")]
+    if user_map:
+        wanted = [str(each.system_user) for each in mappings if each.user_map == user_map and _matches(each.user, user)]
+    return any(_covers(_folded(host), _folded(name)) for host in hosts for name in wanted)
+
+
+def _folded(name: str) -> bytes:
+    return name.encode(errors="surrogateescape").lower()  # ASCII letters only
+
+
+def _covers(host: bytes, name: bytes) -> bool:
+    label, _, domain = name.partition(b".")
+    return host == name or (host == b"*." + domain and label != b"" and _DOMAIN.match(domain) is not None)
 
 
 def _maps(mapping: UserMapping, system_user: str, user: bytes) -> bool:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from pgweir.config.document import KeyPath
-from pgweir.config.model import PASSWORDLESS, Config
+from pgweir.config.hba import read_ldap_options
+from pgweir.config.model import Config
 from pgweir.config.secrets import Password
 from pgweir.config.sections import ANY_DATABASE, Database
 
@@ -43,8 +44,8 @@ def _top_level(config: Config) -> Iterator[tuple[str, str]]:
         yield "auth_type", "has no effect beside auth_hba_file, whose rules name the methods. Remove one of the two"
     if config.auth_ident_file and not config.auth_hba_file:
         yield "auth_ident_file", "is used only by rules that have map=. Add auth_hba_file"
-    if config.auth_type == "cert" and not config.client_tls_ca_file:
-        yield "auth_type", "needs to know who signs clients' certificates. Add client_tls_ca_file"
+    if config.hba_syntax != "pgbouncer":  # which starts, and refuses the logins
+        yield from _auth_type(config)
     if config.auth_type == "peer" and not all(address.is_unix for address in config.listen):
         yield "auth_type", "works only on a Unix socket. Listen on a directory alone, or use auth_hba_file"
     if config.client_tls_key_file and not config.client_tls_cert_file:
@@ -56,6 +57,16 @@ def _top_level(config: Config) -> Iterator[tuple[str, str]]:
         yield "max_server_connections", "leaves no room, since one connection is kept for logins. Write 2 or more"
     elif config.probed_servers and (config.server_cap or 3) < 2 + auth_connection:
         yield "max_server_connections", "leaves no room, since one connection is kept for each host's probe. Raise it"
+
+
+def _auth_type(config: Config) -> Iterator[tuple[str, str]]:
+    if config.auth_type == "cert" and not config.client_tls_ca_file:
+        yield "auth_type", "needs to know who signs clients' certificates. Add client_tls_ca_file"
+    if config.auth_type == "ldap":
+        try:
+            read_ldap_options(config.auth_ldap_options or "")
+        except ValueError as error:
+            yield "auth_ldap_options" if config.auth_ldap_options else "auth_type", str(error)
 
 
 def _applications(config: Config) -> Iterator[Conflict]:
@@ -142,7 +153,9 @@ def _database(config: Config, database: Database) -> Iterator[str]:
             yield "password_passthrough cannot go with a password, auth_query or server_user: url. Remove one side"
         if config.auth_type not in ("auto", "password"):
             yield f"auth_type {config.auth_type} gives no password to pass through. Remove it, or configure users"
-    elif config.auth_type not in PASSWORDLESS and not (
-        config.lists_passwords or database.has_password or database.auth_query or config.auth_hba_file
+    elif (
+        config.needs_secrets
+        and config.hba_syntax != "pgbouncer"
+        and not (config.lists_passwords or database.has_password or database.auth_query or config.auth_hba_file)
     ):
         yield "no client could log in. Give the URL a password, or add users, auth_file or auth_query"

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Final
 
 from pgweir.config.document import Origin
-from pgweir.config.hba_lines import Fields, Token, read_rules
+from pgweir.config.hba_lines import Fields, Token, read_rules, split_fields
+from pgweir.config.ldap_options import LdapOptions, parse_ldap_options
 from pgweir.config.values import as_name
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 KINDS: Final = ("local", "host", "hostssl", "hostnossl", "hostgssenc", "hostnogssenc")
-METHODS: Final = ("scram-sha-256", "md5", "password", "cert", "peer", "trust", "reject")
+METHODS: Final = ("scram-sha-256", "md5", "password", "ldap", "cert", "peer", "trust", "reject")
 MAX_PATTERN: Final = 1000
 _OPTIONS: Final = {"map": None, "clientcert": ("verify-ca", "verify-full"), "clientname": ("cn", "dn")}
 _HOST_NAME: Final = re.compile(r"[\w.-]*[a-z][\w-]*\.?")
@@ -36,8 +37,19 @@ class Keyword(Enum):
     SAME_NET = "samenet"
 
 
+@dataclass(frozen=True)
+class MaskedAddress:
+    """The addresses of one family that equal `address` under a mask, whose bits need not be contiguous."""
+
+    address: ipaddress.IPv4Address | ipaddress.IPv6Address
+    mask: int
+
+    def __contains__(self, other: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+        return other.version == self.address.version and int(other) & self.mask == int(self.address)
+
+
 Name = bytes | Keyword | re.Pattern[str]
-Place = Network | Keyword | str  # a rule's address; a str is a host name, or a suffix that begins with a dot
+Place = Network | MaskedAddress | Keyword | str  # a str is a host name, or a suffix that begins with a dot
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,8 @@ class Rule:
     place: Place = Keyword.ALL
     user_map: str = ""
     clientcert: str = ""
-    clientname: str = "cn"
+    clientname: str = "cn"  # or "dn"; or "host", for any name that the certificate has, matched as host names are
+    ldap: LdapOptions | None = None  # None with the method ldap: its options are unusable
 
 
 @dataclass(frozen=True)
@@ -63,42 +76,23 @@ class UserMapping:
     user: Name
 
 
-def read_ident(path: Path, as_pgbouncer: bool = False) -> list[UserMapping]:
-    def parse(fields: Fields, origin: Origin) -> UserMapping:
-        mapping = parse_mapping(fields, origin)
-        if as_pgbouncer:
-            _check_pgbouncer_matches(origin.source == str(path), mapping.system_user, mapping.user)
-        return mapping
-
-    return read_rules(path, parse)
+def read_ident(path: Path) -> list[UserMapping]:
+    return read_rules(path, parse_mapping)
 
 
-def read_hba(path: Path, maps: Collection[str], as_pgbouncer: bool = False) -> list[Rule]:
+def read_hba(path: Path, maps: Collection[str]) -> list[Rule]:
     def parse(fields: Fields, origin: Origin) -> Rule:
         rule = parse_rule(fields, origin)
         if rule.user_map and rule.user_map not in maps:
             raise ValueError(f'there is no map "{rule.user_map}". Add it to the file that auth_ident_file names')
-        if as_pgbouncer:
-            plain = origin.source == str(path) and "gss" not in rule.kind and _has_plain_address(rule, fields)
-            _check_pgbouncer_matches(plain, *rule.databases, *rule.users)
         return rule
 
     return read_rules(path, parse)
 
 
-def _has_plain_address(rule: Rule, fields: Fields) -> bool:
-    if isinstance(rule.place, Keyword | str):
-        return rule.place is Keyword.ALL
-    return ipaddress.ip_address(re.split("[/%]", fields[3][0].text)[0]) == rule.place.network_address
-
-
-def _check_pgbouncer_matches(plain: bool, *names: object) -> None:
-    """Reject a line that PgBouncer would never match, since in pgweir it would take effect."""
-    if not plain or any(isinstance(name, re.Pattern) for name in names):
-        raise ValueError(
-            "never matches in PgBouncer, which has no host names, samehost, samenet, bits beyond a mask, GSS, "
-            "regular expressions or includes. Remove it, or write it without them"
-        )
+def read_ldap_options(text: str) -> LdapOptions:
+    """Parse what would follow the method on an ldap line."""
+    return parse_ldap_options(token.text for field in split_fields(text) for token in field)
 
 
 def parse_mapping(fields: Fields, _: Origin) -> UserMapping:
@@ -138,11 +132,16 @@ def parse_rule(fields: Fields, _: Origin) -> Rule:
     if method not in METHODS:
         shown = f' "{method}"' if method.isalpha() and len(method) < 12 else ""
         raise ValueError(f"the method{shown} is not supported. Use one of: {', '.join(METHODS)}")
-    options = dict(_option(token) for field in reversed(rest) for token in field)
+    tokens = [token for field in reversed(rest) for token in field]
+    ldap = None
+    if method == "ldap":
+        ldap = parse_ldap_options(token.text for token in tokens if not token.text.startswith("client"))
+        tokens = [token for token in tokens if token.text.startswith("client")]
+    options = dict(map(_option, tokens))
     _check_together(kind, method, options)
     clientcert = "verify-full" if method == "cert" else options.get("clientcert", "")
     return Rule(
-        method, kind, databases, users, place, options.get("map", ""), clientcert, options.get("clientname", "cn")
+        method, kind, databases, users, place, options.get("map", ""), clientcert, options.get("clientname", "cn"), ldap
     )
 
 

@@ -13,10 +13,11 @@ from pgweir.config.url import ServerUrl
 
 CONSOLE_NAMES: Final = (b"pgweir", b"pgbouncer")
 PASSWORDLESS: Final = ("cert", "peer", "trust", "any")
+CHECKED_ELSEWHERE: Final = ("ldap", "pam")  # methods that need no secret from pgweir
 NEED_A_RESTART: Final = """listen metrics workers transport listen_backlog so_reuseport unix_socket_mode
     unix_socket_group pid_file run_as""".split()
 
-AuthType = Literal["auto", "scram-sha-256", "md5", "password", "ldap", "cert", "peer", "trust", "any"]
+AuthType = Literal["auto", "scram-sha-256", "md5", "password", "ldap", "pam", "cert", "peer", "trust", "any"]
 Transport = Literal["auto", "epoll", "uvloop"]
 TlsVersion = Literal["tlsv1.2", "tlsv1.3"]
 
@@ -137,10 +138,11 @@ class Config(Section):
     )
     auth_type: values.Choice[AuthType] = field(
         default="auto",
-        description="How clients authenticate when there is no auth_hba_file: scram-sha-256, md5, password, cert, "
-        "peer or trust, as in pg_hba.conf. auto: SCRAM-SHA-256, or MD5 if the user's secret is an MD5 hash, or a "
+        description="How clients authenticate when there is no auth_hba_file: scram-sha-256, md5, password, ldap, "
+        "cert, peer or trust, as in pg_hba.conf. auto: SCRAM-SHA-256, or MD5 if the user's secret is an MD5 hash, or a "
         "cleartext password under password_passthrough. any: every user name is accepted, without a password, for "
-        "databases with server_user: url and for the console's SHOW commands.",
+        "databases with server_user: url and for the console's SHOW commands. pam: not supported, so "
+        "every login that needs it is refused.",
     )
     auth_ldap_options: values.Text = field(
         default=None,
@@ -161,8 +163,9 @@ class Config(Section):
     )
     hba_syntax: values.Choice[Literal["postgresql", "pgbouncer"]] = field(
         default="postgresql",
-        description="Syntax accepted in auth_hba_file and auth_ident_file. postgresql: PostgreSQL's. pgbouncer: the "
-        "same, but a rule or map that would never match in PgBouncer is a configuration error.",
+        description="How auth_hba_file, auth_ident_file, auth_file and auth_ldap_options are read. postgresql: rules "
+        "have PostgreSQL's syntax, and any mistake is an error. pgbouncer: as PgBouncer reads them, with a warning "
+        "for whatever it would skip; certificates' names are matched in its way too.",
     )
     auth_ident_file: values.File = field(
         default=None,
@@ -334,7 +337,11 @@ class Config(Section):
         if database.password_passthrough != "auto":
             return database.password_passthrough
         has_secrets = self.lists_passwords or database.has_password or database.auth_query is not None
-        return not has_secrets and database.server_user == "client" and self.auth_type not in PASSWORDLESS
+        return not has_secrets and database.server_user == "client" and self.needs_secrets
+
+    @property
+    def needs_secrets(self) -> bool:
+        return self.auth_type not in PASSWORDLESS + CHECKED_ELSEWHERE
 
     def needs_auth_connection(self, database: Database) -> bool:
         """Whether client logins need a server connection of their own, for auth_query or pass-through."""

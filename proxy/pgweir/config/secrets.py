@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Final
 
-MAX_PASSWORD: Final = 16_384  # bytes; cloud providers' tokens run to several thousand
+MAX_PASSWORD: Final = 65_535  # bytes; what PostgreSQL accepts at login, and a little more
 MAX_ITERATIONS: Final = 10_000_000  # more would tie up a thread for many seconds
 _MD5: Final = re.compile(rb"md5[0-9a-f]{32}")
 _SCRAM: Final = re.compile(rb"SCRAM-SHA-256\$([0-9]{1,8}):([^$:]+)\$([^$:]+):([^$:]+)")

@@ -51,6 +51,7 @@ class UserListAuth:
         self.auth_servers: frozenset[Address] = frozenset()  # the servers that check logins, if any do
         self.passthrough: Passthrough | None = None
         self.auth_query: AuthQuery | None = None
+        self.ldap = loaded.ldap
         self._directory = loaded.directory
 
     async def secret_of(self, user: bytes, database: bytes, abort_if_unneeded: Callable[[], None]) -> StoredSecret:

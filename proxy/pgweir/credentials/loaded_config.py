@@ -1,20 +1,28 @@
 """Opening every file that the settings name, and reporting all that is wrong with them at once."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
+from typing import Final
 
 from pgweir.config.address import Address
+from pgweir.config.bouncer_hba import bouncer_ldap_options, bouncer_rule, read_bouncer_hba, read_bouncer_ident
+from pgweir.config.bouncer_user_list import read_bouncer_user_list
 from pgweir.config.document import ConfigError, ConfigProblem
-from pgweir.config.hba import Rule, UserMapping, read_hba, read_ident
+from pgweir.config.hba import Rule, UserMapping, read_hba, read_ident, read_ldap_options
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password
 from pgweir.config.text_file import file_error
+from pgweir.config.user_list import read_user_list
 from pgweir.config.values import as_name
+from pgweir.credentials.ldap import LdapChecker
 from pgweir.credentials.secret_source import SecretSource, source_of
 from pgweir.credentials.user_directory import UserDirectory
 from pgweir.net.tls import ListenerTls, tls_for_clients
 from pgweir.net.watched_files import WatchedFiles
 from pgweir.server.dialer import Dialer
+
+log: Final = logging.getLogger("pgweir")
 
 Rules = tuple[list[Rule], list[UserMapping]]
 
@@ -31,8 +39,7 @@ class LoadedConfig:
         self.dialers: dict[str, dict[Address, Dialer]] = {}  # by entry and server, in the URL's order
         self.passwords: dict[str, SecretSource | None] = {}
         self.mappings: list[UserMapping] = []
-        clientcert = "verify-full" if config.auth_type == "cert" else ""
-        self.rules = [Rule(config.auth_type, kind, clientcert=clientcert) for kind in ("host", "local")]
+        self.rules: list[Rule] = []
         self.listener_tls: WatchedFiles[ListenerTls] | None = None
         self._open_users(config)
         with self._collecting():
@@ -40,6 +47,7 @@ class LoadedConfig:
                 self._open_rules(config)
             else:
                 self.rules, self.mappings = rules
+        self.ldap = LdapChecker([rule.ldap for rule in self.rules if rule.ldap is not None])
         for name, database in config.databases.items():
             with self._collecting():
                 self.dialers[name] = {
@@ -72,24 +80,32 @@ class LoadedConfig:
                 if source := source_of(name, user):
                     sources[as_name(name)] = source
         with self._collecting():
-            self.directory = UserDirectory(sources, config.auth_file)
+            read = read_bouncer_user_list if config.hba_syntax == "pgbouncer" else read_user_list
+            self.directory = UserDirectory(sources, config.auth_file, read)
 
     def _open_rules(self, config: Config) -> None:
-        as_pgbouncer = config.hba_syntax == "pgbouncer"
+        as_pgbouncer, path = config.hba_syntax == "pgbouncer", config.auth_hba_file
         if config.auth_ident_file is not None:
-            self.mappings = read_ident(config.auth_ident_file, as_pgbouncer)
-        if (path := config.auth_hba_file) is not None:
-            self.rules = read_hba(path, {mapping.user_map for mapping in self.mappings}, as_pgbouncer)
-            if not self.rules:
-                raise file_error(path, "has no rules, so nobody could log in. Add one")
-            passing = any(map(config.passes_through, config.databases.values()))
-            if passing and not any(rule.method == "password" for rule in self.rules):
-                raise file_error(
-                    path, "has no rule with the method password, which password_passthrough needs. Add one"
-                )
-            unverifiable = config.client_tls_ca_file is None and config.client_tls != "disable"
-            if unverifiable and any(rule.clientcert for rule in self.rules):
-                raise file_error(path, "has a rule that asks for a client certificate. Set client_tls_ca_file")
+            self.mappings = (read_bouncer_ident if as_pgbouncer else read_ident)(config.auth_ident_file)
+        if path is None:
+            self.rules = _rules_of_auth_type(config)
+            return
+        maps = {mapping.user_map for mapping in self.mappings}
+        self.rules = (read_bouncer_hba if as_pgbouncer else read_hba)(path, maps)
+        for problem in self._problems_of_rules(config):
+            if not as_pgbouncer:
+                raise file_error(path, problem)
+            log.warning("%s %s", path, problem)
+
+    def _problems_of_rules(self, config: Config) -> Iterator[str]:
+        if not self.rules:
+            yield "has no rules, so nobody could log in. Add one"
+        passing = any(map(config.passes_through, config.databases.values()))
+        if passing and not any(rule.method in ("password", "ldap") for rule in self.rules):
+            yield "has no rule with the method password, which password_passthrough needs. Add one"
+        unverifiable = config.client_tls_ca_file is None and config.client_tls != "disable"
+        if unverifiable and any(rule.clientcert for rule in self.rules):
+            yield "has a rule that asks for a client certificate. Set client_tls_ca_file"
 
     def _offers_tls(self, config: Config) -> bool:
         urls = [database.url.tls for database in config.databases.values()]
@@ -107,3 +123,15 @@ class LoadedConfig:
             yield
         except ConfigError as error:
             self._problems += error.problems
+
+
+def _rules_of_auth_type(config: Config) -> list[Rule]:
+    method, as_pgbouncer, ldap = config.auth_type, config.hba_syntax == "pgbouncer", None
+    if method == "pam":
+        log.warning("auth_type pam is not supported, so every login that needs it will be refused")
+    if method == "ldap":
+        text = config.auth_ldap_options or ""
+        ldap = bouncer_ldap_options(text, "auth_ldap_options") if as_pgbouncer else read_ldap_options(text)
+    clientcert = "verify-full" if method == "cert" else ""
+    rules = [Rule(method, kind, clientcert=clientcert, ldap=ldap) for kind in ("host", "local")]
+    return list(map(bouncer_rule, rules)) if as_pgbouncer else rules

@@ -1,10 +1,11 @@
 """The users in the settings and in the user list."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from pgweir.config.secrets import Secret
-from pgweir.config.user_list import UserList, read_user_list
+from pgweir.config.user_list import UserList
 from pgweir.credentials.secret_source import SecretSource
 from pgweir.net.watched_files import WatchedFiles
 
@@ -14,12 +15,14 @@ Listing = tuple[UserList, list[Secret]]
 class UserDirectory:
     """The listed users and their secrets. A user in the settings overrides the same name in auth_file."""
 
-    def __init__(self, sources: dict[bytes, SecretSource], auth_file: Path | None) -> None:
+    def __init__(
+        self, sources: dict[bytes, SecretSource], auth_file: Path | None, read: Callable[[Path], UserList]
+    ) -> None:
         self._sources = sources
         configured = [source.latest for source in sources.values() if source.latest is not None]
 
         def make() -> Listing:
-            listed = read_user_list(auth_file) if auth_file is not None else {}
+            listed = read(auth_file) if auth_file is not None else {}
             return listed, configured + [secret for secret in listed.values() if secret is not None]
 
         self._listing = WatchedFiles([auth_file], make)

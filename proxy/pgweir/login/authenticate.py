@@ -13,15 +13,25 @@ from pgweir.auth import scram
 from pgweir.auth.md5 import md5_answer, md5_secret
 from pgweir.auth.mock import mock_scram_secret, salt_for
 from pgweir.auth.throttle import Throttle
+from pgweir.config.hba import Rule
+from pgweir.config.ldap_options import LdapOptions
 from pgweir.config.model import PASSWORDLESS
 from pgweir.config.secrets import MAX_PASSWORD, Md5Secret, Password, ScramSecret, Secret
 from pgweir.credentials.database_auth import AuthResult, StoredSecret, UserListAuth
+from pgweir.credentials.ldap import LdapUnavailableError
 from pgweir.credentials.passthrough import Passthrough
 from pgweir.login.failures import LoginFailure
 from pgweir.login.startup import PendingLogin
 from pgweir.server.credentials import FOR_CLIENTS, Credential
 from pgweir.wire import backend as be
-from pgweir.wire.errors import INVALID_AUTHORIZATION, INVALID_PASSWORD, TOO_MANY_CONNECTIONS, PgError, own_error
+from pgweir.wire.errors import (
+    CONNECTION_FAILURE,
+    INVALID_AUTHORIZATION,
+    INVALID_PASSWORD,
+    TOO_MANY_CONNECTIONS,
+    PgError,
+    own_error,
+)
 from pgweir.wire.framing import ProtocolError
 from pgweir.wire.startup import StartupMessage, read_sasl_opening
 
@@ -41,6 +51,13 @@ PASSTHROUGH_NEEDS_TLS: Final = own_error(
     INVALID_AUTHORIZATION,
     "passwords are passed through only over TLS, a Unix socket or loopback",
     "Connect with sslmode=require.",
+)
+LDAP_FAILED: Final = "LDAP authentication failed"
+NO_LDAP: Final = own_error(CONNECTION_FAILURE, "the LDAP server could not be asked; see pgweir's log").or_for_pgbouncer(
+    LDAP_FAILED
+)
+NO_PAM: Final = own_error(INVALID_AUTHORIZATION, "PAM authentication is not supported").or_for_pgbouncer(
+    "PAM authentication failed"
 )
 
 
@@ -80,9 +97,9 @@ class ClientAuthenticator:
             raise self._pending.refusal(LoginFailure.TOO_MANY_FAILURES, THROTTLED)
         return delay
 
-    async def run(self, auth: UserListAuth, method: str) -> AuthResult:
+    async def run(self, auth: UserListAuth, rule: Rule) -> AuthResult:
         try:
-            auth_result = await self._authenticate(auth, method)
+            auth_result = await self._authenticate(auth, rule)
         except PgError as error:
             await self._await_throttle()
             if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION):
@@ -110,7 +127,12 @@ class ClientAuthenticator:
         while delay := self.check_throttle():
             await asyncio.sleep(delay + 0.002)  # the event loop's timers have a resolution of 1 ms
 
-    async def _authenticate(self, auth: UserListAuth, method: str) -> AuthResult:
+    async def _authenticate(self, auth: UserListAuth, rule: Rule) -> AuthResult:
+        method = rule.method
+        if method == "pam":
+            raise NO_PAM.copy()
+        if method == "ldap":
+            return await self._by_ldap(auth, rule.ldap)
         if method == "any":
             self.checked_against = ANYONE
             return AuthResult(None, time.monotonic(), None)
@@ -181,6 +203,23 @@ class ClientAuthenticator:
         if not hmac.compare_digest(keys.secret.stored_key, (await _as_scram(secret, salting)).stored_key):
             return None
         return secret if isinstance(secret, Password) else keys
+
+    async def _by_ldap(self, auth: UserListAuth, options: LdapOptions | None) -> AuthResult:
+        if options is None:
+            self._pending.log_detail = "the rule's LDAP options are unusable"
+            raise NO_LDAP.copy()
+        password, began = await self._ask_for_password(), time.monotonic()
+        try:
+            refusal = await auth.ldap.refusal(options, self._user, password, self.abort_if_unneeded)
+        except LdapUnavailableError as error:
+            self._pending.log_detail = str(error)
+            raise NO_LDAP.copy() from None
+        if refusal is not None:
+            self._pending.log_detail = refusal
+            failure = PgError(INVALID_AUTHORIZATION, b'LDAP authentication failed for user "%b"' % self._user)
+            raise self._pending.refusal(LoginFailure.PASSWORD, failure.or_for_pgbouncer(LDAP_FAILED))
+        self.checked_against = ANYONE  # no secret of pgweir's was used, so only a changed rule can void this
+        return AuthResult(password, began, None)
 
     async def _pass_through(self, auth: UserListAuth, passthrough: Passthrough, method: str) -> AuthResult:
         if method not in ("auto", "password"):

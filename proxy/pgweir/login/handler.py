@@ -15,6 +15,7 @@ from pgweir.client.info import ClientSlot, describe_login
 from pgweir.client.peers import WorkerPeers
 from pgweir.client.registry import disconnect_all
 from pgweir.config.address import Address
+from pgweir.config.hba import Rule
 from pgweir.config.model import Config
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.credentials.database_auth import AuthResult, DatabaseAuth, UserListAuth
@@ -62,7 +63,7 @@ class Authenticated:
 
     authenticator: ClientAuthenticator
     console: bool
-    method: str
+    rule: Rule
     auth: UserListAuth
     auth_result: AuthResult
 
@@ -237,8 +238,8 @@ class LoginHandler:
         authenticator = ClientAuthenticator(pending, request, self.throttle, console)
         authenticator.check_throttle()
         auth = self._auth_for(request, console)
-        method = await self._method(pending, request, console)
-        login = Authenticated(authenticator, console, method, auth, await authenticator.run(auth, method))
+        rule = await self._rule(pending, request, console)
+        login = Authenticated(authenticator, console, rule, auth, await authenticator.run(auth, rule))
         await self._recheck_after_reload(pending, request, login)
         return login
 
@@ -246,7 +247,8 @@ class LoginHandler:
         """Called after any wait: if a reload came meanwhile, the login must pass the new rules and secret too."""
         while (latest := self._auth_for(request, login.console)) is not login.auth:
             same_servers = latest.auth_servers == login.auth.auth_servers
-            same_method = await self._method(pending, request, login.console) == login.method
+            rule = await self._rule(pending, request, login.console)
+            same_method = (rule.method, rule.ldap) == (login.rule.method, login.rule.ldap)
             # A password that one server accepted proves nothing to another.
             unproved = latest.passthrough is not None and not same_servers
             if unproved or not same_method or not await login.authenticator.still_valid_for(latest):
@@ -259,9 +261,9 @@ class LoginHandler:
         auth = None if console else self._pool_registry.auth_for(request.database)
         return auth or self._pool_registry.fallback_auth(request.user)
 
-    async def _method(self, pending: PendingLogin, request: StartupMessage, console: bool) -> str:
+    async def _rule(self, pending: PendingLogin, request: StartupMessage, console: bool) -> Rule:
         names = self._console_names if console else [request.database]
-        return (await self._hba.rule_for(pending, request, names)).method
+        return await self._hba.rule_for(pending, request, names)
 
     def _check_database(self, pending: PendingLogin, request: StartupMessage) -> DatabaseAuth:
         """Returns the database entry that the client asks for. Raises if that is missing or accepts no clients."""
@@ -347,7 +349,8 @@ class LoginHandler:
     ) -> None:
         """Let the login be repeated, if it has depended only on its packet, its address and its user's secret."""
         stored, keys = login.authenticator.checked_against, login.authenticator.scram_keys
-        if self._repeats is None or stored is None or not stored.is_real or (keys is None and login.method != "trust"):
+        repeatable = keys is not None or login.rule.method == "trust"
+        if self._repeats is None or stored is None or not stored.is_real or not repeatable:
             return
         if not pending.packet or pending.stream.tls is not None or admission.auth.settings.application_name_add_host:
             return

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Network
-from typing import Final
+from typing import Any, Final
 
-from pgweir.auth.rules import candidates, host_name_matches, ident_allows
+from pgweir.auth.rules import candidates, host_name_matches, ident_allows, ident_allows_hosts
 from pgweir.config.hba import Keyword, Place, Rule
 from pgweir.config.model import CONSOLE_NAMES
 from pgweir.credentials.loaded_config import LoadedConfig
@@ -65,7 +65,11 @@ class HbaChecker:
         return None
 
     def _check_name(self, pending: PendingLogin, rule: Rule, name: str, user: bytes, method: bytes) -> None:
-        if not name or not ident_allows(self._mappings, rule.user_map, name, user):
+        if rule.clientname == "host":
+            allowed = ident_allows_hosts(self._mappings, rule.user_map, _host_names(pending, name), user)
+        else:
+            allowed = name != "" and ident_allows(self._mappings, rule.user_map, name, user)
+        if not allowed:
             pending.log_detail = f'its name is "{name}"'
             error = PgError(INVALID_AUTHORIZATION, b'%b authentication failed for user "%b"' % (method, user))
             raise error.or_for_pgbouncer(UNKNOWN_USER["peer" if rule.method == "peer" else "cert"])
@@ -90,6 +94,12 @@ def _certificate_name(pending: PendingLogin, rule: Rule) -> str:
     if rule.clientname == "dn":
         return distinguished_name(tls.getpeercert(binary_form=True) or b"")
     return common_name(certificate)
+
+
+def _host_names(pending: PendingLogin, subject: str) -> list[str]:
+    certificate: dict[str, Any] = (pending.stream.tls and pending.stream.tls.getpeercert()) or {}
+    others = [value for kind, value in certificate.get("subjectAltName", ()) if kind in ("DNS", "IP Address")]
+    return [name for name in (subject, *others) if name]
 
 
 def is_owner(user: bytes, peer: Peer) -> bool:

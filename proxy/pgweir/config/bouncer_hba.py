@@ -1,0 +1,188 @@
+"""Reads HBA and ident files as PgBouncer does, so that the same clients get in.
+
+PgBouncer skips any line that it cannot parse, and a later line may then decide. It has no includes, continuation lines,
+host names or regular expressions. Each line that has no effect gets a warning, which never shows the line's text.
+"""
+
+import logging
+import re
+import socket
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Final, TypeVar
+
+from pgweir.config.document import ConfigError
+from pgweir.config.hba import Keyword, MaskedAddress, Name, Place, Rule, UserMapping
+from pgweir.config.hba_lines import MAX_DEPTH, MAX_FILES
+from pgweir.config.ldap_options import LdapOptions, parse_ldap_options
+from pgweir.config.text_file import MAX_BYTES, read_bytes
+from pgweir.config.values import as_name
+
+T = TypeVar("T")
+
+log: Final = logging.getLogger("pgweir")
+
+KINDS: Final = ("local", "host", "hostssl", "hostnossl")
+METHODS: Final = ("scram-sha-256", "md5", "password", "ldap", "cert", "peer", "trust", "reject")
+_KEYWORDS: Final = {each.value: each for each in (Keyword.ALL, Keyword.SAME_USER, Keyword.REPLICATION)}
+_QUOTED: Final = r'"(?:[^"]|"")*+"'
+_TOKEN: Final = re.compile(rf'\s*+(?:#.*|({_QUOTED}|[,"]|[^\s,#"]++))?', re.ASCII | re.DOTALL)
+_OPTION: Final = re.compile(rf'\s*+,?\s*+({_QUOTED}|[^=]++)=({_QUOTED}|[^\s,"][^\s,]*+)', re.ASCII)
+
+
+def read_bouncer_hba(path: Path, maps: Collection[str]) -> list[Rule]:
+    return _read(path, lambda line, origin: parse_bouncer_rule(line, origin, maps, NameFiles(path, _text_of)))
+
+
+def read_bouncer_ident(path: Path) -> list[UserMapping]:
+    return _read(path, lambda line, _: parse_bouncer_mapping(line))
+
+
+def bouncer_ldap_options(text: str, origin: str) -> LdapOptions | None:
+    """None if the options are unusable. PgBouncer finds that out at each login, which it then refuses."""
+    words, at = [], 0
+    while found := _OPTION.match(text, at):
+        words.append(f"{_unquoted(found[1])}={_unquoted(found[2])}")
+        at = found.end()
+    try:
+        return parse_ldap_options(words)
+    except ValueError as error:
+        log.warning("%s: these logins will be refused: %s", origin, error)
+        return None
+
+
+class Line:
+    """One line's tokens, with their quotes. `token` is the next one, and empty at the end."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._end, self.token = text.partition("\0")[0], 0, ""
+        self.take()
+
+    @property
+    def after_token(self) -> str:
+        return self._text[self._end :]
+
+    def take(self) -> str:
+        found = _TOKEN.match(self._text, self._end)
+        assert found is not None
+        taken, self.token, self._end = self.token, found[1] or "", found.end()
+        return taken
+
+    def take_name(self) -> str:
+        if self.token in ("", ",", '"'):
+            raise ValueError("a name is missing, or its quote is not closed")
+        return self.take()
+
+    def check_ended(self) -> None:
+        if self.token:
+            raise ValueError("it has a field or an option too many")
+
+
+class NameFiles:
+    """Expands one rule's lists of names, and the files that they name with @."""
+
+    def __init__(self, path: Path, read: Callable[[Path], str]) -> None:
+        self._paths = [path]
+        self._read = read
+        self._files = 0
+
+    def names(self, line: Line) -> Iterator[Name]:
+        while True:
+            token = line.take_name()
+            if token in ("samerole", "samegroup") or token.startswith("+"):
+                raise ValueError("role membership is not supported")
+            if token.startswith("@"):
+                yield from self._of_file(self._paths[-1].parent / token[1:])
+            else:
+                yield _KEYWORDS.get(token) or as_name(_unquoted(token))
+            if line.token != ",":
+                return
+            line.take()
+
+    def _of_file(self, path: Path) -> Iterator[Name]:
+        self._files += 1
+        if len(self._paths) > MAX_DEPTH or self._files > MAX_FILES:
+            raise ValueError("the files that it names with @ form a loop, or are too many")
+        try:
+            text = self._read(path)
+        except ConfigError:
+            raise ValueError("a file that it names with @ cannot be read") from None
+        self._paths.append(path)
+        for line in text.removesuffix("\n").split("\n") if text else ():
+            yield from self.names(Line(line))  # so even a blank line or a comment there voids the rule
+        self._paths.pop()
+
+
+def parse_bouncer_rule(line: Line, origin: str, maps: Collection[str], files: NameFiles) -> Rule:
+    if (kind := line.take()) not in KINDS:
+        raise ValueError(f"the connection type is not one of {', '.join(KINDS)}")
+    databases, users = tuple(files.names(line)), tuple(files.names(line))
+    place = Keyword.ALL if kind == "local" else _place(line)
+    if line.token == "ldap":
+        return Rule("ldap", kind, databases, users, place, ldap=bouncer_ldap_options(line.after_token, origin))
+    if (method := line.take()) not in METHODS:
+        raise ValueError(f"the method is not one of {', '.join(METHODS)}")
+    user_map = ""
+    if line.token.startswith("map=") and (user_map := line.take().removeprefix("map=")) not in maps:
+        raise ValueError("its map is not in auth_ident_file")
+    line.check_ended()
+    return bouncer_rule(Rule(method, kind, databases, users, place, user_map))
+
+
+def bouncer_rule(rule: Rule) -> Rule:
+    """The rule, with PgBouncer's way of checking certificates."""
+    return replace(rule, clientcert="verify-full", clientname="host") if rule.method == "cert" else rule
+
+
+def parse_bouncer_mapping(line: Line) -> UserMapping:
+    name, system_user, user = line.take_name(), line.take_name(), line.take_name()
+    if name.startswith('"'):
+        raise ValueError("the map's name is quoted")
+    if user == "all":
+        line.take()  # PgBouncer lets one more token pass here
+    line.check_ended()
+    return UserMapping(name, _unquoted(system_user), Keyword.ALL if user == "all" else as_name(_unquoted(user)))
+
+
+def _place(line: Line) -> Place:
+    text, slash, bits = line.take().partition("/")
+    if (text, slash) == ("all", ""):
+        return Keyword.ALL
+    family = socket.AF_INET6 if ":" in text else socket.AF_INET
+    try:
+        address = ip_address(socket.inet_pton(family, text))
+        mask = 0 if slash else int.from_bytes(socket.inet_pton(family, line.take()))
+    except (OSError, ValueError):
+        raise ValueError("the address is not all, or an IP address with a mask") from None
+    if slash:
+        if not re.fullmatch(r"(\+?[0-9]{1,20})?", bits) or (size := int(bits or 0)) > address.max_prefixlen:
+            raise ValueError("the mask is not valid")
+        mask = (1 << size) - 1 << address.max_prefixlen - size
+    if int(address) & ~mask:
+        raise ValueError("the address has bits beyond its mask, so no client matches")
+    return MaskedAddress(address, mask)
+
+
+def _unquoted(token: str) -> str:
+    return token[1:-1].replace('""', '"') if token.startswith('"') else token
+
+
+def _text_of(path: Path) -> str:
+    return read_bytes(path, MAX_BYTES).decode(errors="surrogateescape")
+
+
+def _read(path: Path, parse: Callable[[Line, str], T]) -> list[T]:
+    try:
+        text = _text_of(path)
+    except ConfigError as error:
+        log.warning("%s. It counts as empty, as in PgBouncer", error.problems[0])
+        return []
+    parsed = []
+    for number, line in enumerate(map(Line, text.split("\n")), 1):
+        try:
+            parsed += [parse(line, f"{path}:{number}")] if line.token else []
+        except ValueError as error:
+            log.warning("%s:%d: this line is skipped, as in PgBouncer: %s", path, number, error)
+    return parsed

@@ -1,0 +1,149 @@
+"""Logins by LDAP, against slapd."""
+
+import asyncio
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from pgweir.config.hba import read_ldap_options
+from pgweir.config.secrets import Password
+from pgweir.credentials import ldap
+from pgweir.credentials.ldap_bind import LdapBind
+from pgweir.demo.postgres import free_port
+from support.logins import SECRET, libpq, password_of, url_of
+from support.slapd import BASE, Slapd
+from support.wire import PATIENCE
+
+SERVER = "ldapserver=127.0.0.1 ldapport={port} "
+BIND = f'ldapprefix="uid=" ldapsuffix=",{BASE}"'
+SEARCH = f'ldapbasedn="{BASE}"'
+READER = f' ldapbinddn="uid=reader,{BASE}" ldapbindpasswd={password_of("reader")}'
+REFUSED = "LDAP authentication failed for user"
+UNAVAILABLE = "the LDAP server could not be asked"
+
+
+@pytest.fixture
+def rig(guarded_rig):
+    return guarded_rig
+
+
+@pytest.fixture(scope="module")
+def slapd(tmp_path_factory):
+    with Slapd(tmp_path_factory.mktemp("slapd")) as server:
+        yield server
+
+
+def serve(rig, slapd, options, environment=None, **database):
+    """postgres logs in without LDAP."""
+    rule = "host all all all ldap " + options.format(port=slapd.port, tls_port=slapd.tls_port)
+    return rig.configure(
+        environment,
+        auth_hba_file=rig.write("hba.conf", f"host all postgres all scram-sha-256\n{rule}\n"),
+        databases={rig.name: {"url": rig.url, **database}},
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        SERVER + BIND,
+        SERVER + BIND + " ldaptls=1",
+        SERVER + SEARCH,
+        SERVER + SEARCH + " ldapsearchattribute=description" + READER,
+        SERVER + SEARCH + ' ldapsearchfilter="(|(uid=$username)(description=$username))"',
+        'ldapserver="127.0.0.2 127.0.0.1" ldapscheme=ldaps ldapport={tls_port} ' + SEARCH,
+        f'ldapurl="ldaps://127.0.0.1:{{tls_port}}/{BASE}??one?uid=$username"',
+    ],
+)
+def test_each_way_of_finding_a_user(rig, slapd, options):
+    proxy = serve(rig, slapd, options, {"LDAPTLS_CACERT": str(slapd.authority.certificate)}, server_user="url")
+    for user in ("alice", "o,(d)*>=d", "zoë"):
+        assert libpq(proxy.port, rig.name, user) == "postgres"
+        assert REFUSED in libpq(proxy.port, rig.name, user, password_of("other"))
+    # Names that would lead to an entry if they were not escaped, each with that entry's password.
+    for user, owner in [("ali*", "alice"), ("x)(uid=alice", "alice"), (r"\61lice", "alice"), ("bob,ou=hidden", "bob")]:
+        assert REFUSED in libpq(proxy.port, rig.name, user, password_of(owner))
+
+
+def test_auth_type_ldap_gives_the_server_the_clients_password(rig, slapd, log_in):
+    options = (SERVER + SEARCH + READER).format(port=slapd.port)
+    proxy = rig.serve(url_of(rig.postgres.port, rig.name), auth_type="ldap", auth_ldap_options=options)
+    assert [log_in(proxy.port, rig.name, user) for user in ("alice", "bob")] == ["alice", "bob"]
+    assert REFUSED in log_in(proxy.port, rig.name, "twin")
+    assert "several entries" in proxy.log
+
+
+def test_an_empty_password_is_not_an_anonymous_bind(slapd):
+    bind = LdapBind(read_ldap_options((SERVER + BIND).format(port=slapd.port)), None)
+    assert bind.run("alice", Password(b"")) == "the password is empty"
+    assert bind.run("alice", Password(password_of("alice").encode())) is None
+
+
+@pytest.mark.parametrize(
+    ("host", "conf", "admitted"),
+    [
+        ("127.0.0.1", "", False),
+        ("127.0.0.1", "TLS_CACERT {ca}", True),
+        ("localhost", "TLS_CACERT {ca}", False),
+        ("localhost", "# a comment\ntls_reqcert  never", True),
+        ("127.0.0.1", "TLS_CACERT {ca}.missing", False),
+    ],
+)
+def test_the_servers_certificate_is_checked_as_ldap_conf_says(rig, slapd, host, conf, admitted):
+    path = rig.write("ldap.conf", conf.format(ca=slapd.authority.certificate))
+    proxy = serve(rig, slapd, f"ldapserver={host} ldapport={{port}} ldaptls=1 {BIND}", {"LDAPCONF": str(path)})
+    outcome = libpq(proxy.port, rig.name, "alice")
+    assert outcome == "alice" if admitted else UNAVAILABLE in outcome
+
+
+@pytest.mark.parametrize(
+    ("options", "logged"),
+    [(SERVER + SEARCH + READER + "x", "invalidCredentials"), (SERVER + 'ldapbasedn="o=absent"', "noSuchObject")],
+)
+def test_a_failed_search_is_logged(rig, slapd, options, logged):
+    proxy = serve(rig, slapd, options)
+    assert UNAVAILABLE in libpq(proxy.port, rig.name, "alice")
+    assert logged in proxy.log
+
+
+def test_without_the_extra_only_its_clients_are_refused(rig, slapd, monkeypatch):
+    rig.write("sitecustomize.py", "import sys\nsys.modules['ldap3'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(rig.directory), prepend=":")
+    proxy = serve(rig, slapd, SERVER + BIND)
+    assert "Install pgweir[ldap]" in proxy.log
+    assert UNAVAILABLE in libpq(proxy.port, rig.name, "alice")
+    assert libpq(proxy.port, rig.name, "postgres", SECRET) == "postgres"
+
+
+def test_a_silent_server_delays_nobody_else(rig, slapd):
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor() as threads:
+        silent.settimeout(PATIENCE)
+        proxy = serve(rig, slapd, SERVER.format(port=silent.getsockname()[1]) + BIND)
+        login = threads.submit(libpq, proxy.port, rig.name, "alice", sslmode="disable")
+        with silent.accept()[0] as line:
+            assert libpq(proxy.port, rig.name, "postgres", SECRET) == "postgres"
+            assert not login.done()
+            line.sendall(b"0\x03not LDAP")
+        assert UNAVAILABLE in login.result()
+
+
+async def test_the_time_and_the_number_of_checks_are_bounded(monkeypatch):
+    monkeypatch.setattr(ldap, "DEADLINE", 1.0)
+    opened, closed = [], asyncio.Queue()
+
+    async def listen(reader, writer):
+        opened.append(asyncio.get_running_loop().time())
+        await reader.read()
+        writer.close()
+        closed.put_nowait(None)
+
+    async with await asyncio.start_server(listen, "127.0.0.1", port := free_port()):
+        options = read_ldap_options(SERVER.format(port=port) + BIND)
+        checker, began = ldap.LdapChecker([options]), asyncio.get_running_loop().time()
+        checks = [checker.refusal(options, b"alice", Password(b"x"), lambda: None) for _ in range(30)]
+        outcomes = await asyncio.gather(*checks, return_exceptions=True)
+        assert {str(outcome) for outcome in outcomes} == {"no answer within 1 s"}
+        assert sum(at < began + 1 for at in opened) == ldap.MAX_RUNNING
+        for _ in range(ldap.MAX_RUNNING):
+            await asyncio.wait_for(closed.get(), 5)
