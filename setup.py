@@ -58,6 +58,7 @@ OTHERS = [
     "client/listen_handover.py",
     "client/release.py",
     "client/release_callbacks.py",
+    "client/replication.py",
     "databases/host_pool.py",
     "databases/hosts.py",
     "databases/listen.py",

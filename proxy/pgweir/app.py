@@ -100,7 +100,7 @@ async def _assemble(
         await supervisor.start(instance, allocator_service, loaded)
         return as_task(supervisor.serve)
     pool_registry = PoolRegistry(config, loaded, allocator_service.local_client(config.fleet is not None))
-    proxy = ProxyServer(pool_registry, loaded, RpcProxy(instance.client_limits), WorkerPeers())
+    proxy = ProxyServer(pool_registry, loaded, RpcProxy(instance.client_limits), WorkerPeers(instance.cancels.route))
     ConsoleServer(proxy, RpcProxy(instance))
     proxy.on_hosts_changed(instance.monitor.views)
     instance.workers.proxies[0] = RpcProxy(proxy)
@@ -111,7 +111,10 @@ async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_servic
     from pgweir.fleet.agent import FleetAgent
     from pgweir.fleet.control import UnusableServerError
 
-    fleet = instance.fleet = FleetAgent(instance.reloader.config, loaded, allocator_service)
+    fleet = instance.fleet = FleetAgent(
+        instance.reloader.config, loaded, allocator_service, instance.cancels.cancel_here
+    )
+    instance.cancels.ask_fleet = fleet.cancels.ask
     instance.reloader.callbacks.append(fleet.configure)
     instance.monitor.callbacks.append(fleet.on_hosts_changed)
     fleet.on_hosts_changed(instance.monitor.views)

@@ -81,14 +81,14 @@ def test_wrong_credentials(pair):
     assert refusal(Wire, proxy.url.replace(rig.postgres.password, "guess")).code == "28P01"
     assert refusal(Wire, proxy.url, user="stranger\n\x1b[2J").code == "28P01"
     assert refusal(proxy.connect, database="template1").code == "3D000"
-    assert refusal(proxy.connect, replication="database").code == "0A000"
+    assert refusal(proxy.connect, replication="perhaps").code == "08P01"
     assert refusal(proxy.connect, version=2 << 16).code == "0A000"
     assert r"stranger\n\x1b[2J" in proxy.log
 
 
 def test_newer_versions_and_options_are_negotiated_down(pair):
-    client = pair[1].connect(version=(3 << 16) + 2, **{"_pq_.later": "1"})
-    assert client.greeting[0] == ("v", struct.pack("!ii", 3 << 16, 1) + b"_pq_.later\0")
+    client = pair[1].connect(version=(3 << 16) + 9, **{"_pq_.later": "1"})
+    assert client.greeting[0] == ("v", struct.pack("!ii", (3 << 16) + 2, 1) + b"_pq_.later\0")
     assert client.value("select 1") == "1"
 
 

@@ -1,9 +1,11 @@
 """Each target returns whether its input was accepted. It raises only if a property fails."""
 
+import ipaddress
 import struct
 from pathlib import Path
 
 from pgweir.auth import rules, scram
+from pgweir.client.replication import ReplyBoundaries
 from pgweir.config import hba
 from pgweir.config.document import ConfigError
 from pgweir.config.hba_lines import read_rules
@@ -13,7 +15,7 @@ from pgweir.sql.analyser import Analyser
 from pgweir.sql.classify import StatementClassifier
 from pgweir.sql.set_forms import affects_statements
 from pgweir.sql.stored import StoredEffects
-from pgweir.wire import startup
+from pgweir.wire import proxy_header, startup
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import ProtocolError
 from support import wire
@@ -43,6 +45,38 @@ def start_up(data):
     settings = startup.read_options(dict(request.parameters).get(b"options", b""))
     assert not any(b"=" in name for name, _ in settings or ())
     return True
+
+
+@target(
+    b"PROXY TCP4 192.0.2.7 192.0.2.1 5555 6432\r\n",
+    b"PROXY TCP6 2001:db8::7 ::1 5555 6432\r\n",
+    proxy_header.V2_START + b"\x21\x11\0\x0c" + bytes(range(12)),
+    proxy_header.V2_START + b"\x21\x21\0\x27" + bytes(range(39)),
+)
+def proxy_protocol(data):
+    header = b""
+    try:
+        while missing := proxy_header.missing_bytes(header):
+            if len(header) == len(data):
+                return False
+            more = data[len(header) : len(header) + missing]
+            header += more[: more.find(b"\n") + 1 or None]
+        source = proxy_header.read_source(header)
+    except ProtocolError:
+        return False
+    assert len(header) <= proxy_header.V2_MAX_SIZE
+    assert source is None or (ipaddress.ip_address(source[0]) and 0 <= source[1] < 65536)
+    return True
+
+
+@target(wire.frame(b"d", b"Z\0\0\0\5I") + CUT + wire.frame(b"c") + b"Z\0" + CUT + b"\0\0\5I")
+def walsender_replies(data):
+    whole, in_pieces = ReplyBoundaries(), ReplyBoundaries()
+    whole.follow(data.replace(CUT, b""))
+    for piece in data.split(CUT):
+        in_pieces.follow(piece)
+    assert (whole.idle, whole.mid_message) == (in_pieces.idle, in_pieces.mid_message)
+    return whole.idle
 
 
 def exchange(flag=b"n", binding=b""):

@@ -12,14 +12,14 @@ _DOMAIN: Final = re.compile(rb"[^.]+\.(?!\.)")  # a wildcard needs two labels af
 def candidates(rules: Iterable[Rule], unix: bool, tls: bool, names: Sequence[bytes], user: bytes) -> Iterator[Rule]:
     """Yields, in order, the rules that match the connection type, the user and one of the database's `names`.
 
-    The caller checks the address, since that may need a DNS look-up.
+    Physical replication has no `names`. The caller checks the address, since that may need a DNS look-up.
     """
     kinds = ("local",) if unix else ("host", "hostnogssenc", "hostssl" if tls else "hostnossl")
     for rule in rules:
         same_user = Keyword.SAME_USER in rule.users and user in names  # PgBouncer allows it among the users too
         if rule.kind in kinds and (same_user or _any_matches(rule.users, user)):
             databases = [user if name is Keyword.SAME_USER else name for name in rule.databases]
-            if any(_any_matches(databases, name) for name in names):
+            if any(_any_matches(databases, name) for name in names) if names else Keyword.REPLICATION in databases:
                 yield rule
 
 

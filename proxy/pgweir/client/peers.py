@@ -1,5 +1,6 @@
 """The interface through which logins and cancels reach the instance's other workers."""
 
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from pgweir.config.address import Address
@@ -18,14 +19,14 @@ class SignalTarget(NamedTuple):
 
 
 class WorkerPeers:
-    """The other workers. This base class is for an instance of one process, so it does nothing."""
+    """The other workers. This base class is for an instance of one process, so it does little."""
 
     number = 0  # of this worker; its replacement gets another
     count = 1  # of workers, including this one
     index = 0  # of this worker, from 0 to `count` - 1
 
-    async def cancel(self, key: bytes) -> None:
-        """Pass on a CancelRequest for another worker's client."""
+    def __init__(self, cancel: Callable[[bytes, bool], Awaitable[bool]]) -> None:
+        self.cancel = cancel  # `CancelRouter.route`, for a key that this process does not know
 
     async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
         """Look up those of `login_ids` that belong to other workers' clients."""

@@ -1,6 +1,7 @@
 """Inspection of a pool group: the clients that hold its connections, and those that wait for one."""
 
 from pgweir.client.connection import ClientConnection
+from pgweir.client.replication import ReplicationClient
 from pgweir.databases.group import PoolGroup
 from pgweir.limits.messages import backend_of
 from pgweir.pipeline.pipeline import Pipeline
@@ -23,11 +24,25 @@ def _any_holder(slot: Slot) -> Holder | None:
 def active(group: PoolGroup) -> int:
     """The number of clients that hold a server connection, or have a read in a pipeline."""
     found = [_any_holder(slot) for slot in group.slots]
-    return sum(each.clients if isinstance(each, Pipeline) else isinstance(each, ClientConnection) for each in found)
+    return sum(
+        each.clients if isinstance(each, Pipeline) else isinstance(each, ClientConnection | ReplicationClient)
+        for each in found
+    )
 
 
 def holders(group: PoolGroup) -> list[tuple[Slot, ClientConnection]]:
     return [(slot, client) for slot in group.slots if (client := holder_of(slot)) is not None]
+
+
+def replicating(group: PoolGroup) -> list[tuple[Slot, ReplicationClient]]:
+    return [(slot, each) for slot in group.slots if isinstance(each := _any_holder(slot), ReplicationClient)]
+
+
+def holder_labels(group: PoolGroup) -> list[bytes]:
+    """The application of each client that holds a connection, replication clients included."""
+    return [client.membership.label for _, client in holders(group)] + [
+        client.membership.label for _, client in replicating(group)
+    ]
 
 
 def waiters(group: PoolGroup) -> list[ClientConnection]:

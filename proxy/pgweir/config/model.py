@@ -44,6 +44,17 @@ class FleetSettings(Section):
     )
 
 
+class PeerSettings(Section):
+    """Another pgweir that may have the client of a cancel request."""
+
+    address: values.OneAddress = field(
+        description="Where that pgweir alone listens: host:port, or a Unix socket such as /run/a/.s.PGSQL.6432."
+    )
+    pool_size: values.PositiveCount = field(
+        default=20, description="Maximum cancel requests that are on their way to it at once."
+    )
+
+
 class Config(Section):
     """pgweir's configuration file."""
 
@@ -271,6 +282,11 @@ class Config(Section):
     so_reuseport: values.Switch = field(
         default=False, description="Set SO_REUSEPORT, so that other processes can listen on the same TCP ports."
     )
+    proxy_protocol_from: values.Networks = field(
+        default=[],
+        description="Addresses or networks of load balancers, such as 10.0.0.0/24. Their connections must begin with "
+        "a PROXY header, version 1 or 2, whose client address then counts for rules, throttling and logs.",
+    )
     unix_socket_mode: values.Mode = field(
         default="0777", description="Permissions of the Unix socket on which pgweir listens, in octal."
     )
@@ -279,6 +295,11 @@ class Config(Section):
     )
     fleet: FleetSettings | None = field(
         default=None, description="Settings for sharing one limit on server connections with other pgweir instances."
+    )
+    peers: dict[str, PeerSettings] = field(
+        default={},
+        description="Other instances behind the same load balancer, keyed by a name for each. They are sent the cancel "
+        "requests for clients that this one does not have. A fleet's members need none.",
     )
     defaults: PoolSettings = field(
         default={},

@@ -8,7 +8,7 @@ from pathlib import Path
 from pgweir.config.fields import Section
 from pgweir.config.ini.keys import AUTH_QUERY, KEYS, Support
 from pgweir.config.load import FLAGGED, flag_of, variable_of
-from pgweir.config.model import Config, FleetSettings
+from pgweir.config.model import Config, FleetSettings, PeerSettings
 from pgweir.config.schema import schema_of
 from pgweir.config.sections import ApplicationSettings, Database, HostSettings, User
 
@@ -22,6 +22,7 @@ def with_tables(page: str) -> str:
     sections: dict[str, type[Section]] = {
         "top-level": Config,
         "fleet": FleetSettings,
+        "peer": PeerSettings,
         "database": Database,
         "host": HostSettings,
         "user": User,
@@ -40,7 +41,7 @@ def _table(section: type[Section]) -> str:
     for name, field in section.fields.items():
         default = "" if field.is_required or field.default == {} else f"`{json.dumps(field.default, default=str)}`"
         full_name = f"fleet_{name}" if section is FleetSettings else name
-        has_flag = full_name in FLAGGED and section not in (User, ApplicationSettings)
+        has_flag = full_name in FLAGGED and section not in (User, ApplicationSettings, PeerSettings)
         flagged = f"`{flag_of(full_name)}`, `{variable_of(full_name)}`" if has_flag else ""
         rows.append(f"| `{name}` | {default.replace(chr(34), '')} | {flagged} | {field.description} |")
     return "\n".join(rows) + "\n"

@@ -3,6 +3,7 @@
 import re
 import ssl
 from collections.abc import Callable
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, TypeVar
 
@@ -260,6 +261,20 @@ def _tcp_address(value: object) -> Address | None:
     return address
 
 
+def _one_address(value: object) -> Address:
+    address = read_address(_text(value))
+    if not address.port:
+        raise ValueError("has no port. Write it like 10.0.0.2:6432 or /run/a/.s.PGSQL.6432")
+    return address
+
+
+def _networks(value: object) -> list[IPv4Network | IPv6Network]:
+    try:
+        return [ip_network(text) for text in _user_names(value)]
+    except ValueError:
+        raise ValueError("not a list of addresses or networks. Write it like [10.0.0.7, 10.1.0.0/24]") from None
+
+
 class Syntax:
     """How a value is written. `parse` raises ValueError with what is wrong, then what to do."""
 
@@ -293,6 +308,8 @@ Addresses = Annotated[
         _or_text({"type": "integer"}, {"type": "array", "minItems": 1, "items": {"type": ["string", "integer"]}}),
     ),
 ]
+OneAddress = Annotated[Address, Syntax(_one_address, _or_text({"type": "integer"}))]
+Networks = Annotated[list[IPv4Network | IPv6Network], Syntax(_networks, _or_text({"type": ["array", "null"]}))]
 TcpAddress = Annotated[Address | None, Syntax(_tcp_address, _or_text({"type": ["integer", "null"]}))]
 Names = Annotated[list[str], Syntax(_names, _or_text({"type": "array", "items": {"type": "string"}}))]
 UserNames = Annotated[list[str], Syntax(_user_names, _or_text({"type": ["array", "null"]}))]

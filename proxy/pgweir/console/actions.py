@@ -209,12 +209,14 @@ async def _reconnect(proxy: ProxyServer, database: bytes | None) -> None:
 
 async def _kill(proxy: ProxyServer, database: bytes | None) -> None:
     groups = set(proxy.pool_registry.in_use(database))
-    disconnect_all([client for client in proxy.login_handler.client_registry.all() if client.group in groups], KILLED)
+    disconnect_all(
+        [client for client in proxy.login_handler.client_registry.with_replication() if client.group in groups], KILLED
+    )
     await _reconnect(proxy, database)
 
 
 def _kill_client(proxy: ProxyServer, number: int) -> bool:
-    clients = proxy.login_handler.client_registry.all()
+    clients = proxy.login_handler.client_registry.with_replication()
     found = [client for client in clients if client.info.connection_info.number == number]
     disconnect_all(found, KILLED)
     return bool(found) or proxy.console.disconnect(KILLED, number)
@@ -240,11 +242,11 @@ def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
 
 
 def _exempt_from_pause(group: PoolGroup, slot: Slot) -> bool:
-    """PAUSE does not wait for the shared listener or an idle pinned client, which may never release a connection.
+    """PAUSE does not wait for the shared listener, a replication client or an idle pinned client, which may never end.
 
     It does wait for a session-mode client, which releases its connection when it disconnects.
     """
     client = pool_clients.holder_of(slot)
     if client is None:
-        return group.listener.uses(slot)
+        return group.listener.uses(slot) or any(each is slot for each, _ in pool_clients.replicating(group))
     return client.session.pin is not None and client.between_transactions

@@ -2,8 +2,7 @@
 
 from typing import Final
 
-from pgweir.client.connection import ClientConnection
-from pgweir.client.registry import disconnect_all
+from pgweir.client.registry import AnyClient, disconnect_all
 from pgweir.config.values import decoded
 from pgweir.console.actions import KILLED, Operator
 from pgweir.console.table import CommandContext
@@ -47,8 +46,8 @@ def _require_clients(name: bytes, counts: list[int]) -> None:
         raise own_error(errors.NO_SUCH_OBJECT, f'application "{decoded(name)}" has no client', HINT)
 
 
-def _clients(proxy: ProxyServer, name: bytes) -> list[ClientConnection]:
-    clients = proxy.login_handler.client_registry.all()
+def _clients(proxy: ProxyServer, name: bytes) -> list[AnyClient]:
+    clients = proxy.login_handler.client_registry.with_replication()
     return [each for each in clients if is_named([name], each.membership.label, each.info.first_name)]
 
 

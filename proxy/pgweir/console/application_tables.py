@@ -14,7 +14,7 @@ from pgweir.session.statement_stats import STATEMENTS
 def _shares(context: WorkerContext) -> Iterator[Row]:
     for group in context.proxy.pool_registry.in_use():
         applications, now = group.applications, time.monotonic()
-        active = Counter(client.membership.label for _, client in pool_clients.holders(group))
+        active = Counter(pool_clients.holder_labels(group))
         waits: dict[bytes, list[float]] = {}
         for client in pool_clients.waiters(group):
             waits.setdefault(client.membership.label, []).append(now - client.since)

@@ -9,6 +9,7 @@ from pgweir.client import pool_clients
 from pgweir.client.info import ClientSlot
 from pgweir.config.sections import Database
 from pgweir.config.values import as_name
+from pgweir.console.peer_tables import PEER_TABLES
 from pgweir.console.socket_tables import SOCKET_TABLES, split_seconds
 from pgweir.console.table import CommandContext, Row, Table, WorkerContext
 from pgweir.credentials.database_auth import DatabaseAuth
@@ -122,7 +123,7 @@ def _user_names(context: WorkerContext) -> list[bytes]:
 
 
 def _client_slots(context: WorkerContext) -> list[ClientSlot]:
-    clients = context.proxy.login_handler.client_registry.by_key.values()
+    clients = context.proxy.login_handler.client_registry.with_replication()
     return [client.info.slot for client in clients] + [info.slot for info in context.console_clients]
 
 
@@ -135,11 +136,11 @@ def _worker_lists(proxy: ProxyServer) -> dict[str, set[Hashable] | int]:
     return {
         "databases": {None, *proxy.pool_registry.auths, *(group.key[0] for group in groups)},
         "users": {*_user_names(context)},
-        "peers": 0,
+        "peers": {*proxy.pool_registry.config.peers},
         "pools": {None, *((group.name, group.user) for group in groups)},
-        "peer_pools": 0,
+        "peer_pools": {*proxy.pool_registry.config.peers},
         "free_clients": 0,
-        "used_clients": len(login_handler.client_registry.by_key) + len(context.console_clients),
+        "used_clients": len(login_handler.client_registry.with_replication()) + len(context.console_clients),
         "login_clients": login_handler.pending_logins,
         "free_servers": 0,
         "used_servers": sum(len(group.slots) for group in groups),
@@ -214,12 +215,8 @@ BOUNCER_TABLES: Final = {
     "CONFIG": Table("key value default changeable", lambda context: context.instance.call(_settings)),
     "STATE": Table("key value", _state),
     "VERSION": Table("version", _version),
+    **PEER_TABLES,
     # pgweir has none of these things, but scripts for PgBouncer query them.
-    "PEERS": Table("peer_id:int4 host port:int4 pool_size:int4", lambda _: []),
-    "PEER_POOLS": Table(
-        "peer_id:int4 cl_active_cancel_req:int4 cl_waiting_cancel_req:int4 sv_active_cancel:int4 sv_login:int4",
-        lambda _: [],
-    ),
     "MEM": Table("name size:int4 used:int4 free:int4 memtotal:int4", lambda _: []),
     "DNS_HOSTS": Table("hostname ttl:int8 addrs", lambda _: []),
     "DNS_ZONES": Table("zonename serial:int8 count:int4", lambda _: []),

@@ -79,6 +79,12 @@ def _holders(context: WorkerContext) -> Iterator[Row]:
         now, began = time.monotonic(), client.session.client_stats.transaction_since
         times = now - slot.since, now - began if began else None
         yield *who, client.describe()[1], *times, client.membership.label, pool_clients.statement_of(client)
+    for group in context.proxy.pool_registry.in_use():
+        for slot, each in pool_clients.replicating(group):
+            info, (name, state) = each.info, each.describe()
+            pid, held = pool_clients.backend_pid(server_of(slot)), time.monotonic() - slot.since
+            who = group.name, info.user, name, info.connection_info.number, *info.connection_info.ends()[0], pid
+            yield *who, state, held, None, each.membership.label, ""
 
 
 def _pins(context: WorkerContext) -> Iterator[Row]:

@@ -51,7 +51,7 @@ class ConsoleServer:
         max_clients = self.proxy.pool_registry.config.defaults.max_database_clients
         slot = ClientSlot(user, request.database, max_clients, exempt=self._is_admin(user, peer))
         await self.proxy.login_handler.acquire_slot(slot)
-        key, stream = cancel_key({each.login_id for each in self.clients()}), pending.stream
+        key, stream = cancel_key({each.login_id for each in self.clients()}, request.version), pending.stream
         info = ClientInfo(user, request.database, stream.connection_info, peer, key, slot)
         self._sessions[key] = ConsoleSession(stream, info, self)
         stream.link.write(pending.auth_ok_messages + be.greeting(be.parameter_statuses(REPORTED), key))
@@ -61,9 +61,10 @@ class ConsoleServer:
             del self._sessions[key]
             self.proxy.login_handler.release_slot(slot)
 
-    def cancel(self, key: bytes) -> None:
+    def cancel(self, key: bytes) -> bool:
         if key in self._sessions:
             self._sessions[key].cancelled = True
+        return key in self._sessions
 
     def check(self, user: bytes, peer: Peer, changes_something: bool) -> None:
         """Raise unless the user has the right. Called for every command, since a reload can revoke it."""

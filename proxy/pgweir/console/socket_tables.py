@@ -7,6 +7,7 @@ from typing import Final
 
 from pgweir.client import pool_clients
 from pgweir.client.info import ClientInfo
+from pgweir.client.replication import ReplicationClient
 from pgweir.console.table import Row, Table, WorkerContext
 from pgweir.net.connection_info import ConnectionInfo
 from pgweir.pool.slot import SlotState
@@ -49,27 +50,30 @@ def _clients(context: WorkerContext) -> Iterator[Row]:
             len(session.statements.by_name),
             connection_info.number,
         )
-    yield from map(_console_client, context.console_clients)
+    for each in context.proxy.login_handler.client_registry.replication.values():
+        yield _without_session(each.info, each)
+    yield from map(_without_session, context.console_clients)
 
 
-def _console_client(info: ClientInfo) -> Row:
-    connection_info = info.connection_info
+def _without_session(info: ClientInfo, replication: ReplicationClient | None = None) -> Row:
+    """A replication client, or else one of the console's."""
+    connection_info, server = info.connection_info, None if replication is None else replication.server
     return (
         "C",
         info.user,
         info.database,
-        "none",  # replication
-        "idle",
+        "none" if replication is None else replication.mode,
+        "idle" if replication is None else "active",
         *_endpoints(connection_info),
         timestamp(connection_info.opened_at),  # request_time
         0,  # wait
         0,  # wait_us
         0,  # close_needed
         _pointer(connection_info),
-        "",  # link
+        _pointer(None if server is None else server.login.stream.connection_info),  # link
         0,  # remote_pid
         connection_info.encryption(),
-        "",  # application_name
+        info.first_name,  # application_name
         0,  # prepared_statements
         connection_info.number,
     )
@@ -82,11 +86,13 @@ def _servers(context: WorkerContext) -> Iterator[Row]:
             if slot.state in SERVER_STATES:
                 connection_info = server.login.stream.connection_info
                 asked_at = client.session.client_stats.asked_at if client else 0
+                replication = server.holder if isinstance(server.holder, ReplicationClient) else None
+                holder = client or replication
                 yield (
                     "S",
                     group.user,
                     group.name,
-                    "none",  # replication
+                    "none" if replication is None else replication.mode,
                     SERVER_STATES[slot.state],
                     *_endpoints(connection_info),
                     timestamp(max(slot.since, connection_info.opened_at, asked_at)),  # request_time
@@ -94,7 +100,7 @@ def _servers(context: WorkerContext) -> Iterator[Row]:
                     0,  # wait_us
                     slot.retired,  # close_needed
                     _pointer(connection_info),
-                    _pointer(client.info.connection_info if client else None),  # link
+                    _pointer(holder.info.connection_info if holder else None),  # link
                     pool_clients.backend_pid(server),
                     connection_info.encryption(),
                     server.backend.reported.get(b"application_name", b""),

@@ -9,7 +9,7 @@ from pgweir.config.address import Address
 from pgweir.config.bouncer_hba import bouncer_ldap_options, bouncer_rule, read_bouncer_hba, read_bouncer_ident
 from pgweir.config.bouncer_user_list import read_bouncer_user_list
 from pgweir.config.document import ConfigError, ConfigProblem
-from pgweir.config.hba import Rule, UserMapping, read_hba, read_ident, read_ldap_options
+from pgweir.config.hba import Keyword, Rule, UserMapping, read_hba, read_ident, read_ldap_options
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password
 from pgweir.config.text_file import file_error
@@ -133,5 +133,6 @@ def _rules_of_auth_type(config: Config) -> list[Rule]:
         text = config.auth_ldap_options or ""
         ldap = bouncer_ldap_options(text, "auth_ldap_options") if as_pgbouncer else read_ldap_options(text)
     clientcert = "verify-full" if method == "cert" else ""
-    rules = [Rule(method, kind, clientcert=clientcert, ldap=ldap) for kind in ("host", "local")]
+    databases = (Keyword.ALL, Keyword.REPLICATION)
+    rules = [Rule(method, kind, databases, clientcert=clientcert, ldap=ldap) for kind in ("host", "local")]
     return list(map(bouncer_rule, rules)) if as_pgbouncer else rules

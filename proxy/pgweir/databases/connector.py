@@ -6,6 +6,7 @@ import asyncio
 import logging
 import random
 from collections import Counter
+from dataclasses import replace
 from typing import Final
 
 from pgweir.catalog.cache import NO_CATALOG
@@ -26,7 +27,7 @@ from pgweir.server.login import UNANNOUNCED, ConnectParams, LoginAttempt, Server
 from pgweir.session.settings import PLAIN_TRANSACTION
 from pgweir.wire.backend import IDLE
 from pgweir.wire.errors import CONNECTION_FAILURE, UNABLE_TO_CONNECT, PgError, as_pg_error, own_error
-from pgweir.wire.startup import read_pairs
+from pgweir.wire.startup import PHYSICAL, read_pairs, replication_in
 
 log: Final = logging.getLogger("pgweir")
 
@@ -125,8 +126,11 @@ class ServerConnector(Connector):
                 log.warning("database %s: a ping has failed: %s", self.name, cause)
                 server.discard(CloseReason.PING_FAILED)
 
-        opening = PLAIN_TRANSACTION if server.login.refuses_snapshots else b""
-        server.run(opening + as_sql(self._settings.pre_ping_query), answered)
+        if slot.startup_key and replication_in(read_pairs(slot.startup_key)):
+            server.sync(answered)  # a walsender may not take SQL
+        else:
+            opening = PLAIN_TRANSACTION if server.login.refuses_snapshots else b""
+            server.run(opening + as_sql(self._settings.pre_ping_query), answered)
 
     def close(self, slot: Slot, reason: CloseReason) -> None:
         self.closed[reason] += 1
@@ -147,10 +151,13 @@ class ServerConnector(Connector):
     async def _open(self, slot: Slot, params: ConnectParams, permits: PoolPermits) -> None:
         url, cap = params.dialer.url, permits.server_cap
         parameters, attempt = read_pairs(slot.startup_key) if slot.startup_key else (), LoginAttempt()
+        replication = replication_in(parameters)
         error: PgError | None = None
         try:
             if permits.client.in_fleet:
+                start_time = await _start_time(params) if replication == PHYSICAL else 0
                 login = await log_in_for_fleet(params, parameters, attempt)
+                login.start_time = login.start_time or start_time
             else:
                 login = await log_in(params, parameters, attempt, cap.automatic)
         except Exception as failure:  # the slot must be given back, whatever went wrong
@@ -160,9 +167,9 @@ class ServerConnector(Connector):
                 self._note_failure(error)
                 self.pool.last_failure = error
             await attempt.await_close()
-            self._open_failed(
-                slot, error, error.code == UNABLE_TO_CONNECT or not error.code.startswith(TRANSIENT_ERRORS)
-            )
+            permanent = error.code == UNABLE_TO_CONNECT or not error.code.startswith(TRANSIENT_ERRORS)
+            # A full max_wal_senders must not make the pool back off for its other clients.
+            self._open_failed(slot, error, permanent or len(replication) > 0)
             return
         if cap.automatic and login.unreserved_slots:
             cap.set_automatic_limit(login.unreserved_slots)
@@ -186,6 +193,9 @@ class ServerConnector(Connector):
         if not slot.retired:
             self._events.logged_in(server)
         login.stream.hand_over(server)
+        if replication:
+            self.pool.opened(slot)
+            return
         # A small catalog is read ahead of the first client, whose transaction then has nothing to wait for.
         catalog, until = self._events.catalog, self.now() + FIRST_CATALOG_READ
         first = catalog is not NO_CATALOG and catalog.checks == 0 and not catalog.failure and server.alive
@@ -209,6 +219,18 @@ class ServerConnector(Connector):
     def _note_failure(self, error: PgError) -> None:
         if str(error) != str(self.pool.last_failure):
             log.warning("database %s: %s", self.name, str(error).removeprefix("pgweir: "))
+
+
+async def _start_time(params: ConnectParams) -> int:
+    """A fleet tells servers apart by this, and a physical walsender cannot be asked for it. 0 if it is unknown."""
+    attempt = LoginAttempt()
+    try:
+        login = await log_in(replace(params, pool_settings=None), (), attempt, True)
+    except PgError:
+        await attempt.await_close()
+        return 0
+    await login.hang_up()
+    return login.start_time
 
 
 def _limits(settings: Database) -> Limits:

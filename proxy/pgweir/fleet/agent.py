@@ -9,19 +9,20 @@ import random
 import secrets
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Final
 
 from pgweir.config.model import Config
 from pgweir.config.url import ServerUrl
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.fleet import messages
+from pgweir.fleet.cancels import FleetCancels
 from pgweir.fleet.connect import open_control, url_for_server
 from pgweir.fleet.control import DEADLINE, FAILURES, SPLIT, ControlConnection, UnusableServerError
 from pgweir.fleet.coordinator import Coordinator
 from pgweir.fleet.lease import Lease
 from pgweir.fleet.member import GIVE_UP_AFTER, MemberState
-from pgweir.fleet.messages import COORDINATORS, EVERYONE, HOME, Envelope, FleetStatus, MemberList, Message
+from pgweir.fleet.messages import CANCELS, COORDINATORS, EVERYONE, HOME, Envelope, FleetStatus, MemberList, Message
 from pgweir.health.view import UNPROBED_VIEW, RoutingState, Views
 from pgweir.limits.service import AllocatorService
 from pgweir.net.asyncpg_client import explain
@@ -45,7 +46,13 @@ ORPHAN_POLL_INTERVAL: Final = 1.0
 class FleetAgent:
     """Does the fleet's I/O: drives `MemberState`, and `Coordinator` if it is one, over the control connection."""
 
-    def __init__(self, config: Config, loaded: LoadedConfig, allocator_service: AllocatorService) -> None:
+    def __init__(
+        self,
+        config: Config,
+        loaded: LoadedConfig,
+        allocator_service: AllocatorService,
+        cancel_here: Callable[[bytes], Awaitable[bool]],
+    ) -> None:
         assert config.fleet is not None
         label = f"{socket.gethostname()}:{os.getpid()}".encode("ascii", "replace").decode()
         self.member = MemberState(secrets.token_hex(8), label, config.fleet.max_server_connections)
@@ -54,6 +61,7 @@ class FleetAgent:
         self.lease = allocator_service.allocator.external = Lease(
             self.member, allocator_service.allocator, self._woken.set
         )
+        self.cancels = FleetCancels(self.member.name, self._send_soon, cancel_here)
         self._views: Views = {}
         self._moved = asyncio.Event()
         self._pre_failover_status, self._moved_at = FleetStatus(), -math.inf
@@ -121,10 +129,17 @@ class FleetAgent:
         """None if the leader does not answer."""
         if self._member_list is None or self._member_list.done():
             self._member_list = asyncio.get_running_loop().create_future()
-        member_list, self._outbox = self._member_list, [(COORDINATORS, messages.ListMembers(member=self.member.name))]
-        self._woken.set()
+        member_list = self._member_list
+        self._send_soon((COORDINATORS, messages.ListMembers(member=self.member.name)))
         await asyncio.wait([member_list], timeout=0 if self._control is None else DEADLINE / 2)
         return member_list.result() if member_list.done() else None
+
+    def _send_soon(self, envelope: Envelope) -> bool:
+        """False if there is no control connection. Nothing is kept for the next, since a late cancel could do harm."""
+        if self._control is not None:
+            self._outbox.append(envelope)
+            self._woken.set()
+        return self._control is not None
 
     @property
     def _fleet_url(self) -> ServerUrl:
@@ -181,7 +196,7 @@ class FleetAgent:
     def _disconnect(self) -> None:
         if self._control is not None:
             self._control.abort()
-        self._control, self._coordinator_since = None, math.inf
+        self._control, self._coordinator_since, self._outbox = None, math.inf, []
         if self._coordinator is not None:
             self._coordinator.term = ""
         self.member.on_disconnected()
@@ -202,6 +217,7 @@ class FleetAgent:
             log.warning("fleet: %s", SPLIT)
         for addressee in (EVERYONE, self.member.name):
             await control.listen(addressee, self._on_message)
+        await control.listen(CANCELS, self.cancels.receive)
         heartbeat_at = -math.inf
         while True:
             if (began := time.monotonic()) >= heartbeat_at:

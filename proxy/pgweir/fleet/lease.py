@@ -114,6 +114,8 @@ class Lease(ExternalLimits):
 
         They then keep counting its slot if the backend outlives this instance.
         """
+        if not start_time and server not in self._names:  # it might be the home server, under another name
+            return False
         self._names.setdefault(server, HOME if start_time == self.start_time else str(server))
         key = (self._names[server], pid)
         if key in self._declared:

@@ -92,12 +92,32 @@ class MemberList(BaseModel):
     rows: list[tuple[str, str, str, Count, Count, Count]]  # a label, a role, a server, held, wanted and its cap
 
 
-Message = Report | OrphanBackends | ListMembers | ReportRequest | Allocation | FleetStatus | MemberList
+class Cancel(BaseModel):
+    """To all members: a CancelRequest for a client that the sender does not have."""
+
+    kind: Literal["cancel"] = "cancel"
+    member: str
+    number: int
+    key: Annotated[str, Field(pattern="^([0-9a-f]{2}){8,36}$")]
+
+
+class Cancelled(BaseModel):
+    """From the member that has the client, once its server has the cancel. The fields are those of the `Cancel`."""
+
+    kind: Literal["cancelled"] = "cancelled"
+    member: str
+    number: int
+
+
+Message = (
+    Report | OrphanBackends | ListMembers | ReportRequest | Allocation | FleetStatus | MemberList | Cancel | Cancelled
+)
 MESSAGE: Final[TypeAdapter[Message]] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 # Addressees, other than a member's name. They are part of the NOTIFY channels' names.
 EVERYONE: Final = "all"
 COORDINATORS: Final = "stewards"
+CANCELS: Final = "cancels"  # all members too, except those of a version that could not read these messages
 Envelope = tuple[str, Message]
 
 

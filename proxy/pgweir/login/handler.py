@@ -13,7 +13,8 @@ from typing import Final, Protocol
 from pgweir.auth.throttle import Throttle
 from pgweir.client.info import ClientSlot, describe_login
 from pgweir.client.peers import WorkerPeers
-from pgweir.client.registry import disconnect_all
+from pgweir.client.registry import disconnect_all, may_be_key
+from pgweir.client.replication import ReplicationClient
 from pgweir.config.address import Address
 from pgweir.config.hba import Rule
 from pgweir.config.model import Config
@@ -23,7 +24,7 @@ from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.databases.group import PoolGroup
 from pgweir.databases.registry import PoolRegistry
 from pgweir.databases.startup import APPLICATION_NAME, StartupResult
-from pgweir.login import failures
+from pgweir.login import failures, replication
 from pgweir.login.authenticate import ClientAuthenticator
 from pgweir.login.failures import LoginFailure, failure_for
 from pgweir.login.hba import HbaChecker, is_owner
@@ -43,9 +44,13 @@ from pgweir.pool.slot import CloseReason
 from pgweir.wire import backend as be
 from pgweir.wire import errors
 from pgweir.wire.errors import PgError, as_pg_error, own_error
-from pgweir.wire.startup import Pairs, StartupMessage
+from pgweir.wire.startup import CANCELLED, FORWARDED, PHYSICAL, Pairs, StartupMessage
 
 log: Final = logging.getLogger("pgweir")
+
+NO_PROXY_HEADER: Final = own_error(
+    errors.PROTOCOL_VIOLATION, "this address is in proxy_protocol_from, and has sent no PROXY header"
+)
 
 
 class Console(Protocol):
@@ -54,7 +59,7 @@ class Console(Protocol):
     async def serve(self, pending: PendingLogin, request: StartupMessage) -> None:
         """Serve a client that has authenticated, until it leaves. Raises PgError to refuse it."""
 
-    def cancel(self, key: bytes) -> None: ...
+    def cancel(self, key: bytes) -> bool: ...
 
 
 @dataclass
@@ -123,7 +128,7 @@ class LoginHandler:
     @property
     def clients(self) -> int:
         """This process's clients, including those that have authenticated and are not yet in the registry."""
-        return len(self.client_registry.by_key) + self._admitting
+        return len(self.client_registry.by_key) + len(self.client_registry.replication) + self._admitting
 
     async def acquire_slot(self, slot: ClientSlot) -> None:
         """Raises PgError if a limit on clients is reached."""
@@ -133,7 +138,7 @@ class LoginHandler:
         self._sessions.release_slot(slot)
 
     def accept(self, sock: socket.socket, peer: Peer) -> None:
-        if self._repeats is None:
+        if self._repeats is None or (self._load_balancers and self._is_load_balancer(peer)):
             self._spawn(sock, peer, None)
         else:
             self._repeats.begin(sock, peer, self._listener_tls is not None and peer.address is not None, self.clients)
@@ -168,17 +173,33 @@ class LoginHandler:
         except Exception as error:
             self._refuse(pending, as_pg_error(error))
 
-    async def cancel(self, key: bytes) -> None:
-        self.console.cancel(key)
-        await self.client_registry.cancel(key)
+    async def cancel(self, key: bytes) -> bool:
+        """Returns whether one of this process's clients has the key."""
+        return self.console.cancel(key) or await self.client_registry.cancel(key)
 
-    async def _cancel_anywhere(self, key: bytes) -> None:
-        self.console.cancel(key)
-        await self.worker_peers.cancel(key)
+    async def _cancel_anywhere(self, pending: PendingLogin, key: bytes) -> None:
+        forwarded = not may_be_key(key)
+        key = key.removesuffix(FORWARDED) if forwarded else key
+        if may_be_key(key) and (await self.cancel(key) or await self.worker_peers.cancel(key, not forwarded)):
+            pending.stream.link.write(CANCELLED * forwarded)
+        pending.stream.link.close()
+
+    def _is_load_balancer(self, peer: Peer) -> bool:
+        return peer.address is not None and any(peer.address in network for network in self._load_balancers)
+
+    async def _read_request(self, pending: PendingLogin) -> StartupMessage | bytes:
+        lacks_header = self._is_load_balancer(pending.peer) and not await pending.read_proxy_header()
+        request = await pending.read_startup_packet(self._listener_tls)
+        if isinstance(request, bytes):  # a cancel needs no address, and a peer sends none
+            return request
+        if lacks_header:
+            raise NO_PROXY_HEADER.copy()
+        return replication.with_known_database(request, self._pool_registry)
 
     def _apply_config(self, config: Config, loaded: LoadedConfig) -> None:
         self._listener_tls = loaded.listener_tls
         self._login_timeout = config.login_timeout
+        self._load_balancers = config.proxy_protocol_from
         self._hba = HbaChecker(loaded, config.client_tls == "required")
         self._console_names = config.console_databases
 
@@ -187,7 +208,7 @@ class LoginHandler:
         async with pending.deadline:
             self.sockets.begin_login(pending, self.clients)
             try:
-                request = await pending.read_startup_packet(self._listener_tls)
+                request = await self._read_request(pending)
                 of_owner = pending.peer.address is None and is_owner_socket(pending.stream.socket)
                 if isinstance(request, StartupMessage) and (of_owner or request.database in self._console_names):
                     await self._authenticate_for_console(pending, request)
@@ -196,8 +217,7 @@ class LoginHandler:
             finally:
                 self.sockets.end_login(pending)
         if isinstance(request, bytes):
-            await (self.cancel if request in self.client_registry.by_key else self._cancel_anywhere)(request)
-            pending.stream.link.close()
+            await self._cancel_anywhere(pending, request)
         elif login is None:
             await self.console.serve(pending, request)
         else:
@@ -209,6 +229,8 @@ class LoginHandler:
                 self._admitting -= 1
 
     async def _authenticate_for_console(self, pending: PendingLogin, request: StartupMessage) -> None:
+        if request.replication:
+            raise own_error(errors.FEATURE_NOT_SUPPORTED, "the console takes no replication connection")
         if among_the_last(pending.stream.socket.fileno()):
             raise failures.OUT_OF_FILES.copy()
         if is_owner(request.user, pending.peer):
@@ -262,7 +284,7 @@ class LoginHandler:
         return auth or self._pool_registry.fallback_auth(request.user)
 
     async def _rule(self, pending: PendingLogin, request: StartupMessage, console: bool) -> Rule:
-        names = self._console_names if console else [request.database]
+        names = self._console_names if console else [] if request.replication == PHYSICAL else [request.database]
         return await self._hba.rule_for(pending, request, names)
 
     def _check_database(self, pending: PendingLogin, request: StartupMessage) -> DatabaseAuth:
@@ -296,7 +318,13 @@ class LoginHandler:
             await self.acquire_slot(slot)
             undo.callback(self.release_slot, slot)
             pending.reason, epoch = LoginFailure.SERVER, group.startup_epoch()
-            startup = await self._check_parameters(pending, request, group)
+            startup: StartupResult | ReplicationClient
+            if request.replication:
+                async with self._server_deadline(pending, group):
+                    startup = await replication.connect(self._sessions, pending, request, slot, group)
+                undo.callback(startup.close, b"")
+            else:
+                startup = await self._check_parameters(pending, request, group)
             pending.reason = None
             # A reload or a replaced role disconnects only registered clients, so a login must check for both itself.
             if as_client and group.credentials.is_other_role(auth_result):
@@ -304,6 +332,9 @@ class LoginHandler:
             if self._check_database(pending, request) is not auth:
                 return False
             undo.pop_all()
+        if isinstance(startup, ReplicationClient):
+            replication.start(self._sessions, pending, startup)
+            return True
         if epoch is not None and epoch is group.startup_epoch():
             self._remember(pending, request, login, Admission(auth, slot, startup, epoch))
         stream, messages = pending.stream, pending.auth_ok_messages
@@ -321,10 +352,14 @@ class LoginHandler:
         ask_peers = functools.partial(self.worker_peers.startup_results, group.key)
         if settings.application_name_add_host:
             parameters = _with_host(parameters, pending.stream.connection_info)
-        if not settings.pool_timeout_ends_client and settings.pool_timeout >= 0:
+        async with self._server_deadline(pending, group):
             return await group.check_startup(parameters, ask_peers)
-        async with asyncio.timeout_at(pending.deadline.when()):
-            return await group.check_startup(parameters, ask_peers)
+
+    @staticmethod
+    def _server_deadline(pending: PendingLogin, group: PoolGroup) -> asyncio.Timeout:
+        """A login's wait for a server is bounded by pool_timeout, or else by login_timeout."""
+        pool_bounds_it = not group.settings.pool_timeout_ends_client and group.settings.pool_timeout >= 0
+        return asyncio.timeout_at(None if pool_bounds_it else pending.deadline.when())
 
     def learn(self, group: PoolGroup, auth_result: AuthResult) -> None:
         """Give the pool the credential and role OID that a login has proved.
@@ -340,9 +375,8 @@ class LoginHandler:
             for pool in group.client_pools:
                 pool.retire_all(CloseReason.ROLE_REPLACED)
             group.startup_cache.forget()
-            disconnect_all(
-                [client for client in self.client_registry.all() if client.group is group], failures.ROLE_REPLACED
-            )
+            clients = self.client_registry.with_replication()
+            disconnect_all([client for client in clients if client.group is group], failures.ROLE_REPLACED)
 
     def _remember(
         self, pending: PendingLogin, request: StartupMessage, login: Authenticated, admission: Admission

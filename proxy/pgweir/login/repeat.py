@@ -37,7 +37,7 @@ from pgweir.wire import backend as be
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import HEADER, ProtocolError, int32
 from pgweir.wire.frontend import PASSWORD
-from pgweir.wire.startup import PROTOCOL_3_0, SSL_REQUEST, StartupMessage, packet, read_sasl_opening
+from pgweir.wire.startup import PROTOCOL_3_0, PROTOCOL_3_2, SSL_REQUEST, StartupMessage, packet, read_sasl_opening
 
 MAX_KNOWN: Final = 1024
 MAX_RUNNING: Final = 64
@@ -45,7 +45,7 @@ FORGET_AFTER: Final = 60.0  # seconds
 HAND_OVER_AFTER: Final = 0.25  # seconds; `LoginHandler` then applies login_timeout
 MIN_LOGIN_TIMEOUT: Final = 1.0  # a shorter one could pass before that
 SSL_REQUEST_PACKET: Final = packet(SSL_REQUEST, b"")
-VERSION: Final = int32(PROTOCOL_3_0)
+VERSIONS: Final = int32(PROTOCOL_3_0), int32(PROTOCOL_3_2)
 OFFER_SCRAM: Final = be.authentication(be.AUTH_SASL, scram.MECHANISM + b"\0\0")
 AUTH_OK: Final = be.authentication(be.AUTH_OK)
 
@@ -227,7 +227,7 @@ class RepeatLogin(Receiver):
             start = self._socket.recv(8, socket.MSG_PEEK)
         except OSError:
             start = b""
-        if start[:1] != b"\0" or start[4:] != VERSION:
+        if start[:1] != b"\0" or start[4:] not in VERSIONS:
             self.hand_over()
             return
         stop_watching(self._logins.loop, self._socket.fileno())

@@ -7,6 +7,7 @@ from pgweir.client.connection import ClientConnection
 from pgweir.client.info import ClientInfo, ClientSlot
 from pgweir.client.peers import WorkerPeers
 from pgweir.client.registry import ClientRegistry, cancel_key
+from pgweir.client.replication import ReplicationClient
 from pgweir.client.signals import ClientSignals
 from pgweir.config.values import MAX_NAME
 from pgweir.databases.evict import IdleEvictor
@@ -47,8 +48,8 @@ class ClientSessions:
         auth_ok_messages: bytes,
     ) -> ClientConnection:
         """The caller has acquired `slot` and `group`, and must then make the client the link's receiver."""
-        key = cancel_key(self.registry.by_login_id, self._worker_peers.index, self._worker_peers.count)
-        info = ClientInfo(request.user, request.database, connection_info, peer, key, slot, _first_name(request))
+        info = self.info_for(connection_info, peer, request, slot)
+        key = info.cancel_key
         if self._pool_registry.config.log_connections:
             info.log("has logged in")
         if group.pool_context.evict_idle is None:
@@ -60,19 +61,41 @@ class ClientSessions:
         link.write(auth_ok_messages + be.greeting(startup.statuses, key))
         return client
 
+    def info_for(
+        self, connection_info: ConnectionInfo, peer: Peer, request: StartupMessage, slot: ClientSlot
+    ) -> ClientInfo:
+        key = cancel_key(self.registry.by_login_id, request.version, self._worker_peers.index, self._worker_peers.count)
+        return ClientInfo(request.user, request.database, connection_info, peer, key, slot, _first_name(request))
+
+    def start_replication(
+        self, link: Link, client: ReplicationClient, auth_ok_messages: bytes, statuses: bytes
+    ) -> None:
+        """Like `start`, for a client that has its walsender."""
+        if self._pool_registry.config.log_connections:
+            client.info.log(f"has logged in for {client.mode.decode()} replication")
+        self.registry.replication[client.info.cancel_key] = client
+        client.group.clients += 1
+        client.start(link, self._end_replication)
+        client.apply_limits()  # a reload may have come while it waited
+        link.write(auth_ok_messages + be.greeting(statuses, client.info.cancel_key))
+
     def release_slot(self, slot: ClientSlot) -> None:
         self._client_limits.cast(ClientLimits.release, self._worker_peers.number, slot)
 
     def _end(self, client: ClientConnection) -> None:
-        info = client.info
-        if self._pool_registry.config.log_disconnections:
-            info.log(
-                f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s", client.session.application
-            )
         self.registry.remove(client)
-        client.group.clients -= 1
+        self._leave(client.info, client.group, client.session.application)
+
+    def _end_replication(self, client: ReplicationClient) -> None:
+        del self.registry.replication[client.info.cancel_key]
+        self._leave(client.info, client.group, b"")
+
+    def _leave(self, info: ClientInfo, group: PoolGroup, application: bytes) -> None:
+        if self._pool_registry.config.log_disconnections:
+            info.log(f"has gone after {time.monotonic() - info.connection_info.opened_at:.1f} s", application)
+        group.clients -= 1
         self.release_slot(info.slot)
-        self._pool_registry.release(client.group)
+        self._pool_registry.release(group)
 
 
 def _first_name(request: StartupMessage) -> bytes:

@@ -6,12 +6,12 @@ import time
 from typing import Final, NamedTuple
 
 from pgweir.login.failures import RELOADED, LoginFailure
-from pgweir.net.peer import Peer
+from pgweir.net.peer import Peer, peer_of
 from pgweir.net.socket_link import SocketLink
 from pgweir.net.stream import Stream
 from pgweir.net.tls import ALPN, HANDSHAKE, ListenerTls
 from pgweir.net.watched_files import WatchedFiles
-from pgweir.wire import errors, startup
+from pgweir.wire import errors, proxy_header, startup
 from pgweir.wire.errors import PgError, own_error
 from pgweir.wire.framing import ProtocolError
 from pgweir.wire.frontend import PASSWORD
@@ -68,6 +68,18 @@ class PendingLogin:
         if self._sent:
             raise self.refusal(LoginFailure.NOT_ALLOWED, RELOADED)
 
+    async def read_proxy_header(self) -> bool:
+        """Take the client's address from the load balancer's header. False if the connection begins with none."""
+        stream, header = self.stream, b""
+        if await stream.peek() not in (proxy_header.V1_START[:1], proxy_header.V2_START[:1]):
+            return False
+        while missing := proxy_header.missing_bytes(header):
+            header += await stream.take(missing)
+        if (source := proxy_header.read_source(header)) is not None:
+            self.peer = peer_of(stream.socket, source)
+            stream.connection_info.forwarded_for = str(self.peer), source[1]
+        return True
+
     async def read_startup_packet(self, listener_tls: WatchedFiles[ListenerTls] | None) -> StartupMessage | bytes:
         """Negotiate TLS if asked to. Returns the StartupMessage, or the key of a CancelRequest."""
         stream = self.stream
@@ -107,16 +119,13 @@ class PendingLogin:
     async def _read_request(self, version: int, size: int) -> StartupMessage:
         major, minor = divmod(version, 1 << 16)
         if major != 3:
-            raise own_error(errors.FEATURE_NOT_SUPPORTED, f"unsupported frontend protocol {major}.{minor}: use 3.0")
-        body = await self.stream.read(size)
-        request = self.request = startup.read_startup(body)
-        if minor or request.extensions:
-            self.stream.link.write(startup.negotiate_version(request.extensions))
+            raise own_error(errors.FEATURE_NOT_SUPPORTED, f"unsupported frontend protocol {major}.{minor}: use 3")
+        body, agreed = await self.stream.read(size), min(version, startup.PROTOCOL_3_2)
+        request = self.request = startup.read_startup(body, agreed)
+        if agreed != version or request.extensions:
+            self.stream.link.write(startup.negotiate_version(agreed, request.extensions))
         else:
             self.packet = startup.packet(version, body)
         if not request.user:
             raise PgError(errors.INVALID_AUTHORIZATION, b"no PostgreSQL user name specified in startup packet")
-        if request.replication:
-            hint = "Connect to PostgreSQL directly."
-            raise own_error(errors.FEATURE_NOT_SUPPORTED, "replication connections cannot be pooled", hint)
         return request

@@ -15,13 +15,14 @@ End = tuple[str, int]
 class ConnectionInfo:
     """A socket's serial number, opening time, addresses and cipher, for the console and the log."""
 
-    __slots__ = ("number", "opened_at", "socket")
+    __slots__ = ("forwarded_for", "number", "opened_at", "socket")
     numbers: ClassVar[Iterator[int]] = itertools.count(1)  # each worker has a series of its own
 
     def __init__(self, sock: socket.socket) -> None:
         self.number = next(ConnectionInfo.numbers)
         self.opened_at = time.monotonic()
         self.socket = sock
+        self.forwarded_for: End | None = None  # the client that a PROXY header has named
 
     def ends(self) -> tuple[End, End]:
         """The remote address and port, then the local ones."""
@@ -31,7 +32,7 @@ class ConnectionInfo:
             return ("", 0), ("", 0)
         if not isinstance(far, tuple):
             return ("unix", 0), ("unix", 0)
-        return (unmapped(far[0]), far[1]), (unmapped(near[0]), near[1])
+        return self.forwarded_for or (unmapped(far[0]), far[1]), (unmapped(near[0]), near[1])
 
     def encryption(self) -> str:
         cipher = self.socket.cipher() if isinstance(self.socket, ssl.SSLSocket) else None

@@ -74,6 +74,8 @@ def unmapped(host: str) -> str:
 @lru_cache(maxsize=1024)
 def _remote(host: str) -> Peer:
     """An IPv6 peer's origin is its /64, since whoever has one address usually has all of that."""
-    address = ipaddress.ip_address(unmapped(host).partition("%")[0])
+    address = ipaddress.ip_address(host.partition("%")[0])
+    if isinstance(address, ipaddress.IPv6Address):
+        address = address.ipv4_mapped or address
     whole = address.version == 6 and not address.is_loopback
     return Peer(address, str(ipaddress.ip_network((address, 64), strict=False) if whole else address))

@@ -111,6 +111,12 @@ class Stream(Receiver):
                 return first
             await _until_ready(self.socket.fileno(), False)
 
+    async def take(self, most: int) -> bytes:
+        """Up to `most` bytes or a newline, with none read ahead. Only on a stream that is new."""
+        if not await self.peek():
+            raise ConnectionResetError("the connection was closed")
+        return self.socket.recv(self.socket.recv(most, socket.MSG_PEEK).find(b"\n") + 1 or most)
+
     async def start_tls(self, context: ssl.SSLContext, server_side: bool, host: str | None = None) -> ssl.SSLSocket:
         if self._buffer or self.ended:  # plain bytes in the buffer would be taken for decrypted ones
             raise ConnectionResetError("the connection was closed, or had plain bytes ahead of its TLS handshake")

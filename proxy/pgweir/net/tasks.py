@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # The event loop holds tasks only weakly.
-_running: set[asyncio.Task[None]] = set()
+_running: set[asyncio.Task[Any]] = set()
 
 
-def spawn(work: Coroutine[object, None, None]) -> asyncio.Task[None]:
+def spawn(work: Coroutine[object, None, T]) -> asyncio.Task[T]:
     task = asyncio.create_task(work)
     _running.add(task)
     task.add_done_callback(_running.discard)

@@ -14,6 +14,7 @@ from pgweir.health.view import Views
 from pgweir.login.limits import ClientLimits
 from pgweir.net.poller import poller_of, transport_name
 from pgweir.runtime.aggregate import Aggregation, Row
+from pgweir.runtime.cancels import CancelRouter
 from pgweir.runtime.reload import Reloader
 from pgweir.runtime.saturation import SaturationWatch
 from pgweir.runtime.server import ProxyServer
@@ -50,6 +51,7 @@ class Instance:
         self.monitor = HostMonitor()
         self.monitor.callbacks.append(self._send_views)
         self.reloader = Reloader(source, self.workers, self.monitor, self.client_limits)
+        self.cancels = CancelRouter(self.workers, self.reloader)
         self.shutdown = Shutdown(self.workers, self.reloader)
 
     async def periods(self) -> dict[str, Period]:

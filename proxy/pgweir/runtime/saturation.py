@@ -50,7 +50,7 @@ CURES: Final = {
     "SHOW STATEMENTS ranks them. A larger pool would only run more of them.",
     Cause.IDLE_TRANSACTIONS: "End them with SET APPLICATION {0} idle_transaction_timeout = 5s, and have it commit "
     "before it does other work. SHOW STATEMENTS has the statements that it waits after.",
-    Cause.PINS: f"SHOW PINS says what it keeps, unless it is in session mode. Limit it with {_LIMIT}, and then free "
+    Cause.PINS: f"SHOW PINS says what it keeps, unless it is in session mode or replicates. Limit it with {_LIMIT}, and then free "
     "its connections with KILL APPLICATION {0}.",
     Cause.LOAD: f"Its queries are quick. If the server has CPU to spare, raise pool_size. If not, use {_LIMIT}.",
     Cause.OTHER_POOLS: "SHOW HOLDERS says who has them. Limit that application, or raise the limit that is reached.",
@@ -208,7 +208,8 @@ def _sample_pool(group: PoolGroup, timeouts: int, now: float) -> Sample:
         sum(pool.waiters.servable() for pool in pools),
         max(now - since, 0.0),
         timeouts if pools else 0,
-        [Holder(client.membership.label, _cause(client, now)) for _, client in pool_clients.holders(group)],
+        [Holder(client.membership.label, _cause(client, now)) for _, client in pool_clients.holders(group)]
+        + [Holder(client.membership.label, Cause.PINS) for _, client in pool_clients.replicating(group)],
         any(pool.permits.denied for pool in pools),
     )
 

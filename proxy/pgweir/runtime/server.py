@@ -7,10 +7,10 @@ from collections import Counter
 from typing import Final, Protocol, TextIO
 
 from pgweir.client import pool_clients
-from pgweir.client.connection import ClientConnection
 from pgweir.client.info import ClientInfo
 from pgweir.client.peers import WorkerPeers
-from pgweir.client.registry import disconnect_all
+from pgweir.client.registry import AnyClient, disconnect_all
+from pgweir.client.replication import ReplicationClient
 from pgweir.config.model import Config
 from pgweir.config.values import decoded
 from pgweir.credentials.loaded_config import LoadedConfig
@@ -76,7 +76,7 @@ class ProxyServer:
         self.statistics = Statistics(pool_registry)
         self.lags = Histogram()
         self.draining = False
-        self._drained: set[ClientConnection] = set()  # clients that a drain has ended, or will once they are idle
+        self._drained: set[AnyClient] = set()  # clients that a drain has ended, or will once they are idle
         self._prepared: tuple[Config, LoadedConfig, TextIO | None] | None = None
         self._poller = poller_of(asyncio.get_running_loop())
         for work in (
@@ -94,7 +94,9 @@ class ProxyServer:
     def set_pause_state(self, pause_state: PauseState) -> None:
         before = self.pool_registry.pause_control.applications
         self.pool_registry.set_pause_state(pause_state)
-        for client in self.login_handler.client_registry.all() if pause_state.applications != before else ():
+        for client in (
+            self.login_handler.client_registry.with_replication() if pause_state.applications != before else ()
+        ):
             client.apply_limits()
 
     def on_hosts_changed(self, views: Views) -> None:
@@ -129,7 +131,7 @@ class ProxyServer:
         """Disconnects clients whose pool cannot move with its entry: one name's writes must not go to two servers."""
         moved: Counter[str] = Counter()
         kept: Counter[str] = Counter()
-        for client in self.login_handler.client_registry.all():
+        for client in self.login_handler.client_registry.with_replication():
             client.apply_limits()
             database, group = client.info.database, client.group
             auth = self.pool_registry.auth_for(database)
@@ -137,7 +139,7 @@ class ProxyServer:
             unprobed = url.is_multi_host and not url.servers <= self.pool_registry.config.probed_servers
             if unprobed or (auth is not None and not group.has_same_target(auth, database)):
                 moved[decoded(database)] += 1
-                client.close_when_idle(MOVED)
+                client.disconnect(MOVED) if isinstance(client, ReplicationClient) else client.close_when_idle(MOVED)
             elif group.former:
                 kept[decoded(database)] += 1
         self.pool_registry.application_rules.quotas.end_reload()
@@ -151,20 +153,22 @@ class ProxyServer:
         """One step of a graceful shutdown. Returns whether any client or closing socket is left to wait for."""
         self.draining = True
         self.login_handler.set_accepting(accepting)
-        for client in self.login_handler.client_registry.all() if close_idle else ():
+        for client in self.login_handler.client_registry.with_replication() if close_idle else ():
             self._drained.add(client)
             client.close_when_idle(SHUTTING_DOWN)
         return bool((self._stop_granting() if for_servers else self.count_clients()) or self._poller.lingering)
 
     def count_ended(self) -> int:
         """The clients that the drain has ended, and those that are left to end."""
-        return len(self._drained.difference(self.login_handler.client_registry.all())) + self.count_clients()
+        return (
+            len(self._drained.difference(self.login_handler.client_registry.with_replication())) + self.count_clients()
+        )
 
     async def close_everything(self) -> None:
         self.draining = True
         self.login_handler.set_accepting(False)
         while True:
-            disconnect_all(self.login_handler.client_registry.all(), SHUTTING_DOWN)
+            disconnect_all(self.login_handler.client_registry.with_replication(), SHUTTING_DOWN)
             groups = self.pool_registry.with_connections()
             for group in groups:
                 group.paused = True
@@ -186,4 +190,6 @@ class ProxyServer:
         waiters = [client for group in groups for client in pool_clients.waiters(group)]
         self._drained.update(waiters)
         disconnect_all(waiters, SHUTTING_DOWN)
-        return sum(len(pool_clients.holders(group)) for group in groups)
+        return sum(len(pool_clients.holders(group)) for group in groups) + len(
+            self.login_handler.client_registry.replication
+        )

@@ -33,6 +33,7 @@ class Dialer:
     ) -> None:
         self.url = url
         self.may_check_client = True  # until the server has refused client_connection_check_interval
+        self.protocol: int | None = None  # the version to ask for, once a login has shown which
         self._context = None if url.tls.mode == "disable" else context_for_server(url.tls, tls_directory)
         self._logged = ""
         others = [url.at(Address(host, url.address.port)) for host in more_hosts]

@@ -24,10 +24,15 @@ SERVER_FACTS: Final = BACKEND_FACTS + (
 )
 
 
-def check_version(reported: Reported, address: object) -> None:
+def major_version(reported: Reported) -> int:
+    """0 if the server has reported none of PostgreSQL's."""
     found = _MAJOR_VERSION.match(reported.get(b"server_version", b""))
-    if found and int(found[0]) < OLDEST_VERSION:
-        text = f"{address} runs PostgreSQL {int(found[0])}, and the oldest supported version is {OLDEST_VERSION}"
+    return int(found[0]) if found else 0
+
+
+def check_version(reported: Reported, address: object) -> None:
+    if 0 < (version := major_version(reported)) < OLDEST_VERSION:
+        text = f"{address} runs PostgreSQL {version}, and the oldest supported version is {OLDEST_VERSION}"
         raise own_error(FEATURE_NOT_SUPPORTED, text)
 
 

@@ -18,7 +18,7 @@ from pgweir.server.authenticate import authenticate, read_message
 from pgweir.server.connect_query import run_connect_query
 from pgweir.server.credentials import Credential, CredentialProvider
 from pgweir.server.dialer import Dialer, Endpoint
-from pgweir.server.facts import BACKEND_FACTS, SERVER_FACTS, check_version
+from pgweir.server.facts import BACKEND_FACTS, SERVER_FACTS, check_version, major_version
 from pgweir.session.settings import NO_SETTINGS, Settings
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
@@ -33,7 +33,16 @@ from pgweir.wire.errors import (
     own_error,
 )
 from pgweir.wire.framing import ProtocolError, message
-from pgweir.wire.startup import PROTOCOL_3_0, Pairs, packet, write_pairs
+from pgweir.wire.startup import (
+    FOR_ONE_CLIENT,
+    PHYSICAL,
+    PROTOCOL_3_0,
+    PROTOCOL_3_2,
+    Pairs,
+    packet,
+    replication_in,
+    write_pairs,
+)
 
 UNANNOUNCED: Final = own_error(CONNECTION_FAILURE, "the fleet could not be told of a new connection")
 UNRELATED_TO_TLS: Final = (INVALID_PASSWORD, "53", "57")  # refusals that have nothing to do with TLS
@@ -41,6 +50,7 @@ HOST_ERRORS: Final = ("08", "53", "57")
 REFUSED: Final = (INVALID_PASSWORD, INVALID_AUTHORIZATION)  # services that take tokens as passwords refuse with either
 CLIENT_CHECK: Final = b"client_connection_check_interval"
 CLIENT_CHECK_INTERVAL: Final = 0.25  # seconds
+FIRST_WITH_3_2: Final = 18
 HANG_UP_DEADLINE: Final = 2.0
 CLOSE_GRACE: Final = 10.0  # seconds for which a connection that will not close counts against the limits
 STALL_DEADLINE: Final = 120.0  # after which a server that neither answers nor closes is taken for dead
@@ -186,16 +196,19 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
     credential = await params.credentials.credential()
     try:
         async with asyncio.timeout(url.connect_timeout or None):
-            startup_packet = packet(PROTOCOL_3_0, _startup_pairs(params, parameters))
-            login = await _authenticate(params, credential, startup_packet, attempt)
+            login = await _in_best_protocol(params, credential, _startup_pairs(params, parameters), attempt)
             try:
                 await login.until_ready()
                 login.standby = login.reported.get(b"in_hot_standby") == b"on"
                 login.pid = int.from_bytes(login.cancel_key[:4], signed=True)
                 check_version(login.reported, url.address)
-                if ask_facts or params.pool_settings is not None:
+                if params.dialer.protocol is None and major_version(login.reported) >= FIRST_WITH_3_2:
+                    params.dialer.protocol = PROTOCOL_3_2
+                if replication_in(parameters) == PHYSICAL:
+                    login.unreserved_slots = await _show_unreserved_slots(login) if ask_facts else 0
+                elif ask_facts or params.pool_settings is not None:
                     await login.ask_facts(ask_facts)
-                if params.pool_settings is not None:
+                if params.pool_settings is not None and not replication_in(parameters):
                     login.settings = await run_connect_query(
                         login.stream, login.reported, params.pool_settings, login.refuses_snapshots
                     )
@@ -207,6 +220,31 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
         cause = describe_failure(failure) or f"no answer within {url.connect_timeout:g} s"
         code = UNABLE_TO_CONNECT if isinstance(failure, TlsError) else CONNECTION_FAILURE
         raise own_error(code, f"cannot connect to {url.address}: {cause}") from None
+    return login
+
+
+async def _show_unreserved_slots(login: ServerLogin) -> int:
+    """For a physical walsender, which runs SHOW but no SQL."""
+    names, counts = [b"max_connections", b"superuser_reserved_connections", b"reserved_connections"], []
+    for name in names if major_version(login.reported) >= 16 else names[:2]:
+        login.stream.link.write(fe.query(b"SHOW " + name))
+        counts.append(int((await login.until_ready() or [])[0] or 0))
+    return counts[0] - sum(counts[1:])
+
+
+async def _in_best_protocol(
+    params: ConnectParams, credential: Credential | None, pairs: bytes, attempt: LoginAttempt
+) -> ServerLogin:
+    """3.2 is asked only of a server that has reported a version with it, since some proxies fail on the request."""
+    if params.dialer.protocol != PROTOCOL_3_2:
+        return await _authenticate(params, credential, packet(PROTOCOL_3_0, pairs), attempt)
+    try:
+        return await _authenticate(params, credential, packet(PROTOCOL_3_2, pairs), attempt)
+    except (PgError, ConnectionResetError, ProtocolError) as error:
+        if isinstance(error, PgError) and error.code not in (FEATURE_NOT_SUPPORTED, PROTOCOL_VIOLATION):
+            raise
+    login = await _authenticate(params, credential, packet(PROTOCOL_3_0, pairs), attempt)
+    params.dialer.protocol = PROTOCOL_3_0
     return login
 
 
@@ -267,6 +305,7 @@ def _startup_pairs(params: ConnectParams, parameters: Pairs) -> bytes:
     pairs = {b"user": params.user, b"database": params.database, **dict(params.dialer.url.parameters)}
     own_options = pairs.get(b"options")
     pairs.update(parameters)
+    pairs.pop(FOR_ONE_CLIENT, None)
     if own_options and b"options" in dict(parameters):
         pairs[b"options"] = own_options + b" " + pairs[b"options"]
     return write_pairs(tuple(pairs.items()))

@@ -10,10 +10,18 @@ from pgweir.wire.backend import NEGOTIATE_PROTOCOL_VERSION
 from pgweir.wire.framing import ProtocolError, int32, message
 
 PROTOCOL_3_0: Final = 3 << 16
+PROTOCOL_3_2: Final = PROTOCOL_3_0 + 2  # its cancel keys may be long
 CANCEL_REQUEST: Final = 80877102
 SSL_REQUEST: Final = 80877103
 GSSENC_REQUEST: Final = 80877104
 MAX_PACKET: Final = 10_000  # PostgreSQL's MAX_STARTUP_PACKET_LENGTH
+# Between peers: what follows the key of a CancelRequest that must go no further, and its owner's answer.
+FORWARDED: Final = b"peer"
+CANCELLED: Final = b"C"
+PHYSICAL: Final = b"physical"
+LOGICAL: Final = b"logical"
+REPLICATION: Final = b"replication"
+FOR_ONE_CLIENT: Final = b"_pq_.client"  # in a startup key, so that no other waiter can have the connection; never sent
 
 Pairs = tuple[tuple[bytes, bytes], ...]
 
@@ -27,9 +35,10 @@ class StartupMessage:
 
     user: bytes
     database: bytes
-    replication: bool
+    replication: bytes  # PHYSICAL, LOGICAL or empty
     parameters: Pairs  # run-time settings, and `options`
     extensions: tuple[bytes, ...]  # the names of `_pq_.` options
+    version: int  # of the protocol, as negotiated
 
 
 def read_pairs(body: bytes) -> Pairs:
@@ -44,20 +53,43 @@ def write_pairs(pairs: Pairs) -> bytes:
 
 
 @lru_cache(maxsize=256)  # an application's clients send identical packets, so they can share one parsed copy
-def read_startup(body: bytes) -> StartupMessage:
+def read_startup(body: bytes, version: int = PROTOCOL_3_0) -> StartupMessage:
     """`body` is what follows the protocol version."""
     pairs = read_pairs(body)
     named = dict(pairs)
     user = named.get(b"user", b"")[:MAX_NAME]  # as the server would, or a longer name could slip past a rule
     extensions = tuple(name for name, _ in pairs if name.startswith(b"_pq_."))
-    others = {b"user", b"database", b"replication", *extensions}
+    others = {b"user", b"database", REPLICATION, *extensions}
     return StartupMessage(
         user=user,
         database=named.get(b"database", b"")[:MAX_NAME] or user,
-        replication=named.get(b"replication", b"0").lower() not in (b"0", b"off", b"false", b"f", b"no", b"n"),
+        replication=_replication_of(named.get(REPLICATION, b"0")),
         parameters=tuple(pair for pair in pairs if pair[0] not in others),
         extensions=extensions,
+        version=version,
     )
+
+
+def _replication_of(value: bytes) -> bytes:
+    """As in PostgreSQL, a Boolean may be cut to any prefix that is not ambiguous."""
+    if value == b"database":
+        return LOGICAL
+    word = value.lower()
+    if word in (b"1", b"on") or (word and (b"true".startswith(word) or b"yes".startswith(word))):
+        return PHYSICAL
+    if word in (b"0", b"of", b"off") or (word and (b"false".startswith(word) or b"no".startswith(word))):
+        return b""
+    raise ProtocolError('invalid value for parameter "replication". Valid values are: false, 0, true, 1, database')
+
+
+def replication_key(request: StartupMessage, client: int) -> bytes:
+    """The startup key of the connection that is opened for one replication client."""
+    mode = b"database" if request.replication == LOGICAL else b"true"
+    return write_pairs((*request.parameters, (REPLICATION, mode), (FOR_ONE_CLIENT, b"%d" % client)))
+
+
+def replication_in(parameters: Pairs) -> bytes:
+    return _replication_of(dict(parameters).get(REPLICATION, b"0"))
 
 
 def read_sasl_opening(body: bytes) -> tuple[bytes, bytes | None]:
@@ -88,6 +120,6 @@ def packet(code: int, body: bytes) -> bytes:
     return int32(len(body) + 8) + int32(code) + body
 
 
-def negotiate_version(extensions: tuple[bytes, ...]) -> bytes:
+def negotiate_version(version: int, extensions: tuple[bytes, ...]) -> bytes:
     names = b"".join(name + b"\0" for name in extensions)
-    return message(NEGOTIATE_PROTOCOL_VERSION, int32(PROTOCOL_3_0) + int32(len(extensions)) + names)
+    return message(NEGOTIATE_PROTOCOL_VERSION, int32(version) + int32(len(extensions)) + names)

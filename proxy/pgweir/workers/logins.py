@@ -30,8 +30,8 @@ class LoginCoordinator:
     def login_ended(self, worker: int) -> None:
         self.logins[worker] -= 1
 
-    async def cancel(self, key: bytes) -> None:
-        await self._instance.workers.call_all(_cancel, key, timeout=CANCEL_DEADLINE)
+    async def cancel(self, key: bytes, may_forward: bool) -> bool:
+        return await self._instance.cancels.route(key, may_forward)
 
     async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
         answers = await self._instance.workers.call_all(_signal_targets, login_ids, timeout=ANSWER_DEADLINE)
@@ -54,14 +54,16 @@ class RemotePeers(WorkerPeers):
     """In a worker: reaches the other workers through the parent's `LoginCoordinator`."""
 
     def __init__(self, worker: int, count: int, login_coordinator: RpcProxy[LoginCoordinator]) -> None:
+        super().__init__(self._cancel)
         self.count = count
         self.index = worker % count
         self.number = worker
         self._login_coordinator = login_coordinator
 
-    async def cancel(self, key: bytes) -> None:
+    async def _cancel(self, key: bytes, may_forward: bool) -> bool:
         with contextlib.suppress(GoneError):
-            await self._login_coordinator.call(LoginCoordinator.cancel, key)
+            return await self._login_coordinator.call(LoginCoordinator.cancel, key, may_forward)
+        return False
 
     async def signal_targets(self, login_ids: list[int]) -> dict[int, SignalTarget]:
         with contextlib.suppress(GoneError):
@@ -87,10 +89,6 @@ class RemotePeers(WorkerPeers):
 
     async def startup_results(self, pool: Key, parameters: Pairs) -> list[StartupResult]:
         return await self._login_coordinator.call(LoginCoordinator.startup_results, pool, parameters)
-
-
-async def _cancel(proxy: ProxyServer, key: bytes) -> None:
-    await proxy.login_handler.cancel(key)
 
 
 def _signal_targets(proxy: ProxyServer, login_ids: list[int]) -> dict[int, SignalTarget]:
