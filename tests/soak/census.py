@@ -20,8 +20,8 @@ SPARE = 2  # kept for a newcomer's control connection and probe, so a full fleet
 JOIN_TIME = 2  # seconds for the leader to learn of a new member, and for one of the soak's transactions to end
 BACKENDS = f"""
     select pid, client_port, application_name, state, backend_start > now() - interval '{JOIN_TIME} s'
-    from pg_stat_activity where backend_type = 'client backend' and application_name not in ('{OBSERVER}', 'psql')
-        and datname is not null"""
+    from pg_stat_activity where backend_type in ('client backend', 'walsender')
+        and application_name not in ('{OBSERVER}', 'psql') and datname is not null"""
 
 Backend = collections.namedtuple("Backend", "pid port application state new")
 

@@ -12,7 +12,8 @@ from support.wire import PATIENCE
 
 
 class Crowd:
-    def __init__(self, fleet, seed, record, bank):
+    def __init__(self, fleet, seed, record, bank, subscriber):
+        self._subscriber = subscriber
         self._record, numbers = record, itertools.count()
         self.clients = [
             kind(next(numbers), instance.url, seed, record, bank)
@@ -22,10 +23,14 @@ class Crowd:
         ]
         self.loaders = [Loader(next(numbers), each.url, seed, record, bank) for each in fleet]  # a fault runs them
 
+    @property
+    def _all(self):
+        return [*self.clients, self._subscriber]
+
     @contextlib.contextmanager
     def working(self):
         done = threading.Event()
-        threads = [threading.Thread(target=each.work_until, args=[done], daemon=True) for each in self.clients]
+        threads = [threading.Thread(target=each.work_until, args=[done], daemon=True) for each in self._all]
         for thread in threads:
             thread.start()
         try:
@@ -41,7 +46,7 @@ class Crowd:
         now = time.monotonic()
 
         def unserved():
-            return [each.name for each in self.clients if each.served_since < now]
+            return [each.name for each in self._all if each.served_since < now]
 
         with contextlib.suppress(AssertionError):
             eventually(lambda: self._record.failures or not unserved())

@@ -15,6 +15,8 @@ from soak.memory import MemoryWatch
 from soak.record import Record
 from soak.resources import check_flat, usage_at_rest
 from soak.servers import Servers
+from soak.stream import SCHEMA as STREAMED
+from soak.stream import Subscriber
 
 KILLING = 0.125  # of the run, after which no instance is killed, since its leaks would die with it
 WARM_UP = 0.25  # of the run, after which memory must be flat
@@ -27,9 +29,9 @@ def soak(seconds, seed, plant=None):
     with record.catching(), contextlib.ExitStack() as stack:
         servers = Servers(stack, plant and plant())
         with servers.primary.connect() as direct:
-            direct.rows("; ".join([SCHEMA, FUNCTIONS, *(f"create role {role}" for role in ROLES)]))
+            direct.rows("; ".join([SCHEMA, STREAMED, FUNCTIONS, *(f"create role {role}" for role in ROLES)]))
         fleet = start_fleet(stack, servers)
-        crowd = Crowd(fleet, seed, record, bank)
+        crowd = Crowd(fleet, seed, record, bank, Subscriber(servers, fleet, seed, record))
         with record.catching(), ConnectionCounter(servers, record) as counter, MemoryWatch(fleet, record):
             faults = Faults(dice, servers, fleet, crowd, counter, record)
             if seconds < LONG_RUN:
@@ -81,6 +83,7 @@ def _check_coverage(faults, counter, fleet, record):
         "faults": [each.__name__ for each in (*faults.lasting, *faults.fatal, *faults.while_frozen)],
         "large statements": FORMS,
         "steps": [kind.__name__.lower() for kind in ON_EACH_INSTANCE],
+        "replication": ["rows"],
         "cancels": ["in time", "too late"],
         "sessions checked on": ["primary", "standby"],
     }

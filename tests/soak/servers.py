@@ -11,7 +11,8 @@ from support.wire import Wire
 DATABASE = "postgres"
 OBSERVER = "soak observer"  # the application_name of connections that do not go through pgweir
 SETTINGS = replicas.SETTINGS | {
-    "synchronous_standby_names": "any 1 (*)",
+    "synchronous_standby_names": "any 1 (walreceiver)",  # not the logical stream, which no failover can use
+    "wal_level": "logical",
     "hot_standby_feedback": "on",
     "autovacuum": "on",
     "wal_keep_size": "128MB",

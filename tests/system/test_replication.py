@@ -109,7 +109,7 @@ def test_it_counts_against_the_caps_and_is_never_reused(rig, mode):
     for client in (first, second):
         client.socket.close()
     eventually(lambda: rig.admin.value(WALSENDERS) == "0")
-    assert proxy.connect(replication=mode).value("show work_mem") == ordinary.value("show work_mem") == "4MB"
+    assert proxy.connect(replication=mode).value("SHOW work_mem") == ordinary.value("SHOW work_mem") == "4MB"
 
 
 def test_a_full_max_wal_senders_harms_no_other_client(rig):

@@ -150,12 +150,12 @@ def test_includes_that_multiply_are_refused():
         ("auth_type = pam", "pam is not supported"),
         ("auth_type = ldap", "ldap is not supported"),
         ("auth_type = hba", "there is no auth_hba_file"),
-        ("peer_id = 1", "peer_id: is refused"),
+        ("peer_id = one", "not a peer's number"),
         ("client_tls_sslmode = require", "needs a certificate"),
         ("unix_socket_mode = 777", "For octal, write 0777"),
         ("hunter2", "is not a section or a setting"),
         ("%include missing.ini", "is not a file"),
-        ("[peers]\n1 = host=a", "peers are not supported"),
+        ("[peers]\n1 = port=1", "has no host"),
         ("[databases]\nx = host=a sslmode=require", "unknown parameter sslmode"),
         ("[databases]\nx = user=a password=my hunter2", "cannot be read after password"),
         ("[databases]\nx = user=a password='hunter2", "cannot be read after user"),
@@ -244,7 +244,8 @@ WORKING = [key for key, known in KEYS.items() if known.support is Support.WORKS]
 @pytest.mark.parametrize("key", [key for key in WORKING if key != "client_tls_dheparams"])
 def test_each_key_that_is_said_to_work_changes_the_settings(key):
     base = source(BASE).config
-    assert any(source(f"{BASE}{key} = {quoted(value)}").config != base for value in samples(key))
+    more = "\n[peers]\n16383 = host=a" * (key == "peer_id")
+    assert any(source(f"{BASE}{key} = {quoted(value)}{more}").config != base for value in samples(key))
 
 
 def test_no_key_that_restricts_access_is_without_effect():

@@ -50,7 +50,8 @@ CURES: Final = {
     "SHOW STATEMENTS ranks them. A larger pool would only run more of them.",
     Cause.IDLE_TRANSACTIONS: "End them with SET APPLICATION {0} idle_transaction_timeout = 5s, and have it commit "
     "before it does other work. SHOW STATEMENTS has the statements that it waits after.",
-    Cause.PINS: f"SHOW PINS says what it keeps, unless it is in session mode or replicates. Limit it with {_LIMIT}, and then free "
+    Cause.PINS: f"SHOW PINS says what it keeps, unless it is in session mode or replicates. "
+    f"Limit it with {_LIMIT}, and then free "
     "its connections with KILL APPLICATION {0}.",
     Cause.LOAD: f"Its queries are quick. If the server has CPU to spare, raise pool_size. If not, use {_LIMIT}.",
     Cause.OTHER_POOLS: "SHOW HOLDERS says who has them. Limit that application, or raise the limit that is reached.",

@@ -97,7 +97,7 @@ KEYS: Final = {
     "max_user_client_connections": _same("0", "max_user_clients"),
     "max_user_connections": _same("0", "max_user_connections"),
     "min_pool_size": _same("0", "min_pool_size"),
-    "peer_id": _refused("0", "peers are not supported"),
+    "peer_id": _works("0", "`peers`, which gets every other line of `[peers]`"),
     "pidfile": _same("", "pid_file"),
     "pkt_buf": _ignored("4096", "pgweir streams messages of any size, with no buffer to tune"),
     "pool_mode": _same("session", "pool_mode"),

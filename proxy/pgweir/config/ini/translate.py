@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 from typing import Final
 
-from pgweir.config.document import ConfigProblem, Document, Origin
+from pgweir.config.document import Document, Origin
 from pgweir.config.ini.entries import put_databases, put_users, socket_directory
 from pgweir.config.ini.keys import KEYS
 from pgweir.config.ini.main_section import MainSection, wait_limit
+from pgweir.config.ini.peers import put_peers
 from pgweir.config.ini.syntax import Sections
 from pgweir.config.model import Config
 from pgweir.config.url import SSL_MODES
@@ -46,10 +47,7 @@ def translate(sections: Sections, path: Path) -> Document:
         _set(main, setting, value, "")
     put_databases(main, sections["databases"])
     put_users(main, sections["users"])
-    for entry in sections["peers"].values():
-        main.document.problems.append(
-            ConfigProblem(entry.origin, "[peers]", "is refused: peers are not supported. Remove it")
-        )
+    put_peers(main, sections["peers"])
     return main.document
 
 
