@@ -11,7 +11,7 @@ from support.wire import Wire
 DATABASE = "postgres"
 OBSERVER = "soak observer"  # the application_name of connections that do not go through pgweir
 SETTINGS = replicas.SETTINGS | {
-    "synchronous_standby_names": "any 1 (walreceiver)",  # not the logical stream, which no failover can use
+    "synchronous_standby_names": "any 1 (standby)",  # not the logical stream, which no failover can use
     "wal_level": "logical",
     "hot_standby_feedback": "on",
     "autovacuum": "on",
@@ -19,6 +19,12 @@ SETTINGS = replicas.SETTINGS | {
     "dynamic_shared_memory_type": "mmap",  # so that a killed server leaves no file outside its directory
 }
 RECEIVED = "select greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn()) - '0/0'"
+
+
+def _standby_of(primary):
+    standby = primary.standby()
+    standby.name = "standby"
+    return standby
 
 
 class Host:
@@ -39,7 +45,7 @@ class Servers:
     def __init__(self, stack, meddler):
         self._stack, self._meddler = stack, meddler
         self.primary = self._host(Postgres(logins.SECRET, SETTINGS))
-        self.hosts = [*(self._host(self.primary.server.standby()) for _ in range(2)), self.primary]
+        self.hosts = [*(self._host(_standby_of(self.primary.server)) for _ in range(2)), self.primary]
         self._wait_for_standbys()
 
     @property
@@ -68,7 +74,7 @@ class Servers:
         ahead.server.promote()
         # The dead one may have written what no standby has, so it is made anew.
         old.server.__exit__()
-        old.server = self._stack.enter_context(ahead.server.standby())
+        old.server = self._stack.enter_context(_standby_of(ahead.server))
         old.forwarder.target = old.server.port
         self._wait_for_standbys()
 
