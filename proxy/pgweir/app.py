@@ -53,6 +53,7 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, si
     With `sigint_waits`, SIGINT waits until all server connections have been released, as in PgBouncer.
     """
     config, inherited = source.config, inherited_sockets()
+    daemon.name_process()
     workers = usable_cores() if config.workers == "auto" else config.workers
     started = daemon.go_to_background() if background else lambda: None
     supervisor = None
@@ -67,10 +68,13 @@ def run(source: ConfigSource, loaded: LoadedConfig, background: bool = False, si
 
     async def main() -> None:
         configure_process(config, open_log_file(config))
+        for warning in source.warnings:
+            audit.warning("%s", warning)
         instance = Instance(source, workers)
         _install_signal_handlers(instance, sigint_waits)
         async with contextlib.AsyncExitStack() as stack:
-            await _serve(instance, await _assemble(instance, loaded, supervisor, stack), inherited, started)
+            serve = await _assemble(instance, loaded, supervisor, stack)
+            await _serve(instance, serve, inherited, started, source.is_ini)
 
     with daemon.pid_file(config.pid_file):
         uvloop.run(main())
@@ -125,15 +129,28 @@ async def _join_fleet(instance: Instance, loaded: LoadedConfig, allocator_servic
     return fleet
 
 
-async def _serve(instance: Instance, serve: Serve, inherited: list[socket.socket], started: Callable[[], None]) -> None:
+async def _serve(
+    instance: Instance, serve: Serve, inherited: list[socket.socket], started: Callable[[], None], any_address: bool
+) -> None:
+    """With `any_address`, it is enough to listen on one of the TCP addresses, as in PgBouncer."""
     config = instance.reloader.config
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as ports:
         listeners = [Listener.from_socket(sock, serve, config) for sock in inherited]
         for listener in listeners:
             (stack if listener.address.is_unix else ports).callback(listener.close)
         bound: set[tuple[str, int]] = set()
+        failures: list[StartError] = []
         for address in [] if inherited else config.listen_addresses():
-            listeners += await _listen(address, serve, config, stack if address.is_unix else ports, bound)
+            try:
+                listeners += await _listen(address, serve, config, stack if address.is_unix else ports, bound)
+            except StartError as error:
+                if address.is_unix or not any_address:
+                    raise
+                failures.append(error)
+        if failures and not bound:
+            raise failures[0]
+        for failure in failures:
+            audit.warning("%s", failure)
         instance.shutdown.close_ports = ports.close
         if sys.platform == "linux":
             _listen_for_owner(listeners, serve, config, stack)

@@ -147,21 +147,14 @@ def test_includes_that_multiply_are_refused():
         ("default_pool_sise = 3", "default_pool_sise: unknown key. Write default_pool_size"),
         ("default_pool_size = 3 ; three", "A comment needs a line of its own"),
         ("max_client_conn = many", "max_client_conn: not a valid count"),
-        ("auth_type = pam", "pam is not supported"),
-        ("auth_type = ldap", "ldap is not supported"),
-        ("auth_type = hba", "there is no auth_hba_file"),
         ("peer_id = one", "not a peer's number"),
         ("client_tls_sslmode = require", "needs a certificate"),
-        ("unix_socket_mode = 777", "For octal, write 0777"),
         ("hunter2", "is not a section or a setting"),
         ("%include missing.ini", "is not a file"),
         ("[peers]\n1 = port=1", "has no host"),
         ("[databases]\nx = host=a sslmode=require", "unknown parameter sslmode"),
         ("[databases]\nx = user=a password=my hunter2", "cannot be read after password"),
         ("[databases]\nx = user=a password='hunter2", "cannot be read after user"),
-        ("[databases]\nx = user=a,password=hunter2", "has a password inside its user"),
-        ("[databases]\nx = host= port=1", "has no value for host"),
-        ("[databases]\nx = pool_size=-2", "x: pool_size: not a valid count"),
         ("[databases]\npgbouncer = host=a", "reserved"),
         ("[users]\nann = pool_mode=often", "ann: pool_mode: not one of the choices"),
     ],
@@ -214,7 +207,8 @@ SAMPLES = {
 }
 TEXTS = ["yes", "null", "a b", "${X}", "it's", "a: #b", "~", "0x10", "é\t\\", "*", '"', "[a]", "- a", "$${Y}", "%41"]
 SWITCHES = "add_host pqexec log_ fast_close always round_robin reuseport keepalive$ syslog$".split()
-FREE_TEXT = "user(s|$) dbname query$ file$ ident$ group$ password application_name$ encoding datestyle timezone".split()
+FREE_TEXT = """user(s|$) dbname query$ file$ ident$ group$ message$ options$ password application_name$ encoding
+    datestyle timezone""".split()
 
 
 def samples(key):
@@ -241,7 +235,9 @@ server_tls_ca_file = r\n"""
 WORKING = [key for key, known in KEYS.items() if known.support is Support.WORKS]
 
 
-@pytest.mark.parametrize("key", [key for key in WORKING if key != "client_tls_dheparams"])
+@pytest.mark.parametrize(
+    "key", [key for key in WORKING if key not in ("client_tls_dheparams", "conffile", "auth_ldap_options")]
+)
 def test_each_key_that_is_said_to_work_changes_the_settings(key):
     base = source(BASE).config
     more = "\n[peers]\n16383 = host=a" * (key == "peer_id")

@@ -52,6 +52,7 @@ class Document:
     unreadable: set[KeyPath] = field(default_factory=set)  # already reported, so validation errors are left out
     source_keys: dict[KeyPath, str] = field(default_factory=dict)  # the ini file's own key for a setting
     remarks: list[ConfigProblem] = field(default_factory=list)  # about keys that have no effect; not errors
+    warnings: list[ConfigProblem] = field(default_factory=list)  # about what cannot be done as it is written
 
     def report(self, path: KeyPath, problem: str, origin: Origin | None = None) -> None:
         """Record a problem, by default at the origin of `path` or of its nearest parent that has one."""

@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -23,7 +22,15 @@ if TYPE_CHECKING:
     from pgweir.config.ini.syntax import Sections
 
 CONSOLE: Final = Origin("SET", 1)
-_FIXED_KEYS: Final = ("listen_addr", "listen_port", "unix_socket_dir", "conffile", "fleet_name", "fleet_url")
+_FIXED_KEYS: Final = (
+    "listen_addr",
+    "listen_port",
+    "unix_socket_dir",
+    "conffile",
+    "resolv_conf",
+    "fleet_name",
+    "fleet_url",
+)
 _NEVER_SET: Final = ("password_command", "password_file")  # a console user could run commands or read any file
 # PgBouncer's keys that SET and SHOW CONFIG also know when the file is YAML, with the setting of each.
 _SETTING_OF: Final = {key: known.setting for key, known in KEYS.items() if known.setting} | {
@@ -57,7 +64,16 @@ class ConfigSource:
 
     @property
     def remarks(self) -> list[ConfigProblem]:
-        return [] if self._document is None else self._document.remarks
+        return [] if self._document is None else [*self._document.remarks, *self.warnings]
+
+    @property
+    def warnings(self) -> list[ConfigProblem]:
+        """What the file asks for and does not get."""
+        return [] if self._document is None else self._document.warnings
+
+    @property
+    def is_ini(self) -> bool:
+        return self._ini is not None
 
     def defaults(self) -> Config:
         """The settings of an empty file of the same format."""
@@ -69,7 +85,7 @@ class ConfigSource:
 
     def reread(self) -> ConfigSource:
         """Read the file again. Changes made by SET are dropped."""
-        return _read(self._path, self._given, self._environment, self._ini is not None)
+        return _read(self._path_for_reload(), self._given, self._environment, self.is_ini)
 
     def with_setting(self, key: str, value: str) -> ConfigSource:
         """Apply the console's SET. `key` is the name of a setting in pgweir or in PgBouncer."""
@@ -104,7 +120,8 @@ class ConfigSource:
             for key, known in KEYS.items():
                 overridden = known.setting in self._given or known.setting in self._set
                 rows[key] = (rows[known.setting][0] if overridden else main.text(key), known.default)
-            rows["conffile"] = (os.fspath(self._path), "")
+            rows["conffile"] = (str(self._path_for_reload()), "")
+            rows["auth_ldap_options"] = _row(config, "auth_ldap_options")  # it may hold a password
         else:
             rows |= {key: rows[setting] for key, setting in _SETTING_OF.items() if key not in rows}
         for key, (value, default) in sorted(rows.items()):
@@ -116,6 +133,14 @@ class ConfigSource:
         if self._ini is None or self._document is None or self._path is None:
             raise ConfigError([ConfigProblem(Origin(str(self._path)), "", "is not an ini file. Give a pgbouncer.ini")])
         return as_yaml(self._document, self.config, self._path)
+
+    def _path_for_reload(self) -> Path | None:
+        if self._ini is None or "conffile" not in self._ini["pgbouncer"]:
+            return self._path
+        from pgweir.config.ini.syntax import unquoted
+
+        named = unquoted(self._ini["pgbouncer"]["conffile"].text)
+        return Path(named) if named else self._path
 
     def _with_ini_key(self, ini: Sections, path: Path, key: str, value: str) -> ConfigSource:
         from pgweir.config.ini.syntax import Entry

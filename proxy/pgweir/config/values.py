@@ -90,6 +90,7 @@ def _whole_number(minimum: int, also: str = "", maximum: int = MAX_COUNT) -> Cal
     return read
 
 
+read_count: Final = _whole_number(0)
 read_size: Final = _whole_number(0, maximum=(1 << 31) - 1)
 
 
@@ -292,7 +293,7 @@ def _integer(minimum: int) -> dict[str, Any]:
     return {"type": "integer", "minimum": minimum, "maximum": MAX_COUNT}
 
 
-Count = Annotated[int, Syntax(_whole_number(0), _or_text(_integer(0)))]
+Count = Annotated[int, Syntax(read_count, _or_text(_integer(0)))]
 PositiveCount = Annotated[int, Syntax(_whole_number(1), _or_text(_integer(1)))]
 CountOrUnlimited = Annotated[int, Syntax(_whole_number(-1), _or_text(_integer(-1)))]
 Cap = Annotated[int | Literal["auto"], Syntax(_cap, _or_text(_integer(0)))]

@@ -20,7 +20,7 @@ from pgweir.runtime.statistics import COUNTS, Period, sum_periods
 from pgweir.server.connection import servers_in
 
 TOTALS: Final = """server_assignment_count xact_count query_count client_bytes server_bytes xact_time query_time
-    wait_time ps_client_parse_count ps_server_parse_count ps_bind_count""".split()
+    wait_time ps_client_parse_count ps_server_parse_count ps_bind_count client_login_count""".split()
 
 
 def _worker_pools(context: WorkerContext) -> Iterator[Row]:
@@ -209,7 +209,7 @@ BOUNCER_TABLES: Final = {
         [f"total_{name}" for name in COUNTS], [f"avg_{name}".replace("received", "recv") for name in COUNTS]
     ),
     "STATS_TOTALS": _stats_table(_WITH_BYTES, []),
-    "STATS_AVERAGES": _stats_table([], [*_WITH_BYTES[:-3], *(f"avg_{name}" for name in COUNTS[-3:])]),
+    "STATS_AVERAGES": _stats_table([], [*_WITH_BYTES[:-4], *(f"avg_{name}" for name in COUNTS[-4:])]),
     "TOTALS": Table("name value:numeric", _totals),
     "LISTS": Table("list items:int4", _lists),
     "CONFIG": Table("key value default changeable", lambda context: context.instance.call(_settings)),

@@ -7,6 +7,7 @@ from pgweir.client.registry import cancel_key
 from pgweir.config.values import as_name
 from pgweir.console.session import ConsoleSession
 from pgweir.login.hba import is_owner
+from pgweir.login.sessions import with_notice
 from pgweir.login.startup import PendingLogin
 from pgweir.net.peer import Peer
 from pgweir.net.rpc import RpcProxy
@@ -54,7 +55,8 @@ class ConsoleServer:
         key, stream = cancel_key({each.login_id for each in self.clients()}, request.version), pending.stream
         info = ClientInfo(user, request.database, stream.connection_info, peer, key, slot)
         self._sessions[key] = ConsoleSession(stream, info, self)
-        stream.link.write(pending.auth_ok_messages + be.greeting(be.parameter_statuses(REPORTED), key))
+        statuses = with_notice(be.parameter_statuses(REPORTED), self.proxy.pool_registry.config.login_notice)
+        stream.link.write(pending.auth_ok_messages + be.greeting(statuses, key))
         try:
             await self._sessions[key].run()
         finally:

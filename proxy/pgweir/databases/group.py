@@ -72,6 +72,7 @@ class PoolGroup(HostPoolEvents):
         self.holder_logged_at = -math.inf
         self.saturation = ""  # the cause, while the instance finds the pool saturated
         self.clients = 0
+        self.logins = 0
         self.references = 0  # its clients, and logins that are about to be
         self.permanent = False  # it is kept even while it has no references
         self.waiters_examined_at = 0.0  # by the janitor, for requests that only cancel another client

@@ -1,6 +1,7 @@
 """The registry of pool groups. Most are made when a client needs them, and closed when none does."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Final
 
 from pgweir.config.address import Address
@@ -59,6 +60,7 @@ class PoolRegistry:
         self._auth_of_user: dict[bytes, DatabaseAuth] = {}
         self._unused: dict[PoolGroup, asyncio.TimerHandle | None] = {}  # the longest unused first
         self._closing: dict[PoolGroup, asyncio.Task[None]] = {}
+        self.on_closed: list[Callable[[PoolGroup], None]] = []
         self.configure(config, loaded)
 
     def configure(self, config: Config, loaded: LoadedConfig) -> None:
@@ -76,7 +78,9 @@ class PoolRegistry:
         wanted = {}
         for name, auth in self.auths.items():
             serves_url_user = auth.settings.auth_query is None or auth.settings.server_user == "url"
-            if auth.url_user and auth.target and serves_url_user:
+            # As in PgBouncer, a user that is only for the server has no pool until a client or min_pool_size needs it.
+            expected = auth.settings.url_admits_clients or auth.settings.min_pool_size
+            if auth.url_user and auth.target and serves_url_user and expected:
                 wanted[_key(auth, name, auth.url_user)] = auth
         for key in wanted.keys() - self.groups.keys():
             self._add(wanted[key], key)
@@ -242,6 +246,8 @@ class PoolRegistry:
             group.retire_all(CloseReason.POOL_UNUSED)
             await asyncio.sleep(CLOSING_PAUSE)
         del self._closing[group]
+        for callback in self.on_closed:
+            callback(group)
         group.applications.close()
         for connector in group.connectors:
             connector.stop()

@@ -20,6 +20,7 @@ from pgweir.net.link import Link
 from pgweir.net.peer import Peer
 from pgweir.net.rpc import RpcProxy
 from pgweir.wire import backend as be
+from pgweir.wire.errors import PgError
 from pgweir.wire.startup import StartupMessage, read_options
 
 
@@ -58,7 +59,9 @@ class ClientSessions:
         client = ClientConnection(link, info, group, startup, self._on_end)
         self.registry.add(client)
         group.clients += 1
-        link.write(auth_ok_messages + be.greeting(startup.statuses, key))
+        group.logins += 1
+        statuses = with_notice(startup.statuses, self._pool_registry.config.login_notice)
+        link.write(auth_ok_messages + be.greeting(statuses, key))
         return client
 
     def info_for(
@@ -96,6 +99,14 @@ class ClientSessions:
         group.clients -= 1
         self.release_slot(info.slot)
         self._pool_registry.release(group)
+
+
+def with_notice(statuses: bytes, text: str | None) -> bytes:
+    """Add login_notice to a login's ParameterStatus messages. Only a UTF-8 client gets more than ASCII."""
+    if text is None:
+        return statuses
+    encoding = "utf-8" if be.parameter_status(b"client_encoding", b"UTF8") in statuses else "ascii"
+    return statuses + PgError("00000", text.encode(encoding, "replace")).notice()
 
 
 def _first_name(request: StartupMessage) -> bytes:

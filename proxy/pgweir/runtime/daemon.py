@@ -29,6 +29,13 @@ def drop_privileges(name: str) -> None:
         raise StartError(f"cannot run as {name}: {error.strerror}. Start it as root, or as that user") from None
 
 
+def name_process() -> None:
+    """Take the name of the command, or of the link to it, so that pkill finds it even if a launcher ran Python."""
+    if not (name := Path(sys.argv[0]).name).endswith(".py"):
+        with contextlib.suppress(OSError):  # only Linux has this file
+            Path("/proc/self/comm").write_bytes(os.fsencode(name))
+
+
 @contextlib.contextmanager
 def pid_file(path: Path | None) -> Iterator[None]:
     if path is None:

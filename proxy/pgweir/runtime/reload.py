@@ -94,6 +94,7 @@ class Reloader:
             await self._workers.call_all(ProxyServer.commit, False)
             raise
         warnings = (kept if warn_of_restart else []) + _new_client_warnings(self.config, config)
+        warnings += [str(each) for each in source.warnings if warn_of_restart or each not in self._source.warnings]
         self._source, self.config = source, config
         self._client_limits.configure(config)
         self._monitor.configure(config, loaded)

@@ -14,7 +14,7 @@ from pgweir.runtime.timeslice import TimeSlice
 
 POLL_INTERVAL: Final = 1.0  # a reload may shorten the period
 COUNTS: Final = """server_assignment_count xact_count query_count received sent xact_time query_time wait_time
-    client_parse_count server_parse_count bind_count""".split()
+    client_parse_count server_parse_count bind_count client_login_count""".split()
 PER_EVENT: Final = {"xact_time": "xact_count", "query_time": "query_count", "wait_time": "server_assignment_count"}
 
 Totals = Counter[str]
@@ -67,6 +67,7 @@ class Statistics:
         self._pool_registry = pool_registry
         self._records: dict[str, _DatabaseTotals] = {}
         self._earlier_at = self._later_at = time.monotonic()
+        pool_registry.on_closed.append(self._keep_totals)
 
     async def by_database(self) -> dict[str, Period]:
         time_slice, periods = TimeSlice(), {}
@@ -88,14 +89,20 @@ class Statistics:
                     group.pool_context.stats.forget_unused(time.monotonic())
                     await time_slice.maybe_yield()
 
+    def _keep_totals(self, group: PoolGroup) -> None:
+        if group.name in self._records or group.name in self._pool_registry.config.databases:
+            record = self._records.setdefault(group.name, _DatabaseTotals())
+            record.closed += _totals_of(group)
+            record.groups.discard(group)
+
     def _refreshed(self) -> list[tuple[str, _DatabaseTotals]]:
         live: dict[str, set[PoolGroup]] = {}
         for group in self._pool_registry.with_connections():
             live.setdefault(group.name, set()).add(group)
+        for name in self._records.keys() & self._pool_registry.config.databases.keys():
+            live.setdefault(name, set())  # a listed database keeps its totals while it has no pool
         self._records = {name: self._records.get(name) or _DatabaseTotals() for name in sorted(live)}
         for name, record in self._records.items():
-            for gone in record.groups - live[name]:
-                record.closed += _totals_of(gone)
             record.groups = live[name]
         return list(self._records.items())
 
@@ -114,5 +121,6 @@ def _totals_of(group: PoolGroup) -> Totals:
         "client_parse_count": pool_stats.client_parses,
         "server_parse_count": pool_stats.server_parses,
         "bind_count": pool_stats.binds,
+        "client_login_count": group.logins,
     }
     return Totals(counts)

@@ -30,6 +30,7 @@ def as_yaml(document: Document, config: Config, path: Path) -> str:
     """`config` must have been built from `document`. Settings that equal pgweir's defaults are left out."""
     lines = [_comment(f"Converted from {path.name}. What that file left out is set as PgBouncer has it.")]
     lines += [_comment(f"No longer needed: {remark.key} {remark.text}.") for remark in document.remarks]
+    lines += [_comment(f"Warning: {each.key} {each.text}.") for each in document.warnings]
     lines += ["", *_section(document, (), config, Config(databases={}))]
     lines += ["", "defaults:", *_section(document, ("defaults",), config.defaults, PoolSettings())]
     variables: set[str] = set()
@@ -60,6 +61,8 @@ def _section(
             variable = _variable(str(path[-1]), variables)
             text = _scalar(_PASSWORD.sub(rf"\1${{{variable}}}@", written[key]))
             comment = f"export {variable} with the password on {document.origins[*path, key]}"
+        elif key == "auth_ldap_options" and "ldapbindpasswd" in str(value):
+            text, comment = '"${LDAP_OPTIONS}"', f"export LDAP_OPTIONS with the value on {document.origins[*path, key]}"
         yield f"{'  ' * len(path)}{key}: {text}" + (comment and f"  {_comment(comment)}")
 
 

@@ -1,10 +1,12 @@
 """Translates the lines of [databases] and [users] into settings."""
 
+import os
 import re
-from collections.abc import Collection, Iterator
-from typing import Any
-from urllib.parse import quote, urlencode
+from collections.abc import Collection
+from typing import Any, Final
+from urllib.parse import quote
 
+from pgweir.config.address import read_host
 from pgweir.config.document import ConfigProblem, KeyPath
 from pgweir.config.ini.keys import (
     LIMITS_OF_A_DATABASE,
@@ -14,11 +16,16 @@ from pgweir.config.ini.keys import (
     SERVER_SETTINGS,
     ZERO_IS_UNSET,
 )
-from pgweir.config.ini.main_section import MainSection, wait_limit
-from pgweir.config.ini.syntax import Entry, read_pairs, unquoted
+from pgweir.config.ini.main_section import MainSection, parser_of, wait_limit
+from pgweir.config.ini.numbers import accepts, leading_integer, nearest
+from pgweir.config.ini.syntax import Entry, UnusableError, read_pairs, unquoted
+from pgweir.config.ini.tls import server_tls_parameters
 from pgweir.config.sections import ANY_DATABASE
-from pgweir.config.url import CONNECT_TIMEOUT, SSL_MODES, SYSTEM_ROOTS, TLS_VERSIONS
+from pgweir.config.url import CONNECT_TIMEOUT, read_url
 from pgweir.config.values import read_duration
+
+# A closed database is left out, unless * would then take its clients to another server.
+_DEAD_END: Final = {"url": f"postgresql://{quote(os.devnull, safe='')}/closed", "pool_timeout": 0.001}
 
 
 def socket_directory(main: MainSection) -> str:
@@ -29,24 +36,37 @@ def socket_directory(main: MainSection) -> str:
 def put_databases(main: MainSection, entries: dict[str, Entry]) -> None:
     main.put(("databases",), {}, "[databases]")
     shared = _parameters_of_every_url(main)
-    for name, entry, pairs in _read(main, entries, PARAMETERS_OF_A_DATABASE):
-        path = ("databases", name)
+    for name, entry in entries.items():
         try:
-            settings = _database(main, name, pairs, shared)
+            pairs = _pairs(entry, PARAMETERS_OF_A_DATABASE)
+            settings = _database(main, name, entry, pairs, shared)
         except ValueError as error:
-            main.document.problems.append(ConfigProblem(entry.origin, name, str(error)))
-            continue
+            # PgBouncer does not read the * entry until a client needs it.
+            if not isinstance(error, UnusableError) and name != ANY_DATABASE:
+                main.document.problems.append(ConfigProblem(entry.origin, name, str(error)))
+                continue
+            main.warn(name, f"is closed to clients, since it {error}", entry.origin)
+            pairs, settings = {}, {}
         if "password" in pairs and "user" not in pairs:
             main.document.remarks.append(
                 ConfigProblem(entry.origin, name, "has a password but no user, so it is not used")
             )
-        for setting, value in settings.items():
-            main.put((*path, setting), value, name, entry.origin)
-        _put_limits(main, path, entry, pairs, LIMITS_OF_A_DATABASE)
+        if settings and not main.all_closed:
+            for setting, value in settings.items():
+                main.put(("databases", name, setting), value, name, entry.origin)
+            _put_limits(main, ("databases", name), entry, pairs, LIMITS_OF_A_DATABASE)
+        elif ANY_DATABASE in entries and name != ANY_DATABASE and not main.all_closed:
+            for setting, value in _DEAD_END.items():
+                main.put(("databases", name, setting), value, name, entry.origin)
 
 
 def put_users(main: MainSection, entries: dict[str, Entry]) -> None:
-    for name, entry, pairs in _read(main, entries, LIMITS_OF_A_USER):
+    for name, entry in entries.items():
+        try:
+            pairs = _pairs(entry, LIMITS_OF_A_USER)
+        except ValueError as error:
+            main.document.problems.append(ConfigProblem(entry.origin, name, str(error)))
+            continue
         main.put(("users", name), {}, name, entry.origin)
         _put_limits(main, ("users", name), entry, pairs, LIMITS_OF_A_USER)
         ignored = [key for key in pairs if key not in ("max_user_client_connections", "client_idle_timeout")]
@@ -59,90 +79,111 @@ def put_users(main: MainSection, entries: dict[str, Entry]) -> None:
 def _with_another_user(main: MainSection, user: str) -> list[str]:
     """The databases whose clients all log in to PostgreSQL as one user, other than `user`."""
     databases: Any = main.document.data["databases"]
-    own = f"postgresql://{quote(user, safe='')}"
+    own = f"postgresql://{_encoded(user)}"
     forced = {name: each["url"] for name, each in databases.items() if each.get("server_user") == "url"}
     return [name for name, url in forced.items() if not url.startswith((own + ":", own + "@"))]
 
 
-def _read(
-    main: MainSection, entries: dict[str, Entry], known: Collection[str]
-) -> Iterator[tuple[str, Entry, dict[str, str]]]:
-    for name, entry in entries.items():
-        try:
-            pairs = read_pairs(unquoted(entry.text).strip(), [*known, *OLD_SPELLINGS])
-        except ValueError as error:
-            main.document.problems.append(ConfigProblem(entry.origin, name, str(error)))
-        else:
-            yield name, entry, {OLD_SPELLINGS.get(key, key): value for key, value in pairs.items() if value}
+def _pairs(entry: Entry, known: Collection[str]) -> dict[str, str]:
+    pairs = read_pairs(unquoted(entry.text).strip(), [*known, *OLD_SPELLINGS])
+    return {OLD_SPELLINGS.get(key, key): value for key, value in pairs.items() if value}
 
 
 def _put_limits(main: MainSection, path: KeyPath, entry: Entry, pairs: dict[str, str], limits: dict[str, str]) -> None:
     for key, setting in limits.items():
-        value: object = pairs.get(key, "-1")
-        unset = value == "-1" or (key in ZERO_IS_UNSET and re.fullmatch(r"0+(\.0*)?", pairs[key]))
-        if unset or (setting == "max_overflow" and not main.read("reserve_pool_timeout", read_duration)):
-            continue
-        try:
-            value = wait_limit(pairs[key]) if setting == "pool_timeout" else value
-        except ValueError as error:
-            main.document.problems.append(ConfigProblem(entry.origin, f"{path[-1]}: {key}", str(error)))
-        else:
-            main.put((*path, setting), value, f"{path[-1]}: {key}", entry.origin)
+        text, shown_as = pairs.get(key, "-1"), f"{path[-1]}: {key}"
+        parse = read_duration if setting == "pool_timeout" else parser_of(setting)
+        if key not in ("pool_mode", "connect_query", "load_balance_hosts"):
+            if leading_integer(text) < 0:
+                continue
+            if not accepts(parse, text):
+                text = nearest(leading_integer(text), parse)
+                main.warn(shown_as, f"is not a number in pgweir's range, and counts as {text}", entry.origin)
+        unset = text == "-1" or (key in ZERO_IS_UNSET and re.fullmatch(r"0+(\.0*)?", text))
+        if not unset and (setting != "max_overflow" or main.read("reserve_pool_timeout", read_duration)):
+            main.put((*path, setting), wait_limit(text) if setting == "pool_timeout" else text, shown_as, entry.origin)
 
 
-def _database(main: MainSection, name: str, pairs: dict[str, str], shared: dict[str, str]) -> dict[str, object]:
+def _database(
+    main: MainSection, name: str, entry: Entry, pairs: dict[str, str], shared: dict[str, str] | None
+) -> dict[str, object]:
     if "pgbouncer" in (name, pairs.get("auth_dbname")):
         raise ValueError('cannot use the reserved "pgbouncer" database. Name another')
-    host, *more = [each.strip() for each in pairs["host"].split(",")] if "host" in pairs else [socket_directory(main)]
-    if not host:
-        raise ValueError("has no host, and unix_socket_dir is empty. Add host=")
-    port = pairs.get("port", "5432")
-    if not port.isascii() or not port.isdigit():
-        raise ValueError("has a port that is not one number. Write it like port=5432")
+    if not (port := leading_integer(pairs.get("port", "5432"))):
+        raise ValueError("has a port that is not a number. Write it like port=5432")
+    if not pairs.get("port", "5432").isdigit():
+        main.warn(name, f"has a port that is not one number, and counts as {port}", entry.origin)
+    host, *more = _hosts(main, name, entry, pairs)
+    if shared is None and not host.startswith(("/", "@")):
+        raise UnusableError("has no version of TLS that pgweir can use. Add tlsv1.2 to server_tls_protocols")
+    if pairs.get("dbname") == ANY_DATABASE:
+        raise UnusableError("has * for its dbname. Name the database, or remove dbname")
     options = [f"-c {key}={_escaped(pairs[key])}" for key in SERVER_SETTINGS if key in pairs]
-    query = {**shared, "application_name": pairs.get("application_name", ""), "options": " ".join(options)}
-    who = ":".join(quote(pairs[key], safe="") for key in ("user", "password") if key in pairs and "user" in pairs)
-    netloc = f"[{quote(host, safe=':')}]" if ":" in host and host[0] not in "/@" else quote(host, safe="")
-    database = quote(pairs.get("dbname", "" if name == ANY_DATABASE else name), safe="")
-    parameters = urlencode({key: value for key, value in query.items() if value}, safe="/", quote_via=quote)
+    query = {**(shared or {}), "application_name": pairs.get("application_name", ""), "options": " ".join(options)}
+    who = ":".join(_encoded(pairs[key]) for key in ("user", "password") if key in pairs and "user" in pairs)
+    netloc = f"[{quote(host, safe=':')}]" if ":" in host and host[0] not in "/@" else _encoded(host)
+    database = _encoded(pairs.get("dbname", "" if name == ANY_DATABASE else name))
+    parameters = "&".join(f"{key}={_encoded(value, '/')}" for key, value in query.items() if value)
     settings: dict[str, object] = {
         "url": f"postgresql://{who and who + '@'}{netloc}:{port}/{database}{parameters and '?' + parameters}",
         "more_hosts": more,
         "server_user": "url" if who else "",
     }
-    if "auth_user" in pairs or main.text("auth_user"):
-        entry = pairs.get("auth_dbname", main.text("auth_dbname"))
-        settings |= {
-            "auth_user": pairs.get("auth_user"),
-            "auth_query": pairs.get("auth_query", "" if main.text("auth_user") else main.text("auth_query")),
-            "auth_entry": entry,
-            "auth_database": "" if entry or database else ANY_DATABASE,
+    try:
+        read_url(str(settings["url"]))
+    except ValueError as error:
+        raise UnusableError(f"leads to no server: {error}") from None
+    settings = {setting: value for setting, value in settings.items() if value}
+    if user := pairs.get("auth_user", main.text("auth_user")):
+        sql, lookup_in = (
+            pairs.get("auth_query", main.text("auth_query")),
+            pairs.get("auth_dbname", main.text("auth_dbname")),
+        )
+        if "$1" not in sql:
+            main.warn(name, "has an auth_query without $1, so only listed users can log in. Add $1", entry.origin)
+            return settings | {"auth_query": ""}
+        inherits = main.text("auth_user") and "$1" in main.text("auth_query")
+        lookup = {
+            "auth_user": pairs.get("auth_user") if inherits else user,
+            "auth_query": pairs.get("auth_query") if inherits else sql,
+            "auth_entry": lookup_in,
+            "auth_database": "" if lookup_in or database else ANY_DATABASE,
         }
-    return {setting: value for setting, value in settings.items() if value}
+        settings |= {setting: value for setting, value in lookup.items() if value}
+    return settings
+
+
+def _hosts(main: MainSection, name: str, entry: Entry, pairs: dict[str, str]) -> list[str]:
+    listed = pairs["host"].split(",") if "host" in pairs else [socket_directory(main)]
+    if not (hosts := [host for each in listed if (host := each.strip())]):
+        raise UnusableError("has no host, and unix_socket_dir is empty. Add host=")
+    try:
+        over_tcp = [host for host in map(read_host, hosts) if not host.startswith(("/", "@"))]
+    except ValueError as error:
+        raise UnusableError(f"leads to no server: {error}") from None
+    if main.text("resolv_conf") not in ("", "/etc/resolv.conf") and not all(map(_needs_no_dns, over_tcp)):
+        raise UnusableError("has a host name, and pgweir cannot use resolv_conf. Write the address, or remove that key")
+    if over_tcp and hosts[0] != over_tcp[0]:  # the first host decides whether TLS is used
+        main.warn(name, "has a Unix socket before a TCP host. The TCP host is tried first", entry.origin)
+        hosts.remove(over_tcp[0])
+        hosts.insert(0, over_tcp[0])
+    return hosts
+
+
+def _needs_no_dns(host: str) -> bool:
+    return ":" in host or re.fullmatch(r"[0-9.]+|localhost", host) is not None
+
+
+def _encoded(text: str, safe: str = "") -> str:
+    return quote(text, safe=safe, errors="surrogateescape")
 
 
 def _escaped(value: str) -> str:
     return re.sub(r"[\s\\]", r"\\\g<0>", value)
 
 
-def _parameters_of_every_url(main: MainSection) -> dict[str, str]:
-    """The URL parameters that [pgbouncer] sets for all databases. A value is empty if it is the URL's default."""
-    mode, versions = main.choice("server_tls_sslmode", SSL_MODES), main.protocols("server_tls_protocols")
-    timeout = main.read("server_connect_timeout", read_duration)
-    parameters = {
-        "connect_timeout": "" if timeout == CONNECT_TIMEOUT else f"{timeout:.3f}".rstrip("0").rstrip("."),
-        "sslmode": "" if mode == "prefer" else mode,
-    }
-    if mode == "verify-ca" and not main.text("server_tls_ca_file"):
-        main.refuse("server_tls_sslmode", "needs to know who signs the server's certificate. Add server_tls_ca_file")
-    return parameters | {
-        key: "" if mode == "disable" else value
-        for key, value in {
-            "sslrootcert": (main.path("server_tls_ca_file") or SYSTEM_ROOTS) if mode.startswith("verify") else "",
-            "sslcert": main.path("server_tls_cert_file"),
-            "sslkey": main.path("server_tls_key_file"),
-            "ssl_min_protocol_version": "" if versions[0] == TLS_VERSIONS[0] else versions[0],
-            "ssl_max_protocol_version": "" if versions[-1] == TLS_VERSIONS[-1] else versions[-1],
-            "ssl_ciphers": main.ciphers("server_tls_ciphers"),
-        }.items()
-    }
+def _parameters_of_every_url(main: MainSection) -> dict[str, str] | None:
+    """The URL parameters that [pgbouncer] sets, empty where they are the defaults. None if TLS cannot be as asked."""
+    timeout, tls = main.read("server_connect_timeout", read_duration), server_tls_parameters(main)
+    text = "" if timeout == CONNECT_TIMEOUT else f"{timeout:.3f}".rstrip("0").rstrip(".")
+    return None if tls is None else {"connect_timeout": text, **tls}

@@ -1,8 +1,11 @@
-"""Every key of PgBouncer 1.25's [pgbouncer] section, and how pgweir treats it. It feeds docs/pgbouncer.md."""
+"""Every key of PgBouncer's [pgbouncer] section, and how pgweir treats it. It feeds docs/pgbouncer.md."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Final
+
+from pgweir.config.values import read_count, read_duration, read_size, read_switch
 
 AUTH_QUERY: Final = (
     "SELECT rolname, CASE WHEN rolvaliduntil < now() THEN NULL ELSE rolpassword END "
@@ -15,6 +18,7 @@ class Support(Enum):
 
     WORKS = "works"
     NO_EFFECT = "no effect"
+    UNSUPPORTED = "unsupported"  # it gets a warning, and whoever it would have restricted is kept out
     REFUSED = "refused"  # with any value but its default
 
 
@@ -40,13 +44,17 @@ def _ignored(default: str, reason: str) -> Key:
     return Key(default, Support.NO_EFFECT, "", reason)
 
 
+def _unsupported(instead: str) -> Key:
+    return Key("", Support.UNSUPPORTED, "", instead)
+
+
 def _refused(default: str, reason: str) -> Key:
     return Key(default, Support.REFUSED, "", reason)
 
 
 _NO_CACHE: Final = "pgweir looks up the host name for every new connection"
 _WINDOWS: Final = "it applies only to Windows"
-_NO_TLS13: Final = "Python cannot choose among the ciphers of TLS 1.3"
+_NO_TLS13: Final = "Python cannot choose among the ciphers of TLS 1.3, so a list that leaves one out turns TLS 1.3 off"
 
 KEYS: Final = {
     "admin_users": _same("", "admin_users"),
@@ -55,24 +63,24 @@ KEYS: Final = {
     "auth_file": _same("", "auth_file"),
     "auth_hba_file": _works("", "`auth_hba_file`, if `auth_type` is `hba`"),
     "auth_ident_file": _works("", "`auth_ident_file`, if `auth_type` is `hba`"),
-    "auth_ldap_options": _refused("", "LDAP is not supported; pass passwords through for PostgreSQL to check"),
+    "auth_ldap_options": _works("", "`auth_ldap_options`, if `auth_type` is `ldap`"),
     "auth_query": _works(AUTH_QUERY, "`auth_query`, if `auth_user` is set"),
-    "auth_type": _works("md5", "`auth_type`; `pam` and `ldap` are refused"),
+    "auth_type": _works("md5", "`auth_type`"),
     "auth_user": _works("", "`auth_user`"),
     "autodb_idle_timeout": _same("3600", "unused_pool_timeout"),
     "cancel_wait_timeout": _ignored("10", "a cancel request never waits for a pool, and has 10 s to reach the server"),
     "client_idle_timeout": _same("0", "client_idle_timeout"),
     "client_login_timeout": _same("60", "login_timeout"),
-    "client_tls13_ciphers": _refused("", _NO_TLS13),
+    "client_tls13_ciphers": _unsupported(_NO_TLS13),
     "client_tls_ca_file": _works("", "`client_tls_ca_file`"),
     "client_tls_cert_file": _works("", "`client_tls_cert_file`"),
     "client_tls_ciphers": _works("default", "`client_tls_ciphers`"),
     "client_tls_dheparams": _works("auto", "no setting; every value is accepted, and DHE is never offered"),
-    "client_tls_ecdhcurve": _works("auto", "`client_tls_curve`; `none` is refused"),
+    "client_tls_ecdhcurve": _works("auto", "`client_tls_curve`"),
     "client_tls_key_file": _works("", "`client_tls_key_file`"),
     "client_tls_protocols": _works("secure", "`client_tls_min_version`, `client_tls_max_version`; never below 1.2"),
     "client_tls_sslmode": _works("disable", "`client_tls`, `client_tls_needs_certificate`"),
-    "conffile": _refused("", "the file is named on the command line"),
+    "conffile": _works("", "no setting; it names the file that a reload reads"),
     "default_pool_size": _same("20", "pool_size"),
     "disable_pqexec": _works("0", "`allow_simple_queries`"),
     "dns_max_ttl": _ignored("15", _NO_CACHE),
@@ -89,6 +97,7 @@ KEYS: Final = {
     "log_pooler_errors": _ignored("1", "errors are always logged, with a limit on repeats"),
     "log_stats": _same("1", "log_stats"),
     "logfile": _same("", "log_file"),
+    "login_notify_message": _same("", "login_notice"),
     "max_client_conn": _same("100", "max_client_connections"),
     "max_db_client_connections": _same("0", "max_database_clients"),
     "max_db_connections": _same("0", "max_database_connections"),
@@ -100,13 +109,14 @@ KEYS: Final = {
     "peer_id": _works("0", "`peers`, which gets every other line of `[peers]`"),
     "pidfile": _same("", "pid_file"),
     "pkt_buf": _ignored("4096", "pgweir streams messages of any size, with no buffer to tune"),
+    "pool_idle_timeout": _works("0", "`unused_pool_timeout`, with `server_idle_timeout` added, if that is shorter"),
     "pool_mode": _same("session", "pool_mode"),
     "query_timeout": _same("0", "query_timeout"),
     "query_wait_notify": _same("5", "wait_notice_after"),
     "query_wait_timeout": _works("120", "`pool_timeout`, `pool_timeout_ends_client`"),
     "reserve_pool_size": _works("0", "`max_overflow`"),
     "reserve_pool_timeout": _works("5", "`overflow_delay`"),
-    "resolv_conf": _refused("", "pgweir uses the system's resolver, which could resolve a name to another server"),
+    "resolv_conf": _unsupported("pgweir has only the system's resolver, so a database whose host is a name is closed"),
     "sbuf_loopcnt": _ignored("5", "pgweir reads each ready socket once, and then goes on to the next"),
     "scram_iterations": _ignored("4096", "SCRAM keys made from a plain password always use 4,096 iterations"),
     "server_check_delay": _same("30", "pre_ping_delay"),
@@ -119,7 +129,7 @@ KEYS: Final = {
     "server_reset_query": _same("DISCARD ALL", "server_reset_query"),
     "server_reset_query_always": _same("0", "server_reset_query_always", "clients still keep their settings and pins"),
     "server_round_robin": _same("0", "server_round_robin"),
-    "server_tls13_ciphers": _refused("", _NO_TLS13),
+    "server_tls13_ciphers": _unsupported(_NO_TLS13),
     "server_tls_ca_file": _works("", "the URL's `sslrootcert`, if `server_tls_sslmode` verifies the server"),
     "server_tls_cert_file": _works("", "the URL's `sslcert`"),
     "server_tls_ciphers": _works("default", "the URL's `ssl_ciphers`"),
@@ -150,6 +160,15 @@ KEYS: Final = {
     "unix_socket_mode": _works("0777", "`unix_socket_mode`"),
     "user": _same("", "run_as"),
     "verbose": _works("0", "`log_level`"),
+}
+# The numbers among the keys that work and have no `setting`, each with the parser of its value.
+NUMBERS: Final[dict[str, Callable[[object], object]]] = {
+    **dict.fromkeys(["disable_pqexec", "syslog"], read_switch),
+    **dict.fromkeys(["max_packet_size", "tcp_user_timeout", "verbose"], read_size),
+    **dict.fromkeys(["max_prepared_statements", "reserve_pool_size"], read_count),
+    **dict.fromkeys(
+        "pool_idle_timeout query_wait_timeout reserve_pool_timeout server_connect_timeout".split(), read_duration
+    ),
 }
 OLD_SPELLINGS: Final = {"reserve_pool": "reserve_pool_size"}
 

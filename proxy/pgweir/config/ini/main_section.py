@@ -3,17 +3,17 @@
 import difflib
 import os
 from collections.abc import Callable, Collection
-from typing import Any, Final, TypeVar
+from typing import Any, TypeVar
 
 from pgweir.config.document import ConfigProblem, Document, KeyPath, Origin
-from pgweir.config.ini.keys import KEYS, OLD_SPELLINGS, Support
+from pgweir.config.ini.keys import KEYS, NUMBERS, OLD_SPELLINGS, Support
+from pgweir.config.ini.numbers import Parser, accepts, nearest, read_integer, read_real
 from pgweir.config.ini.syntax import Entry, unquoted
-from pgweir.config.values import read_duration
+from pgweir.config.model import Config
+from pgweir.config.sections import PoolSettings
+from pgweir.config.values import read_duration, read_switch
 
 T = TypeVar("T")
-
-_PROTOCOLS: Final = {"tlsv1.0": [], "tlsv1.1": [], "tlsv1.2": ["tlsv1.2"], "tlsv1.3": ["tlsv1.3"]}
-_PROTOCOLS.update(dict.fromkeys(["all", "secure", "default", "legacy"], ["tlsv1.2", "tlsv1.3"]))  # noqa: RUF024
 
 
 class MainSection:
@@ -23,14 +23,22 @@ class MainSection:
         self.document = Document(origins={(): file_origin})
         self._entries = {OLD_SPELLINGS.get(key, key): entry for key, entry in entries.items()}
         self._file_origin = file_origin
-        for key in self._entries:
+        self.all_closed = False  # no database may take clients
+        self._numbers: dict[str, str] = {}  # as pgweir writes them, where the file has them otherwise
+        for key, entry in self._entries.items():
             self._check(key)
+            if entry.superseded and key in KEYS:
+                self.warn(
+                    key, "applies, but PgBouncer resets most keys at the next [pgbouncer] heading. Keep one heading"
+                )
 
     def origin(self, key: str) -> Origin:
         return self._entries[key].origin if key in self._entries else self._file_origin
 
     def text(self, key: str) -> str:
-        return unquoted(self._entries[key].text) if key in self._entries else KEYS[key].default
+        if key not in self._entries:
+            return KEYS[key].default
+        return self._numbers.get(key) or unquoted(self._entries[key].text)
 
     def path(self, key: str) -> str:
         """The value as an absolute path. A relative one starts from the working directory, as in PgBouncer."""
@@ -52,23 +60,19 @@ class MainSection:
 
         return self.read(key, read)
 
-    def protocols(self, key: str) -> list[str]:
-        def read(text: str) -> list[str]:
-            names = text.lower().replace(",", " ").replace(":", " ").split()
-            if not set(names) <= _PROTOCOLS.keys() or not any(_PROTOCOLS[name] for name in names):
-                raise ValueError("names no version that pgweir has. Write secure, tlsv1.2 or tlsv1.3")
-            return sorted({version for name in names for version in _PROTOCOLS[name]})
-
-        return self.read(key, read)
-
-    def ciphers(self, key: str) -> str:
-        text = self.text(key)
-        if text.lower() in ("default", "secure", "fast", "normal"):
-            return ""
-        return "ALL" if text.lower() == "all" else text
-
     def refuse(self, key: str, problem: str) -> None:
         self.document.problems.append(ConfigProblem(self.origin(key), key, problem))
+
+    def warn(self, key: str, text: str, origin: Origin | None = None) -> None:
+        self.document.warnings.append(ConfigProblem(origin or self.origin(key), key, text))
+
+    def close_all(self, key: str, reason: str, remedy: str) -> None:
+        self.warn(key, f"{reason}, so every database is closed to clients. {remedy}")
+        self.all_closed = True
+
+    def set(self, setting: str, value: object, key: str) -> None:
+        """Store a top-level setting, or a default for all databases."""
+        self.put((setting,) if setting in Config.fields else ("defaults", setting), value, key)
 
     def put(self, path: KeyPath, value: object, key: str, origin: Origin | None = None) -> None:
         """Store a setting in the document. Error messages about it will name the ini key `key`."""
@@ -87,6 +91,27 @@ class MainSection:
             self.refuse(key, f"is refused: {KEYS[key].note}. Remove it")
         elif KEYS[key].support is Support.NO_EFFECT:
             self.document.remarks.append(ConfigProblem(self.origin(key), key, f"has no effect: {KEYS[key].note}"))
+        elif key in NUMBERS or (KEYS[key].setting and KEYS[key].default.isdigit()):
+            self._fit_number(key, NUMBERS.get(key) or parser_of(KEYS[key].setting))
+
+    def _fit_number(self, key: str, parse: Parser) -> None:
+        """A number that PgBouncer takes and pgweir's setting does not is replaced by the nearest."""
+        text = self.text(key)
+        is_time = accepts(parse, "1s") and key not in ("query_wait_notify", "stats_period")
+        number = read_real(text) if is_time else read_integer(text)
+        if number is None or (is_time and accepts(parse, text)):
+            return
+        self._numbers[key] = nearest(number, parse)
+        if key == "max_client_conn" and number < 1:
+            self.close_all(key, "allows no client", "Raise it")
+        elif float(self._numbers[key]) != number and parse is not read_switch:
+            self.warn(key, f"is outside pgweir's range, and counts as {self._numbers[key]}")
+
+
+def parser_of(setting: str) -> Parser:
+    syntax = (Config.fields.get(setting) or PoolSettings.fields[setting]).syntax
+    assert syntax is not None
+    return syntax.parse
 
 
 def wait_limit(text: str) -> float:

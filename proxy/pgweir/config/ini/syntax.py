@@ -1,13 +1,14 @@
 """The syntax of a pgbouncer.ini: sections, keys, %include and connection strings."""
 
+import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
 
 from pgweir.config.document import ConfigError, ConfigProblem, Origin
-from pgweir.config.text_file import MAX_BYTES, lines_of, read_text
+from pgweir.config.text_file import MAX_BYTES, lines_of, read_bytes
 from pgweir.config.values import MAX_PROBLEMS
 
 SECTIONS: Final = ("pgbouncer", "databases", "users", "peers")
@@ -25,6 +26,11 @@ class Entry:
 
     text: str = field(repr=False)
     origin: Origin
+    superseded: bool = False  # another [pgbouncer] heading comes after it
+
+
+class UnusableError(ValueError):
+    """PgBouncer starts with this entry, but pgweir cannot serve it."""
 
 
 Sections = dict[str, dict[str, Entry]]
@@ -61,9 +67,9 @@ def read_pairs(text: str, known: Collection[str]) -> dict[str, str]:
             shown = "" if "password" in pairs else f" {key[:40]}"
             raise ValueError(f"has an unknown parameter{shown} {before}. Use only: {', '.join(known)}")
         if gap and value.partition("=")[0].lower() in known and "=" in value:
-            raise ValueError(f"has no value for {key}. Give it one, or remove it")
+            raise UnusableError(f"has no value for {key}. Give it one, or remove it")
         if key not in ("password", "connect_query", "auth_query") and "password=" in value.lower():
-            raise ValueError(f"has a password inside its {key}. Put spaces between the parameters")
+            raise UnusableError(f"has a password inside its {key}. Put spaces between the parameters")
         # Double quotes mean nothing to PgBouncer here, so in a password they are kept.
         pairs[key] = value if key == "password" and value.startswith('"') else unquoted(value)
         at, before = pair.end(), f"after {key}"
@@ -81,7 +87,7 @@ class _Reader:
         self._files = self._characters = self._entries = 0
 
     def read(self, path: Path, including: tuple[Path, ...]) -> None:
-        text = read_text(path)
+        text = read_bytes(path, MAX_BYTES).decode("utf-8-sig", "surrogateescape")  # PgBouncer takes any encoding
         self._files += 1
         self._characters += len(text)
         for number, line in enumerate(map(str.strip, lines_of(text)), 1):
@@ -99,11 +105,16 @@ class _Reader:
             raise ValueError("holds a zero byte. Save the file as UTF-8")
         if include := re.fullmatch(r"(?i)%include\s++(.+)", line):
             self._include(Path(unquoted(include[1])), origin, open_files)
-        elif heading := re.fullmatch(r"\[([^\]]*+)\]\s*+(?:[;#].*)?", line):
+        elif heading := re.fullmatch(r"\[([^\]]*+)\]\s*+(?:[;#].*|([^[].*))?", line):
             self._section = heading[1].strip().lower()
             self.has_main = self.has_main or self._section == "pgbouncer"
+            if self._section == "pgbouncer":
+                main = self.sections["pgbouncer"]
+                main.update({key: replace(each, superseded=True) for key, each in main.items() if not each.superseded})
             if self._section not in SECTIONS:
                 raise ValueError("is not a section. Write [pgbouncer], [databases] or [users]")
+            if heading[2]:
+                self._read_line(heading[2], origin, open_files)
         elif not (entry := _ENTRY.fullmatch(line)):
             raise ValueError('is not a section or a setting. Write key = value, with a name like "my db" in quotes')
         elif self._section is None:
@@ -119,7 +130,7 @@ class _Reader:
             self.sections[self._section][key] = Entry(entry[2].strip(), origin)
 
     def _include(self, path: Path, origin: Origin, open_files: tuple[Path, ...]) -> None:
-        if not path.is_file():
+        if not path.is_file() and path != Path(os.devnull):
             raise ValueError(f"includes {path}, which is not a file. A relative path starts from the working directory")
         if path.resolve() in open_files:
             raise ValueError(f"includes {path}, which is already being read: that is a loop. Remove this line")

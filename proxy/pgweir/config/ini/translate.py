@@ -1,5 +1,6 @@
 """Translates PgBouncer's keys, with PgBouncer's defaults, into the settings model."""
 
+import os
 import re
 from pathlib import Path
 from typing import Final
@@ -9,14 +10,15 @@ from pgweir.config.ini.entries import put_databases, put_users, socket_directory
 from pgweir.config.ini.keys import KEYS
 from pgweir.config.ini.main_section import MainSection, wait_limit
 from pgweir.config.ini.peers import put_peers
+from pgweir.config.ini.numbers import read_integer
 from pgweir.config.ini.syntax import Sections
-from pgweir.config.model import Config
-from pgweir.config.url import SSL_MODES
-from pgweir.config.values import MAX_COUNT, read_duration, read_size, read_switch
+from pgweir.config.ini.tls import put_client_tls
+from pgweir.config.values import FACILITIES, LONGEST, MAX_COUNT, read_duration, read_size, read_switch
 
 # Settings that have no ini key, with the values that give PgBouncer's behaviour.
 ALWAYS: Final = {
     "error_style": "pgbouncer",
+    "hba_syntax": "pgbouncer",
     "console_names": ["pgbouncer"],
     "server_tls_directory": "",
     "max_server_connections": 0,
@@ -32,7 +34,7 @@ ALWAYS: Final = {
     "queue_order": "arrival",
     "user_limits": "url",
 }
-AUTH_TYPES: Final = ("md5", "scram-sha-256", "plain", "cert", "hba", "trust", "any")
+AUTH_TYPES: Final = ("md5", "scram-sha-256", "plain", "cert", "hba", "ldap", "pam", "trust", "any")
 
 
 def translate(sections: Sections, path: Path) -> Document:
@@ -40,19 +42,15 @@ def translate(sections: Sections, path: Path) -> Document:
     _listening(main)
     for key, known in KEYS.items():
         if known.setting:
-            _set(main, known.setting, main.path(key) if known.setting.endswith("_file") else main.text(key), key)
-    for part in (_logins, _tls_to_clients, _pools, _process):
+            main.set(known.setting, main.path(key) if known.setting.endswith("_file") else main.text(key), key)
+    for part in (_logins, put_client_tls, _pools, _process):
         part(main)
     for setting, value in ALWAYS.items():
-        _set(main, setting, value, "")
+        main.set(setting, value, "")
     put_databases(main, sections["databases"])
     put_users(main, sections["users"])
     put_peers(main, sections["peers"])
     return main.document
-
-
-def _set(main: MainSection, setting: str, value: object, key: str) -> None:
-    main.put((setting,) if setting in Config.fields else ("defaults", setting), value, key)
 
 
 def _listening(main: MainSection) -> None:
@@ -66,16 +64,16 @@ def _listening(main: MainSection) -> None:
     ]
     if directory := socket_directory(main):
         addresses.append(f"{directory}/.s.PGSQL.{port}")
-    if not addresses:
+    if not addresses and "LISTEN_FDS" not in os.environ:  # systemd may pass the sockets
         main.refuse("unix_socket_dir", "is empty, and so is listen_addr, so there is nowhere to listen. Set one")
-    _set(main, "listen", addresses or port, "listen_addr")
+    main.set("listen", addresses or port, "listen_addr")
     # PgBouncer reads a number as C does, so only a leading 0 makes it octal.
     mode = main.text("unix_socket_mode")
-    if re.fullmatch("[1-9][0-9]*", mode):
-        if int(mode) > 0o777:
-            main.refuse("unix_socket_mode", f"is read as a decimal number. For octal, write 0{mode[:4]}")
-        mode = f"{int(mode) & 0o777:04o}"
-    _set(main, "unix_socket_mode", mode, "unix_socket_mode")
+    if (number := read_integer(mode)) is not None:
+        if number > 0o777 and not mode.startswith("0"):
+            main.warn("unix_socket_mode", f"is read as a decimal number. For octal, write 0{mode[:4]}")
+        mode = f"{number & 0o777:04o}"
+    main.set("unix_socket_mode", mode, "unix_socket_mode")
 
 
 def _port(text: str) -> int:
@@ -85,46 +83,30 @@ def _port(text: str) -> int:
 
 
 def _logins(main: MainSection) -> None:
-    if (method := main.text("auth_type").lower()) in ("pam", "ldap"):
-        main.refuse("auth_type", f"{method} is not supported. PostgreSQL can judge passwords that are passed through")
-    else:
-        method = main.choice("auth_type", AUTH_TYPES)
+    method = main.choice("auth_type", AUTH_TYPES)
+    if method == "ldap":
+        main.set("auth_ldap_options", main.text("auth_ldap_options"), "auth_ldap_options")
+    if method in ("md5", "scram-sha-256", "plain") and not main.text("auth_file"):
+        if not main.text("auth_user"):
+            main.warn("auth_file", "is not set, so no user is listed. Add it")
+        main.set("auth_file", os.devnull, "auth_file")
     if method == "any" and not Path(main.path("auth_file")).is_file():  # Docker images name one but never create it
-        _set(main, "auth_file", "", "auth_file")
+        main.set("auth_file", "", "auth_file")
     if method == "hba":
-        if not main.text("auth_hba_file"):
-            main.refuse("auth_type", "is hba, but there is no auth_hba_file. Add it")
-        _set(main, "hba_syntax", "pgbouncer", "")
         for key in ("auth_hba_file", "auth_ident_file"):
-            _set(main, key, main.path(key), key)
-    elif method in AUTH_TYPES:
-        _set(main, "auth_type", "password" if method == "plain" else method, "auth_type")
-    for key in ("auth_user", "auth_query") if main.text("auth_user") else ():
-        _set(main, key, main.text(key), key)
+            main.set(key, main.path(key), key)
+        if not main.text("auth_hba_file"):
+            main.warn("auth_type", "is hba, but there is no auth_hba_file, so no client can log in. Add it")
+            main.set("auth_hba_file", os.devnull, "auth_type")
+    else:
+        main.set("auth_type", "password" if method == "plain" else method, "auth_type")
+    for key in ("auth_user", "auth_query") if main.text("auth_user") and "$1" in main.text("auth_query") else ():
+        main.set(key, main.text(key), key)
     for key in ("admin_users", "stats_users"):
-        _set(main, key, main.text(key).replace(",", " ").split(), key)
+        main.set(key, main.text(key).replace(",", " ").split(), key)
     if main.text("auth_dbname") == "pgbouncer":
         main.refuse("auth_dbname", 'cannot use the reserved "pgbouncer" database as an auth_dbname. Name another')
-    _set(main, "console_logins", (main.text("auth_user") and main.text("auth_dbname")) or "listed", "auth_dbname")
-
-
-def _tls_to_clients(main: MainSection) -> None:
-    mode = main.choice("client_tls_sslmode", SSL_MODES)
-    need = "disable" if mode == "disable" else "optional" if mode in ("allow", "prefer") else "required"
-    _set(main, "client_tls", need, "client_tls_sslmode")
-    main.choice("client_tls_dheparams", ("none", "auto", "legacy"))
-    versions, curve = main.protocols("client_tls_protocols"), main.text("client_tls_ecdhcurve")
-    if mode == "disable":
-        return
-    if not main.text("client_tls_cert_file"):
-        main.refuse("client_tls_sslmode", "needs a certificate. Add client_tls_cert_file and client_tls_key_file")
-    for key in ("client_tls_cert_file", "client_tls_key_file", "client_tls_ca_file"):
-        _set(main, key, main.path(key), key)
-    _set(main, "client_tls_needs_certificate", mode.startswith("verify"), "client_tls_sslmode")
-    _set(main, "client_tls_min_version", versions[0], "client_tls_protocols")
-    _set(main, "client_tls_max_version", versions[-1], "client_tls_protocols")
-    _set(main, "client_tls_ciphers", main.ciphers("client_tls_ciphers"), "client_tls_ciphers")
-    _set(main, "client_tls_curve", "" if curve.lower() == "auto" else curve, "client_tls_ecdhcurve")
+    main.set("console_logins", (main.text("auth_user") and main.text("auth_dbname")) or "listed", "auth_dbname")
 
 
 def _pools(main: MainSection) -> None:
@@ -140,12 +122,24 @@ def _pools(main: MainSection) -> None:
         ("allow_simple_queries", not main.read("disable_pqexec", read_switch), "disable_pqexec"),
         ("max_message_size", 0 if longest >= 1 << 30 else longest, "max_packet_size"),
     ]:
-        _set(main, setting, value, key)
+        main.set(setting, value, key)
+    if empty_for := main.read("pool_idle_timeout", read_duration):
+        # PgBouncer counts from when the pool's last server connection has closed, and pgweir from its last client.
+        kept_for = main.read("server_idle_timeout", read_duration) or main.read("server_lifetime", _lifetime)
+        if kept_for + empty_for < (main.read("autodb_idle_timeout", read_duration) or LONGEST):
+            main.set("unused_pool_timeout", f"{kept_for + empty_for:f}", "pool_idle_timeout")
+
+
+def _lifetime(text: str) -> float:
+    return LONGEST if text == "-1" else read_duration(text)
 
 
 def _process(main: MainSection) -> None:
-    _set(main, "tcp_user_timeout", main.read("tcp_user_timeout", read_size) / 1000, "tcp_user_timeout")
-    _set(main, "log_level", "debug" if main.read("verbose", read_size) else "info", "verbose")
+    main.set("tcp_user_timeout", main.read("tcp_user_timeout", read_size) / 1000, "tcp_user_timeout")
+    main.set("log_level", "debug" if main.read("verbose", read_size) else "info", "verbose")
     if main.read("syslog", read_switch):
         for key in ("syslog_facility", "syslog_ident"):
-            _set(main, key, main.text(key), key)
+            main.set(key, main.text(key), key)
+        if main.text("syslog_facility").lower() not in FACILITIES:
+            main.warn("syslog_facility", "is not a facility, and counts as daemon. Write one such as local0")
+            main.set("syslog_facility", "daemon", "syslog_facility")
