@@ -89,3 +89,23 @@ def test_an_idle_pool_goes_and_its_logins_stay_counted(rig):
     eventually(lambda: not rig.backends())
     assert console.table("show stats")[0]["total_client_login_count"] == "2"
     assert bouncer.who("db", "alice") == "bob"
+
+
+def test_the_console_counts_itself_and_does_not_resume_a_shutdown(rig):
+    bouncer = Bouncer(rig).start()
+    console, _ = bouncer.console(), bouncer.connect()
+    console.rows("show version")
+    own = console.table("show stats")[-1]
+    assert (own["database"], own["total_client_login_count"], own["total_query_count"]) == ("pgbouncer", "1", "2")
+    console.rows("shutdown wait_for_clients")
+    assert console.failure("resume").text == "pooler is shutting down"
+
+
+def test_a_key_and_its_certificate_are_set_one_after_the_other(rig):
+    own = rig.postgres.identity
+    bouncer = Bouncer(rig).start()
+    console = bouncer.console()
+    assert "former TLS files stay in use" in console.warnings(f"set server_tls_key_file = '{own.key}'")[0]
+    assert bouncer.who("db") == "postgres"
+    assert console.warnings(f"set server_tls_cert_file = '{own.certificate}'") == []
+    assert ["server_tls_key_file", str(own.key), "", "yes"] in console.rows("show config")

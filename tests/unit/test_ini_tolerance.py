@@ -9,6 +9,7 @@ from pgweir.config.address import Address
 
 TLS = "client_tls_cert_file = c\nclient_tls_key_file = k\nclient_tls_sslmode = "
 ONE_CIPHER = "TLS_AES_256_GCM_SHA384"
+NARROW_TLS13 = f"client_tls_protocols = tlsv1.3\nclient_tls13_ciphers = {ONE_CIPHER}"
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +51,10 @@ def load(lines):
         (TLS + "require\nclient_tls_ecdhcurve = none", "client_tls_curve", None, False),
         (TLS + "require\nclient_tls_protocols = all,!tlsv1.2", "client_tls_min_version", "tlsv1.3", False),
         (TLS + f"require\nclient_tls13_ciphers = {ONE_CIPHER}", "client_tls_max_version", "tlsv1.2", True),
-        (TLS + "allow\nclient_tls_protocols = tlsv1.1", "client_tls", "disable", True),
+        (TLS + "allow\nclient_tls_protocols = tlsv1.1", "client_tls_max_version", "tlsv1.2", True),
+        (TLS + f"allow\n{NARROW_TLS13}", "client_tls", "disable", True),
         (TLS + "verify-ca", "client_tls_needs_certificate", True, True),
-        (TLS + "require\nclient_tls_protocols = tlsv1.1", "databases", {}, True),
+        (TLS + f"require\n{NARROW_TLS13}", "databases", {}, True),
         ("max_client_conn = 0", "databases", {}, True),
     ],
 )
@@ -68,6 +70,7 @@ def test_a_key(line, setting, value, warned):
         ("pool_size=-2", "pool_size", 20, False),
         ("pool_size=5;", "pool_size", 5, True),
         ("host=/tmp,db", "more_hosts", ["/tmp"], True),
+        ("auth_user=a auth_dbname=pgbouncer", "auth_query", None, True),
         ("auth_user=a auth_query='select 1, 2'", "auth_query", None, True),
     ],
 )

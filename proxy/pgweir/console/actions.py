@@ -64,6 +64,8 @@ class Actions:
 
     async def resume(self, name: bytes | None) -> None:
         database, pause_control = self._pool_name_or_all(name), self._pool_registry.pause_control
+        if database is None and Style.pgbouncer and await self._instance.call(_is_stopping):
+            raise own_error(errors.WRONG_STATE, "pooler is shutting down").or_for_pgbouncer("pooler is shutting down")
         if database is not None and pause_control.all_paused:
             raise own_error(errors.WRONG_STATE, "every database is paused", "Run RESUME with no name.")
         if database is None:
@@ -192,6 +194,10 @@ async def _reload(instance: Instance) -> list[str]:
 async def _change(instance: Instance, key: str, value: str, application: str) -> list[str]:
     reloader = instance.reloader
     return await (reloader.change_application(application, key, value) if application else reloader.change(key, value))
+
+
+def _is_stopping(instance: Instance) -> bool:
+    return instance.shutdown.begun
 
 
 def _shut_down(instance: Instance, method: Callable[[Shutdown], None]) -> None:

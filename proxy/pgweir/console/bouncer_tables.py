@@ -16,7 +16,7 @@ from pgweir.credentials.database_auth import DatabaseAuth
 from pgweir.pool.slot import SlotState
 from pgweir.runtime.instance import AS_PGBOUNCER, Instance, version
 from pgweir.runtime.server import ProxyServer
-from pgweir.runtime.statistics import COUNTS, Period, sum_periods
+from pgweir.runtime.statistics import CONSOLE, COUNTS, Period, sum_periods
 from pgweir.server.connection import servers_in
 
 TOTALS: Final = """server_assignment_count xact_count query_count client_bytes server_bytes xact_time query_time
@@ -170,9 +170,10 @@ def _version(context: WorkerContext) -> list[Row]:
 def _stats_table(totals: list[str], averages: list[str]) -> Table:
     async def rows(context: CommandContext) -> Iterator[Row]:
         periods = await context.instance.call(Instance.periods)
+        periods[context.name.decode()] = periods.pop(CONSOLE, Period())
         return (
             [name, *(period.total_row() if totals else []), *(period.average_row() if averages else [])]
-            for name, period in (periods | {context.name.decode(): Period()}).items()
+            for name, period in periods.items()
         )
 
     return Table(" ".join(["database", *(f"{name}:numeric" for name in totals + averages)]), rows)

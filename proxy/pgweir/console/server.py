@@ -55,6 +55,7 @@ class ConsoleServer:
         key, stream = cancel_key({each.login_id for each in self.clients()}, request.version), pending.stream
         info = ClientInfo(user, request.database, stream.connection_info, peer, key, slot)
         self._sessions[key] = ConsoleSession(stream, info, self)
+        self.proxy.statistics.count_for_console("client_login_count")
         statuses = with_notice(be.parameter_statuses(REPORTED), self.proxy.pool_registry.config.login_notice)
         stream.link.write(pending.auth_ok_messages + be.greeting(statuses, key))
         try:

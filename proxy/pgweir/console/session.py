@@ -201,6 +201,7 @@ class ConsoleSession:
     async def _run_command(self, command: Command) -> Iterator[Row]:
         verb, argument = command.verb, command.argument
         self._access.check(self.info.user, self.info.peer, command.needs_admin)
+        self._access.proxy.statistics.count_for_console("xact_count", "query_count")
         if command.table is not None:
             return iter(await command.table.rows(self._context))
         if (name := command.application) is not None and command.value is None:

@@ -40,11 +40,11 @@ class ClientLimits:
             self._max_clients.check(sum(self.of_worker.values()))
             if slot.pool not in self._of_pool and len(self._of_pool) >= slot.max_pools:
                 raise too_many_pools(self._config)
+        if not slot.exempt and 0 < (limit := slot.max_for_database) <= self._of_database.get(database, 0):
+            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, limit), "db")
         limit = self._config.limit_of(user, "max_user_clients")
         if not slot.exempt and 0 < limit <= self._of_user.get(user, 0):
             raise _too_many(b'role "%b" (max_user_clients is %d)' % (user, limit), "user")
-        if not slot.exempt and 0 < (limit := slot.max_for_database) <= self._of_database.get(database, 0):
-            raise _too_many(b'database "%b" (max_database_clients is %d)' % (database, limit), "db")
         self._count(worker, slot, 1)
 
     def release(self, worker: int, slot: ClientSlot) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from pgweir.runtime.worker_set import WorkerSet
 if TYPE_CHECKING:  # workers import this module, and read no configuration file
     from pgweir.config.source import ConfigSource
 
+_TLS_FILE: Final = re.compile("(client|server)_tls_(key|cert|ca)_file")
 FOR_NEW_CLIENTS: Final = (
     "pool_mode",
     "strict_state",
@@ -44,6 +46,7 @@ class Reloader:
         self.callbacks: list[Callable[[Config, LoadedConfig], None]] = []  # for the supervisor and the fleet agent
         self.lock = asyncio.Lock()
         self._source = self._first_source = source
+        self._unapplied_files: dict[str, str] = {}  # by key
         self._workers = workers
         self._monitor = monitor
         self._client_limits = client_limits
@@ -76,7 +79,17 @@ class Reloader:
     async def change(self, key: str, value: str) -> list[str]:
         """Like `reload`, but sets one key until the next reload."""
         async with self.lock:
-            return await self._apply(lambda: self._source.with_setting(key, value), False)
+            if not (self._source.is_ini and _TLS_FILE.fullmatch(key.lower())):
+                return await self._apply(lambda: self._source.with_setting(key, value), False)
+            # A key and its certificate take a SET each, and fit together only after the second.
+            files, source = self._unapplied_files | {key.lower(): value}, self._source
+            for each in files.items():
+                source = await asyncio.to_thread(source.with_setting, *each)
+            try:
+                return await self._apply(lambda: source, False)
+            except ConfigError as error:
+                self._unapplied_files = files
+                return [f"the former TLS files stay in use until the new ones fit: {error.problems[0]}"]
 
     async def change_application(self, name: str, key: str, value: str) -> list[str]:
         async with self.lock:
@@ -95,7 +108,7 @@ class Reloader:
             raise
         warnings = (kept if warn_of_restart else []) + _new_client_warnings(self.config, config)
         warnings += [str(each) for each in source.warnings if warn_of_restart or each not in self._source.warnings]
-        self._source, self.config = source, config
+        self._source, self.config, self._unapplied_files = source, config, {}
         self._client_limits.configure(config)
         self._monitor.configure(config, loaded)
         for callback in self.callbacks:

@@ -17,6 +17,8 @@ COUNTS: Final = """server_assignment_count xact_count query_count received sent 
     client_parse_count server_parse_count bind_count client_login_count""".split()
 PER_EVENT: Final = {"xact_time": "xact_count", "query_time": "query_count", "wait_time": "server_assignment_count"}
 
+CONSOLE: Final = ""  # stands for the console among the names of databases
+
 Totals = Counter[str]
 
 
@@ -65,9 +67,12 @@ class Statistics:
 
     def __init__(self, pool_registry: PoolRegistry) -> None:
         self._pool_registry = pool_registry
-        self._records: dict[str, _DatabaseTotals] = {}
+        self._records = {CONSOLE: _DatabaseTotals()}
         self._earlier_at = self._later_at = time.monotonic()
         pool_registry.on_closed.append(self._keep_totals)
+
+    def count_for_console(self, *names: str) -> None:
+        self._records[CONSOLE].closed.update(names)
 
     async def by_database(self) -> dict[str, Period]:
         time_slice, periods = TimeSlice(), {}
@@ -96,7 +101,7 @@ class Statistics:
             record.groups.discard(group)
 
     def _refreshed(self) -> list[tuple[str, _DatabaseTotals]]:
-        live: dict[str, set[PoolGroup]] = {}
+        live: dict[str, set[PoolGroup]] = {CONSOLE: set()}
         for group in self._pool_registry.with_connections():
             live.setdefault(group.name, set()).add(group)
         for name in self._records.keys() & self._pool_registry.config.databases.keys():

@@ -107,7 +107,7 @@ def _put_limits(main: MainSection, path: KeyPath, entry: Entry, pairs: dict[str,
 def _database(
     main: MainSection, name: str, entry: Entry, pairs: dict[str, str], shared: dict[str, str] | None
 ) -> dict[str, object]:
-    if "pgbouncer" in (name, pairs.get("auth_dbname")):
+    if name == "pgbouncer":
         raise ValueError('cannot use the reserved "pgbouncer" database. Name another')
     if not (port := leading_integer(pairs.get("port", "5432"))):
         raise ValueError("has a port that is not a number. Write it like port=5432")
@@ -141,6 +141,11 @@ def _database(
         )
         if "$1" not in sql:
             main.warn(name, "has an auth_query without $1, so only listed users can log in. Add $1", entry.origin)
+            return settings | {"auth_query": ""}
+        if lookup_in == "pgbouncer":
+            main.warn(
+                name, 'has the reserved "pgbouncer" as auth_dbname, so only listed users can log in', entry.origin
+            )
             return settings | {"auth_query": ""}
         inherits = main.text("auth_user") and "$1" in main.text("auth_query")
         lookup = {

@@ -66,7 +66,11 @@ def server_tls_parameters(main: MainSection) -> dict[str, str] | None:
 
 def _versions(main: MainSection, side: str) -> set[str]:
     """The versions that are allowed, and in which pgweir can keep to the allowed ciphers."""
-    versions = main.read(f"{side}_tls_protocols", _read_protocols) & _USABLE
+    versions = main.read(f"{side}_tls_protocols", _read_protocols)
+    if versions and versions <= _OLD:
+        main.warn(f"{side}_tls_protocols", "has only versions older than pgweir's, and counts as tlsv1.2")
+        return {"tlsv1.2"}
+    versions &= _USABLE
     allowed = main.text(key := f"{side}_tls13_ciphers")
     if "tlsv1.3" in versions and allowed not in ("", "<empty>") and not _tls13_ciphers() <= set(allowed.split(":")):
         main.warn(key, "cannot be applied, since Python cannot choose among the ciphers of TLS 1.3. TLS 1.3 is off")
