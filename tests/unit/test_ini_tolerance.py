@@ -42,7 +42,7 @@ def load(lines):
         ("tcp_keepcnt = 200", "tcp_keepcnt", 127, True),
         ("unix_socket_mode = 777", "unix_socket_mode", "0411", True),
         ("syslog = 1\nsyslog_facility = mine", "syslog_facility", "daemon", True),
-        ("auth_type = md5", "auth_file", Path("/dev/null"), True),
+        ("auth_type = md5", "auth_file", None, True),
         ("auth_type = hba", "auth_hba_file", Path("/dev/null"), True),
         ("auth_type = ldap\nauth_ldap_options = ldapserver=a", "auth_ldap_options", "ldapserver=a", False),
         ("pool_idle_timeout = 5", "unused_pool_timeout", 605, False),

@@ -65,7 +65,7 @@ KEYS: Final = {
     "auth_ident_file": _works("", "`auth_ident_file`, if `auth_type` is `hba`"),
     "auth_ldap_options": _works("", "`auth_ldap_options`, if `auth_type` is `ldap`"),
     "auth_query": _works(AUTH_QUERY, "`auth_query`, if `auth_user` is set"),
-    "auth_type": _works("md5", "`auth_type`"),
+    "auth_type": _works("md5", "`auth_type`; with `pam`, every login that needs it is refused"),
     "auth_user": _works("", "`auth_user`"),
     "autodb_idle_timeout": _same("3600", "unused_pool_timeout"),
     "cancel_wait_timeout": _ignored("10", "a cancel request never waits for a pool, and has 10 s to reach the server"),

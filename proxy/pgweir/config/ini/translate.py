@@ -86,10 +86,8 @@ def _logins(main: MainSection) -> None:
     method = main.choice("auth_type", AUTH_TYPES)
     if method == "ldap":
         main.set("auth_ldap_options", main.text("auth_ldap_options"), "auth_ldap_options")
-    if method in ("md5", "scram-sha-256", "plain") and not main.text("auth_file"):
-        if not main.text("auth_user"):
-            main.warn("auth_file", "is not set, so no user is listed. Add it")
-        main.set("auth_file", os.devnull, "auth_file")
+    if method in ("md5", "scram-sha-256", "plain") and not (main.text("auth_file") or main.text("auth_user")):
+        main.warn("auth_file", "is not set, so no user is listed. Add it")
     if method == "any" and not Path(main.path("auth_file")).is_file():  # Docker images name one but never create it
         main.set("auth_file", "", "auth_file")
     if method == "hba":
