@@ -19,7 +19,6 @@ class Support(Enum):
     WORKS = "works"
     NO_EFFECT = "no effect"
     UNSUPPORTED = "unsupported"  # it gets a warning, and whoever it would have restricted is kept out
-    REFUSED = "refused"  # with any value but its default
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,6 @@ def _ignored(default: str, reason: str) -> Key:
 
 def _unsupported(instead: str) -> Key:
     return Key("", Support.UNSUPPORTED, "", instead)
-
-
-def _refused(default: str, reason: str) -> Key:
-    return Key(default, Support.REFUSED, "", reason)
 
 
 _NO_CACHE: Final = "pgweir looks up the host name for every new connection"

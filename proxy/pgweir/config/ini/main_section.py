@@ -87,8 +87,6 @@ class MainSection:
         if key not in KEYS:
             close = difflib.get_close_matches(key[:100], KEYS, n=1)
             self.refuse(key, f"unknown key. Write {close[0]}" if close else "unknown key. Remove it")
-        elif self.text(key) not in (KEYS[key].default, "<empty>") and KEYS[key].support is Support.REFUSED:
-            self.refuse(key, f"is refused: {KEYS[key].note}. Remove it")
         elif KEYS[key].support is Support.NO_EFFECT:
             self.document.remarks.append(ConfigProblem(self.origin(key), key, f"has no effect: {KEYS[key].note}"))
         elif key in NUMBERS or (KEYS[key].setting and KEYS[key].default.isdigit()):

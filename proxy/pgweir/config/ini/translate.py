@@ -9,8 +9,8 @@ from pgweir.config.document import Document, Origin
 from pgweir.config.ini.entries import put_databases, put_users, socket_directory
 from pgweir.config.ini.keys import KEYS
 from pgweir.config.ini.main_section import MainSection, wait_limit
-from pgweir.config.ini.peers import put_peers
 from pgweir.config.ini.numbers import read_integer
+from pgweir.config.ini.peers import put_peers
 from pgweir.config.ini.syntax import Sections
 from pgweir.config.ini.tls import put_client_tls
 from pgweir.config.values import FACILITIES, LONGEST, MAX_COUNT, read_duration, read_size, read_switch
