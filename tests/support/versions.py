@@ -9,7 +9,7 @@ _STANDARD_BODY = re.compile(r"\breturns \w+ (immutable |stable )?(return|begin a
 
 def since(rig, version):
     if rig.postgres.version < version:
-        pytest.skip(f"its SQL needs PostgreSQL {version}")
+        pytest.skip(f"it needs PostgreSQL {version}")
 
 
 def needs_for(rig, definitions):

@@ -8,6 +8,7 @@ from support.command import pgweir
 from support.logins import needs, url_of
 from support.replicas import WHERE
 from support.rig import eventually
+from support.versions import since
 from support.wire import SYNC, Wire, extended
 
 HARMLESS = "create function set_tenant(t text) returns text language plpgsql as $$ begin return t; end $$"
@@ -20,6 +21,7 @@ def checks(proxy):
 
 
 def test_ddl_through_one_worker_holds_at_once_in_the_other(rig):
+    since(rig, 14)
     proxy = rig.serve(pool_size=2, workers=2, admin_users="postgres")
     author, caller = one_on_each(proxy)
     for number in range(10):
@@ -34,6 +36,7 @@ def test_ddl_through_one_worker_holds_at_once_in_the_other(rig):
 
 
 def test_other_ddl_holds_after_the_window_even_on_an_idle_pool(rig):
+    since(rig, 14)
     proxy = rig.serve(pool_size=1)
     a, b = proxy.connect(), proxy.connect()
     a.rows("select now()")
@@ -156,6 +159,7 @@ def test_a_large_catalog(rig):
 
 
 def test_a_client_that_leaves_at_once_leaves_nothing(rig):
+    since(rig, 14)
     proxy = rig.serve(pool_size=1, pool_pre_ping="off")
     watcher = proxy.connect()
     for number in range(10):
@@ -208,6 +212,7 @@ def test_postgis_adds_no_round_trip(rig):
 
 
 def test_ddl_that_builds_on_another_workers(rig):
+    since(rig, 14)
     proxy = rig.serve(pool_size=2, workers=2, admin_users="postgres")
     first, second = one_on_each(proxy)
     for number in range(5):

@@ -10,6 +10,7 @@ from support.guarded import add_role
 from support.logins import password_of, url_of
 from support.pki import Authority
 from support.rig import eventually
+from support.versions import since
 from support.wire import query
 
 
@@ -49,6 +50,7 @@ def test_sizes(module_rig, flags, level, said):
 
 
 def test_limits_and_timeouts_of_a_role(rig):
+    since(rig, 14)
     role = add_role(rig.admin, f"{rig.name}_limited")
     rig.admin.rows(f"alter role {role} connection limit 4; alter role {role} set idle_session_timeout = '10min'")
     url = url_of(rig.postgres.port, rig.name, role)

@@ -13,6 +13,7 @@ from support.command import pgweir
 from support.replicas import WHERE, kill, port_of
 from support.rig import eventually
 from support.sampler import Sampler
+from support.versions import since
 from support.wire import SYNC, ServerError, Wire, parse, query, run
 
 BANK = """create table account as select id, 1000 as balance from generate_series(1, 20) id;
@@ -136,6 +137,7 @@ def test_a_primary_that_falls_silent_is_left_once_another_is_promoted(replicas):
 
 def test_a_switchover_and_what_is_said_while_there_is_no_primary(replicas):
     rig = replicas(1)
+    since(rig, 14)
     rig.admin.rows("create table log (n int)")
     old, new = rig.servers
     proxy = rig.follow(pool_timeout=1, read_routing="read_only", max_replica_delay=0, read_your_writes="off")
@@ -160,6 +162,7 @@ def test_a_switchover_and_what_is_said_while_there_is_no_primary(replicas):
 
 def test_a_login_waits_for_the_new_primary_which_then_checks_its_password(replicas):
     rig = replicas(1)
+    since(rig, 14)
     (new,) = rig.standbys
     probing = {"probe_user": "watcher", "probe_password": "plain words"}
     rig.admin.rows("create role watcher login password 'plain words'")
@@ -250,6 +253,7 @@ def test_an_old_primary_that_comes_back_alone_is_not_written_to(replicas):
 @pytest.mark.one_process
 def test_one_name_that_moves_to_another_server(replicas):
     rig = replicas(1)
+    since(rig, 14)
     rig.admin.rows("create table log (n int)")
     old, new = rig.servers
     name = rig.cable_to(old)
@@ -275,6 +279,7 @@ def test_one_name_that_moves_to_another_server(replicas):
 
 def test_one_host_that_is_a_standby_from_the_start(replicas):
     rig = replicas(1)
+    since(rig, 14)
     rig.admin.rows("create table log (n int)")
     rig.catch_up()
     primary, standby = rig.servers
@@ -296,6 +301,7 @@ def test_one_host_that_is_a_standby_from_the_start(replicas):
 
 def test_a_fleet_moves_to_the_new_primary_and_keeps_its_cap(replicas):
     rig = replicas(2)
+    since(rig, 14)
     rig.admin.rows(BANK)
     rig.catch_up()
     fleet = {"fleet": {"name": "shop", "max_server_connections": 12}}

@@ -11,6 +11,7 @@ from support.cable import Cable
 from support.command import pgweir
 from support.pipelines import PROTOCOLS, SCHEMA, Queue, outcome, prepare, request
 from support.rig import eventually
+from support.versions import since
 from support.wire import SYNC, describe, parse, query, run
 
 pytestmark = pytest.mark.one_process
@@ -105,6 +106,7 @@ def test_each_client_gets_the_replies_of_a_direct_connection(rig, proxy, queue, 
 
 
 def test_only_clients_with_the_same_settings_share(rig, proxy, queue):
+    since(rig, 14)
     rig.admin.rows(f"create role {rig.name}_reader")
     sql = "select current_setting('app.tenant'), current_user, current_setting('application_name')"
     kinds = [("1", "postgres", "web"), ("2", "postgres", "web"), ("1", f"{rig.name}_reader", "web")] * 2
@@ -203,6 +205,7 @@ HARMLESS = ["table plain", "select random from secured", "table frozen", "select
 
 
 def test_what_the_catalog_shows_to_be_harmful_goes_alone(rig):
+    since(rig, 14)
     proxy = serve(rig, log_level="debug")
     rig.admin.rows(OBJECTS)
     queue, clients = Queue(proxy), [proxy.connect() for _ in range(2)]

@@ -16,6 +16,7 @@ from support.command import pgweir
 from support.listeners import settled_listener
 from support.replicas import NO_CONFLICTS, WHERE, Replicas, port_of
 from support.rig import eventually
+from support.versions import since
 from support.wire import FLUSH, SYNC, bind, close, describe, execute, extended, parse, query, run, values_of
 
 SCHEMA = """
@@ -110,6 +111,7 @@ def test_each_mode_sends_what_it_says(rig):
 
 
 def test_a_sessions_defaults_and_pins_decide_too(rig, proxy):
+    since(rig, 14)
     unknown = f"{WHERE}, thrice(1)"
     assert role(rig, proxy.connect(options="-c default_transaction_read_only=true").value(unknown)) == "standby"
     client = proxy.connect()
@@ -415,6 +417,7 @@ def test_a_standby_that_takes_no_connection_leaves_its_reads_to_the_others(rig):
 
 
 def test_an_entry_can_be_standby_only(rig):
+    since(rig, 14)
     proxy = rig.follow(standby_only=True, pool_timeout=0.9)
     client, console = proxy.connect(), proxy.console()
     assert {port_of(client, f"{WHERE}, thrice(1)") for _ in range(4)} == {each.port for each in rig.standbys}

@@ -3,6 +3,7 @@
 import pytest
 
 from support.rig import eventually
+from support.versions import since
 from support.wire import TERMINATE, query
 
 PID = "select pg_backend_pid()"
@@ -11,6 +12,7 @@ STATE = "select current_user, current_setting('work_mem'), current_setting('app.
 
 @pytest.mark.parametrize("mode", ["transaction", "session"])
 def test_what_connect_query_sets_is_every_clients_default(rig, mode):
+    since(rig, 14)
     role = f"{rig.name}_role"
     rig.admin.rows(f"create role {role}")
     rig.admin.rows("create function inner_one(text) returns text return set_config('app.tenant', $1, false)")
