@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Final
 
+from pgweir.auth.saslprep import saslprep
 from pgweir.config.secrets import MAX_ITERATIONS, ScramSecret
 from pgweir.wire.framing import ProtocolError
 
@@ -46,17 +47,8 @@ class Keys:
 
 def derive_keys(password: bytes, salt: bytes, iterations: int) -> Keys:
     """PBKDF2, which is slow by design."""
-    salted = hashlib.pbkdf2_hmac("sha256", password if password.isascii() else _prepared(password), salt, iterations)
+    salted = hashlib.pbkdf2_hmac("sha256", saslprep(password), salt, iterations)
     return Keys(salt, iterations, _mac(salted, b"Client Key"), _mac(salted, b"Server Key"))
-
-
-def _prepared(password: bytes) -> bytes:
-    from scramp.utils import ScramException, saslprep  # noqa: PLC0415  # it takes 3 MB, and few passwords need it
-
-    try:
-        return saslprep(password.decode()).encode() or password
-    except (UnicodeDecodeError, ScramException):
-        return password  # as PostgreSQL does
 
 
 def new_nonce() -> bytes:
