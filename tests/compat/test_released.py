@@ -8,9 +8,11 @@ import yaml
 from offered import CURRENT, RELEASED_JSON, ReleaseUnavailableError, offered, runs_release, unpack_release
 from test_fleet import held, load
 
+from pgweir.demo.postgres import Postgres
 from support.command import pgweir
 from support.rig import eventually
 from support.sampler import Sampler
+from support.socket_directories import directory_of, entry
 
 RELEASED = json.loads(RELEASED_JSON.read_text())
 CAP = 9
@@ -108,3 +110,24 @@ def test_a_fleet_of_both_versions_keeps_to_one_cap(rig, release, first_leader):
         share_the_cap(rig, sampler, second, restarted)
     assert sampler.peak <= CAP
     assert not any("not one of pgweir's" in proxy.log for proxy in (first, second, restarted))
+
+
+def test_both_versions_count_socket_directories_alike(rig, release):
+    """The busy server is behind one of two directories on a port, and the fleet coordinates behind the other."""
+    with Postgres(rig.postgres.password) as home, Sampler(rig) as sampler:
+        urls = {
+            "home": entry(rig, directory_of(rig, home, "home"), "postgres")["url"],
+            rig.name: entry(rig, rig.postgres.directory)["url"],
+        }
+        settings = {
+            "databases": {name: {"url": url, "pool_size": 20} for name, url in urls.items()},
+            "fleet": {"name": "shop", "max_server_connections": CAP, "url": urls["home"]},
+        }
+        proxies = [rig.configure(build.variables, **settings) for build in (release, CURRENT)]
+        assert [runs_release(proxy) for proxy in proxies] == [True, False]
+        for proxy in proxies:
+            load(rig, proxy)
+        eventually(lambda: all(proxy.metric("pgweir_transactions_total") > 1000 for proxy in proxies))
+        for proxy in proxies:
+            proxy.process.kill()
+    assert 2 < sampler.peak <= CAP

@@ -107,7 +107,7 @@ defaults:
   pool_timeout: 5
 databases:
   a:
-    url: {URL}?krbsrvname=x
+    url: {URL}?pgbouncer=true
     max_overflow: -2
     pool_mode: sometimes
   b:
@@ -122,7 +122,7 @@ databases:
         ":4: defaults.pool_sise: unknown key. Write pool_size.",
         ":5: defaults.pool_timeout: not a duration. Write seconds",
         ":6: defaults.pool_timeout: is already set on line 5. Remove one",
-        ':9: databases.a.url: URL parameter "krbsrvname" is not supported. Remove it',
+        ':9: databases.a.url: URL parameter "pgbouncer" is not supported. Remove it',
         ":10: databases.a.max_overflow: not a valid count. Write a whole number from -1",
         ":11: databases.a.pool_mode: not one of the choices. Write 'transaction', 'session' or",
         ':12: databases.b.url: is missing. Add "url:',

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ipaddress
+import posixpath
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Final
 
 DEFAULT_PORT: Final = 6432
 LOOPBACK: Final = "127.0.0.1"
+_USUAL_DIRECTORIES: Final = ("/run/postgresql", "/tmp")  # many packages have one server listen in both
 _HOST_AND_PORT: Final = re.compile(r"(?:(?:\[(?P<ipv6>[0-9A-Fa-f:.%\w]+)\]|(?P<host>[\w.*-]*)):)?(?P<port>[0-9]{1,5})")
 _SOCKET_FILE: Final = re.compile(r"(?P<directory>.*)/\.s\.PGSQL\.(?P<port>[0-9]{1,5})")
 
@@ -19,6 +22,7 @@ class Address:
 
     host: str  # a name, an IP address, or the directory of a Unix socket; @ begins an abstract socket
     port: int
+    apart: bool = field(default=False, compare=False)  # a socket directory that is a server of its own
 
     @property
     def is_unix(self) -> bool:
@@ -43,7 +47,12 @@ class Address:
 
     @property
     def server(self) -> Address:
-        """A normalized address that identifies the server: loopback and Unix sockets all become localhost."""
+        """A normalized address that identifies the server."""
+        return Address(_directory(self.host), self.port, True) if self.apart else self.machine
+
+    @property
+    def machine(self) -> Address:
+        """The machine and the port: loopback and Unix sockets all become localhost."""
         if self.is_unix or self.host.lower() in ("localhost", LOOPBACK, "::1"):
             return Address("localhost", self.port)
         return Address(self.host.lower(), self.port)
@@ -53,6 +62,18 @@ class Address:
         """The address at which this machine reaches a listener on this one: a wildcard becomes loopback."""
         return Address({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
 
+    def among(self, others: Iterable[Address]) -> Address:
+        """This address, marked `apart` if it is a socket and one of `others` has its port in another directory.
+
+        A lone directory is taken to lead to the same server as loopback does.
+        """
+        directories = {_directory(each.host) for each in (self, *others) if each.is_unix and each.port == self.port}
+        return Address(self.host, self.port, self.is_unix and len(directories) > 1)
+
+    def may_be(self, other: Address) -> bool:
+        """Whether two different `server` addresses may be one server: localhost may be any directory's."""
+        return self.is_unix != other.is_unix and self.machine == other.machine
+
     def matches(self, text: str) -> bool:
         """Whether `text` names this address, with or without the port."""
         return text.lower() in (str(self).lower(), self.host.lower(), f"[{self.host.lower()}]")
@@ -61,6 +82,11 @@ class Address:
         if self.is_unix:
             return self.socket_path
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _directory(host: str) -> str:
+    path = re.sub("^/+(var/(?=run/))?", "/", posixpath.normpath(host))
+    return _USUAL_DIRECTORIES[0] if path in _USUAL_DIRECTORIES else path
 
 
 def read_host(text: str) -> str:

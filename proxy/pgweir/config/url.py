@@ -1,18 +1,17 @@
-"""Connection URLs, in libpq's syntax. No message here quotes a value, since any part may be a misplaced password."""
+"""Connection URLs, libpq's and SQLAlchemy's. No message quotes a value, since any part may be a misplaced password."""
 
+import ipaddress
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Final, Literal
-from urllib.parse import unquote_to_bytes
 
 from pgweir.config.address import Address, read_host
-from pgweir.config.postgresql_settings import postgresql_hint
+from pgweir.config.url_parameters import is_parameter
+from pgweir.config.url_query import decoded, read_query
 
 EXAMPLE: Final = "postgresql://user:password@host:5432/database"
-PARAMETERS: Final = """host port user password dbname connect_timeout application_name options ssl sslmode sslrootcert
-    sslcrl sslcert sslkey sslpassword sslsni sslnegotiation channel_binding ssl_min_protocol_version
-    ssl_max_protocol_version ssl_ciphers target_session_attrs""".split()
 SSL_MODES: Final = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 TLS_VERSIONS: Final = ("tlsv1.2", "tlsv1.3")
 SYSTEM_ROOTS: Final = "system"
@@ -20,7 +19,7 @@ CONNECT_TIMEOUT: Final = 10
 MAX_HOSTS: Final = 32
 
 _URL: Final = re.compile(
-    r"(?i:postgres(?:ql)?(?:\+\w+)?)://"  # SQLAlchemy's URLs name a driver too
+    r"(?i:postgres(?:ql)?(?P<driver>\+\w+)?)://"  # SQLAlchemy's URLs name a driver too
     r"(?:(?P<user>[^:@/]*)(?::(?P<password>[^@/]*))?@)?"
     r"(?P<place>[^/?]*)(?:/(?P<dbname>[^?]*))?(?:\?(?P<query>.*))?"
 )
@@ -41,6 +40,7 @@ class TlsOptions:
     sni: bool
     root: str
     crl: str
+    sends_certificate: bool
     certificate: str
     key: str
     key_password: bytes = field(repr=False)
@@ -54,6 +54,17 @@ class TlsOptions:
 
 
 @dataclass(frozen=True)
+class TcpOptions:
+    """The keepalive parameters of a URL. None leaves one to pgweir's tcp_* setting, and 0 to the system."""
+
+    keepalives: int | None = None
+    idle: int | None = None
+    interval: int | None = None
+    count: int | None = None
+    user_timeout: int | None = None  # milliseconds
+
+
+@dataclass(frozen=True)
 class ServerUrl:
     """A parsed connection URL. The user, the password and the database are empty if the URL leaves them out."""
 
@@ -64,6 +75,7 @@ class ServerUrl:
     connect_timeout: float
     parameters: tuple[tuple[bytes, bytes], ...]  # for the start-up packet
     tls: TlsOptions
+    tcp: TcpOptions
     wanted_role: Literal["", "any", "primary"]  # target_session_attrs
 
     @property
@@ -81,6 +93,10 @@ class ServerUrl:
     @property
     def host_list(self) -> str:
         return ",".join(map(str, self.addresses))
+
+    def among(self, others: Collection[Address]) -> "ServerUrl":
+        """This URL as one of several, whose addresses decide which socket directories are servers of their own."""
+        return replace(self, addresses=tuple(address.among(others) for address in self.addresses))
 
     def at(self, address: Address) -> "ServerUrl":
         """This URL with `address` as its only host."""
@@ -103,25 +119,67 @@ def read_url(text: str) -> ServerUrl:
         password=parts.get("password", b""),
         database=parts.get("dbname", b""),
         connect_timeout=_number("connect_timeout", parts.get("connect_timeout"), CONNECT_TIMEOUT, r"(\.[0-9]*)?"),
-        parameters=tuple((name.encode(), parts[name]) for name in ("application_name", "options") if name in parts),
+        parameters=_startup_parameters(parts),
+        tcp=_tcp_options(parts),
         tls=_tls_options(parts, all(address.is_unix for address in addresses)),
         wanted_role=_wanted_role(parts.get("target_session_attrs", b"").lower()),
     )
 
 
+def _startup_parameters(parts: dict[str, bytes]) -> tuple[tuple[bytes, bytes], ...]:
+    if parts.get("client_encoding") == b"auto":
+        raise ValueError('URL parameter "client_encoding" cannot be auto. Name the encoding, such as UTF8')
+    given = {"application_name": parts.get("fallback_application_name")} | parts
+    names = ("application_name", "options", "client_encoding")
+    return tuple((name.encode(), value) for name in names if (value := given.get(name)))
+
+
+def _tcp_options(parts: dict[str, bytes]) -> TcpOptions:
+    def number(name: str, most: int) -> int | None:
+        if name in parts and _number(name, parts[name], 0) > most:
+            raise ValueError(f'URL parameter "{name}" is out of range. Use 0 to {most}')
+        return int(parts[name]) if name in parts else None
+
+    options = TcpOptions(  # with Linux's ranges
+        number("keepalives", 1),
+        number("keepalives_idle", 32767),
+        number("keepalives_interval", 32767),
+        number("keepalives_count", 127),
+        number("tcp_user_timeout", (1 << 31) - 1),
+    )
+    if options.keepalives == 0:
+        return TcpOptions(keepalives=0)  # libpq then ignores the others
+    return options if options == TcpOptions() else replace(options, keepalives=1)
+
+
+def _hosts(parts: dict[str, bytes]) -> list[str]:
+    if "hostaddr" in parts and parts.get("host", b"").strip(b","):
+        raise ValueError('URL parameter "hostaddr" is not supported beside a host. Remove one of the two')
+    name = "hostaddr" if "hostaddr" in parts else "host"
+    hosts = [host.strip().decode(errors="replace") for host in parts.get(name, b"").split(b",")]
+    for host in hosts:
+        if name == "hostaddr" or (":" in host and not host.startswith(("/", "@"))):
+            try:
+                ipaddress.ip_address(host)
+            except ValueError:
+                raise ValueError(f'the URL\'s "{name}" is malformed. Write {EXAMPLE}, or host=a,b&port=1,2') from None
+    return hosts
+
+
 def _addresses(parts: dict[str, bytes]) -> tuple[Address, ...]:
-    hosts, ports = (parts.get(name, b"").split(b",") for name in ("host", "port"))
+    hosts, ports = _hosts(parts), parts.get("port", b"").split(b",")
     if len(hosts) > MAX_HOSTS:
         raise ValueError(f"the URL has too many hosts. Name {MAX_HOSTS} at most")
     if len(ports) not in (1, len(hosts)):
         raise ValueError("the URL's ports do not match its hosts. Give one port, or one for each host")
-    if len(hosts) > 1 and not all(host.strip() for host in hosts):
+    if len(hosts) > 1 and not all(hosts):
         raise ValueError("the URL's list of hosts has a gap. Remove the comma")
     addresses = []
     for host, digits in zip(hosts, ports * len(hosts), strict=False):
         if not 0 < (port := int(_number("port", digits, 5432))) < 65536:
             raise ValueError("the port is out of range. Use 1 to 65535")
-        addresses.append(Address(read_host(host.strip().decode(errors="replace") or "localhost"), port))
+        addresses.append(Address(read_host(host or "localhost"), port))
+    addresses = [address.among(addresses) for address in addresses]
     if len({address.server for address in addresses}) < len(addresses):
         raise ValueError("the URL names one server twice. Name each once")
     return tuple(addresses)
@@ -152,6 +210,7 @@ def _tls_options(parts: dict[str, bytes], unix: bool) -> TlsOptions:
         sni=choice("sslsni", "1", ("0", "1")) == "1",
         root=root,
         crl=revoked,
+        sends_certificate=choice("sslcertmode", "allow", ("allow", "disable")) == "allow",
         certificate=certificate,
         key=key,
         key_password=parts.get("sslpassword", b""),
@@ -181,18 +240,11 @@ def _parts(text: str) -> dict[str, bytes]:
     if _BAD_ESCAPE.search(text):
         raise ValueError(f"the URL has an invalid percent-escape. {_ENCODE_IT}")
     hosts, ports = zip(*map(split_host_port, url["place"].split(",")), strict=True)
-    parts = {name: url[name] for name in ("user", "password", "dbname")}
-    parts |= {"host": ",".join(hosts), "port": ",".join(ports)}
-    for pair in filter(None, (url["query"] or "").split("&")):
-        name, equals, value = pair.partition("=")
-        if not equals:
-            raise ValueError("a URL parameter has no value. Write name=value, and & as %26 inside a value")
-        if hint := postgresql_hint(name):
-            raise ValueError(f'URL parameter "{name}" {hint}')
-        if name not in PARAMETERS:
-            raise ValueError(f'URL parameter "{name}" is not supported. Remove it; these are: {", ".join(PARAMETERS)}')
-        parts[name] = value
-    return {name: unquote_to_bytes(value.encode(errors="surrogateescape")) for name, value in parts.items() if value}
+    written = {name: url[name] or "" for name in ("user", "password", "dbname")}
+    written |= {"host": ",".join(hosts), "port": ",".join(ports)}
+    parts = {name: decoded(text) for name, text in written.items()}
+    parts |= read_query(url["query"] or "", url["driver"] is not None)
+    return {name: value for name, value in parts.items() if value}
 
 
 def split_host_port(text: str) -> tuple[str, str]:
@@ -205,7 +257,7 @@ def split_host_port(text: str) -> tuple[str, str]:
 
 def _has_stray_at(query: str) -> bool:
     """A password with a / or a ? in it moves the @ into the query."""
-    return any("@" in pair and pair.partition("=")[0] not in PARAMETERS for pair in query.split("&"))
+    return any("@" in pair and not is_parameter(pair.partition("=")[0]) for pair in query.split("&"))
 
 
 def _number(name: str, digits: bytes | None, default: int, fraction: str = "") -> float:

@@ -176,7 +176,9 @@ class PoolRegistry:
         """Configure a server's cap. Returns whether it reserves a permit for an auth connection no longer needed."""
         needed = any(server in each.auth_servers for each in self.auths.values())
         is_open = self.auth_connections[server].is_open
-        self.caps[server].configure(self.config.server_cap, needed or is_open, server in self.config.probed_servers)
+        probed = self.config.probed_servers
+        probes = (server in probed) + any(map(server.may_be, probed))
+        self.caps[server].configure(self.config.server_cap, needed or is_open, probes)
         return is_open and not needed
 
     async def _remove_auth_connection(self, server: Address) -> None:

@@ -26,6 +26,7 @@ class Lease(ExternalLimits):
         self._member = member
         self._allocator = allocator
         self._changed = changed
+        self._home: Address | None = None
         self._names: dict[Address, str] = {}
         self._probed: set[Address] = set()
         self._announcing: dict[tuple[str, int], asyncio.Future[None]] = {}
@@ -34,12 +35,21 @@ class Lease(ExternalLimits):
         self._declared: set[tuple[str, int]] = set()
 
     def set_home(self, home: Address) -> None:
-        self._names = {home.server: HOME}
+        self._home, self._names = home.server, {home.server: HOME}
 
     def set_probed(self, servers: set[Address]) -> None:
         self._probed = servers
         if any(self._names.get(server) == HOME for server in servers):  # then the other probed hosts are not home
-            self._names = {server: str(server) for server in servers} | self._names
+            self._names = {server: self.address_of(server) for server in servers} | self._names
+
+    def address_of(self, server: Address) -> str:
+        """The name of a server that is not HOME.
+
+        Version 0.1 takes all the socket directories on a port for localhost, and members must count alike. So only a
+        primary and standbys that differ in nothing else, which that version refuses, go by their directories.
+        """
+        alike = [each for each in self._probed if each.machine == server.machine]
+        return str(server if server in alike and len(alike) > 1 else server.machine)
 
     def name_of(self, server: Address) -> str:
         """The server's name in messages. An unknown address counts as HOME until a connection shows otherwise."""
@@ -116,7 +126,9 @@ class Lease(ExternalLimits):
         """
         if not start_time and server not in self._names:  # it might be the home server, under another name
             return False
-        self._names.setdefault(server, HOME if start_time == self.start_time else str(server))
+        address = self.address_of(server)
+        is_home = start_time == self.start_time or (self._home is not None and address == self.address_of(self._home))
+        self._names.setdefault(server, HOME if is_home else address)
         key = (self._names[server], pid)
         if key in self._declared:
             return True

@@ -138,8 +138,11 @@ class Allocator:
         for cap in self._caps.values():
             cap.shares.clear()
             cap.held = cap.planned = 0
+        of_directories = self._caps_of_directories()
         for share in self.shares.values():
             caps = share.own_caps
+            if of_directories:
+                caps = caps + [cap for cap, server in of_directories.items() if _may_use(share.demand, cap, server)]
             if self.external is not None:
                 caps = caps.copy()
                 for cap_key, limit in self.external.limits(share.demand).items():
@@ -149,6 +152,16 @@ class Allocator:
         for unused in [cap.key for cap in self._caps.values() if not (cap.shares or cap.limit_known)]:
             del self._caps[unused]
         return list(self.shares.values())
+
+    def _caps_of_directories(self) -> dict[CapCount, Address]:
+        """The caps on servers that are known by their socket directory, and are in use."""
+        return {
+            cap: share.demand.server
+            for share in self.shares.values()
+            if share.demand.server.apart
+            for cap in share.own_caps
+            if cap.limit_known
+        }
 
     def _grant_for(self, share: PoolShare, now: float) -> Grant:
         demand, pool, full = share.demand, share.pool, share.full_caps(now, False)
@@ -189,6 +202,12 @@ class Allocator:
             if len(each.pool.shares) > 1 and each.pool.held > each.demand.sizes.pool_size:
                 interval = OCCASIONAL
         return interval
+
+
+def _may_use(demand: Demand, cap: CapCount, directory: Address) -> bool:
+    """Loopback may lead to any directory's server, so its connections count against the caps of each."""
+    is_for_pools = cap.key.setting != "max_server_connections"  # it leaves out the auth connection's permit
+    return demand.server.may_be(directory) and not (is_for_pools and demand.pool is None)
 
 
 def _is_opening(share: PoolShare) -> bool:

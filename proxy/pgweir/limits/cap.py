@@ -23,10 +23,10 @@ class Cap:
         self.listeners: set[object] = set()  # the shared listeners that have or await a connection under it
         self.configure(limit, False)
 
-    def configure(self, limit: int | None, checks_logins: bool, probed: bool = False) -> None:
+    def configure(self, limit: int | None, checks_logins: bool, probes: int = 0) -> None:
         """A limit of None is automatic: it allows one more connection, which reads the server's own limit."""
-        self.limit += self.probes - int(probed)
-        self.reserved, self.probes = int(checks_logins), int(probed)
+        self.limit += self.probes - probes
+        self.reserved, self.probes = int(checks_logins), probes
         self.provisional = limit is None and (self.provisional or not self.automatic)
         self.automatic = limit is None
         if limit is not None:

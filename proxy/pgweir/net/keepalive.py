@@ -14,6 +14,7 @@ import weakref
 from typing import Final
 
 from pgweir.config.model import Config
+from pgweir.config.url import TcpOptions
 from pgweir.net.tasks import spawn
 
 CHECKS_PER_TIMEOUT: Final = 4
@@ -29,6 +30,7 @@ class Keepalive:
     def __init__(self) -> None:
         self._milliseconds = 0
         self._lifted: weakref.WeakKeyDictionary[socket.socket, bool] = weakref.WeakKeyDictionary()
+        self._wanted: dict[str, int] = {}
         self._options: list[tuple[int, int, int]] = []
         self._checking: asyncio.Task[None] | None = None
 
@@ -36,18 +38,16 @@ class Keepalive:
         """The settings apply to the sockets that are opened from now on."""
         timeout = config.tcp_user_timeout if sys.platform == "linux" else 0
         self._milliseconds = min(math.ceil(timeout * 1000), (1 << 31) - 1)
-        wanted = [
-            (socket.SOL_SOCKET, "SO_KEEPALIVE", config.tcp_keepalive),
-            (socket.SOL_SOCKET, "SO_SNDBUF", config.tcp_socket_buffer),
-            (socket.SOL_SOCKET, "SO_RCVBUF", config.tcp_socket_buffer),
-            (socket.IPPROTO_TCP, "TCP_KEEPIDLE", config.tcp_keepidle),
-            (socket.IPPROTO_TCP, "TCP_KEEPINTVL", config.tcp_keepintvl),
-            (socket.IPPROTO_TCP, "TCP_KEEPCNT", config.tcp_keepcnt),
-            (socket.IPPROTO_TCP, "TCP_USER_TIMEOUT", self._milliseconds),
-        ]
-        self._options = [
-            (level, getattr(socket, name), value) for level, name, value in wanted if value and hasattr(socket, name)
-        ]
+        self._wanted = {
+            "SO_KEEPALIVE": config.tcp_keepalive,
+            "SO_SNDBUF": config.tcp_socket_buffer,
+            "SO_RCVBUF": config.tcp_socket_buffer,
+            "TCP_KEEPIDLE": config.tcp_keepidle,
+            "TCP_KEEPINTVL": config.tcp_keepintvl,
+            "TCP_KEEPCNT": config.tcp_keepcnt,
+            "TCP_USER_TIMEOUT": self._milliseconds,
+        }
+        self._options = _socket_options(self._wanted)
         if timeout:
             if self._checking is not None:
                 self._checking.cancel()
@@ -57,6 +57,20 @@ class Keepalive:
         for option in self._options:
             sock.setsockopt(*option)
         self.track(sock)
+
+    def apply_for_url(self, sock: socket.socket, url: TcpOptions) -> None:
+        """A URL's parameters override the settings. Its own user timeout is never lifted, as in libpq."""
+        own = {
+            "SO_KEEPALIVE": url.keepalives,
+            "TCP_KEEPIDLE": url.idle,
+            "TCP_KEEPINTVL": url.interval,
+            "TCP_KEEPCNT": url.count,
+            "TCP_USER_TIMEOUT": url.user_timeout,
+        }
+        for option in _socket_options(self._wanted | {name: value for name, value in own.items() if value is not None}):
+            sock.setsockopt(*option)
+        if url.user_timeout is None:
+            self.track(sock)
 
     def track(self, sock: socket.socket) -> None:
         if self._milliseconds:
@@ -81,6 +95,14 @@ class Keepalive:
         if only_slow != lifted:
             self._lifted[sock] = only_slow
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0 if only_slow else self._milliseconds)
+
+
+def _socket_options(wanted: dict[str, int]) -> list[tuple[int, int, int]]:
+    return [
+        (socket.SOL_SOCKET if name.startswith("SO_") else socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in wanted.items()
+        if value and hasattr(socket, name)
+    ]
 
 
 KEEPALIVE: Final = Keepalive()

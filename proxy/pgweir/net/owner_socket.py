@@ -40,7 +40,7 @@ class OwnerSocket(NamedTuple):
 
 def _host_of(address: Address) -> str:
     """Short enough for a socket's name."""
-    return f"unix-{zlib.crc32(os.fsencode(address.socket_path))}" if address.is_unix else address.server.host[:64]
+    return f"unix-{zlib.crc32(os.fsencode(address.socket_path))}" if address.is_unix else address.machine.host[:64]
 
 
 def listen(addresses: Iterable[Address]) -> Iterator[socket.socket]:

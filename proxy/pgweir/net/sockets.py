@@ -6,6 +6,7 @@ import socket
 from typing import Any, Final
 
 from pgweir.config.address import Address
+from pgweir.config.url import TcpOptions
 from pgweir.net.keepalive import KEEPALIVE
 from pgweir.net.stream import Stream
 from pgweir.net.tls_errors import TlsError
@@ -13,18 +14,18 @@ from pgweir.net.tls_errors import TlsError
 NEXT_ADDRESS_AFTER: Final = 3.0  # seconds, where a name has more addresses to try
 
 
-async def dial(address: Address) -> tuple[Stream, Address]:
+async def dial(address: Address, options: TcpOptions | None = None) -> tuple[Stream, Address]:
     """Look the host up and connect. Also returns the address that answered."""
     if address.is_unix:
-        return await _connect(socket.AF_UNIX, address.socket_name), address
+        return await _connect(socket.AF_UNIX, address.socket_name, None), address
     *others, last = await look_up(address)
     for family, sockaddr in others:
         try:
             async with asyncio.timeout(NEXT_ADDRESS_AFTER):
-                return await _connect(family, sockaddr), Address(*sockaddr[:2])
+                return await _connect(family, sockaddr, options), Address(*sockaddr[:2])
         except OSError:
             continue
-    return await _connect(*last), Address(*last[1][:2])
+    return await _connect(*last, options), Address(*last[1][:2])
 
 
 def describe_failure(error: Exception) -> str:
@@ -41,10 +42,10 @@ async def look_up(address: Address) -> list[tuple[int, Any]]:
     return list(dict.fromkeys((family, sockaddr) for family, _, _, _, sockaddr in found))
 
 
-async def _connect(family: int, sockaddr: Any) -> Stream:
+async def _connect(family: int, sockaddr: Any, options: TcpOptions | None) -> Stream:
     sock = socket.socket(family)
     try:
-        tune(sock, family != socket.AF_UNIX)
+        tune(sock, family != socket.AF_UNIX, options)
         await asyncio.get_running_loop().sock_connect(sock, sockaddr)
     except BaseException:
         sock.close()
@@ -52,8 +53,11 @@ async def _connect(family: int, sockaddr: Any) -> Stream:
     return Stream(sock)
 
 
-def tune(sock: socket.socket, tcp: bool) -> None:
+def tune(sock: socket.socket, tcp: bool, options: TcpOptions | None = None) -> None:
     sock.setblocking(False)
     if tcp:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        KEEPALIVE.apply(sock)
+        if options is None:
+            KEEPALIVE.apply(sock)
+        else:
+            KEEPALIVE.apply_for_url(sock, options)

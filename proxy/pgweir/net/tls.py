@@ -81,7 +81,7 @@ def context_for_server(options: TlsOptions, directory: Path | None) -> WatchedFi
         if context.verify_mode != ssl.CERT_NONE and (options.crl or os.path.exists(revoked)):
             _load_trusted(context, revoked)
             context.verify_flags |= ssl.VERIFY_CRL_CHECK_CHAIN
-        if options.certificate or options.key or os.path.exists(certificate):
+        if options.sends_certificate and (options.certificate or options.key or os.path.exists(certificate)):
             _load_certificate(context, certificate, key, options.key_password)
         return context
 

@@ -54,7 +54,7 @@ class Dialer:
     async def connect(self, address: Address, tls: bool, require_tls: bool) -> tuple[Stream, Address]:
         """Returns the stream and the address that answered. With `require_tls`, fails if the server declines TLS."""
         context = await self._context.current() if tls and self._context is not None else None
-        stream, answered = await dial(address)
+        stream, answered = await dial(address, self.url.tcp)
         try:
             if context is not None and (self.url.tls.direct or await _agrees_to_tls(stream)):
                 await self._start_tls(stream, context)
