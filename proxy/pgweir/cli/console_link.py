@@ -3,23 +3,26 @@
 import asyncio
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Final
 
 import asyncpg
 
 from pgweir.cli.owner_link import OwnerConnection, full_text
 from pgweir.config.address import Address
+from pgweir.config.document import ConfigError
 from pgweir.config.model import CONSOLE_NAMES, Config
-from pgweir.config.url import read_url
+from pgweir.config.url import ServerUrl, read_url
 from pgweir.config.values import as_name
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.net import owner_socket
-from pgweir.net.asyncpg_client import FAILURES, arguments_for, explain
+from pgweir.net.asyncpg_client import FAILURES, arguments_for, by_sslmode, explain
 from pgweir.net.owner_socket import OwnerSocket
 from pgweir.wire.errors import PgError
 
 DEADLINE: Final = 10.0
+TLS_DIRECTORY: Final = Path("~/.postgresql")
 NOT_RUNNING: Final = (
     "this system user runs no pgweir here{}. Run the command as pgweir's user, or give a URL such as "
     "postgresql://admin@127.0.0.1:6432 with one of its stats_users or admin_users"
@@ -37,8 +40,8 @@ class ConsoleLink:
     """A connection to the console, opened on first use and again after a failure."""
 
     address: str
-    arguments: dict[str, Any] = field(repr=False)
-    own_address: Address | None = None  # where this user may run a pgweir, whose owner's socket needs no `arguments`
+    url: ServerUrl | None
+    own_address: Address | None = None  # where this user may run a pgweir, whose owner's socket needs no `url`
     own_pid: int | None = None  # chooses among this user's instances
     notify: Callable[[str], None] = field(default=lambda _: None, repr=False)  # is given each notice
     _connection: "asyncpg.Connection[asyncpg.Record] | OwnerConnection | None" = None
@@ -56,7 +59,7 @@ class ConsoleLink:
                     connection = self._connection = self._connection or await self._connect()
                 async with asyncio.timeout(None if patient else DEADLINE):
                     return [dict(record.items()) for record in await connection.fetch(command)]
-            except (*FAILURES, PgError, EOFError) as error:
+            except (*FAILURES, ConfigError, PgError, EOFError) as error:
                 self.close()
                 text = full_text(error).replace("\n", " ") if isinstance(error, PgError) else explain(error)
                 refused = connection is not None and isinstance(error, PgError | asyncpg.PostgresError)
@@ -64,11 +67,14 @@ class ConsoleLink:
 
     async def _connect(self) -> "asyncpg.Connection[asyncpg.Record] | OwnerConnection":
         own = _own_instances(self.own_address, self.own_pid) if self.own_address or self.own_pid else []
-        if not own and not self.arguments:
+        if not own and self.url is None:
             raise ConnectionError("pgweir is not running")
         try:
-            if not own or self.arguments.get("user"):
-                connection: asyncpg.Connection[asyncpg.Record] = await asyncpg.connect(**self.arguments)
+            if self.url is not None and (self.url.user or not own):
+                arguments: dict[str, Any] = arguments_for(self.url) | {"database": self.url.database.decode()}
+                connection: asyncpg.Connection[asyncpg.Record] = await by_sslmode(
+                    _with_tls_variables(self.url), TLS_DIRECTORY, lambda tls: asyncpg.connect(**arguments, ssl=tls)
+                )
                 connection.add_log_listener(lambda _, notice: self.notify(str(notice)))
                 return connection
         except asyncpg.PostgresError as error:
@@ -82,6 +88,19 @@ class ConsoleLink:
             self._connection = None
 
 
+def _with_tls_variables(url: ServerUrl) -> ServerUrl:
+    """As for psql, libpq's variables name the TLS files that the URL does not."""
+    tls = url.tls
+    named = replace(
+        tls,
+        root=tls.root or os.environ.get("PGSSLROOTCERT", ""),
+        crl=tls.crl or os.environ.get("PGSSLCRL", ""),
+        certificate=tls.certificate or os.environ.get("PGSSLCERT", ""),
+        key=tls.key or os.environ.get("PGSSLKEY", ""),
+    )
+    return replace(url, tls=named)
+
+
 def link_to_url(text: str) -> ConsoleLink:
     """Accepts an application's own URL too: its database name is replaced by the console's."""
     try:
@@ -90,7 +109,7 @@ def link_to_url(text: str) -> ConsoleLink:
         raise ConsoleError(str(error)) from None
     name = url.database if url.database in CONSOLE_NAMES else CONSOLE_NAMES[0]
     own_address = url.address if url.address.is_local else None
-    return ConsoleLink(str(url.address), arguments_for(url) | {"database": name.decode()}, own_address)
+    return ConsoleLink(str(url.address), replace(url.at(url.address), database=name), own_address)
 
 
 def link_to_own(address: Address | None = None, pid: int | None = None) -> ConsoleLink:
@@ -99,7 +118,7 @@ def link_to_own(address: Address | None = None, pid: int | None = None) -> Conso
     if not found:
         raise ConsoleError(NOT_RUNNING.format(f" as process {pid}" if pid else ""))
     own = _only(found)
-    return ConsoleLink(f"port {own.port}", {}, address, None if address else own.pid)
+    return ConsoleLink(f"port {own.port}", None, address, None if address else own.pid)
 
 
 def runs_own(config: Config) -> bool:
@@ -129,15 +148,16 @@ def link_from_settings(config: Config, loaded: LoadedConfig) -> ConsoleLink:
         return link_to_own(address)
     if not users:
         raise ConsoleError(NOT_RUNNING.format(f" on port {address.port}"))
-    passwords = {user: password.text.decode(errors="replace") for user, password in reversed(loaded.plain_passwords())}
+    passwords = {user: password.text for user, password in reversed(loaded.plain_passwords())}
     user = next((user for user in users if as_name(user) in passwords), None) or os.environ.get("PGUSER") or users[0]
-    return ConsoleLink(
-        str(address),
-        {
-            "host": address.host,
-            "port": address.port,
-            "user": user,
-            "password": passwords.get(as_name(user)),
-            "database": next(map(bytes.decode, config.console_databases), ""),
-        },
+    try:
+        bare = read_url(f"postgresql://?sslmode={os.environ.get('PGSSLMODE', '')}")
+    except ValueError:
+        raise ConsoleError("PGSSLMODE has an unknown value") from None
+    url = replace(
+        bare.at(address),
+        user=as_name(user),
+        password=passwords.get(as_name(user), b""),
+        database=next(iter(config.console_databases), b""),
     )
+    return ConsoleLink(str(address), url)

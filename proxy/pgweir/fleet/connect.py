@@ -1,13 +1,11 @@
 """Opening the fleet's own connections to PostgreSQL, which belong to no pool."""
 
-import ssl
-
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password, Secret
 from pgweir.config.url import ServerUrl
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.fleet.control import ControlConnection
-from pgweir.net.tls import context_for_server
+from pgweir.net.asyncpg_client import by_sslmode
 
 
 async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_member: bool) -> ControlConnection:
@@ -24,13 +22,10 @@ async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_
         secret = Password(url.password)
     else:
         secret = await (source.get() if source else loaded.directory.secret_of(url.user))
+    password, name = secret.text if isinstance(secret, Password) else b"", config.fleet.name
     try:
-        return await ControlConnection.open(
-            url,
-            secret.text if isinstance(secret, Password) else b"",
-            _context(config, url),
-            config.fleet.name,
-            as_member,
+        return await by_sslmode(
+            url, config.server_tls_directory, lambda tls: ControlConnection.open(url, password, tls, name, as_member)
         )
     except Exception:
         if source is not None:
@@ -38,16 +33,8 @@ async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_
         raise
 
 
-def _context(config: Config, url: ServerUrl) -> ssl.SSLContext | None:
-    """None unless TLS is required: given a context asyncpg insists on TLS, so in other modes it makes its own."""
-    if not url.tls.required:
-        return None
-    context = context_for_server(url.tls, config.server_tls_directory).value
-    context.check_hostname = url.tls.mode == "verify-full"
-    return context
-
-
 def url_for_server(config: Config, server: str) -> ServerUrl | None:
     """A configured URL with which to log in to `server`, which is not the home server."""
     urls = (each.url.at(address) for each in config.databases.values() for address in each.url.addresses)
-    return next((url for url in urls if str(url.address.server) == server and url.user and url.database != b"*"), None)
+    usable = (url for url in urls if url.user and url.database != b"*")
+    return next((url for url in usable if server in (str(url.address.server), str(url.address.machine))), None)
