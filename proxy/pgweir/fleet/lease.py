@@ -45,8 +45,8 @@ class Lease(ExternalLimits):
     def address_of(self, server: Address) -> str:
         """The name of a server that is not HOME.
 
-        Version 0.1 takes all the socket directories on a port for localhost, and members must count alike. So only a
-        primary and standbys that differ in nothing else, which that version refuses, go by their directories.
+        Older members take all the socket directories on a port for localhost, and all must count alike. So only a
+        primary and standbys that differ in nothing else, which they refuse, go by their directories.
         """
         alike = [each for each in self._probed if each.machine == server.machine]
         return str(server if server in alike and len(alike) > 1 else server.machine)
