@@ -256,3 +256,15 @@ def test_the_doctor_names_a_paused_application(rig):
     proxy.console().rows("pause application web")
     done = pgweir("doctor", "--console", proxy.url)
     assert done.returncode == 1 and "RESUME APPLICATION" in " ".join(done.stdout.split())
+
+
+def test_a_connection_that_the_shared_listener_takes_over_no_longer_counts_for_its_application(rig):
+    databases = {rig.name: {"url": rig.url, "pool_size": 3, "max_overflow": 0, "pool_timeout": 3}}
+    proxy = rig.configure(max_server_connections=3, databases=databases, applications={"jobs": {"max_connections": 1}})
+    jobs, others = proxy.connect(application_name="jobs"), begin_all(proxy, "web", 2)
+    eventually(lambda: len(holding(others)) == 2)
+    jobs.rows("listen news")
+    eventually(lambda: rig.backends("application_name = 'pgweir listener'"))
+    others[0].socket.close()
+    jobs.rows("notify news")
+    assert jobs.wait_for_notifications(1) == [(b"news", b"")]

@@ -13,6 +13,7 @@ from mypy_extensions import trait
 from pgweir.config.sections import Database
 from pgweir.databases.connector import ConnectorEvents, ServerConnector
 from pgweir.limits.permits import PoolPermits
+from pgweir.pool.application import Application
 from pgweir.pool.queue import Waiter
 from pgweir.pool.slot import CloseReason, Slot
 from pgweir.server.connection import Holder, ServerConnection, server_of
@@ -32,6 +33,7 @@ LISTENER_LOST: Final = own_error(
     "Connect and LISTEN again, then catch up from your tables.",
 )
 NAME: Final = b"pgweir listener"
+ADOPTED: Final = Application(NAME)
 MAX_SENDERS: Final = 10_000
 
 
@@ -146,6 +148,7 @@ class SharedListener(Waiter, Holder):
         self._awaiting_ready.discard(subscriber)
         for channel in channels:
             self._subscriptions.members[channel][subscriber] = b""
+        server.pool.reassign(Waiter(b"", None), ADOPTED, server.slot)  # or its former holder's application would pay
         self.granted(server.slot)
         return True
 

@@ -1,7 +1,7 @@
 """A pool's waiters, in a queue for each application, and the choice of the next to be served.
 
 That is the oldest waiter of the application that has lately held the fewest connections for its weight. A waiting
-application's use only falls, so its turn always comes.
+application's use falls to the number that it still holds, so its turn comes unless it keeps more than its share.
 """
 
 from __future__ import annotations
