@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pgweir.config.document import KeyPath
 from pgweir.config.hba import read_ldap_options
 from pgweir.config.model import Config
-from pgweir.config.secrets import Password
-from pgweir.config.sections import ANY_DATABASE, Database
+from pgweir.config.secrets import Md5Secret, Password, ScramSecret
+from pgweir.config.sections import ANY_DATABASE, Database, User
 
 Conflict = tuple[KeyPath, str]
 
@@ -21,6 +21,8 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     for name, user in config.users.items():
         if sum(map(bool, (user.password, user.password_file, user.password_command))) > 1:
             yield ("users", name), "has more than one of password, password_file and password_command. Keep one"
+        for problem in _previous_password(config, user) if user.previous_password else ():
+            yield ("users", name, "previous_password"), problem
     yield from _applications(config)
     for name, database in config.databases.items():
         if name != ANY_DATABASE and database.url.database == ANY_DATABASE.encode():
@@ -62,11 +64,22 @@ def _top_level(config: Config) -> Iterator[tuple[str, str]]:
 def _auth_type(config: Config) -> Iterator[tuple[str, str]]:
     if config.auth_type == "cert" and not config.client_tls_ca_file:
         yield "auth_type", "needs to know who signs clients' certificates. Add client_tls_ca_file"
+    if config.auth_ldap_options and config.auth_type != "ldap":
+        yield "auth_ldap_options", "is used only by auth_type ldap. Set that, or put the options on an HBA rule"
     if config.auth_type == "ldap":
         try:
             read_ldap_options(config.auth_ldap_options or "")
         except ValueError as error:
             yield "auth_ldap_options" if config.auth_ldap_options else "auth_type", str(error)
+
+
+def _previous_password(config: Config, user: User) -> Iterator[str]:
+    if all(map(config.passes_through, config.databases.values())):
+        yield "has no effect where passwords are passed through. Add the user's current password, or remove it"
+    both = [each for each in (user.password, user.previous_password) if isinstance(each, Md5Secret | ScramSecret)]
+    saltings = {(each.salt, each.iterations) if isinstance(each, ScramSecret) else None for each in both}
+    if len(saltings) > 1 and config.auth_type != "password":
+        yield "is a hash of another kind or salt than password, and a login can offer only one. Write either in plain"
 
 
 def _applications(config: Config) -> Iterator[Conflict]:

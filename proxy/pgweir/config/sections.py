@@ -47,7 +47,7 @@ class PoolSettings(Section):
         default=3600,
         description="Maximum age of a server connection in seconds, shortened for each connection by a random 0-20%. "
         "An idle connection is closed when it reaches that age, and a busy one when it returns to the pool. -1: no "
-        "limit.",
+        "limit. If the password that a pool has from its clients has changed, its connections stay up to a day longer.",
     )
     pool_timeout: values.Lifetime = field(
         default=30,
@@ -379,6 +379,12 @@ class User(Section):
     )
     password_command: values.Text = field(
         default=None, secret=True, description="Shell command that prints the user's password, or MD5 or SCRAM secret."
+    )
+    previous_password: values.StoredSecret = field(
+        default=None,
+        secret=True,
+        description="A second password, or MD5 or SCRAM secret, for the time of a rotation. Clients may log in with "
+        "either, and pgweir gives the server whichever it accepts. The current one may come from any source.",
     )
     password_command_ttl: values.Duration = field(
         default=300,

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pgweir.auth.mock import mock_secret_for
+from pgweir.auth.rotation import is_of
 from pgweir.config.address import Address
 from pgweir.config.model import Config
-from pgweir.config.secrets import Md5Secret, Password, Secret
+from pgweir.config.secrets import Md5Secret, Password, ScramSecret, Secret
 from pgweir.config.sections import ANY_DATABASE, Database
 from pgweir.config.values import MAX_NAME, as_name
 from pgweir.credentials.auth_connection import AuthConnections
@@ -17,8 +18,8 @@ from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.credentials.passthrough import Passthrough
 from pgweir.server.credentials import Credential, CredentialProvider
 from pgweir.server.dialer import Dialer
-from pgweir.server.login import ConnectParams
-from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, own_error
+from pgweir.server.login import REFUSED, ConnectParams
+from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, PgError, own_error
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class UserListAuth:
     async def listed_secret(self, user: bytes) -> StoredSecret | None:
         secret = await self._directory.secret_of(user)
         return None if secret is None else StoredSecret(secret, time.monotonic())
+
+    def accepted_secrets(self, user: bytes, stored: StoredSecret) -> list[Secret]:
+        """The stored secret, and then previous_password. A user without a valid secret gains nothing from that."""
+        previous = self.config.user_named(user).previous_password
+        return [stored.secret, previous] if previous is not None and stored.is_real else [stored.secret]
 
     def invalidate(self, user: bytes, database: bytes) -> float:
         """Expire the cached secret after a failed login, since the password may have changed.
@@ -150,6 +156,9 @@ class DatabaseAuth(UserListAuth):
             return self._url_password.cached()
         return None if self.auth_query is None else self.auth_query.cached_secret_of(user, database)
 
+    def has_own_secret(self, user: bytes) -> bool:
+        return (user == self.url_user and self._url_password is not None) or self._directory.has_secret(user)
+
     async def server_secret(self, user: bytes) -> Secret | None:
         if user == self.url_user and self._url_password is not None:
             return await self._url_password.get()
@@ -180,7 +189,10 @@ class DatabaseAuth(UserListAuth):
 
 
 class PoolCredentials(CredentialProvider):
-    """What a pool logs in to the server with: a configured password, or else the newest that a client has proved."""
+    """What a pool logs in to the server with: a configured password, or else the newest that a client has proved.
+
+    With previous_password there may be two, and one that the server has refused gives way to the other.
+    """
 
     def __init__(self, auth: DatabaseAuth, user: bytes) -> None:
         super().__init__(None)
@@ -188,12 +200,20 @@ class PoolCredentials(CredentialProvider):
         self._user = user
         self._as_of = -math.inf
         self._role: bytes | None = None
+        self._previous_secret = None if auth.passthrough else auth.config.user_named(user).previous_password
+        self._previous: Credential | None = None  # for that secret; a SCRAM one needs a client's login first
+        if isinstance(self._previous_secret, Password | Md5Secret):
+            self._previous = self._previous_secret
+        self._refused: Credential | None = None
 
     def moved_to(self, auth: DatabaseAuth, user: bytes) -> "PoolCredentials":
         """A copy for use after a reload. It keeps the proved credential, since clients do not log in again."""
         moved = PoolCredentials(auth, user)
         if user == self._user:
-            moved._credential, moved._as_of = self._credential, self._as_of
+            moved._as_of = self._as_of
+            if self._previous is not None and is_of(self._previous, moved._previous_secret, user):
+                moved._previous = self._previous
+            moved._keep(self._credential)
             moved._role = self._role if auth.dialers.keys() & self._auth.dialers.keys() else None
         return moved
 
@@ -202,17 +222,62 @@ class PoolCredentials(CredentialProvider):
         return None not in (auth_result.role, self._role) and auth_result.role != self._role
 
     def has_changes(self, auth_result: AuthResult) -> bool:
-        return auth_result.credential not in (None, self._credential) or auth_result.role not in (None, self._role)
+        known = (None, self._credential, self._previous)
+        return auth_result.credential not in known or auth_result.role not in (None, self._role)
 
     def learn(self, auth_result: AuthResult) -> bool:
         """Store a login's credential and role. Returns False, and stores nothing, if a newer result is known."""
         if auth_result.as_of < self._as_of:
             return False
         self._as_of = auth_result.as_of
-        self._credential, self._role = auth_result.credential or self._credential, auth_result.role or self._role
+        self._keep(auth_result.credential)
+        self._role = auth_result.role or self._role
         return True
 
+    def from_clients_only(self) -> Credential | None:
+        """The credential, if only a client's login can bring a newer one, and the server can be asked about it."""
+        auth = self._auth
+        if auth.passthrough is None and (auth.auth_query is None or auth.has_own_secret(self._user)):
+            return None
+        return self._credential or self._previous
+
+    async def is_outdated(self, credential: Credential, database: bytes) -> bool:
+        """Whether the server now refuses what `from_clients_only` has returned. False if it cannot be asked."""
+        auth, user = self._auth, self._user
+        try:
+            if auth.passthrough is not None and isinstance(credential, Password):
+                await auth.passthrough.recheck(auth.target or database, user, credential)
+            elif auth.auth_query is not None:
+                auth.auth_query.invalidate(user, database)
+                secret = (await auth.auth_query.look_up(user, database, lambda: None)).secret
+                return secret is not None and not await self._suits(secret)
+        except PgError as error:
+            return auth.passthrough is not None and error.code in REFUSED
+        return False
+
+    async def _suits(self, secret: Secret) -> bool:
+        for each in (self._credential, self._previous):
+            if isinstance(each, Password) and isinstance(secret, ScramSecret):
+                if (await self.keys(each, secret.salt, secret.iterations)).secret == secret:
+                    return True
+            elif is_of(each, secret, self._user):
+                return True
+        return False
+
+    def _keep(self, credential: Credential | None) -> None:
+        if is_of(credential, self._previous_secret, self._user):
+            self._previous = self._previous if isinstance(self._previous, Password) else credential
+        elif credential is not None:
+            self._credential = credential
+
     async def credential(self) -> Credential | None:
+        current = await self._current()
+        return (self._previous or current) if current in (None, self._refused) else current
+
+    def refused(self, credential: Credential | None) -> None:
+        self._refused = credential
+
+    async def _current(self) -> Credential | None:
         secret = await self._auth.server_secret(self._user)
         if isinstance(secret, Password) or (
             isinstance(secret, Md5Secret) and not isinstance(self._credential, Password)
@@ -221,4 +286,5 @@ class PoolCredentials(CredentialProvider):
         return self._credential
 
     def invalidate(self) -> float:
-        return self._auth.invalidate(self._user, self._auth.target)
+        pause = self._auth.invalidate(self._user, self._auth.target)
+        return 0.0 if pause == math.inf and self._previous is not None else pause

@@ -36,6 +36,7 @@ class LoadedConfig:
     def __init__(self, config: Config, rules: Rules | None = None) -> None:
         self._problems: list[ConfigProblem] = []
         self._databases = config.databases
+        self._previous = [(as_name(name), user.previous_password) for name, user in config.users.items()]
         self.dialers: dict[str, dict[Address, Dialer]] = {}  # by entry and server, in the URL's order
         self.passwords: dict[str, SecretSource | None] = {}
         self.mappings: list[UserMapping] = []
@@ -70,7 +71,9 @@ class LoadedConfig:
     def plain_passwords(self) -> list[tuple[bytes, Password]]:
         of_urls = [(self._databases[name].url.user, source.latest) for name, source in self.passwords.items() if source]
         return [
-            (user, each) for user, each in [*self.directory.secrets().items(), *of_urls] if isinstance(each, Password)
+            (user, each)
+            for user, each in [*self.directory.secrets().items(), *of_urls, *self._previous]
+            if isinstance(each, Password)
         ]
 
     def _open_users(self, config: Config) -> None:

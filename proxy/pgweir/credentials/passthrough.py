@@ -70,7 +70,7 @@ class Passthrough:
         self, database: bytes, user: bytes, password: Password, abort_if_unneeded: Callable[[], None]
     ) -> Acceptance:
         """Raises the server's own error if it refuses the login."""
-        cache_key = hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
+        cache_key = self._cache_key(database, user, password)
         oldest = time.monotonic() - self._settings.auth_cache_ttl
 
         def cached() -> Acceptance | None:
@@ -84,6 +84,14 @@ class Passthrough:
             )
 
         return cached() or await self._auth_connections.run(self._dialers, job, cache_key in self._accepted)
+
+    async def recheck(self, database: bytes, user: bytes, password: Password) -> None:
+        """Like `verify`, but an earlier acceptance does not count."""
+        self._accepted.pop(self._cache_key(database, user, password), None)
+        await self.verify(database, user, password, lambda: None)
+
+    def _cache_key(self, database: bytes, user: bytes, password: Password) -> bytes:
+        return hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
 
     async def _try_login(self, auth_connection: AuthConnection, cache_key: bytes, params: ConnectParams) -> Acceptance:
         self._accepted.pop(cache_key, None)

@@ -49,6 +49,9 @@ class UserDirectory:
         source = self._sources.get(user)
         return self._listing.value[0].get(user) if source is None else source.cached()
 
+    def has_secret(self, user: bytes) -> bool:
+        return user in self._sources or self._listing.value[0].get(user) is not None
+
     def lists(self, user: bytes) -> bool:
         """Whether the user is listed, with or without a password."""
         return user in self._listing.value[0] or user in self._sources

@@ -32,6 +32,9 @@ class SettingsCheck(MovableWaiter):
         self._outcome: asyncio.Future[Reported | Exception] = asyncio.get_running_loop().create_future()
         self.reached_server = False
 
+    def is_login(self) -> bool:
+        return True
+
     def redirect(self) -> Pool:
         self._pool = self._choose_pool()
         return self._pool

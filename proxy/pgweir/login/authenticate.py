@@ -6,12 +6,13 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 from pgweir.auth import scram
 from pgweir.auth.md5 import md5_answer, md5_secret
 from pgweir.auth.mock import mock_scram_secret, salt_for
+from pgweir.auth.rotation import needs_md5, scram_salting
 from pgweir.auth.throttle import Throttle
 from pgweir.config.hba import Rule
 from pgweir.config.ldap_options import LdapOptions
@@ -81,6 +82,7 @@ class ClientAuthenticator:
         self._database = b"postgres" if console else request.database
         self._throttle = throttle
         self.checked_against: StoredSecret | None = None
+        self._proved: Secret | None = None  # which of the user's secrets the client has matched
         self.scram_keys: ScramSecret | None = None  # if that was by SCRAM
         self._sasl_final = b""  # held back until the throttle has passed, since it reveals success
 
@@ -112,7 +114,7 @@ class ClientAuthenticator:
         return auth_result
 
     async def still_valid_for(self, auth: UserListAuth) -> bool:
-        """After a reload: whether `auth` has the same secret that the client was checked against."""
+        """After a reload: whether `auth` still accepts the secret that the client was checked against."""
         if self.checked_against is ANYONE:
             return True
         if self.checked_against is None:
@@ -120,7 +122,7 @@ class ClientAuthenticator:
         stored = await auth.secret_of(self._user, self._database, self.abort_if_unneeded)
         before = self.checked_against
         same_kind = (stored.is_real, stored.exists) == (before.is_real, before.exists)
-        return same_kind and (not stored.is_real or stored.secret == before.secret)
+        return same_kind and (not stored.is_real or self._proved in auth.accepted_secrets(self._user, stored))
 
     async def _await_throttle(self) -> None:
         """Runs just before success or failure is revealed, so that concurrent guesses are counted one by one."""
@@ -142,7 +144,7 @@ class ClientAuthenticator:
         return AuthResult(await self._verify(auth, stored, method), stored.as_of, stored.role)
 
     async def _verify(self, auth: UserListAuth, stored: StoredSecret, method: str) -> Credential | None:
-        secret, self.checked_against = stored.secret, stored
+        secret, self.checked_against, self._proved = stored.secret, stored, stored.secret
         if method in PASSWORDLESS and not stored.may_log_in:
             raise PgError(INVALID_AUTHORIZATION, b'role "%b" is not permitted to log in' % self._user)
         if method in PASSWORDLESS and auth.config.known_users_only and not stored.exists:
@@ -158,48 +160,64 @@ class ClientAuthenticator:
             secret = mock_scram_secret(self._user)  # as fast as for a real user, whose keys are precomputed
         credential: Credential | None
         in_pgbouncer = WRONG_PASSWORD
+        accepted = auth.accepted_secrets(self._user, stored) if stored.is_real else [secret]
+        all_plain = all(isinstance(each, Password) for each in accepted)
         if method == "password":
-            credential = await self._by_password(secret)
-        elif isinstance(secret, ScramSecret) or (isinstance(secret, Password) and method != "md5"):
-            credential, in_pgbouncer = await self._by_scram(secret), WRONG_PROOF
-        elif method == "scram-sha-256":
-            log_detail = "the user has only an MD5 secret" if stored.is_real else log_detail
-            credential, in_pgbouncer = await self._by_scram(mock_scram_secret(self._user)), WRONG_PROOF
+            credential = await self._by_password(accepted)
+        elif method != "scram-sha-256" and (needs_md5(accepted) or (all_plain and method == "md5")):
+            credential = await self._by_md5(accepted)
         else:
-            credential = await self._by_md5(secret)
+            if isinstance(secret, Md5Secret) and stored.is_real:
+                log_detail = "the user has only an MD5 secret"
+            credential, in_pgbouncer = await self._by_scram(accepted), WRONG_PROOF
         if credential is None or not stored.is_real:
             self._pending.log_detail = log_detail
             auth.invalidate(self._user, self._database)
             raise self._wrong_password("no such user" if auth.auth_query and not stored.exists else in_pgbouncer)
         return credential
 
-    async def _by_scram(self, secret: Password | ScramSecret) -> Credential | None:
+    async def _by_scram(self, accepted: list[Secret]) -> Credential | None:
         pending = self._pending
         offered = [scram.MECHANISM_PLUS, scram.MECHANISM] if pending.binding else [scram.MECHANISM]
         mechanism, first = read_sasl_opening(await self._ask(be.AUTH_SASL, b"\0".join(offered) + b"\0\0"))
         if first is None:
             first = await self._ask(be.AUTH_SASL_CONTINUE, b"")
         exchange = scram.ServerExchange(mechanism, first, pending.binding)
-        salting = self._salt_and_iterations(secret)
+        usable = [each for each in accepted if not isinstance(each, Md5Secret)] or [mock_scram_secret(self._user)]
+        salting = self._salting(usable)
         final = await self._ask(be.AUTH_SASL_CONTINUE, exchange.challenge(*salting, pending.nonce or scram.new_nonce()))
-        keys = self.scram_keys = await _as_scram(secret, salting)
-        verified = exchange.verify(final, keys)
-        if verified is None:
-            return None
-        self._sasl_final = be.authentication(be.AUTH_SASL_FINAL, verified[0])
-        return secret if isinstance(secret, Password) else scram.Keys(*salting, verified[1], keys.server_key)
+        for secret in usable:
+            keys = await _as_scram(secret, salting)
+            if (verified := exchange.verify(final, keys)) is not None:
+                self._proved, self.scram_keys = secret, keys
+                self._sasl_final = be.authentication(be.AUTH_SASL_FINAL, verified[0])
+                return secret if isinstance(secret, Password) else scram.Keys(*salting, verified[1], keys.server_key)
+        return None
 
-    async def _by_md5(self, secret: Password | Md5Secret) -> Credential | None:
+    async def _by_md5(self, accepted: list[Secret]) -> Credential | None:
         salt = secrets.token_bytes(4)
         answer = await self._ask(be.AUTH_MD5, salt)
-        return secret if hmac.compare_digest(answer, md5_answer(self._user, secret, salt) + b"\0") else None
+        for secret in accepted:
+            if not isinstance(secret, ScramSecret) and hmac.compare_digest(
+                answer, md5_answer(self._user, secret, salt) + b"\0"
+            ):
+                self._proved = secret
+                return secret
+        return None
 
-    async def _by_password(self, secret: Secret) -> Credential | None:
+    async def _by_password(self, accepted: list[Secret]) -> Credential | None:
         given = await self._ask_for_password()
+        for secret in accepted:
+            if (credential := await self._compare(given, secret)) is not None:
+                self._proved = secret
+                return credential
+        return None
+
+    async def _compare(self, given: Password, secret: Secret) -> Credential | None:
         if isinstance(secret, Md5Secret):
             return given if hmac.compare_digest(md5_secret(self._user, given).digest, secret.digest) else None
         # A plaintext secret is also compared as SCRAM keys, for SASLprep and so that the timing is the same.
-        keys = await FOR_CLIENTS.derive(given, *(salting := self._salt_and_iterations(secret)))
+        keys = await FOR_CLIENTS.derive(given, *(salting := self._salting([secret])))
         if not hmac.compare_digest(keys.secret.stored_key, (await _as_scram(secret, salting)).stored_key):
             return None
         return secret if isinstance(secret, Password) else keys
@@ -255,10 +273,8 @@ class ClientAuthenticator:
         self._pending.send(be.authentication(code, payload))
         return await self._pending.read_password_message(max_size)
 
-    def _salt_and_iterations(self, secret: Password | ScramSecret) -> tuple[bytes, int]:
-        if isinstance(secret, Password):
-            return salt_for(self._user), scram.ITERATIONS
-        return secret.salt, secret.iterations
+    def _salting(self, accepted: Sequence[Secret]) -> tuple[bytes, int]:
+        return scram_salting(accepted) or (salt_for(self._user), scram.ITERATIONS)
 
     def _wrong_password(self, in_pgbouncer: str = WRONG_PASSWORD) -> PgError:
         error = PgError(INVALID_PASSWORD, b'password authentication failed for user "%b"' % self._user)

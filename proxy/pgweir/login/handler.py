@@ -22,6 +22,7 @@ from pgweir.config.values import MAX_NAME, as_name
 from pgweir.credentials.database_auth import AuthResult, DatabaseAuth, UserListAuth
 from pgweir.credentials.loaded_config import LoadedConfig
 from pgweir.databases.group import PoolGroup
+from pgweir.databases.password_watch import watch_password
 from pgweir.databases.registry import PoolRegistry
 from pgweir.databases.startup import APPLICATION_NAME, StartupResult
 from pgweir.login import failures, replication
@@ -369,6 +370,7 @@ class LoginHandler:
         """
         other_role = group.credentials.is_other_role(auth_result)
         newest = group.credentials.learn(auth_result)
+        watch_password(group)
         if other_role and not newest:
             raise failures.ROLE_REPLACED.copy()
         if other_role:

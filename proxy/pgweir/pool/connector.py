@@ -45,6 +45,18 @@ class Limits:
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
+class RecycleGuard:
+    """Decides whether a connection that has reached its age may be closed. This base class always lets it."""
+
+    def delay(self, overdue: float) -> float:
+        """The seconds after which to ask again, or 0 to close it now. It must not touch the pool."""
+        return 0.0
+
+
+RECYCLE_ON_TIME: Final = RecycleGuard()
+
+
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Connector:
     """Does a pool's I/O. It reports each outcome later, never from inside the call that asked for it."""
 

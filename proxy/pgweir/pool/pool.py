@@ -14,7 +14,7 @@ from mypy_extensions import mypyc_attr
 
 from pgweir.pool.application import Application
 from pgweir.pool.backoff import Backoff
-from pgweir.pool.connector import Connector, Limits
+from pgweir.pool.connector import RECYCLE_ON_TIME, Connector, Limits, RecycleGuard
 from pgweir.pool.fair_queue import ApplicationQueue, FairQueue, Served
 from pgweir.pool.histogram import Histogram
 from pgweir.pool.permits import Permits
@@ -78,6 +78,7 @@ class Pool(Served):
         self._served_at = 0.0  # when a connection was last acquired
         self._wake_at = math.inf
         self._serving = False
+        self.recycle_guard: RecycleGuard = RECYCLE_ON_TIME
         self.waiters.pool = self
 
     # Acquiring and releasing
@@ -183,7 +184,7 @@ class Pool(Served):
             and self.permits.close_if_revoked(slot, now)
         ):
             return
-        if now >= slot.due_at:
+        if now >= slot.due_at and not self._postpone_recycling(slot, now):
             self.discard(slot, slot.due_reason)
         elif self._too_large():
             self.discard(slot, CloseReason.RESIZED)
@@ -223,18 +224,22 @@ class Pool(Served):
         self.serve()
 
     def open_failed(self, slot: Slot, error: Exception, permanent: bool) -> None:
-        """`permanent`: a retry will not help, so refuse the waiters that have no active connection to wait for."""
+        """`permanent`: a retry will not help, so refuse logins, and waiters with no connection to wait for."""
         now = self._connector.now()
         permanent = permanent and not slot.retired
         # One client's bad startup key says nothing about the server, so it causes no backoff.
         if not ((permanent and slot.startup_key) or slot.retired):
             self.last_failure = error
             self._backoff.failed(now, self._connector.random())
-        if permanent and not any(
-            other.startup_key == slot.startup_key and other.state is SlotState.ACTIVE for other in self.slots
-        ):
+        if permanent:
+            will_return = any(
+                other.startup_key == slot.startup_key
+                and not other.retired
+                and (other.state is SlotState.ACTIVE or other.state is SlotState.PINGING)
+                for other in self.slots
+            )
             for waiter in self.waiters.to_list():
-                if waiter.waiting and waiter.startup_key == slot.startup_key:
+                if waiter.waiting and waiter.startup_key == slot.startup_key and (not will_return or waiter.is_login()):
                     self._end_wait(waiter, now)
                     waiter.refused(error)
         self.closed(slot)
@@ -253,7 +258,7 @@ class Pool(Served):
         now = self._connector.now()
         self._wake_at = math.inf
         for slot in self.idle.copy():
-            if now >= slot.due_at:
+            if now >= slot.due_at and not self._postpone_recycling(slot, now):
                 self.close(slot, slot.due_reason)
         for slot in self.unreserved_idle():
             if self.size > self.limits.local_pool_size and now >= slot.since + OVERFLOW_GRACE:
@@ -485,6 +490,14 @@ class Pool(Served):
         if now < due:
             self._wake_by(due)
         return now < due
+
+    def _postpone_recycling(self, slot: Slot, now: float) -> bool:
+        if slot.retired or self.limits.recycle == 0:  # 0 promises that no connection is used twice
+            return False
+        delay = self.recycle_guard.delay(now - slot.opened_at - self.limits.recycle * slot.lifetime_factor)
+        if delay > 0:
+            slot.due_at = now + delay
+        return delay > 0
 
     def _too_large(self) -> bool:
         return len(self.slots) > self.limits.max_size and self.size > self.limits.max_size

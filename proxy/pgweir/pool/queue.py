@@ -28,6 +28,10 @@ class Waiter:
     def refused(self, error: Exception) -> None:
         raise NotImplementedError
 
+    def is_login(self) -> bool:
+        """Whether a client's login waits on this. It is refused as soon as the server refuses the pool's own."""
+        return False
+
     def timed_out(self, error: Exception) -> None:
         self.refused(error)
 

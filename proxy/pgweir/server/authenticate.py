@@ -10,7 +10,7 @@ from pgweir.net.stream import Stream
 from pgweir.server.credentials import Credential, CredentialProvider
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import INVALID_PASSWORD, UNABLE_TO_CONNECT, PgError, own_error
+from pgweir.wire.errors import INVALID_AUTHORIZATION, INVALID_PASSWORD, UNABLE_TO_CONNECT, PgError, own_error
 from pgweir.wire.framing import ProtocolError, int32, message
 
 MAX_LOGIN_MESSAGE: Final = 1 << 16
@@ -47,15 +47,20 @@ async def authenticate(
         raise NO_CHANNEL_BINDING.copy()
     if code == be.AUTH_OK:
         return False
-    if code == be.AUTH_CLEARTEXT and isinstance(credential, Password):
-        stream.link.write(message(fe.PASSWORD, credential.text + b"\0"))
-    elif code == be.AUTH_MD5 and isinstance(credential, Password | Md5Secret):
-        stream.link.write(message(fe.PASSWORD, md5_answer(user, credential, payload) + b"\0"))
-    elif code == be.AUTH_SASL and isinstance(credential, Password | scram.Keys):
-        await _scram(stream, payload.split(b"\0"), credentials, credential, binding)
-    else:
-        raise _cannot_answer(code, user, credential)
-    await _read_request(stream, be.AUTH_OK)
+    try:
+        if code == be.AUTH_CLEARTEXT and isinstance(credential, Password):
+            stream.link.write(message(fe.PASSWORD, credential.text + b"\0"))
+        elif code == be.AUTH_MD5 and isinstance(credential, Password | Md5Secret):
+            stream.link.write(message(fe.PASSWORD, md5_answer(user, credential, payload) + b"\0"))
+        elif code == be.AUTH_SASL and isinstance(credential, Password | scram.Keys):
+            await _scram(stream, payload.split(b"\0"), credentials, credential, binding)
+        else:
+            raise _cannot_answer(code, user, credential)
+        await _read_request(stream, be.AUTH_OK)
+    except PgError as error:
+        if error.code in (INVALID_PASSWORD, INVALID_AUTHORIZATION, UNABLE_TO_CONNECT):
+            credentials.refused(credential)
+        raise
     return True
 
 

@@ -50,6 +50,9 @@ class CredentialProvider:
     async def credential(self) -> Credential | None:
         return self._credential
 
+    def refused(self, credential: Credential | None) -> None:
+        """A login with `credential` has failed. A provider that has another offers that one next."""
+
     def invalidate(self) -> float:
         """The server has refused the credential. Returns the seconds after which a newer one may be available."""
         return math.inf
