@@ -319,6 +319,11 @@ class Config(Section):
         for database in self.databases.values():
             for name in self.defaults.given_keys - database.given_keys:
                 setattr(database, name, getattr(self.defaults, name))
+        with_url = [each for each in (*self.databases.values(), self.fleet) if each is not None]
+        sockets = {address for each in with_url if each.url for address in each.url.addresses if address.is_unix}
+        for each in with_url:
+            if each.url is not None:
+                each.url = each.url.among(sockets)
 
     @property
     def lists_passwords(self) -> bool:

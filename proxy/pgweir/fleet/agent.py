@@ -115,7 +115,8 @@ class FleetAgent:
             self.lease.set_home(self._url.address)
             if fleet_url.is_multi_host and before.address.server != self._url.address.server:
                 self.member.on_disconnected()
-                self.member.rename({HOME: str(before.address.server), str(self._url.address.server): HOME})
+                old, new = (self.lease.address_of(each.address.server) for each in (before, self._url))
+                self.member.rename({HOME: old, new: HOME})
                 self._pre_failover_status, self._moved_at = self.member.status, time.monotonic()
             self._moved.set()
             self._woken.set()
