@@ -7,8 +7,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["pgweir"]):
+    from fuzz.all_targets import TARGETS
     from fuzz.growth import check_linear
-    from fuzz.targets import TARGETS
 
 TIMED_ONE_IN = 128  # inflating an input costs hundreds of plain runs
 

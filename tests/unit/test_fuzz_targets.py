@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from fuzz.all_targets import TARGETS
 from fuzz.growth import check_linear
-from fuzz.targets import TARGETS
 
 
 def changed(examples, dice):

@@ -45,7 +45,6 @@ def import_all() -> None:
         "cryptography.hazmat.primitives.serialization",
         "ctypes",
         "difflib",
-        "scramp",
     ):
         importlib.import_module(module)
     for codec in ("unicode_escape", "utf-8-sig", *CODECS.values()):
