@@ -65,7 +65,7 @@ def test_the_same_rules_match(rig):
     assert "hba.conf:1: this line is skipped" in bouncer.log
 
 
-@pytest.mark.parametrize("broken", [b"# a comment", b"unquoted secret", b'"%b" "x"' % (b"n" * 200)])
+@pytest.mark.parametrize("broken", [b"unquoted secret", b'"%b" "x"' % (b"n" * 200)])
 def test_the_same_users_are_read(rig, broken):
     bouncer = with_rules(rig, "host all all 127.0.0.1/32 password", databases="db = {here} user=by_trust")
     passwords = {"a": "1", "b": 'q"q', "c": "MD5" + "A" * 32, "d": "SCRAM-SHA-256$cut", "late": "5"}

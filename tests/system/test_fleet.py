@@ -282,3 +282,11 @@ def test_a_stranger_on_its_channels_is_ignored(rig):
         rig.admin.rows(f"select pg_notify('{title} all', '{payload}')")
     eventually(lambda: proxy.log.count("not one of pgweir's") == 3)
     assert proxy.connect().value("select 1") == "1"
+
+
+def test_the_control_connection_may_use_the_previous_password(rig):
+    users = {"postgres": {"password": "the next one", "previous_password": rig.postgres.password}}
+    databases = {rig.name: {"url": f"postgresql://postgres@127.0.0.1:{rig.postgres.port}/{rig.name}"}}
+    proxy = rig.configure(fleet={"name": "shop", "max_server_connections": 6}, users=users, databases=databases)
+    eventually(lambda: proxy.metric("pgweir_fleet_connected"))
+    assert proxy.connect().value("select 1") == "1"

@@ -56,11 +56,10 @@ def settings(rig, user, secrets, **more):
     [
         ("auto", "plain", "plain"),
         ("md5", "plain", "plain"),
-        # A worker that opens the pool later has not seen the key of a SCRAM secret.
-        pytest.param("md5", "plain", "salt", marks=pytest.mark.one_process),
-        pytest.param("auto", "salt", "plain", marks=pytest.mark.one_process),
-        pytest.param("scram-sha-256", "salt", "salt", marks=pytest.mark.one_process),
-        pytest.param("password", "salt", "pepper", marks=pytest.mark.one_process),
+        ("md5", "plain", "salt"),
+        ("auto", "salt", "plain"),
+        ("scram-sha-256", "salt", "salt"),
+        ("password", "salt", "pepper"),
     ],
 )
 def test_no_login_fails_during_a_rotation(rig, user, method, old_form, new_form):

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from pgweir.config.bouncer_user_list import parse_bouncer_user_list
 from pgweir.wire.framing import ProtocolError
 from pgweir.wire.startup import read_options, read_pairs
 from support.offline import Relay
@@ -94,3 +95,8 @@ def test_startup_pairs():
     for malformed in (b"", b"a\0", b"a\0b\0", b"a\0b\0\0x", b"a\0b\0\0\0\0"):
         with pytest.raises(ProtocolError):
             read_pairs(malformed)
+
+
+def test_a_user_list_for_pgbouncer_keeps_the_comments_and_the_mark_of_the_released_format():
+    users, broken_line = parse_bouncer_user_list(b'\xef\xbb\xbf"a" "x"\r\n# "b" "y"\r\n"c" "z"\r\n')
+    assert (list(users), broken_line) == ([b"a", b"c"], 0)

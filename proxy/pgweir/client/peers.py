@@ -7,6 +7,7 @@ from pgweir.config.address import Address
 from pgweir.credentials.database_auth import AuthResult
 from pgweir.databases.group import Key
 from pgweir.databases.startup import StartupResult
+from pgweir.server.credentials import Credential
 from pgweir.wire.startup import Pairs
 
 
@@ -40,6 +41,10 @@ class WorkerPeers:
 
     def share_auth_result(self, pool: Key, auth_result: AuthResult) -> None:
         """Tell the other workers of a credential or a role that is new to the pool."""
+
+    async def proved_credentials(self, pool: Key) -> list[Credential]:
+        """What the other workers' parts of a pool have learned from their clients."""
+        return []
 
     def evict_idle(self, servers: frozenset[Address], database: bytes) -> None:
         """Have the other workers close idle connections that are in the way of a statement such as DROP DATABASE."""

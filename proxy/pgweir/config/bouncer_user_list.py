@@ -1,5 +1,6 @@
 """Reads a user list as PgBouncer does: as bytes, and only up to the first entry that it cannot parse."""
 
+import codecs
 import logging
 import re
 from pathlib import Path
@@ -14,7 +15,7 @@ from pgweir.config.values import MAX_NAME
 log: Final = logging.getLogger("pgweir")
 
 LONGEST_NAME: Final = 127
-_SKIPPED: Final = re.compile(rb"(?:\s++|;[^\n]*+)*+")
+_SKIPPED: Final = re.compile(rb"(?:\s++|[;#][^\n]*+)*+")  # PgBouncer stops at a #, but pgweir's format has it
 _ENTRY: Final = re.compile(rb'"((?:[^"]|"")*+)"[^"]*+"((?:[^"]|"")*+)"[^\n]*+')
 _HASH: Final = re.compile(rb"md5[0-9a-f]{32}|SCRAM-SHA-256\$.*\$[^:]{44}:[^:]{44}", re.DOTALL)
 
@@ -33,7 +34,7 @@ def read_bouncer_user_list(path: Path) -> UserList:
     _ever_read.add(path)
     users, broken_line = parse_bouncer_user_list(content)
     if broken_line:
-        problem = 'not "name" "secret" or a ; comment, or too long. As in PgBouncer, no user is read from here on'
+        problem = 'not "name" "secret" or a comment, or too long. As in PgBouncer, no user is read from here on'
         log.warning("%s:%d: %s", path, broken_line, problem)
     return users
 
@@ -41,7 +42,7 @@ def read_bouncer_user_list(path: Path) -> UserList:
 def parse_bouncer_user_list(content: bytes) -> tuple[UserList, int]:
     """The users, and the number of the line at which reading had to stop, or 0."""
     users: UserList = {}
-    content, at = content.partition(b"\0")[0], 0
+    content, at = content.partition(b"\0")[0].removeprefix(codecs.BOM_UTF8), 0
     while (skipped := _SKIPPED.match(content, at)) and (at := skipped.end()) < len(content):
         entry = _ENTRY.match(content, at)
         if entry is None or len(entry[1]) > LONGEST_NAME or len(entry[2]) > MAX_PASSWORD:

@@ -234,6 +234,19 @@ class PoolCredentials(CredentialProvider):
         self._role = auth_result.role or self._role
         return True
 
+    @property
+    def proved(self) -> list[Credential]:
+        return [each for each in (self._credential, self._previous) if each is not None]
+
+    @property
+    def lacks_one_of_two(self) -> bool:
+        """Whether a rotation is under way, and another worker's client may have proved what none here has."""
+        return self._previous_secret is not None and None in (self._credential, self._previous)
+
+    def fill_in(self, credential: Credential) -> None:
+        if self._credential is None or is_of(credential, self._previous_secret, self._user):
+            self._keep(credential)
+
     def from_clients_only(self) -> Credential | None:
         """The credential, if only a client's login can bring a newer one, and the server can be asked about it."""
         auth = self._auth

@@ -1,5 +1,7 @@
 """Opening the fleet's own connections to PostgreSQL, which belong to no pool."""
 
+import asyncpg
+
 from pgweir.config.model import Config
 from pgweir.config.secrets import Password, Secret
 from pgweir.config.url import ServerUrl
@@ -22,11 +24,21 @@ async def open_control(config: Config, loaded: LoadedConfig, url: ServerUrl, as_
         secret = Password(url.password)
     else:
         secret = await (source.get() if source else loaded.directory.secret_of(url.user))
-    password, name = secret.text if isinstance(secret, Password) else b"", config.fleet.name
-    try:
+    name, previous = config.fleet.name, config.user_named(url.user).previous_password
+
+    async def open_with(secret: Secret | None) -> ControlConnection:
+        password = secret.text if isinstance(secret, Password) else b""
         return await by_sslmode(
             url, config.server_tls_directory, lambda tls: ControlConnection.open(url, password, tls, name, as_member)
         )
+
+    try:
+        try:
+            return await open_with(secret)
+        except asyncpg.InvalidPasswordError:
+            if not isinstance(previous, Password):
+                raise
+        return await open_with(previous)
     except Exception:
         if source is not None:
             source.invalidate()

@@ -314,6 +314,9 @@ class LoginHandler:
                 if group.credentials.has_changes(auth_result):
                     self.worker_peers.share_auth_result(group.key, auth_result)
                 self.learn(group, auth_result)
+                if group.credentials.lacks_one_of_two:
+                    for credential in await self.worker_peers.proved_credentials(group.key):
+                        group.credentials.fill_in(credential)
             max_pools = self._pool_registry.max_pools
             slot = ClientSlot(request.user, database, auth.settings.max_database_clients, group.key, max_pools)
             await self.acquire_slot(slot)

@@ -16,6 +16,7 @@ from pgweir.runtime.instance import Instance
 from pgweir.runtime.server import ProxyServer
 from pgweir.runtime.shutdown import ANSWER_DEADLINE
 from pgweir.server.cancel import DEADLINE as CANCEL_DEADLINE
+from pgweir.server.credentials import Credential
 from pgweir.wire.errors import PgError
 from pgweir.wire.startup import Pairs
 
@@ -39,6 +40,10 @@ class LoginCoordinator:
 
     async def signal(self, login_id: int, terminate: bool) -> None:
         await self._instance.workers.call_all(_signal, login_id, terminate, timeout=CANCEL_DEADLINE)
+
+    async def proved_credentials(self, pool: Key) -> list[Credential]:
+        answers = await self._instance.workers.call_all(_proved_credentials, pool, timeout=ANSWER_DEADLINE)
+        return [credential for each in answers.values() for credential in each]
 
     def cast_to_others(self, worker: int, job: Callable[..., None], arguments: tuple[object, ...]) -> None:
         for number, proxy in self._instance.workers.proxies.items():
@@ -84,6 +89,9 @@ class RemotePeers(WorkerPeers):
             LoginCoordinator.cast_to_others, self.number, _learn_auth_result, (pool, auth_result)
         )
 
+    async def proved_credentials(self, pool: Key) -> list[Credential]:
+        return await self._login_coordinator.call(LoginCoordinator.proved_credentials, pool)
+
     def evict_idle(self, servers: frozenset[Address], database: bytes) -> None:
         self._login_coordinator.cast(LoginCoordinator.cast_to_others, self.number, _evict_idle, (servers, database))
 
@@ -107,6 +115,11 @@ def _learn_auth_result(proxy: ProxyServer, pool: Key, auth_result: AuthResult) -
     if (group := proxy.pool_registry.groups.get(pool)) is not None:
         with contextlib.suppress(PgError):  # this worker has a newer result, for another role
             proxy.login_handler.learn(group, auth_result)
+
+
+def _proved_credentials(proxy: ProxyServer, pool: Key) -> list[Credential]:
+    group = proxy.pool_registry.groups.get(pool)
+    return [] if group is None else group.credentials.proved
 
 
 def _evict_idle(proxy: ProxyServer, servers: frozenset[Address], database: bytes) -> None:
