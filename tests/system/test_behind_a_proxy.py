@@ -8,12 +8,14 @@ from support.bouncers import PGBOUNCER, Bouncer
 from support.cable import Cable
 from support.command import pgweir
 from support.gateway import Gateway
-from support.logins import needs
+from support.guarded import add_role
+from support.logins import needs, url_of
 from support.replicas import port_of
 from support.rig import eventually
 from support.versions import since
-from support.wire import query
+from support.wire import Wire, query
 
+LOOK_UP = "select usename, passwd from pg_shadow where usename = $1"
 FLEET = {"fleet_name": "shop", "fleet_max_server_connections": 9}
 
 
@@ -87,3 +89,28 @@ def test_a_transaction_pooler_cannot_carry_a_fleet(rig, order):
         refused = pgweir("serve", url, "--listen", "0", "--fleet-name", "a", "--fleet-max-server-connections", "9")
         assert refused.returncode == 1 and "is a pooler" in refused.stderr
     assert "pooler" in pgweir("doctor", url).stdout
+
+
+@pytest.mark.parametrize("passed_through", [False, True])
+def test_logins_are_checked_with_no_start_up_parameters(rig, passed_through):
+    role, url = add_role(rig.admin, f"{rig.name}_user"), through_a_gateway(rig)
+    proxy = rig.serve(f"postgresql://{url.partition('@')[2]}") if passed_through else rig.serve(url, auth_query=LOOK_UP)
+    assert proxy.enter(Wire(url_of(proxy.port, rig.name, role))).value("select 1") == "1"
+
+
+def test_a_fleet_counts_the_backends_of_a_killed_member(rig):
+    since(rig, 14)
+    url = through_a_gateway(rig)
+    victim, survivor = (rig.serve(url, **FLEET, admin_users="postgres") for _ in range(2))
+    victim.connect().send(query("select pg_sleep(60)"))
+    [pid] = sleepers = rig.wait_for_sleeper()
+    assert pid in [row["remote_pid"] for row in victim.console().table("show servers")]
+    victim.process.kill()
+    console = survivor.console()
+
+    def left_behind():
+        return [row[4] for row in console.rows("show fleet") if row[2] == "gone"]
+
+    eventually(lambda: survivor.metric("pgweir_fleet_members") == 1 and left_behind() == ["1"])
+    rig.terminate(sleepers)
+    eventually(lambda: not left_behind())

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 from support.command import pgweir
+from support.guarded import add_role
+from support.logins import url_of
 from support.replicas import WHERE, Replicas, port_of
 from support.rig import eventually
 from support.wire import SYNC, Wire, extended, parse, run
@@ -87,3 +89,14 @@ def test_the_doctor(cluster):
         assert (
             "is a standby" in pgweir("doctor", url, "--fleet-name", "a", "--fleet-max-server-connections", "9").stdout
         )
+
+
+@pytest.mark.parametrize("passed_through", [False, True])
+def test_logins_are_checked(cluster, passed_through):
+    role, url = add_role(cluster.admin, f"user_{passed_through:d}"), cluster.standbys[0].url("app")
+    cluster.catch_up()
+    if passed_through:
+        proxy = cluster.serve(f"postgresql://{url.partition('@')[2]}")
+    else:
+        proxy = cluster.serve(url, auth_query="select usename, passwd from pg_shadow where usename = $1")
+    assert proxy.enter(Wire(url_of(proxy.port, "app", role), options=REPEATABLE)).value("select 1") == "1"

@@ -19,9 +19,11 @@ from pgweir.server.login import (
     UNANNOUNCED,
     ConnectParams,
     LoginAttempt,
+    Row,
     ServerLogin,
     log_in,
 )
+from pgweir.wire import frontend as fe
 from pgweir.wire.errors import CONNECTION_FAILURE, PgError, as_pg_error, own_error
 from pgweir.wire.startup import Pairs
 
@@ -34,7 +36,10 @@ FAILURE_TTL: Final = 1.0  # seconds for which a failed connect also fails the jo
 PERMIT_DEADLINE: Final = 10.0
 POLL_INTERVAL: Final = 0.1
 PROBE_NOTICE_DELAY: Final = 0.5  # seconds that a probe may take to notice that a host is down
-PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"), (b"statement_timeout", b"5s"))
+PARAMETERS: Final[Pairs] = ((b"application_name", b"pgweir login"),)
+# The server may be a proxy, so these are neither start-up parameters nor left in the session.
+BEGIN: Final = fe.query(b"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '5s'")
+COMMIT: Final = fe.query(b"COMMIT")
 
 
 class AuthPermit:
@@ -206,3 +211,10 @@ class AuthConnections(dict[Address, AuthConnection]):
             await asyncio.sleep(PROBE_NOTICE_DELAY)
             return still_best()
         return task.done()
+
+
+async def first_rows(login: ServerLogin, *batches: bytes) -> list[Row | None]:
+    """Run the batches in one transaction, and return each one's first row. After an error, close the connection."""
+    requests = [BEGIN, *batches, COMMIT]
+    login.stream.link.write(b"".join(requests))
+    return [await login.until_ready() for _ in requests][1:-1]

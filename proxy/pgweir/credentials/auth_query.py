@@ -14,7 +14,7 @@ from pgweir.config.address import Address
 from pgweir.config.secrets import ScramSecret, Secret, read_secret
 from pgweir.config.sections import Database
 from pgweir.config.values import as_sql
-from pgweir.credentials.auth_connection import AuthConnection, AuthConnections
+from pgweir.credentials.auth_connection import AuthConnection, AuthConnections, first_rows
 from pgweir.server.dialer import Dialer
 from pgweir.server.login import ConnectParams, LoginAttempt, Row, ServerLogin
 from pgweir.wire import frontend as fe
@@ -148,8 +148,8 @@ class AuthQuery:
                     raise
 
     async def _run(self, login: ServerLogin, user: bytes) -> tuple[Row | None, Row | None]:
-        for sql in (self._sql, ROLE_QUERY):
-            request = fe.parse(b"", sql + bytes(3)) + fe.bind(b"", b"", user) + fe.execute(b"") + fe.SYNC_MESSAGE
-            login.stream.link.write(request)
+        run = fe.bind(b"", b"", user) + fe.execute(b"") + fe.SYNC_MESSAGE
+        batches = [fe.parse(b"", sql + bytes(3)) + run for sql in (self._sql, ROLE_QUERY)]
         async with asyncio.timeout(DEADLINE):
-            return await login.until_ready(), await login.until_ready()
+            found, role = await first_rows(login, *batches)
+        return found, role

@@ -31,10 +31,7 @@ class BackendId(NamedTuple):
     cancel_key: bytes
     address: Address  # the one that answered, of a host name with several
     tls: bool
-
-    @property
-    def pid(self) -> int:
-        return int.from_bytes(self.cancel_key[:4], signed=True)
+    pid: int = 0  # a proxy's cancel key does not show it
 
 
 class ShareDemand(NamedTuple):
@@ -109,4 +106,4 @@ class PermitHolder(Protocol):
 
 
 def backend_of(login: ServerLogin) -> BackendId:
-    return BackendId(login.cancel_key, login.endpoint.address, login.endpoint.tls)
+    return BackendId(login.cancel_key, login.endpoint.address, login.endpoint.tls, login.pid)
