@@ -62,7 +62,9 @@ def test_a_pause_names_what_stays_open(proxy):
     listener.rows("listen news")
     eventually(lambda: proxy.metric("pgweir_server_connections", state="active") == 1)
     console = proxy.console()
-    assert console.warnings("PAUSE") == ["pgweir: server connections that stay open for pinned or listening clients: 2"]
+    assert console.warnings("PAUSE") == [
+        "pgweir: server connections that stay open for pinned, listening or replicating clients: 2"
+    ]
     locker.rows("notify news, 'x'; select pg_advisory_unlock(1)")
     assert listener.wait_for_notifications(1) == [(b"news", b"x")]
     console.rows("RESUME; WAIT_CLOSE")

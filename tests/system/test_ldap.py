@@ -13,7 +13,7 @@ from pgweir.credentials.ldap_bind import LdapBind
 from pgweir.demo.postgres import free_port
 from support.logins import SECRET, libpq, password_of, url_of
 from support.slapd import BASE, Slapd
-from support.wire import PATIENCE
+from support.wire import PATIENCE, Wire
 
 SERVER = "ldapserver=127.0.0.1 ldapport={port} "
 BIND = f'ldapprefix="uid=" ldapsuffix=",{BASE}"'
@@ -147,3 +147,21 @@ async def test_the_time_and_the_number_of_checks_are_bounded(monkeypatch):
         assert sum(at < began + 1 for at in opened) == ldap.MAX_RUNNING
         for _ in range(ldap.MAX_RUNNING):
             await asyncio.wait_for(closed.get(), 5)
+
+
+def test_an_ldap_password_does_not_replace_one_that_the_server_takes(rig, slapd):
+    rig.admin.rows("create role \"zoë\" login password 'her own'")
+    rig.stack.callback(rig.admin.rows, 'drop role "zoë"')
+    options = (SERVER + SEARCH + READER).format(port=slapd.port)
+    rules = f"host all all 127.0.0.2/32 password\nhost all all all ldap {options}"
+    proxy = rig.serve(url_of(rig.postgres.port, rig.name), auth_hba_file=rig.write("hba.conf", rules), pool_recycle=0)
+    first = proxy.enter(Wire(url_of(proxy.port, rig.name, "zoë", "her own"), source="127.0.0.2"))
+    assert libpq(proxy.port, rig.name, "zoë") == first.value("select session_user") == "zoë"
+
+
+def test_with_pgbouncers_rules_a_database_with_an_auth_user_refuses_it(rig, slapd):
+    options = (SERVER + BIND).format(port=slapd.port) + " ldapscheme= ldaptls=1"
+    databases = {"own": {"url": rig.url, "auth_user": "postgres"}, "plain": {"url": rig.url, "server_user": "url"}}
+    proxy = rig.configure(auth_type="ldap", auth_ldap_options=options, hba_syntax="pgbouncer", databases=databases)
+    assert libpq(proxy.port, "plain", "alice") == "postgres" and "only the first 4 options are read" in proxy.log
+    assert UNAVAILABLE in libpq(proxy.port, "own", "alice")

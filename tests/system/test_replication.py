@@ -9,7 +9,7 @@ from conftest import PASSWORD
 
 from pgweir.demo.postgres import Postgres
 from support.rig import Rig, eventually
-from support.wire import ServerError, query
+from support.wire import ServerError, Wire, query
 
 MODES = pytest.mark.parametrize("mode", ["database", "true"])
 WALSENDERS = "select count(*) from pg_stat_activity where backend_type = 'walsender'"
@@ -142,7 +142,6 @@ def test_the_console_shows_it_and_ends_it(rig):
     (server,) = (each for each in console.table("show servers") if each["replication"] == "logical")
     assert (row["application_name"], row["link"], row["ptr"]) == ("copy", server["ptr"], server["link"])
     assert "logical replication" in [each["state"] for each in console.table("show holders")]
-    console.sql("pause", "resume")  # which must not wait for it
     client.send(query("select pg_sleep(60)"))
     eventually(lambda: rig.admin.rows("select from pg_stat_activity where wait_event = 'PgSleep'"))
     client.cancel()
@@ -161,3 +160,49 @@ def test_the_end_of_its_walsender_and_of_pgweir(rig):
     left = proxy.connect(replication="true")
     proxy.process.terminate()
     assert "shutting down" in left.last_words().text and proxy.process.wait(10) == 0
+
+
+def test_one_that_leaves_while_it_waits_gets_no_walsender(rig):
+    proxy = rig.serve(pool_size=1, auth_type="trust")
+    holder, leaver = proxy.connect(), proxy.connect(replication="true", login=False)
+    holder.rows("begin")
+    leaver.send(leaver.startup)
+    proxy.wait_for_waiters(1)
+    leaver.socket.close()
+    proxy.wait_for_waiters(0)
+    holder.rows("commit")
+    assert holder.value("select 1") == "1" and rig.admin.value(WALSENDERS) == "0"
+
+
+def test_pause_reconnect_and_a_reload_that_leads_elsewhere(rig):
+    proxy = rig.configure(admin_users=["postgres"])
+    console, logical, physical = proxy.console(), *(proxy.connect(replication=each) for each in ("database", "true"))
+    console.sql("pause", "resume", "wait_close")
+    assert logical.last_words().code == "57P01" and physical.value("IDENTIFY_SYSTEM")
+    console.sql("reconnect", "wait_close")
+    assert physical.last_words().code == "57P01"
+    logical = proxy.connect(replication="database")
+    rig.write_config(admin_users=["postgres"], databases={rig.name: {"url": rig.url.replace("127.0.0.1", "[::1]")}})
+    console.rows("reload")
+    assert logical.last_words().code == "57P01"
+
+
+def test_the_restrictions_of_a_database_hold(rig):
+    databases = {
+        "guest": {"url": rig.url, "connect_query": "set role pg_monitor"},
+        "extended": {"url": rig.url, "allow_simple_queries": False},
+    }
+    proxy = rig.configure(databases=databases)
+    assert proxy.connect("guest", replication="database").value("select current_user") == "pg_monitor"
+    assert refusal(proxy.connect, database="extended", replication="database").code == "0A000"
+
+
+def test_a_password_is_passed_through_for_a_role_that_may_only_replicate(rig):
+    rig.admin.sql(
+        f"create role {rig.name} login replication password 'copy'", f"revoke all on database {rig.name} from public"
+    )
+    proxy = rig.serve(f"postgresql://127.0.0.1:{rig.postgres.port}")
+    url = f"postgresql://{rig.name}:copy@127.0.0.1:{proxy.port}/"
+    assert proxy.enter(Wire(url + "replication", replication="true")).value("IDENTIFY_SYSTEM")
+    assert refusal(Wire, url=url.replace("copy", "guess") + "replication", replication="true").code == "28P01"
+    assert refusal(Wire, url=url + rig.name).code == "42501"

@@ -280,3 +280,10 @@ def test_mistakes_about_hosts(read, content, words):
     with pytest.raises(ConfigError) as caught:
         read(content)
     assert words in str(caught.value.problems[0])
+
+
+def test_a_symbolic_link_to_a_socket_directory_is_the_same_server(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "a")
+    addresses = [Address(str(tmp_path / name), 5432) for name in ("a", "link", "b")]
+    first, link, other = (each.among(addresses).server for each in addresses)
+    assert first == link != other

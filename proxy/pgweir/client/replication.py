@@ -15,6 +15,7 @@ from pgweir.server.connection import Holder, ServerConnection, server_of
 from pgweir.wire.backend import IDLE, READY_FOR_QUERY
 from pgweir.wire.errors import PgError
 from pgweir.wire.framing import HEADER
+from pgweir.wire.startup import LOGICAL
 
 
 class ReplyBoundaries:
@@ -67,14 +68,19 @@ class ReplicationClient(MovableWaiter, Receiver, Holder):
         self._close_when_idle: PgError | None = None
         self._closed = False
 
-    async def wait_for_server(self) -> ServerConnection:
+    @property
+    def must_reconnect(self) -> bool:
+        """Whether an operator has retired its connection. A pause spares a physical one, which cannot write."""
+        reason = None if self.server is None else self.server.slot.due_reason
+        paused = reason is CloseReason.PAUSED and self.mode == LOGICAL
+        return paused or reason is CloseReason.COMMANDED or reason is CloseReason.RECONFIGURED
+
+    async def wait_for_server(self) -> None:
         """Raises PgError. Whatever happens, `start` or `close` must follow."""
         self.redirect().enqueue(self)
         error = await asyncio.shield(self._granted)
         if error is not None:
             raise error
-        assert self.server is not None
-        return self.server
 
     def start(self, link: Link, on_end: Callable[[ReplicationClient], None]) -> None:
         """The caller must then make this the link's receiver."""
@@ -107,6 +113,11 @@ class ReplicationClient(MovableWaiter, Receiver, Holder):
     def writable_changed(self) -> None:
         if self.server is not None and self._link is not None:
             self.server.link.set_reading(self._link.writable)
+
+    def input_ended(self) -> bool:
+        if self.server is not None:
+            self.server.link.write_eof()  # the walsender answers what it has, and exits
+        return True
 
     def disconnected(self) -> None:
         self.close(b"")

@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Final
 
 DEFAULT_PORT: Final = 6432
@@ -84,8 +85,9 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+@lru_cache(maxsize=4096)  # so that a server keeps its identity, whatever becomes of a symbolic link
 def _directory(host: str) -> str:
-    path = re.sub("^/+(var/(?=run/))?", "/", posixpath.normpath(host))
+    path = re.sub("^/+(var/(?=run/))?", "/", posixpath.realpath(host) if host[0] == "/" else host)
     return _USUAL_DIRECTORIES[0] if path in _USUAL_DIRECTORIES else path
 
 

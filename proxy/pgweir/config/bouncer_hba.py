@@ -46,6 +46,10 @@ def bouncer_ldap_options(text: str, origin: str) -> LdapOptions | None:
     while found := _OPTION.match(text, at):
         words.append(f"{_unquoted(found[1])}={_unquoted(found[2])}")
         at = found.end()
+    if text[at:].strip():
+        log.warning(
+            "%s: as in PgBouncer, only the first %d options are read, since the next is malformed", origin, len(words)
+        )
     try:
         return parse_ldap_options(words)
     except ValueError as error:

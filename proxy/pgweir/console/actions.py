@@ -60,7 +60,9 @@ class Actions:
         if resumed():
             raise own_error(errors.WRONG_STATE, "RESUME came before the pause was complete")
         if left := sum(exempt for _, exempt in counts):
-            self._operator.warn(f"server connections that stay open for pinned or listening clients: {left}")
+            self._operator.warn(
+                f"server connections that stay open for pinned, listening or replicating clients: {left}"
+            )
 
     async def resume(self, name: bytes | None) -> None:
         database, pause_control = self._pool_name_or_all(name), self._pool_registry.pause_control
@@ -236,7 +238,12 @@ def _has_connections_to(proxy: ProxyServer, server: Address) -> bool:
 
 def _has_retired(proxy: ProxyServer, database: bytes | None) -> bool:
     groups = proxy.pool_registry.with_connections(database)
-    return any(slot.retired and not each.listener.uses(slot) for each in groups for slot in each.slots)
+    return any(slot.retired and not _stays_open(each, slot) for each in groups for slot in each.slots)
+
+
+def _stays_open(group: PoolGroup, slot: Slot) -> bool:
+    replicating = dict(pool_clients.replicating(group)).get(slot)
+    return group.listener.uses(slot) or (replicating is not None and not replicating.must_reconnect)
 
 
 def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
@@ -248,11 +255,11 @@ def _count_open(proxy: ProxyServer, database: bytes | None) -> tuple[int, int]:
 
 
 def _exempt_from_pause(group: PoolGroup, slot: Slot) -> bool:
-    """PAUSE does not wait for the shared listener, a replication client or an idle pinned client, which may never end.
+    """PAUSE does not wait for the shared listener, physical replication or an idle pinned client, which may never end.
 
     It does wait for a session-mode client, which releases its connection when it disconnects.
     """
     client = pool_clients.holder_of(slot)
     if client is None:
-        return group.listener.uses(slot) or any(each is slot for each, _ in pool_clients.replicating(group))
+        return _stays_open(group, slot)
     return client.session.pin is not None and client.between_transactions

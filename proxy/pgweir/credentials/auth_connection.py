@@ -100,7 +100,7 @@ class AuthConnection:
             return None
         return self._open[1]
 
-    async def connect(self, params: ConnectParams, attempt: LoginAttempt) -> ServerLogin:
+    async def connect(self, params: ConnectParams, attempt: LoginAttempt, more: Pairs = ()) -> ServerLogin:
         until, failure = self._recent_failures.get(params.dialer, (0.0, None))
         if failure is not None and time.monotonic() < until:
             raise failure.copy()
@@ -109,7 +109,7 @@ class AuthConnection:
         await self.close()
         await self._acquire_permit()
         try:
-            login = await log_in(params, PARAMETERS, attempt, self._permit.asks_start_time)
+            login = await log_in(params, (*PARAMETERS, *more), attempt, self._permit.asks_start_time)
             if not await self._permit.announce(login):
                 await login.hang_up()
                 raise UNANNOUNCED.copy()

@@ -41,6 +41,7 @@ class AuthResult:
     credential: Credential | None
     as_of: float
     role: bytes | None  # the OID that the user's name stood for, if the server was asked
+    is_servers: bool = True  # False for an LDAP password, which the server may not share
 
 
 class UserListAuth:
@@ -66,6 +67,10 @@ class UserListAuth:
     async def listed_secret(self, user: bytes) -> StoredSecret | None:
         secret = await self._directory.secret_of(user)
         return None if secret is None else StoredSecret(secret, time.monotonic())
+
+    @property
+    def has_own_auth_user(self) -> bool:
+        return False
 
     def accepted_secrets(self, user: bytes, stored: StoredSecret) -> list[Secret]:
         """The stored secret, and then previous_password. A user without a valid secret gains nothing from that."""
@@ -156,6 +161,10 @@ class DatabaseAuth(UserListAuth):
             return self._url_password.cached()
         return None if self.auth_query is None else self.auth_query.cached_secret_of(user, database)
 
+    @property
+    def has_own_auth_user(self) -> bool:
+        return self.settings.auth_user != self.config.defaults.auth_user
+
     def has_own_secret(self, user: bytes) -> bool:
         return (user == self.url_user and self._url_password is not None) or self._directory.has_secret(user)
 
@@ -205,12 +214,13 @@ class PoolCredentials(CredentialProvider):
         if isinstance(self._previous_secret, Password | Md5Secret):
             self._previous = self._previous_secret
         self._refused: Credential | None = None
+        self._spare: Credential | None = None  # an LDAP password, for when the server refuses the one in use
 
     def moved_to(self, auth: DatabaseAuth, user: bytes) -> "PoolCredentials":
         """A copy for use after a reload. It keeps the proved credential, since clients do not log in again."""
         moved = PoolCredentials(auth, user)
         if user == self._user:
-            moved._as_of = self._as_of
+            moved._as_of, moved._spare = self._as_of, self._spare
             if self._previous is not None and is_of(self._previous, moved._previous_secret, user):
                 moved._previous = self._previous
             moved._keep(self._credential)
@@ -222,7 +232,7 @@ class PoolCredentials(CredentialProvider):
         return None not in (auth_result.role, self._role) and auth_result.role != self._role
 
     def has_changes(self, auth_result: AuthResult) -> bool:
-        known = (None, self._credential, self._previous)
+        known = (None, self._credential, self._previous, self._spare)
         return auth_result.credential not in known or auth_result.role not in (None, self._role)
 
     def learn(self, auth_result: AuthResult) -> bool:
@@ -230,7 +240,12 @@ class PoolCredentials(CredentialProvider):
         if auth_result.as_of < self._as_of:
             return False
         self._as_of = auth_result.as_of
-        self._keep(auth_result.credential)
+        if auth_result.is_servers or self._credential is None:
+            self._keep(auth_result.credential)
+        elif auth_result.credential not in (self._credential, self._spare):
+            if self._credential == self._refused:
+                self._keep(self._spare)
+            self._spare = auth_result.credential
         self._role = auth_result.role or self._role
         return True
 
@@ -285,7 +300,7 @@ class PoolCredentials(CredentialProvider):
 
     async def credential(self) -> Credential | None:
         current = await self._current()
-        return (self._previous or current) if current in (None, self._refused) else current
+        return (self._previous or self._spare or current) if current in (None, self._refused) else current
 
     def refused(self, credential: Credential | None) -> None:
         self._refused = credential
@@ -300,4 +315,4 @@ class PoolCredentials(CredentialProvider):
 
     def invalidate(self) -> float:
         pause = self._auth.invalidate(self._user, self._auth.target)
-        return 0.0 if pause == math.inf and self._previous is not None else pause
+        return 0.0 if pause == math.inf and (self._previous or self._spare) is not None else pause

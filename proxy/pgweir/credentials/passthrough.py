@@ -28,6 +28,7 @@ from pgweir.wire.errors import (
     own_error,
 )
 from pgweir.wire.framing import ProtocolError
+from pgweir.wire.startup import REPLICATION
 
 MAX_ENTRIES: Final = 10_000
 DEADLINE: Final = 10.0
@@ -67,10 +68,15 @@ class Passthrough:
         self._accepted: OrderedDict[bytes, Acceptance] = OrderedDict()
 
     async def verify(
-        self, database: bytes, user: bytes, password: Password, abort_if_unneeded: Callable[[], None]
+        self,
+        database: bytes,
+        user: bytes,
+        password: Password,
+        abort_if_unneeded: Callable[[], None],
+        physical: bool = False,
     ) -> Acceptance:
-        """Raises the server's own error if it refuses the login."""
-        cache_key = self._cache_key(database, user, password)
+        """Raises the server's own error if it refuses the login. Physical replication has no database."""
+        cache_key = self._cache_key(b"" if physical else database, user, password)
         oldest = time.monotonic() - self._settings.auth_cache_ttl
 
         def cached() -> Acceptance | None:
@@ -80,7 +86,10 @@ class Passthrough:
         async def job(dialer: Dialer, auth_connection: AuthConnection) -> Acceptance:
             abort_if_unneeded()
             return cached() or await self._try_login(
-                auth_connection, cache_key, ConnectParams(dialer, user, database, UnverifiedPassword(password))
+                auth_connection,
+                cache_key,
+                ConnectParams(dialer, user, database, UnverifiedPassword(password)),
+                physical,
             )
 
         return cached() or await self._auth_connections.run(self._dialers, job, cache_key in self._accepted)
@@ -93,11 +102,13 @@ class Passthrough:
     def _cache_key(self, database: bytes, user: bytes, password: Password) -> bytes:
         return hmac.digest(self._key, b"\0".join([database, user, password.text]), "sha256")
 
-    async def _try_login(self, auth_connection: AuthConnection, cache_key: bytes, params: ConnectParams) -> Acceptance:
+    async def _try_login(
+        self, auth_connection: AuthConnection, cache_key: bytes, params: ConnectParams, physical: bool
+    ) -> Acceptance:
         self._accepted.pop(cache_key, None)
         began, attempt, role = time.monotonic(), LoginAttempt(), None
         try:
-            login = await auth_connection.connect(params, attempt)
+            login = await auth_connection.connect(params, attempt, ((REPLICATION, b"true"),) if physical else ())
         except PgError as error:
             # PostgreSQL checks connection limits after the password, so this error means that the password was right.
             # The user's own pool may be what has reached the limit.
@@ -107,7 +118,7 @@ class Passthrough:
             try:
                 if not login.challenged and not self._settings.allow_server_trust:
                     raise SERVER_TRUSTS.copy()
-                role = await _role_of(login)
+                role = None if physical else await _role_of(login)
             finally:
                 await auth_connection.close()
         remember(self._accepted, cache_key, Acceptance(began, role), MAX_ENTRIES)

@@ -34,7 +34,7 @@ from pgweir.wire.errors import (
     own_error,
 )
 from pgweir.wire.framing import ProtocolError
-from pgweir.wire.startup import StartupMessage, read_sasl_opening
+from pgweir.wire.startup import PHYSICAL, StartupMessage, read_sasl_opening
 
 MAX_PRECOMPUTED: Final = 5000  # at about 1 ms each
 ANYONE: Final = StoredSecret(Password(b""), 0.0)
@@ -77,6 +77,7 @@ class ClientAuthenticator:
 
     def __init__(self, pending: PendingLogin, request: StartupMessage, throttle: Throttle, console: bool) -> None:
         self._console = console
+        self._physical = request.replication == PHYSICAL
         self._pending = pending
         self._user = request.user
         self._database = b"postgres" if console else request.database
@@ -226,6 +227,9 @@ class ClientAuthenticator:
         if options is None:
             self._pending.log_detail = "the rule's LDAP options are unusable"
             raise NO_LDAP.copy()
+        if auth.config.hba_syntax == "pgbouncer" and auth.has_own_auth_user:
+            self._pending.log_detail = "as in PgBouncer, LDAP cannot be used for a database with its own auth_user"
+            raise NO_LDAP.copy()
         password, began = await self._ask_for_password(), time.monotonic()
         try:
             refusal = await auth.ldap.refusal(options, self._user, password, self.abort_if_unneeded)
@@ -237,7 +241,7 @@ class ClientAuthenticator:
             failure = PgError(INVALID_AUTHORIZATION, b'LDAP authentication failed for user "%b"' % self._user)
             raise self._pending.refusal(LoginFailure.PASSWORD, failure.or_for_pgbouncer(LDAP_FAILED))
         self.checked_against = ANYONE  # no secret of pgweir's was used, so only a changed rule can void this
-        return AuthResult(password, began, None)
+        return AuthResult(password, began, None, False)
 
     async def _pass_through(self, auth: UserListAuth, passthrough: Passthrough, method: str) -> AuthResult:
         if method not in ("auto", "password"):
@@ -254,7 +258,7 @@ class ClientAuthenticator:
             raise self._wrong_password()
         try:
             acceptance = await passthrough.verify(
-                auth.target or self._database, self._user, password, self.abort_if_unneeded
+                auth.target or self._database, self._user, password, self.abort_if_unneeded, self._physical
             )
         except PgError as error:
             raise (self._wrong_password() if error.code == INVALID_PASSWORD else error) from None

@@ -1,5 +1,6 @@
 """The end of a replication client's login, which waits for its walsender."""
 
+import asyncio
 from dataclasses import replace
 
 from pgweir.client.info import ClientSlot
@@ -11,6 +12,7 @@ from pgweir.login.sessions import ClientSessions
 from pgweir.login.startup import PendingLogin
 from pgweir.server.connection import LOST
 from pgweir.wire import backend as be
+from pgweir.wire.errors import FEATURE_NOT_SUPPORTED, own_error
 from pgweir.wire.startup import PHYSICAL, StartupMessage, replication_key
 
 
@@ -29,15 +31,24 @@ async def connect(
     sessions: ClientSessions, pending: PendingLogin, request: StartupMessage, slot: ClientSlot, group: PoolGroup
 ) -> ReplicationClient:
     """Returns a client that has its walsender. The caller must close it, or pass it to `start`."""
+    if not group.settings.allow_simple_queries:
+        raise own_error(FEATURE_NOT_SUPPORTED, "replication needs the simple protocol (allow_simple_queries)")
     info = sessions.info_for(pending.stream.connection_info, pending.peer, request, slot)
     client = ReplicationClient(info, group, request.replication, replication_key(request, info.connection_info.number))
+    waiting, leaving = asyncio.create_task(client.wait_for_server()), asyncio.create_task(pending.stream.until_ended())
     try:
-        await client.wait_for_server()
+        await asyncio.wait([waiting, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not waiting.done():
+            raise ConnectionResetError("the connection was closed")
+        waiting.result()
         if client.server is None:
             raise LOST.copy()
     except BaseException:
         client.close(b"")
         raise
+    finally:
+        waiting.cancel()
+        leaving.cancel()
     return client
 
 

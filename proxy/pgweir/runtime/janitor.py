@@ -27,6 +27,9 @@ QUEUED: Final = own_error("00000", "no server connection is available yet, so th
 REPLACED: Final = own_error(
     ADMIN_SHUTDOWN, "terminating connection so that its server connection can close (server_fast_close)"
 ).or_for_pgbouncer("database configuration changed")
+RETIRED: Final = own_error(
+    ADMIN_SHUTDOWN, "terminating replication connection because of a reload, RECONNECT or PAUSE"
+).or_for_pgbouncer("database configuration changed")
 
 
 async def run_janitor(pool_registry: PoolRegistry, login_handler: LoginHandler) -> None:
@@ -66,6 +69,9 @@ def _maintain(group: PoolGroup, last: float, now: float) -> None:
     group.timeout_log.flush(now)
     if settings.log_holders_after and now - group.holder_logged_at >= HOLDER_LOG_INTERVAL:
         _log_long_holders(group, now)
+    for _, replicating in pool_clients.replicating(group):
+        if replicating.must_reconnect:  # a stream has no end to wait for
+            replicating.disconnect(RETIRED)
     if settings.server_fast_close:
         for slot, client in pool_clients.holders(group):
             keeps_it = client.session.session_mode or client.session.pin is not None

@@ -208,7 +208,7 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
                     login.unreserved_slots = await _show_unreserved_slots(login) if ask_facts else 0
                 elif ask_facts or params.pool_settings is not None:
                     await login.ask_facts(ask_facts)
-                if params.pool_settings is not None and not replication_in(parameters):
+                if params.pool_settings is not None and replication_in(parameters) != PHYSICAL:
                     login.settings = await run_connect_query(
                         login.stream, login.reported, params.pool_settings, login.refuses_snapshots
                     )
