@@ -32,6 +32,8 @@ def summary(config: Config, defaults: Config | None) -> Iterator[str]:
         for address in url.addresses if url.is_multi_host else ():
             yield f"  host {database.host_name(address)}: weight {database.host(address).weight:g}"
         yield from _settings(database, defaults and defaults.defaults, PoolSettings.fields, "  ")
+    for name, peer in config.peers.items():
+        yield f"peer {name}: {peer.address}"
     for name, entry in config.applications.items():
         yield f"application {name}"
         yield from _settings(entry, defaults and ApplicationSettings(), ApplicationSettings.fields, "  ")
