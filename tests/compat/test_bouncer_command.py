@@ -190,7 +190,8 @@ def test_users_are_looked_up_in_auth_dbname(rig):
     outcomes = [bouncer.who(name, user) for name in ("db", "pgbouncer", "lost")]
     assert outcomes == [user, "PgBouncer", "08P01 bouncer config error"]
     bouncer.console().rows("disable book")
-    assert [bouncer.who("db", name) for name in (user, "alice")] == ["08P01 bouncer config error", "alice"]
+    refusal = '08P01 authentication database "book" is disabled'
+    assert [bouncer.who("db", name) for name in (user, "alice")] == [refusal, "alice"]
 
 
 def test_a_login_does_not_wait_for_ever_on_a_server_that_is_down(rig):

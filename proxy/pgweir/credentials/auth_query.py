@@ -18,7 +18,7 @@ from pgweir.credentials.auth_connection import AuthConnection, AuthConnections, 
 from pgweir.server.dialer import Dialer
 from pgweir.server.login import ConnectParams, LoginAttempt, Row, ServerLogin
 from pgweir.wire import frontend as fe
-from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, PgError, own_error
+from pgweir.wire.errors import CONNECTION_FAILURE, MISCONFIGURED, NO_SUCH_DATABASE, PgError, own_error
 from pgweir.wire.framing import ProtocolError
 
 log: Final = logging.getLogger("pgweir")
@@ -106,6 +106,8 @@ class AuthQuery:
                 raise ValueError("it must return two columns: the name and the secret")
         except (PgError, OSError, ProtocolError, ValueError) as error:
             self._log_problem(str(error) or f"no answer within {DEADLINE:g} s")
+            if isinstance(error, PgError) and error.code == NO_SUCH_DATABASE:
+                raise FAILED.copy().or_for_pgbouncer(error.text) from None
             raise FAILED.copy() from None
         self.last_error = ""
         role, can_log_in, seconds = role_row or (None, b"t", None)

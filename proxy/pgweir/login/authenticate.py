@@ -18,7 +18,7 @@ from pgweir.config.hba import Rule
 from pgweir.config.ldap_options import LdapOptions
 from pgweir.config.model import PASSWORDLESS
 from pgweir.config.secrets import MAX_PASSWORD, Md5Secret, Password, ScramSecret, Secret
-from pgweir.credentials.database_auth import AuthResult, StoredSecret, UserListAuth
+from pgweir.credentials.database_auth import AuthResult, DatabaseAuth, StoredSecret, UserListAuth
 from pgweir.credentials.ldap import LdapUnavailableError
 from pgweir.credentials.passthrough import Passthrough
 from pgweir.login.failures import LoginFailure
@@ -29,6 +29,7 @@ from pgweir.wire.errors import (
     CONNECTION_FAILURE,
     INVALID_AUTHORIZATION,
     INVALID_PASSWORD,
+    MISCONFIGURED,
     TOO_MANY_CONNECTIONS,
     PgError,
     own_error,
@@ -174,8 +175,17 @@ class ClientAuthenticator:
         if credential is None or not stored.is_real:
             self._pending.log_detail = log_detail
             auth.invalidate(self._user, self._database)
-            raise self._wrong_password("no such user" if auth.auth_query and not stored.exists else in_pgbouncer)
+            raise self._wrong_password(self._pgbouncers_refusal(auth, stored, method) or in_pgbouncer)
         return credential
+
+    def _pgbouncers_refusal(self, auth: UserListAuth, stored: StoredSecret, method: str) -> str:
+        """PgBouncer's words for a user who has no secret, where they are not those for a wrong password."""
+        if auth.auth_query and not stored.exists:
+            return "no such user"
+        has_entry = self._console or isinstance(auth, DatabaseAuth)
+        if auth.config.defaults.auth_user and has_entry and not stored.exists:  # nowhere to run auth_query
+            return MISCONFIGURED
+        return WRONG_PASSWORD if method == "md5" and not stored.is_real else ""
 
     async def _by_scram(self, accepted: list[Secret]) -> Credential | None:
         pending = self._pending

@@ -24,9 +24,6 @@ TOO_SLOW: Final = own_error(errors.QUERY_CANCELED, "canceling authentication due
 NO_FIXED_USER: Final = own_error(
     errors.INVALID_AUTHORIZATION, "auth_type any needs a database with server_user: url"
 ).or_for_pgbouncer(errors.MISCONFIGURED)
-AUTH_ENTRY_DISABLED: Final = own_error(
-    errors.WRONG_STATE, "the database in which users are looked up is disabled"
-).or_for_pgbouncer(errors.MISCONFIGURED)
 
 
 class LoginFailure(Enum):
@@ -63,6 +60,11 @@ def failure_for(error: PgError) -> LoginFailure:
 def disabled(database: bytes) -> PgError:
     error = own_error(errors.WRONG_STATE, "this database is disabled, and does not accept connections")
     return error.or_for_pgbouncer(b'database "%b" is disabled' % database)
+
+
+def auth_entry_disabled(entry: bytes) -> PgError:
+    error = own_error(errors.WRONG_STATE, "the database in which users are looked up is disabled")
+    return error.or_for_pgbouncer(b'authentication database "%b" is disabled' % entry)
 
 
 def no_such_database(database: bytes) -> PgError:

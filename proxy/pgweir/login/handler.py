@@ -252,7 +252,7 @@ class LoginHandler:
             entry = as_name(auth.settings.auth_entry or "")
             pause_control = self._pool_registry.pause_control
             if entry in pause_control.disabled and not self._pool_registry.directory.lists(request.user):
-                raise pending.refusal(LoginFailure.DISABLED, failures.AUTH_ENTRY_DISABLED)
+                raise pending.refusal(LoginFailure.DISABLED, failures.auth_entry_disabled(entry))
             await pause_control.until_resumed(entry or auth.pool_name(request.database))
         return await self._challenge(pending, request, False)
 
