@@ -107,3 +107,13 @@ def test_max_message_size(rig, sql):
     client = proxy.connect()
     client.send(query(sql))
     assert "max_message_size" in client.last_words().text and proxy.connect().value("select 1") == "1"
+
+
+@pytest.mark.parametrize("mode", ["session", "transaction"])
+def test_a_database_may_lead_to_a_poolers_console(rig, mode):
+    inner = rig.serve(stats_users="postgres")
+    outer = rig.serve(
+        rig.postgres.url("pgweir", inner.port), pool_mode=mode, console_names="", max_server_connections=0
+    )
+    for name in ("one", "other"):
+        assert "pgweir" in outer.connect("pgweir", application_name=name).value("show version")

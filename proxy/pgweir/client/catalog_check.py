@@ -33,6 +33,8 @@ class CatalogCheck:
 
     def passes(self, server: ServerConnection, has_request: bool) -> bool:
         """Whether the check of the client's requests is complete. If not, `resume` will be called."""
+        if server.is_console:  # which has no catalog
+            return True
         backend, catalog, now = server.backend, server.backend.catalog, CLOCK.now()
         if not self.waiting or backend.history.end != self._position:
             self._position, self._ended_at = backend.history.end, now

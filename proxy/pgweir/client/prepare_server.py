@@ -70,7 +70,7 @@ class ServerPreparer:
             session.pool_stats.switches += 1
             backend = server.backend
             backend.note_date_settings(session.settings, session.reported, session.identity)
-            if guarded and router is None and not session.settings.needs_role_first:
+            if guarded and router is None and not session.settings.needs_role_first and not server.is_console:
                 size = self._requests.attach_behind_guard(backend)
                 if size > 0:
                     return self._switch_ahead(server, size)

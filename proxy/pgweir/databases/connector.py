@@ -193,7 +193,7 @@ class ServerConnector(Connector):
         if not slot.retired:
             self._events.logged_in(server)
         login.stream.hand_over(server)
-        if replication:
+        if replication or server.is_console:
             self.pool.opened(slot)
             return
         # A small catalog is read ahead of the first client, whose transaction then has nothing to wait for.

@@ -19,6 +19,7 @@ from pgweir.protocol.pending import HIDDEN, NOTHING, ReplyHandler
 from pgweir.relay.backend import BackendScanner
 from pgweir.server.cancel import send_cancel
 from pgweir.server.catalog_query import CatalogQuery, RoundTrip
+from pgweir.server.facts import is_console
 from pgweir.server.guarded_switch import GuardedSwitch
 from pgweir.server.internal_query import InternalQuery
 from pgweir.server.login import ServerLogin
@@ -96,6 +97,7 @@ class ServerConnection(Receiver, PooledConnection):
         self.internal_query: InternalQuery | None = None
         self.state = ServerConnectionState.IDLE
         self.login = login
+        self.is_console: Final = is_console(login.reported)
         self.pool: Final = pool
         self.cancels = 0  # cancel requests in flight
         self._partial_write = False  # a message was left half-written
@@ -223,7 +225,8 @@ class ServerConnection(Receiver, PooledConnection):
             else:
                 switched(internal_query)
 
-        self.run(settings.sql + plans, tried)
+        # A pooler's console has no settings, but the caller still expects an answer.
+        self.run(b"SHOW VERSION" if self.is_console else settings.sql + plans, tried)
 
     def attach(self, holder: Holder) -> None:
         self._enter(ServerConnectionState.ACTIVE, holder)

@@ -18,7 +18,7 @@ from pgweir.server.authenticate import authenticate, read_message
 from pgweir.server.connect_query import run_connect_query
 from pgweir.server.credentials import Credential, CredentialProvider
 from pgweir.server.dialer import Dialer, Endpoint
-from pgweir.server.facts import BACKEND_FACTS, SERVER_FACTS, check_version, major_version
+from pgweir.server.facts import BACKEND_FACTS, SERVER_FACTS, check_version, is_console, major_version
 from pgweir.session.settings import NO_SETTINGS, Settings
 from pgweir.wire import backend as be
 from pgweir.wire import frontend as fe
@@ -206,7 +206,7 @@ async def _log_in(params: ConnectParams, parameters: Pairs, attempt: LoginAttemp
                     params.dialer.protocol = PROTOCOL_3_2
                 if replication_in(parameters) == PHYSICAL:
                     login.unreserved_slots = await _show_unreserved_slots(login) if ask_facts else 0
-                elif ask_facts or params.pool_settings is not None:
+                elif (ask_facts or params.pool_settings is not None) and not is_console(login.reported):
                     await login.ask_facts(ask_facts)
                 if params.pool_settings is not None and replication_in(parameters) != PHYSICAL:
                     login.settings = await run_connect_query(
