@@ -219,7 +219,8 @@ def _is_final(share: PoolShare, full: list[CapCount]) -> bool:
     since = share.demand.no_wait_since
     if share.may_wait or share.expects_permit or not full or all(cap.external for cap in full):
         return False
-    return all(each.updated_at >= since for cap in full if not cap.external for each in cap.shares)
+    others = [each for cap in full if not cap.external for each in cap.shares]
+    return all(each.updated_at >= since and not each.demand.soon_idle for each in others)
 
 
 def _part_of(whole: int, share: PoolShare) -> int:

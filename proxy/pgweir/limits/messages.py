@@ -69,6 +69,7 @@ class Demand(NamedTuple):
     listens: bool = False  # it is a shared listener, which never releases its connection
     applications: tuple[ShareDemand, ...] = ()  # only if there are other workers, or reservations
     reserved_idle: int = 0  # idle connections that are kept for reservations, and are not in `idle_since`
+    soon_idle: bool = False  # a connection runs a brief query of pgweir's own, and nobody waits for it
 
     @property
     def is_empty(self) -> bool:

@@ -231,6 +231,7 @@ class PoolPermits(Permits):
             listens=self._listens,
             applications=share_demands(pool, now) if self.client.has_peers or pool.reservations else (),
             reserved_idle=len(pool.idle) - len(idle),
+            soon_idle=waiters.length == 0 and any(slot.state is SlotState.PINGING for slot in pool.slots),
         )
 
     def _limits(self) -> dict[CapKey, int]:
