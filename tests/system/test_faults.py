@@ -103,7 +103,7 @@ def test_a_write_sent_ahead_of_terminate_is_not_lost(rig, proxy):
     client.socket.close()
     proxy.wait_for_waiters(1)
     holder.rows("commit")
-    assert holder.value("select count(*) from log") == "1"
+    eventually(lambda: rig.admin.value("select count(*) from log") == "1")  # it may be waiting in another worker
 
 
 def test_a_waiter_that_vanishes_leaves_the_queue(proxy):

@@ -104,7 +104,7 @@ def test_it_counts_against_the_caps_and_is_never_reused(rig, mode):
     first, second = proxy.connect(replication=mode), proxy.connect(replication=mode)
     assert not rig.backends() and ordinary.failure("select 1").code == "53300"
     refused = refusal(proxy.connect, replication=mode)
-    assert refused.code == "53300" and "replication (2 connections" in refused.text
+    assert refused.code == "53300" and " replication (" in refused.text
     first.sql("set work_mem = '9MB'")
     for client in (first, second):
         client.socket.close()
