@@ -9,6 +9,7 @@ import os
 import re
 import socket
 import struct
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -54,6 +55,8 @@ def is_owner_socket(sock: socket.socket) -> bool:
 
 def peer_credentials(sock: socket.socket) -> tuple[int, int]:
     """The process id and user id of a Unix socket's other end. The first is 0 for a process that is out of sight."""
+    if sys.platform != "linux":
+        raise OSError("only Linux names the other end of a Unix socket")
     pid, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return pid, uid
 
