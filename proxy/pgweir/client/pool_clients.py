@@ -1,6 +1,7 @@
 """Inspection of a pool group: the clients that hold its connections, and those that wait for one."""
 
 from pgweir.client.connection import ClientConnection
+from pgweir.client.registry import AnyClient
 from pgweir.client.replication import ReplicationClient
 from pgweir.databases.group import PoolGroup
 from pgweir.limits.messages import backend_of
@@ -40,9 +41,8 @@ def replicating(group: PoolGroup) -> list[tuple[Slot, ReplicationClient]]:
 
 def holder_labels(group: PoolGroup) -> list[bytes]:
     """The application of each client that holds a connection, replication clients included."""
-    return [client.membership.label for _, client in holders(group)] + [
-        client.membership.label for _, client in replicating(group)
-    ]
+    found: list[tuple[Slot, AnyClient]] = [*holders(group), *replicating(group)]
+    return [client.membership.label for _, client in found]
 
 
 def waiters(group: PoolGroup) -> list[ClientConnection]:

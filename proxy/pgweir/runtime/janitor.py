@@ -81,9 +81,9 @@ def _maintain(group: PoolGroup, last: float, now: float) -> None:
 
 def _log_long_holders(group: PoolGroup, now: float) -> None:
     """One line names the longest of the holds that are new to the log, and counts the others."""
-    found = []
+    found, contended = [], pool_clients.waiting(group) > 0
     for slot, client in pool_clients.holders(group):
-        since = client.session.client_stats.transaction_since or (slot.since if pool_clients.waiting(group) else now)
+        since = client.session.client_stats.transaction_since or (slot.since if contended else now)
         if now - since >= group.settings.log_holders_after and slot.logged_hold != since:
             slot.logged_hold = since
             found.append((now - max(since, slot.since), client))

@@ -190,6 +190,4 @@ class ProxyServer:
         waiters = [client for group in groups for client in pool_clients.waiters(group)]
         self._drained.update(waiters)
         disconnect_all(waiters, SHUTTING_DOWN)
-        return sum(len(pool_clients.holders(group)) for group in groups) + len(
-            self.login_handler.client_registry.replication
-        )
+        return sum(len(pool_clients.holder_labels(group)) for group in groups)
